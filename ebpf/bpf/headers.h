@@ -1,0 +1,73 @@
+/* SPDX-License-Identifier: MIT OR Apache-2.0 */
+/* Facts about Ethernet and IP headers. Nothing here decides or counts. */
+#pragma once
+
+#include <stdbool.h>
+#include <linux/if_ether.h>
+#include <linux/in.h>
+#include <linux/ip.h>
+#include <linux/ipv6.h>
+#include <linux/udp.h>
+#include <bpf/bpf_endian.h>
+#include <bpf/bpf_helpers.h>
+
+#include "layout.h"
+
+#define IPV4_MORE_FRAGMENTS 0x2000
+#define IPV4_FRAGMENT_OFFSET 0x1fff
+
+union address {
+	struct qp_address key;
+	__be32 words[4];
+};
+
+static __always_inline union address from_ipv4(__be32 ip)
+{
+	return (union address){.words = {0, 0, bpf_htonl(0xffff), ip}};
+}
+
+static __always_inline union address from_ipv6(const struct in6_addr *ip)
+{
+	const __be32 *words = ip->in6_u.u6_addr32;
+
+	return (union address){.words = {words[0], words[1], words[2], words[3]}};
+}
+
+static __always_inline bool is_mapped(const union address *ip)
+{
+	return !ip->words[0] && !ip->words[1] && ip->words[2] == bpf_htonl(0xffff);
+}
+
+/* Not "this network", loopback, multicast, reserved or broadcast. */
+static __always_inline bool is_remote_ipv4(__be32 ip)
+{
+	__u8 first = bpf_ntohl(ip) >> 24;
+
+	return first != 0 && first != 127 && first < 224;
+}
+
+/* Not ::/32 (unspecified, loopback), multicast, or link-local, which would need a scope. */
+static __always_inline bool is_remote_ipv6(const union address *ip)
+{
+	__u32 first = bpf_ntohl(ip->words[0]);
+
+	return first != 0 && first < 0xfe800000;
+}
+
+static __always_inline bool ipv4_checksum_holds(const struct iphdr *ip)
+{
+	const __u16 *words = (const __u16 *)ip;
+	__u32 sum = 0;
+
+#pragma unroll
+	for (unsigned int i = 0; i < sizeof(*ip) / sizeof(*words); i++)
+		sum += words[i];
+	return (sum & 0xffff) + (sum >> 16) == 0xffff;
+}
+
+static __always_inline bool same_mac(const __u8 *left, const __u8 *right)
+{
+	const __u16 *a = (const __u16 *)left, *b = (const __u16 *)right;
+
+	return a[0] == b[0] && a[1] == b[1] && a[2] == b[2];
+}

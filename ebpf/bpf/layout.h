@@ -1,0 +1,108 @@
+/* SPDX-License-Identifier: MIT OR Apache-2.0 */
+/* What the programs and user space must agree on. The Rust types are generated from this file. */
+#pragma once
+
+#include <linux/types.h>
+
+/* A connection ID is a prefix followed by a tag: the worker, masked by SipHash of the prefix. */
+#define QP_CID_PREFIX_LEN 8
+#define QP_CID_LEN 12
+
+#define QP_MAX_LISTENERS 8
+
+/** The one entry of qp_config. */
+struct qp_config {
+	/** The SipHash key that masks the tag of a connection ID. */
+	__u64 cid_key[2];
+	/** How many workers there are. */
+	__u32 workers;
+	/** How many receive queues have AF_XDP sockets. */
+	__u32 queues;
+	/** The longest Ethernet frame that fits a UMEM frame. */
+	__u16 max_frame;
+	/** The interface's hardware address. */
+	__u8 mac[6];
+};
+
+/** An IPv6 address, or an IPv4 address mapped into ::ffff:0:0/96. */
+struct qp_address {
+	/** The address in network order. */
+	__u8 octets[16];
+} __attribute__((aligned(4)));
+
+/** A key of qp_listeners. */
+struct qp_destination {
+	/** One of the host's addresses. */
+	struct qp_address address;
+	/** The UDP port in host order. */
+	__u32 port;
+};
+
+/** A value of qp_workers: the AF_XDP socket in the same slot of qp_xsks. */
+struct qp_binding {
+	/** The listener's position among the addresses to listen on. */
+	__u32 listener;
+	/** The worker that reads the socket. */
+	__u32 worker;
+	/** The receive queue that the socket is bound to. */
+	__u32 queue;
+	/** 1 if the kernel confirmed zero-copy mode. */
+	__u32 zero_copy;
+};
+
+/** A value of qp_steered, which has an entry for each worker. */
+struct qp_steered {
+	/** Frames redirected to one of the worker's AF_XDP sockets. */
+	__u64 to_xsk;
+	/** Datagrams, or GRO batches of them, given to the worker's kernel socket. */
+	__u64 to_socket;
+};
+
+/** The one entry of qp_stats. Each run of a program ends in exactly one of these counters. */
+struct qp_stats {
+	/** To AF_XDP: the connection ID names a worker. */
+	__u64 redirect_by_id;
+	/** To AF_XDP: a long header with an ID that the client chose. */
+	__u64 redirect_first_packet;
+	/** To AF_XDP: a short header with an ID that is not ours. */
+	__u64 redirect_unknown_id;
+
+	/** To the kernel: neither IPv4 nor IPv6, such as ARP or a VLAN tag. */
+	__u64 pass_not_ip;
+	/** To the kernel: another protocol, or an IPv6 extension header. */
+	__u64 pass_not_udp;
+	/** To the kernel: the IPv4 header has options. */
+	__u64 pass_ip_options;
+	/** To the kernel: an IPv4 fragment. */
+	__u64 pass_fragment;
+	/** To the kernel: a header is cut short, or contradicts another. */
+	__u64 pass_malformed;
+	/** To the kernel: no listener has this address and port. */
+	__u64 pass_not_ours;
+	/** To the kernel: addressed to another MAC. */
+	__u64 pass_other_mac;
+	/** To the kernel: a wrong IPv4 header checksum, or no UDP checksum over IPv6. */
+	__u64 pass_bad_checksum;
+	/** To the kernel: the source is the host itself, link-local or impossible. */
+	__u64 pass_source;
+	/** To the kernel: longer than a UMEM frame. */
+	__u64 pass_too_long;
+	/** To the kernel: no connection ID that a worker could be chosen by. */
+	__u64 pass_no_id;
+	/** To the kernel: the worker has no AF_XDP socket on the frame's queue. */
+	__u64 pass_other_queue;
+
+	/** Dropped: an IPv6 source that a dual-stack socket would show as an IPv4 address. */
+	__u64 drop_mapped_source;
+
+	/** Kernel socket chosen: the connection ID names a worker. */
+	__u64 socket_by_id;
+	/** Kernel socket chosen: a long header with an ID that the client chose. */
+	__u64 socket_first_packet;
+	/** Kernel socket chosen: a short header with an ID that is not ours. */
+	__u64 socket_unknown_id;
+	/** Left to the kernel's own hash: no connection ID. */
+	__u64 socket_no_id;
+	/** Left to the kernel's own hash: the worker's socket is closed. */
+	__u64 socket_closed;
+};

@@ -1,0 +1,81 @@
+/* SPDX-License-Identifier: MIT OR Apache-2.0 */
+/* The maps. The loader sets the sizes that depend on workers and queues. */
+#pragma once
+
+#include <linux/bpf.h>
+#include <bpf/bpf_helpers.h>
+
+#include "layout.h"
+
+#define MAX_ADDRESSES 4096
+
+struct {
+	__uint(type, BPF_MAP_TYPE_ARRAY);
+	__uint(max_entries, 1);
+	__type(key, __u32);
+	__type(value, struct qp_config);
+} qp_config SEC(".maps");
+
+/* Address and port to listener. A wildcard listener has an entry for each host address. */
+struct {
+	__uint(type, BPF_MAP_TYPE_HASH);
+	__uint(max_entries, MAX_ADDRESSES);
+	__type(key, struct qp_destination);
+	__type(value, __u32);
+} qp_listeners SEC(".maps");
+
+/* The host's own addresses, each with its interface index. */
+struct {
+	__uint(type, BPF_MAP_TYPE_HASH);
+	__uint(max_entries, MAX_ADDRESSES);
+	__type(key, struct qp_address);
+	__type(value, __u32);
+} qp_addresses SEC(".maps");
+
+/* Slot (listener * workers + worker) * queues + queue. */
+struct {
+	__uint(type, BPF_MAP_TYPE_XSKMAP);
+	__uint(max_entries, 1);
+	__type(key, __u32);
+	__type(value, __u32);
+} qp_xsks SEC(".maps");
+
+/* For people only: bpftool cannot show the values of qp_xsks. */
+struct {
+	__uint(type, BPF_MAP_TYPE_HASH);
+	__uint(max_entries, 1);
+	__type(key, __u32);
+	__type(value, struct qp_binding);
+} qp_workers SEC(".maps");
+
+/* Slot listener * workers + worker. */
+struct {
+	__uint(type, BPF_MAP_TYPE_REUSEPORT_SOCKARRAY);
+	__uint(max_entries, 1);
+	__type(key, __u32);
+	__type(value, __u32);
+} qp_sockets SEC(".maps");
+
+struct {
+	__uint(type, BPF_MAP_TYPE_PERCPU_ARRAY);
+	__uint(max_entries, 1);
+	__type(key, __u32);
+	__type(value, struct qp_steered);
+} qp_steered SEC(".maps");
+
+struct {
+	__uint(type, BPF_MAP_TYPE_PERCPU_ARRAY);
+	__uint(max_entries, 1);
+	__type(key, __u32);
+	__type(value, struct qp_stats);
+} qp_stats SEC(".maps");
+
+static __always_inline void *only_entry(void *map)
+{
+	__u32 key = 0;
+
+	return bpf_map_lookup_elem(map, &key);
+}
+
+/* Evaluates to the verdict, so that no branch can return without naming its counter. */
+#define OUTCOME(counter, verdict) ((counter)++, (verdict))

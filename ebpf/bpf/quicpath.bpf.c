@@ -1,0 +1,8 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+/* Both programs in one object, so that they share their maps. */
+
+#include "reuseport.h"
+#include "xdp.h"
+
+/* No helper in use is reserved for GPL programs. */
+char LICENSE[] SEC("license") = "MIT OR Apache-2.0";

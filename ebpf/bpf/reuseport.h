@@ -1,0 +1,55 @@
+/* SPDX-License-Identifier: MIT OR Apache-2.0 */
+/* The SO_REUSEPORT program: the same steering for datagrams that take the kernel's UDP stack. */
+#pragma once
+
+#include <linux/udp.h>
+
+#include "cid.h"
+#include "maps.h"
+
+/* The context does not name the listener, but the kernel refuses a socket of another group. */
+static __always_inline bool select_socket(struct sk_reuseport_md *ctx, __u32 workers, __u32 worker)
+{
+#pragma unroll
+	for (__u32 listener = 0; listener < QP_MAX_LISTENERS; listener++) {
+		__u32 slot = listener * workers + worker;
+
+		if (bpf_sk_select_reuseport(ctx, &qp_sockets, &slot, 0) == 0)
+			return true;
+	}
+	return false;
+}
+
+SEC("sk_reuseport")
+int qp_reuseport(struct sk_reuseport_md *ctx)
+{
+	const struct qp_config *config = only_entry(&qp_config);
+	struct qp_stats *stats = only_entry(&qp_stats);
+	__u8 head[QUIC_HEAD_LEN] = {};
+
+	/* For the verifier: these arrays have their entry. */
+	if (!config || !stats)
+		return SK_PASS;
+	if (bpf_skb_load_bytes(ctx, sizeof(struct udphdr), head, sizeof(head)) != 0)
+		return OUTCOME(stats->socket_no_id, SK_PASS);
+
+	struct claim claim = read_claim(config, head);
+
+	if (claim.kind == CLAIM_NO_ID)
+		return OUTCOME(stats->socket_no_id, SK_PASS);
+
+	__u32 worker = claim.value % config->workers;
+
+	if (!select_socket(ctx, config->workers, worker))
+		return OUTCOME(stats->socket_closed, SK_PASS);
+
+	struct qp_steered *steered = bpf_map_lookup_elem(&qp_steered, &worker);
+
+	if (steered)
+		steered->to_socket++;
+	if (claim.kind == CLAIM_WORKER)
+		return OUTCOME(stats->socket_by_id, SK_PASS);
+	if (claim.kind == CLAIM_FIRST_PACKET)
+		return OUTCOME(stats->socket_first_packet, SK_PASS);
+	return OUTCOME(stats->socket_unknown_id, SK_PASS);
+}

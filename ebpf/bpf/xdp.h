@@ -1,0 +1,181 @@
+/* SPDX-License-Identifier: MIT OR Apache-2.0 */
+/*
+ * The XDP program. It takes only what a UDP socket would plainly get and leaves every doubtful
+ * frame to the kernel, which delivers it to the same worker or drops it for its own reasons.
+ */
+#pragma once
+
+#include "cid.h"
+#include "headers.h"
+#include "maps.h"
+
+struct frame {
+	const struct qp_config *config;
+	struct qp_stats *stats;
+	const struct ethhdr *eth;
+	const void *end;
+	__u32 queue;
+};
+
+/* What the IP header says about a UDP datagram. */
+struct envelope {
+	union address source, destination;
+	__u32 header_len;
+	__u32 udp_len;
+	bool checksum_holds;
+	bool source_is_remote;
+	bool poses_as_ipv4;
+};
+
+/* Workers are dealt to queues in turn, or queues to workers, as in `topology.rs`. */
+static __always_inline __u32 home_worker(const struct qp_config *config, __u32 queue, __u32 hash)
+{
+	if (config->workers <= config->queues)
+		return queue % config->workers;
+
+	__u32 homes = (config->workers - queue + config->queues - 1) / config->queues;
+
+	return queue + hash % homes * config->queues;
+}
+
+static __always_inline int redirect(const struct frame *frame, __u32 listener, const __u8 *head)
+{
+	const struct qp_config *config = frame->config;
+	struct qp_stats *stats = frame->stats;
+	struct claim claim = read_claim(config, head);
+
+	if (claim.kind == CLAIM_NO_ID)
+		return OUTCOME(stats->pass_no_id, XDP_PASS);
+	if (frame->queue >= config->queues)
+		return OUTCOME(stats->pass_other_queue, XDP_PASS);
+
+	__u32 worker = claim.kind == CLAIM_WORKER ? claim.value
+	                                          : home_worker(config, frame->queue, claim.value);
+	__u32 slot = (listener * config->workers + worker) * config->queues + frame->queue;
+
+	/* The kernel redirects only to a socket on the frame's own queue, so the slot has both. */
+	if (bpf_redirect_map(&qp_xsks, slot, XDP_PASS) != XDP_REDIRECT)
+		return OUTCOME(stats->pass_other_queue, XDP_PASS);
+
+	struct qp_steered *steered = bpf_map_lookup_elem(&qp_steered, &worker);
+
+	if (steered)
+		steered->to_xsk++;
+	if (claim.kind == CLAIM_WORKER)
+		return OUTCOME(stats->redirect_by_id, XDP_REDIRECT);
+	if (claim.kind == CLAIM_FIRST_PACKET)
+		return OUTCOME(stats->redirect_first_packet, XDP_REDIRECT);
+	return OUTCOME(stats->redirect_unknown_id, XDP_REDIRECT);
+}
+
+static __always_inline int handle_udp(const struct frame *frame, const struct envelope *ip,
+                                      const struct udphdr *udp)
+{
+	struct qp_stats *stats = frame->stats;
+	struct qp_destination destination = {ip->destination.key, bpf_ntohs(udp->dest)};
+	const __u32 *listener = bpf_map_lookup_elem(&qp_listeners, &destination);
+	__u32 frame_len = frame->end - (const void *)frame->eth;
+	struct qp_address source = ip->source.key;
+	const __u8 *head = (const __u8 *)(udp + 1);
+
+	if (!listener)
+		return OUTCOME(stats->pass_not_ours, XDP_PASS);
+	if (!same_mac(frame->eth->h_dest, frame->config->mac))
+		return OUTCOME(stats->pass_other_mac, XDP_PASS);
+	if (!ip->checksum_holds)
+		return OUTCOME(stats->pass_bad_checksum, XDP_PASS);
+	if (ip->udp_len != bpf_ntohs(udp->len) ||
+	    ETH_HLEN + ip->header_len + ip->udp_len > frame_len)
+		return OUTCOME(stats->pass_malformed, XDP_PASS);
+	/* Linux would deliver it, and the application would see ::ffff:127.0.0.1 as loopback. */
+	if (ip->poses_as_ipv4)
+		return OUTCOME(stats->drop_mapped_source, XDP_DROP);
+	if (!ip->source_is_remote || bpf_map_lookup_elem(&qp_addresses, &source))
+		return OUTCOME(stats->pass_source, XDP_PASS);
+	if (frame_len > frame->config->max_frame)
+		return OUTCOME(stats->pass_too_long, XDP_PASS);
+	if (ip->udp_len < sizeof(*udp) + QUIC_HEAD_LEN ||
+	    (const void *)(head + QUIC_HEAD_LEN) > frame->end)
+		return OUTCOME(stats->pass_no_id, XDP_PASS);
+	return redirect(frame, *listener, head);
+}
+
+static __always_inline int handle_ipv4(const struct frame *frame, const struct iphdr *ip)
+{
+	const struct udphdr *udp = (const void *)(ip + 1);
+	struct qp_stats *stats = frame->stats;
+
+	if ((const void *)(ip + 1) > frame->end || ip->version != 4)
+		return OUTCOME(stats->pass_malformed, XDP_PASS);
+	if (ip->protocol != IPPROTO_UDP)
+		return OUTCOME(stats->pass_not_udp, XDP_PASS);
+	/* Taking even the first fragment would keep the kernel from reassembling the datagram. */
+	if (ip->frag_off & bpf_htons(IPV4_MORE_FRAGMENTS | IPV4_FRAGMENT_OFFSET))
+		return OUTCOME(stats->pass_fragment, XDP_PASS);
+	if (ip->ihl > 5)
+		return OUTCOME(stats->pass_ip_options, XDP_PASS);
+	if (ip->ihl < 5 || bpf_ntohs(ip->tot_len) < sizeof(*ip) ||
+	    (const void *)(udp + 1) > frame->end)
+		return OUTCOME(stats->pass_malformed, XDP_PASS);
+
+	struct envelope envelope = {
+		.source = from_ipv4(ip->saddr),
+		.destination = from_ipv4(ip->daddr),
+		.header_len = sizeof(*ip),
+		.udp_len = bpf_ntohs(ip->tot_len) - sizeof(*ip),
+		.checksum_holds = ipv4_checksum_holds(ip),
+		.source_is_remote = is_remote_ipv4(ip->saddr),
+	};
+
+	return handle_udp(frame, &envelope, udp);
+}
+
+static __always_inline int handle_ipv6(const struct frame *frame, const struct ipv6hdr *ip)
+{
+	const struct udphdr *udp = (const void *)(ip + 1);
+	struct qp_stats *stats = frame->stats;
+
+	if ((const void *)(ip + 1) > frame->end || ip->version != 6)
+		return OUTCOME(stats->pass_malformed, XDP_PASS);
+	if (ip->nexthdr != IPPROTO_UDP)
+		return OUTCOME(stats->pass_not_udp, XDP_PASS);
+	if ((const void *)(udp + 1) > frame->end)
+		return OUTCOME(stats->pass_malformed, XDP_PASS);
+
+	struct envelope envelope = {
+		.source = from_ipv6(&ip->saddr),
+		.destination = from_ipv6(&ip->daddr),
+		.header_len = sizeof(*ip),
+		.udp_len = bpf_ntohs(ip->payload_len),
+		.checksum_holds = udp->check != 0,
+	};
+
+	/* It would match the entry of an IPv4 address in qp_listeners. */
+	if (is_mapped(&envelope.destination))
+		return OUTCOME(stats->pass_not_ours, XDP_PASS);
+	envelope.source_is_remote = is_remote_ipv6(&envelope.source);
+	envelope.poses_as_ipv4 = is_mapped(&envelope.source);
+	return handle_udp(frame, &envelope, udp);
+}
+
+SEC("xdp")
+int qp_xdp(struct xdp_md *ctx)
+{
+	struct frame frame = {
+		.config = only_entry(&qp_config),
+		.stats = only_entry(&qp_stats),
+		.eth = (const void *)(long)ctx->data,
+		.end = (const void *)(long)ctx->data_end,
+		.queue = ctx->rx_queue_index,
+	};
+	const void *payload = frame.eth + 1;
+
+	/* For the verifier: these arrays have their entry, and drivers pass on no runts. */
+	if (!frame.config || !frame.stats || payload > frame.end)
+		return XDP_PASS;
+	if (frame.eth->h_proto == bpf_htons(ETH_P_IP))
+		return handle_ipv4(&frame, payload);
+	if (frame.eth->h_proto == bpf_htons(ETH_P_IPV6))
+		return handle_ipv6(&frame, payload);
+	return OUTCOME(frame.stats->pass_not_ip, XDP_PASS);
+}
