@@ -1,0 +1,230 @@
+//! Datagrams that wait for the kernel socket, merged into trains for GSO.
+
+use std::{
+    net::{IpAddr, SocketAddr},
+    ops::Range,
+};
+
+use quinn::udp::{EcnCodepoint, Transmit};
+use rustix::io::Errno;
+
+/// The largest UDP payload over IPv4.
+const MAX_TRAIN_BYTES: usize = 65_507;
+/// `UDP_MAX_SEGMENTS` before Linux 6.9.
+pub(crate) const MAX_SEGMENTS: usize = 64;
+
+/// A batch is full with two full trains, or with as many lone datagrams as are worth one call.
+const FULL_BYTES: usize = 2 * (MAX_TRAIN_BYTES - 1500);
+const FULL_TRAINS: usize = 128;
+
+/// The size of all but the last of a transmit's datagrams. Never zero.
+pub(crate) fn segment_size(transmit: &Transmit<'_>) -> usize {
+    let len = transmit.contents.len();
+    transmit
+        .segment_size
+        .map_or(len, |size| size.min(len))
+        .max(1)
+}
+
+pub(crate) fn datagram_count(transmit: &Transmit<'_>) -> usize {
+    transmit
+        .contents
+        .len()
+        .div_ceil(segment_size(transmit))
+        .max(1)
+}
+
+/// Datagrams to one peer that leave in one `sendmsg`. All but the last have the same size.
+#[derive(Debug, Clone)]
+pub(crate) struct Train {
+    destination: SocketAddr,
+    source: Option<IpAddr>,
+    ecn: Option<EcnCodepoint>,
+    segment_size: usize,
+    bytes: Range<usize>,
+    /// What the kernel said, once it has been asked.
+    pub(super) outcome: Option<Result<(), Errno>>,
+}
+
+impl Train {
+    /// How many bytes of `transmit` can be appended.
+    fn room_for(&self, transmit: &Transmit<'_>) -> usize {
+        let (size, len) = (segment_size(transmit), transmit.contents.len());
+        let same_path = (self.destination, self.source, self.ecn)
+            == (transmit.destination, transmit.src_ip, transmit.ecn);
+        let is_short_tail = len == size && size < self.segment_size;
+        let is_open = !self.bytes.is_empty() && self.bytes.len().is_multiple_of(self.segment_size);
+        if !(same_path && is_open && (size == self.segment_size || is_short_tail)) {
+            return 0;
+        }
+        capacity(self.segment_size).saturating_sub(self.bytes.len())
+    }
+
+    pub(super) fn retry(&self) -> Self {
+        Self {
+            outcome: None,
+            ..self.clone()
+        }
+    }
+
+    /// The same datagrams, each in a train of its own.
+    pub(super) fn uncouple(&self) -> impl Iterator<Item = Self> {
+        self.bytes
+            .clone()
+            .step_by(self.segment_size)
+            .map(|start| Self {
+                bytes: start..self.bytes.end.min(start + self.segment_size),
+                ..self.retry()
+            })
+    }
+}
+
+fn capacity(segment_size: usize) -> usize {
+    (MAX_TRAIN_BYTES / segment_size).clamp(1, MAX_SEGMENTS) * segment_size
+}
+
+#[derive(Default)]
+pub(crate) struct Batch {
+    bytes: Vec<u8>,
+    pub(super) trains: Vec<Train>,
+}
+
+impl Batch {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.trains.is_empty()
+    }
+
+    pub(crate) fn is_full(&self) -> bool {
+        self.bytes.len() >= FULL_BYTES || self.trains.len() >= FULL_TRAINS
+    }
+
+    /// Tops up the last train if it goes the same way, and starts new ones for the rest.
+    pub(crate) fn push(&mut self, transmit: &Transmit<'_>) {
+        let mut start = self.bytes.len();
+        self.bytes.extend_from_slice(transmit.contents);
+        let end = self.bytes.len();
+        if let Some(last) = self.trains.last_mut().filter(|_| start < end) {
+            start = end.min(start + last.room_for(transmit));
+            last.bytes.end = start;
+            if start == end {
+                return;
+            }
+        }
+        let segment_size = segment_size(transmit);
+        loop {
+            let bytes = start..end.min(start + capacity(segment_size));
+            start = bytes.end;
+            self.trains.push(Train {
+                destination: transmit.destination,
+                source: transmit.src_ip,
+                ecn: transmit.ecn,
+                segment_size,
+                bytes,
+                outcome: None,
+            });
+            if start == end {
+                return;
+            }
+        }
+    }
+
+    /// Replaces the trains with `unsettled`, which are made from them.
+    pub(super) fn keep(&mut self, unsettled: &mut Vec<Train>) {
+        self.trains.clear();
+        self.trains.append(unsettled);
+        if self.is_empty() {
+            self.bytes.clear();
+        }
+    }
+
+    /// `train` must be one of this batch's.
+    pub(super) fn transmit(&self, train: &Train) -> Transmit<'_> {
+        Transmit {
+            destination: train.destination,
+            ecn: train.ecn,
+            contents: &self.bytes[train.bytes.clone()],
+            segment_size: Some(train.segment_size).filter(|&size| size < train.bytes.len()),
+            src_ip: train.source,
+        }
+    }
+
+    pub(crate) fn transmits(&self) -> impl Iterator<Item = Transmit<'_>> {
+        self.trains.iter().map(|train| self.transmit(train))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn transmit(port: u16, contents: &[u8], segment_size: usize) -> Transmit<'_> {
+        Transmit {
+            destination: SocketAddr::from(([10, 0, 0, 2], port)),
+            ecn: None,
+            contents,
+            segment_size: Some(segment_size),
+            src_ip: None,
+        }
+    }
+
+    fn datagrams(transmit: &Transmit<'_>) -> Vec<(u16, Option<EcnCodepoint>, Vec<u8>)> {
+        let datagram = |bytes: &[u8]| (transmit.destination.port(), transmit.ecn, bytes.to_vec());
+        match transmit.contents {
+            [] => vec![datagram(&[])],
+            contents => contents
+                .chunks(segment_size(transmit))
+                .map(datagram)
+                .collect(),
+        }
+    }
+
+    #[test]
+    fn quinns_short_trains_merge_into_full_ones() {
+        let mut batch = Batch::default();
+        while !batch.is_full() {
+            batch.push(&transmit(1, &[0; 14_520], 1452));
+        }
+        let lengths: Vec<_> = batch.transmits().map(|t| datagram_count(&t)).collect();
+        assert_eq!(lengths, [45, 45]);
+        batch.keep(&mut Vec::new());
+        assert!(!batch.is_full());
+    }
+
+    #[test]
+    fn merging_and_uncoupling_never_change_the_datagrams() {
+        let mut rng = fastrand::Rng::with_seed(3);
+        for _ in 0..500 {
+            let (mut batch, mut expected) = (Batch::default(), Vec::new());
+            for _ in 0..rng.usize(1..30) {
+                let size = rng
+                    .choice([1, 100, 1200, 1200, 1200, 1452, 40_000])
+                    .unwrap();
+                let tail = rng.choice([0, 0, 0, size / 2]).unwrap();
+                let len = (size * rng.usize(0..11) + tail).min(90_000);
+                let contents: Vec<u8> = (0..len).map(|_| rng.u8(..)).collect();
+                let mut transmit = transmit(rng.choice([1, 1, 1, 2]).unwrap(), &contents, size);
+                transmit.ecn = (rng.u8(..) < 30).then_some(EcnCodepoint::Ect0);
+                expected.extend(datagrams(&transmit));
+                batch.push(&transmit);
+            }
+            for train in batch.transmits() {
+                assert!(train.contents.len() <= MAX_TRAIN_BYTES);
+                assert!(datagram_count(&train) <= MAX_SEGMENTS);
+            }
+            assert!(
+                batch
+                    .transmits()
+                    .flat_map(|t| datagrams(&t))
+                    .eq(expected.clone())
+            );
+
+            expected.retain(|(_, _, bytes)| !bytes.is_empty());
+            let alone = batch.trains.iter().flat_map(Train::uncouple);
+            assert!(
+                alone
+                    .flat_map(|t| datagrams(&batch.transmit(&t)))
+                    .eq(expected)
+            );
+        }
+    }
+}

@@ -1,0 +1,151 @@
+//! A lane is one worker's share of one listener: everything behind one `quinn::Endpoint`.
+
+mod adapter;
+mod backpressure;
+mod flush;
+mod gather;
+mod peers;
+mod receive;
+mod ring_sender;
+mod send;
+mod strays;
+
+use std::{
+    fmt, io,
+    net::{SocketAddr, UdpSocket},
+    sync::Arc,
+    task::Waker,
+};
+
+use quinn::{AsyncUdpSocket, EndpointConfig, udp::UdpSocketState};
+use tokio::task::JoinHandle;
+
+pub(crate) use strays::Strays;
+
+use crate::{
+    Error,
+    cid::{CidCodec, Generator},
+    error::During,
+    kernel::KernelSocket,
+    route::Resolver,
+    stats::LaneCounters,
+    steer::Steering,
+    xsk::{RxRing, TxRing, WatchedRxRing},
+};
+use adapter::Adapter;
+use backpressure::Parked;
+use gather::Gather;
+use ring_sender::RingSender;
+
+/// One worker's socket for one address, ready to be moved to that worker's thread.
+///
+/// Connections are spread over all sockets of a datapath, so each must be opened and served.
+pub struct Socket {
+    pub(crate) worker: u32,
+    pub(crate) local_addr: SocketAddr,
+    pub(crate) codec: CidCodec,
+    pub(crate) endpoint_config: EndpointConfig,
+    pub(crate) udp: Arc<UdpSocket>,
+    pub(crate) udp_state: UdpSocketState,
+    pub(crate) rx_rings: Vec<RxRing>,
+    pub(crate) tx_ring: Option<(TxRing, Arc<Resolver>)>,
+    pub(crate) prefers_gso: bool,
+    pub(crate) strays: Option<Strays>,
+    pub(crate) steering: Option<Arc<Steering>>,
+    pub(crate) counters: Arc<LaneCounters>,
+}
+
+pub(crate) struct OpenSocket {
+    pub(crate) socket: Arc<dyn AsyncUdpSocket>,
+    pub(crate) config: EndpointConfig,
+    /// Ends before the socket only if something is badly wrong.
+    pub(crate) flush_task: JoinHandle<io::Result<()>>,
+}
+
+impl Socket {
+    /// The worker that this socket belongs to, counted from zero.
+    pub fn worker(&self) -> usize {
+        self.worker as usize
+    }
+
+    /// The address that it listens on.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.local_addr
+    }
+
+    /// Returns the arguments for [`quinn::Endpoint::new_with_abstract_socket`]. The configuration
+    /// may be changed, except for its connection ID generator.
+    ///
+    /// # Panics
+    ///
+    /// Outside a tokio runtime that has I/O and time enabled.
+    pub fn open(self) -> Result<(Arc<dyn AsyncUdpSocket>, EndpointConfig), Error> {
+        self.start().map(|open| (open.socket, open.config))
+    }
+
+    pub(crate) fn start(self) -> Result<OpenSocket, Error> {
+        let (codec, worker) = (self.codec, self.worker);
+        let mut config = self.endpoint_config;
+        config.cid_generator(move || Box::new(Generator { codec, worker }));
+
+        let may_fragment = self.udp_state.may_fragment();
+        let xsks = self.rx_rings.into_iter().map(RxRing::watch);
+        let lane = Lane {
+            local_addr: self.local_addr,
+            socket: KernelSocket::open(self.udp, self.udp_state).during("watch a UDP socket")?,
+            xsks: xsks
+                .collect::<io::Result<_>>()
+                .during("watch an AF_XDP socket")?,
+            ring: self.tx_ring.map(|(ring, resolver)| {
+                RingSender::new(ring, resolver, self.local_addr, self.prefers_gso)
+            }),
+            strays: self.strays,
+            first_source: 0,
+            gather: Gather::default(),
+            parked: Parked::default(),
+            flush_task: Waker::noop().clone(),
+            counters: self.counters,
+            _steering: self.steering,
+        };
+        let socket = Arc::new(Adapter::new(lane, may_fragment));
+        Ok(OpenSocket {
+            flush_task: tokio::spawn(flush::run(Arc::downgrade(&socket))),
+            socket,
+            config,
+        })
+    }
+}
+
+impl fmt::Debug for Socket {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Socket")
+            .field("worker", &self.worker)
+            .field("local_addr", &self.local_addr)
+            .finish_non_exhaustive()
+    }
+}
+
+struct Lane {
+    local_addr: SocketAddr,
+    socket: KernelSocket,
+    xsks: Vec<WatchedRxRing>,
+    ring: Option<RingSender>,
+    /// `None` if this is the only worker.
+    strays: Option<Strays>,
+    first_source: usize,
+    gather: Gather,
+    parked: Parked,
+    flush_task: Waker,
+    counters: Arc<LaneCounters>,
+    /// The programs stay attached until the last lane is gone.
+    _steering: Option<Arc<Steering>>,
+}
+
+impl Drop for Lane {
+    /// What a socket has accepted still leaves, such as a last CONNECTION_CLOSE.
+    fn drop(&mut self) {
+        self.flush_socket();
+        self.flush_ring();
+        self.flush_task.wake_by_ref();
+    }
+}

@@ -1,0 +1,184 @@
+//! Puts datagrams on the TX ring, for the peers that may be served that way.
+
+use std::{
+    collections::VecDeque,
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use quinn::udp::Transmit;
+
+use super::peers::{Peers, Reason, Way};
+use crate::{
+    kernel::{MAX_SEGMENTS, datagram_count, segment_size},
+    route::{Query, Resolver, Routes},
+    stats::LaneCounters,
+    wire::{ETHERNET_LEN, Headers, NextHop},
+    xsk::TxRing,
+};
+
+const MAX_RESCUED: usize = 64;
+/// By then the peer has sent its packet again.
+const RESCUE_PATIENCE: Duration = Duration::from_secs(1);
+
+pub(super) struct RingSender {
+    pub(super) peers: Peers,
+    ring: TxRing,
+    resolver: Arc<Resolver>,
+    /// The listener's address, unless that is a wildcard.
+    source: Option<IpAddr>,
+    port: u16,
+    /// Whether long trains are left to the kernel socket.
+    prefers_gso: bool,
+    /// What the firewall refused, waiting for a next hop.
+    rescued: VecDeque<Rescued>,
+    epoch_seen: u64,
+}
+
+struct Rescued {
+    header: Transmit<'static>,
+    contents: Vec<u8>,
+    deadline: Instant,
+}
+
+impl RingSender {
+    pub(super) fn new(
+        ring: TxRing,
+        resolver: Arc<Resolver>,
+        local: SocketAddr,
+        prefers_gso: bool,
+    ) -> Self {
+        Self {
+            peers: Peers::new(),
+            ring,
+            resolver,
+            source: Some(local.ip()).filter(|ip| !ip.to_canonical().is_unspecified()),
+            port: local.port(),
+            prefers_gso,
+            rescued: VecDeque::new(),
+            epoch_seen: 0,
+        }
+    }
+
+    /// The way for this transmit, and whether the peer's last one took the other.
+    pub(super) fn choose(
+        &mut self,
+        transmit: &Transmit<'_>,
+        now: Instant,
+        socket_is_drained: impl FnOnce() -> bool,
+    ) -> (Way, bool) {
+        let Some(peer) = self.peers.get(transmit.destination) else {
+            return (Way::Socket(Reason::Peer), false);
+        };
+        let datagrams = datagram_count(transmit);
+        let way = if self.prefers_gso && peer.rides_trains(datagrams, now, socket_is_drained) {
+            Way::Socket(Reason::Trains)
+        } else {
+            let query = Query {
+                peer: transmit.destination,
+                source: transmit
+                    .src_ip
+                    .filter(|ip| !ip.is_unspecified())
+                    .or(self.source),
+                source_port: self.port,
+            };
+            let hop = peer.hop.get(query, &*self.resolver, now);
+            hop.map_or(Way::Socket(Reason::NoNextHop), Way::Ring)
+        };
+        let by_ring = matches!(way, Way::Ring(_));
+        (
+            way,
+            std::mem::replace(&mut peer.last_by_ring, by_ring) != by_ring,
+        )
+    }
+
+    /// Queues all of the datagrams for the next flush, or none if frames are short.
+    pub(super) fn push(
+        &mut self,
+        hop: &NextHop,
+        transmit: &Transmit<'_>,
+        counters: &LaneCounters,
+    ) -> bool {
+        let (datagrams, size) = (datagram_count(transmit), segment_size(transmit));
+        let ecn = transmit.ecn.map_or(0, |ecn| ecn as u8);
+        let Some(headers) = Headers::new(hop, self.port, transmit.destination, ecn) else {
+            counters.drop_tx_refused.add(datagrams as u64);
+            return true;
+        };
+        if !self.ring.reserve(datagrams, counters) {
+            return false;
+        }
+        let mut rest = transmit.contents;
+        for _ in 0..datagrams {
+            let payload;
+            (payload, rest) = rest.split_at(size.min(rest.len()));
+            let len = headers.frame_len(payload.len());
+            let fits_link = len <= ETHERNET_LEN + usize::from(hop.mtu);
+            match fits_link && self.ring.write(len, |frame| headers.write(frame, payload)) {
+                true => counters.tx_ring.add(1),
+                false => counters.drop_tx_too_long.add(1),
+            }
+        }
+        true
+    }
+
+    /// Takes over what the firewall refused, if the peer is one that conntrack cannot have seen.
+    pub(super) fn rescue(&mut self, transmit: &Transmit<'_>) -> bool {
+        let Some(peer) = self.peers.get(transmit.destination) else {
+            return false;
+        };
+        peer.ring_only = true;
+        let has_room = self.rescued.len() < MAX_RESCUED;
+        if has_room {
+            self.rescued.push_back(Rescued {
+                header: Transmit {
+                    contents: &[],
+                    ..*transmit
+                },
+                contents: transmit.contents.to_vec(),
+                deadline: Instant::now() + RESCUE_PATIENCE,
+            });
+        }
+        has_room
+    }
+
+    /// Returns whether nothing is left to send.
+    pub(super) fn flush(&mut self, counters: &LaneCounters) -> bool {
+        self.resend_rescued(counters);
+        self.ring.flush(counters) && self.rescued.is_empty()
+    }
+
+    /// Whether a refused send may fare better now: frames are back, or routes have changed, so
+    /// that its peer may have left a dead link for the kernel socket.
+    pub(super) fn is_worth_retrying(&mut self) -> bool {
+        let epoch = self.resolver.epoch();
+        std::mem::replace(&mut self.epoch_seen, epoch) != epoch || self.ring.spare() >= MAX_SEGMENTS
+    }
+
+    pub(super) fn has_rescued(&self) -> bool {
+        !self.rescued.is_empty()
+    }
+
+    fn resend_rescued(&mut self, counters: &LaneCounters) {
+        let mut rescued = std::mem::take(&mut self.rescued);
+        rescued.retain(|waiting| {
+            let now = Instant::now();
+            let transmit = Transmit {
+                contents: &waiting.contents,
+                ..waiting.header
+            };
+            match self.choose(&transmit, now, || false) {
+                (Way::Ring(hop), _) if self.push(&hop, &transmit, counters) => false,
+                _ if now < waiting.deadline => true,
+                _ => {
+                    counters
+                        .drop_tx_refused
+                        .add(datagram_count(&transmit) as u64);
+                    false
+                }
+            }
+        });
+        self.rescued = rescued;
+    }
+}

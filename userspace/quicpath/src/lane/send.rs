@@ -1,0 +1,121 @@
+//! The send path: queue, then flush.
+
+use std::{
+    io,
+    task::{Context, Poll},
+    time::Instant,
+};
+
+use quinn::udp::Transmit;
+
+use super::{
+    Lane,
+    peers::{Reason, Way},
+    ring_sender::RingSender,
+};
+use crate::kernel::datagram_count;
+
+/// What the flush task is to wait for next.
+pub(super) enum Flushed {
+    /// A send, or room in the kernel socket. Both wake it.
+    Waiting,
+    /// Time: nothing signals that a ring has drained or that frames have completed.
+    Stalled,
+}
+
+impl Lane {
+    /// Queues all of the datagrams, or none if their way is full.
+    pub(super) fn send(&mut self, transmit: &Transmit<'_>) -> bool {
+        let datagrams = datagram_count(transmit);
+        let is_queued = match self.choose(transmit) {
+            Way::Ring(hop) => {
+                let ring = self.ring.as_mut();
+                let is_queued = ring.is_some_and(|ring| ring.push(&hop, transmit, &self.counters));
+                self.parked.ring_refused |= !is_queued;
+                is_queued
+            }
+            Way::Socket(reason) => self.push_to_socket(transmit, reason),
+        };
+        if !is_queued {
+            self.counters.tx_blocked.add(1);
+        }
+        // A refusal wakes the task too, because only that releases the connection.
+        if self.gather.add(datagrams) {
+            self.flush_task.wake_by_ref();
+        }
+        is_queued
+    }
+
+    fn choose(&mut self, transmit: &Transmit<'_>) -> Way {
+        let Some(ring) = &mut self.ring else {
+            return Way::Socket(Reason::Peer);
+        };
+        let (way, has_changed) = ring.choose(transmit, Instant::now(), || self.socket.is_drained());
+        // What is queued the other way leaves first, to keep the peer's packets in order.
+        match way {
+            Way::Socket(_) if has_changed => _ = ring.flush(&self.counters),
+            Way::Ring(_) if has_changed => _ = self.flush_socket(),
+            _ => {}
+        }
+        way
+    }
+
+    fn push_to_socket(&mut self, transmit: &Transmit<'_>, reason: Reason) -> bool {
+        if !self.socket.has_room() {
+            self.parked.socket_refused = true;
+            return false;
+        }
+        self.socket.push(transmit);
+        if self.ring.is_some() {
+            let counter = match reason {
+                Reason::Peer => &self.counters.off_ring_peer,
+                Reason::NoNextHop => &self.counters.off_ring_no_next_hop,
+                Reason::Trains => &self.counters.off_ring_trains,
+            };
+            counter.add(datagram_count(transmit) as u64);
+        }
+        if !self.socket.has_room() {
+            self.flush_socket();
+        }
+        true
+    }
+
+    /// Both return whether nothing is left to send that way.
+    pub(super) fn flush_socket(&mut self) -> bool {
+        let ring = &mut self.ring;
+        let mut rescue =
+            |refused: &Transmit<'_>| ring.as_mut().is_some_and(|ring| ring.rescue(refused));
+        let is_done = self.socket.flush(&self.counters, &mut rescue);
+        if let Some(ring) = ring.as_mut().filter(|ring| ring.has_rescued()) {
+            ring.flush(&self.counters);
+        }
+        is_done
+    }
+
+    pub(super) fn flush_ring(&mut self) -> bool {
+        (self.ring.as_mut()).is_none_or(|ring| ring.flush(&self.counters))
+    }
+
+    /// One turn of the flush task.
+    pub(super) fn poll_flush(&mut self, cx: &mut Context<'_>) -> io::Result<Flushed> {
+        self.flush_task.clone_from(cx.waker());
+        if self.gather.wants_more(Instant::now) {
+            // To the back of the run queue. tokio's `yield_now` would also cost an epoll call.
+            cx.waker().wake_by_ref();
+            return Ok(Flushed::Waiting);
+        }
+        while !self.flush_socket() {
+            match self.socket.poll_unblocked(cx) {
+                Poll::Ready(result) => result?,
+                Poll::Pending => break,
+            }
+        }
+        let ring_is_done = self.flush_ring();
+        let ring_has_room = self.ring.as_mut().is_none_or(RingSender::is_worth_retrying);
+        self.parked.review(ring_has_room, self.socket.has_room());
+        Ok(match ring_is_done && !self.parked.ring_refused {
+            true => Flushed::Waiting,
+            false => Flushed::Stalled,
+        })
+    }
+}

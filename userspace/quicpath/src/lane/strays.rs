@@ -1,0 +1,239 @@
+//! Passes on datagrams that the kernel gave to the wrong worker.
+//!
+//! The `SO_REUSEPORT` program runs once for a whole GRO batch, so other workers' datagrams ride
+//! along. Without privileges there is no program, and this is all the steering there is.
+
+use std::{
+    io::IoSliceMut,
+    sync::Arc,
+    task::{Context, Poll},
+};
+
+use quinn::udp::RecvMeta;
+use tokio::sync::mpsc;
+
+use crate::{
+    cid::{CidCodec, Claim},
+    stats::LaneCounters,
+};
+
+const INBOX_LEN: usize = 1024;
+
+/// Consecutive datagrams of one batch that belong to the same worker.
+struct Stray {
+    meta: RecvMeta,
+    bytes: Box<[u8]>,
+}
+
+pub(crate) struct Strays {
+    codec: CidCodec,
+    worker: u32,
+    /// Whether the program spreads first packets, which then have a right worker too.
+    is_steered: bool,
+    inbox: mpsc::Receiver<Stray>,
+    workers: Arc<[mpsc::Sender<Stray>]>,
+}
+
+impl Strays {
+    /// One for each worker of a listener.
+    pub(crate) fn exchange(codec: CidCodec, is_steered: bool) -> impl Iterator<Item = Self> {
+        let channels = (0..codec.workers).map(|_| mpsc::channel(INBOX_LEN));
+        let (workers, inboxes): (Vec<_>, Vec<_>) = channels.unzip();
+        let workers: Arc<[_]> = workers.into();
+        (0..).zip(inboxes).map(move |(worker, inbox)| Self {
+            codec,
+            worker,
+            is_steered,
+            inbox,
+            workers: workers.clone(),
+        })
+    }
+
+    /// Sends other workers' datagrams away and closes the gaps. Returns the buffers still in use.
+    pub(super) fn sift(
+        &self,
+        buffers: &mut [IoSliceMut<'_>],
+        metas: &mut [RecvMeta],
+        counters: &LaneCounters,
+    ) -> usize {
+        let mut kept = 0;
+        for index in 0..metas.len() {
+            let meta = metas[index];
+            let len = self.sift_batch(&mut buffers[index][..meta.len], &meta, counters);
+            if len == 0 && meta.len > 0 {
+                continue;
+            }
+            metas[kept] = RecvMeta { len, ..meta };
+            if let Ok([to, from]) = buffers.get_disjoint_mut([kept, index]) {
+                metas[kept].len = copy_truncating(to, &from[..len]);
+            }
+            kept += 1;
+        }
+        kept
+    }
+
+    /// Fills some of the buffers, or has `cx` woken when it can.
+    pub(super) fn poll_receive(
+        &mut self,
+        cx: &mut Context<'_>,
+        buffers: &mut [IoSliceMut<'_>],
+        metas: &mut [RecvMeta],
+        counters: &LaneCounters,
+    ) -> usize {
+        let mut filled = 0;
+        for (buffer, meta) in buffers.iter_mut().zip(metas) {
+            let Poll::Ready(Some(stray)) = self.inbox.poll_recv(cx) else {
+                break;
+            };
+            *meta = stray.meta;
+            meta.len = copy_truncating(buffer, &stray.bytes);
+            counters.strays_received.add(datagrams_in(meta));
+            filled += 1;
+        }
+        filled
+    }
+
+    /// Returns how many bytes stay.
+    fn sift_batch(&self, batch: &mut [u8], meta: &RecvMeta, counters: &LaneCounters) -> usize {
+        let stride = meta.stride.max(1);
+        let (mut kept, mut start) = (0, 0);
+        while start < batch.len() {
+            let mut owners = batch[start..]
+                .chunks(stride)
+                .map(|datagram| self.owner(datagram));
+            let owner = owners.next().unwrap_or(self.worker);
+            let run = 1 + owners.take_while(|&next| next == owner).count();
+            let end = batch.len().min(start + run * stride);
+            if owner != self.worker {
+                self.forward(owner, &batch[start..end], meta, counters);
+            } else {
+                if kept != start {
+                    batch.copy_within(start..end, kept);
+                }
+                kept += end - start;
+            }
+            start = end;
+        }
+        kept
+    }
+
+    fn owner(&self, datagram: &[u8]) -> u32 {
+        match self.codec.claim(datagram) {
+            Claim::Worker(worker) => worker,
+            Claim::FirstPacket(hash) if self.is_steered => hash % self.codec.workers,
+            _ => self.worker,
+        }
+    }
+
+    fn forward(&self, owner: u32, bytes: &[u8], meta: &RecvMeta, counters: &LaneCounters) {
+        let meta = RecvMeta {
+            len: bytes.len(),
+            ..*meta
+        };
+        match self.workers[owner as usize].try_reserve() {
+            Ok(slot) => {
+                let bytes = bytes.into();
+                slot.send(Stray { meta, bytes });
+                counters.strays_forwarded.add(datagrams_in(&meta));
+            }
+            Err(_) => counters.drop_stray.add(datagrams_in(&meta)),
+        }
+    }
+}
+
+pub(super) fn datagrams_in(meta: &RecvMeta) -> u64 {
+    meta.len.div_ceil(meta.stride.max(1)).max(1) as u64
+}
+
+/// As a socket does with a datagram that is longer than the buffer.
+pub(crate) fn copy_truncating(buffer: &mut [u8], bytes: &[u8]) -> usize {
+    let len = bytes.len().min(buffer.len());
+    buffer[..len].copy_from_slice(&bytes[..len]);
+    len
+}
+
+#[cfg(test)]
+mod tests {
+    use std::task::Waker;
+
+    use super::*;
+    use crate::cid::tests::{long_packet, short_packet};
+
+    /// Gives the batches to worker 0, and returns the datagrams that each worker ends up with.
+    fn steer(
+        exchange: &mut [Strays],
+        batches: &[Vec<Vec<u8>>],
+        counters: &LaneCounters,
+    ) -> Vec<Vec<Vec<u8>>> {
+        let mut storage = vec![[0; 4096]; 2 * INBOX_LEN];
+        let mut buffers: Vec<_> = storage.iter_mut().map(|b| IoSliceMut::new(b)).collect();
+        let mut metas = vec![RecvMeta::default(); buffers.len()];
+        for ((batch, buffer), meta) in batches.iter().zip(&mut buffers).zip(&mut metas) {
+            (meta.len, meta.stride) = (copy_truncating(buffer, &batch.concat()), batch[0].len());
+        }
+        let mut filled = exchange[0].sift(&mut buffers, &mut metas[..batches.len()], counters);
+        let mut cx = Context::from_waker(Waker::noop());
+        let mut received = Vec::new();
+        for strays in exchange {
+            if strays.worker > 0 {
+                filled = strays.poll_receive(&mut cx, &mut buffers, &mut metas, counters);
+            }
+            let datagrams = (buffers.iter().zip(&metas).take(filled))
+                .flat_map(|(buffer, meta)| buffer[..meta.len].chunks(meta.stride));
+            received.push(datagrams.map(<[u8]>::to_vec).collect());
+        }
+        received
+    }
+
+    #[test]
+    fn every_datagram_reaches_its_worker_in_order() {
+        let mut rng = fastrand::Rng::with_seed(4);
+        let codec = CidCodec::random(3);
+        let mut exchange: Vec<_> = Strays::exchange(codec, true).collect();
+        for _ in 0..50 {
+            let mut expected = vec![Vec::new(); 3];
+            let mut batches = vec![Vec::new(); rng.usize(1..8)];
+            for batch in &mut batches {
+                for left in (0..rng.usize(1..6)).rev() {
+                    let worker = rng.u32(..3);
+                    let mut datagram = short_packet(&codec.issue(worker));
+                    datagram.truncate(if left == 0 { rng.usize(20..=33) } else { 33 });
+                    expected[worker as usize].push(datagram.clone());
+                    batch.push(datagram);
+                }
+            }
+            assert_eq!(
+                steer(&mut exchange, &batches, &LaneCounters::default()),
+                expected
+            );
+        }
+    }
+
+    #[test]
+    fn a_first_packet_stays_unless_the_program_spreads_them() {
+        let codec = CidCodec::random(2);
+        let packet = (0..=255).map(|byte| long_packet(&[byte; 8]));
+        let mut packet =
+            packet.filter(|p| matches!(codec.claim(p), Claim::FirstPacket(h) if h % 2 == 1));
+        let batches = [vec![packet.next().unwrap()]];
+        for (is_steered, worker) in [(false, 0), (true, 1)] {
+            let mut exchange: Vec<_> = Strays::exchange(codec, is_steered).collect();
+            assert_eq!(
+                steer(&mut exchange, &batches, &LaneCounters::default())[worker],
+                batches[0]
+            );
+        }
+    }
+
+    #[test]
+    fn a_full_inbox_drops_and_counts() {
+        let (codec, counters) = (CidCodec::random(2), LaneCounters::default());
+        let mut exchange: Vec<_> = Strays::exchange(codec, true).collect();
+        let batches = vec![vec![short_packet(&codec.issue(1))]; INBOX_LEN + 5];
+        assert_eq!(
+            steer(&mut exchange, &batches, &counters)[1].len(),
+            INBOX_LEN
+        );
+        assert_eq!(counters.drop_stray.get(), 5);
+    }
+}

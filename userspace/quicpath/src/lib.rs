@@ -1,0 +1,57 @@
+//! A faster datapath for [quinn].
+//!
+//! An XDP program steers QUIC packets by connection ID into per-worker AF_XDP sockets. Each
+//! worker is a pinned thread with an ordinary [`quinn::Endpoint`], and has a kernel UDP socket
+//! for whatever the fast path declines.
+//!
+//! ```no_run
+//! # fn serve(config: quinn::ServerConfig) -> Result<(), quicpath::BoxError> {
+//! let datapath = quicpath::Builder::new()
+//!     .interface("eth0")
+//!     .listen("[::]:4433".parse()?)
+//!     .bind()?;
+//! let server = datapath.serve(config, |endpoint, _worker| async move {
+//!     while let Some(incoming) = endpoint.accept().await {
+//!         tokio::spawn(async move { incoming.await });
+//!     }
+//!     Ok(())
+//! })?;
+//! server.wait()?;
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! To bring your own threads and runtime, see [`Datapath::into_sockets`].
+
+mod builder;
+mod cid;
+mod datapath;
+mod error;
+mod fast_path;
+mod kernel;
+mod lane;
+mod privilege;
+mod route;
+mod server;
+mod stats;
+mod steer;
+mod sys;
+mod topology;
+mod wire;
+mod worker;
+mod xsk;
+
+pub use builder::{Backend, Builder, Tx, ZeroCopy};
+pub use datapath::Datapath;
+pub use error::{BoxError, Error};
+pub use lane::Socket;
+pub use server::Server;
+pub use stats::{Counters, Monitor, Stats};
+pub use worker::Worker;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// Locks through poison: a panic is reported by its own worker, and must not spread to others.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,50 @@
+//! What the kernel knows about the network: links, addresses, routes and neighbours.
+//!
+//! Workers never wait for netlink. They hand a [`Query`] to the [`Resolver`]'s thread, send
+//! through the kernel meanwhile, and pick the answer up with a later packet.
+
+mod cache;
+mod link;
+mod lookup;
+mod netlink;
+mod resolver;
+
+pub(crate) use cache::CachedHop;
+pub(crate) use link::Link;
+pub(crate) use resolver::Resolver;
+
+use std::{
+    net::{IpAddr, SocketAddr},
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
+
+use crate::wire::NextHop;
+
+/// How would the kernel send to `peer`? Ports are included because rules and ECMP may use them.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Query {
+    pub(crate) peer: SocketAddr,
+    pub(crate) source: Option<IpAddr>,
+    pub(crate) source_port: u16,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Answer {
+    /// `None` if only the kernel can send this.
+    pub(crate) hop: Option<NextHop>,
+    /// The answer is void once [`Routes::epoch`] differs from this.
+    pub(crate) epoch: u64,
+    pub(crate) ask_again_in: Duration,
+}
+
+pub(crate) type Ticket = Arc<OnceLock<Answer>>;
+
+/// A source of next hops that never blocks.
+pub(crate) trait Routes {
+    /// Changes whenever an earlier answer may have become wrong.
+    fn epoch(&self) -> u64;
+
+    /// `None` if too many queries are waiting.
+    fn ask(&self, query: Query) -> Option<Ticket>;
+}

@@ -1,0 +1,97 @@
+//! A blocking rtnetlink socket.
+
+use std::{
+    io,
+    os::fd::{AsFd, BorrowedFd},
+};
+
+use netlink_packet_core::{NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload};
+use netlink_packet_route::RouteNetlinkMessage as Message;
+use netlink_sys::{Socket, protocols::NETLINK_ROUTE};
+
+/// The kernel fills at most 32 KiB for each read of a dump.
+const BUFFER_LEN: usize = 64 * 1024;
+
+pub(super) struct Netlink {
+    socket: Socket,
+    buffer: Vec<u8>,
+}
+
+impl Netlink {
+    pub(super) fn open() -> io::Result<Self> {
+        let mut socket = Socket::new(NETLINK_ROUTE)?;
+        socket.bind_auto()?;
+        let buffer = Vec::with_capacity(BUFFER_LEN);
+        Ok(Self { socket, buffer })
+    }
+
+    /// A socket for [`Self::receive`] that never blocks.
+    pub(super) fn subscribe(groups: &[u32]) -> io::Result<Self> {
+        let netlink = Self::open()?;
+        netlink.socket.set_non_blocking(true)?;
+        for &group in groups {
+            netlink.socket.add_membership(group)?;
+        }
+        Ok(netlink)
+    }
+
+    pub(super) fn get(&mut self, request: Message) -> io::Result<Option<Message>> {
+        Ok(self.request(request, NLM_F_ACK)?.pop())
+    }
+
+    pub(super) fn dump(&mut self, request: Message) -> io::Result<Vec<Message>> {
+        self.request(request, NLM_F_DUMP)
+    }
+
+    /// Reads to the acknowledgement even past a bad message, to stay in step with the kernel.
+    pub(super) fn request(&mut self, request: Message, flags: u16) -> io::Result<Vec<Message>> {
+        let mut request = NetlinkMessage::from(request);
+        request.header.flags = NLM_F_REQUEST | flags;
+        request.finalize();
+        self.buffer.clear();
+        self.buffer.resize(request.buffer_len(), 0);
+        request.serialize(&mut self.buffer);
+        self.socket.send(&self.buffer, 0)?;
+
+        let mut replies = Vec::new();
+        loop {
+            for payload in self.receive()? {
+                match payload {
+                    Ok(NetlinkPayload::InnerMessage(reply)) => replies.push(Ok(reply)),
+                    Ok(NetlinkPayload::Error(error)) if error.code.is_some() => {
+                        return Err(error.to_io());
+                    }
+                    Ok(_) => return replies.into_iter().collect(),
+                    Err(error) => replies.push(Err(error)),
+                }
+            }
+        }
+    }
+
+    /// The messages of one datagram.
+    pub(super) fn receive(&mut self) -> io::Result<Vec<io::Result<NetlinkPayload<Message>>>> {
+        self.buffer.clear();
+        while let Err(error) = self.socket.recv(&mut self.buffer, 0) {
+            if error.kind() != io::ErrorKind::Interrupted {
+                return Err(error);
+            }
+        }
+        let mut payloads = Vec::new();
+        let mut rest = &self.buffer[..];
+        while let Some(&len) = rest.first_chunk() {
+            let message = NetlinkMessage::deserialize(rest).map_err(io::Error::other);
+            payloads.push(message.map(|message| message.payload));
+            let len = (u32::from_ne_bytes(len) as usize)
+                .max(1)
+                .next_multiple_of(4);
+            rest = rest.get(len..).unwrap_or_default();
+        }
+        Ok(payloads)
+    }
+}
+
+impl AsFd for Netlink {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}

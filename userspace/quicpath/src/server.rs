@@ -1,0 +1,107 @@
+//! The running workers, as seen from outside.
+
+use std::{
+    sync::mpsc,
+    thread::{self, JoinHandle},
+    time::Duration,
+};
+
+use tokio::sync::watch;
+
+use crate::{
+    BoxError, Error, Socket, Worker,
+    error::During,
+    worker::{self, Job},
+};
+
+/// Running workers. Dropping it shuts them down and waits for them.
+#[derive(Debug)]
+#[must_use = "dropping a server shuts it down"]
+pub struct Server {
+    stop: watch::Sender<bool>,
+    /// Each worker holds a receiver for as long as it runs.
+    running: watch::Sender<()>,
+    threads: Vec<JoinHandle<Result<(), Error>>>,
+}
+
+impl Server {
+    /// Begins a graceful shutdown, and returns at once.
+    ///
+    /// New clients are ignored and [`Worker::stopping`] resolves. Connections go on until they
+    /// end or the [grace period](crate::Builder::shutdown_grace) does, and are then closed.
+    pub fn shutdown(&self) {
+        self.stop.send_replace(true);
+    }
+
+    /// Resolves when all workers have ended, after which [`Self::wait`] does not block.
+    pub async fn stopped(&self) {
+        self.running.closed().await;
+    }
+
+    /// Blocks until all workers have ended, and reports a failure or panic of any.
+    pub fn wait(mut self) -> Result<(), Error> {
+        self.join()
+    }
+
+    pub(crate) fn start<A, F>(
+        sockets_by_worker: Vec<Vec<Socket>>,
+        config: quinn::ServerConfig,
+        grace: Duration,
+        application: A,
+    ) -> Result<Self, Error>
+    where
+        A: Fn(quinn::Endpoint, Worker) -> F + Clone + Send + 'static,
+        F: Future<Output = Result<(), BoxError>>,
+    {
+        let cpus = worker::allowed_cpus()?;
+        let mut server = Self {
+            stop: watch::Sender::new(false),
+            running: watch::Sender::new(()),
+            threads: Vec::new(),
+        };
+        let (started, starts) = mpsc::channel();
+        for (index, sockets) in sockets_by_worker.into_iter().enumerate() {
+            let job = Job {
+                worker: Worker {
+                    index,
+                    stop: server.stop.clone(),
+                },
+                cpus: cpus.clone(),
+                sockets,
+                config: config.clone(),
+                grace,
+                started: started.clone(),
+            };
+            let (application, running) = (application.clone(), server.running.subscribe());
+            let thread = thread::Builder::new().name(format!("quicpath-{index}"));
+            let thread = thread.spawn(move || {
+                let _running = running;
+                job.run(application)
+            });
+            server.threads.push(thread.during("start a worker")?);
+        }
+        drop(started);
+        // A worker that cannot start has stopped the others.
+        if starts.iter().count() < server.threads.len() {
+            server.join()?;
+        }
+        Ok(server)
+    }
+
+    fn join(&mut self) -> Result<(), Error> {
+        let results = (self.threads.drain(..).enumerate()).map(|(index, thread)| {
+            (thread.join()).unwrap_or_else(|panic| Err(worker::panicked(index, &*panic)))
+        });
+        // Collected first, so that all are joined whichever fails.
+        results.collect::<Vec<_>>().into_iter().collect()
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.shutdown();
+        if let Err(error) = self.join() {
+            tracing::error!("{error}");
+        }
+    }
+}

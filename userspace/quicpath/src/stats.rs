@@ -1,0 +1,183 @@
+//! Counters, and reading them from any thread.
+
+use std::{
+    fmt,
+    net::UdpSocket,
+    os::fd::OwnedFd,
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+};
+
+use serde::{Serialize, Serializer};
+
+use crate::{Error, steer::Steering, sys, xsk::Queue};
+
+/// Written only under its lane's lock, so adding needs no atomic instruction.
+#[derive(Default)]
+pub(crate) struct Counter(AtomicU64);
+
+impl Counter {
+    pub(crate) fn add(&self, amount: u64) {
+        self.0.store(self.get().wrapping_add(amount), Relaxed);
+    }
+
+    pub(crate) fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+
+    /// For the kernel's own counts, which readers copy here so that they outlast the socket.
+    fn raise_to(&self, total: u64) {
+        self.0.fetch_max(total, Relaxed);
+    }
+}
+
+macro_rules! lane_counters {
+    ($($name:ident,)*) => {
+        /// `docs/counters.md` says what each one counts. No two lanes share a cache line.
+        #[derive(Default)]
+        #[repr(align(128))]
+        pub(crate) struct LaneCounters {
+            $(pub(crate) $name: Counter,)*
+        }
+
+        impl LaneCounters {
+            fn named(&self) -> impl IntoIterator<Item = (&'static str, u64)> {
+                [$((stringify!($name), self.$name.get()),)*]
+            }
+        }
+    };
+}
+
+lane_counters! {
+    rx_xsk,
+    rx_socket,
+    strays_forwarded,
+    strays_received,
+    tx_ring,
+    tx_ring_kicks,
+    tx_socket,
+    tx_socket_trains,
+    tx_socket_calls,
+    tx_blocked,
+    tx_rescued,
+    tx_unsegmented,
+    off_ring_trains,
+    off_ring_peer,
+    off_ring_no_next_hop,
+    drop_rx_ring_full,
+    drop_rx_no_frame,
+    drop_rx_socket,
+    drop_rx_malformed,
+    drop_stray,
+    drop_tx_too_long,
+    drop_tx_refused,
+    drop_tx_device,
+}
+
+/// Named values in a fixed order. Later releases may add names.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Counters(Vec<(&'static str, u64)>);
+
+impl Counters {
+    /// The value with this name, if there is one.
+    pub fn get(&self, name: &str) -> Option<u64> {
+        self.iter()
+            .find_map(|(known, value)| (known == name).then_some(value))
+    }
+
+    /// Every name with its value.
+    pub fn iter(&self) -> impl Iterator<Item = (&'static str, u64)> + '_ {
+        self.0.iter().copied()
+    }
+
+    pub(crate) fn add(&mut self, values: impl IntoIterator<Item = (&'static str, u64)>) {
+        for (name, amount) in values {
+            match self.0.iter_mut().find(|(known, _)| *known == name) {
+                Some((_, value)) => *value += amount,
+                None => self.0.push((name, amount)),
+            }
+        }
+    }
+}
+
+impl Serialize for Counters {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(self.iter())
+    }
+}
+
+/// All counters of a datapath.
+#[derive(Debug, Clone, Default, Serialize)]
+#[non_exhaustive]
+pub struct Stats {
+    /// The outcomes of the BPF programs. Empty if none is loaded.
+    pub steering: Counters,
+    /// What each worker received, sent and dropped.
+    pub workers: Vec<Counters>,
+    /// Where the frames of each queue's UMEM are. Empty without AF_XDP.
+    pub queues: Vec<Counters>,
+}
+
+/// Reads a datapath's counters from any thread. It keeps no socket or program alive.
+#[derive(Clone)]
+pub struct Monitor {
+    pub(crate) workers: u32,
+    pub(crate) lanes: Arc<[LaneProbe]>,
+    pub(crate) queues: Arc<[Weak<Queue>]>,
+    pub(crate) steering: Weak<Steering>,
+}
+
+pub(crate) struct LaneProbe {
+    pub(crate) worker: u32,
+    pub(crate) counters: Arc<LaneCounters>,
+    pub(crate) udp: Weak<UdpSocket>,
+    pub(crate) xsks: Vec<Weak<OwnedFd>>,
+}
+
+impl Monitor {
+    /// The current values. Once the datapath is gone, only the workers' last ones remain.
+    pub fn stats(&self) -> Result<Stats, Error> {
+        let mut stats = Stats::default();
+        stats
+            .workers
+            .resize(self.workers as usize, Counters::default());
+        if let Some(steering) = self.steering.upgrade() {
+            stats.steering = steering.outcomes()?;
+            for (worker, counters) in (0..).zip(&mut stats.workers) {
+                counters.add(steering.steered_to(worker)?);
+            }
+        }
+        for lane in self.lanes.iter() {
+            lane.copy_kernel_drops();
+            stats.workers[lane.worker as usize].add(lane.counters.named());
+        }
+        let queues = self.queues.iter().map_while(Weak::upgrade);
+        stats.queues = queues
+            .map(|queue| Counters(queue.gauges().into()))
+            .collect();
+        Ok(stats)
+    }
+}
+
+impl fmt::Debug for Monitor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Monitor").finish_non_exhaustive()
+    }
+}
+
+impl LaneProbe {
+    fn copy_kernel_drops(&self) {
+        let counters = &self.counters;
+        if let Some(Ok(memory)) = self.udp.upgrade().map(sys::socket_memory) {
+            counters
+                .drop_rx_socket
+                .raise_to(memory.receive_drops.into());
+        }
+        let xsks = self.xsks.iter().filter_map(Weak::upgrade);
+        let drops: Vec<_> = xsks.flat_map(sys::xsk_drops).collect();
+        (counters.drop_rx_ring_full).raise_to(drops.iter().map(|drops| drops.ring_full).sum());
+        (counters.drop_rx_no_frame).raise_to(drops.iter().map(|drops| drops.no_frame).sum());
+    }
+}

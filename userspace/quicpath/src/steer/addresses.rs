@@ -1,0 +1,77 @@
+//! Tells the XDP program which addresses are the host's, and which listener has each.
+
+use std::{
+    collections::HashMap,
+    hash::Hash,
+    net::{IpAddr, SocketAddr},
+};
+
+use aya::{Pod, maps};
+use quicpath_ebpf::{qp_address, qp_destination};
+
+use super::Steering;
+use crate::{Error, kernel::Listener};
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct HostAddress {
+    pub(crate) ip: IpAddr,
+    pub(crate) interface: u32,
+}
+
+impl Steering {
+    pub(crate) fn set_addresses(
+        &self,
+        host: &[HostAddress],
+        listeners: &[Listener],
+    ) -> Result<(), Error> {
+        let mut destinations = HashMap::new();
+        for (index, listener) in (0u32..).zip(listeners) {
+            let reachable = (host.iter())
+                .map(|address| SocketAddr::new(address.ip, listener.address.port()))
+                .filter(|address| is_unscoped(address.ip()) && listener.accepts(address.ip()));
+            destinations.extend(reachable.map(|address| (destination(address), index)));
+        }
+        let own = host
+            .iter()
+            .map(|address| (key(address.ip), address.interface));
+        self.replace("qp_addresses", own.collect())?;
+        self.replace("qp_listeners", destinations)
+    }
+
+    /// Entries that stay are never absent, so traffic to them does not leave the fast path.
+    fn replace<K: Pod + Eq + Hash>(
+        &self,
+        name: &str,
+        wanted: HashMap<K, u32>,
+    ) -> Result<(), Error> {
+        self.with_map(name, |map| {
+            let mut map = maps::HashMap::<_, K, u32>::try_from(map)?;
+            let present: Vec<K> = map.keys().collect::<Result<_, _>>()?;
+            for stale in present.iter().filter(|key| !wanted.contains_key(key)) {
+                map.remove(stale)?;
+            }
+            (wanted.iter()).try_for_each(|(key, value)| map.insert(key, value, 0))
+        })
+    }
+}
+
+/// Whether a packet from any link may be addressed to it.
+fn is_unscoped(ip: IpAddr) -> bool {
+    let link_local = matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
+    !(ip.is_loopback() || ip.is_multicast() || link_local)
+}
+
+fn key(ip: IpAddr) -> qp_address {
+    let octets = match ip {
+        IpAddr::V4(ip) => ip.to_ipv6_mapped().octets(),
+        IpAddr::V6(ip) => ip.octets(),
+    };
+    qp_address { octets }
+}
+
+fn destination(address: SocketAddr) -> qp_destination {
+    qp_destination {
+        address: key(address.ip()),
+        port: address.port().into(),
+    }
+}

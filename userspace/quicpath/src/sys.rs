@@ -1,0 +1,129 @@
+//! The calls that no library we use has a safe wrapper for.
+
+#![allow(unsafe_code)]
+
+use std::{
+    io,
+    net::UdpSocket,
+    os::fd::{AsFd, AsRawFd, OwnedFd},
+    sync::Arc,
+};
+
+use libc::c_int;
+use tokio::io::{Interest, unix::AsyncFd};
+
+/// Keeps one descriptor open for as long as it lives.
+pub(crate) trait Descriptor: AsRawFd {}
+impl Descriptor for OwnedFd {}
+impl Descriptor for UdpSocket {}
+
+/// Registers with the current tokio runtime.
+pub(crate) fn watch<T: Descriptor>(fd: Arc<T>, interest: Interest) -> io::Result<AsyncFd<Arc<T>>> {
+    // SAFETY: the `AsyncFd` shares ownership of a `Descriptor`, and nothing in this crate swaps it.
+    Ok(unsafe { AsyncFd::register_with_interest(fd, interest) }?)
+}
+
+/// Reads an option that consists of `N` integers. The kernel may fill fewer.
+fn option<T: Integer, const N: usize>(
+    fd: impl AsFd,
+    level: c_int,
+    name: c_int,
+) -> io::Result<[T; N]> {
+    let mut value = [T::default(); N];
+    let mut len = size_of_val(&value) as libc::socklen_t;
+    let fd = fd.as_fd().as_raw_fd();
+    // SAFETY: the kernel writes at most `len` bytes to `value`, and any bytes are an `Integer`.
+    check(unsafe { libc::getsockopt(fd, level, name, value.as_mut_ptr().cast(), &mut len) })?;
+    Ok(value)
+}
+
+/// Sets an option that consists of `N` integers, none of which is a pointer.
+fn set_option<const N: usize>(
+    fd: impl AsFd,
+    level: c_int,
+    name: c_int,
+    value: [u32; N],
+) -> io::Result<()> {
+    let len = size_of_val(&value) as libc::socklen_t;
+    let fd = fd.as_fd().as_raw_fd();
+    // SAFETY: the kernel only reads `len` bytes from `value`.
+    check(unsafe { libc::setsockopt(fd, level, name, value.as_ptr().cast(), len) })
+}
+
+trait Integer: Copy + Default {}
+impl Integer for u32 {}
+impl Integer for u64 {}
+
+fn check(result: c_int) -> io::Result<()> {
+    match result {
+        0.. => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+pub(crate) fn is_zero_copy(xsk: impl AsFd) -> io::Result<bool> {
+    let [flags] = option::<u32, 1>(xsk, libc::SOL_XDP, libc::XDP_OPTIONS)?;
+    Ok(flags & libc::XDP_OPTIONS_ZEROCOPY != 0)
+}
+
+/// Frames that the kernel dropped on their way to an AF_XDP socket.
+pub(crate) struct XskDrops {
+    pub(crate) no_frame: u64,
+    pub(crate) ring_full: u64,
+}
+
+pub(crate) fn xsk_drops(xsk: impl AsFd) -> io::Result<XskDrops> {
+    let [no_frame, _, _, ring_full, _, _] = option(xsk, libc::SOL_XDP, libc::XDP_STATISTICS)?;
+    Ok(XskDrops {
+        no_frame,
+        ring_full,
+    })
+}
+
+/// How many frames one kick sends in copy mode. Before Linux 6.17 it is fixed at 32.
+pub(crate) fn set_kick_budget(xsk: impl AsFd, frames: u32) -> io::Result<()> {
+    const XDP_MAX_TX_SKB_BUDGET: c_int = 9;
+    set_option(xsk, libc::SOL_XDP, XDP_MAX_TX_SKB_BUDGET, [frames])
+}
+
+pub(crate) struct SocketMemory {
+    /// Bytes that were sent and are still in a qdisc or a driver.
+    pub(crate) unsent: u32,
+    pub(crate) receive_drops: u32,
+}
+
+pub(crate) fn socket_memory(socket: impl AsFd) -> io::Result<SocketMemory> {
+    let values = option::<u32, 9>(socket, libc::SOL_SOCKET, libc::SO_MEMINFO)?;
+    Ok(SocketMemory {
+        unsent: values[libc::SK_MEMINFO_WMEM_ALLOC as usize],
+        receive_drops: values[libc::SK_MEMINFO_DROPS as usize],
+    })
+}
+
+/// The ethtool requests that only read, with their numbers.
+#[derive(Clone, Copy)]
+#[repr(u32)]
+pub(crate) enum Ethtool {
+    Rings = 0x10,
+    Channels = 0x3c,
+}
+
+/// The reply as words, of which the first is the request's number.
+pub(crate) fn ethtool(interface: &str, request: Ethtool) -> io::Result<[u32; 64]> {
+    let mut words = [0; 64];
+    words[0] = request as u32;
+    let mut ifreq = libc::ifreq {
+        ifr_name: [0; libc::IFNAMSIZ],
+        ifr_ifru: libc::__c_anonymous_ifr_ifru {
+            ifru_data: words.as_mut_ptr().cast(),
+        },
+    };
+    for (to, from) in ifreq.ifr_name.iter_mut().zip(interface.bytes()) {
+        *to = from as libc::c_char;
+    }
+    let socket = socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::DGRAM, None)?;
+    // SAFETY: each request in `Ethtool` has a reply of fixed size that fits `words`, and the
+    // kernel terminates the name itself.
+    check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL as _, &mut ifreq) })?;
+    Ok(words)
+}

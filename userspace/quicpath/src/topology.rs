@@ -1,0 +1,68 @@
+//! Which worker has sockets on which queue, and where they are in the maps.
+
+/// One worker's share of one listener.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct LaneId {
+    pub(crate) listener: u32,
+    pub(crate) worker: u32,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Topology {
+    pub(crate) listeners: u32,
+    pub(crate) workers: u32,
+    /// Zero without AF_XDP.
+    pub(crate) queues: u32,
+}
+
+impl Topology {
+    /// All lanes, in the order of [`Self::lane_index`].
+    pub(crate) fn lanes(self) -> impl Iterator<Item = LaneId> {
+        (0..self.listeners).flat_map(move |listener| {
+            (0..self.workers).map(move |worker| LaneId { listener, worker })
+        })
+    }
+
+    /// Also the lane's slot in `qp_sockets`.
+    pub(crate) fn lane_index(self, lane: LaneId) -> u32 {
+        lane.listener * self.workers + lane.worker
+    }
+
+    pub(crate) fn xsk_slot(self, lane: LaneId, queue: u32) -> u32 {
+        self.lane_index(lane) * self.queues + queue
+    }
+
+    /// Workers are dealt to queues in turn, or queues to workers, as in `home_worker` in `xdp.h`.
+    pub(crate) fn is_home(self, worker: u32, queue: u32) -> bool {
+        let fewer = self.workers.min(self.queues);
+        worker % fewer == queue % fewer
+    }
+
+    /// A worker sends on the first of its home queues.
+    pub(crate) fn sending_queue(self, worker: u32) -> u32 {
+        worker % self.queues
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_queue_and_worker_has_a_home_and_the_load_is_even() {
+        for (workers, queues) in (1..10).flat_map(|w| (1..10).map(move |q| (w, q))) {
+            let topology = Topology {
+                listeners: 1,
+                workers,
+                queues,
+            };
+            for queue in 0..queues {
+                let homes = (0..workers).filter(|&w| topology.is_home(w, queue)).count() as u32;
+                assert!(((workers / queues).max(1)..=workers.div_ceil(queues)).contains(&homes));
+            }
+            for worker in 0..workers {
+                assert!(topology.is_home(worker, topology.sending_queue(worker)));
+            }
+        }
+    }
+}

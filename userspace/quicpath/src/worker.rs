@@ -1,0 +1,181 @@
+//! The life of one worker: pin, open, serve, drain, close.
+
+use std::{
+    any::Any,
+    panic::AssertUnwindSafe,
+    sync::{Arc, mpsc},
+    time::Duration,
+};
+
+use futures_util::{
+    FutureExt, StreamExt,
+    future::{join_all, select_all},
+    stream::FuturesUnordered,
+};
+use quinn::{Endpoint, ServerConfig, TokioRuntime};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use tokio::{runtime, sync::watch, time::timeout};
+
+use crate::{BoxError, Error, Socket, error::During};
+
+/// How long closed connections and the application get to wind up.
+const CLOSING_TIME: Duration = Duration::from_secs(1);
+
+/// Tells an application which worker it runs on, and when to wind down.
+#[derive(Debug, Clone)]
+pub struct Worker {
+    pub(crate) index: usize,
+    pub(crate) stop: watch::Sender<bool>,
+}
+
+impl Worker {
+    /// The worker's number, counted from zero.
+    pub fn index(&self) -> usize {
+        self.index
+    }
+
+    /// Resolves once the server is shutting down: the time to tell peers, as with GOAWAY.
+    pub async fn stopping(&self) {
+        // It cannot fail while `self` holds a sender.
+        let _ = self.stop.subscribe().wait_for(|&stop| stop).await;
+    }
+}
+
+/// Stops all workers when one ends, however it ends.
+struct StopOnDrop(Worker);
+
+impl Drop for StopOnDrop {
+    fn drop(&mut self) {
+        self.0.stop.send_replace(true);
+    }
+}
+
+pub(crate) struct Job {
+    pub(crate) worker: Worker,
+    pub(crate) cpus: Vec<usize>,
+    pub(crate) sockets: Vec<Socket>,
+    pub(crate) config: ServerConfig,
+    pub(crate) grace: Duration,
+    pub(crate) started: mpsc::Sender<()>,
+}
+
+impl Job {
+    pub(crate) fn run<A, F>(self, application: A) -> Result<(), Error>
+    where
+        A: Fn(Endpoint, Worker) -> F,
+        F: Future<Output = Result<(), BoxError>>,
+    {
+        let stop_all = StopOnDrop(self.worker.clone());
+        pin_to(&[self.cpus[self.worker.index % self.cpus.len()]]).during("pin a worker")?;
+        let cpus = self.cpus.clone();
+        let runtime = runtime::Builder::new_current_thread()
+            .enable_all()
+            .thread_name("quicpath-block")
+            // Threads for blocking work would inherit the pin, and compete with their worker.
+            .on_thread_start(move || _ = pin_to(&cpus))
+            .build()
+            .during("start a tokio runtime")?;
+        let result = runtime.block_on(self.serve(application, stop_all));
+        // A read from a dead disk must not hold up the exit.
+        runtime.shutdown_background();
+        result
+    }
+
+    async fn serve<A, F>(self, application: A, stop_all: StopOnDrop) -> Result<(), Error>
+    where
+        A: Fn(Endpoint, Worker) -> F,
+        F: Future<Output = Result<(), BoxError>>,
+    {
+        let Self {
+            worker, mut config, ..
+        } = self;
+        let (mut endpoints, mut flush_tasks) = (Vec::new(), Vec::new());
+        for socket in self.sockets {
+            let open = socket.start()?;
+            let (config, runtime) = (Some(config.clone()), Arc::new(TokioRuntime));
+            let endpoint =
+                Endpoint::new_with_abstract_socket(open.config, config, open.socket, runtime);
+            endpoints.push(endpoint.during("create an endpoint")?);
+            flush_tasks.push(open.flush_task);
+        }
+        let _ = self.started.send(());
+        drop(self.started);
+
+        let index = worker.index;
+        let failed = |cause| Error::WorkerFailed {
+            worker: index,
+            cause,
+        };
+        let run = |endpoint: &Endpoint| {
+            let (endpoint, worker) = (endpoint.clone(), worker.clone());
+            let caught = AssertUnwindSafe(async { application(endpoint, worker).await });
+            caught.catch_unwind().map(move |outcome| match outcome {
+                Ok(result) => result.map_err(failed),
+                Err(panic) => Err(panicked(index, &*panic)),
+            })
+        };
+        let mut applications: FuturesUnordered<_> = endpoints.iter().map(run).collect();
+
+        let mut result = tokio::select! {
+            () = worker.stopping() => Ok(()),
+            Some(result) = applications.next() => result,
+            (ended, ..) = select_all(flush_tasks) => Err(match ended {
+                Ok(result) => failed(result.err().map_or("its socket is gone".into(), Into::into)),
+                Err(error) => failed(error.into()),
+            }),
+        };
+        drop(stop_all);
+
+        // Without any configuration, quinn would answer a new client with a stateless reset.
+        config.max_incoming(0);
+        for endpoint in &endpoints {
+            endpoint.set_server_config(Some(config.clone()));
+        }
+        let all_idle = || join_all(endpoints.iter().map(Endpoint::wait_idle));
+        if result.is_ok() {
+            let mut failures = applications
+                .by_ref()
+                .filter(|result| std::future::ready(result.is_err()));
+            tokio::select! {
+                _ = timeout(self.grace, all_idle()) => {}
+                Some(failure) = failures.next() => result = failure,
+            }
+        }
+
+        for endpoint in &endpoints {
+            endpoint.close(0u32.into(), b"shutting down");
+        }
+        let wind_up = async {
+            while let Some(last) = applications.next().await {
+                if result.is_ok() {
+                    result = last;
+                }
+            }
+        };
+        let _ = timeout(CLOSING_TIME, async { tokio::join!(wind_up, all_idle()) }).await;
+        result
+    }
+}
+
+pub(crate) fn panicked(worker: usize, panic: &(dyn Any + Send)) -> Error {
+    let text = panic.downcast_ref::<&str>().copied();
+    let text = text.or_else(|| panic.downcast_ref::<String>().map(String::as_str));
+    Error::WorkerPanicked {
+        worker,
+        message: text.unwrap_or("no message").into(),
+    }
+}
+
+/// The calling thread's affinity mask, which is never empty.
+pub(crate) fn allowed_cpus() -> Result<Vec<usize>, Error> {
+    let mask = sched_getaffinity(None).during("read the CPU affinity")?;
+    Ok((0..CpuSet::MAX_CPU)
+        .filter(|&cpu| mask.is_set(cpu))
+        .collect())
+}
+
+fn pin_to(cpus: &[usize]) -> rustix::io::Result<()> {
+    let mut mask = CpuSet::new();
+    cpus.iter().for_each(|&cpu| mask.set(cpu));
+    sched_setaffinity(None, &mask)
+}

@@ -1,0 +1,92 @@
+//! How large a queue's UMEM and rings are.
+
+/// The kernel keeps this much free at the start of each frame (`XDP_PACKET_HEADROOM`).
+const HEADROOM: u32 = 256;
+/// A frame cannot cross a page.
+const FRAME_SIZES: [u32; 2] = [2048, 4096];
+
+/// The most frames that a worker holds between its RX ring and the fill ring.
+pub(super) const RX_BATCH: u32 = 256;
+
+/// The longest Ethernet frame that a UMEM can hold at all.
+pub(crate) const LONGEST_FRAME: u32 = FRAME_SIZES[1] - HEADROOM;
+
+/// The size of a UMEM frame.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct FrameSize(pub(super) u32);
+
+impl FrameSize {
+    pub(crate) fn holding(frame_len: u32) -> Option<Self> {
+        let fits = |size: &u32| frame_len <= size - HEADROOM;
+        FRAME_SIZES.into_iter().find(fits).map(Self)
+    }
+
+    pub(crate) fn capacity(self) -> u16 {
+        (self.0 - HEADROOM) as u16
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Layout {
+    pub(super) rx_ring: u32,
+    /// Also each sender's quota of frames, so that its ring always has room for them.
+    pub(super) tx_ring: u32,
+    pub(super) rx_frames: u32,
+    pub(super) tx_frames: u32,
+}
+
+impl Layout {
+    /// `driver_frames` is how many the driver takes from the fill ring in advance.
+    pub(super) fn new(sockets: u32, senders: u32, driver_frames: u32) -> Self {
+        let share = |total: u32, least, most| 1 << (total / sockets).clamp(least, most).ilog2();
+        let (rx_ring, tx_ring) = (share(6144, 256, 2048), share(2048, 128, 1024));
+        Self {
+            rx_ring,
+            tx_ring,
+            // In zero-copy mode the fill ring also feeds the host's own traffic, so it must not
+            // run dry even if every worker stalls with a full ring and a batch in hand.
+            rx_frames: sockets * (rx_ring + RX_BATCH) + driver_frames + RX_BATCH,
+            tx_frames: senders * tx_ring,
+        }
+    }
+
+    /// With room to spare, because the kernel is late in publishing what it has consumed.
+    pub(super) fn fill_ring(self) -> u32 {
+        (self.rx_frames * 2).next_power_of_two()
+    }
+
+    pub(super) fn completion_ring(self) -> u32 {
+        self.tx_frames.next_power_of_two()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn stalled_workers_cannot_starve_the_driver() {
+        for sockets in 1..200 {
+            let layout = Layout::new(sockets, sockets, 4096);
+            assert!(layout.rx_frames - sockets * (layout.rx_ring + RX_BATCH) > 4096);
+            assert!(layout.rx_ring.is_power_of_two() && layout.tx_ring.is_power_of_two());
+        }
+    }
+
+    #[test]
+    fn up_to_eight_workers_on_a_queue_fit_32_mib() {
+        for sockets in 1..=8 {
+            let layout = Layout::new(sockets, sockets, 4096);
+            assert!((layout.rx_frames + layout.tx_frames) * FRAME_SIZES[0] <= 32 << 20);
+        }
+    }
+
+    #[test]
+    fn the_smallest_frame_that_fits_is_chosen() {
+        let size = |len| FrameSize::holding(len).map(|size| size.0);
+        assert_eq!(
+            [size(1792), size(1793), size(3841)],
+            [Some(2048), Some(4096), None]
+        );
+    }
+}

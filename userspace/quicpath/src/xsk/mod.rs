@@ -1,0 +1,146 @@
+//! AF_XDP: one UMEM for each queue, and one socket for each lane that is at home there.
+
+mod frames;
+mod layout;
+mod queue;
+mod rx;
+mod tx;
+
+use std::{
+    io,
+    num::NonZeroU32,
+    sync::Arc,
+    thread,
+    time::{Duration, Instant},
+};
+
+use xsk_rs::config::{self, BindFlags, LibxdpFlags, QueueSize, SocketConfig, UmemConfig};
+
+pub(crate) use layout::{FrameSize, LONGEST_FRAME};
+pub(crate) use queue::Queue;
+pub(crate) use rx::{FrameSink, RxRing, WatchedRxRing};
+pub(crate) use tx::TxRing;
+
+use crate::{
+    kernel,
+    route::Link,
+    sys,
+    topology::{LaneId, Topology},
+};
+use frames::{BoundSocket, Frames};
+use layout::Layout;
+
+/// The kernel frees a queue some time after its last socket is closed.
+const QUEUE_PATIENCE: Duration = Duration::from_secs(3);
+/// For a driver that does not tell the length of its receive ring.
+const LONG_DRIVER_RING: u32 = 4096;
+
+/// One lane's socket on one queue.
+pub(crate) struct Xsk {
+    pub(crate) lane: LaneId,
+    pub(crate) rx: RxRing,
+    /// Only on the queue that the lane sends on.
+    pub(crate) tx: Option<TxRing>,
+    /// As the kernel confirmed it.
+    pub(crate) zero_copy: bool,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Plan<'a> {
+    pub(crate) link: &'a Link,
+    pub(crate) topology: Topology,
+    pub(crate) frame_size: FrameSize,
+    pub(crate) zero_copy: bool,
+}
+
+impl Plan<'_> {
+    pub(crate) fn bind_queue(self, id: u32) -> io::Result<(Arc<Queue>, Vec<Xsk>)> {
+        let topology = self.topology;
+        let lanes = topology
+            .lanes()
+            .filter(|lane| topology.is_home(lane.worker, id));
+        let lanes: Vec<LaneId> = lanes.collect();
+        let sends_here = |lane: &LaneId| topology.sending_queue(lane.worker) == id;
+        let senders = lanes.iter().filter(|lane| sends_here(lane)).count();
+        let driver_frames = match self.zero_copy {
+            true => self.link.driver_ring_len().unwrap_or(LONG_DRIVER_RING),
+            false => 0,
+        };
+        let layout = Layout::new(lanes.len() as u32, senders as u32, driver_frames);
+
+        let frames = self.allocate(layout)?;
+        let sockets = lanes.iter().map(|_| self.bind_socket(&frames, layout, id));
+        let mut sockets = sockets.collect::<io::Result<Vec<_>>>()?;
+        let shared = sockets.iter_mut().find_map(|socket| socket.shared.take());
+        let shared = shared.ok_or_else(|| io::Error::other("libxdp made no fill ring"))?;
+        let queue = Arc::new(Queue::new(frames, shared, layout, self.frame_size));
+
+        // Either all of a queue's lanes send on it or none does, so a lane's position is its quota.
+        let xsks = (lanes.into_iter().zip(sockets).enumerate()).map(|(sender, (lane, socket))| {
+            let zero_copy = sys::is_zero_copy(&socket.fd)?;
+            let fd = Arc::new(socket.fd);
+            let tx = sends_here(&lane).then(|| TxRing {
+                fd: fd.clone(),
+                ring: socket.tx,
+                ring_len: layout.tx_ring,
+                zero_copy,
+                queue: queue.clone(),
+                sender,
+                spare: queue.no_frames(),
+                written: queue.no_frames(),
+            });
+            Ok(Xsk {
+                lane,
+                rx: RxRing::new(fd, socket.rx, queue.clone()),
+                tx,
+                zero_copy,
+            })
+        });
+        let xsks = xsks.collect::<io::Result<_>>()?;
+        Ok((queue, xsks))
+    }
+
+    fn allocate(self, layout: Layout) -> io::Result<Frames> {
+        let config = UmemConfig::builder()
+            .frame_size(config::FrameSize::new(self.frame_size.0).map_err(io::Error::other)?)
+            .fill_queue_size(ring_size(layout.fill_ring())?)
+            .comp_queue_size(ring_size(layout.completion_ring())?)
+            .build()
+            .map_err(io::Error::other)?;
+        let count = NonZeroU32::try_from(layout.rx_frames + layout.tx_frames);
+        Frames::allocate(config, count.map_err(io::Error::other)?)
+    }
+
+    fn bind_socket(self, frames: &Frames, layout: Layout, queue: u32) -> io::Result<BoundSocket> {
+        let mode = match self.zero_copy {
+            true => BindFlags::XDP_ZEROCOPY,
+            false => BindFlags::XDP_COPY,
+        };
+        let config = SocketConfig::builder()
+            .rx_queue_size(ring_size(layout.rx_ring)?)
+            .tx_queue_size(ring_size(layout.tx_ring)?)
+            .libxdp_flags(LibxdpFlags::XSK_LIBXDP_FLAGS_INHIBIT_PROG_LOAD)
+            .bind_flags(mode | BindFlags::XDP_USE_NEED_WAKEUP)
+            .build();
+        let deadline = Instant::now() + QUEUE_PATIENCE;
+        let socket = loop {
+            match frames.bind(config, &self.link.name, queue) {
+                Err(error)
+                    if error.raw_os_error() == Some(libc::EBUSY) && Instant::now() < deadline =>
+                {
+                    thread::sleep(Duration::from_millis(5));
+                }
+                bound => break bound?,
+            }
+        };
+        // An older kernel refuses this, and then takes more kicks.
+        let _ = sys::set_kick_budget(&socket.fd, layout.tx_ring);
+        // Copy mode charges each frame to the send buffer.
+        kernel::raise_buffers(&socket.fd)?;
+        Ok(socket)
+    }
+}
+
+fn ring_size(entries: u32) -> io::Result<QueueSize> {
+    QueueSize::new(entries).map_err(io::Error::other)
+}

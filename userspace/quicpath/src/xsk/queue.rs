@@ -1,0 +1,97 @@
+//! What the workers on one queue share: a UMEM's fill and completion rings.
+
+use std::sync::Mutex;
+
+use xsk_rs::{CompQueue, FillQueue};
+
+use super::{
+    frames::{Frames, Ring},
+    layout::{FrameSize, Layout},
+};
+use crate::lock;
+
+pub(crate) struct Queue {
+    layout: Layout,
+    frame_size: FrameSize,
+    /// Taken once per batch. With a worker for each queue it is never contended.
+    shared: Mutex<Shared>,
+}
+
+struct Shared {
+    fill: Ring<FillQueue>,
+    completion: Ring<CompQueue>,
+    just_completed: Frames,
+    /// Each sender's frames that are back from the kernel, whoever reaped them.
+    completed: Vec<Frames>,
+    in_flight: usize,
+}
+
+impl Queue {
+    /// `frames` is the whole UMEM. Its first frames are for sending, one quota after another.
+    pub(super) fn new(
+        mut frames: Frames,
+        (mut fill, completion): (Ring<FillQueue>, Ring<CompQueue>),
+        layout: Layout,
+        frame_size: FrameSize,
+    ) -> Self {
+        fill.fill(&mut frames.split_off(layout.rx_frames as usize));
+        let mut completed: Vec<_> = (0..layout.tx_frames / layout.tx_ring)
+            .map(|_| frames.split_off(layout.tx_ring as usize))
+            .collect();
+        completed.reverse();
+        let shared = Shared {
+            fill,
+            completion,
+            just_completed: frames,
+            completed,
+            in_flight: 0,
+        };
+        Self {
+            layout,
+            frame_size,
+            shared: Mutex::new(shared),
+        }
+    }
+
+    pub(super) fn no_frames(&self) -> Frames {
+        lock(&self.shared).just_completed.split_off(0)
+    }
+
+    /// Returns whether the driver waits to be told.
+    pub(super) fn refill(&self, frames: &mut Frames) -> bool {
+        let mut shared = lock(&self.shared);
+        shared.fill.fill(frames);
+        shared.fill.needs_wakeup()
+    }
+
+    /// Notes that `sender` has transmitted more frames, and returns those that have completed.
+    pub(super) fn reclaim(&self, sender: usize, transmitted: usize, into: &mut Frames) {
+        let mut shared = lock(&self.shared);
+        shared.in_flight = shared.in_flight.wrapping_add(transmitted);
+        self.reap(&mut shared);
+        into.take_all(&mut shared.completed[sender]);
+    }
+
+    /// At rest, the fill ring has all RX frames but those that the driver holds, and no TX frame
+    /// is in flight.
+    pub(crate) fn gauges(&self) -> [(&'static str, u64); 4] {
+        let mut shared = lock(&self.shared);
+        self.reap(&mut shared);
+        let in_fill_ring = self.layout.fill_ring() - shared.fill.free_slots();
+        // Another worker may have reaped frames whose sender has yet to report them.
+        let in_flight = (shared.in_flight as isize).max(0);
+        [
+            ("rx_frames", self.layout.rx_frames.into()),
+            ("rx_frames_in_fill_ring", in_fill_ring.into()),
+            ("tx_frames", self.layout.tx_frames.into()),
+            ("tx_frames_in_flight", in_flight as u64),
+        ]
+    }
+
+    fn reap(&self, shared: &mut Shared) {
+        let count = shared.completion.complete(&mut shared.just_completed);
+        shared.in_flight = shared.in_flight.wrapping_sub(count);
+        let quota_bits = (self.layout.tx_ring * self.frame_size.0).ilog2();
+        (shared.just_completed).deal(&mut shared.completed, |address| address >> quota_bits);
+    }
+}
