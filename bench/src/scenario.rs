@@ -1,0 +1,86 @@
+//! The loads. One run of each takes about 0.2 s, less than the machine needs to change its speed.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use clap::ValueEnum;
+use futures_util::future::try_join_all;
+use quinn::Connection;
+
+const RUN_TIME: Duration = Duration::from_millis(200);
+const BULK_BYTES: u64 = 100_000_000;
+const REPLY_BYTES: u64 = 1024;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub(crate) enum Scenario {
+    /// One connection downloads 100 MB
+    Download,
+    /// One connection uploads 100 MB
+    Upload,
+    /// 64 connections each ask for one 1 KB reply after another
+    Rpc,
+}
+
+/// What one run got done.
+pub(crate) struct Work {
+    /// In the scenario's [`Scenario::unit`].
+    pub(crate) amount: f64,
+    pub(crate) payload_bytes: u64,
+}
+
+impl Scenario {
+    pub(crate) fn connections(self) -> usize {
+        match self {
+            Self::Download | Self::Upload => 1,
+            Self::Rpc => 64,
+        }
+    }
+
+    pub(crate) fn unit(self) -> &'static str {
+        match self {
+            Self::Download | Self::Upload => "Gbit",
+            Self::Rpc => "kreq",
+        }
+    }
+
+    pub(crate) async fn run(self, connections: &[Connection]) -> Result<Work> {
+        match self {
+            Self::Download => transfer(connections, 0, BULK_BYTES).await,
+            Self::Upload => transfer(connections, BULK_BYTES, 0).await,
+            Self::Rpc => repeat(connections, REPLY_BYTES).await,
+        }
+    }
+}
+
+async fn transfer(connections: &[Connection], upload: u64, download: u64) -> Result<Work> {
+    let request = |connection| quicpath_perf::request(connection, upload, download);
+    try_join_all(connections.iter().map(request)).await?;
+    let payload_bytes = (upload + download) * connections.len() as u64;
+    Ok(Work {
+        amount: payload_bytes as f64 * 8.0 / 1e9,
+        payload_bytes,
+    })
+}
+
+/// Each connection has one request outstanding until the time is up.
+async fn repeat(connections: &[Connection], reply: u64) -> Result<Work> {
+    let deadline = Instant::now() + RUN_TIME;
+    let tasks = connections.iter().cloned().map(|connection| {
+        tokio::spawn(async move {
+            let mut requests = 0;
+            while Instant::now() < deadline {
+                quicpath_perf::request(&connection, 0, reply).await?;
+                requests += 1;
+            }
+            anyhow::Ok(requests)
+        })
+    });
+    let requests: u64 = try_join_all(tasks)
+        .await?
+        .into_iter()
+        .sum::<Result<u64>>()?;
+    Ok(Work {
+        amount: requests as f64 / 1e3,
+        payload_bytes: requests * reply,
+    })
+}

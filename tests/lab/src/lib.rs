@@ -1,0 +1,86 @@
+//! Test hosts in network namespaces, joined by veth pairs.
+//!
+//! The namespaces have no names: they live for as long as this process holds them, so not even
+//! `kill -9` leaves one behind. Making one needs root.
+
+mod host;
+mod process;
+
+use std::{
+    fmt,
+    net::{Ipv4Addr, Ipv6Addr},
+};
+
+use anyhow::Result;
+
+pub use host::{Entered, Host, UdpCounters};
+pub use process::{Process, output};
+
+/// The server's IPv4 address.
+pub const SERVER_V4: Ipv4Addr = Ipv4Addr::new(10, 77, 0, 1);
+/// The client's IPv4 address.
+pub const CLIENT_V4: Ipv4Addr = Ipv4Addr::new(10, 77, 0, 2);
+/// The server's IPv6 address.
+pub const SERVER_V6: Ipv6Addr = Ipv6Addr::new(0xfd77, 0, 0, 0, 0, 0, 0, 1);
+/// The client's IPv6 address.
+pub const CLIENT_V6: Ipv6Addr = Ipv6Addr::new(0xfd77, 0, 0, 0, 0, 0, 0, 2);
+/// The server's hardware address.
+pub const SERVER_MAC: [u8; 6] = [2, 0, 0, 0x77, 0, 1];
+/// The client's hardware address.
+pub const CLIENT_MAC: [u8; 6] = [2, 0, 0, 0x77, 0, 2];
+
+/// What the link between the hosts stands for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Profile {
+    /// A cable: frames of at most the MTU, which the receiver's GRO may merge again.
+    Wire,
+    /// veth's defaults: 64 KB batches cross whole, which is the best case for sockets.
+    Veth,
+}
+
+impl fmt::Display for Profile {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Wire => "wire",
+            Self::Veth => "veth",
+        })
+    }
+}
+
+/// Two hosts whose interfaces are both called `eth0`.
+#[derive(Debug)]
+pub struct Lab {
+    /// Has [`SERVER_V4`] and [`SERVER_V6`].
+    pub server: Host,
+    /// Has [`CLIENT_V4`] and [`CLIENT_V6`].
+    pub client: Host,
+}
+
+impl Lab {
+    /// A lab with one queue.
+    pub fn new(profile: Profile) -> Result<Self> {
+        Self::with_queues(profile, 1, 1)
+    }
+
+    /// A lab whose devices allow `allocated` queues and use `active` of them.
+    pub fn with_queues(profile: Profile, active: u32, allocated: u32) -> Result<Self> {
+        let (server, client) = (Host::new()?, Host::new()?);
+        server.connect("eth0", &client, "eth0", allocated)?;
+        for (host, mac, v4, v6) in [
+            (&server, SERVER_MAC, SERVER_V4, SERVER_V6),
+            (&client, CLIENT_MAC, CLIENT_V4, CLIENT_V6),
+        ] {
+            let mac = mac.map(|byte| format!("{byte:02x}")).join(":");
+            host.run(&format!(
+                "ethtool -L eth0 rx {active} tx {active}
+                 ip link set eth0 address {mac} addrgenmode none
+                 ip address add {v4}/24 dev eth0
+                 ip address add {v6}/64 dev eth0 nodad"
+            ))?;
+            host.bring_up("eth0", profile)?;
+        }
+        server.await_carrier("eth0")?;
+        client.await_carrier("eth0")?;
+        Ok(Self { server, client })
+    }
+}

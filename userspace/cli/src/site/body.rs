@@ -1,0 +1,95 @@
+//! A response's body, read one chunk at a time so that memory does not grow with the file.
+
+use std::{
+    fs::File,
+    io::{self, IoSliceMut},
+    os::unix::fs::FileExt,
+    sync::Arc,
+};
+
+use bytes::Bytes;
+use rustix::io::{ReadWriteFlags, preadv2};
+
+use super::disk;
+
+const CHUNK_LEN: u64 = 256 * 1024;
+/// Up to here, a copy from the page cache is quicker than a hand-over to another thread.
+const INLINE_LEN: u64 = 64 * 1024;
+
+pub(crate) enum Body {
+    Bytes(Bytes),
+    File(OpenFile),
+}
+
+pub(crate) struct OpenFile {
+    /// `None` only once dropped.
+    file: Option<Arc<File>>,
+    offset: u64,
+    len: u64,
+    /// On a network or FUSE file system, even closing may wait.
+    is_local: bool,
+}
+
+impl Body {
+    pub(super) fn file(file: File, len: u64, is_local: bool) -> Self {
+        Self::File(OpenFile {
+            file: Some(Arc::new(file)),
+            offset: 0,
+            len,
+            is_local,
+        })
+    }
+
+    pub(super) fn len(&self) -> u64 {
+        match self {
+            Self::Bytes(bytes) => bytes.len() as u64,
+            Self::File(file) => file.len,
+        }
+    }
+
+    pub(crate) async fn next_chunk(&mut self) -> io::Result<Option<Bytes>> {
+        match self {
+            Self::Bytes(bytes) => Ok(Some(std::mem::take(bytes)).filter(|bytes| !bytes.is_empty())),
+            Self::File(file) => file.next_chunk().await,
+        }
+    }
+}
+
+impl From<&'static str> for Body {
+    fn from(text: &'static str) -> Self {
+        Self::Bytes(text.into())
+    }
+}
+
+impl OpenFile {
+    /// A file that has shrunk since it was opened is an error.
+    async fn next_chunk(&mut self) -> io::Result<Option<Bytes>> {
+        let (offset, len) = (self.offset, CHUNK_LEN.min(self.len - self.offset));
+        let Some(file) = self.file.as_ref().filter(|_| len > 0) else {
+            return Ok(None);
+        };
+        self.offset += len;
+        let mut chunk = vec![0; len as usize];
+        if self.is_local && self.len <= INLINE_LEN {
+            let buffers = &mut [IoSliceMut::new(&mut chunk)];
+            if preadv2(file, buffers, offset, ReadWriteFlags::NOWAIT) == Ok(len as usize) {
+                return Ok(Some(chunk.into()));
+            }
+        }
+        let file = file.clone();
+        disk::wait_for(move || {
+            file.read_exact_at(&mut chunk, offset)
+                .map(|()| Some(chunk.into()))
+        })
+        .await
+    }
+}
+
+impl Drop for OpenFile {
+    fn drop(&mut self) {
+        if let (false, Ok(runtime)) = (self.is_local, tokio::runtime::Handle::try_current()) {
+            let file = self.file.take();
+            runtime.spawn_blocking(move || drop(file));
+        }
+    }
+}

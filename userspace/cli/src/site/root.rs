@@ -1,0 +1,91 @@
+//! Opens files below the root. The kernel itself refuses every way out, symbolic links included.
+
+use std::{
+    fs::File,
+    io,
+    os::fd::OwnedFd,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use anyhow::{Result, anyhow};
+use rustix::{
+    fs::{FsWord, Mode, OFlags, ResolveFlags, fstatfs, openat2},
+    io::Errno,
+};
+
+use super::{body::Body, disk};
+
+/// ext4, XFS, Btrfs, F2FS and tmpfs, which open a file whose name is cached without any I/O.
+const LOCAL_FILE_SYSTEMS: [u32; 5] = [0xef53, 0x5846_5342, 0x9123_683e, 0xf2f5_2010, 0x0102_1994];
+
+pub(super) enum Entry {
+    File(Body),
+    Folder,
+    Nothing,
+}
+
+pub(super) struct Root {
+    folder: Arc<OwnedFd>,
+    is_local: bool,
+}
+
+impl Root {
+    pub(super) fn open(path: &Path) -> Result<Self> {
+        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let folder = rustix::fs::open(path, flags, Mode::empty())
+            .and_then(|folder| openat2(folder, ".", flags, Mode::empty(), ResolveFlags::BENEATH))
+            .map_err(|errno| match errno {
+                Errno::NOSYS | Errno::PERM => {
+                    anyhow!("cannot confine requests to {path:?}: {errno}; allow the openat2 system call")
+                }
+                _ => anyhow!("cannot serve {path:?}: {errno}; give --root a folder that this user can read"),
+            })?;
+        let kind = fstatfs(&folder)?.f_type;
+        Ok(Self {
+            folder: Arc::new(folder),
+            is_local: LOCAL_FILE_SYSTEMS
+                .iter()
+                .any(|&local| local as FsWord == kind),
+        })
+    }
+
+    pub(super) async fn find(&self, path: &Path) -> io::Result<Entry> {
+        if self.is_local {
+            // These flags make the kernel give up where it would wait or meet another mount.
+            match open_below(
+                &self.folder,
+                path,
+                ResolveFlags::CACHED | ResolveFlags::NO_XDEV,
+            ) {
+                Err(Errno::AGAIN | Errno::XDEV | Errno::INVAL) => {}
+                opened => return classify(opened, true),
+            }
+        }
+        let (folder, path) = (self.folder.clone(), PathBuf::from(path));
+        disk::wait_for(move || classify(open_below(&folder, &path, ResolveFlags::empty()), false))
+            .await
+    }
+}
+
+fn open_below(folder: &OwnedFd, path: &Path, resolve: ResolveFlags) -> Result<OwnedFd, Errno> {
+    // Without NONBLOCK, opening a FIFO would wait for a writer.
+    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+    let resolve = resolve | ResolveFlags::BENEATH | ResolveFlags::NO_MAGICLINKS;
+    openat2(folder, path, flags, Mode::empty(), resolve)
+}
+
+fn classify(opened: Result<OwnedFd, Errno>, is_local: bool) -> io::Result<Entry> {
+    use Errno as E;
+    let file = match opened {
+        Err(E::NOENT | E::NOTDIR | E::XDEV | E::LOOP | E::NAMETOOLONG | E::NXIO) => {
+            return Ok(Entry::Nothing);
+        }
+        opened => File::from(opened?),
+    };
+    Ok(match file.metadata()? {
+        found if found.is_file() => Entry::File(Body::file(file, found.len(), is_local)),
+        found if found.is_dir() => Entry::Folder,
+        _ => Entry::Nothing,
+    })
+}

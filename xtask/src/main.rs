@@ -1,0 +1,140 @@
+//! `cargo xtask`: everything that is needed to run, test and measure quicpath.
+
+mod cargo;
+mod demo;
+mod packages;
+mod root;
+
+use std::{
+    ffi::OsString,
+    os::unix::process::CommandExt,
+    path::PathBuf,
+    process::{Command, ExitCode},
+};
+
+use anyhow::{Context, Result, ensure};
+use clap::Parser;
+
+use packages::Purpose;
+
+/// Runs, tests and measures quicpath, installing what is missing
+#[derive(Parser)]
+#[command(name = "cargo xtask")]
+enum Task {
+    /// Serve with the flags of `quicpath serve`; without any, download a file in a private lab
+    Run(Forwarded),
+    /// Run the tests, with the arguments of `cargo test`
+    Test(Forwarded),
+    /// Compare quicpath with stock quinn; --help tells more
+    Bench(Forwarded),
+    /// Check formatting, lints and documentation
+    Lint,
+    /// The part of `run` that needs root.
+    #[command(hide = true)]
+    Demo { quicpath: PathBuf },
+    /// cargo's runner for the test programs.
+    #[command(hide = true)]
+    AsRoot(Forwarded),
+}
+
+#[derive(clap::Args)]
+#[command(disable_help_flag = true)]
+struct Forwarded {
+    #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+    args: Vec<OsString>,
+}
+
+fn main() -> ExitCode {
+    let result = match Task::parse() {
+        Task::Run(Forwarded { args }) if args.is_empty() => run_demo(),
+        Task::Run(Forwarded { args }) => run_server(&args),
+        Task::Test(Forwarded { args }) => test(&args),
+        Task::Bench(Forwarded { args }) => bench(&args),
+        Task::Lint => lint(),
+        Task::Demo { quicpath } => demo::run(&quicpath),
+        Task::AsRoot(Forwarded { args }) => (args.split_first().context("no program was given"))
+            .and_then(|(program, args)| replace_with(root::command(program).args(args))),
+    };
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run_server(args: &[OsString]) -> Result<()> {
+    packages::ensure(&[Purpose::Build])?;
+    let quicpath = cargo::build_release("quicpath")?;
+    let wants_xdp = args
+        .iter()
+        .any(|arg| arg.as_encoded_bytes().starts_with(b"--iface"));
+    let mut server = match wants_xdp {
+        true => root::with_network_capabilities(&quicpath),
+        false => Command::new(&quicpath),
+    };
+    replace_with(server.arg("serve").args(args))
+}
+
+fn run_demo() -> Result<()> {
+    packages::ensure(&[Purpose::Build, Purpose::Lab])?;
+    let quicpath = cargo::build_release("quicpath")?;
+    replace_with(
+        root::command(std::env::current_exe()?)
+            .arg("demo")
+            .arg(quicpath),
+    )
+}
+
+fn test(args: &[OsString]) -> Result<()> {
+    packages::ensure(&[Purpose::Build, Purpose::Lab, Purpose::Test])?;
+    // Not this program's own file, which cargo replaces when it builds the workspace.
+    let runner = tempfile::tempdir_in(std::env::current_exe()?.parent().context("no folder")?)?;
+    let runner = runner.path().join("xtask");
+    std::fs::copy(std::env::current_exe()?, &runner)?;
+    let runner = format!("target.'cfg(all())'.runner = [{runner:?}, 'as-root']");
+    complete(cargo::command("build").arg("--bins"))?;
+    complete(
+        cargo::command("test")
+            .args(["--no-fail-fast", "--config", &runner])
+            .args(args),
+    )
+}
+
+fn bench(args: &[OsString]) -> Result<()> {
+    packages::ensure(&[Purpose::Build, Purpose::Lab])?;
+    cargo::build_release("quicpath")?;
+    replace_with(root::command(cargo::build_release("quicpath-bench")?).args(args))
+}
+
+fn lint() -> Result<()> {
+    packages::ensure(&[Purpose::Build, Purpose::Lint])?;
+    let in_workspace = |program: &str| {
+        let mut command = Command::new(program);
+        command.current_dir(cargo::WORKSPACE);
+        command
+    };
+    complete(in_workspace("cargo").args(["fmt", "--all", "--check"]))?;
+    complete(in_workspace("sh").args(["-c", "clang-format --dry-run --Werror ebpf/bpf/*"]))?;
+    // This also compiles the C, which always has -Wall -Wextra -Werror.
+    complete(cargo::command("clippy").args(["--all-targets", "--", "--deny", "warnings"]))?;
+    complete(
+        cargo::command("doc")
+            .arg("--no-deps")
+            .env("RUSTDOCFLAGS", "--deny warnings"),
+    )
+}
+
+/// Becomes the command, so that signals and the exit status are its own.
+fn replace_with(command: &mut Command) -> Result<()> {
+    Err(command.exec()).with_context(|| format!("cannot run {:?}", command.get_program()))
+}
+
+fn complete(command: &mut Command) -> Result<()> {
+    let status = command
+        .status()
+        .with_context(|| format!("cannot run {:?}", command.get_program()))?;
+    ensure!(status.success(), "{command:?} failed");
+    Ok(())
+}

@@ -1,0 +1,129 @@
+//! Finds out which system packages are missing, and installs them on Debian and Ubuntu.
+
+use std::{
+    env,
+    io::{self, IsTerminal},
+    process::Command,
+};
+
+use anyhow::{Result, bail, ensure};
+
+use crate::{complete, root};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    Build,
+    Lab,
+    Test,
+    Lint,
+}
+
+/// Debian's name for a package, and a shell command that succeeds if it is there.
+const PACKAGES: &[(Purpose, &str, &str)] = &[
+    (
+        Purpose::Build,
+        "build-essential",
+        "command -v cc && command -v make && command -v objcopy",
+    ),
+    (Purpose::Build, "clang", "command -v clang"),
+    (
+        Purpose::Build,
+        "libclang-dev",
+        "ls /usr/lib*/libclang*.so* || ls /usr/lib/llvm-*/lib/libclang*.so*",
+    ),
+    (Purpose::Build, "m4", "command -v m4"),
+    (Purpose::Build, "pkg-config", "command -v pkg-config"),
+    (
+        Purpose::Build,
+        "libelf-dev",
+        "echo '#include <libelf.h>' | cc -E -",
+    ),
+    (
+        Purpose::Build,
+        "zlib1g-dev",
+        "echo '#include <zlib.h>' | cc -E -",
+    ),
+    (Purpose::Lab, "iproute2", "command -v ip"),
+    (Purpose::Lab, "ethtool", "command -v ethtool"),
+    (
+        Purpose::Lab,
+        "util-linux",
+        "command -v nsenter && command -v setpriv",
+    ),
+    (Purpose::Lab, "ngtcp2-client", "command -v gtlsclient"),
+    (Purpose::Test, "bpftool", "bpftool version"),
+    (Purpose::Test, "nftables", "command -v nft"),
+    (Purpose::Lint, "clang-format", "command -v clang-format"),
+];
+
+pub(crate) fn ensure(purposes: &[Purpose]) -> Result<()> {
+    let wanted = missing(purposes);
+    if wanted.is_empty() {
+        return Ok(());
+    }
+    let names = wanted.join(" ");
+    if !succeeds("command -v apt-get") {
+        bail!("some system packages are missing; install what Debian calls: {names}");
+    }
+    if !root::is_root() && env::var_os("CI").is_none() && !agrees_to(&names)? {
+        bail!("some system packages are missing; run `sudo apt-get install {names}`");
+    }
+    let apt_get = || {
+        let mut command = root::command("DEBIAN_FRONTEND=noninteractive");
+        // Standard output is kept for the server's `ready` line.
+        command
+            .args(["apt-get", "--quiet", "--yes"])
+            .stdout(io::stderr());
+        command
+    };
+    complete(apt_get().arg("update"))?;
+    let packages = wanted.into_iter().map(local_name);
+    complete(
+        apt_get()
+            .args(["install", "--no-install-recommends"])
+            .args(packages),
+    )?;
+    let left = missing(purposes);
+    ensure!(
+        left.is_empty(),
+        "installed, but still not working: {}",
+        left.join(" ")
+    );
+    Ok(())
+}
+
+fn missing(purposes: &[Purpose]) -> Vec<&'static str> {
+    (PACKAGES.iter())
+        .filter(|(purpose, _, probe)| purposes.contains(purpose) && !succeeds(probe))
+        .map(|(_, name, _)| *name)
+        .collect()
+}
+
+/// Up to 24.04, Ubuntu has bpftool only among the tools of each kernel.
+fn local_name(debian_name: &str) -> String {
+    if debian_name == "bpftool" && !succeeds("apt-cache show bpftool | grep -q ^Package:") {
+        return format!(
+            "linux-tools-{}",
+            rustix::system::uname().release().to_string_lossy()
+        );
+    }
+    debian_name.into()
+}
+
+fn succeeds(script: &str) -> bool {
+    let output = Command::new("sh")
+        .args(["-c", script])
+        .env("PATH", root::search_path())
+        .output();
+    output.is_ok_and(|output| output.status.success())
+}
+
+fn agrees_to(names: &str) -> Result<bool> {
+    if !io::stdin().is_terminal() {
+        return Ok(false);
+    }
+    eprint!("These packages are missing: {names}\nInstall them with sudo apt-get? [y/N] ");
+    let mut answer = String::new();
+    io::stdin().read_line(&mut answer)?;
+    Ok(matches!(answer.trim().to_lowercase().as_str(), "y" | "yes"))
+}

@@ -1,0 +1,43 @@
+//! Raises privilege for one program, never for the build.
+
+use std::{env, ffi::OsStr, path::Path, process::Command};
+
+use rustix::process::{getegid, geteuid};
+
+const CAPABILITIES: &str = "+bpf,+net_admin,+net_raw,+ipc_lock,+net_bind_service";
+
+pub(crate) fn is_root() -> bool {
+    geteuid().is_root()
+}
+
+/// Debian keeps `ip`, `ethtool` and `bpftool` in folders that a user's path lacks.
+pub(crate) fn search_path() -> String {
+    format!("{}:/usr/sbin:/sbin", env::var("PATH").unwrap_or_default())
+}
+
+pub(crate) fn command(program: impl AsRef<OsStr>) -> Command {
+    let mut command = Command::new(if is_root() { "env" } else { "sudo" });
+    command.args((!is_root()).then_some("env"));
+    command.arg(format!("PATH={}", search_path())).arg(program);
+    command
+}
+
+/// Runs as the same user, so that it can read no file that the user cannot.
+pub(crate) fn with_network_capabilities(program: &Path) -> Command {
+    if is_root() {
+        return Command::new(program);
+    }
+    let mut command = command("setpriv");
+    command
+        .arg(format!("--reuid={}", geteuid().as_raw()))
+        .arg(format!("--regid={}", getegid().as_raw()))
+        .args([
+            "--init-groups",
+            "--inh-caps",
+            CAPABILITIES,
+            "--ambient-caps",
+            CAPABILITIES,
+        ])
+        .arg(program);
+    command
+}
