@@ -32,6 +32,7 @@ mod kernel;
 mod lane;
 mod privilege;
 mod route;
+mod runtime;
 mod server;
 mod stats;
 mod steer;

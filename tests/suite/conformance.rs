@@ -1,0 +1,306 @@
+//! Every back end behaves as a plain socket does. Each case returns what both ends observed, and
+//! that must equal what they observed with a plain socket as the server.
+
+use std::net::SocketAddr;
+
+use quicpath::{Backend, Builder, Tx};
+use quicpath_lab::Lab;
+use quinn::udp::EcnCodepoint::{Ce, Ect0, Ect1};
+
+use crate::support::*;
+
+const END: [u8; 30] = [0x7f; 30];
+
+struct Bench {
+    server: Raw,
+    client: Raw,
+    /// What the client dials.
+    address: SocketAddr,
+    /// A datagram from the client, to reply to.
+    hello: Datagram,
+    seen: Vec<Datagram>,
+    lab: Lab,
+}
+
+impl Bench {
+    fn request(&self, payload: impl Into<Vec<u8>>) -> Datagram {
+        Datagram::to(self.address, payload)
+    }
+
+    async fn server_receives(&mut self) -> Datagram {
+        let datagram = self.server.receive().await;
+        self.seen.push(datagram.clone());
+        datagram
+    }
+
+    /// Notes everything that the server has sent so far.
+    async fn client_receives_all(&mut self) {
+        self.server.send(&self.hello.reply(END)).await;
+        while self.seen.last().is_none_or(|last| last.payload != END) {
+            self.seen.push(self.client.receive().await);
+        }
+        self.seen.pop();
+    }
+
+    async fn echo(&mut self, request: Datagram) {
+        self.client.send(&request).await;
+        let received = self.server_receives().await;
+        self.server.send(&received).await;
+        self.seen.push(self.client.receive().await);
+    }
+}
+
+fn back_ends() -> Vec<Builder> {
+    let xdp = Builder::new().interface("eth0").backend(Backend::Xdp);
+    vec![
+        xdp.clone(),
+        xdp.tx(Tx::Xdp),
+        Builder::new().backend(Backend::Udp),
+    ]
+}
+
+async fn conforms(case: impl AsyncFn(&mut Bench)) {
+    for (listen, address) in [
+        ("[::]:4433", V4),
+        ("[::]:4433", V6),
+        ("0.0.0.0:4433", V4),
+        ("[fd77::1]:4433", V6),
+    ] {
+        let observe = async |builder: Option<Builder>| {
+            let lab = lab();
+            let mut server = match builder {
+                Some(builder) => {
+                    Raw::quicpath(&lab.server, builder.listen(listen.parse().unwrap()))
+                }
+                None => Raw::plain(&lab.server, listen),
+            };
+            let mut client = Raw::plain(
+                &lab.client,
+                if address.is_ipv4() {
+                    "0.0.0.0:5000"
+                } else {
+                    "[::]:5000"
+                },
+            );
+            let hello = server.meet(&mut client, address).await;
+            let seen = Vec::new();
+            let mut bench = Bench {
+                server,
+                client,
+                address,
+                hello,
+                seen,
+                lab,
+            };
+            case(&mut bench).await;
+            bench.seen
+        };
+        let oracle = observe(None).await;
+        assert!(!oracle.is_empty());
+        for builder in back_ends() {
+            let what = format!("{listen} dialled as {address}, {builder:?}");
+            let seen = observe(Some(builder)).await;
+            assert_eq!(seen.len(), oracle.len(), "{what}");
+            seen.iter()
+                .zip(&oracle)
+                .for_each(|(seen, oracle)| assert_eq!(seen, oracle, "{what}"));
+        }
+    }
+}
+
+#[tokio::test]
+async fn sizes_addresses_and_ecn() {
+    conforms(async |bench| {
+        for (len, ecn) in [0, 1, 17, 18, 19, 1199, 1200, 1452]
+            .into_iter()
+            .zip([None, Some(Ect0), Some(Ect1), Some(Ce)].repeat(2))
+        {
+            bench
+                .echo(Datagram {
+                    ecn,
+                    ..bench.request(random_bytes(len))
+                })
+                .await;
+            bench
+                .echo(Datagram {
+                    ecn,
+                    ..bench.request(vec![0x40; 100])
+                })
+                .await;
+        }
+        for len in [0, 1, 17] {
+            bench.server.send(&bench.hello.reply(vec![1; len])).await;
+        }
+        bench.client_receives_all().await;
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn trains_keep_their_boundaries_and_order() {
+    conforms(async |bench| {
+        for (size, len) in [
+            (1200, 2400),
+            (1200, 12_001),
+            (100, 6400),
+            (1452, 14_520),
+            (1452, 14_520),
+            (1000, 2500),
+        ] {
+            let mut payload = random_bytes(len);
+            payload
+                .iter_mut()
+                .step_by(size)
+                .for_each(|first| *first = 0x40);
+            bench
+                .server
+                .send_train(&bench.hello.reply(&*payload), Some(size))
+                .await;
+            payload.truncate(len - len % size % 2);
+            bench
+                .client
+                .send_train(&bench.request(&*payload), Some(size))
+                .await;
+            for _ in payload.chunks(size) {
+                bench.server_receives().await;
+            }
+        }
+        bench.client_receives_all().await;
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_datagram_over_the_mtu_is_dropped_not_fragmented() {
+    conforms(async |bench| {
+        for len in [1452, 1453, 1472, 1473, 3000] {
+            bench.server.send(&bench.hello.reply(vec![1; len])).await;
+        }
+        bench.client_receives_all().await;
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn fragments_are_reassembled() {
+    conforms(async |bench| {
+        let fragmenting = {
+            let _there = bench.lab.client.enter().unwrap();
+            std::net::UdpSocket::bind("[::]:5001").unwrap()
+        };
+        fragmenting
+            .send_to(&random_bytes(9000), bench.address)
+            .unwrap();
+        bench.server_receives().await;
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_reply_has_the_source_that_was_dialled_or_else_the_kernels_choice() {
+    conforms(async |bench| {
+        bench
+            .server
+            .send(&Datagram {
+                local: None,
+                ..bench.hello.clone()
+            })
+            .await;
+        bench.client_receives_all().await;
+        if bench
+            .server
+            .socket
+            .local_addr()
+            .unwrap()
+            .ip()
+            .is_unspecified()
+        {
+            let second =
+                "ip address add 10.77.0.9/24 dev eth0; ip address add fd77::9/64 dev eth0 nodad";
+            bench.lab.server.run(second).unwrap();
+            let address = if bench.address.is_ipv4() {
+                "10.77.0.9:4433"
+            } else {
+                "[fd77::9]:4433"
+            };
+            for _ in 0..10 {
+                bench
+                    .echo(Datagram::to(address.parse().unwrap(), [0x40; 50]))
+                    .await;
+            }
+        }
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_refused_send_costs_no_other_datagram() {
+    conforms(async |bench| {
+        let mut port_zero = bench.hello.clone();
+        port_zero.peer.set_port(0);
+        let mut unroutable = bench.hello.clone();
+        unroutable.peer.set_ip(
+            if unroutable.peer.is_ipv4() {
+                "10.78.0.1"
+            } else {
+                "fd78::1"
+            }
+            .parse()
+            .unwrap(),
+        );
+        for refused in [port_zero, unroutable] {
+            bench.server.send(&bench.hello.reply([1; 40])).await;
+            bench.server.send(&refused).await;
+            bench.server.send(&bench.hello.reply([2; 40])).await;
+        }
+        bench.client_receives_all().await;
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_full_socket_holds_the_sender_back_and_loses_nothing() {
+    conforms(async |bench| {
+        bench
+            .lab
+            .server
+            .run("tc qdisc add dev eth0 root tbf rate 400mbit burst 100000 limit 50000000")
+            .unwrap();
+        let (server, hello, client) = (&bench.server, &bench.hello, &mut bench.client);
+        let send = async {
+            for number in 0..1200u16 {
+                server
+                    .send_train(&hello.reply(number.to_be_bytes().repeat(6000)), Some(1200))
+                    .await;
+            }
+        };
+        let receive = async {
+            for _ in 0..12_000 {
+                let datagram = client.receive().await;
+                bench.seen.push(datagram.reply(&datagram.payload[..2]));
+            }
+        };
+        tokio::join!(send, receive);
+        // A qdisc that is served from two CPUs may reorder.
+        bench.seen.sort_by_key(|datagram| datagram.payload.clone());
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_dropped_socket_sends_its_last_datagram_and_frees_its_port_at_once() {
+    if passed_alone() {
+        return;
+    }
+    let lab = lab();
+    let mut client = Raw::plain(&lab.client, "0.0.0.0:0");
+    for builder in back_ends().iter().cycle().take(4 * back_ends().len()) {
+        let mut server = Raw::quicpath(&lab.server, builder.clone());
+        let hello = server.meet(&mut client, V4).await;
+        server.send(&hello.reply(END)).await;
+        drop(server);
+        drop(Raw::plain(&lab.server, "[::]:4433"));
+        assert_eq!(client.receive().await.payload, END);
+        assert_eq!(lab.server.xdp_program().unwrap(), None);
+    }
+}

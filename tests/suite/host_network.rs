@@ -1,0 +1,199 @@
+//! The fast path shares the host with everything else.
+
+use std::{
+    io::{Read, Write},
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream},
+};
+
+use etherparse::PacketBuilder;
+use quicpath::Builder;
+use quicpath_lab::{Host, Lab, Profile, SERVER_V4, SERVER_V6};
+use socket2::{Domain, Protocol, Socket, Type};
+
+use crate::support::*;
+
+#[tokio::test]
+async fn tcp_arp_neighbour_discovery_and_other_udp_are_untouched() {
+    let served = Served::new(lab(), XDP);
+    let Lab { server, client } = &served.lab;
+    let tcp = {
+        let _there = server.enter().unwrap();
+        TcpListener::bind("[::]:4433").unwrap()
+    };
+    let (mut other, mut sender) = (
+        Raw::plain(server, "[::]:4434"),
+        Raw::plain(client, "[::]:0"),
+    );
+    for address in [V4, V6] {
+        let _there = client.enter().unwrap();
+        TcpStream::connect_timeout(&address, PATIENCE)
+            .unwrap()
+            .write_all(b"over TCP")
+            .unwrap();
+        let mut text = [0; 8];
+        tcp.accept().unwrap().0.read_exact(&mut text).unwrap();
+        assert_eq!(&text, b"over TCP");
+    }
+    for address in [V4, V6] {
+        other
+            .meet(&mut sender, SocketAddr::new(address.ip(), 4434))
+            .await;
+    }
+    assert!(served.outcome("pass_not_ip") > 0, "ARP");
+    assert_eq!(served.outcome("pass_not_ours"), 2);
+    assert_eq!(served.total("rx_xsk") + served.total("rx_socket"), 0);
+}
+
+fn add_rules(host: &Host, rules: &str) {
+    host.run(&format!("nft 'table inet lab {{\n{rules}\n}}'"))
+        .unwrap();
+}
+
+#[tokio::test]
+async fn a_nat_rule_may_redirect_another_port_to_ours() {
+    for flags in BACKENDS {
+        let served = Served::new(lab(), flags);
+        let redirect = "chain in { type nat hook prerouting priority dstnat; udp dport 443 redirect to :4433; }";
+        add_rules(&served.lab.server, redirect);
+        let contents = served.put_file(5_000_000);
+        for server in [V4, V6] {
+            served
+                .http3((server.ip(), 443).into())
+                .await
+                .expect_file(&contents)
+                .await;
+        }
+        assert_eq!(
+            served.total("tx_ring"),
+            0,
+            "the ring would skip the translation"
+        );
+    }
+}
+
+#[tokio::test]
+async fn egress_may_allow_established_flows_only() {
+    for flags in BACKENDS {
+        let served = Served::new(lab(), flags);
+        let established = "chain out { type filter hook output priority 0; policy drop;
+            ct state established,related accept; meta l4proto ipv6-icmp accept; }";
+        add_rules(&served.lab.server, established);
+        let contents = served.put_file(5_000_000);
+        for server in [V4, V6] {
+            served.http3(server).await.expect_file(&contents).await;
+        }
+        assert_eq!(served.total("tx_rescued") > 0, flags.contains("xdp"));
+        assert_eq!(served.total("drop_tx_refused"), 0);
+    }
+}
+
+#[tokio::test]
+async fn a_frame_that_claims_to_come_from_loopback_is_never_delivered() {
+    let lab = lab();
+    let mut server = Raw::quicpath(&lab.server, Builder::new().interface("eth0"));
+    let mut client = Raw::plain(&lab.client, "[::]:0");
+    let v4 = |source: Ipv4Addr| {
+        (
+            V4,
+            PacketBuilder::ipv4(source.octets(), SERVER_V4.octets(), 64),
+        )
+    };
+    let v6 = |source: Ipv6Addr| {
+        (
+            V6,
+            PacketBuilder::ipv6(source.octets(), SERVER_V6.octets(), 64),
+        )
+    };
+    let loopback = Ipv4Addr::LOCALHOST;
+    for (to, ip) in [
+        v4(loopback),
+        v4(SERVER_V4),
+        v6(Ipv6Addr::LOCALHOST),
+        v6(loopback.to_ipv6_mapped()),
+    ] {
+        server.meet(&mut client, to).await;
+        let mut packet = Vec::new();
+        ip.udp(5000, 4433).write(&mut packet, &[0x40; 99]).unwrap();
+        let raw = {
+            let _there = lab.client.enter().unwrap();
+            const WITH_OWN_HEADER: i32 = 255;
+            Socket::new(
+                Domain::for_address(to),
+                Type::RAW,
+                Some(Protocol::from(WITH_OWN_HEADER)),
+            )
+            .unwrap()
+        };
+        raw.send_to(&packet, &SocketAddr::new(to.ip(), 0).into())
+            .unwrap();
+        // The first is too short for the fast path, and so queues behind what the kernel took.
+        for marker in [&[1][..], &[2; 30]] {
+            client.send(&Datagram::to(to, marker)).await;
+            assert_eq!(server.receive().await.payload, marker);
+        }
+    }
+    let steering = server.monitor.as_ref().unwrap().stats().unwrap().steering;
+    assert_eq!(
+        (
+            steering.get("pass_source"),
+            steering.get("drop_mapped_source")
+        ),
+        (Some(3), Some(1))
+    );
+}
+
+#[tokio::test]
+async fn a_client_behind_a_gateway_and_one_on_the_same_host_are_served() {
+    let served = Served::new(lab(), XDP_RING);
+    let (
+        far,
+        Lab {
+            server,
+            client: router,
+        },
+    ) = (Host::new().unwrap(), &served.lab);
+    router.connect("eth1", &far, "eth0", 1).unwrap();
+    router
+        .run("ip address add 10.77.1.1/24 dev eth1; echo 1 > /proc/sys/net/ipv4/ip_forward")
+        .unwrap();
+    router.bring_up("eth1", Profile::Wire).unwrap();
+    far.bring_up("eth0", Profile::Wire).unwrap();
+    far.run("ip address add 10.77.1.2/24 dev eth0; ip route add 10.77.0.0/24 via 10.77.1.1")
+        .unwrap();
+    server
+        .run("ip route add 10.77.1.0/24 via 10.77.0.2")
+        .unwrap();
+    far.await_carrier("eth0").unwrap();
+
+    let contents = served.put_file(5_000_000);
+    Client::on(&far)
+        .http3(V4)
+        .await
+        .expect_file(&contents)
+        .await;
+    assert!(served.total("tx_ring") > 3000);
+    Client::on(server)
+        .http3(V4)
+        .await
+        .expect_file(&contents)
+        .await;
+    assert!(served.total("off_ring_peer") > 3000);
+}
+
+#[tokio::test]
+async fn an_address_added_later_joins_the_fast_path() {
+    let lab = lab();
+    let mut server = Raw::quicpath(&lab.server, Builder::new().interface("eth0"));
+    let mut client = Raw::plain(&lab.client, "0.0.0.0:0");
+    lab.server
+        .run("ip address add 10.77.0.50/24 dev eth0")
+        .unwrap();
+    soon(async {
+        while server.count("tx_ring") == 0 {
+            server
+                .meet(&mut client, "10.77.0.50:4433".parse().unwrap())
+                .await;
+        }
+    })
+    .await;
+}

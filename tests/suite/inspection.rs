@@ -1,0 +1,98 @@
+//! What bpftool and `quicpath stats` show.
+
+use quicpath_lab::{Lab, Profile, output};
+use quicpath_perf::request;
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+/// `bpftool map dump name NAME`, narrowed to this server's map among those of other tests.
+async fn dump(served: &Served, name: &str) -> Vec<Value> {
+    let host = &served.lab.server;
+    let program = host.xdp_program().unwrap().unwrap();
+    let program = host
+        .json(&format!("bpftool --json prog show id {program}"))
+        .unwrap();
+    let mut dump = Value::Null;
+    // bpftool gives up if any map on the machine goes away while it searches.
+    eventually("a dump", || {
+        dump = host
+            .json(&format!("bpftool map dump name {name}"))
+            .unwrap_or_default();
+        dump.is_array()
+    })
+    .await;
+    let maps = dump.as_array().unwrap();
+    let ours = maps
+        .iter()
+        .find(|map| program["map_ids"].as_array().unwrap().contains(&map["id"]));
+    ours.map_or(maps, |map| map["elements"].as_array().unwrap())
+        .clone()
+}
+
+fn sum_over_cpus(entry: &Value, field: &str) -> u64 {
+    let cpus = entry["values"].as_array().unwrap();
+    cpus.iter()
+        .map(|cpu| cpu["value"][field].as_u64().expect(field))
+        .sum()
+}
+
+#[tokio::test]
+async fn bpftool_prints_named_fields_that_agree_with_stats() {
+    let served = Served::new(
+        Lab::with_queues(Profile::Wire, 2, 2).unwrap(),
+        &format!("{XDP} --workers 3"),
+    );
+    let client = Raw::plain(&served.lab.client, "0.0.0.0:0");
+    for byte in 0..20 {
+        client.send(&Datagram::to(V4, [byte; 30])).await;
+    }
+    eventually("20 datagrams", || served.total("rx_xsk") == 20).await;
+
+    let stats = dump(&served, "qp_stats").await;
+    let fields = stats[0]["values"][0]["value"].as_object().unwrap();
+    assert!(
+        fields
+            .keys()
+            .eq(served.stats()["steering"].as_object().unwrap().keys())
+    );
+    assert_eq!(sum_over_cpus(&stats[0], "redirect_unknown_id"), 20);
+    assert_eq!(served.outcome("redirect_unknown_id"), 20);
+
+    let steered = dump(&served, "qp_steered").await;
+    let steered: Vec<_> = steered
+        .iter()
+        .map(|worker| sum_over_cpus(worker, "to_xsk"))
+        .collect();
+    assert_eq!(steered, served.per_worker("rx_xsk"));
+    assert_eq!(steered, served.per_worker("steered_to_xsk"));
+}
+
+#[tokio::test]
+async fn stats_prints_a_table_and_every_counter_is_documented() {
+    let served = Served::new(lab(), XDP);
+    soon(request(&served.client().perf(V4).await, 0, 1000))
+        .await
+        .unwrap();
+    let table = output(&mut served.stats_command()).unwrap();
+    assert!(
+        table.starts_with("backend=xdp zero_copy=false\n"),
+        "{table}"
+    );
+    assert!(
+        table.contains("  redirect_by_id ") && !table.contains("drop_stray"),
+        "{table}"
+    );
+
+    let (stats, manual) = (served.stats(), include_str!("../../docs/counters.md"));
+    assert_eq!(stats["listen"], json!(["[::]:4433"]));
+    for counters in [
+        &stats["steering"],
+        &stats["workers"][0],
+        &stats["queues"][0],
+    ] {
+        for name in counters.as_object().unwrap().keys() {
+            assert!(manual.contains(&format!("`{name}`")), "{name}");
+        }
+    }
+}

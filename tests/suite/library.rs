@@ -1,0 +1,227 @@
+//! Workers, shutdown and failure, through the public API.
+
+use std::{
+    collections::BTreeSet,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use quicpath::{BoxError, Builder, Datapath, Error, Worker};
+use quicpath_lab::Lab;
+use quicpath_perf::request;
+use quinn::{ConnectionError, Endpoint, crypto::rustls::QuicServerConfig};
+use rustix::thread::{CpuSet, sched_getaffinity};
+
+use crate::support::*;
+
+pub(crate) fn server_config() -> quinn::ServerConfig {
+    let made = rcgen::generate_simple_self_signed(["localhost".into()]).unwrap();
+    let mut tls = rustls::ServerConfig::builder_with_provider(
+        rustls::crypto::aws_lc_rs::default_provider().into(),
+    )
+    .with_safe_default_protocol_versions()
+    .unwrap()
+    .with_no_client_auth()
+    .with_single_cert(vec![made.cert.into()], made.signing_key.into())
+    .unwrap();
+    tls.alpn_protocols = vec![quicpath_perf::ALPN.into()];
+    quinn::ServerConfig::with_crypto(Arc::new(QuicServerConfig::try_from(tls).unwrap()))
+}
+
+fn bind(lab: &Lab, builder: Builder) -> Datapath {
+    let _there = lab.server.enter().unwrap();
+    builder.interface("eth0").bind().unwrap()
+}
+
+async fn serve_perf(endpoint: Endpoint, _: Worker) -> Result<(), BoxError> {
+    while let Some(incoming) = endpoint.accept().await {
+        tokio::spawn(quicpath_perf::serve(incoming.await?));
+    }
+    Ok(())
+}
+
+fn own_cpus() -> Vec<usize> {
+    let mask = sched_getaffinity(None).unwrap();
+    (0..CpuSet::MAX_CPU)
+        .filter(|&cpu| mask.is_set(cpu))
+        .collect()
+}
+
+#[tokio::test]
+async fn each_worker_is_pinned_and_has_an_endpoint_for_each_port() {
+    let (lab, seen, cpus) = (lab(), Arc::new(Mutex::new(BTreeSet::new())), own_cpus());
+    let datapath = bind(
+        &lab,
+        Builder::new()
+            .workers(3)
+            .listen(V4)
+            .listen("[::]:0".parse().unwrap()),
+    );
+    let addresses = datapath.local_addrs().to_vec();
+    let noted = seen.clone();
+    let server = datapath.serve(server_config(), move |endpoint, worker| {
+        let seen = noted.clone();
+        async move {
+            let blocking_cpus = tokio::task::spawn_blocking(own_cpus).await?;
+            seen.lock().unwrap().insert((
+                worker.index(),
+                endpoint.local_addr()?,
+                own_cpus(),
+                blocking_cpus,
+            ));
+            worker.stopping().await;
+            Ok(())
+        }
+    });
+    eventually("six endpoints", || seen.lock().unwrap().len() == 6).await;
+    let expected =
+        (0..3).flat_map(|worker| addresses.iter().map(move |&address| (worker, address)));
+    let expected = expected.map(|(worker, address)| {
+        (
+            worker,
+            address,
+            vec![cpus[worker % cpus.len()]],
+            cpus.clone(),
+        )
+    });
+    assert_eq!(*seen.lock().unwrap(), expected.collect());
+    drop(server.unwrap());
+    expect_no_program(&lab).await;
+}
+
+#[tokio::test]
+async fn shutdown_lets_connections_finish_and_ignores_new_ones() {
+    let lab = lab();
+    let datapath = bind(&lab, Builder::new().workers(2).shutdown_grace(2 * PATIENCE));
+    let server = datapath.serve(server_config(), serve_perf).unwrap();
+    let connection = Client::on(&lab.client).perf(V4).await;
+    server.shutdown();
+    soon(request(&connection, 0, 20_000_000)).await.unwrap();
+    let late = Client::on(&lab.client).dial(V4, &[quicpath_perf::ALPN]);
+    assert!(
+        tokio::time::timeout(Duration::from_millis(500), late)
+            .await
+            .is_err()
+    );
+    connection.close(0u32.into(), b"");
+    soon(server.stopped()).await;
+    server.wait().unwrap();
+}
+
+#[tokio::test]
+async fn connections_are_closed_when_the_grace_period_ends() {
+    let lab = lab();
+    let datapath = bind(
+        &lab,
+        Builder::new().shutdown_grace(Duration::from_millis(100)),
+    );
+    let server = datapath.serve(server_config(), serve_perf).unwrap();
+    let connection = Client::on(&lab.client).perf(V4).await;
+    soon(request(&connection, 0, 1)).await.unwrap();
+    server.shutdown();
+    assert!(matches!(
+        soon(connection.closed()).await,
+        ConnectionError::ApplicationClosed(_)
+    ));
+    server.wait().unwrap();
+}
+
+#[tokio::test]
+async fn a_workers_panic_or_error_stops_the_server_and_is_reported() {
+    for panics in [true, false] {
+        let lab = lab();
+        let server = bind(&lab, Builder::new().workers(3)).serve(
+            server_config(),
+            move |endpoint, worker| async move {
+                let Some(incoming) = endpoint.accept().await else {
+                    return Ok(());
+                };
+                let connection = incoming.await?;
+                let _request = connection.accept_bi().await?;
+                assert!(!panics, "bug in {}", worker.index());
+                Err(format!("bug in {}", worker.index()).into())
+            },
+        );
+        let (server, connection) = (server.unwrap(), Client::on(&lab.client).perf(V4).await);
+        soon(request(&connection, 0, 1)).await.unwrap_err();
+        assert!(matches!(
+            soon(connection.closed()).await,
+            ConnectionError::ApplicationClosed(_)
+        ));
+        soon(server.stopped()).await;
+        let (worker, message) = match server.wait().unwrap_err() {
+            Error::WorkerPanicked {
+                worker, message, ..
+            } if panics => (worker, message),
+            Error::WorkerFailed { worker, cause, .. } if !panics => (worker, cause.to_string()),
+            other => panic!("{other}"),
+        };
+        assert_eq!(message, format!("bug in {worker}"));
+        expect_no_program(&lab).await;
+    }
+}
+
+#[tokio::test]
+async fn sockets_serve_on_the_callers_own_runtime() {
+    let lab = lab();
+    let datapath = bind(&lab, Builder::new().workers(3));
+    let monitor = datapath.monitor();
+    for socket in datapath.into_sockets() {
+        let (socket, config) = socket.open().unwrap();
+        let runtime = Arc::new(quinn::TokioRuntime);
+        let endpoint =
+            Endpoint::new_with_abstract_socket(config, Some(server_config()), socket, runtime)
+                .unwrap();
+        tokio::spawn(async move {
+            while let Some(incoming) = endpoint.accept().await {
+                tokio::spawn(quicpath_perf::serve(incoming.await.unwrap()));
+            }
+        });
+    }
+    for _ in 0..12 {
+        soon(request(
+            &Client::on(&lab.client).perf(V6).await,
+            10_000,
+            10_000,
+        ))
+        .await
+        .unwrap();
+    }
+    assert!(total(&monitor, "rx_xsk") > 100);
+}
+
+#[test]
+fn errors_are_typed() {
+    let lab = lab();
+    let _there = lab.server.enter().unwrap();
+    let _taken = Builder::new().bind().unwrap();
+    assert!(matches!(
+        Builder::new().bind(),
+        Err(Error::AddressInUse { .. })
+    ));
+    assert!(matches!(
+        Builder::new().interface("eth9").bind(),
+        Err(Error::UnknownInterface { .. })
+    ));
+    assert!(matches!(
+        Builder::new().workers(0).bind(),
+        Err(Error::InvalidSettings(_))
+    ));
+}
+
+#[test]
+fn moving_the_example_to_quicpath_changes_at_most_ten_lines() {
+    let diff = std::process::Command::new("diff")
+        .current_dir(concat!(
+            env!("CARGO_MANIFEST_DIR"),
+            "/../userspace/quicpath/examples"
+        ))
+        .args(["echo_on_quinn.rs", "echo_on_quicpath.rs"])
+        .output();
+    let diff = String::from_utf8(diff.unwrap().stdout).unwrap();
+    let changed = diff
+        .lines()
+        .filter(|line| line.starts_with(['<', '>']))
+        .count();
+    assert!((1..=10).contains(&changed), "{diff}");
+}

@@ -1,0 +1,12 @@
+//! quicpath against the real kernel, in labs of its own. Run with `cargo xtask test`.
+
+mod conformance;
+mod host_network;
+mod http3;
+mod inspection;
+mod library;
+mod rings;
+mod start_up;
+mod steering;
+mod support;
+mod transfers;

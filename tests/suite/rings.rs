@@ -1,0 +1,124 @@
+//! The AF_XDP rings under pressure.
+
+use quicpath::{Builder, Tx};
+use quicpath_lab::Lab;
+
+use crate::support::*;
+
+async fn pair(lab: &Lab, tx: Tx) -> (Raw, Raw, Datagram) {
+    let builder = Builder::new()
+        .interface("eth0")
+        .backend(quicpath::Backend::Xdp)
+        .tx(tx);
+    let (mut server, mut client) = (
+        Raw::quicpath(&lab.server, builder),
+        Raw::plain(&lab.client, "0.0.0.0:0"),
+    );
+    let hello = server.meet(&mut client, V4).await;
+    (server, client, hello)
+}
+
+fn numbered(number: u32) -> Vec<u8> {
+    [&[0x40][..], &number.to_be_bytes(), &[0; 95]].concat()
+}
+
+fn gauge(server: &Raw, name: &str) -> u64 {
+    server.monitor.as_ref().unwrap().stats().unwrap().queues[0]
+        .get(name)
+        .unwrap()
+}
+
+#[tokio::test]
+async fn queued_frames_all_leave_without_a_further_send() {
+    let lab = lab();
+    let (server, mut client, hello) = pair(&lab, Tx::Auto).await;
+    // The second burst exceeds the quota of frames.
+    for burst in [500, 5000] {
+        let before = server.count("tx_ring");
+        for number in 0..burst {
+            server.send(&hello.reply(numbered(number))).await;
+        }
+        for number in 0..burst {
+            assert_eq!(client.receive().await.payload, numbered(number));
+        }
+        assert_eq!(server.count("tx_ring") - before, u64::from(burst));
+        eventually("completions", || gauge(&server, "tx_frames_in_flight") == 0).await;
+    }
+}
+
+#[tokio::test]
+async fn a_stalled_worker_counts_its_drops_leaks_no_frame_and_recovers() {
+    const BURST: u32 = 5000;
+    const RING: u32 = 2048;
+    let lab = lab();
+    let (mut server, mut client, _) = pair(&lab, Tx::Auto).await;
+    for stalls in 1..=3 {
+        for number in 0..BURST {
+            client.send(&Datagram::to(V4, numbered(number))).await;
+        }
+        let lost_on_link = lab.client.link("eth0").unwrap()["stats64"]["tx"]["dropped"]
+            .as_u64()
+            .unwrap();
+        server
+            .await_count(
+                "drop_rx_ring_full",
+                u64::from(stalls * (BURST - RING)) - lost_on_link,
+            )
+            .await;
+        for _ in 0..RING {
+            assert_eq!(server.receive().await.payload.len(), 100);
+        }
+        assert_eq!(server.meet(&mut client, V4).await.payload.len(), 30);
+        assert_eq!(
+            gauge(&server, "rx_frames_in_fill_ring"),
+            gauge(&server, "rx_frames")
+        );
+        assert_eq!(server.count("drop_rx_no_frame"), 0);
+    }
+}
+
+#[tokio::test]
+async fn a_long_train_takes_gso_and_nothing_overtakes_it() {
+    let lab = lab();
+    lab.server
+        .run("tc qdisc add dev eth0 root tbf rate 20mbit burst 4000 limit 1000000")
+        .unwrap();
+    let (server, mut client, hello) = pair(&lab, Tx::Auto).await;
+    let before = server.count("tx_ring");
+    server.send(&hello.reply(numbered(0))).await;
+    let train: Vec<u8> = (1..=60).flat_map(numbered).collect();
+    server.send_train(&hello.reply(train), Some(100)).await;
+    server.send(&hello.reply(numbered(61))).await;
+    for number in 0..=61 {
+        assert_eq!(client.receive().await.payload, numbered(number));
+    }
+    assert_eq!(
+        (
+            server.count("tx_ring") - before,
+            server.count("off_ring_trains")
+        ),
+        (1, 61)
+    );
+
+    tokio::time::sleep(std::time::Duration::from_millis(150)).await;
+    server.send(&hello).await;
+    assert_eq!(
+        server.count("tx_ring") - before,
+        2,
+        "back on the ring after a quiet spell"
+    );
+}
+
+#[tokio::test]
+async fn the_ring_follows_a_neighbour_whose_mac_changes() {
+    let lab = lab();
+    let (mut server, mut client, _) = pair(&lab, Tx::Xdp).await;
+    let before = server.count("off_ring_no_next_hop");
+    lab.client
+        .run("ip link set eth0 address 02:00:00:77:00:99")
+        .unwrap();
+    lab.server.run("ip neighbour flush dev eth0").unwrap();
+    tokio::time::sleep(std::time::Duration::from_millis(200)).await;
+    server.meet(&mut client, V4).await;
+    assert!(server.count("off_ring_no_next_hop") > before);
+}

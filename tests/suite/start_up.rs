@@ -1,0 +1,252 @@
+//! Starting, failing to start, and starting again.
+
+use std::{fs, process::Command};
+
+use quicpath_lab::{Lab, Process};
+use quicpath_perf::request;
+use rustix::process::Signal;
+
+use crate::support::*;
+
+const NETWORK_CAPABILITIES: [&str; 2] = [
+    "--inh-caps=+bpf,+net_admin,+net_raw,+ipc_lock",
+    "--ambient-caps=+bpf,+net_admin,+net_raw,+ipc_lock",
+];
+
+pub(crate) fn serve(lab: &Lab, flags: &str) -> Command {
+    let mut command = lab.server.command(built("quicpath"));
+    command.arg("serve").args(flags.split_whitespace());
+    command
+}
+
+/// One line with the cause and the remedy, a failing exit, and the interface as it was.
+pub(crate) fn assert_refused(lab: &Lab, command: &mut Command, cause: &str, remedy: &str) {
+    let interface = || {
+        lab.server
+            .run("ip -details link show eth0; ethtool -k eth0")
+            .unwrap()
+    };
+    let before = interface();
+    let output = command.output().unwrap();
+    let error = String::from_utf8(output.stderr).unwrap();
+    assert_eq!(
+        (output.status.code(), &output.stdout[..]),
+        (Some(1), &[][..]),
+        "{error}"
+    );
+    assert_eq!(error.lines().count(), 1, "{error}");
+    assert!(error.contains(cause) && error.contains(remedy), "{error}");
+    assert_eq!(interface(), before);
+}
+
+#[test]
+fn bad_flags_get_one_line_with_the_remedy() {
+    let lab = lab();
+    for (flags, cause, remedy) in [
+        (
+            "--iface eth9",
+            "no interface named \"eth9\"",
+            "ip -brief link",
+        ),
+        (
+            "--iface a-name-that-is-too-long --backend udp",
+            "no interface named",
+            "ip -brief link",
+        ),
+        (
+            "--iface lo --backend xdp",
+            "not an Ethernet interface",
+            "name the NIC",
+        ),
+        ("--backend xdp", "needs an interface", "name the one"),
+        (
+            "--iface eth0 --zero-copy on",
+            "no zero-copy mode",
+            "use copy mode",
+        ),
+        (
+            "--iface eth0 --backend udp --tx xdp",
+            "AF_XDP's",
+            "drop them",
+        ),
+        ("--iface eth0 --workers 0", "0 workers", "choose 1 to"),
+        (
+            "--iface eth0 --listen 10.77.0.3:4433",
+            "cannot listen on 10.77.0.3:4433",
+            "ip -brief address",
+        ),
+        (
+            "--iface eth0 --root /no/such/folder",
+            "cannot serve",
+            "give --root a folder",
+        ),
+    ] {
+        assert_refused(&lab, &mut serve(&lab, flags), cause, remedy);
+    }
+    let mut stats = lab.server.command(built("quicpath"));
+    assert_refused(&lab, stats.arg("stats"), "no server runs", "quicpath serve");
+}
+
+#[tokio::test]
+async fn a_port_in_use_is_refused_even_if_its_owner_would_share_it() {
+    for flags in BACKENDS {
+        let served = Served::new(lab(), &format!("{flags} --workers 2"));
+        for second in [
+            "--workers 2",
+            "--workers 1",
+            "--iface eth0 --listen 10.77.0.1:4433",
+        ] {
+            assert_refused(
+                &served.lab,
+                &mut serve(&served.lab, second),
+                "4433 is in use",
+                "another port",
+            );
+        }
+        soon(request(&served.client().perf(V4).await, 0, 10))
+            .await
+            .unwrap();
+    }
+}
+
+#[test]
+fn missing_privilege_is_named() {
+    let (lab, (_folder, program)) = (lab(), public_copy());
+    for (flags, cause, remedy) in [
+        (XDP, "CAP_NET_ADMIN, CAP_NET_RAW, CAP_BPF", "setcap"),
+        (
+            "--listen [::]:443",
+            "Permission denied",
+            "CAP_NET_BIND_SERVICE",
+        ),
+    ] {
+        let mut command = lab.server.command_with(&AS_NOBODY, &program);
+        assert_refused(
+            &lab,
+            command.arg("serve").args(flags.split(' ')),
+            cause,
+            remedy,
+        );
+    }
+}
+
+#[tokio::test]
+async fn four_capabilities_are_enough() {
+    let served = Served::as_nobody(
+        lab(),
+        &format!("{XDP_RING} --workers 2"),
+        &NETWORK_CAPABILITIES,
+    );
+    soon(request(&served.client().perf(V4).await, 0, 1_000_000))
+        .await
+        .unwrap();
+    assert!(served.total("tx_ring") > 500);
+}
+
+#[tokio::test]
+async fn keys_are_read_as_people_save_them_or_refused_by_name() {
+    let (lab, folder) = (lab(), tempfile::tempdir().unwrap());
+    let [ours, other] =
+        [0, 1].map(|_| rcgen::generate_simple_self_signed(["localhost".into()]).unwrap());
+    let (cert, key) = (ours.cert.pem(), ours.signing_key.serialize_pem());
+    let serve_with = |cert: &[u8], key: Option<&[u8]>| {
+        let (cert_file, key_file) = (
+            folder.path().join("cert.pem"),
+            folder.path().join("key.pem"),
+        );
+        fs::write(&cert_file, cert).unwrap();
+        key.map_or_else(
+            || fs::remove_file(&key_file),
+            |key| fs::write(&key_file, key),
+        )
+        .unwrap();
+        let mut command = serve(&lab, XDP);
+        command
+            .arg("--cert")
+            .arg(cert_file)
+            .arg("--key")
+            .arg(key_file);
+        command
+    };
+
+    let (other_key, encrypted) = (
+        other.signing_key.serialize_pem(),
+        key.replace("PRIVATE", "ENCRYPTED PRIVATE"),
+    );
+    for (cert, key, cause, remedy) in [
+        (
+            &*cert,
+            Some(&*other_key),
+            "does not match",
+            "give the key it was issued for",
+        ),
+        (&cert, None, "cannot read", "permissions"),
+        (&cert, Some(&cert), "no intact private key", "give --key"),
+        (&cert, Some(&encrypted), "is encrypted", "openssl pkey"),
+        (
+            &cert[..200],
+            Some(&key),
+            "no intact certificate",
+            "give --cert",
+        ),
+    ] {
+        assert_refused(
+            &lab,
+            &mut serve_with(cert.as_bytes(), key.map(str::as_bytes)),
+            cause,
+            remedy,
+        );
+    }
+
+    let savers: [fn(&str) -> Vec<u8>; 4] = [
+        |pem| pem.into(),
+        |pem| format!("\u{feff}{}", pem.replace('\n', "\r\n")).into(),
+        |pem| {
+            format!("\u{feff}{pem}")
+                .encode_utf16()
+                .flat_map(u16::to_le_bytes)
+                .collect()
+        },
+        |pem| format!("Issued for a café\n  {}", pem.replace('\n', " \n  ")).into(),
+    ];
+    for save in savers {
+        let _server = Process::serve(&mut serve_with(&save(&cert), Some(&save(&key)))).unwrap();
+        let identity = Client::on(&lab.client)
+            .http3(V4)
+            .await
+            .quic
+            .peer_identity()
+            .unwrap();
+        let chain = identity
+            .downcast::<Vec<rustls::pki_types::CertificateDer>>()
+            .unwrap();
+        assert_eq!(chain[..], [ours.cert.der().clone()]);
+    }
+}
+
+#[tokio::test]
+async fn a_hundred_restarts_each_get_the_fast_path_and_leave_nothing_attached() {
+    let lab = Lab::with_queues(quicpath_lab::Profile::Wire, 2, 2).unwrap();
+    for restart in 0..100 {
+        let mut server =
+            Process::serve(&mut serve(&lab, "--iface eth0 --workers 3 --perf")).unwrap();
+        assert_eq!(
+            server.ready_field("backend"),
+            Some("xdp"),
+            "restart {restart}"
+        );
+        let through_kernel = lab.server.udp_counters().unwrap().received;
+        let connection = Client::on(&lab.client).perf(V4).await;
+        soon(request(&connection, 0, 10)).await.unwrap();
+        assert_eq!(lab.server.udp_counters().unwrap().received, through_kernel);
+        let signal = [Signal::KILL, Signal::TERM, Signal::KILL, Signal::INT][restart % 4];
+        assert_eq!(
+            server.stop(signal).unwrap().success(),
+            signal != Signal::KILL
+        );
+        if restart % 10 == 8 {
+            expect_no_program(&lab).await;
+        }
+    }
+    assert_eq!(lab.server.xdp_program().unwrap(), None);
+}

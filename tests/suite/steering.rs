@@ -1,0 +1,218 @@
+//! Packets find their worker.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering::SeqCst},
+};
+
+use futures_util::future::join_all;
+use http::Method;
+use quicpath::{Backend, Builder};
+use quicpath_lab::{Lab, Profile};
+use quicpath_perf::request;
+
+use crate::{library::server_config, support::*};
+
+fn four_queues() -> Lab {
+    Lab::with_queues(Profile::Wire, 4, 4).unwrap()
+}
+
+#[tokio::test]
+async fn any_number_of_workers_serves_64_flows_on_four_queues() {
+    for workers in [1, 2, 4, 6] {
+        let served = Served::new(four_queues(), &format!("{XDP} --workers {workers}"));
+        let contents = served.put_file(100_000);
+        let flows = (0..64).map(|flow| served.http3([V4, V6][flow % 2]));
+        let flows = join_all(flows).await;
+        join_all(flows.iter().map(|flow| flow.expect_file(&contents))).await;
+
+        let received = served.per_worker("rx_xsk");
+        assert_eq!(received.len(), workers);
+        // By chance, one of six may get no flow.
+        let busy = received.iter().filter(|&&count| count > 0).count();
+        assert!(busy >= workers.min(5), "{received:?}");
+        assert_eq!(served.total("rx_socket"), 0);
+    }
+}
+
+#[tokio::test]
+async fn only_active_queues_are_bound() {
+    let served = Served::new(Lab::with_queues(Profile::Wire, 2, 8).unwrap(), XDP);
+    assert_eq!(served.stats()["queues"].as_array().unwrap().len(), 2);
+    for _ in 0..16 {
+        soon(request(&served.client().perf(V4).await, 0, 10))
+            .await
+            .unwrap();
+    }
+    assert_eq!(served.total("rx_socket"), 0);
+}
+
+pub(crate) async fn download_while_the_port_changes(served: &Served) {
+    let (contents, client) = (served.put_file(32_000_000), served.client());
+    let http3 = client.http3(V4).await;
+    let mut reply = http3.request(Method::GET, "/file").await;
+    for step in 1..16 {
+        reply.read_to(step * 2_000_000).await.unwrap();
+        client.change_port(&served.lab.client);
+    }
+    reply.read_to(usize::MAX).await.unwrap();
+    assert!(reply.body == contents);
+    let sent = std::iter::zip(served.per_worker("tx_socket"), served.per_worker("tx_ring"));
+    assert_eq!(
+        sent.filter(|&sent| sent != (0, 0)).count(),
+        1,
+        "one worker did it all"
+    );
+}
+
+#[tokio::test]
+async fn a_download_stays_on_its_worker_when_the_port_changes() {
+    for flags in BACKENDS {
+        let served = Served::new(four_queues(), &format!("{flags} --workers 4"));
+        download_while_the_port_changes(&served).await;
+        assert!(
+            served.outcome("socket_by_id") > 0,
+            "some ports hash to another queue"
+        );
+        assert_eq!(served.total("strays_forwarded"), 0);
+    }
+}
+
+#[tokio::test]
+async fn a_packet_on_the_wrong_worker_draws_no_reset() {
+    for flags in BACKENDS {
+        let served = Served::new(lab(), &format!("{flags} --workers 4"));
+        // The kernel steers a GSO batch by its first datagram, which here is noise.
+        let behind_a_decoy = |packet: Vec<u8>| {
+            let mut decoy = vec![0x40; packet.len()];
+            fastrand::fill(&mut decoy[1..]);
+            vec![vec![decoy, packet]]
+        };
+        let host = &served.lab.server;
+        let relay = Relay::new(host, "127.0.0.1:4433".parse().unwrap(), behind_a_decoy);
+        let connection = Client::on(host).perf(relay.address).await;
+        for _ in 0..50 {
+            soon(request(&connection, 1000, 1000)).await.unwrap();
+        }
+        assert!(connection.close_reason().is_none());
+        assert!(served.total("strays_received") > 10);
+        assert_eq!(
+            served
+                .per_worker("tx_socket")
+                .iter()
+                .filter(|&&sent| sent > 0)
+                .count(),
+            1
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_client_hello_in_two_reordered_initials_makes_one_connection() {
+    let cases = [Backend::Xdp, Backend::Udp].map(|backend| [(backend, false), (backend, true)]);
+    for &(backend, retry) in cases.as_flattened() {
+        let (lab, attempts) = (lab(), Arc::new(AtomicUsize::new(0)));
+        let counted = attempts.clone();
+        let _server = {
+            let _there = lab.server.enter().unwrap();
+            let builder = Builder::new().interface("eth0").backend(backend).workers(4);
+            let datapath = builder
+                .shutdown_grace(std::time::Duration::ZERO)
+                .bind()
+                .unwrap();
+            datapath.serve(server_config(), move |endpoint, _| {
+                let attempts = counted.clone();
+                async move {
+                    while let Some(incoming) = endpoint.accept().await {
+                        if retry && !incoming.remote_address_validated() {
+                            incoming.retry()?;
+                            continue;
+                        }
+                        attempts.fetch_add(1, SeqCst);
+                        tokio::spawn(async {
+                            incoming
+                                .await
+                                .map(|c| tokio::spawn(quicpath_perf::serve(c)))
+                        });
+                    }
+                    Ok(())
+                }
+            })
+        }
+        .unwrap();
+
+        for connections in 1..=12 {
+            let (mut held, mut swaps_left) = (None, 1 + usize::from(retry));
+            let relay = Relay::new(&lab.client, V4, move |packet| match held.take() {
+                Some(first) => {
+                    swaps_left -= 1;
+                    assert!(
+                        packet.len() >= 1200 && packet[0] & 0xb0 == 0x80,
+                        "a second Initial"
+                    );
+                    vec![vec![packet], vec![first]]
+                }
+                None if swaps_left > 0 => {
+                    held = Some(packet);
+                    vec![]
+                }
+                None => vec![vec![packet]],
+            });
+            let padding = [b'x'; 250];
+            let protocols = [&padding, &padding, &padding, &padding, quicpath_perf::ALPN];
+            let connection = soon(Client::on(&lab.client).dial(relay.address, &protocols))
+                .await
+                .unwrap();
+            soon(request(&connection, 0, 10)).await.unwrap();
+            assert_eq!(
+                attempts.load(SeqCst),
+                connections,
+                "{backend}, retry: {retry}"
+            );
+        }
+    }
+}
+
+#[tokio::test]
+async fn each_listener_has_its_own_endpoints() {
+    let listeners = "--listen 0.0.0.0:4433 --listen [::]:4433 --listen 10.77.0.1:443";
+    for flags in BACKENDS {
+        let served = Served::new(four_queues(), &format!("{flags} --workers 2 {listeners}"));
+        let contents = served.put_file(300_000);
+        for server in [V4, V6, (V4.ip(), 443).into()].repeat(4) {
+            served.http3(server).await.expect_file(&contents).await;
+        }
+        assert_eq!(served.total("rx_socket") == 0, flags.contains("xdp"));
+    }
+}
+
+#[tokio::test]
+async fn junk_does_not_disturb_a_worker() {
+    for flags in BACKENDS {
+        let served = Served::new(lab(), &format!("{flags} --workers 2"));
+        let connection = served.client().perf(V4).await;
+        let (sender, mut rng) = (
+            Raw::plain(&served.lab.client, "[::]:0"),
+            fastrand::Rng::with_seed(6),
+        );
+        for round in 0..5000 {
+            let mut junk = vec![
+                0;
+                rng.choice([0..40, 1190..1210, 0..1452])
+                    .map(|len| rng.usize(len))
+                    .unwrap()
+            ];
+            rng.fill(&mut junk);
+            if let (true, Some(head)) = (rng.bool(), junk.first_chunk_mut()) {
+                *head = [0xc0 | rng.u8(..64), 0, 0, 0, rng.u8(..2), rng.u8(..24)];
+            }
+            sender.send(&Datagram::to([V4, V6][round % 2], junk)).await;
+            if round % 250 == 0 {
+                soon(request(&connection, 10, 10)).await.unwrap();
+            }
+        }
+        soon(request(&served.client().perf(V6).await, 10, 10))
+            .await
+            .unwrap();
+    }
+}

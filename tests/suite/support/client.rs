@@ -1,0 +1,180 @@
+//! A stock quinn client, for HTTP/3 and the perf protocol.
+
+use std::{
+    net::{SocketAddr, UdpSocket},
+    sync::Arc,
+};
+
+use bytes::{Buf, Bytes};
+use h3::error::StreamError;
+use http::{HeaderMap, Method, Request};
+use quicpath_lab::Host;
+use quinn::{Connecting, Connection, Endpoint, TokioRuntime, crypto::rustls::QuicClientConfig};
+use rustls::{
+    DigitallySignedStruct, SignatureScheme,
+    client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
+    crypto::aws_lc_rs::default_provider,
+    pki_types::{CertificateDer, ServerName, UnixTime},
+};
+
+use super::soon;
+
+pub(crate) struct Client(pub(crate) Endpoint);
+
+impl Client {
+    pub(crate) fn on(host: &Host) -> Self {
+        Self(
+            Endpoint::new(
+                Default::default(),
+                None,
+                socket(host),
+                Arc::new(TokioRuntime),
+            )
+            .unwrap(),
+        )
+    }
+
+    pub(crate) fn change_port(&self, host: &Host) {
+        self.0.rebind(socket(host)).unwrap();
+    }
+
+    pub(crate) fn dial(&self, server: SocketAddr, protocols: &[&[u8]]) -> Connecting {
+        let mut tls = rustls::ClientConfig::builder_with_provider(default_provider().into())
+            .with_safe_default_protocol_versions()
+            .unwrap()
+            .dangerous()
+            .with_custom_certificate_verifier(Arc::new(AnyCertificate))
+            .with_no_client_auth();
+        tls.alpn_protocols = protocols.iter().map(|name| name.to_vec()).collect();
+        let config = quinn::ClientConfig::new(Arc::new(QuicClientConfig::try_from(tls).unwrap()));
+        self.0.connect_with(config, server, "localhost").unwrap()
+    }
+
+    pub(crate) async fn perf(&self, server: SocketAddr) -> Connection {
+        soon(self.dial(server, &[quicpath_perf::ALPN]))
+            .await
+            .unwrap()
+    }
+
+    pub(crate) async fn http3(&self, server: SocketAddr) -> Http3 {
+        let quic = soon(self.dial(server, &[b"h3"])).await.unwrap();
+        let (mut driver, requests) = h3::client::new(h3_quinn::Connection::new(quic.clone()))
+            .await
+            .unwrap();
+        tokio::spawn(async move { driver.wait_idle().await });
+        Http3 { quic, requests }
+    }
+}
+
+fn socket(host: &Host) -> UdpSocket {
+    let _there = host.enter().unwrap();
+    UdpSocket::bind("[::]:0").unwrap()
+}
+
+#[derive(Clone)]
+pub(crate) struct Http3 {
+    pub(crate) quic: Connection,
+    requests: h3::client::SendRequest<h3_quinn::OpenStreams, Bytes>,
+}
+
+/// A response whose body is still to be read.
+pub(crate) struct Reply {
+    pub(crate) status: u16,
+    pub(crate) headers: HeaderMap,
+    pub(crate) body: Vec<u8>,
+    stream: h3::client::RequestStream<h3_quinn::BidiStream<Bytes>, Bytes>,
+}
+
+impl Http3 {
+    pub(crate) async fn request(&self, method: Method, path: &str) -> Reply {
+        let request = Request::builder()
+            .method(method)
+            .uri(format!("https://localhost{path}"));
+        let mut stream = self
+            .requests
+            .clone()
+            .send_request(request.body(()).unwrap())
+            .await
+            .unwrap();
+        // The server may have answered and stopped reading already.
+        let _ = stream.finish().await;
+        let (head, ()) = soon(stream.recv_response()).await.unwrap().into_parts();
+        Reply {
+            status: head.status.as_u16(),
+            headers: head.headers,
+            body: Vec::new(),
+            stream,
+        }
+    }
+
+    pub(crate) async fn get(&self, path: &str) -> Reply {
+        let mut reply = self.request(Method::GET, path).await;
+        reply.read_to(usize::MAX).await.unwrap();
+        reply
+    }
+
+    /// Fails without printing megabytes.
+    pub(crate) async fn expect_file(&self, contents: &[u8]) {
+        assert!(
+            self.get("/file").await.body == contents,
+            "the download differs"
+        );
+    }
+}
+
+impl Reply {
+    /// Reads until the body has at least `len` bytes, or ends.
+    pub(crate) async fn read_to(&mut self, len: usize) -> Result<(), StreamError> {
+        while self.body.len() < len {
+            let Some(mut chunk) = soon(self.stream.recv_data()).await? else {
+                break;
+            };
+            self.body
+                .extend_from_slice(&chunk.copy_to_bytes(chunk.remaining()));
+        }
+        Ok(())
+    }
+}
+
+#[derive(Debug)]
+struct AnyCertificate;
+
+type Verdict<T> = Result<T, rustls::Error>;
+
+impl ServerCertVerifier for AnyCertificate {
+    fn verify_server_cert(
+        &self,
+        _: &CertificateDer<'_>,
+        _: &[CertificateDer<'_>],
+        _: &ServerName<'_>,
+        _: &[u8],
+        _: UnixTime,
+    ) -> Verdict<ServerCertVerified> {
+        Ok(ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        _: &[u8],
+        _: &CertificateDer<'_>,
+        _: &DigitallySignedStruct,
+    ) -> Verdict<HandshakeSignatureValid> {
+        unreachable!("QUIC has only TLS 1.3")
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Verdict<HandshakeSignatureValid> {
+        let algorithms = default_provider().signature_verification_algorithms;
+        rustls::crypto::verify_tls13_signature(message, certificate, signature, &algorithms)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        default_provider()
+            .signature_verification_algorithms
+            .supported_schemes()
+    }
+}

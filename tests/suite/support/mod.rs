@@ -1,0 +1,103 @@
+//! What the tests share. Everything here panics where a test cannot go on.
+
+mod client;
+mod raw;
+mod relay;
+mod served;
+
+use std::{
+    net::SocketAddr,
+    path::PathBuf,
+    time::{Duration, Instant},
+};
+
+use quicpath_lab::{Lab, Profile, SERVER_V4, SERVER_V6};
+
+pub(crate) use client::{Client, Http3};
+pub(crate) use raw::{Datagram, Raw};
+pub(crate) use relay::Relay;
+pub(crate) use served::{AS_NOBODY, Served, public_copy};
+
+/// Far more than anything takes. No test asserts a speed.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
+
+pub(crate) const V4: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(SERVER_V4), 4433);
+pub(crate) const V6: SocketAddr = SocketAddr::new(std::net::IpAddr::V6(SERVER_V6), 4433);
+
+/// The flags of each way that `quicpath serve` can move packets.
+pub(crate) const BACKENDS: [&str; 3] = [XDP, XDP_RING, "--backend udp"];
+pub(crate) const XDP: &str = "--backend xdp --iface eth0";
+pub(crate) const XDP_RING: &str = "--backend xdp --iface eth0 --tx xdp";
+
+pub(crate) fn lab() -> Lab {
+    Lab::new(Profile::Wire).unwrap()
+}
+
+/// A file that cargo built with these tests.
+pub(crate) fn built(name: &str) -> PathBuf {
+    let this_program = std::env::current_exe().unwrap();
+    let path = this_program.ancestors().nth(2).unwrap().join(name);
+    assert!(
+        path.exists(),
+        "{path:?} is not built; run `cargo xtask test`"
+    );
+    path
+}
+
+/// Runs the calling test in a process of its own, unless it is there already. A child that
+/// another test starts holds a copy of every descriptor for a moment, which delays a close.
+pub(crate) fn passed_alone() -> bool {
+    const ALONE: &str = "QUICPATH_TEST_IS_ALONE";
+    let test = std::thread::current();
+    let Some(name) = test
+        .name()
+        .filter(|&name| name != "main" && std::env::var_os(ALONE).is_none())
+    else {
+        return false;
+    };
+    let mut this_program = std::process::Command::new(std::env::current_exe().unwrap());
+    let output = this_program
+        .args(["--exact", name])
+        .env(ALONE, "1")
+        .output()
+        .unwrap();
+    let report = String::from_utf8_lossy(&output.stdout);
+    assert!(
+        output.status.success() && report.contains(" 1 passed"),
+        "{report}"
+    );
+    true
+}
+
+pub(crate) async fn expect_no_program(lab: &Lab) {
+    eventually("the XDP program to go", || {
+        lab.server.xdp_program().unwrap().is_none()
+    })
+    .await;
+}
+
+pub(crate) fn random_bytes(len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    fastrand::Rng::with_seed(len as u64).fill(&mut bytes);
+    bytes
+}
+
+pub(crate) async fn soon<T>(future: impl IntoFuture<Output = T>) -> T {
+    tokio::time::timeout(PATIENCE, future)
+        .await
+        .expect("timed out")
+}
+
+pub(crate) async fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let deadline = Instant::now() + PATIENCE;
+    while !holds() {
+        assert!(Instant::now() < deadline, "never happened: {what}");
+        tokio::time::sleep(Duration::from_millis(5)).await;
+    }
+}
+
+/// The sum of a counter over the workers.
+pub(crate) fn total(monitor: &quicpath::Monitor, name: &str) -> u64 {
+    let workers = monitor.stats().unwrap().workers;
+    workers.iter().map(|worker| worker.get(name).unwrap()).sum()
+}

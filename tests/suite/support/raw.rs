@@ -1,0 +1,152 @@
+//! Plain datagrams through quinn's socket trait, on quicpath or on a kernel socket.
+
+use std::{
+    collections::VecDeque,
+    future::poll_fn,
+    io::{ErrorKind, IoSliceMut},
+    net::{IpAddr, SocketAddr, UdpSocket},
+    sync::Arc,
+};
+
+use quicpath::{Builder, Monitor};
+use quicpath_lab::Host;
+use quinn::{
+    AsyncUdpSocket, Runtime, TokioRuntime,
+    udp::{EcnCodepoint, RecvMeta, Transmit},
+};
+
+use super::{eventually, soon, total};
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct Datagram {
+    /// The source of a received datagram, and the destination of one to send.
+    pub(crate) peer: SocketAddr,
+    pub(crate) local: Option<IpAddr>,
+    pub(crate) ecn: Option<EcnCodepoint>,
+    pub(crate) payload: Vec<u8>,
+}
+
+impl Datagram {
+    pub(crate) fn to(peer: SocketAddr, payload: impl Into<Vec<u8>>) -> Self {
+        Self {
+            peer,
+            local: None,
+            ecn: None,
+            payload: payload.into(),
+        }
+    }
+
+    pub(crate) fn reply(&self, payload: impl Into<Vec<u8>>) -> Self {
+        Self {
+            payload: payload.into(),
+            ..self.clone()
+        }
+    }
+}
+
+pub(crate) struct Raw {
+    pub(crate) socket: Arc<dyn AsyncUdpSocket>,
+    pub(crate) monitor: Option<Monitor>,
+    received: VecDeque<Datagram>,
+}
+
+impl Raw {
+    pub(crate) fn plain(host: &Host, address: &str) -> Self {
+        let _there = host.enter().unwrap();
+        let socket = UdpSocket::bind(address).unwrap();
+        rustix::net::sockopt::set_socket_recv_buffer_size_force(&socket, 16 << 20).unwrap();
+        Self {
+            socket: TokioRuntime.wrap_udp_socket(socket).unwrap(),
+            monitor: None,
+            received: VecDeque::new(),
+        }
+    }
+
+    pub(crate) fn quicpath(host: &Host, builder: Builder) -> Self {
+        let _there = host.enter().unwrap();
+        let datapath = builder.workers(1).bind().unwrap();
+        Self {
+            monitor: Some(datapath.monitor()),
+            socket: datapath.into_sockets().remove(0).open().unwrap().0,
+            received: VecDeque::new(),
+        }
+    }
+
+    pub(crate) fn count(&self, name: &str) -> u64 {
+        total(self.monitor.as_ref().unwrap(), name)
+    }
+
+    pub(crate) async fn await_count(&self, name: &str, count: u64) {
+        eventually(name, || self.count(name) >= count).await;
+        assert_eq!(self.count(name), count, "{name}");
+    }
+
+    pub(crate) async fn send(&self, datagram: &Datagram) {
+        self.send_train(datagram, None).await;
+    }
+
+    /// Waits only if the socket is full, as quinn does.
+    pub(crate) async fn send_train(&self, datagram: &Datagram, segment_size: Option<usize>) {
+        let transmit = Transmit {
+            destination: datagram.peer,
+            ecn: datagram.ecn,
+            contents: &datagram.payload,
+            segment_size,
+            src_ip: datagram.local,
+        };
+        let mut poller = self.socket.clone().create_io_poller();
+        while let Err(error) = self.socket.try_send(&transmit) {
+            assert_eq!(error.kind(), ErrorKind::WouldBlock);
+            soon(poll_fn(|cx| poller.as_mut().poll_writable(cx)))
+                .await
+                .unwrap();
+        }
+    }
+
+    pub(crate) async fn receive(&mut self) -> Datagram {
+        while self.received.is_empty() {
+            let (mut storage, mut metas) = (vec![0; 4 << 16], [RecvMeta::default(); 4]);
+            let mut buffers: Vec<_> = storage.chunks_mut(1 << 16).map(IoSliceMut::new).collect();
+            let count = soon(poll_fn(|cx| {
+                self.socket.poll_recv(cx, &mut buffers, &mut metas)
+            }))
+            .await
+            .unwrap();
+            for (meta, buffer) in metas.iter().zip(&buffers).take(count) {
+                let payloads = buffer[..meta.len].chunks(meta.stride.max(1));
+                let empty = (meta.len == 0).then_some(&[][..]);
+                self.received
+                    .extend(payloads.chain(empty).map(|payload| Datagram {
+                        peer: meta.addr,
+                        local: meta.dst_ip,
+                        ecn: meta.ecn,
+                        payload: payload.into(),
+                    }));
+            }
+        }
+        self.received.pop_front().unwrap()
+    }
+
+    /// Exchanges datagrams until replies take the TX ring, if there is one. Returns the last that
+    /// came from the client.
+    pub(crate) async fn meet(&mut self, client: &mut Self, address: SocketAddr) -> Datagram {
+        soon(async {
+            loop {
+                client.send(&Datagram::to(address, [0x40; 30])).await;
+                let hello = self.receive().await;
+                let off_ring = |raw: &Self| {
+                    raw.monitor
+                        .as_ref()
+                        .map(|m| total(m, "off_ring_no_next_hop"))
+                };
+                let before = off_ring(self);
+                self.send(&hello).await;
+                client.receive().await;
+                if off_ring(self) == before {
+                    return hello;
+                }
+            }
+        })
+        .await
+    }
+}

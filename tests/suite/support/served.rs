@@ -1,0 +1,145 @@
+//! `quicpath serve` in a lab.
+
+use std::{
+    fs,
+    net::SocketAddr,
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use quicpath_lab::{Lab, Process, output};
+use serde_json::Value;
+use tempfile::TempDir;
+
+use super::{Client, Http3, built, random_bytes};
+
+pub(crate) const AS_NOBODY: [&str; 3] = ["--reuid=65534", "--regid=65534", "--clear-groups"];
+
+/// The program, where any user can run it.
+pub(crate) fn public_copy() -> (TempDir, PathBuf) {
+    let folder = public_folder();
+    output(
+        Command::new("install")
+            .arg(built("quicpath"))
+            .arg(folder.path()),
+    )
+    .unwrap();
+    let program = folder.path().join("quicpath");
+    (folder, program)
+}
+
+fn public_folder() -> TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    fs::set_permissions(&folder, fs::Permissions::from_mode(0o755)).unwrap();
+    folder
+}
+
+pub(crate) struct Served {
+    pub(crate) process: Process,
+    pub(crate) lab: Lab,
+    folder: TempDir,
+}
+
+impl Served {
+    pub(crate) fn new(lab: Lab, flags: &str) -> Self {
+        Self::launched(lab, flags, |lab, _| lab.server.command(built("quicpath")))
+    }
+
+    pub(crate) fn as_nobody(lab: Lab, flags: &str, setpriv: &[&str]) -> Self {
+        let (_folder, program) = public_copy();
+        let options = [&AS_NOBODY, setpriv].concat();
+        Self::launched(lab, flags, |lab, _| {
+            lab.server.command_with(&options, program)
+        })
+    }
+
+    /// `launcher` gets the root folder, and returns the command up to `serve`.
+    pub(crate) fn launched(
+        lab: Lab,
+        flags: &str,
+        launcher: impl FnOnce(&Lab, &Path) -> Command,
+    ) -> Self {
+        let folder = public_folder();
+        let root = folder.path().join("root");
+        fs::create_dir(&root).unwrap();
+        let mut command = launcher(&lab, &root);
+        command
+            .args(["serve", "--perf", "--root"])
+            .arg(root)
+            .args(flags.split_whitespace());
+        let process = Process::serve(&mut command).unwrap();
+        Self {
+            process,
+            lab,
+            folder,
+        }
+    }
+
+    pub(crate) fn root(&self) -> PathBuf {
+        self.folder.path().join("root")
+    }
+
+    pub(crate) fn put(&self, name: &str, contents: impl AsRef<[u8]>) {
+        let path = self.root().join(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, contents).unwrap();
+    }
+
+    /// Publishes random bytes as `/file`.
+    pub(crate) fn put_file(&self, len: usize) -> Vec<u8> {
+        let contents = random_bytes(len);
+        self.put("file", &contents);
+        contents
+    }
+
+    pub(crate) fn client(&self) -> Client {
+        Client::on(&self.lab.client)
+    }
+
+    pub(crate) async fn http3(&self, server: SocketAddr) -> Http3 {
+        self.client().http3(server).await
+    }
+
+    pub(crate) fn stats_command(&self) -> Command {
+        let mut command = self.lab.server.command(built("quicpath"));
+        command.arg("stats");
+        command
+    }
+
+    pub(crate) fn stats(&self) -> Value {
+        serde_json::from_str(&output(self.stats_command().arg("--json")).unwrap()).unwrap()
+    }
+
+    pub(crate) fn outcome(&self, name: &str) -> u64 {
+        self.stats()["steering"][name].as_u64().unwrap()
+    }
+
+    pub(crate) fn per_worker(&self, name: &str) -> Vec<u64> {
+        let stats = self.stats();
+        let workers = stats["workers"].as_array().unwrap();
+        workers
+            .iter()
+            .map(|worker| worker[name].as_u64().unwrap())
+            .collect()
+    }
+
+    pub(crate) fn total(&self, name: &str) -> u64 {
+        self.per_worker(name).iter().sum()
+    }
+
+    /// A number from `/proc/PID/task/*/status`, for each thread.
+    pub(crate) fn thread_status(&self, field: &str) -> Vec<u64> {
+        let threads = fs::read_dir(format!("/proc/{}/task", self.process.id())).unwrap();
+        let statuses =
+            threads.flat_map(|thread| fs::read_to_string(thread.unwrap().path().join("status")));
+        let number = |status: String| {
+            let line = status
+                .lines()
+                .find_map(|line| line.strip_prefix(field))
+                .unwrap();
+            line.split_whitespace().nth(1).unwrap().parse().unwrap()
+        };
+        statuses.map(number).collect()
+    }
+}

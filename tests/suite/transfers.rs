@@ -1,0 +1,150 @@
+//! The main job: bytes arrive intact, by the way that was asked for.
+
+use std::{fs, time::Duration};
+
+use quicpath_lab::{Lab, Profile};
+use quicpath_perf::request;
+
+use crate::support::*;
+
+/// Returns how many datagrams the server's kernel UDP stack received and sent.
+fn download_with_ngtcp2(flags: &str, server: std::net::SocketAddr) -> (Served, u64, u64) {
+    let served = Served::new(lab(), flags);
+    let (contents, downloads) = (served.put_file(100_000_000), tempfile::tempdir().unwrap());
+    served
+        .lab
+        .client
+        .download(server.ip(), "file", downloads.path())
+        .unwrap();
+    assert!(fs::read(downloads.path().join("file")).unwrap() == contents);
+    let kernel = served.lab.server.udp_counters().unwrap();
+    (served, kernel.received, kernel.sent)
+}
+
+#[test]
+fn ngtcp2_gets_100_mb_while_the_kernel_receives_nothing() {
+    let (served, received, _) = download_with_ngtcp2("--iface eth0", V4);
+    assert_eq!(served.process.ready_field("backend"), Some("xdp"));
+    assert_eq!(received, 0);
+    assert!(served.total("rx_xsk") > 100);
+    assert!(
+        served.total("off_ring_trains") > 30_000,
+        "copy mode leaves long trains to GSO"
+    );
+}
+
+#[test]
+fn with_tx_xdp_the_kernel_sends_next_to_nothing_either() {
+    for server in [V4, V6] {
+        let (served, received, sent) = download_with_ngtcp2(XDP_RING, server);
+        assert_eq!(received, 0);
+        assert!(sent < 50, "{sent} datagrams took the kernel");
+        assert!(served.total("tx_ring") > 68_000);
+        let errors = served
+            .lab
+            .client
+            .run("nstat -asz | grep -E 'InCsumErrors|InHdrErrors'")
+            .unwrap();
+        assert!(
+            errors
+                .lines()
+                .all(|row| row.split_whitespace().nth(1) == Some("0")),
+            "{errors}"
+        );
+    }
+}
+
+#[test]
+fn ngtcp2_gets_100_mb_from_kernel_sockets() {
+    let (served, received, _) = download_with_ngtcp2("--backend udp", V6);
+    assert!(received > 100);
+    assert!(
+        served.total("tx_socket") > 2 * served.total("tx_socket_trains"),
+        "GSO is in use"
+    );
+}
+
+#[tokio::test]
+async fn perf_requests_work_both_ways_on_every_back_end() {
+    for (flags, server) in BACKENDS
+        .into_iter()
+        .flat_map(|flags| [(flags, V4), (flags, V6)])
+    {
+        let served = Served::new(lab(), flags);
+        let connection = served.client().perf(server).await;
+        for (upload, download) in [(0, 0), (0, 1), (5_000_000, 3), (1, 5_000_000)] {
+            soon(request(&connection, upload, download)).await.unwrap();
+        }
+        assert_eq!(
+            connection.stats().path.current_mtu,
+            1452,
+            "MTU discovery works"
+        );
+    }
+}
+
+#[tokio::test]
+async fn the_perf_size_is_big_endian_and_the_response_follows_fin() {
+    let served = Served::new(lab(), XDP);
+    let connection = served.client().perf(V4).await;
+    let (mut send, mut receive) = connection.open_bi().await.unwrap();
+    send.write_all(b"\0\0\0\0\0\0\x01\x02any upload")
+        .await
+        .unwrap();
+    let early = tokio::time::timeout(Duration::from_millis(200), receive.read(&mut [0])).await;
+    assert!(early.is_err());
+    send.finish().unwrap();
+    assert_eq!(soon(receive.read_to_end(1000)).await.unwrap().len(), 258);
+}
+
+#[tokio::test]
+async fn an_upload_with_default_offloads_is_intact() {
+    for example in ["examples/echo_on_quinn", "examples/echo_on_quicpath"] {
+        let lab = Lab::new(Profile::Veth).unwrap();
+        let _server =
+            quicpath_lab::Process::serve(&mut lab.server.command(built(example))).unwrap();
+        let connection = soon(Client::on(&lab.client).dial(V4, &[])).await.unwrap();
+        let (mut send, mut receive) = connection.open_bi().await.unwrap();
+        let contents = random_bytes(30_000_000);
+        let upload = async {
+            send.write_all(&contents).await.unwrap();
+            send.finish().unwrap();
+        };
+        let ((), echoed) =
+            soon(async { tokio::join!(upload, receive.read_to_end(usize::MAX)) }).await;
+        assert!(echoed.unwrap() == contents);
+        let by_xdp = lab.server.udp_counters().unwrap().received == 0;
+        assert_eq!(by_xdp, example.ends_with("quicpath"));
+    }
+}
+
+#[tokio::test]
+async fn without_traffic_no_thread_wakes() {
+    for flags in BACKENDS {
+        let served = Served::new(lab(), flags);
+        let connection = served.client().perf(V4).await;
+        soon(request(&connection, 1_000_000, 1_000_000))
+            .await
+            .unwrap();
+        tokio::time::sleep(Duration::from_secs(1)).await;
+
+        let fields = ["voluntary_ctxt_switches", "nonvoluntary_ctxt_switches"];
+        let activity = || {
+            let switches: u64 = fields
+                .iter()
+                .flat_map(|field| served.thread_status(field))
+                .sum();
+            let stat = fs::read_to_string(format!("/proc/{}/stat", served.process.id())).unwrap();
+            let ticks = stat
+                .split(' ')
+                .skip(13)
+                .take(2)
+                .map(|ticks| ticks.parse::<u64>().unwrap());
+            switches + ticks.sum::<u64>()
+        };
+        let before = activity();
+        tokio::time::sleep(Duration::from_secs(2)).await;
+        // The kernel may announce a change to a neighbour.
+        assert!(activity() - before <= 3, "{flags}");
+    }
+}
