@@ -14,6 +14,7 @@ struct frame {
 	struct qp_stats *stats;
 	const struct ethhdr *eth;
 	const void *end;
+	__u32 len;
 	__u32 queue;
 };
 
@@ -74,7 +75,6 @@ static __always_inline int handle_udp(const struct frame *frame, const struct en
 	struct qp_stats *stats = frame->stats;
 	struct qp_destination destination = {ip->destination.key, bpf_ntohs(udp->dest)};
 	const __u32 *listener = bpf_map_lookup_elem(&qp_listeners, &destination);
-	__u32 frame_len = frame->end - (const void *)frame->eth;
 	struct qp_address source = ip->source.key;
 	const __u8 *head = (const __u8 *)(udp + 1);
 
@@ -85,14 +85,14 @@ static __always_inline int handle_udp(const struct frame *frame, const struct en
 	if (!ip->checksum_holds)
 		return OUTCOME(stats->pass_bad_checksum, XDP_PASS);
 	if (ip->udp_len != bpf_ntohs(udp->len) ||
-	    ETH_HLEN + ip->header_len + ip->udp_len > frame_len)
+	    ETH_HLEN + ip->header_len + ip->udp_len > frame->len)
 		return OUTCOME(stats->pass_malformed, XDP_PASS);
 	/* Linux would deliver it, and the application would see ::ffff:127.0.0.1 as loopback. */
 	if (ip->poses_as_ipv4)
 		return OUTCOME(stats->drop_mapped_source, XDP_DROP);
 	if (!ip->source_is_remote || bpf_map_lookup_elem(&qp_addresses, &source))
 		return OUTCOME(stats->pass_source, XDP_PASS);
-	if (frame_len > frame->config->max_frame)
+	if (frame->len > frame->config->max_frame)
 		return OUTCOME(stats->pass_too_long, XDP_PASS);
 	if (ip->udp_len < sizeof(*udp) + QUIC_HEAD_LEN ||
 	    (const void *)(head + QUIC_HEAD_LEN) > frame->end)
@@ -166,6 +166,8 @@ int qp_xdp(struct xdp_md *ctx)
 		.stats = only_entry(&qp_stats),
 		.eth = (const void *)(long)ctx->data,
 		.end = (const void *)(long)ctx->data_end,
+		/* Without CAP_PERFMON the verifier does not allow `end - eth`. */
+		.len = bpf_xdp_get_buff_len(ctx),
 		.queue = ctx->rx_queue_index,
 	};
 	const void *payload = frame.eth + 1;

@@ -135,6 +135,7 @@ fn complete(command: &mut Command) -> Result<()> {
     let status = command
         .status()
         .with_context(|| format!("cannot run {:?}", command.get_program()))?;
-    ensure!(status.success(), "{command:?} failed");
+    let first = command.get_args().next().unwrap_or_default();
+    ensure!(status.success(), "{} {} failed", command.get_program().display(), first.display());
     Ok(())
 }

@@ -142,7 +142,7 @@ fn system_remedy(cause: &io::Error) -> &'static str {
 /// The log ends with the complaint, followed by statistics.
 fn verdict(verifier_log: &str) -> &str {
     let is_statistics = |line: &str| {
-        ["processed ", "verification time", "stack depth"]
+        ["processed ", "verification time", "stack depth", "subprog "]
             .iter()
             .any(|start| line.starts_with(start))
     };
