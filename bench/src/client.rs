@@ -4,19 +4,58 @@ use std::{net::Ipv4Addr, sync::Arc};
 
 use anyhow::Result;
 use quicpath_lab::{Host, SERVER_V4};
-use quinn::{ClientConfig, Connection, crypto::rustls::QuicClientConfig};
+use quinn::{
+    ClientConfig, Connection, Endpoint, EndpointConfig, TokioRuntime,
+    crypto::rustls::QuicClientConfig,
+};
 
 use crate::{
     identity::{Identity, SERVER_NAME},
     stock,
 };
 
-/// Sharing a socket would let a server merge its replies to several connections into one train.
-pub(crate) async fn connect(
-    host: &Host,
-    identity: &Identity,
-    count: usize,
-) -> Result<Vec<Connection>> {
+pub(crate) struct Client {
+    pub(crate) connections: Vec<Connection>,
+    last_endpoint: Endpoint,
+}
+
+impl Client {
+    /// Sharing a socket would let a server merge its replies to several connections into one train.
+    pub(crate) async fn connect(host: &Host, identity: &Identity, count: usize) -> Result<Self> {
+        let config = config(identity)?;
+        let new_endpoint = || {
+            let _there = host.enter()?;
+            let socket = stock::socket((Ipv4Addr::UNSPECIFIED, 0).into())?;
+            let mut endpoint = Endpoint::new(
+                EndpointConfig::default(),
+                None,
+                socket,
+                Arc::new(TokioRuntime),
+            )?;
+            endpoint.set_default_client_config(config.clone());
+            anyhow::Ok(endpoint)
+        };
+        let mut client = Self {
+            connections: Vec::new(),
+            last_endpoint: new_endpoint()?,
+        };
+        for _ in 0..count {
+            client.connections.push(client.reconnect().await?);
+            client.last_endpoint = new_endpoint()?;
+        }
+        Ok(client)
+    }
+
+    /// One more connection, which resumes the TLS session.
+    pub(crate) async fn reconnect(&self) -> Result<Connection> {
+        Ok(self
+            .last_endpoint
+            .connect((SERVER_V4, stock::PORT).into(), SERVER_NAME)?
+            .await?)
+    }
+}
+
+fn config(identity: &Identity) -> Result<ClientConfig> {
     let mut roots = rustls::RootCertStore::empty();
     roots.add(identity.certificate.clone())?;
     let mut tls = rustls::ClientConfig::builder_with_provider(stock::provider())
@@ -24,20 +63,7 @@ pub(crate) async fn connect(
         .with_root_certificates(roots)
         .with_no_client_auth();
     tls.alpn_protocols = vec![quicpath_perf::ALPN.into()];
-    let config = ClientConfig::new(Arc::new(QuicClientConfig::try_from(tls)?));
-
-    let mut connections = Vec::new();
-    for _ in 0..count {
-        let endpoint = {
-            let _there = host.enter()?;
-            stock::endpoint((Ipv4Addr::UNSPECIFIED, 0).into(), None)?
-        };
-        let server = (SERVER_V4, stock::PORT).into();
-        connections.push(
-            endpoint
-                .connect_with(config.clone(), server, SERVER_NAME)?
-                .await?,
-        );
-    }
-    Ok(connections)
+    Ok(ClientConfig::new(Arc::new(QuicClientConfig::try_from(
+        tls,
+    )?)))
 }

@@ -1,13 +1,16 @@
 //! Paired benchmarks of quicpath against stock quinn. `docs/performance.md` has the method.
 
+mod bottleneck;
 mod client;
 mod contender;
 mod identity;
 mod meter;
+mod one_by_one;
 mod pairs;
 mod report;
 mod scenario;
 mod stock;
+mod syscalls;
 
 use std::{path::PathBuf, process::ExitCode};
 
@@ -25,21 +28,41 @@ use scenario::Scenario;
 #[command(name = "cargo xtask bench", bin_name = "cargo xtask bench")]
 #[command(args_conflicts_with_subcommands = true, disable_help_subcommand = true)]
 struct Cli {
-    /// What to measure [default: everything]
+    /// What to measure
+    #[arg(default_values = ["download", "upload", "rpc"])]
     scenarios: Vec<Scenario>,
 
     /// Name the scenarios and contenders
     #[arg(long)]
     list: bool,
 
-    /// Whom to compare with the baseline, separated by commas [default: everyone]
+    /// Whom to compare with the baseline, separated by commas
     #[arg(
         long,
+        default_value = "quinn,xdp,uring,udp",
         value_delimiter = ',',
         value_name = "NAMES",
         hide_possible_values = true
     )]
     contenders: Vec<Contender>,
+
+    /// Whom the ratios are to
+    #[arg(
+        long,
+        default_value = "quinn",
+        value_name = "NAME",
+        hide_possible_values = true
+    )]
+    baseline: Contender,
+
+    /// More flags for `quicpath serve`, such as "--max-burst 16"
+    #[arg(
+        long,
+        default_value = "",
+        allow_hyphen_values = true,
+        hide_default_value = true
+    )]
+    flags: String,
 
     /// How many pairs of runs each comparison has
     #[arg(long, default_value_t = 30, value_parser = clap::value_parser!(u16).range(1..))]
@@ -72,7 +95,10 @@ fn main() -> ExitCode {
         .map_err(Into::into)
         .and_then(|runtime| match &cli.server {
             Some(Server::StockQuinn(args)) => runtime.block_on(stock::serve(args)),
-            None if cli.list => Ok(list()),
+            None if cli.list => {
+                list();
+                Ok(())
+            }
             None => runtime.block_on(compare(&cli)),
         });
     match result {
@@ -85,12 +111,16 @@ fn main() -> ExitCode {
 }
 
 async fn compare(cli: &Cli) -> Result<()> {
-    let (scenarios, contenders) = (or_all(&cli.scenarios), or_all(&cli.contenders));
-    let stage = Stage::new(if cli.veth {
-        Profile::Veth
-    } else {
-        Profile::Wire
-    })?;
+    let (scenarios, contenders) = (&cli.scenarios, &cli.contenders);
+    let stage = Stage::new(
+        if cli.veth {
+            Profile::Veth
+        } else {
+            Profile::Wire
+        },
+        cli.baseline,
+        &cli.flags,
+    )?;
     let progress =
         ProgressBar::new((scenarios.len() * contenders.len()) as u64 * u64::from(cli.pairs))
             .with_style(ProgressStyle::with_template("{msg:24} {wide_bar} {eta}")?);
@@ -125,14 +155,6 @@ fn list() {
     }
     describe::<Scenario>("Scenarios");
     describe::<Contender>("Contenders");
-}
-
-fn or_all<T: ValueEnum>(chosen: &[T]) -> &[T] {
-    if chosen.is_empty() {
-        T::value_variants()
-    } else {
-        chosen
-    }
 }
 
 fn name(value: &impl ValueEnum) -> String {

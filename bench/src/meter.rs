@@ -11,14 +11,18 @@ use serde::Serialize;
 
 use crate::{contender::Entrant, scenario::Work};
 
+pub(crate) type Readings = Vec<(&'static str, f64)>;
+
 /// Times are in seconds.
-#[derive(Debug, Clone, Copy, Serialize)]
+#[derive(Debug, Clone, Serialize)]
 pub(crate) struct Sample {
     pub(crate) work: f64,
     pub(crate) elapsed: f64,
     /// On veth, the sender's time includes the receiver's softirq.
     pub(crate) server_cpu: f64,
     pub(crate) client_cpu: f64,
+    /// What the scenario's instrument read, if it has one.
+    pub(crate) readings: Readings,
 }
 
 pub(crate) async fn measure(
@@ -48,6 +52,7 @@ pub(crate) async fn measure(
     );
     Ok(Sample {
         work: work.amount,
+        readings: Vec::new(),
         elapsed: elapsed.as_secs_f64(),
         server_cpu: (cpu_after.0 - cpu_before.0).as_secs_f64(),
         client_cpu: (cpu_after.1 - cpu_before.1).as_secs_f64(),

@@ -4,16 +4,17 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use indicatif::ProgressBar;
-use quinn::Connection;
 use serde::Serialize;
 use tokio::time::{sleep, timeout};
 
 use crate::{
-    client,
+    bottleneck::Bottleneck,
+    client::Client,
     contender::{Contender, Entrant, Stage},
-    meter::{self, Sample},
+    meter::{self, Readings, Sample},
     name,
     scenario::Scenario,
+    syscalls::Syscalls,
 };
 
 /// Lets the last acknowledgements of a run pass before the next starts.
@@ -38,31 +39,59 @@ pub(crate) struct Pair {
 
 struct Side {
     scenario: Scenario,
-    connections: Vec<Connection>,
+    client: Client,
+    instrument: Instrument,
     server: Entrant,
+}
+
+enum Instrument {
+    None,
+    Syscalls(Syscalls),
+    Bottleneck(Bottleneck),
 }
 
 impl Side {
     /// The clock starts only when every connection is up, and has found its MTU and window.
-    async fn warmed_up(stage: &Stage, scenario: Scenario, contender: Contender) -> Result<Self> {
-        let server = stage.start(contender)?;
-        let connections =
-            client::connect(&server.lab.client, &stage.identity, scenario.connections()).await?;
-        let side = Self {
+    async fn warmed_up(stage: &Stage, scenario: Scenario, server: Entrant) -> Result<Self> {
+        let instrument = match scenario {
+            Scenario::Syscalls => Instrument::Syscalls(Syscalls::of(server.process.id())?),
+            Scenario::Bottleneck => {
+                Instrument::Bottleneck(Bottleneck::add_to(&server.lab, stage.profile)?)
+            }
+            _ => Instrument::None,
+        };
+        let host = match &instrument {
+            Instrument::Bottleneck(bottleneck) => &bottleneck.far_host,
+            _ => &server.lab.client,
+        };
+        let mut side = Self {
             scenario,
-            connections,
+            client: Client::connect(host, &stage.identity, scenario.connections()).await?,
+            instrument,
             server,
         };
         side.sample().await?;
         Ok(side)
     }
 
-    async fn sample(&self) -> Result<Sample> {
+    async fn sample(&mut self) -> Result<Sample> {
         sleep(PAUSE).await;
-        let run = meter::measure(&self.server, self.scenario.run(&self.connections));
-        timeout(RUN_PATIENCE, run)
+        self.read_instrument()?;
+        let run = meter::measure(&self.server, self.scenario.run(&self.client));
+        let mut sample = timeout(RUN_PATIENCE, run)
             .await
-            .context("a run does not end")?
+            .context("a run does not end")??;
+        sample.readings = self.read_instrument()?;
+        Ok(sample)
+    }
+
+    /// What happened since the last reading.
+    fn read_instrument(&mut self) -> Result<Readings> {
+        match &mut self.instrument {
+            Instrument::None => Ok(Vec::new()),
+            Instrument::Syscalls(syscalls) => syscalls.read(),
+            Instrument::Bottleneck(bottleneck) => bottleneck.read(&self.server.lab),
+        }
     }
 }
 
@@ -73,8 +102,9 @@ pub(crate) async fn compare(
     count: u16,
     progress: &ProgressBar,
 ) -> Result<Comparison> {
-    let stock = Side::warmed_up(stage, scenario, Contender::Quinn).await?;
-    let other = Side::warmed_up(stage, scenario, contender).await?;
+    let mut stock = Side::warmed_up(stage, scenario, stage.start(stage.baseline, "")?).await?;
+    let mut other =
+        Side::warmed_up(stage, scenario, stage.start(contender, &stage.extra_flags)?).await?;
     let mut pairs = Vec::new();
     for round in 0..count {
         pairs.push(match round % 2 {

@@ -4,13 +4,20 @@ use std::{fmt, fs};
 
 use serde::Serialize;
 
-use crate::{contender::Stage, meter::Sample, pairs::Comparison};
+use crate::{
+    contender::Stage,
+    meter::Sample,
+    name,
+    pairs::{Comparison, Pair},
+};
 
 #[derive(Serialize)]
 pub(crate) struct Report {
     kernel: String,
     cpu: String,
     profile: String,
+    baseline: String,
+    extra_flags: String,
     comparisons: Vec<Comparison>,
 }
 
@@ -23,6 +30,8 @@ impl Report {
             kernel: rustix::system::uname().release().to_string_lossy().into(),
             cpu: cpu.map_or("an unnamed CPU", |(_, model)| model).into(),
             profile: stage.profile.to_string(),
+            baseline: name(&stage.baseline),
+            extra_flags: stage.extra_flags.clone(),
             comparisons: Vec::new(),
         }
     }
@@ -41,10 +50,11 @@ impl fmt::Display for Report {
         )?;
         writeln!(
             f,
-            "Ratios are to stock quinn: the median of the pairs, and their quartiles.\n"
+            "Ratios are to {}: the median of the pairs, and their quartiles.\n",
+            self.baseline
         )?;
         let mut row = |cells: [&str; 7]| {
-            let widths = [8, 9, 18, 18, 13, 13, 14];
+            let widths = [10, 12, 18, 18, 13, 15, 14];
             let cells = cells
                 .iter()
                 .zip(widths)
@@ -91,6 +101,35 @@ impl fmt::Display for Report {
                     median(|s| 100.0 * s.client_cpu / s.elapsed),
                 ),
             ])?;
+        }
+        self.comparisons
+            .iter()
+            .try_for_each(|comparison| self.write_readings(f, comparison))
+    }
+}
+
+impl Report {
+    fn write_readings(&self, f: &mut fmt::Formatter<'_>, comparison: &Comparison) -> fmt::Result {
+        let Comparison {
+            scenario,
+            contender,
+            pairs,
+            ..
+        } = comparison;
+        for (index, (reading, _)) in pairs[0].contender.readings.iter().enumerate() {
+            let median = |side: fn(&Pair) -> &Sample| {
+                quartiles(pairs.iter().map(|pair| side(pair).readings[index].1))[1]
+            };
+            let (ours, theirs) = (
+                median(|pair| &pair.contender),
+                median(|pair| &pair.baseline),
+            );
+            let gap = if index == 0 { "\n" } else { "" };
+            writeln!(
+                f,
+                "{gap}{scenario}, {reading}: {contender} {ours:.1}, {} {theirs:.1}",
+                self.baseline
+            )?;
         }
         Ok(())
     }

@@ -11,10 +11,12 @@ use std::{
 
 use anyhow::Result;
 use quinn::{
-    Endpoint, EndpointConfig, ServerConfig, TokioRuntime, crypto::rustls::QuicServerConfig,
+    Endpoint, EndpointConfig, Runtime, ServerConfig, TokioRuntime, crypto::rustls::QuicServerConfig,
 };
 use rustix::net::sockopt;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
+
+use crate::one_by_one::OneByOne;
 
 pub(crate) const PORT: u16 = 4433;
 /// What quicpath gives its own sockets.
@@ -26,6 +28,8 @@ pub(crate) struct Args {
     cert: PathBuf,
     #[arg(long)]
     key: PathBuf,
+    #[arg(long)]
+    one_by_one: bool,
 }
 
 pub(crate) async fn serve(args: &Args) -> Result<()> {
@@ -36,8 +40,21 @@ pub(crate) async fn serve(args: &Args) -> Result<()> {
         .with_single_cert(chain, PrivateKeyDer::from_pem_file(&args.key)?)?;
     tls.alpn_protocols = vec![quicpath_perf::ALPN.into()];
     let config = ServerConfig::with_crypto(Arc::new(QuicServerConfig::try_from(tls)?));
-    let endpoint = endpoint((Ipv6Addr::UNSPECIFIED, PORT).into(), Some(config))?;
-    println!("ready backend=quinn-udp");
+    let socket = socket((Ipv6Addr::UNSPECIFIED, PORT).into())?;
+    let socket = match args.one_by_one {
+        true => Arc::new(OneByOne::new(socket)?),
+        false => TokioRuntime.wrap_udp_socket(socket)?,
+    };
+    println!(
+        "ready backend=quinn-udp gso_segments={}",
+        socket.max_transmit_segments()
+    );
+    let endpoint = Endpoint::new_with_abstract_socket(
+        EndpointConfig::default(),
+        Some(config),
+        socket,
+        Arc::new(TokioRuntime),
+    )?;
     while let Some(incoming) = endpoint.accept().await {
         tokio::spawn(async move {
             if let Ok(connection) = incoming.await {
@@ -52,14 +69,9 @@ pub(crate) fn provider() -> Arc<rustls::crypto::CryptoProvider> {
     Arc::new(rustls::crypto::aws_lc_rs::default_provider())
 }
 
-pub(crate) fn endpoint(address: SocketAddr, server: Option<ServerConfig>) -> Result<Endpoint> {
+pub(crate) fn socket(address: SocketAddr) -> Result<UdpSocket> {
     let socket = UdpSocket::bind(address)?;
     sockopt::set_socket_recv_buffer_size_force(&socket, BUFFER_SIZE)?;
     sockopt::set_socket_send_buffer_size_force(&socket, BUFFER_SIZE)?;
-    Ok(Endpoint::new(
-        EndpointConfig::default(),
-        server,
-        socket,
-        Arc::new(TokioRuntime),
-    )?)
+    Ok(socket)
 }

@@ -53,9 +53,9 @@ static __always_inline struct claim read_claim(const struct qp_config *config, c
 		return (struct claim){CLAIM_NO_ID, 0};
 
 	__u64 hash = siphash_word(config->cid_key, load_le64(id));
-	__u32 worker = load_le32(id + QP_CID_PREFIX_LEN) ^ (__u32)hash;
+	__u32 lane = load_le32(id + QP_CID_PREFIX_LEN) ^ (__u32)hash;
 
-	if (id_len == QP_CID_LEN && worker < config->workers)
-		return (struct claim){CLAIM_WORKER, worker};
+	if (id_len == QP_CID_LEN && lane < config->lanes)
+		return (struct claim){CLAIM_WORKER, lane % config->workers};
 	return (struct claim){is_long ? CLAIM_FIRST_PACKET : CLAIM_UNKNOWN_ID, hash >> 32};
 }

@@ -4,7 +4,8 @@
 
 #include <linux/types.h>
 
-/* A connection ID is a prefix followed by a tag: the worker, masked by SipHash of the prefix. */
+/* A connection ID is a prefix followed by a tag: the lane, masked by SipHash of the prefix.
+ * A lane is one worker's share of one listener, and its number is listener * workers + worker. */
 #define QP_CID_PREFIX_LEN 8
 #define QP_CID_LEN 12
 
@@ -16,12 +17,16 @@ struct qp_config {
 	__u64 cid_key[2];
 	/** How many workers there are. */
 	__u32 workers;
+	/** Listeners times workers. */
+	__u32 lanes;
 	/** How many receive queues have AF_XDP sockets. */
 	__u32 queues;
 	/** The longest Ethernet frame that fits a UMEM frame. */
 	__u16 max_frame;
 	/** The interface's hardware address. */
 	__u8 mac[6];
+	/** Zero. It keeps the structure free of padding. */
+	__u32 unused;
 };
 
 /** An IPv6 address, or an IPv4 address mapped into ::ffff:0:0/96. */

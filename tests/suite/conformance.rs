@@ -52,9 +52,13 @@ impl Bench {
 
 fn back_ends() -> Vec<Builder> {
     let xdp = Builder::new().interface("eth0").backend(Backend::Xdp);
+    let uring = Builder::new().backend(Backend::Uring);
     vec![
         xdp.clone(),
         xdp.tx(Tx::Xdp),
+        uring.clone(),
+        uring.clone().uring_zero_copy(true),
+        uring.uring_sqpoll(true),
         Builder::new().backend(Backend::Udp),
     ]
 }

@@ -6,7 +6,7 @@ use std::{
 };
 
 use etherparse::PacketBuilder;
-use quicpath::Builder;
+use quicpath::{Backend, Builder};
 use quicpath_lab::{Host, Lab, Profile, SERVER_V4, SERVER_V6};
 use socket2::{Domain, Protocol, Socket, Type};
 
@@ -89,8 +89,17 @@ async fn egress_may_allow_established_flows_only() {
 
 #[tokio::test]
 async fn a_frame_that_claims_to_come_from_loopback_is_never_delivered() {
+    for backend in [Backend::Xdp, Backend::Uring, Backend::Udp] {
+        send_from_impossible_sources(backend).await;
+    }
+}
+
+async fn send_from_impossible_sources(backend: Backend) {
     let lab = lab();
-    let mut server = Raw::quicpath(&lab.server, Builder::new().interface("eth0"));
+    let mut server = Raw::quicpath(
+        &lab.server,
+        Builder::new().interface("eth0").backend(backend),
+    );
     let mut client = Raw::plain(&lab.client, "[::]:0");
     let v4 = |source: Ipv4Addr| {
         (
@@ -133,37 +142,23 @@ async fn a_frame_that_claims_to_come_from_loopback_is_never_delivered() {
         }
     }
     let steering = server.monitor.as_ref().unwrap().stats().unwrap().steering;
-    assert_eq!(
-        (
-            steering.get("pass_source"),
-            steering.get("drop_mapped_source")
-        ),
-        (Some(3), Some(1))
-    );
+    let outcomes = [
+        steering.get("pass_source"),
+        steering.get("drop_mapped_source"),
+    ];
+    match backend {
+        Backend::Xdp => assert_eq!(outcomes, [Some(3), Some(1)]),
+        _ => assert_eq!(server.count("drop_rx_mapped_source"), 1),
+    }
 }
 
 #[tokio::test]
 async fn a_client_behind_a_gateway_and_one_on_the_same_host_are_served() {
     let served = Served::new(lab(), XDP_RING);
-    let (
-        far,
-        Lab {
-            server,
-            client: router,
-        },
-    ) = (Host::new().unwrap(), &served.lab);
-    router.connect("eth1", &far, "eth0", 1).unwrap();
-    router
-        .run("ip address add 10.77.1.1/24 dev eth1; echo 1 > /proc/sys/net/ipv4/ip_forward")
-        .unwrap();
-    router.bring_up("eth1", Profile::Wire).unwrap();
-    far.bring_up("eth0", Profile::Wire).unwrap();
-    far.run("ip address add 10.77.1.2/24 dev eth0; ip route add 10.77.0.0/24 via 10.77.1.1")
-        .unwrap();
-    server
-        .run("ip route add 10.77.1.0/24 via 10.77.0.2")
-        .unwrap();
-    far.await_carrier("eth0").unwrap();
+    let (far, server) = (
+        served.lab.add_far_host(Profile::Wire).unwrap(),
+        &served.lab.server,
+    );
 
     let contents = served.put_file(5_000_000);
     Client::on(&far)

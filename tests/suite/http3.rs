@@ -137,17 +137,47 @@ async fn a_disk_that_never_answers_stalls_no_other_request() {
     });
     let (contents, http3) = (served.put_file(2_000_000), served.http3(V4).await);
     let threads = served.thread_status("Pid").len();
-    let stuck = [0, 1, 2].map(|number| {
+    // More than a worker has threads for.
+    let stuck: [_; 80] = std::array::from_fn(|number| {
         let http3 = http3.clone();
         tokio::spawn(async move { http3.get(&format!("/dead/{number}")).await.status })
     });
-    eventually("three waiting threads", || {
-        served.thread_status("Pid").len() >= threads + 3
+    eventually("waiting threads", || {
+        served.thread_status("Pid").len() >= threads + 64
     })
     .await;
     http3.expect_file(&contents).await;
     served.http3(V4).await.expect_file(&contents).await;
-    assert!(stuck.iter().all(|request| !request.is_finished()));
+    assert!(
+        stuck
+            .iter()
+            .filter(|request| !request.is_finished())
+            .count()
+            >= 64
+    );
+}
+
+#[tokio::test]
+async fn an_endless_frame_is_refused_before_it_is_buffered() {
+    const H3_EXCESSIVE_LOAD: u32 = 0x107;
+    let served = Served::new(lab(), XDP);
+    let terabyte = (3u64 << 62 | 1 << 40).to_be_bytes();
+    for (is_request, start) in [(true, &[0x01][..]), (true, &[0x21]), (false, &[0x00, 0x04])] {
+        let quic = soon(served.client().dial(V4, &[b"h3"])).await.unwrap();
+        let mut stream = match is_request {
+            true => quic.open_bi().await.unwrap().0,
+            false => quic.open_uni().await.unwrap(),
+        };
+        stream
+            .write_all(&[start, &terabyte].concat())
+            .await
+            .unwrap();
+        let closed = soon(quic.closed()).await;
+        assert!(
+            matches!(&closed, quinn::ConnectionError::ApplicationClosed(close) if close.error_code == H3_EXCESSIVE_LOAD.into()),
+            "{closed}"
+        );
+    }
 }
 
 #[tokio::test]

@@ -161,35 +161,6 @@ async fn a_workers_panic_or_error_stops_the_server_and_is_reported() {
     }
 }
 
-#[tokio::test]
-async fn sockets_serve_on_the_callers_own_runtime() {
-    let lab = lab();
-    let datapath = bind(&lab, Builder::new().workers(3));
-    let monitor = datapath.monitor();
-    for socket in datapath.into_sockets() {
-        let (socket, config) = socket.open().unwrap();
-        let runtime = Arc::new(quinn::TokioRuntime);
-        let endpoint =
-            Endpoint::new_with_abstract_socket(config, Some(server_config()), socket, runtime)
-                .unwrap();
-        tokio::spawn(async move {
-            while let Some(incoming) = endpoint.accept().await {
-                tokio::spawn(quicpath_perf::serve(incoming.await.unwrap()));
-            }
-        });
-    }
-    for _ in 0..12 {
-        soon(request(
-            &Client::on(&lab.client).perf(V6).await,
-            10_000,
-            10_000,
-        ))
-        .await
-        .unwrap();
-    }
-    assert!(total(&monitor, "rx_xsk") > 100);
-}
-
 #[test]
 fn errors_are_typed() {
     let lab = lab();

@@ -70,6 +70,8 @@ fn bad_flags_get_one_line_with_the_remedy() {
             "drop them",
         ),
         ("--iface eth0 --workers 0", "0 workers", "choose 1 to"),
+        ("--backend udp --uring-sqpoll", "io_uring's", "drop them"),
+        ("--max-burst 0", "a burst of 0", "choose 1 or more"),
         (
             "--iface eth0 --listen 10.77.0.3:4433",
             "cannot listen on 10.77.0.3:4433",

@@ -109,7 +109,8 @@ async fn a_packet_on_the_wrong_worker_draws_no_reset() {
 
 #[tokio::test]
 async fn a_client_hello_in_two_reordered_initials_makes_one_connection() {
-    let cases = [Backend::Xdp, Backend::Udp].map(|backend| [(backend, false), (backend, true)]);
+    let cases = [Backend::Xdp, Backend::Uring, Backend::Udp]
+        .map(|backend| [(backend, false), (backend, true)]);
     for &(backend, retry) in cases.as_flattened() {
         let (lab, attempts) = (lab(), Arc::new(AtomicUsize::new(0)));
         let counted = attempts.clone();
@@ -184,6 +185,53 @@ async fn each_listener_has_its_own_endpoints() {
         }
         assert_eq!(served.total("rx_socket") == 0, flags.contains("xdp"));
     }
+}
+
+#[tokio::test]
+async fn one_listener_does_not_reset_the_connections_of_another() {
+    let served = Served::new(
+        lab(),
+        &format!("{XDP} --workers 1 --listen [::]:4433 --listen [::]:443"),
+    );
+    let (copies, mut seen) = tokio::sync::mpsc::unbounded_channel();
+    let relay = Relay::new(&served.lab.client, V4, move |packet| {
+        let _ = copies.send(packet.clone());
+        vec![vec![packet]]
+    });
+    let connection = served.client().perf(relay.address).await;
+    soon(request(&connection, 5000, 10)).await.unwrap();
+    let mut packets = std::iter::from_fn(|| seen.try_recv().ok());
+    let live = packets
+        .find(|packet| packet[0] < 0x80 && packet.len() > 100)
+        .unwrap();
+
+    // An unknown version draws a reply too, and a reset would come before it.
+    let mut observer = Raw::plain(&served.lab.client, "0.0.0.0:0");
+    let unknown_version = [&[0xc0, 9, 9, 9, 9, 8][..], &[0; 1200]].concat();
+    for packet in [live, unknown_version] {
+        observer
+            .send(&Datagram::to((V4.ip(), 443).into(), packet))
+            .await;
+    }
+    assert_eq!(
+        observer.receive().await.payload[1..5],
+        [0; 4],
+        "Version Negotiation"
+    );
+}
+
+#[tokio::test]
+async fn workers_on_queues_that_cannot_send_use_their_kernel_socket() {
+    let lab = four_queues();
+    lab.server.run("ethtool -L eth0 tx 2").unwrap();
+    let served = Served::new(lab, &format!("{XDP_RING} --workers 4"));
+    for _ in 0..32 {
+        soon(request(&served.client().perf(V4).await, 0, 10_000))
+            .await
+            .unwrap();
+    }
+    assert_eq!(served.per_worker("tx_ring")[2..], [0, 0]);
+    assert!(served.total("tx_ring") > 0 && served.total("rx_socket") == 0);
 }
 
 #[tokio::test]

@@ -56,12 +56,14 @@ fn with_tx_xdp_the_kernel_sends_next_to_nothing_either() {
 
 #[test]
 fn ngtcp2_gets_100_mb_from_kernel_sockets() {
-    let (served, received, _) = download_with_ngtcp2("--backend udp", V6);
-    assert!(received > 100);
-    assert!(
-        served.total("tx_socket") > 2 * served.total("tx_socket_trains"),
-        "GSO is in use"
-    );
+    for flags in [URING, UDP] {
+        let (served, received, _) = download_with_ngtcp2(flags, V6);
+        assert!(received > 100);
+        assert!(
+            served.total("tx_socket") > 2 * served.total("tx_socket_trains"),
+            "GSO is in use"
+        );
+    }
 }
 
 #[tokio::test]

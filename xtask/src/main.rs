@@ -48,7 +48,8 @@ fn main() -> ExitCode {
     let result = match Task::parse() {
         Task::Run(Forwarded { args }) if args.is_empty() => run_demo(),
         Task::Run(Forwarded { args }) => run_server(&args),
-        Task::Test(Forwarded { args }) => test(&args),
+        // clap drops a leading `--`, which `cargo test` needs.
+        Task::Test(_) => test(&Vec::from_iter(std::env::args_os().skip(2))),
         Task::Bench(Forwarded { args }) => bench(&args),
         Task::Lint => lint(),
         Task::Demo { quicpath } => demo::run(&quicpath),
@@ -94,7 +95,7 @@ fn test(args: &[OsString]) -> Result<()> {
     let runner = runner.path().join("xtask");
     std::fs::copy(std::env::current_exe()?, &runner)?;
     let runner = format!("target.'cfg(all())'.runner = [{runner:?}, 'as-root']");
-    complete(cargo::command("build").arg("--bins"))?;
+    complete(cargo::command("build").arg("--all-targets"))?;
     complete(
         cargo::command("test")
             .args(["--no-fail-fast", "--config", &runner])
@@ -136,6 +137,11 @@ fn complete(command: &mut Command) -> Result<()> {
         .status()
         .with_context(|| format!("cannot run {:?}", command.get_program()))?;
     let first = command.get_args().next().unwrap_or_default();
-    ensure!(status.success(), "{} {} failed", command.get_program().display(), first.display());
+    ensure!(
+        status.success(),
+        "{} {} failed",
+        command.get_program().display(),
+        first.display()
+    );
     Ok(())
 }

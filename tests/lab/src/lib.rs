@@ -83,4 +83,20 @@ impl Lab {
         client.await_carrier("eth0")?;
         Ok(Self { server, client })
     }
+
+    /// Turns the client into an IPv4 router, and returns a new host behind its `eth1`.
+    pub fn add_far_host(&self, profile: Profile) -> Result<Host> {
+        let (far, router) = (Host::new()?, &self.client);
+        router.connect("eth1", &far, "eth0", 1)?;
+        router
+            .run("ip address add 10.77.1.1/24 dev eth1; echo 1 > /proc/sys/net/ipv4/ip_forward")?;
+        router.bring_up("eth1", profile)?;
+        far.bring_up("eth0", profile)?;
+        far.run("ip address add 10.77.1.2/24 dev eth0; ip route add 10.77.0.0/24 via 10.77.1.1")?;
+        self.server
+            .run(&format!("ip route add 10.77.1.0/24 via {CLIENT_V4}"))?;
+        far.await_carrier("eth0")?;
+        router.await_carrier("eth1")?;
+        Ok(far)
+    }
 }

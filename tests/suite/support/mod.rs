@@ -25,7 +25,15 @@ pub(crate) const V4: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(SERVER_V4
 pub(crate) const V6: SocketAddr = SocketAddr::new(std::net::IpAddr::V6(SERVER_V6), 4433);
 
 /// The flags of each way that `quicpath serve` can move packets.
-pub(crate) const BACKENDS: [&str; 3] = [XDP, XDP_RING, "--backend udp"];
+pub(crate) const BACKENDS: [&str; 5] = [
+    XDP,
+    XDP_RING,
+    URING,
+    "--uring-sqpoll --uring-zero-copy",
+    UDP,
+];
+pub(crate) const URING: &str = "--backend uring";
+pub(crate) const UDP: &str = "--backend udp";
 pub(crate) const XDP: &str = "--backend xdp --iface eth0";
 pub(crate) const XDP_RING: &str = "--backend xdp --iface eth0 --tx xdp";
 

@@ -1,13 +1,18 @@
 //! The `quicpath` command.
 
 mod control;
+mod doctor;
 mod http3;
 mod serve;
+mod serve_flags;
 mod site;
 mod stats;
 mod tls;
 
-use std::process::ExitCode;
+use std::{
+    io::{self, Write},
+    process::ExitCode,
+};
 
 use clap::{Parser, Subcommand};
 use tracing::Level;
@@ -28,9 +33,11 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Serve files over HTTP/3
-    Serve(serve::Args),
+    Serve(serve_flags::Args),
     /// Show the counters of a running server
     Stats(stats::Args),
+    /// Show what this host offers and how to mend what it lacks; changes nothing
+    Doctor(doctor::Args),
 }
 
 fn main() -> ExitCode {
@@ -39,6 +46,7 @@ fn main() -> ExitCode {
     let result = match cli.command {
         Command::Serve(args) => serve::run(args),
         Command::Stats(args) => stats::run(&args),
+        Command::Doctor(args) => doctor::run(&args),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,
@@ -49,12 +57,20 @@ fn main() -> ExitCode {
     }
 }
 
+/// Unlike `print!`, this does not panic when the reader has gone, as `head` does.
+fn print(text: &str) -> anyhow::Result<()> {
+    match io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(()),
+    }
+}
+
 fn start_logging(verbose: bool) {
     // Any peer can make the protocol libraries warn, and so could fill the disk.
     let targets = Targets::new()
         .with_default(if verbose { Level::WARN } else { Level::ERROR })
         .with_target("quicpath", if verbose { Level::DEBUG } else { Level::INFO });
-    let lines = fmt::layer().with_writer(std::io::stderr).with_target(false);
+    let lines = fmt::layer().with_writer(io::stderr).with_target(false);
     tracing_subscriber::registry()
         .with(lines)
         .with(targets)

@@ -1,75 +1,14 @@
 //! `quicpath serve`.
 
-use std::{net::SocketAddr, path::PathBuf, sync::Arc};
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use clap::ValueEnum;
-use quicpath::{Builder, Datapath, Server, Worker};
+use quicpath::{Datapath, Server, Worker};
 use quinn::{Endpoint, Incoming, crypto::rustls::HandshakeData};
+use rustix::process::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-use crate::{control, http3, site::Site, tls};
-
-#[derive(clap::Args)]
-pub(crate) struct Args {
-    /// The interface to attach XDP to [default: no XDP]
-    #[arg(long, value_name = "IF")]
-    iface: Option<String>,
-
-    /// An address to listen on; may be repeated [default: IPv6 and IPv4, port 4433]
-    #[arg(long, value_name = "ADDR")]
-    listen: Vec<SocketAddr>,
-
-    /// The folder to serve [default: a built-in page]
-    #[arg(long, value_name = "DIR")]
-    root: Option<PathBuf>,
-
-    /// The certificate chain, as PEM [default: a self-signed one, held in memory]
-    #[arg(long, value_name = "FILE", requires = "key")]
-    cert: Option<PathBuf>,
-
-    /// The certificate's private key, as PEM
-    #[arg(long, value_name = "FILE", requires = "cert")]
-    key: Option<PathBuf>,
-
-    /// The number of workers [default: one for each CPU in the affinity mask]
-    #[arg(long, value_name = "N")]
-    workers: Option<usize>,
-
-    /// How packets move
-    #[arg(long, default_value = "auto")]
-    backend: Backend,
-
-    /// Whether AF_XDP runs in zero-copy mode
-    #[arg(long, default_value = "auto")]
-    zero_copy: ZeroCopy,
-
-    /// How AF_XDP sends: xdp keeps long trains on the TX ring in copy mode too
-    #[arg(long, default_value = "auto")]
-    tx: Tx,
-
-    /// Also serve the QUIC perf protocol, which gives anyone unlimited downloads
-    #[arg(long)]
-    perf: bool,
-}
-
-/// Declares a flag's values, which have the names of one of the library's enums.
-macro_rules! choices {
-    ($name:ident: $($value:ident),*) => {
-        #[derive(Clone, Copy, ValueEnum)]
-        enum $name { $($value),* }
-
-        impl From<$name> for quicpath::$name {
-            fn from(choice: $name) -> Self {
-                match choice { $($name::$value => Self::$value),* }
-            }
-        }
-    };
-}
-
-choices!(Backend: Auto, Xdp, Udp);
-choices!(ZeroCopy: Auto, On, Off);
-choices!(Tx: Auto, Xdp);
+use crate::{control, http3, serve_flags::Args, site::Site, tls};
 
 pub(crate) fn run(args: Args) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread()
@@ -86,7 +25,11 @@ async fn serve(args: Args) -> Result<()> {
     let mut protocols = vec![http3::ALPN];
     protocols.extend(args.perf.then_some(quicpath_perf::ALPN));
     let identity = args.cert.as_deref().zip(args.key.as_deref());
-    let config = tls::server_config(identity, &protocols)?;
+    let mut config = tls::server_config(identity, &protocols)?;
+    if !args.perf {
+        config.transport_config(http3::transport().into());
+    }
+    raise_open_file_limit();
     let signals = [
         signal(SignalKind::interrupt())?,
         signal(SignalKind::terminate())?,
@@ -98,19 +41,16 @@ async fn serve(args: Args) -> Result<()> {
     let server = datapath.serve(config, move |endpoint, worker| {
         accept(endpoint, worker, site.clone())
     })?;
-    println!("{ready}");
+    crate::print(&ready)?;
     supervise(server, signals).await
 }
 
-impl Args {
-    fn builder(&self) -> Builder {
-        let mut builder = Builder::new()
-            .backend(self.backend.into())
-            .zero_copy(self.zero_copy.into())
-            .tx(self.tx.into());
-        builder = self.listen.iter().copied().fold(builder, Builder::listen);
-        builder = self.iface.iter().fold(builder, Builder::interface);
-        self.workers.into_iter().fold(builder, Builder::workers)
+/// Each response in progress has a file open, and the usual soft limit is only 1,024.
+fn raise_open_file_limit() {
+    let mut limit = getrlimit(Resource::Nofile);
+    limit.current = limit.maximum;
+    if let Err(error) = setrlimit(Resource::Nofile, limit) {
+        tracing::warn!("cannot raise the limit on open files: {error}; raise `ulimit -n`");
     }
 }
 
@@ -121,7 +61,7 @@ fn ready_line(datapath: &Datapath) -> String {
         .map(ToString::to_string)
         .collect();
     format!(
-        "ready backend={} zero_copy={} workers={} listen={}",
+        "ready backend={} zero_copy={} workers={} listen={}\n",
         datapath.backend(),
         datapath.is_zero_copy(),
         datapath.workers(),

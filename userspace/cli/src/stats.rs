@@ -1,9 +1,6 @@
 //! `quicpath stats`.
 
-use std::{
-    io::{self, Write},
-    net::SocketAddr,
-};
+use std::net::SocketAddr;
 
 use anyhow::Result;
 use serde_json::Value;
@@ -27,10 +24,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         true => format!("{report:#}\n"),
         false => tables(&report),
     };
-    match io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
-        _ => Ok(()),
-    }
+    crate::print(&text)
 }
 
 fn tables(report: &Value) -> String {

@@ -3,20 +3,25 @@
 use std::{
     fmt,
     net::{Ipv6Addr, SocketAddr},
+    num::NonZeroU64,
     time::Duration,
 };
 
 use quicpath_ebpf::QP_MAX_LISTENERS;
 use quinn::EndpointConfig;
+use serde::Serialize;
 
-use crate::{Datapath, Error};
+use crate::{Datapath, Diagnosis, Error, assembly, lane::Pacing, worker};
 
 const DEFAULT_ADDRESS: SocketAddr =
     SocketAddr::new(std::net::IpAddr::V6(Ipv6Addr::UNSPECIFIED), 4433);
+/// Two full trains.
+const DEFAULT_BURST: usize = 90;
 const MAX_WORKERS: usize = 1024;
 
 /// How packets move between the NIC and the workers.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Backend {
     /// The fastest that can be had. [`Datapath::fallbacks`] says why it was not a faster one.
@@ -24,6 +29,8 @@ pub enum Backend {
     Auto,
     /// AF_XDP, with kernel sockets for what it declines. Needs an interface.
     Xdp,
+    /// Kernel sockets driven by io_uring, with GSO and GRO. Needs no privilege.
+    Uring,
     /// Kernel sockets with `recvmmsg`, `sendmmsg`, GSO and GRO.
     Udp,
 }
@@ -33,6 +40,7 @@ impl fmt::Display for Backend {
         f.pad(match self {
             Self::Auto => "auto",
             Self::Xdp => "xdp",
+            Self::Uring => "uring",
             Self::Udp => "udp",
         })
     }
@@ -72,6 +80,9 @@ pub struct Builder {
     pub(crate) backend: Backend,
     pub(crate) zero_copy: ZeroCopy,
     pub(crate) tx: Tx,
+    pub(crate) uring_zero_copy: bool,
+    pub(crate) uring_sqpoll: bool,
+    pub(crate) pacing: Pacing,
     pub(crate) endpoint_config: EndpointConfig,
     pub(crate) shutdown_grace: Duration,
 }
@@ -92,6 +103,12 @@ impl Builder {
             backend: Backend::Auto,
             zero_copy: ZeroCopy::Auto,
             tx: Tx::Auto,
+            uring_zero_copy: false,
+            uring_sqpoll: false,
+            pacing: Pacing {
+                max_burst: DEFAULT_BURST,
+                max_rate: None,
+            },
             endpoint_config: EndpointConfig::default(),
             shutdown_grace: Duration::from_secs(10),
         }
@@ -134,6 +151,35 @@ impl Builder {
         self
     }
 
+    /// Has io_uring send long trains without copying them. Off by default. Implies its back end.
+    pub fn uring_zero_copy(mut self, on: bool) -> Self {
+        self.uring_zero_copy = on;
+        self
+    }
+
+    /// Gives each ring a kernel thread that does its system calls, and sleeps after 10 ms without
+    /// work. It wants a CPU of its own. Off by default. Implies the io_uring back end.
+    pub fn uring_sqpoll(mut self, on: bool) -> Self {
+        self.uring_sqpoll = on;
+        self
+    }
+
+    /// The most datagrams that leave back to back for one peer, 90 by default. Fewer are gentler
+    /// on shallow queues, and cost more CPU.
+    pub fn max_burst(mut self, datagrams: usize) -> Self {
+        self.pacing.max_burst = datagrams;
+        self
+    }
+
+    /// A ceiling on what each peer (address and port) is sent, in bits of UDP payload per second.
+    ///
+    /// Trains get departure times through `SO_TXTIME`. Without the fq qdisc the ceiling still
+    /// holds, in bursts of up to 4 ms, and [`Datapath::fallbacks`] says so.
+    pub fn max_peer_rate(mut self, bits_per_second: NonZeroU64) -> Self {
+        self.pacing.max_rate = Some(bits_per_second);
+        self
+    }
+
     /// quinn's settings for every endpoint. The connection ID generator is replaced.
     pub fn endpoint_config(mut self, config: EndpointConfig) -> Self {
         self.endpoint_config = config;
@@ -149,7 +195,20 @@ impl Builder {
 
     /// Takes the ports and sets up the back end, in the calling thread's network namespace.
     pub fn bind(self) -> Result<Datapath, Error> {
-        Datapath::bind(self.resolve()?)
+        assembly::bind(&self.resolve()?)
+    }
+
+    /// Reports what the host offers for the interface, addresses and workers. It changes nothing,
+    /// and is safe beside a running server.
+    pub fn diagnose(self) -> Result<Diagnosis, Error> {
+        Diagnosis::of(&self.resolve()?)
+    }
+
+    pub(crate) fn worker_count(&self) -> Result<u32, Error> {
+        let count = self
+            .workers
+            .map_or_else(|| worker::allowed_cpus().map(|cpus| cpus.len()), Ok);
+        Ok(count? as u32)
     }
 
     /// Fills in what is implied, and refuses what contradicts.
@@ -171,14 +230,29 @@ impl Builder {
                 "{count} workers cannot serve; choose 1 to {MAX_WORKERS}"
             ));
         }
-        if self.zero_copy == ZeroCopy::On || self.tx == Tx::Xdp {
-            if !matches!(self.backend, Backend::Auto | Backend::Xdp) {
-                return invalid(format!(
-                    "zero-copy mode and the TX ring are AF_XDP's; drop them or the {} back end",
-                    self.backend
-                ));
+        if self.pacing.max_burst == 0 {
+            return invalid("a burst of 0 datagrams sends nothing; choose 1 or more".into());
+        }
+        for (backend, is_implied, options) in [
+            (
+                Backend::Xdp,
+                self.zero_copy == ZeroCopy::On || self.tx == Tx::Xdp,
+                "zero-copy mode and the TX ring are AF_XDP's",
+            ),
+            (
+                Backend::Uring,
+                self.uring_zero_copy || self.uring_sqpoll,
+                "zero-copy sends and SQPOLL are io_uring's",
+            ),
+        ] {
+            match self.backend {
+                _ if !is_implied => {}
+                Backend::Auto => self.backend = backend,
+                other if other != backend => {
+                    return invalid(format!("{options}; drop them or the {other} back end"));
+                }
+                _ => {}
             }
-            self.backend = Backend::Xdp;
         }
         if self.backend == Backend::Xdp && self.interface.is_none() {
             return invalid(

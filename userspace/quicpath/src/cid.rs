@@ -1,8 +1,8 @@
 //! Connection IDs that name their worker. The twin of `cid.h` in the BPF programs.
 //!
-//! An ID is eight random bytes, then the worker's number masked by their SipHash. Without the key
-//! two IDs of one connection cannot be linked (RFC 9000 §9.5), and a guess names a worker with a
-//! chance of workers in 2³².
+//! An ID is eight random bytes, then the number of its lane masked by their SipHash. Without the key
+//! two IDs of one connection cannot be linked (RFC 9000 §9.5), and a guess names a lane with a
+//! chance of lanes in 2³².
 
 use std::time::Duration;
 
@@ -35,17 +35,24 @@ pub(crate) enum Claim {
 pub(crate) struct CidCodec {
     pub(crate) key: [u64; 2],
     pub(crate) workers: u32,
+    /// Listeners times workers.
+    pub(crate) lanes: u32,
 }
 
 impl CidCodec {
-    pub(crate) fn random(workers: u32) -> Self {
+    pub(crate) fn random(listeners: u32, workers: u32) -> Self {
         let key = rand::random();
-        Self { key, workers }
+        let lanes = listeners * workers;
+        Self {
+            key,
+            workers,
+            lanes,
+        }
     }
 
-    pub(crate) fn issue(&self, worker: u32) -> [u8; LEN] {
+    pub(crate) fn issue(&self, lane: u32) -> [u8; LEN] {
         let mut id: [u8; LEN] = rand::random();
-        let tag = worker ^ self.hash(&id) as u32;
+        let tag = lane ^ self.hash(&id) as u32;
         id[PREFIX_LEN..].copy_from_slice(&tag.to_le_bytes());
         id
     }
@@ -62,9 +69,9 @@ impl CidCodec {
         let Some(id) = head[id_at..].first_chunk().filter(|_| id_len >= PREFIX_LEN) else {
             return Claim::NoId;
         };
-        let (worker, spread) = self.unmask(id);
-        if id_len == LEN && worker < self.workers {
-            Claim::Worker(worker)
+        let (lane, spread) = self.unmask(id);
+        if id_len == LEN && lane < self.lanes {
+            Claim::Worker(lane % self.workers)
         } else if is_long {
             Claim::FirstPacket(spread)
         } else {
@@ -85,21 +92,22 @@ impl CidCodec {
     }
 }
 
-/// Issues one worker's IDs.
+/// Issues one lane's IDs.
 pub(crate) struct Generator {
     pub(crate) codec: CidCodec,
-    pub(crate) worker: u32,
+    pub(crate) lane: u32,
 }
 
 impl ConnectionIdGenerator for Generator {
     fn generate_cid(&mut self) -> ConnectionId {
-        ConnectionId::new(&self.codec.issue(self.worker))
+        ConnectionId::new(&self.codec.issue(self.lane))
     }
 
-    /// quinn sends a stateless reset only for an ID that passes, so another worker's must not.
+    /// quinn sends a stateless reset only for an ID that passes, so another lane's must not: the
+    /// reset would be valid, and end a live connection (RFC 9000 §21.11).
     fn validate(&self, id: &ConnectionId) -> Result<(), InvalidCid> {
         match id[..].try_into() {
-            Ok(id) if self.codec.unmask(id).0 == self.worker => Ok(()),
+            Ok(id) if self.codec.unmask(id).0 == self.lane => Ok(()),
             _ => Err(InvalidCid),
         }
     }
@@ -127,7 +135,7 @@ pub(crate) mod tests {
 
     #[test]
     fn an_id_names_its_worker_in_every_header_form() {
-        let codec = CidCodec::random(300);
+        let codec = CidCodec::random(1, 300);
         for worker in 0..300 {
             let id = codec.issue(worker);
             for mut packet in [short_packet(&id), long_packet(&id)] {
@@ -140,7 +148,7 @@ pub(crate) mod tests {
 
     #[test]
     fn no_bit_of_an_id_gives_its_worker_away() {
-        let codec = CidCodec::random(2);
+        let codec = CidCodec::random(1, 2);
         let ids: Vec<_> = (0..4000).map(|_| codec.issue(1)).collect();
         for bit in 0..LEN * 8 {
             let set = ids.iter().filter(|id| id[bit / 8] >> (bit % 8) & 1 == 1);
@@ -150,7 +158,7 @@ pub(crate) mod tests {
 
     #[test]
     fn foreign_and_short_ids_name_nobody() {
-        let (codec, other) = (CidCodec::random(4), CidCodec::random(4));
+        let (codec, other) = (CidCodec::random(1, 4), CidCodec::random(1, 4));
         let foreign = other.issue(0);
         let claim = |packet: Vec<u8>| codec.claim(&packet);
         assert!(matches!(claim(short_packet(&foreign)), Claim::UnknownId(_)));
@@ -165,9 +173,9 @@ pub(crate) mod tests {
     }
 
     #[test]
-    fn a_worker_validates_only_its_own_ids() {
-        let codec = CidCodec::random(2);
-        let [mut first, mut second] = [0, 1].map(|worker| Generator { codec, worker });
+    fn a_lane_validates_only_its_own_ids() {
+        let codec = CidCodec::random(2, 1);
+        let [mut first, mut second] = [0, 1].map(|lane| Generator { codec, lane });
         let (own, foreign) = (first.generate_cid(), second.generate_cid());
         assert!(first.validate(&own).is_ok());
         assert!(first.validate(&foreign).is_err());

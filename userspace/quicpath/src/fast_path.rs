@@ -6,12 +6,13 @@ use crate::{
     Error, ZeroCopy,
     cid::CidCodec,
     kernel::Listener,
+    nic::Nic,
     privilege,
     route::{Link, Resolver},
     steer::Steering,
     topology::Topology,
     wire::ETHERNET_LEN,
-    xsk::{FrameSize, LONGEST_FRAME, Plan, Queue, Xsk},
+    xsk::{FrameSize, LONGEST_FRAME, MEMLOCK_REMEDY, Plan, Queue, Xsk},
 };
 
 pub(crate) struct FastPath {
@@ -33,10 +34,11 @@ impl FastPath {
     ) -> Result<Self, Error> {
         privilege::require(privilege::FOR_XDP, "AF_XDP")?;
         let frame_size = frame_size(link)?;
+        let nic = Nic::named(&link.name);
         let topology = Topology {
             listeners: listeners.len() as u32,
             workers: codec.workers,
-            queues: link.active_queues(),
+            queues: nic.queues(),
         };
 
         // Some drivers rebuild their queues on attach, so that comes before binding to them.
@@ -46,7 +48,7 @@ impl FastPath {
         let steering = Arc::new(steering);
 
         let plan = |zero_copy| Plan {
-            link,
+            nic: &nic,
             topology,
             frame_size,
             zero_copy,
@@ -77,7 +79,11 @@ impl FastPath {
     }
 }
 
-fn frame_size(link: &Link) -> Result<FrameSize, Error> {
+pub(crate) fn no_interface() -> Error {
+    Error::unavailable("no interface was given", "name one to attach XDP to")
+}
+
+pub(crate) fn frame_size(link: &Link) -> Result<FrameSize, Error> {
     let Link { name, mtu, .. } = link;
     if !link.is_ethernet {
         return Err(Error::unavailable(
@@ -101,7 +107,7 @@ fn bind(plan: Plan<'_>) -> Result<BoundQueues, Error> {
 }
 
 fn explain(plan: Plan<'_>, queue: u32, cause: io::Error) -> Error {
-    let name = &plan.link.name;
+    let name = &plan.nic.name;
     match cause.raw_os_error() {
         Some(libc::EOPNOTSUPP) if plan.zero_copy => Error::unavailable(
             format!("the driver of {name} has no zero-copy mode"),
@@ -109,7 +115,7 @@ fn explain(plan: Plan<'_>, queue: u32, cause: io::Error) -> Error {
         ),
         Some(libc::ENOBUFS) => Error::unavailable(
             "the UMEM exceeds the limit on locked memory",
-            "grant CAP_IPC_LOCK, or run `ulimit -l unlimited`",
+            MEMLOCK_REMEDY,
         ),
         Some(libc::EBUSY) => Error::unavailable(
             format!("another AF_XDP socket holds queue {queue} of {name}"),

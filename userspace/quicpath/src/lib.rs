@@ -2,7 +2,7 @@
 //!
 //! An XDP program steers QUIC packets by connection ID into per-worker AF_XDP sockets. Each
 //! worker is a pinned thread with an ordinary [`quinn::Endpoint`], and has a kernel UDP socket
-//! for whatever the fast path declines.
+//! for whatever the fast path declines. Where XDP cannot run, io_uring drives that socket alone.
 //!
 //! ```no_run
 //! # fn serve(config: quinn::ServerConfig) -> Result<(), quicpath::BoxError> {
@@ -23,13 +23,16 @@
 //!
 //! To bring your own threads and runtime, see [`Datapath::into_sockets`].
 
+mod assembly;
 mod builder;
 mod cid;
 mod datapath;
+mod diagnosis;
 mod error;
 mod fast_path;
 mod kernel;
 mod lane;
+mod nic;
 mod privilege;
 mod route;
 mod runtime;
@@ -44,6 +47,7 @@ mod xsk;
 
 pub use builder::{Backend, Builder, Tx, ZeroCopy};
 pub use datapath::Datapath;
+pub use diagnosis::{Diagnosis, Finding};
 pub use error::{BoxError, Error};
 pub use lane::Socket;
 pub use server::Server;

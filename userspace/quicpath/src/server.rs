@@ -1,7 +1,7 @@
 //! The running workers, as seen from outside.
 
 use std::{
-    sync::mpsc,
+    sync::{Mutex, mpsc},
     thread::{self, JoinHandle},
     time::Duration,
 };
@@ -11,17 +11,20 @@ use tokio::sync::watch;
 use crate::{
     BoxError, Error, Socket, Worker,
     error::During,
+    lock,
     worker::{self, Job},
 };
 
 /// Running workers. Dropping it shuts them down and waits for them.
+///
+/// One thread may shut it down while another waits.
 #[derive(Debug)]
 #[must_use = "dropping a server shuts it down"]
 pub struct Server {
     stop: watch::Sender<bool>,
     /// Each worker holds a receiver for as long as it runs.
     running: watch::Sender<()>,
-    threads: Vec<JoinHandle<Result<(), Error>>>,
+    threads: Mutex<Vec<JoinHandle<Result<(), Error>>>>,
 }
 
 impl Server {
@@ -38,9 +41,14 @@ impl Server {
         self.running.closed().await;
     }
 
-    /// Blocks until all workers have ended, and reports a failure or panic of any.
-    pub fn wait(mut self) -> Result<(), Error> {
-        self.join()
+    /// Blocks until all workers have ended. A failure or panic of any is reported once.
+    pub fn wait(&self) -> Result<(), Error> {
+        let mut threads = lock(&self.threads);
+        let results = threads.drain(..).enumerate().map(|(index, thread)| {
+            (thread.join()).unwrap_or_else(|panic| Err(worker::panicked(index, &*panic)))
+        });
+        // Collected first, so that all are joined whichever fails.
+        results.collect::<Vec<_>>().into_iter().collect()
     }
 
     pub(crate) fn start<A, F>(
@@ -54,10 +62,10 @@ impl Server {
         F: Future<Output = Result<(), BoxError>>,
     {
         let cpus = worker::allowed_cpus()?;
-        let mut server = Self {
+        let server = Self {
             stop: watch::Sender::new(false),
             running: watch::Sender::new(()),
-            threads: Vec::new(),
+            threads: Mutex::default(),
         };
         let (started, starts) = mpsc::channel();
         for (index, sockets) in sockets_by_worker.into_iter().enumerate() {
@@ -78,29 +86,21 @@ impl Server {
                 let _running = running;
                 job.run(application)
             });
-            server.threads.push(thread.during("start a worker")?);
+            lock(&server.threads).push(thread.during("start a worker")?);
         }
         drop(started);
         // A worker that cannot start has stopped the others.
-        if starts.iter().count() < server.threads.len() {
-            server.join()?;
+        if starts.iter().count() < lock(&server.threads).len() {
+            server.wait()?;
         }
         Ok(server)
-    }
-
-    fn join(&mut self) -> Result<(), Error> {
-        let results = (self.threads.drain(..).enumerate()).map(|(index, thread)| {
-            (thread.join()).unwrap_or_else(|panic| Err(worker::panicked(index, &*panic)))
-        });
-        // Collected first, so that all are joined whichever fails.
-        results.collect::<Vec<_>>().into_iter().collect()
     }
 }
 
 impl Drop for Server {
     fn drop(&mut self) {
         self.shutdown();
-        if let Err(error) = self.join() {
+        if let Err(error) = self.wait() {
             tracing::error!("{error}");
         }
     }

@@ -38,7 +38,7 @@ fn option<T: Integer, const N: usize>(
 }
 
 /// Sets an option that consists of `N` integers, none of which is a pointer.
-fn set_option<const N: usize>(
+pub(crate) fn set_option<const N: usize>(
     fd: impl AsFd,
     level: c_int,
     name: c_int,
@@ -104,14 +104,16 @@ pub(crate) fn socket_memory(socket: impl AsFd) -> io::Result<SocketMemory> {
 #[derive(Clone, Copy)]
 #[repr(u32)]
 pub(crate) enum Ethtool {
+    DriverInfo = 0x03,
     Rings = 0x10,
+    FlowHash = 0x29,
     Channels = 0x3c,
 }
 
 /// The reply as words, of which the first is the request's number.
-pub(crate) fn ethtool(interface: &str, request: Ethtool) -> io::Result<[u32; 64]> {
+pub(crate) fn ethtool(interface: &str, request: Ethtool, argument: u32) -> io::Result<[u32; 64]> {
     let mut words = [0; 64];
-    words[0] = request as u32;
+    (words[0], words[1]) = (request as u32, argument);
     let mut ifreq = libc::ifreq {
         ifr_name: [0; libc::IFNAMSIZ],
         ifr_ifru: libc::__c_anonymous_ifr_ifru {
@@ -126,4 +128,15 @@ pub(crate) fn ethtool(interface: &str, request: Ethtool) -> io::Result<[u32; 64]
     // kernel terminates the name itself.
     check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL as _, &mut ifreq) })?;
     Ok(words)
+}
+
+/// The driver's `NETDEV_XDP_ACT_*` bits. Before Linux 6.3 they are all clear.
+pub(crate) fn xdp_features(interface: u32) -> Option<u64> {
+    let mut query = libbpf_sys::bpf_xdp_query_opts {
+        sz: size_of::<libbpf_sys::bpf_xdp_query_opts>() as _,
+        ..Default::default()
+    };
+    // SAFETY: libbpf writes only within the `sz` bytes of `query`.
+    let result = unsafe { libbpf_sys::bpf_xdp_query(interface as c_int, 0, &mut query) };
+    (result == 0).then_some(query.feature_flags)
 }

@@ -117,12 +117,14 @@ impl Job {
         let mut applications: FuturesUnordered<_> = endpoints.iter().map(run).collect();
 
         let mut result = tokio::select! {
-            () = worker.stopping() => Ok(()),
-            Some(result) = applications.next() => result,
+            // A broken socket also ends the application's accept loop, and is the better reason.
+            biased;
             (ended, ..) = select_all(flush_tasks) => Err(match ended {
                 Ok(result) => failed(result.err().map_or("its socket is gone".into(), Into::into)),
                 Err(error) => failed(error.into()),
             }),
+            () = worker.stopping() => Ok(()),
+            Some(result) = applications.next() => result,
         };
         drop(stop_all);
 

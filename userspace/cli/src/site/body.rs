@@ -10,7 +10,7 @@ use std::{
 use bytes::Bytes;
 use rustix::io::{ReadWriteFlags, preadv2};
 
-use super::disk;
+use super::disk::Disk;
 
 const CHUNK_LEN: u64 = 256 * 1024;
 /// Up to here, a copy from the page cache is quicker than a hand-over to another thread.
@@ -26,17 +26,16 @@ pub(crate) struct OpenFile {
     file: Option<Arc<File>>,
     offset: u64,
     len: u64,
-    /// On a network or FUSE file system, even closing may wait.
-    is_local: bool,
+    disk: Disk,
 }
 
 impl Body {
-    pub(super) fn file(file: File, len: u64, is_local: bool) -> Self {
+    pub(super) fn file(file: File, len: u64, disk: Disk) -> Self {
         Self::File(OpenFile {
             file: Some(Arc::new(file)),
             offset: 0,
             len,
-            is_local,
+            disk,
         })
     }
 
@@ -70,24 +69,25 @@ impl OpenFile {
         };
         self.offset += len;
         let mut chunk = vec![0; len as usize];
-        if self.is_local && self.len <= INLINE_LEN {
+        if self.disk == Disk::Local && self.len <= INLINE_LEN {
             let buffers = &mut [IoSliceMut::new(&mut chunk)];
             if preadv2(file, buffers, offset, ReadWriteFlags::NOWAIT) == Ok(len as usize) {
                 return Ok(Some(chunk.into()));
             }
         }
         let file = file.clone();
-        disk::wait_for(move || {
-            file.read_exact_at(&mut chunk, offset)
-                .map(|()| Some(chunk.into()))
-        })
-        .await
+        self.disk
+            .wait_for(move || {
+                file.read_exact_at(&mut chunk, offset)
+                    .map(|()| Some(chunk.into()))
+            })
+            .await
     }
 }
 
 impl Drop for OpenFile {
     fn drop(&mut self) {
-        if let (false, Ok(runtime)) = (self.is_local, tokio::runtime::Handle::try_current()) {
+        if let (Disk::Other, Ok(runtime)) = (self.disk, tokio::runtime::Handle::try_current()) {
             let file = self.file.take();
             runtime.spawn_blocking(move || drop(file));
         }

@@ -1,21 +1,36 @@
 //! Runs what may wait for a disk on another thread, so that it never stalls a worker.
 
-use std::io;
+use std::{io, sync::Arc, time::Duration};
 
-use tokio::{sync::Semaphore, task::spawn_blocking};
+use tokio::{sync::Semaphore, task::spawn_blocking, time::timeout};
 
-thread_local! {
-    /// Bounds each worker's threads, also when clients abandon requests to a dead disk.
-    static TURNS: std::sync::Arc<Semaphore> = Semaphore::new(64).into();
+/// For each worker and kind of disk. It holds even when clients abandon requests to a dead one.
+const MAX_THREADS: usize = 64;
+const TURN_PATIENCE: Duration = Duration::from_secs(10);
+
+/// Each kind has threads of its own, so that a dead mount cannot take those of the root's disk.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Disk {
+    /// The root's own file system, if it is a local one.
+    Local,
+    /// A network or FUSE file system, or another mount, where even closing a file may wait.
+    Other,
 }
 
-pub(super) async fn wait_for<T: Send + 'static>(
-    access: impl FnOnce() -> io::Result<T> + Send + 'static,
-) -> io::Result<T> {
-    let turn = TURNS.with(Clone::clone).acquire_owned().await;
-    spawn_blocking(move || {
-        let _turn = turn;
-        access()
-    })
-    .await?
+impl Disk {
+    pub(super) async fn wait_for<T: Send + 'static>(
+        self,
+        access: impl FnOnce() -> io::Result<T> + Send + 'static,
+    ) -> io::Result<T> {
+        thread_local! {
+            static TURNS: [Arc<Semaphore>; 2] = [0; 2].map(|_| Semaphore::new(MAX_THREADS).into());
+        }
+        let turns = TURNS.with(|turns| turns[self as usize].clone());
+        let turn = timeout(TURN_PATIENCE, turns.acquire_owned()).await?;
+        spawn_blocking(move || {
+            let _turn = turn;
+            access()
+        })
+        .await?
+    }
 }

@@ -14,7 +14,7 @@ use rustix::{
     io::Errno,
 };
 
-use super::{body::Body, disk};
+use super::{body::Body, disk::Disk};
 
 /// ext4, XFS, Btrfs, F2FS and tmpfs, which open a file whose name is cached without any I/O.
 const LOCAL_FILE_SYSTEMS: [u32; 5] = [0xef53, 0x5846_5342, 0x9123_683e, 0xf2f5_2010, 0x0102_1994];
@@ -22,6 +22,8 @@ const LOCAL_FILE_SYSTEMS: [u32; 5] = [0xef53, 0x5846_5342, 0x9123_683e, 0xf2f5_2
 pub(super) enum Entry {
     File(Body),
     Folder,
+    /// Outside the root, or on a mount that was not to be entered.
+    Elsewhere,
     Nothing,
 }
 
@@ -52,18 +54,27 @@ impl Root {
 
     pub(super) async fn find(&self, path: &Path) -> io::Result<Entry> {
         if self.is_local {
-            // These flags make the kernel give up where it would wait or meet another mount.
-            match open_below(
+            // CACHED makes the kernel give up where it would wait, and NO_XDEV at another mount.
+            let opened = match open_below(
                 &self.folder,
                 path,
                 ResolveFlags::CACHED | ResolveFlags::NO_XDEV,
             ) {
-                Err(Errno::AGAIN | Errno::XDEV | Errno::INVAL) => {}
-                opened => return classify(opened, true),
+                Err(Errno::AGAIN | Errno::INVAL) => {
+                    self.find_on(Disk::Local, path, ResolveFlags::NO_XDEV).await
+                }
+                opened => classify(opened, Disk::Local),
+            };
+            if !matches!(opened, Ok(Entry::Elsewhere)) {
+                return opened;
             }
         }
+        self.find_on(Disk::Other, path, ResolveFlags::empty()).await
+    }
+
+    async fn find_on(&self, disk: Disk, path: &Path, resolve: ResolveFlags) -> io::Result<Entry> {
         let (folder, path) = (self.folder.clone(), PathBuf::from(path));
-        disk::wait_for(move || classify(open_below(&folder, &path, ResolveFlags::empty()), false))
+        disk.wait_for(move || classify(open_below(&folder, &path, resolve), disk))
             .await
     }
 }
@@ -75,16 +86,17 @@ fn open_below(folder: &OwnedFd, path: &Path, resolve: ResolveFlags) -> Result<Ow
     openat2(folder, path, flags, Mode::empty(), resolve)
 }
 
-fn classify(opened: Result<OwnedFd, Errno>, is_local: bool) -> io::Result<Entry> {
+fn classify(opened: Result<OwnedFd, Errno>, disk: Disk) -> io::Result<Entry> {
     use Errno as E;
     let file = match opened {
-        Err(E::NOENT | E::NOTDIR | E::XDEV | E::LOOP | E::NAMETOOLONG | E::NXIO) => {
+        Err(E::NOENT | E::NOTDIR | E::LOOP | E::NAMETOOLONG | E::NXIO) => {
             return Ok(Entry::Nothing);
         }
+        Err(E::XDEV) => return Ok(Entry::Elsewhere),
         opened => File::from(opened?),
     };
     Ok(match file.metadata()? {
-        found if found.is_file() => Entry::File(Body::file(file, found.len(), is_local)),
+        found if found.is_file() => Entry::File(Body::file(file, found.len(), disk)),
         found if found.is_dir() => Entry::Folder,
         _ => Entry::Nothing,
     })

@@ -3,6 +3,7 @@
 use std::{
     net::{IpAddr, SocketAddr},
     ops::Range,
+    time::Duration,
 };
 
 use quinn::udp::{EcnCodepoint, Transmit};
@@ -15,7 +16,32 @@ pub(crate) const MAX_SEGMENTS: usize = 64;
 
 /// A batch is full with two full trains, or with as many lone datagrams as are worth one call.
 const FULL_BYTES: usize = 2 * (MAX_TRAIN_BYTES - 1500);
-const FULL_TRAINS: usize = 128;
+const FULL_TRAINS: usize = 120;
+
+/// Datagrams whose departures are closer than this may leave together.
+pub(crate) const TRAIN_SPAN: Duration = Duration::from_millis(1);
+
+/// What pacing asks of a transmit.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Spacing {
+    pub(crate) max_segments: usize,
+    /// For `SO_TXTIME`, on the monotonic clock.
+    pub(crate) departure: Option<Duration>,
+}
+
+impl Spacing {
+    #[cfg(test)]
+    pub(super) const NONE: Self = Self {
+        max_segments: usize::MAX,
+        departure: None,
+    };
+
+    /// The most bytes in a train of such segments.
+    fn capacity(self, segment_size: usize) -> usize {
+        let segments = (MAX_TRAIN_BYTES / segment_size).min(self.max_segments);
+        segments.clamp(1, MAX_SEGMENTS) * segment_size
+    }
+}
 
 /// The size of all but the last of a transmit's datagrams. Never zero.
 pub(crate) fn segment_size(transmit: &Transmit<'_>) -> usize {
@@ -42,22 +68,28 @@ pub(crate) struct Train {
     ecn: Option<EcnCodepoint>,
     segment_size: usize,
     bytes: Range<usize>,
+    pub(super) departure: Option<Duration>,
     /// What the kernel said, once it has been asked.
     pub(super) outcome: Option<Result<(), Errno>>,
 }
 
 impl Train {
     /// How many bytes of `transmit` can be appended.
-    fn room_for(&self, transmit: &Transmit<'_>) -> usize {
+    fn room_for(&self, transmit: &Transmit<'_>, spacing: Spacing) -> usize {
         let (size, len) = (segment_size(transmit), transmit.contents.len());
         let same_path = (self.destination, self.source, self.ecn)
             == (transmit.destination, transmit.src_ip, transmit.ecn);
         let is_short_tail = len == size && size < self.segment_size;
         let is_open = !self.bytes.is_empty() && self.bytes.len().is_multiple_of(self.segment_size);
-        if !(same_path && is_open && (size == self.segment_size || is_short_tail)) {
+        let is_in_time = spacing
+            .departure
+            .is_none_or(|next| Some(next) < self.departure.map(|own| own + TRAIN_SPAN));
+        if !(same_path && is_open && is_in_time && (size == self.segment_size || is_short_tail)) {
             return 0;
         }
-        capacity(self.segment_size).saturating_sub(self.bytes.len())
+        spacing
+            .capacity(self.segment_size)
+            .saturating_sub(self.bytes.len())
     }
 
     pub(super) fn retry(&self) -> Self {
@@ -79,10 +111,6 @@ impl Train {
     }
 }
 
-fn capacity(segment_size: usize) -> usize {
-    (MAX_TRAIN_BYTES / segment_size).clamp(1, MAX_SEGMENTS) * segment_size
-}
-
 #[derive(Default)]
 pub(crate) struct Batch {
     bytes: Vec<u8>,
@@ -99,12 +127,12 @@ impl Batch {
     }
 
     /// Tops up the last train if it goes the same way, and starts new ones for the rest.
-    pub(crate) fn push(&mut self, transmit: &Transmit<'_>) {
+    pub(crate) fn push(&mut self, transmit: &Transmit<'_>, spacing: Spacing) {
         let mut start = self.bytes.len();
         self.bytes.extend_from_slice(transmit.contents);
         let end = self.bytes.len();
         if let Some(last) = self.trains.last_mut().filter(|_| start < end) {
-            start = end.min(start + last.room_for(transmit));
+            start = end.min(start + last.room_for(transmit, spacing));
             last.bytes.end = start;
             if start == end {
                 return;
@@ -112,7 +140,7 @@ impl Batch {
         }
         let segment_size = segment_size(transmit);
         loop {
-            let bytes = start..end.min(start + capacity(segment_size));
+            let bytes = start..end.min(start + spacing.capacity(segment_size));
             start = bytes.end;
             self.trains.push(Train {
                 destination: transmit.destination,
@@ -120,6 +148,7 @@ impl Batch {
                 ecn: transmit.ecn,
                 segment_size,
                 bytes,
+                departure: spacing.departure,
                 outcome: None,
             });
             if start == end {
@@ -182,12 +211,40 @@ mod tests {
     fn quinns_short_trains_merge_into_full_ones() {
         let mut batch = Batch::default();
         while !batch.is_full() {
-            batch.push(&transmit(1, &[0; 14_520], 1452));
+            batch.push(&transmit(1, &[0; 14_520], 1452), Spacing::NONE);
         }
         let lengths: Vec<_> = batch.transmits().map(|t| datagram_count(&t)).collect();
         assert_eq!(lengths, [45, 45]);
         batch.keep(&mut Vec::new());
         assert!(!batch.is_full());
+    }
+
+    #[test]
+    fn a_train_stays_within_the_burst_and_a_millisecond_of_departures() {
+        let lengths = |max_segments, departures: &[Option<u64>]| {
+            let mut batch = Batch::default();
+            for departure in departures
+                .iter()
+                .map(|micros| micros.map(Duration::from_micros))
+            {
+                batch.push(
+                    &transmit(1, &[0; 1000], 100),
+                    Spacing {
+                        max_segments,
+                        departure,
+                    },
+                );
+            }
+            batch
+                .transmits()
+                .map(|t| datagram_count(&t))
+                .collect::<Vec<_>>()
+        };
+        assert_eq!(lengths(16, &[None; 4]), [16, 16, 8]);
+        assert_eq!(
+            lengths(64, &[0, 400, 999, 1000, 3000].map(Some)),
+            [30, 10, 10]
+        );
     }
 
     #[test]
@@ -205,7 +262,7 @@ mod tests {
                 let mut transmit = transmit(rng.choice([1, 1, 1, 2]).unwrap(), &contents, size);
                 transmit.ecn = (rng.u8(..) < 30).then_some(EcnCodepoint::Ect0);
                 expected.extend(datagrams(&transmit));
-                batch.push(&transmit);
+                batch.push(&transmit, Spacing::NONE);
             }
             for train in batch.transmits() {
                 assert!(train.contents.len() <= MAX_TRAIN_BYTES);

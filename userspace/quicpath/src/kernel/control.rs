@@ -1,9 +1,12 @@
-//! Control messages (`cmsg(3)`), written as plain bytes.
+//! Control messages (`cmsg(3)`), written and read as plain bytes.
 
-use std::net::IpAddr;
+use std::{
+    net::{IpAddr, SocketAddr, SocketAddrV6},
+    time::Duration,
+};
 
 use libc::c_int;
-use quinn::udp::Transmit;
+use quinn::udp::{EcnCodepoint, RecvMeta, Transmit};
 
 const WORD: usize = size_of::<usize>();
 /// The length, the level and the type.
@@ -19,7 +22,7 @@ pub(super) struct Control {
 }
 
 impl Control {
-    pub(super) fn for_transmit(transmit: &Transmit<'_>) -> Self {
+    pub(super) fn for_transmit(transmit: &Transmit<'_>, departure: Option<Duration>) -> Self {
         let mut control = Self {
             bytes: [0; _],
             len: 0,
@@ -38,6 +41,10 @@ impl Control {
                 libc::UDP_SEGMENT,
                 &[&(size as u16).to_ne_bytes()],
             );
+        }
+        if let Some(departure) = departure {
+            let nanos = departure.as_nanos() as u64;
+            control.push(libc::SOL_SOCKET, libc::SCM_TXTIME, &[&nanos.to_ne_bytes()]);
         }
         const ANY_INTERFACE: &[u8] = &[0; 4];
         match transmit.src_ip {
@@ -74,4 +81,53 @@ impl Control {
         }
         self.len = self.len.next_multiple_of(WORD);
     }
+}
+
+/// What `recvmsg` said about `len` bytes. `None` if the source is no IP address.
+pub(super) fn describe_received(name: &[u8], mut control: &[u8], len: usize) -> Option<RecvMeta> {
+    let mut meta = RecvMeta {
+        addr: socket_address(name)?,
+        len,
+        stride: len,
+        ecn: None,
+        dst_ip: None,
+    };
+    while let Some(message_len) = field(control, 0).map(usize::from_ne_bytes) {
+        let integer = |bytes, at| field(bytes, at).map(c_int::from_ne_bytes);
+        let data = control.get(HEADER_LEN..message_len)?;
+        match (integer(control, WORD)?, integer(control, WORD + 4)?) {
+            (libc::IPPROTO_IP, libc::IP_TOS) => meta.ecn = EcnCodepoint::from_bits(*data.first()?),
+            (libc::IPPROTO_IPV6, libc::IPV6_TCLASS) => {
+                meta.ecn = EcnCodepoint::from_bits(integer(data, 0)? as u8)
+            }
+            (libc::IPPROTO_IP, libc::IP_PKTINFO) => {
+                meta.dst_ip = field::<4>(data, 8).map(IpAddr::from)
+            }
+            (libc::IPPROTO_IPV6, libc::IPV6_PKTINFO) => {
+                meta.dst_ip = field::<16>(data, 0).map(IpAddr::from)
+            }
+            (libc::SOL_UDP, libc::UDP_GRO) => meta.stride = integer(data, 0)? as usize,
+            _ => {}
+        }
+        control = control
+            .get(message_len.next_multiple_of(WORD)..)
+            .unwrap_or_default();
+    }
+    Some(meta)
+}
+
+fn socket_address(name: &[u8]) -> Option<SocketAddr> {
+    let port = u16::from_be_bytes(field(name, 2)?);
+    let word = |at| field(name, at).map(u32::from_ne_bytes);
+    match c_int::from(u16::from_ne_bytes(field(name, 0)?)) {
+        libc::AF_INET => Some((field::<4>(name, 4)?, port).into()),
+        libc::AF_INET6 => {
+            Some(SocketAddrV6::new(field::<16>(name, 8)?.into(), port, word(4)?, word(24)?).into())
+        }
+        _ => None,
+    }
+}
+
+fn field<const N: usize>(bytes: &[u8], at: usize) -> Option<[u8; N]> {
+    bytes.get(at..)?.first_chunk().copied()
 }

@@ -25,7 +25,7 @@ pub(super) struct Messages {
     headers: Vec<libc::mmsghdr>,
 }
 
-// SAFETY: the pointers inside are only handed to the kernel, by the thread that just wrote them.
+// SAFETY: the pointers inside are never followed here, only handed to the kernel.
 unsafe impl Send for Messages {}
 
 impl Messages {
@@ -33,15 +33,19 @@ impl Messages {
     /// either is changed or dropped. Moving either is harmless: the data is on the heap.
     pub(super) fn describe(&mut self, batch: &Batch) -> &mut [libc::mmsghdr] {
         self.envelopes.clear();
-        self.envelopes
-            .extend(batch.transmits().map(|transmit| Envelope {
-                destination: transmit.destination.into(),
-                control: Control::for_transmit(&transmit),
-                payload: libc::iovec {
-                    iov_base: transmit.contents.as_ptr().cast_mut().cast(),
-                    iov_len: transmit.contents.len(),
-                },
-            }));
+        self.envelopes.extend(
+            batch
+                .transmits()
+                .zip(&batch.trains)
+                .map(|(transmit, train)| Envelope {
+                    destination: transmit.destination.into(),
+                    control: Control::for_transmit(&transmit, train.departure),
+                    payload: libc::iovec {
+                        iov_base: transmit.contents.as_ptr().cast_mut().cast(),
+                        iov_len: transmit.contents.len(),
+                    },
+                }),
+        );
         self.headers.clear();
         self.headers.extend(self.envelopes.iter().map(|envelope| {
             // SAFETY: the structure has only integers and raw pointers.

@@ -5,6 +5,9 @@ mod bind;
 mod control;
 mod messages;
 mod syscalls;
+#[cfg(test)]
+mod tests;
+mod uring;
 
 use std::{
     io::{self, IoSliceMut},
@@ -18,18 +21,27 @@ use quinn::udp::{RecvMeta, Transmit, UdpSocketState};
 use rustix::io::Errno;
 use tokio::io::{Interest, unix::AsyncFd};
 
-pub(crate) use batch::{MAX_SEGMENTS, datagram_count, segment_size};
+pub(crate) use batch::{MAX_SEGMENTS, Spacing, TRAIN_SPAN, datagram_count, segment_size};
 pub(crate) use bind::{Listener, check_buffers, raise_buffers};
+pub(crate) use uring::{Features, IdleRing, Mode};
 
 use crate::{stats::LaneCounters, sys};
 use batch::{Batch, Train};
 use syscalls::Syscalls;
+use uring::Uring;
 
 /// Is offered what the firewall refused, and says whether it will send that some other way.
 pub(crate) type Rescue<'a> = &'a mut dyn FnMut(&Transmit<'_>) -> bool;
 
+enum Driver {
+    Syscalls(Syscalls),
+    Uring(Box<Uring>),
+}
+
 pub(crate) struct KernelSocket {
-    driver: Syscalls,
+    driver: Driver,
+    /// A ring holds the socket by itself, but the counters are read through this.
+    _socket: Arc<UdpSocket>,
     /// A duplicate, so that it can be watched for room apart from the driver's own watch.
     duplicate: Arc<UdpSocket>,
     /// Only while the socket is full: a standing watch would cost a wake-up for each packet sent.
@@ -47,10 +59,18 @@ impl KernelSocket {
     }
 
     /// Registers with the current tokio runtime.
-    pub(crate) fn open(socket: Arc<UdpSocket>, state: UdpSocketState) -> io::Result<Self> {
+    pub(crate) fn open(
+        socket: Arc<UdpSocket>,
+        state: UdpSocketState,
+        ring: Option<IdleRing>,
+    ) -> io::Result<Self> {
         Ok(Self {
             duplicate: Arc::new(socket.try_clone()?),
-            driver: Syscalls::new(socket, state)?,
+            driver: match ring {
+                Some(ring) => Driver::Uring(Box::new(Uring::open(ring, &socket)?)),
+                None => Driver::Syscalls(Syscalls::new(socket.clone(), state)?),
+            },
+            _socket: socket,
             writable: None,
             is_full: false,
             filling: Batch::default(),
@@ -65,8 +85,12 @@ impl KernelSocket {
         cx: &mut Context<'_>,
         buffers: &mut [IoSliceMut<'_>],
         metas: &mut [RecvMeta],
+        counters: &LaneCounters,
     ) -> io::Result<usize> {
-        self.driver.poll_receive(cx, buffers, metas)
+        match &mut self.driver {
+            Driver::Syscalls(driver) => driver.poll_receive(cx, buffers, metas),
+            Driver::Uring(driver) => driver.poll_receive(cx, buffers, metas, counters),
+        }
     }
 
     pub(crate) fn has_room(&self) -> bool {
@@ -74,8 +98,8 @@ impl KernelSocket {
     }
 
     /// Queues datagrams for the next flush.
-    pub(crate) fn push(&mut self, transmit: &Transmit<'_>) {
-        self.filling.push(transmit);
+    pub(crate) fn push(&mut self, transmit: &Transmit<'_>, spacing: Spacing) {
+        self.filling.push(transmit, spacing);
     }
 
     /// Whether nothing that this socket sent still waits in a qdisc or a driver.
@@ -86,21 +110,39 @@ impl KernelSocket {
     /// Sends what can be sent without waiting, and returns whether that was everything.
     pub(crate) fn flush(&mut self, counters: &LaneCounters, rescue: Rescue<'_>) -> bool {
         while !self.is_full {
-            if self.sending.is_empty() {
-                mem::swap(&mut self.sending, &mut self.filling);
+            if !matches!(&self.driver, Driver::Uring(driver) if driver.holds_batch()) {
+                if self.sending.is_empty() {
+                    mem::swap(&mut self.sending, &mut self.filling);
+                }
+                if self.sending.is_empty() {
+                    return true;
+                }
             }
-            if self.sending.is_empty() {
-                return true;
+            match &mut self.driver {
+                Driver::Syscalls(driver) => driver.send(&mut self.sending),
+                Driver::Uring(driver) => {
+                    if !(driver.is_usable_from_this_thread()
+                        && driver.send(&mut self.sending, counters))
+                    {
+                        break;
+                    }
+                }
             }
-            counters.tx_socket_calls.add(1);
-            self.driver.send(&mut self.sending);
+            counters.tx_socket_batches.add(1);
             self.settle(counters, rescue);
         }
         false
     }
 
     /// Waits until a flush that could not send everything can go on.
-    pub(crate) fn poll_unblocked(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+    pub(crate) fn poll_unblocked(
+        &mut self,
+        cx: &mut Context<'_>,
+        counters: &LaneCounters,
+    ) -> Poll<io::Result<()>> {
+        if let (Driver::Uring(driver), false) = (&mut self.driver, self.is_full) {
+            return driver.poll_sent(cx, counters);
+        }
         let writable = match &mut self.writable {
             Some(writable) => writable,
             none => none.insert(sys::watch(self.duplicate.clone(), Interest::WRITABLE)?),
@@ -108,6 +150,13 @@ impl KernelSocket {
         drop(ready!(writable.poll_write_ready(cx))?);
         (self.writable, self.is_full) = (None, false);
         Poll::Ready(Ok(()))
+    }
+
+    /// Blocks briefly for sends that a ring has in flight, so that one more flush can follow.
+    pub(crate) fn await_sends(&mut self) {
+        if let Driver::Uring(driver) = &mut self.driver {
+            driver.await_sends();
+        }
     }
 
     /// Counts each train's outcome, and keeps the trains that are to be sent again.
@@ -120,7 +169,7 @@ impl KernelSocket {
                     counters.tx_socket.add(datagrams);
                     counters.tx_socket_trains.add(1);
                 }
-                None | Some(Err(Errno::AGAIN | Errno::INTR)) => {
+                None | Some(Err(Errno::AGAIN | Errno::INTR | Errno::CANCELED)) => {
                     self.is_full |= train.outcome == Some(Err(Errno::AGAIN));
                     self.unsettled.push(train.retry());
                 }
@@ -128,7 +177,7 @@ impl KernelSocket {
                 // MTU probe may also have shorter datagrams behind it, which do fit.
                 Some(Err(errno @ (Errno::IO | Errno::INVAL | Errno::MSGSIZE))) if datagrams > 1 => {
                     static ANNOUNCED: Once = Once::new();
-                    if errno == Errno::IO {
+                    if errno != Errno::MSGSIZE {
                         ANNOUNCED.call_once(|| tracing::warn!(
                             "a route or device refuses GSO, so its datagrams are sent one by one; \
                              check that `ethtool -k` shows tx-checksumming on"
@@ -147,4 +196,11 @@ impl KernelSocket {
         }
         self.sending.keep(&mut self.unsettled);
     }
+}
+
+/// As a socket does with a datagram that is longer than the buffer.
+pub(crate) fn copy_truncating(buffer: &mut [u8], bytes: &[u8]) -> usize {
+    let len = bytes.len().min(buffer.len());
+    buffer[..len].copy_from_slice(&bytes[..len]);
+    len
 }

@@ -7,17 +7,24 @@ use std::{
     pin::Pin,
     sync::{
         Arc, Mutex,
-        atomic::{AtomicBool, Ordering::Relaxed},
+        atomic::{AtomicUsize, Ordering::Relaxed},
     },
-    task::{Context, Poll},
+    task::{Context, Poll, ready},
 };
 
 use quinn::{
     AsyncUdpSocket, UdpPoller,
     udp::{RecvMeta, Transmit},
 };
+use tokio::{
+    runtime::Handle,
+    time::{Sleep, sleep},
+};
 
-use super::{Lane, backpressure::Seat};
+use super::{
+    Lane,
+    backpressure::{Refusal, Seat},
+};
 use crate::{
     kernel::{MAX_SEGMENTS, datagram_count},
     lock,
@@ -26,17 +33,27 @@ use crate::{
 pub(super) struct Adapter {
     /// quinn wants `Sync`. A worker has one thread, so this is never contended.
     pub(super) lane: Mutex<Lane>,
-    just_refused: AtomicBool,
+    /// `try_send` does not say whose datagrams it has, but a connection polls for writability
+    /// just before it, and again just after a refusal. These hold a [`Poller::id`], or zero.
+    polled_last: AtomicUsize,
+    refused: AtomicUsize,
+    refusal: Mutex<Refusal>,
+    runtime: Handle,
     local_addr: SocketAddr,
+    max_transmit_segments: usize,
     may_fragment: bool,
 }
 
 impl Adapter {
-    pub(super) fn new(lane: Lane, may_fragment: bool) -> Self {
+    pub(super) fn new(lane: Lane, max_transmit_segments: usize, may_fragment: bool) -> Self {
         Self {
             local_addr: lane.local_addr,
             lane: Mutex::new(lane),
-            just_refused: AtomicBool::new(false),
+            polled_last: AtomicUsize::new(0),
+            refused: AtomicUsize::new(0),
+            refusal: Mutex::new(Refusal::Full),
+            runtime: Handle::current(),
+            max_transmit_segments,
             may_fragment,
         }
     }
@@ -47,6 +64,7 @@ impl AsyncUdpSocket for Adapter {
         Box::pin(Poller {
             adapter: self,
             seat: Seat::default(),
+            pause: None,
         })
     }
 
@@ -55,11 +73,13 @@ impl AsyncUdpSocket for Adapter {
         if datagram_count(transmit) > MAX_SEGMENTS {
             return Err(io::ErrorKind::InvalidInput.into());
         }
-        if lock(&self.lane).send(transmit) {
-            return Ok(());
-        }
-        self.just_refused.store(true, Relaxed);
-        Err(io::ErrorKind::WouldBlock.into())
+        let sender = self.polled_last.load(Relaxed);
+        self.polled_last.store(0, Relaxed);
+        lock(&self.lane).send(transmit).map_err(|refusal| {
+            *lock(&self.refusal) = refusal;
+            self.refused.store(sender, Relaxed);
+            io::ErrorKind::WouldBlock.into()
+        })
     }
 
     fn poll_recv(
@@ -68,7 +88,7 @@ impl AsyncUdpSocket for Adapter {
         buffers: &mut [IoSliceMut<'_>],
         metas: &mut [RecvMeta],
     ) -> Poll<io::Result<usize>> {
-        match lock(&self.lane).poll_receive(cx, buffers, metas) {
+        match lock(&self.lane).unless_failed(|lane| lane.poll_receive(cx, buffers, metas)) {
             Ok(0) => Poll::Pending,
             result => Poll::Ready(result),
         }
@@ -79,7 +99,7 @@ impl AsyncUdpSocket for Adapter {
     }
 
     fn max_transmit_segments(&self) -> usize {
-        MAX_SEGMENTS
+        self.max_transmit_segments
     }
 
     fn max_receive_segments(&self) -> usize {
@@ -101,16 +121,42 @@ impl fmt::Debug for Adapter {
 struct Poller {
     adapter: Arc<Adapter>,
     seat: Seat,
+    pause: Option<Pin<Box<Sleep>>>,
+}
+
+impl Poller {
+    fn id(&self) -> usize {
+        std::ptr::from_ref(self).addr()
+    }
 }
 
 impl UdpPoller for Poller {
     fn poll_writable(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        let Self { adapter, seat } = &mut *self;
-        let was_refused =
-            adapter.just_refused.load(Relaxed) && adapter.just_refused.swap(false, Relaxed);
-        match was_refused && lock(&adapter.lane).parked.park(seat, cx.waker()) {
-            true => Poll::Pending,
-            false => Poll::Ready(Ok(())),
+        let id = self.id();
+        let Self {
+            adapter,
+            seat,
+            pause,
+        } = &mut *self;
+        if adapter.refused.load(Relaxed) == id {
+            adapter.refused.store(0, Relaxed);
+            let refusal = *lock(&adapter.refusal);
+            match refusal {
+                Refusal::Full if lock(&adapter.lane).parked.park(seat, cx.waker()) => {
+                    return Poll::Pending;
+                }
+                Refusal::Full => {}
+                Refusal::OverRate(wait) => {
+                    let _timers = adapter.runtime.enter();
+                    *pause = Some(Box::pin(sleep(wait)));
+                }
+            }
         }
+        if let Some(sleep) = pause {
+            ready!(sleep.as_mut().poll(cx));
+            *pause = None;
+        }
+        adapter.polled_last.store(id, Relaxed);
+        Poll::Ready(Ok(()))
     }
 }

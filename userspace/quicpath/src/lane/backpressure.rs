@@ -1,9 +1,16 @@
 //! Parks the connections whose sends were refused, and only those.
 //!
-//! quinn answers `WouldBlock` by polling for writability at once, so the next poll is the refused
-//! connection's. Others go on sending: a full ring does not hold up the kernel socket's peers.
+//! Others go on sending, so neither a full ring nor one peer's rate holds up anyone else.
 
-use std::task::Waker;
+use std::{task::Waker, time::Duration};
+
+#[derive(Debug, Clone, Copy)]
+pub(super) enum Refusal {
+    /// The ring or the socket is full. The flush task will tell when that has passed.
+    Full,
+    /// The peer is over its rate for this long.
+    OverRate(Duration),
+}
 
 #[derive(Default)]
 pub(super) struct Parked {

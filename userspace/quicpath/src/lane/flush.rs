@@ -21,7 +21,7 @@ pub(super) async fn run(adapter: Weak<Adapter>) -> io::Result<()> {
             return Poll::Ready(Ok(()));
         };
         let mut lane = lock(&adapter.lane);
-        if let Flushed::Stalled = lane.poll_flush(cx)? {
+        if let Flushed::Stalled = lane.unless_failed(|lane| lane.poll_flush(cx))? {
             let now = Instant::now();
             let sent = lane.counters.tx_ring.get() + lane.counters.tx_rescued.get();
             if sent != progress.0 {

@@ -4,6 +4,7 @@ mod adapter;
 mod backpressure;
 mod flush;
 mod gather;
+mod pacing;
 mod peers;
 mod receive;
 mod ring_sender;
@@ -20,13 +21,14 @@ use std::{
 use quinn::{AsyncUdpSocket, EndpointConfig, udp::UdpSocketState};
 use tokio::task::JoinHandle;
 
+pub(crate) use pacing::Pacing;
 pub(crate) use strays::Strays;
 
 use crate::{
     Error,
     cid::{CidCodec, Generator},
     error::During,
-    kernel::KernelSocket,
+    kernel::{IdleRing, KernelSocket},
     route::Resolver,
     stats::LaneCounters,
     steer::Steering,
@@ -35,6 +37,7 @@ use crate::{
 use adapter::Adapter;
 use backpressure::Parked;
 use gather::Gather;
+use pacing::Pacer;
 use ring_sender::RingSender;
 
 /// One worker's socket for one address, ready to be moved to that worker's thread.
@@ -42,11 +45,14 @@ use ring_sender::RingSender;
 /// Connections are spread over all sockets of a datapath, so each must be opened and served.
 pub struct Socket {
     pub(crate) worker: u32,
+    pub(crate) lane: u32,
     pub(crate) local_addr: SocketAddr,
     pub(crate) codec: CidCodec,
     pub(crate) endpoint_config: EndpointConfig,
     pub(crate) udp: Arc<UdpSocket>,
     pub(crate) udp_state: UdpSocketState,
+    pub(crate) uring: Option<IdleRing>,
+    pub(crate) pacing: Pacing,
     pub(crate) rx_rings: Vec<RxRing>,
     pub(crate) tx_ring: Option<(TxRing, Arc<Resolver>)>,
     pub(crate) prefers_gso: bool,
@@ -76,6 +82,8 @@ impl Socket {
     /// Returns the arguments for [`quinn::Endpoint::new_with_abstract_socket`]. The configuration
     /// may be changed, except for its connection ID generator.
     ///
+    /// On a current-thread runtime, the socket must be polled and dropped on the calling thread.
+    ///
     /// # Panics
     ///
     /// Outside a tokio runtime that has I/O and time enabled.
@@ -84,15 +92,16 @@ impl Socket {
     }
 
     pub(crate) fn start(self) -> Result<OpenSocket, Error> {
-        let (codec, worker) = (self.codec, self.worker);
+        let (codec, lane) = (self.codec, self.lane);
         let mut config = self.endpoint_config;
-        config.cid_generator(move || Box::new(Generator { codec, worker }));
+        config.cid_generator(move || Box::new(Generator { codec, lane }));
 
         let may_fragment = self.udp_state.may_fragment();
         let xsks = self.rx_rings.into_iter().map(RxRing::watch);
         let lane = Lane {
             local_addr: self.local_addr,
-            socket: KernelSocket::open(self.udp, self.udp_state).during("watch a UDP socket")?,
+            socket: KernelSocket::open(self.udp, self.udp_state, self.uring)
+                .during("watch a UDP socket")?,
             xsks: xsks
                 .collect::<io::Result<_>>()
                 .during("watch an AF_XDP socket")?,
@@ -102,12 +111,19 @@ impl Socket {
             strays: self.strays,
             first_source: 0,
             gather: Gather::default(),
+            pacer: Pacer::new(self.pacing),
             parked: Parked::default(),
             flush_task: Waker::noop().clone(),
+            receiver: Waker::noop().clone(),
+            failure: None,
             counters: self.counters,
             _steering: self.steering,
         };
-        let socket = Arc::new(Adapter::new(lane, may_fragment));
+        let socket = Arc::new(Adapter::new(
+            lane,
+            self.pacing.max_transmit_segments(),
+            may_fragment,
+        ));
         Ok(OpenSocket {
             flush_task: tokio::spawn(flush::run(Arc::downgrade(&socket))),
             socket,
@@ -134,17 +150,42 @@ struct Lane {
     strays: Option<Strays>,
     first_source: usize,
     gather: Gather,
+    pacer: Pacer,
     parked: Parked,
     flush_task: Waker,
+    receiver: Waker,
+    failure: Option<Arc<io::Error>>,
     counters: Arc<LaneCounters>,
     /// The programs stay attached until the last lane is gone.
     _steering: Option<Arc<Steering>>,
 }
 
+impl Lane {
+    /// Runs a step of the receiver or the flush task. Once either has failed, both do, so that
+    /// whoever watches one of them learns of it.
+    fn unless_failed<T>(&mut self, step: impl FnOnce(&mut Self) -> io::Result<T>) -> io::Result<T> {
+        let failure = match self.failure.clone() {
+            Some(failure) => failure,
+            None => match step(self) {
+                Ok(value) => return Ok(value),
+                Err(error) => Arc::new(error),
+            },
+        };
+        if self.failure.replace(failure.clone()).is_none() {
+            self.flush_task.wake_by_ref();
+            self.receiver.wake_by_ref();
+        }
+        Err(io::Error::other(failure))
+    }
+}
+
 impl Drop for Lane {
     /// What a socket has accepted still leaves, such as a last CONNECTION_CLOSE.
     fn drop(&mut self) {
-        self.flush_socket();
+        if !self.flush_socket() {
+            self.socket.await_sends();
+            self.flush_socket();
+        }
         self.flush_ring();
         self.flush_task.wake_by_ref();
     }

@@ -34,14 +34,18 @@ pub(super) enum Reason {
     Trains,
 }
 
+/// A bounded table whose memory grows with use.
+pub(super) fn peer_table<T>() -> LruCache<SocketAddr, T> {
+    let mut table = LruCache::unbounded();
+    table.resize(MAX_PEERS);
+    table
+}
+
 pub(super) struct Peers(LruCache<SocketAddr, Peer>);
 
 impl Peers {
     pub(super) fn new() -> Self {
-        // This way, memory grows with use.
-        let mut cache = LruCache::unbounded();
-        cache.resize(MAX_PEERS);
-        Self(cache)
+        Self(peer_table())
     }
 
     pub(super) fn heard_by_xsk(&mut self, address: SocketAddr) {

@@ -8,12 +8,13 @@ use std::{
 
 use quinn::udp::{EcnCodepoint, RecvMeta};
 
-use super::{
-    Lane,
-    peers::Peers,
-    strays::{copy_truncating, datagrams_in},
+use super::{Lane, peers::Peers, strays::datagrams_in};
+use crate::{
+    kernel::{MAX_SEGMENTS, copy_truncating},
+    stats::LaneCounters,
+    wire,
+    xsk::FrameSink,
 };
-use crate::{kernel::MAX_SEGMENTS, stats::LaneCounters, wire, xsk::FrameSink};
 
 impl Lane {
     /// Returns how many buffers it filled. If none, `cx` is woken when there is more.
@@ -23,6 +24,7 @@ impl Lane {
         buffers: &mut [IoSliceMut<'_>],
         metas: &mut [RecvMeta],
     ) -> io::Result<usize> {
+        self.receiver.clone_from(cx.waker());
         let slots = buffers.len().min(metas.len());
         let sources = self.xsks.len() + 2;
         // Each source takes its turn at being first, so that a busy one starves no other.
@@ -46,16 +48,27 @@ impl Lane {
         buffers: &mut [IoSliceMut<'_>],
         metas: &mut [RecvMeta],
     ) -> io::Result<usize> {
-        let mut filled = self.socket.poll_receive(cx, buffers, metas)?;
+        let mut filled = self
+            .socket
+            .poll_receive(cx, buffers, metas, &self.counters)?;
         if filled == 0 {
             return Ok(0);
         }
         (self.counters.rx_socket).add(metas[..filled].iter().map(datagrams_in).sum());
-        if let Some(strays) = &self.strays {
-            filled = strays.sift(buffers, &mut metas[..filled], &self.counters);
-        }
+        filled = retain(buffers, &mut metas[..filled], |batch, meta| {
+            match &self.strays {
+                _ if poses_as_ipv4(meta) => {
+                    self.counters.drop_rx_mapped_source.add(datagrams_in(meta));
+                    None
+                }
+                Some(strays) if meta.len > 0 => {
+                    Some(strays.sift(batch, meta, &self.counters)).filter(|&len| len > 0)
+                }
+                _ => Some(meta.len),
+            }
+        });
         if filled == 0 {
-            // All were strays. The socket may have more, and is not being watched.
+            // None was kept. The socket may have more, and is not being watched.
             cx.waker().wake_by_ref();
         }
         self.heard_by_socket(&metas[..filled]);
@@ -107,6 +120,33 @@ impl Lane {
                 .for_each(|meta| ring.peers.heard_by_socket(meta.addr));
         }
     }
+}
+
+/// Linux delivers an IPv6 packet from `::ffff:127.0.0.1`, which would pass for a local client.
+fn poses_as_ipv4(meta: &RecvMeta) -> bool {
+    let is_ipv4 = |ip: IpAddr| ip.to_canonical().is_ipv4();
+    is_ipv4(meta.addr.ip()) && meta.dst_ip.is_some_and(|ip| !is_ipv4(ip))
+}
+
+/// Keeps as much of each batch as `keep` says, closes the gaps, and returns how many are left.
+pub(super) fn retain(
+    buffers: &mut [IoSliceMut<'_>],
+    metas: &mut [RecvMeta],
+    mut keep: impl FnMut(&mut [u8], &RecvMeta) -> Option<usize>,
+) -> usize {
+    let mut kept = 0;
+    for index in 0..metas.len() {
+        let meta = metas[index];
+        let Some(mut len) = keep(&mut buffers[index][..meta.len], &meta) else {
+            continue;
+        };
+        if let Ok([to, from]) = buffers.get_disjoint_mut([kept, index]) {
+            len = copy_truncating(to, &from[..len]);
+        }
+        metas[kept] = RecvMeta { len, ..meta };
+        kept += 1;
+    }
+    kept
 }
 
 /// Copies frames into buffers as GRO would: one flow's datagrams of equal size share a buffer,

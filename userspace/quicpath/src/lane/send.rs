@@ -3,17 +3,22 @@
 use std::{
     io,
     task::{Context, Poll},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use quinn::udp::Transmit;
+use rustix::time::{ClockId, clock_gettime};
 
 use super::{
     Lane,
+    backpressure::Refusal,
     peers::{Reason, Way},
     ring_sender::RingSender,
 };
-use crate::kernel::datagram_count;
+use crate::{
+    kernel::{Spacing, datagram_count},
+    wire::NextHop,
+};
 
 /// What the flush task is to wait for next.
 pub(super) enum Flushed {
@@ -24,26 +29,31 @@ pub(super) enum Flushed {
 }
 
 impl Lane {
-    /// Queues all of the datagrams, or none if their way is full.
-    pub(super) fn send(&mut self, transmit: &Transmit<'_>) -> bool {
-        let datagrams = datagram_count(transmit);
-        let is_queued = match self.choose(transmit) {
-            Way::Ring(hop) => {
-                let ring = self.ring.as_mut();
-                let is_queued = ring.is_some_and(|ring| ring.push(&hop, transmit, &self.counters));
-                self.parked.ring_refused |= !is_queued;
-                is_queued
-            }
-            Way::Socket(reason) => self.push_to_socket(transmit, reason),
-        };
-        if !is_queued {
-            self.counters.tx_blocked.add(1);
+    /// Queues all of the datagrams, or none.
+    pub(super) fn send(&mut self, transmit: &Transmit<'_>) -> Result<(), Refusal> {
+        let (peer, datagrams) = (transmit.destination, datagram_count(transmit));
+        let spacing = self.pacer.plan(peer, monotonic_time).map_err(|wait| {
+            self.counters.tx_over_rate.add(1);
+            Refusal::OverRate(wait)
+        })?;
+        if self.pacer.starts_new_burst(peer, datagrams) {
+            self.flush_socket();
+            self.flush_ring();
         }
+        let is_queued = match self.choose(transmit) {
+            Way::Ring(hop) => self.push_to_ring(transmit, &hop),
+            Way::Socket(reason) => self.push_to_socket(transmit, spacing, reason),
+        };
         // A refusal wakes the task too, because only that releases the connection.
         if self.gather.add(datagrams) {
             self.flush_task.wake_by_ref();
         }
-        is_queued
+        if !is_queued {
+            self.counters.tx_blocked.add(1);
+            return Err(Refusal::Full);
+        }
+        self.pacer.charge(peer, spacing, transmit.contents.len());
+        Ok(())
     }
 
     fn choose(&mut self, transmit: &Transmit<'_>) -> Way {
@@ -60,12 +70,24 @@ impl Lane {
         way
     }
 
-    fn push_to_socket(&mut self, transmit: &Transmit<'_>, reason: Reason) -> bool {
+    fn push_to_ring(&mut self, transmit: &Transmit<'_>, hop: &NextHop) -> bool {
+        let is_queued =
+            (self.ring.as_mut()).is_some_and(|ring| ring.push(hop, transmit, &self.counters));
+        self.parked.ring_refused |= !is_queued;
+        is_queued
+    }
+
+    fn push_to_socket(
+        &mut self,
+        transmit: &Transmit<'_>,
+        spacing: Spacing,
+        reason: Reason,
+    ) -> bool {
         if !self.socket.has_room() {
             self.parked.socket_refused = true;
             return false;
         }
-        self.socket.push(transmit);
+        self.socket.push(transmit, spacing);
         if self.ring.is_some() {
             let counter = match reason {
                 Reason::Peer => &self.counters.off_ring_peer,
@@ -104,8 +126,9 @@ impl Lane {
             cx.waker().wake_by_ref();
             return Ok(Flushed::Waiting);
         }
+        self.pacer.flushed();
         while !self.flush_socket() {
-            match self.socket.poll_unblocked(cx) {
+            match self.socket.poll_unblocked(cx, &self.counters) {
                 Poll::Ready(result) => result?,
                 Poll::Pending => break,
             }
@@ -118,4 +141,11 @@ impl Lane {
             false => Flushed::Stalled,
         })
     }
+}
+
+/// The clock of `SO_TXTIME`, which an `Instant` does not reveal.
+fn monotonic_time() -> Duration {
+    clock_gettime(ClockId::Monotonic)
+        .try_into()
+        .unwrap_or_default()
 }

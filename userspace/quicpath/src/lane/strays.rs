@@ -14,6 +14,7 @@ use tokio::sync::mpsc;
 
 use crate::{
     cid::{CidCodec, Claim},
+    kernel::copy_truncating,
     stats::LaneCounters,
 };
 
@@ -49,29 +50,6 @@ impl Strays {
         })
     }
 
-    /// Sends other workers' datagrams away and closes the gaps. Returns the buffers still in use.
-    pub(super) fn sift(
-        &self,
-        buffers: &mut [IoSliceMut<'_>],
-        metas: &mut [RecvMeta],
-        counters: &LaneCounters,
-    ) -> usize {
-        let mut kept = 0;
-        for index in 0..metas.len() {
-            let meta = metas[index];
-            let len = self.sift_batch(&mut buffers[index][..meta.len], &meta, counters);
-            if len == 0 && meta.len > 0 {
-                continue;
-            }
-            metas[kept] = RecvMeta { len, ..meta };
-            if let Ok([to, from]) = buffers.get_disjoint_mut([kept, index]) {
-                metas[kept].len = copy_truncating(to, &from[..len]);
-            }
-            kept += 1;
-        }
-        kept
-    }
-
     /// Fills some of the buffers, or has `cx` woken when it can.
     pub(super) fn poll_receive(
         &mut self,
@@ -93,8 +71,8 @@ impl Strays {
         filled
     }
 
-    /// Returns how many bytes stay.
-    fn sift_batch(&self, batch: &mut [u8], meta: &RecvMeta, counters: &LaneCounters) -> usize {
+    /// Sends other workers' datagrams away, and returns how many bytes stay at the front.
+    pub(super) fn sift(&self, batch: &mut [u8], meta: &RecvMeta, counters: &LaneCounters) -> usize {
         let stride = meta.stride.max(1);
         let (mut kept, mut start) = (0, 0);
         while start < batch.len() {
@@ -145,19 +123,13 @@ pub(super) fn datagrams_in(meta: &RecvMeta) -> u64 {
     meta.len.div_ceil(meta.stride.max(1)).max(1) as u64
 }
 
-/// As a socket does with a datagram that is longer than the buffer.
-pub(crate) fn copy_truncating(buffer: &mut [u8], bytes: &[u8]) -> usize {
-    let len = bytes.len().min(buffer.len());
-    buffer[..len].copy_from_slice(&bytes[..len]);
-    len
-}
-
 #[cfg(test)]
 mod tests {
     use std::task::Waker;
 
     use super::*;
     use crate::cid::tests::{long_packet, short_packet};
+    use crate::lane::receive::retain;
 
     /// Gives the batches to worker 0, and returns the datagrams that each worker ends up with.
     fn steer(
@@ -171,7 +143,9 @@ mod tests {
         for ((batch, buffer), meta) in batches.iter().zip(&mut buffers).zip(&mut metas) {
             (meta.len, meta.stride) = (copy_truncating(buffer, &batch.concat()), batch[0].len());
         }
-        let mut filled = exchange[0].sift(&mut buffers, &mut metas[..batches.len()], counters);
+        let mut filled = retain(&mut buffers, &mut metas[..batches.len()], |batch, meta| {
+            Some(exchange[0].sift(batch, meta, counters)).filter(|&len| len > 0)
+        });
         let mut cx = Context::from_waker(Waker::noop());
         let mut received = Vec::new();
         for strays in exchange {
@@ -188,7 +162,7 @@ mod tests {
     #[test]
     fn every_datagram_reaches_its_worker_in_order() {
         let mut rng = fastrand::Rng::with_seed(4);
-        let codec = CidCodec::random(3);
+        let codec = CidCodec::random(1, 3);
         let mut exchange: Vec<_> = Strays::exchange(codec, true).collect();
         for _ in 0..50 {
             let mut expected = vec![Vec::new(); 3];
@@ -211,7 +185,7 @@ mod tests {
 
     #[test]
     fn a_first_packet_stays_unless_the_program_spreads_them() {
-        let codec = CidCodec::random(2);
+        let codec = CidCodec::random(1, 2);
         let packet = (0..=255).map(|byte| long_packet(&[byte; 8]));
         let mut packet =
             packet.filter(|p| matches!(codec.claim(p), Claim::FirstPacket(h) if h % 2 == 1));
@@ -227,7 +201,7 @@ mod tests {
 
     #[test]
     fn a_full_inbox_drops_and_counts() {
-        let (codec, counters) = (CidCodec::random(2), LaneCounters::default());
+        let (codec, counters) = (CidCodec::random(1, 2), LaneCounters::default());
         let mut exchange: Vec<_> = Strays::exchange(codec, true).collect();
         let batches = vec![vec![short_packet(&codec.issue(1))]; INBOX_LEN + 5];
         assert_eq!(

@@ -1,4 +1,4 @@
-//! One peer's next hop: asked for once, renewed in the background, dropped on any change.
+//! One peer's next hop: asked for once, renewed in the background, dropped after any change.
 
 use std::time::{Duration, Instant};
 
@@ -6,6 +6,9 @@ use super::{Query, Routes, Ticket};
 use crate::wire::NextHop;
 
 const RETRY_WHEN_BUSY: Duration = Duration::from_millis(10);
+/// Most changes concern other peers. A busy peer keeps its hop for this long while it is checked,
+/// because a detour through the kernel socket would reorder its packets.
+const BENEFIT_OF_DOUBT: Duration = Duration::from_millis(10);
 
 #[derive(Default)]
 pub(crate) struct CachedHop {
@@ -14,6 +17,8 @@ pub(crate) struct CachedHop {
     epoch: u64,
     ask_at: Option<Instant>,
     pending: Option<Ticket>,
+    /// When the hop was last known to be of the current epoch.
+    confirmed_at: Option<Instant>,
 }
 
 impl CachedHop {
@@ -32,8 +37,14 @@ impl CachedHop {
             (self.ask_at, self.pending) = (Some(now + answer.ask_again_in), None);
         }
         let epoch = routes.epoch();
-        if self.epoch != epoch {
-            (self.hop, self.epoch, self.ask_at) = (None, epoch, None);
+        if self.epoch == epoch {
+            self.confirmed_at = Some(now);
+        } else {
+            self.ask_at = None;
+            self.hop.take_if(|_| {
+                self.confirmed_at
+                    .is_none_or(|at| now >= at + BENEFIT_OF_DOUBT)
+            });
         }
         if self.pending.is_none() && self.ask_at.is_none_or(|at| now >= at) {
             (self.ask_at, self.pending) = (Some(now + RETRY_WHEN_BUSY), routes.ask(query));
@@ -104,11 +115,9 @@ mod tests {
         assert_eq!(cached.get(query, &routes, now + LIFETIME), Some(HOP));
         routes.epoch.set(1);
         routes.answer_the_only_query(0);
-        assert_eq!(
-            cached.get(query, &routes, now),
-            None,
-            "answered before the change"
-        );
+        let now = now + LIFETIME;
+        assert_eq!(cached.get(query, &routes, now), Some(HOP), "in doubt");
+        assert_eq!(cached.get(query, &routes, now + BENEFIT_OF_DOUBT), None);
         routes.answer_the_only_query(1);
         assert_eq!(cached.get(query, &routes, now), Some(HOP));
 

@@ -1,19 +1,18 @@
 //! A network interface as the kernel describes it.
 
-use std::io;
+use std::{
+    io,
+    os::fd::{AsRawFd, BorrowedFd},
+};
 
 use netlink_packet_route::{
     RouteNetlinkMessage as Message,
     link::{LinkAttribute, LinkFlags, LinkLayerType, LinkMessage, LinkXdp},
+    tc::{TcAttribute, TcMessage},
 };
 
 use super::netlink::Netlink;
-use crate::{
-    Error,
-    error::During,
-    sys::{self, Ethtool},
-    wire::Mac,
-};
+use crate::{Error, error::During, wire::Mac};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub(crate) struct Link {
@@ -69,31 +68,54 @@ impl Link {
         link
     }
 
-    /// The receive queues in use. Netlink tells only how many are allocated.
-    pub(crate) fn active_queues(&self) -> u32 {
-        const RX_COUNT: usize = 5;
-        const COMBINED_COUNT: usize = 8;
-        let channels = sys::ethtool(&self.name, Ethtool::Channels);
-        channels.map_or(1, |words| (words[RX_COUNT] + words[COMBINED_COUNT]).max(1))
+    pub(crate) fn hook_is_free(&self) -> Result<(), Error> {
+        let Some(id) = self.xdp_program else {
+            return Ok(());
+        };
+        Err(Error::unavailable(
+            format!("{} already has an XDP program (ID {id})", self.name),
+            format!("stop its owner (`bpftool prog show id {id}`), or use another back end"),
+        ))
     }
 
-    /// How many frames the driver keeps in each receive ring, if it tells.
-    pub(crate) fn driver_ring_len(&self) -> Option<u32> {
-        const RX_PENDING: usize = 5;
-        Some(sys::ethtool(&self.name, Ethtool::Rings).ok()?[RX_PENDING])
-    }
-
-    pub(crate) fn explain_refused_attach(&self, cause: &io::Error) -> Error {
-        let name = &self.name;
-        if let Some(id) = Self::named(name).ok().and_then(|now| now.xdp_program) {
-            return Error::unavailable(
-                format!("{name} already has an XDP program (ID {id})"),
-                format!("stop its owner (`bpftool prog show id {id}`), or use another back end"),
-            );
+    /// The driver's own words on why it refuses a program. A bpf_link has no way to carry them,
+    /// so this tries the same attach over netlink, and undoes it should it succeed after all.
+    pub(crate) fn ask_why_refused(&self, program: BorrowedFd<'_>) -> Option<String> {
+        const ONLY_IF_FREE: u32 = 1 << 0;
+        const IN_DRIVER: u32 = 1 << 2;
+        const ONLY_IF_EXPECTED: u32 = 1 << 4;
+        let mut netlink = Netlink::open().ok()?;
+        let mut set = |attributes: Vec<LinkXdp>| {
+            let mut request = LinkMessage::default();
+            request.header.index = self.index;
+            request.attributes.push(LinkAttribute::Xdp(attributes));
+            netlink.get(Message::SetLink(request))
+        };
+        let program = program.as_raw_fd();
+        if set(vec![
+            LinkXdp::Fd(program),
+            LinkXdp::Flags(IN_DRIVER | ONLY_IF_FREE),
+        ])
+        .is_ok()
+        {
+            let (none, ours) = (LinkXdp::Fd(-1), LinkXdp::ExpectedFd(program as u32));
+            set(vec![
+                none,
+                ours,
+                LinkXdp::Flags(IN_DRIVER | ONLY_IF_EXPECTED),
+            ])
+            .ok()?;
         }
-        Error::unavailable(
-            format!("the driver of {name} refused the XDP program: {cause}"),
-            "look for its reason in `dmesg`, or use another back end",
-        )
+        netlink.complaint
     }
+}
+
+/// Whether the interface, or else any interface, has the fq qdisc, which honours `SO_TXTIME`.
+pub(crate) fn has_fq(link: Option<&Link>) -> io::Result<bool> {
+    let qdiscs = Netlink::open()?.dump(Message::GetQueueDiscipline(TcMessage::default()))?;
+    Ok(qdiscs.iter().any(|reply| {
+        matches!(reply, Message::NewQueueDiscipline(qdisc)
+            if link.is_none_or(|link| link.index == qdisc.header.index as u32)
+                && qdisc.attributes.contains(&TcAttribute::Kind("fq".into())))
+    }))
 }

@@ -10,7 +10,7 @@ mod netlink;
 mod resolver;
 
 pub(crate) use cache::CachedHop;
-pub(crate) use link::Link;
+pub(crate) use link::{Link, has_fq};
 pub(crate) use resolver::Resolver;
 
 use std::{

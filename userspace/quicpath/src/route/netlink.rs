@@ -5,7 +5,9 @@ use std::{
     os::fd::{AsFd, BorrowedFd},
 };
 
-use netlink_packet_core::{NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload};
+use netlink_packet_core::{
+    NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload, NlasIterator,
+};
 use netlink_packet_route::RouteNetlinkMessage as Message;
 use netlink_sys::{Socket, protocols::NETLINK_ROUTE};
 
@@ -15,14 +17,22 @@ const BUFFER_LEN: usize = 64 * 1024;
 pub(super) struct Netlink {
     socket: Socket,
     buffer: Vec<u8>,
+    /// The message that came with the last error, if any.
+    pub(super) complaint: Option<String>,
 }
 
 impl Netlink {
     pub(super) fn open() -> io::Result<Self> {
         let mut socket = Socket::new(NETLINK_ROUTE)?;
         socket.bind_auto()?;
+        socket.set_ext_ack(true)?;
+        socket.set_cap_ack(true)?;
         let buffer = Vec::with_capacity(BUFFER_LEN);
-        Ok(Self { socket, buffer })
+        Ok(Self {
+            socket,
+            buffer,
+            complaint: None,
+        })
     }
 
     /// A socket for [`Self::receive`] that never blocks.
@@ -59,6 +69,7 @@ impl Netlink {
                 match payload {
                     Ok(NetlinkPayload::InnerMessage(reply)) => replies.push(Ok(reply)),
                     Ok(NetlinkPayload::Error(error)) if error.code.is_some() => {
+                        self.complaint = complaint(&error.header);
                         return Err(error.to_io());
                     }
                     Ok(_) => return replies.into_iter().collect(),
@@ -88,6 +99,19 @@ impl Netlink {
         }
         Ok(payloads)
     }
+}
+
+/// An error has the request's bare header, and then attributes.
+fn complaint(error: &[u8]) -> Option<String> {
+    const HEADER_LEN: usize = 16;
+    const NLMSGERR_ATTR_MSG: u16 = 1;
+    let mut attributes = NlasIterator::new(error.get(HEADER_LEN..)?).map_while(Result::ok);
+    let message = attributes.find(|attribute| attribute.kind() == NLMSGERR_ATTR_MSG)?;
+    Some(
+        String::from_utf8_lossy(message.value())
+            .trim_end_matches('\0')
+            .into(),
+    )
 }
 
 impl AsFd for Netlink {

@@ -73,7 +73,7 @@ impl Rig {
         let _there = lab.server.enter().unwrap();
         let addresses = ["[::]:4433", "10.77.0.9:443"].map(|address| address.parse().unwrap());
         let listeners = addresses.map(|address| Listener::new(address, &addresses));
-        let (link, codec) = (Link::named("eth0").unwrap(), CidCodec::random(workers));
+        let (link, codec) = (Link::named("eth0").unwrap(), CidCodec::random(2, workers));
         let fast_path =
             FastPath::start(&link, &listeners, &codec, ZeroCopy::Off, &mut Vec::new()).unwrap();
         Self {
@@ -177,7 +177,7 @@ fn every_xdp_branch_ends_in_its_counter() {
         ("redirect_first_packet", "12-byte ID", v6(&long_packet(&[7; 12]))),
         ("redirect_first_packet", "our ID and more", v4(&long_packet(&[&id[..], &[0; 8]].concat()))),
         ("redirect_unknown_id", "foreign ID", v4(&short_packet(&[7; 12]))),
-        ("redirect_unknown_id", "no such worker", v4(&short_packet(&rig.codec.issue(2)))),
+        ("redirect_unknown_id", "no such lane", v4(&short_packet(&rig.codec.issue(4)))),
         ("pass_not_ip", "ARP", edit(v4(&ours), 12, &[8, 6])),
         ("pass_not_ip", "VLAN", edit(v4(&ours), 12, &[0x81, 0])),
         ("pass_not_udp", "TCP", edit(v4(&ours), IP + 9, &[6])),
@@ -248,7 +248,7 @@ fn the_xdp_program_agrees_with_the_codec_and_the_topology() {
         let topology = rig.fast_path.steering.topology;
         for _ in 0..300 {
             let id: Vec<u8> = match rng.bool() {
-                true => rig.codec.issue(rng.u32(..=workers)).into(),
+                true => rig.codec.issue(rng.u32(..=2 * workers)).into(),
                 false => (0..rng.usize(..21)).map(|_| rng.u8(..)).collect(),
             };
             let packet = rng.choice([short_packet(&id), long_packet(&id)]).unwrap();
@@ -277,7 +277,7 @@ fn the_xdp_program_agrees_with_the_codec_and_the_topology() {
 fn every_reuseport_branch_ends_in_its_counter_and_socket() {
     let host = Host::new().unwrap();
     let _there = host.enter().unwrap();
-    let codec = CidCodec::random(3);
+    let codec = CidCodec::random(2, 3);
     let mut listeners =
         ["127.0.0.1:0", "[::1]:0"].map(|address| Listener::new(address.parse().unwrap(), &[]));
     let sockets: Vec<_> = listeners

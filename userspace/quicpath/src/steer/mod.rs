@@ -6,7 +6,7 @@ mod fixtures;
 
 use std::{
     net::UdpSocket,
-    os::fd::{AsRawFd, BorrowedFd},
+    os::fd::{AsFd, AsRawFd, BorrowedFd},
     sync::Mutex,
     thread,
     time::{Duration, Instant},
@@ -26,6 +26,7 @@ use crate::{
     cid::CidCodec,
     error::{During, root_cause},
     lock,
+    nic::Nic,
     route::Link,
     topology::{LaneId, Topology},
     wire::Mac,
@@ -64,6 +65,7 @@ impl Steering {
         steering.configure(|config| {
             config.cid_key = codec.key;
             config.workers = topology.workers;
+            config.lanes = codec.lanes;
             config.queues = topology.queues;
         })?;
         Ok(steering)
@@ -86,7 +88,15 @@ impl Steering {
                 Err(error) => root_cause(&error),
             };
             if cause.raw_os_error() != Some(libc::EBUSY) || Instant::now() > deadline {
-                return Err(link.explain_refused_attach(&cause));
+                Link::named(&link.name)?.hook_is_free()?;
+                let program = program.fd().during("find a BPF program")?;
+                let reason = link
+                    .ask_why_refused(program.as_fd())
+                    .unwrap_or(cause.to_string());
+                return Err(Error::unavailable(
+                    format!("{} refused the XDP program: {reason}", link.name),
+                    Nic::named(&link.name).attach_remedy(&reason),
+                ));
             }
             thread::sleep(Duration::from_millis(10));
         };

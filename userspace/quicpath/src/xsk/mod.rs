@@ -23,7 +23,7 @@ pub(crate) use tx::TxRing;
 
 use crate::{
     kernel,
-    route::Link,
+    nic::Nic,
     sys,
     topology::{LaneId, Topology},
 };
@@ -32,6 +32,7 @@ use layout::Layout;
 
 /// The kernel frees a queue some time after its last socket is closed.
 const QUEUE_PATIENCE: Duration = Duration::from_secs(3);
+pub(crate) const MEMLOCK_REMEDY: &str = "grant CAP_IPC_LOCK, or run `ulimit -l unlimited`";
 /// For a driver that does not tell the length of its receive ring.
 const LONG_DRIVER_RING: u32 = 4096;
 
@@ -47,26 +48,25 @@ pub(crate) struct Xsk {
 
 #[derive(Clone, Copy)]
 pub(crate) struct Plan<'a> {
-    pub(crate) link: &'a Link,
+    pub(crate) nic: &'a Nic,
     pub(crate) topology: Topology,
     pub(crate) frame_size: FrameSize,
     pub(crate) zero_copy: bool,
 }
 
 impl Plan<'_> {
+    /// What all UMEMs together count against the limit on locked memory.
+    pub(crate) fn locked_bytes(self) -> u64 {
+        let layouts = (0..self.topology.queues).map(|id| self.layout(id));
+        layouts
+            .map(|layout| {
+                u64::from(layout.rx_frames + layout.tx_frames) * u64::from(self.frame_size.0)
+            })
+            .sum()
+    }
+
     pub(crate) fn bind_queue(self, id: u32) -> io::Result<(Arc<Queue>, Vec<Xsk>)> {
-        let topology = self.topology;
-        let lanes = topology
-            .lanes()
-            .filter(|lane| topology.is_home(lane.worker, id));
-        let lanes: Vec<LaneId> = lanes.collect();
-        let sends_here = |lane: &LaneId| topology.sending_queue(lane.worker) == id;
-        let senders = lanes.iter().filter(|lane| sends_here(lane)).count();
-        let driver_frames = match self.zero_copy {
-            true => self.link.driver_ring_len().unwrap_or(LONG_DRIVER_RING),
-            false => 0,
-        };
-        let layout = Layout::new(lanes.len() as u32, senders as u32, driver_frames);
+        let (lanes, layout): (Vec<LaneId>, _) = (self.lanes(id).collect(), self.layout(id));
 
         let frames = self.allocate(layout)?;
         let sockets = lanes.iter().map(|_| self.bind_socket(&frames, layout, id));
@@ -79,7 +79,7 @@ impl Plan<'_> {
         let xsks = (lanes.into_iter().zip(sockets).enumerate()).map(|(sender, (lane, socket))| {
             let zero_copy = sys::is_zero_copy(&socket.fd)?;
             let fd = Arc::new(socket.fd);
-            let tx = sends_here(&lane).then(|| TxRing {
+            let tx = self.sends_on(lane, id).then(|| TxRing {
                 fd: fd.clone(),
                 ring: socket.tx,
                 ring_len: layout.tx_ring,
@@ -96,8 +96,34 @@ impl Plan<'_> {
                 zero_copy,
             })
         });
-        let xsks = xsks.collect::<io::Result<_>>()?;
+        let xsks: Vec<Xsk> = xsks.collect::<io::Result<_>>()?;
+        xsks.iter().for_each(|xsk| xsk.rx.wake_driver());
         Ok((queue, xsks))
+    }
+
+    fn lanes(self, queue: u32) -> impl Iterator<Item = LaneId> {
+        let topology = self.topology;
+        topology
+            .lanes()
+            .filter(move |lane| topology.is_home(lane.worker, queue))
+    }
+
+    /// The kernel never drains the TX ring of a queue that only receives.
+    fn sends_on(self, lane: LaneId, queue: u32) -> bool {
+        self.topology.sending_queue(lane.worker) == queue && queue < self.nic.sending_queues()
+    }
+
+    fn layout(self, queue: u32) -> Layout {
+        let sends_here = |lane: &LaneId| self.sends_on(*lane, queue);
+        let (sockets, senders) = (
+            self.lanes(queue).count(),
+            self.lanes(queue).filter(sends_here).count(),
+        );
+        let driver_frames = match self.zero_copy {
+            true => self.nic.ring_len().unwrap_or(LONG_DRIVER_RING),
+            false => 0,
+        };
+        Layout::new(sockets as u32, senders as u32, driver_frames)
     }
 
     fn allocate(self, layout: Layout) -> io::Result<Frames> {
@@ -124,7 +150,7 @@ impl Plan<'_> {
             .build();
         let deadline = Instant::now() + QUEUE_PATIENCE;
         let socket = loop {
-            match frames.bind(config, &self.link.name, queue) {
+            match frames.bind(config, &self.nic.name, queue) {
                 Err(error)
                     if error.raw_os_error() == Some(libc::EBUSY) && Instant::now() < deadline =>
                 {

@@ -64,10 +64,15 @@ impl RxRing {
             return false;
         }
         if self.queue.refill(&mut self.in_hand) {
-            // The call only wakes the driver. If the link is down, there is nothing to wake.
-            let _ = recv(&self.fd, &mut [0; 0], RecvFlags::DONTWAIT);
+            self.wake_driver();
         }
         true
+    }
+
+    /// A zero-copy driver that found the fill ring empty receives nothing until this.
+    pub(super) fn wake_driver(&self) {
+        // If the link is down, there is nothing to wake.
+        let _ = recv(&self.fd, &mut [0; 0], RecvFlags::DONTWAIT);
     }
 }
 

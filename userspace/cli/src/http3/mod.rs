@@ -1,22 +1,39 @@
 //! One HTTP/3 connection.
 
+mod framing;
+mod guard;
+
 use std::{pin::pin, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use bytes::Bytes;
 use h3::{error::Code, server::RequestResolver};
 use quicpath::Worker;
-use tokio::task::JoinSet;
+use tokio::{task::JoinSet, time::timeout};
 
 use crate::site::Site;
 
 pub(crate) const ALPN: &[u8] = b"h3";
 const MAX_HEADER_BYTES: u64 = 32 * 1024;
+const REQUEST_PATIENCE: Duration = Duration::from_secs(30);
+/// How long a client may take over one chunk of a body, and keep its file open meanwhile.
+const CHUNK_PATIENCE: Duration = Duration::from_secs(120);
+
+/// A file server reads only headers, so it need not buffer what quinn would allow an upload.
+pub(crate) fn transport() -> quinn::TransportConfig {
+    let mut transport = quinn::TransportConfig::default();
+    transport
+        .stream_receive_window((128u32 << 10).into())
+        .receive_window((1u32 << 20).into())
+        .max_concurrent_uni_streams(16u32.into())
+        .datagram_receive_buffer_size(None);
+    transport
+}
 
 pub(crate) async fn serve(quic: quinn::Connection, worker: Worker, site: Arc<Site>) -> Result<()> {
     let mut connection = h3::server::builder()
         .max_field_section_size(MAX_HEADER_BYTES)
-        .build(h3_quinn::Connection::new(quic.clone()))
+        .build(guard::Connection::new(quic.clone()))
         .await?;
     let (mut requests, mut stopping, mut is_stopping) =
         (JoinSet::new(), pin!(worker.stopping()), false);
@@ -50,7 +67,7 @@ async fn linger(quic: &quinn::Connection) {
     loop {
         let sent = quic.stats().udp_tx.datagrams;
         let silence = (quic.rtt() * 8).max(Duration::from_millis(500));
-        let is_closed = tokio::time::timeout(silence, quic.closed()).await.is_ok();
+        let is_closed = timeout(silence, quic.closed()).await.is_ok();
         if is_closed || quic.stats().udp_tx.datagrams == sent {
             return;
         }
@@ -58,23 +75,23 @@ async fn linger(quic: &quinn::Connection) {
 }
 
 async fn respond(
-    request: RequestResolver<h3_quinn::Connection, Bytes>,
+    request: RequestResolver<guard::Connection, Bytes>,
     site: Arc<Site>,
 ) -> Result<()> {
-    let (request, mut stream) = request.resolve_request().await?;
+    let (request, mut stream) = timeout(REQUEST_PATIENCE, request.resolve_request()).await??;
     let (head, mut body) = site.respond(&request).await.into_parts();
-    stream
-        .send_response(http::Response::from_parts(head, ()))
-        .await?;
-    loop {
-        match body.next_chunk().await {
-            Ok(Some(chunk)) => stream.send_data(chunk).await?,
-            Ok(None) => return Ok(stream.finish().await?),
-            Err(error) => {
-                // A clean end would pass a cut-off file for a whole one.
-                stream.stop_stream(Code::H3_INTERNAL_ERROR);
-                return Err(error.into());
-            }
+    let sent = async {
+        timeout(
+            CHUNK_PATIENCE,
+            stream.send_response(http::Response::from_parts(head, ())),
+        )
+        .await??;
+        while let Some(chunk) = body.next_chunk().await? {
+            timeout(CHUNK_PATIENCE, stream.send_data(chunk)).await??;
         }
-    }
+        Ok(timeout(CHUNK_PATIENCE, stream.finish()).await??)
+    };
+    // A clean end would pass a cut-off file for a whole one.
+    sent.await
+        .inspect_err(|_| stream.stop_stream(Code::H3_INTERNAL_ERROR))
 }

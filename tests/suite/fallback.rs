@@ -1,0 +1,311 @@
+//! Where a back end cannot run, `auto` says why and takes the next, and `doctor` foresees it.
+
+use std::process::Command;
+
+use quicpath_lab::{Lab, Process, Profile, output};
+use quicpath_perf::request;
+use rustix::process::Signal;
+use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
+use serde_json::Value;
+
+use crate::{start_up::assert_refused, steering::download_while_the_port_changes, support::*};
+
+/// One obstacle, and how it is to be reported.
+struct Case<'a> {
+    /// The back end that it rules out, as a flag and as the log calls it.
+    ruled_out: [&'a str; 2],
+    fallback: &'a str,
+    /// The doctor's finding, unless only an attach can tell.
+    finding: Option<&'a str>,
+    cause: &'a str,
+    remedy: &'a str,
+}
+
+const NO_XDP: Case<'_> = Case {
+    ruled_out: ["xdp", "AF_XDP"],
+    fallback: "uring",
+    finding: None,
+    cause: "",
+    remedy: "",
+};
+
+fn finding<'a>(diagnosis: &'a Value, name: &str) -> &'a Value {
+    let findings = diagnosis["findings"].as_array().unwrap();
+    findings
+        .iter()
+        .find(|finding| finding["name"] == name)
+        .expect(name)
+}
+
+fn diagnose(mut quicpath: Command) -> Value {
+    serde_json::from_str(&output(quicpath.args(["doctor", "--iface", "eth0", "--json"])).unwrap())
+        .unwrap()
+}
+
+async fn check(lab: &Lab, quicpath: impl Fn() -> Command, case: Case<'_>) {
+    let serve = |backend| {
+        let mut command = quicpath();
+        command.args([
+            "serve",
+            "--iface",
+            "eth0",
+            "--workers",
+            "1",
+            "--perf",
+            "--backend",
+            backend,
+        ]);
+        command
+    };
+    let attached = lab.server.xdp_program().unwrap();
+    assert_refused(lab, &mut serve(case.ruled_out[0]), case.cause, case.remedy);
+
+    let mut server = Process::serve(&mut serve("auto")).unwrap();
+    assert_eq!(
+        server.ready_field("backend"),
+        Some(case.fallback),
+        "{}",
+        server.log()
+    );
+    soon(request(
+        &Client::on(&lab.client).perf(V4).await,
+        100_000,
+        100_000,
+    ))
+    .await
+    .unwrap();
+    assert_eq!(lab.server.xdp_program().unwrap(), attached);
+    server.stop(Signal::TERM).unwrap();
+    let (log, rung) = (server.log(), format!("not using {}: ", case.ruled_out[1]));
+    let lines: Vec<_> = log.lines().filter(|line| line.contains(&rung)).collect();
+    assert!(
+        matches!(lines[..], [line] if line.contains(case.cause) && line.contains(case.remedy)),
+        "{log}"
+    );
+
+    if let Some(name) = case.finding {
+        let diagnosis = diagnose(quicpath());
+        assert_eq!(diagnosis["backend"], case.fallback);
+        assert!(
+            finding(&diagnosis, name)["remedy"]
+                .as_str()
+                .unwrap()
+                .contains(case.remedy)
+        );
+    }
+}
+
+fn as_root(lab: &Lab) -> impl Fn() -> Command {
+    || lab.server.command(built("quicpath"))
+}
+
+#[tokio::test]
+async fn nobody_gets_io_uring_and_keeps_migrating_connections() {
+    let mut served = Served::as_nobody(lab(), "--iface eth0 --workers 2", &[]);
+    assert_eq!(served.process.ready_field("backend"), Some("uring"));
+    download_while_the_port_changes(&served).await;
+    assert!(served.total("strays_received") > 0 && served.total("uring_enters") > 0);
+
+    let downloads = tempfile::tempdir().unwrap();
+    let contents = served.put_file(10_000_000);
+    served
+        .lab
+        .client
+        .download(V4.ip(), "file", downloads.path())
+        .unwrap();
+    assert!(std::fs::read(downloads.path().join("file")).unwrap() == contents);
+    served.process.stop(Signal::KILL).unwrap();
+    for announced in [
+        "not using AF_XDP: AF_XDP needs CAP_",
+        "steering in user space",
+    ] {
+        assert!(served.process.log().contains(announced), "{announced}");
+    }
+}
+
+#[tokio::test]
+async fn seccomp_denies_io_uring() {
+    if passed_alone() {
+        return;
+    }
+    let (lab, (_folder, program)) = (lab(), public_copy());
+    let (rules, deny) = (
+        [(libc::SYS_io_uring_setup, vec![])].into(),
+        SeccompAction::Errno(libc::EPERM as u32),
+    );
+    let filter = SeccompFilter::new(
+        rules,
+        SeccompAction::Allow,
+        deny,
+        std::env::consts::ARCH.try_into().unwrap(),
+    );
+    seccompiler::apply_filter(&BpfProgram::try_from(filter.unwrap()).unwrap()).unwrap();
+    let case = Case {
+        ruled_out: ["uring", "io_uring"],
+        fallback: "udp",
+        finding: Some("io_uring"),
+        cause: "seccomp",
+        remedy: "allow io_uring_setup",
+    };
+    check(&lab, || lab.server.command_with(&AS_NOBODY, &program), case).await;
+}
+
+#[tokio::test]
+async fn the_mtu_is_9000() {
+    let lab = lab();
+    lab.server.run("ip link set eth0 mtu 9000").unwrap();
+    let (cause, remedy) = ("the MTU of eth0 is 9000", "ip link set eth0 mtu 1500");
+    check(
+        &lab,
+        as_root(&lab),
+        Case {
+            finding: Some("mtu"),
+            cause,
+            remedy,
+            ..NO_XDP
+        },
+    )
+    .await;
+}
+
+#[tokio::test]
+async fn another_xdp_program_is_attached() {
+    let other = Served::new(lab(), &format!("{XDP} --listen [::]:443"));
+    let (lab, cause, remedy) = (
+        &other.lab,
+        "already has an XDP program",
+        "bpftool prog show id",
+    );
+    check(
+        lab,
+        as_root(lab),
+        Case {
+            finding: Some("xdp_program"),
+            cause,
+            remedy,
+            ..NO_XDP
+        },
+    )
+    .await;
+    soon(request(
+        &other.client().perf((V4.ip(), 443).into()).await,
+        0,
+        10,
+    ))
+    .await
+    .unwrap();
+    assert_eq!(other.total("rx_socket"), 0, "the other program still works");
+}
+
+#[tokio::test]
+async fn memlock_is_64_kib() {
+    let (lab, (_folder, program)) = (lab(), public_copy());
+    let limited = || {
+        // The limit is shared by all of a user's processes, so this has a user to itself.
+        let user = ["--reuid=65533", "--regid=65533", "--clear-groups"];
+        let capabilities = [
+            "--inh-caps=+bpf,+net_admin,+net_raw",
+            "--ambient-caps=+bpf,+net_admin,+net_raw",
+        ];
+        let mut command = lab
+            .server
+            .command_with(&[&user[..], &capabilities].concat(), "prlimit");
+        command.arg("--memlock=65536").arg(&program);
+        command
+    };
+    let (cause, remedy) = ("locked memory", "ulimit -l");
+    check(
+        &lab,
+        limited,
+        Case {
+            finding: Some("memlock"),
+            cause,
+            remedy,
+            ..NO_XDP
+        },
+    )
+    .await;
+}
+
+#[tokio::test]
+async fn the_driver_refuses_the_attach_and_its_remedy_works() {
+    let lab = Lab::with_queues(Profile::Wire, 4, 4).unwrap();
+    lab.server
+        .run("ethtool -K eth0 gro off; ethtool -L eth0 rx 2")
+        .unwrap();
+    let (cause, remedy) = (
+        "veth: XDP expects number of rx queues",
+        "ethtool -L eth0 rx 4",
+    );
+    check(
+        &lab,
+        as_root(&lab),
+        Case {
+            cause,
+            remedy,
+            ..NO_XDP
+        },
+    )
+    .await;
+    assert!(
+        lab.server
+            .run("ethtool -l eth0")
+            .unwrap()
+            .contains("RX:\t\t2")
+    );
+    lab.server.run(remedy).unwrap();
+    assert_eq!(
+        Served::new(lab, "--iface eth0")
+            .process
+            .ready_field("backend"),
+        Some("xdp")
+    );
+}
+
+#[tokio::test]
+async fn the_doctor_covers_everything_and_disturbs_no_server() {
+    let lab = Lab::with_queues(Profile::Wire, 2, 8).unwrap();
+    let healthy = diagnose(as_root(&lab)());
+    assert_eq!(
+        (&healthy["backend"], &healthy["zero_copy"]),
+        (&"xdp".into(), &false.into())
+    );
+    for (name, detail) in [
+        ("kernel", lab.server.run("uname -r").unwrap().trim()),
+        ("capabilities", "enough"),
+        ("driver", "veth"),
+        ("xdp_features", ""),
+        ("xdp_program", "none"),
+        ("queues", "2 of 8"),
+        ("mtu", "1500"),
+        ("memlock", "allows"),
+        ("udp_flow_hashing", "not reported"),
+        ("socket_buffers", "large enough"),
+        ("io_uring", "multishot"),
+    ] {
+        let found = finding(&healthy, name);
+        assert!(
+            found["detail"].as_str().unwrap().starts_with(detail) && found["remedy"].is_null(),
+            "{found}"
+        );
+    }
+
+    let served = Served::new(lab, XDP);
+    let connection = served.client().perf(V4).await;
+    let state = || {
+        served
+            .lab
+            .server
+            .run("ip -d link; ethtool -k eth0; ethtool -l eth0")
+            .unwrap()
+    };
+    let before = state();
+    let text = output(as_root(&served.lab)().args(["doctor", "--iface", "eth0"])).unwrap();
+    assert!(
+        text.contains("fix xdp_program") && text.ends_with("backend=uring.\n"),
+        "{text}"
+    );
+    assert_eq!(state(), before);
+    soon(request(&connection, 0, 10)).await.unwrap();
+    assert_eq!(served.total("rx_socket"), 0);
+}

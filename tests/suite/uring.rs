@@ -1,0 +1,100 @@
+//! io_uring under pressure.
+
+use std::sync::Arc;
+
+use quicpath::{Backend, Builder};
+use quicpath_perf::request;
+
+use crate::{library::server_config, support::*};
+
+#[tokio::test]
+async fn receiving_resumes_after_a_burst_empties_the_buffer_ring() {
+    const BURST: u64 = 1000;
+    const BUFFERS: u64 = 64;
+    for sqpoll in [false, true] {
+        let lab = lab();
+        let builder = Builder::new().backend(Backend::Uring).uring_sqpoll(sqpoll);
+        let (mut server, mut client) = (
+            Raw::quicpath(&lab.server, builder),
+            Raw::plain(&lab.client, "0.0.0.0:0"),
+        );
+        server.meet(&mut client, V4).await;
+        for number in 0..BURST {
+            client.send(&Datagram::to(V4, number.to_be_bytes())).await;
+        }
+        for number in 0..BURST {
+            assert_eq!(server.receive().await.payload, number.to_be_bytes());
+        }
+        let idle = tokio::time::timeout(std::time::Duration::from_millis(200), server.receive());
+        idle.await.unwrap_err();
+        assert!((2..=2 + BURST / BUFFERS).contains(&server.count("uring_receives_armed")));
+        let enters = server.count("uring_enters");
+        assert!(enters < BURST / 10, "{enters} calls, sqpoll: {sqpoll}");
+        server.meet(&mut client, V4).await;
+    }
+}
+
+#[tokio::test]
+async fn a_turns_sends_to_many_peers_take_one_system_call() {
+    let lab = lab();
+    let mut server = Raw::quicpath(&lab.server, Builder::new().backend(Backend::Uring));
+    let mut clients: Vec<_> = (0..50)
+        .map(|_| Raw::plain(&lab.client, "0.0.0.0:0"))
+        .collect();
+    let mut hellos = Vec::new();
+    for client in &mut clients {
+        hellos.push(server.meet(client, V4).await);
+    }
+    let before = server.count("uring_enters");
+    for hello in &hellos {
+        server.send_train(&hello.reply([7; 2000]), Some(1000)).await;
+    }
+    for client in &mut clients {
+        assert_eq!(client.receive().await.payload, [7; 1000]);
+    }
+    assert_eq!(server.count("uring_enters") - before, 1);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 3)]
+async fn sockets_serve_on_the_callers_multi_threaded_runtime() {
+    for backend in [Backend::Xdp, Backend::Uring, Backend::Udp] {
+        let lab = lab();
+        let there = lab.server.enter().unwrap();
+        let datapath = Builder::new()
+            .interface("eth0")
+            .backend(backend)
+            .workers(3)
+            .bind()
+            .unwrap();
+        drop(there);
+        let monitor = datapath.monitor();
+        for socket in datapath.into_sockets() {
+            let ((socket, config), runtime) =
+                (socket.open().unwrap(), Arc::new(quinn::TokioRuntime));
+            let endpoint = quinn::Endpoint::new_with_abstract_socket(
+                config,
+                Some(server_config()),
+                socket,
+                runtime,
+            )
+            .unwrap();
+            tokio::spawn(async move {
+                while let Some(incoming) = endpoint.accept().await {
+                    tokio::spawn(quicpath_perf::serve(incoming.await.unwrap()));
+                }
+            });
+        }
+        let transfer = async |_| {
+            request(
+                &Client::on(&lab.client).perf(V6).await,
+                1_000_000,
+                1_000_000,
+            )
+            .await
+        };
+        soon(futures_util::future::try_join_all((0..12).map(transfer)))
+            .await
+            .unwrap();
+        assert_eq!(total(&monitor, "rx_xsk") > 0, backend == Backend::Xdp);
+    }
+}

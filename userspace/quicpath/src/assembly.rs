@@ -1,0 +1,251 @@
+//! Takes the ports, climbs down the back ends until one works, and assembles the lanes.
+
+use std::{
+    net::UdpSocket,
+    sync::{Arc, Weak},
+};
+
+use rustix::{
+    net::{TxTimeFlags, sockopt},
+    time::ClockId,
+};
+
+use crate::{
+    Backend, Builder, Datapath, Error, Monitor, Socket, Tx,
+    cid::CidCodec,
+    error::During,
+    fast_path::{self, FastPath},
+    kernel::{self, Features, IdleRing, KernelSocket, Listener},
+    lane::Strays,
+    privilege,
+    route::{self, Link},
+    stats::LaneProbe,
+    steer::Steering,
+    topology::Topology,
+};
+
+struct Assembly<'a> {
+    settings: &'a Builder,
+    link: Option<Link>,
+    codec: CidCodec,
+    listeners: Vec<Listener>,
+    /// In the order of [`Topology::lanes`].
+    udp: Vec<UdpSocket>,
+    fallbacks: Vec<String>,
+}
+
+pub(crate) fn bind(settings: &Builder) -> Result<Datapath, Error> {
+    let mut assembly = Assembly::take_ports(settings)?;
+    let fast_path = assembly.rung(Backend::Xdp, "AF_XDP", Assembly::start_xdp)?;
+    // Beside AF_XDP the kernel socket mostly carries long trains, and there a ring gains nothing.
+    let rings = match fast_path {
+        Some(_) => None,
+        None => assembly.rung(Backend::Uring, "io_uring", Assembly::make_rings)?,
+    };
+    let steering = assembly.steer(fast_path.as_ref())?;
+    assembly.check_sockets()?;
+    assembly.finish(fast_path, rings, steering)
+}
+
+impl<'a> Assembly<'a> {
+    fn take_ports(settings: &'a Builder) -> Result<Self, Error> {
+        let mut assembly = Self {
+            settings,
+            link: settings.interface.as_deref().map(Link::named).transpose()?,
+            codec: CidCodec::random(settings.addresses.len() as u32, settings.worker_count()?),
+            listeners: Vec::new(),
+            udp: Vec::new(),
+            fallbacks: Vec::new(),
+        };
+        for &address in &settings.addresses {
+            let mut listener = Listener::new(address, &settings.addresses);
+            assembly.udp.extend(listener.bind(assembly.codec.workers)?);
+            assembly.listeners.push(listener);
+        }
+        Ok(assembly)
+    }
+
+    /// Tries a back end if the settings allow it. Only `Auto` may pass over one that fails.
+    fn rung<T>(
+        &mut self,
+        backend: Backend,
+        name: &str,
+        start: fn(&mut Self) -> Result<T, Error>,
+    ) -> Result<Option<T>, Error> {
+        match self.settings.backend {
+            Backend::Auto => {
+                let started = start(self);
+                Ok(started
+                    .map_err(|reason| self.fallbacks.push(format!("not using {name}: {reason}")))
+                    .ok())
+            }
+            chosen if chosen == backend => start(self).map(Some),
+            _ => Ok(None),
+        }
+    }
+
+    fn start_xdp(&mut self) -> Result<FastPath, Error> {
+        let link = self.link.as_ref().ok_or_else(fast_path::no_interface)?;
+        FastPath::start(
+            link,
+            &self.listeners,
+            &self.codec,
+            self.settings.zero_copy,
+            &mut self.fallbacks,
+        )
+    }
+
+    fn make_rings(&mut self) -> Result<Vec<IdleRing>, Error> {
+        let (poller, zero_copy) = (self.settings.uring_sqpoll, self.settings.uring_zero_copy);
+        let features = Features::probe(poller, zero_copy, &mut self.fallbacks)?;
+        self.udp
+            .iter()
+            .map(|socket| IdleRing::new(socket, features))
+            .collect()
+    }
+
+    fn topology(&self) -> Topology {
+        Topology {
+            listeners: self.listeners.len() as u32,
+            workers: self.codec.workers,
+            queues: 0,
+        }
+    }
+
+    /// Attaches the `SO_REUSEPORT` program where there are workers to choose from.
+    fn steer(&mut self, fast_path: Option<&FastPath>) -> Result<Option<Arc<Steering>>, Error> {
+        let loaded = fast_path.map(|fast_path| fast_path.steering.clone());
+        if self.codec.workers == 1 {
+            return Ok(loaded);
+        }
+        let attach =
+            |steering: Arc<Steering>| steering.attach_reuseport(&self.udp).map(|()| steering);
+        if loaded.is_some() {
+            return loaded.map(attach).transpose();
+        }
+        let steering = privilege::require(privilege::FOR_STEERING, "the SO_REUSEPORT program")
+            .and_then(|()| Steering::load(self.topology(), &self.codec))
+            .and_then(|steering| attach(Arc::new(steering)));
+        Ok(steering
+            .map_err(|reason| {
+                self.fallbacks
+                    .push(format!("steering in user space: {reason}"))
+            })
+            .ok())
+    }
+
+    fn check_sockets(&mut self) -> Result<(), Error> {
+        if let Some(Err(reason)) = self.udp.first().map(kernel::check_buffers) {
+            self.fallbacks
+                .push(format!("bursts may be dropped: {reason}"));
+        }
+        if self.settings.pacing.max_rate.is_none() {
+            return Ok(());
+        }
+        for socket in &self.udp {
+            sockopt::set_txtime(socket, ClockId::Monotonic, TxTimeFlags::empty())
+                .during("turn on SO_TXTIME")?;
+        }
+        let coarse = "the rate ceiling holds only in bursts of up to 4 ms";
+        if self.settings.tx == Tx::Xdp {
+            self.fallbacks.push(format!(
+                "{coarse}: the TX ring has no departure times; do not force it"
+            ));
+        } else if !route::has_fq(self.link.as_ref()).during("list the qdiscs")? {
+            let name = self.link.as_ref().map_or("IFACE", |link| &link.name);
+            self.fallbacks.push(format!(
+                "{coarse}: there is no fq qdisc to honour SO_TXTIME; run `tc qdisc replace dev {name} root fq`"
+            ));
+        }
+        Ok(())
+    }
+
+    fn finish(
+        self,
+        fast_path: Option<FastPath>,
+        rings: Option<Vec<IdleRing>>,
+        steering: Option<Arc<Steering>>,
+    ) -> Result<Datapath, Error> {
+        let (settings, codec, topology) = (self.settings, self.codec, self.topology());
+        let backend = match (&fast_path, &rings) {
+            (Some(_), _) => Backend::Xdp,
+            (None, Some(_)) => Backend::Uring,
+            (None, None) => Backend::Udp,
+        };
+        let zero_copy = fast_path
+            .as_ref()
+            .is_some_and(|fast| fast.xsks.iter().all(|xsk| xsk.zero_copy));
+        // Only the kernel socket has departure times.
+        let prefers_gso =
+            settings.tx == Tx::Auto && (!zero_copy || settings.pacing.max_rate.is_some());
+
+        let mut strays =
+            (self.listeners.iter()).flat_map(|_| Strays::exchange(codec, steering.is_some()));
+        let (mut rings, mut sockets) = (rings.into_iter().flatten(), Vec::new());
+        for (lane, udp) in topology.lanes().zip(self.udp) {
+            sockets.push(Socket {
+                worker: lane.worker,
+                lane: topology.lane_index(lane),
+                local_addr: self.listeners[lane.listener as usize].address,
+                codec,
+                endpoint_config: settings.endpoint_config.clone(),
+                udp_state: KernelSocket::prepare(&udp).during("set a UDP socket's options")?,
+                udp: Arc::new(udp),
+                uring: rings.next(),
+                pacing: settings.pacing,
+                rx_rings: Vec::new(),
+                tx_ring: None,
+                prefers_gso,
+                strays: strays.next().filter(|_| codec.workers > 1),
+                steering: steering.clone(),
+                counters: Arc::default(),
+            });
+        }
+        let mut queues = Vec::new();
+        if let Some(fast_path) = fast_path {
+            queues.extend(fast_path.queues.iter().map(Arc::downgrade));
+            for xsk in fast_path.xsks {
+                let socket = &mut sockets[topology.lane_index(xsk.lane) as usize];
+                socket.rx_rings.push(xsk.rx);
+                if let Some(ring) = xsk.tx {
+                    socket.tx_ring = Some((ring, fast_path.resolver.clone()));
+                }
+            }
+        }
+
+        self.fallbacks
+            .iter()
+            .for_each(|line| tracing::warn!("{line}"));
+        Ok(Datapath {
+            backend,
+            zero_copy,
+            addresses: self
+                .listeners
+                .iter()
+                .map(|listener| listener.address)
+                .collect(),
+            fallbacks: self.fallbacks,
+            monitor: Monitor {
+                workers: codec.workers,
+                lanes: sockets.iter().map(probe).collect(),
+                queues: queues.into(),
+                steering: steering.as_ref().map_or_else(Weak::new, Arc::downgrade),
+            },
+            sockets,
+            shutdown_grace: settings.shutdown_grace,
+        })
+    }
+}
+
+fn probe(socket: &Socket) -> LaneProbe {
+    LaneProbe {
+        worker: socket.worker,
+        counters: socket.counters.clone(),
+        udp: Arc::downgrade(&socket.udp),
+        xsks: socket
+            .rx_rings
+            .iter()
+            .map(|ring| Arc::downgrade(&ring.fd))
+            .collect(),
+    }
+}

@@ -1,0 +1,241 @@
+//! Looks at the host as [`Builder::bind`] would, without binding, attaching or changing anything.
+
+use std::{fs, net::UdpSocket};
+
+use rustix::{
+    process::{Resource, getrlimit},
+    thread::CapabilitySet,
+};
+use serde::Serialize;
+
+use crate::{
+    Backend, Builder, Error,
+    error::During,
+    fast_path,
+    kernel::{self, Features, Mode},
+    nic::Nic,
+    privilege,
+    route::Link,
+    sys,
+    topology::Topology,
+    xsk,
+};
+
+/// Bits of `enum netdev_xdp_act`.
+const XDP_BASIC_AND_REDIRECT: u64 = 0b11;
+const XDP_ZERO_COPY: u64 = 1 << 3;
+
+/// What the host offers, and what [`Backend::Auto`] would make of it.
+#[derive(Debug, Clone, Serialize)]
+#[non_exhaustive]
+pub struct Diagnosis {
+    /// The back end that would be chosen. A driver may still refuse what it advertises.
+    pub backend: Backend,
+    /// Whether AF_XDP would run in zero-copy mode.
+    pub zero_copy: bool,
+    /// One for each thing that was looked at.
+    pub findings: Vec<Finding>,
+}
+
+/// One fact about the host.
+#[derive(Debug, Clone, Serialize)]
+#[non_exhaustive]
+pub struct Finding {
+    /// What was looked at, such as `mtu`.
+    pub name: &'static str,
+    /// What was found.
+    pub detail: String,
+    /// What to do, if this costs speed or rules out a back end.
+    pub remedy: Option<String>,
+}
+
+impl Diagnosis {
+    pub(crate) fn of(settings: &Builder) -> Result<Self, Error> {
+        let mut diagnosis = Self {
+            backend: Backend::Udp,
+            zero_copy: false,
+            findings: Vec::new(),
+        };
+        diagnosis.note("kernel", kernel_release());
+        let is_privileged = diagnosis.note(
+            "capabilities",
+            privilege::require(privilege::FOR_XDP, "AF_XDP").map(|()| "enough for AF_XDP".into()),
+        );
+        let has_xdp = match &settings.interface {
+            Some(name) => diagnosis.examine(&Link::named(name)?, settings)?,
+            None => diagnosis.note("interface", Err(fast_path::no_interface())),
+        };
+        diagnosis.note("socket_buffers", socket_buffers());
+        let has_uring = diagnosis.note("io_uring", io_uring());
+
+        diagnosis.backend = match (has_xdp && is_privileged, has_uring) {
+            (true, _) => Backend::Xdp,
+            (false, true) => Backend::Uring,
+            (false, false) => Backend::Udp,
+        };
+        diagnosis.zero_copy &= diagnosis.backend == Backend::Xdp;
+        Ok(diagnosis)
+    }
+
+    /// Returns whether the interface allows AF_XDP.
+    fn examine(&mut self, link: &Link, settings: &Builder) -> Result<bool, Error> {
+        let nic = Nic::named(&link.name);
+        let features = sys::xdp_features(link.index).filter(|_| kernel_is_at_least([6, 3]));
+        self.zero_copy = features.is_some_and(|features| features & XDP_ZERO_COPY != 0);
+        let topology = Topology {
+            listeners: settings.addresses.len() as u32,
+            workers: settings.worker_count()?,
+            queues: nic.queues(),
+        };
+        let frame_size = fast_path::frame_size(link);
+        let plan = frame_size.as_ref().ok().map(|&frame_size| xsk::Plan {
+            nic: &nic,
+            topology,
+            frame_size,
+            zero_copy: self.zero_copy,
+        });
+        let driver = format!("{} {}", nic.driver, nic.version);
+        let needed = [
+            self.note(
+                "driver",
+                Ok(if nic.driver.is_empty() {
+                    "not reported".into()
+                } else {
+                    driver
+                }),
+            ),
+            self.note("xdp_features", xdp_features(&nic, features)),
+            self.note(
+                "xdp_program",
+                link.hook_is_free().map(|()| "none attached".into()),
+            ),
+            self.note("queues", queues(&nic)),
+            self.note("mtu", frame_size.map(|_| link.mtu.to_string())),
+            self.note("memlock", memlock(plan.map_or(0, xsk::Plan::locked_bytes))),
+        ];
+        self.note("udp_flow_hashing", flow_hashing(&nic));
+        Ok(needed.iter().all(|&is_met| is_met))
+    }
+
+    /// Returns whether the finding is a good one.
+    fn note(&mut self, name: &'static str, found: Result<String, Error>) -> bool {
+        let (detail, remedy) = match found {
+            Ok(detail) => (detail, None),
+            Err(error) => {
+                let line = error.to_string();
+                let (cause, remedy) = line.rsplit_once("; ").unwrap_or((&line, ""));
+                (cause.into(), Some(remedy.into()))
+            }
+        };
+        let is_good = remedy.is_none();
+        self.findings.push(Finding {
+            name,
+            detail,
+            remedy,
+        });
+        is_good
+    }
+}
+
+fn release() -> String {
+    rustix::system::uname().release().to_string_lossy().into()
+}
+
+fn kernel_is_at_least(version: [u32; 2]) -> bool {
+    release()
+        .split(['.', '-'])
+        .map_while(|number| number.parse::<u32>().ok())
+        .ge(version)
+}
+
+fn kernel_release() -> Result<String, Error> {
+    match kernel_is_at_least([6, 1]) {
+        true => Ok(release()),
+        false => Err(Error::unavailable(
+            format!("{} is older than is supported", release()),
+            "use Linux 6.1 or later",
+        )),
+    }
+}
+
+fn xdp_features(nic: &Nic, features: Option<u64>) -> Result<String, Error> {
+    match features {
+        None => Ok("not reported, which takes Linux 6.3".into()),
+        Some(bits) if bits & XDP_ZERO_COPY != 0 => Ok("native XDP, with zero-copy".into()),
+        Some(bits) if bits & XDP_BASIC_AND_REDIRECT == XDP_BASIC_AND_REDIRECT => {
+            Ok("native XDP, without zero-copy".into())
+        }
+        Some(_) => Err(Error::unavailable(
+            "the driver offers no native XDP with redirection",
+            nic.attach_remedy("not supported"),
+        )),
+    }
+}
+
+fn queues(nic: &Nic) -> Result<String, Error> {
+    let detail = format!(
+        "{} of {} active",
+        nic.queues(),
+        nic.most.rx.max(nic.most.combined).max(1)
+    );
+    match nic.queue_remedy() {
+        Some(remedy) => Err(Error::unavailable(
+            format!("{detail}, and XDP needs half of them free"),
+            remedy,
+        )),
+        None => Ok(detail),
+    }
+}
+
+fn flow_hashing(nic: &Nic) -> Result<String, Error> {
+    let name = &nic.name;
+    match nic.hashes_udp_ports() {
+        _ if nic.queues() == 1 => Ok("no matter with one queue".into()),
+        None => Ok("not reported".into()),
+        Some(true) => Ok("by addresses and ports".into()),
+        Some(false) => Err(Error::unavailable(
+            "by addresses only, so that all clients behind one address share a queue",
+            format!(
+                "run `ethtool -N {name} rx-flow-hash udp4 sdfn && ethtool -N {name} rx-flow-hash udp6 sdfn`"
+            ),
+        )),
+    }
+}
+
+fn memlock(needed: u64) -> Result<String, Error> {
+    let needed_kib = needed.div_ceil(1024);
+    let is_exempt = privilege::require(CapabilitySet::IPC_LOCK, "").is_ok();
+    match getrlimit(Resource::Memlock).current.filter(|_| !is_exempt) {
+        Some(limit) if limit < needed => Err(Error::unavailable(
+            format!(
+                "the limit is {} KiB, and AF_XDP needs {needed_kib} KiB",
+                limit / 1024
+            ),
+            xsk::MEMLOCK_REMEDY,
+        )),
+        _ => Ok(format!("allows the {needed_kib} KiB that AF_XDP needs")),
+    }
+}
+
+/// On a socket that is never bound.
+fn socket_buffers() -> Result<String, Error> {
+    let socket = socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::DGRAM, None);
+    let socket: UdpSocket = socket.during("open a UDP socket")?.into();
+    kernel::raise_buffers(&socket).during("raise a socket's buffers")?;
+    kernel::check_buffers(&socket)?;
+    let limit =
+        |name| fs::read_to_string(format!("/proc/sys/net/core/{name}")).unwrap_or("?".into());
+    Ok(format!(
+        "large enough (rmem_max {}, wmem_max {})",
+        limit("rmem_max").trim(),
+        limit("wmem_max").trim()
+    ))
+}
+
+fn io_uring() -> Result<String, Error> {
+    let deferred = match Features::probe(false, false, &mut Vec::new())?.mode {
+        Mode::Deferred => "with",
+        _ => "without",
+    };
+    Ok(format!("multishot receive, {deferred} deferred task work"))
+}

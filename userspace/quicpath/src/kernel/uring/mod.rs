@@ -1,0 +1,225 @@
+//! Drives a kernel socket with io_uring: one multishot receive, and a turn's sends in one call.
+
+mod buffers;
+mod probe;
+mod ring;
+
+use std::{
+    io::{self, IoSliceMut},
+    net::UdpSocket,
+    os::fd::{AsFd, OwnedFd},
+    sync::Arc,
+    task::{Context, Poll, Waker, ready},
+    thread::{self, ThreadId},
+    time::Duration,
+};
+
+use quinn::udp::RecvMeta;
+use rustix::io::Errno;
+use tokio::{
+    io::{Interest, unix::AsyncFd},
+    runtime::{Handle, RuntimeFlavor},
+};
+
+pub(crate) use probe::Features;
+pub(crate) use ring::Mode;
+
+use super::{batch::Batch, control, copy_truncating};
+use crate::{Error, stats::LaneCounters, sys};
+use ring::Ring;
+
+const ENTRIES: u32 = 128;
+
+/// A ring that no thread owns yet. It is made early, so that a failure can still fall back.
+pub(crate) struct IdleRing {
+    ring: Ring,
+    features: Features,
+}
+
+impl IdleRing {
+    pub(crate) fn new(socket: &UdpSocket, features: Features) -> Result<Self, Error> {
+        let ring = Ring::new(socket.as_fd(), features.mode, ENTRIES).map_err(probe::explain)?;
+        Ok(Self { ring, features })
+    }
+}
+
+pub(super) struct Uring {
+    /// The receiver and the flush task each have a watch, since one holds only one waker. The
+    /// second is needed only when sends outlast their submission.
+    receiver_watch: AsyncFd<Arc<OwnedFd>>,
+    sender_watch: Option<AsyncFd<Arc<OwnedFd>>>,
+    /// Either of them may collect the other's completions, and then wakes it.
+    receiver: Option<Waker>,
+    sender: Option<Waker>,
+    ring: Ring,
+    /// The only thread that may enter the ring, if there is such a rule.
+    owner: Option<ThreadId>,
+    zero_copy_send: bool,
+}
+
+impl Uring {
+    pub(super) fn open(idle: IdleRing, socket: &UdpSocket) -> io::Result<Self> {
+        let IdleRing {
+            mut ring,
+            mut features,
+        } = idle;
+        let tasks_migrate = Handle::current().runtime_flavor() != RuntimeFlavor::CurrentThread;
+        if tasks_migrate && features.mode == Mode::Deferred {
+            features.mode = Mode::Cooperative;
+            ring = Ring::new(socket.as_fd(), features.mode, ENTRIES)?;
+        }
+        ring.enable()?;
+        Ok(Self {
+            receiver_watch: watch(&ring)?,
+            sender_watch: None,
+            receiver: None,
+            sender: None,
+            ring,
+            owner: (features.mode == Mode::Deferred).then(|| thread::current().id()),
+            zero_copy_send: features.zero_copy_send,
+        })
+    }
+
+    pub(super) fn is_usable_from_this_thread(&self) -> bool {
+        thread_local!(static THIS_THREAD: ThreadId = thread::current().id());
+        self.owner
+            .is_none_or(|owner| THIS_THREAD.with(|&this| this == owner))
+    }
+
+    pub(super) fn poll_receive(
+        &mut self,
+        cx: &mut Context<'_>,
+        buffers: &mut [IoSliceMut<'_>],
+        metas: &mut [RecvMeta],
+        counters: &LaneCounters,
+    ) -> io::Result<usize> {
+        while !self.ring.has_received() {
+            // All buffers are with the kernel here, so a receive that ran out of them can go on.
+            if self.ring.arm_receive()? {
+                counters.uring_receives_armed.add(1);
+            }
+            self.drive(counters)?;
+            if self.ring.has_received() {
+                break;
+            }
+            if !self.ring.is_armed() || self.ring.needs_entering() {
+                cx.waker().wake_by_ref();
+                return Ok(0);
+            }
+            match self.receiver_watch.poll_read_ready(cx) {
+                Poll::Ready(ready) => ready?.clear_ready(),
+                Poll::Pending => {
+                    self.receiver = Some(cx.waker().clone());
+                    return Ok(0);
+                }
+            }
+            self.ring.note_readiness();
+        }
+        let mut filled = 0;
+        while let (Some(buffer), Some(meta)) = (buffers.get_mut(filled), metas.get_mut(filled)) {
+            let taken = self.ring.take_received(|message| {
+                let message = message?;
+                let len = copy_truncating(buffer, message.payload_data());
+                control::describe_received(message.name_data(), message.control_data(), len)
+            });
+            match taken {
+                Some(Some(received)) => (*meta, filled) = (received, filled + 1),
+                Some(None) => counters.drop_rx_malformed.add(1),
+                None => break,
+            }
+        }
+        if filled == 0 {
+            cx.waker().wake_by_ref();
+        }
+        Ok(filled)
+    }
+
+    /// Whether an earlier batch has yet to come back through [`Self::send`].
+    pub(super) fn holds_batch(&self) -> bool {
+        self.ring.holds_batch()
+    }
+
+    /// Returns whether the batch is back, with outcomes. If not, `batch` is an empty stand-in.
+    pub(super) fn send(&mut self, batch: &mut Batch, counters: &LaneCounters) -> bool {
+        if !self.ring.holds_batch() {
+            self.ring.start_sends(batch, self.zero_copy_send);
+        }
+        // An error that lasts comes up again in `poll_sent`.
+        let _ = self.drive(counters);
+        let is_back = self.ring.finish_sends(batch);
+        if is_back && self.zero_copy_send {
+            self.give_up_zero_copy_if_refused(batch);
+        }
+        is_back
+    }
+
+    pub(super) fn poll_sent(
+        &mut self,
+        cx: &mut Context<'_>,
+        counters: &LaneCounters,
+    ) -> Poll<io::Result<()>> {
+        if !self.is_usable_from_this_thread() {
+            return Poll::Ready(Err(io::Error::other(
+                "the socket left the thread that opened it",
+            )));
+        }
+        loop {
+            self.sender = None;
+            self.drive(counters)?;
+            if !self.ring.is_sending() {
+                return Poll::Ready(Ok(()));
+            }
+            if self.ring.needs_entering() {
+                cx.waker().wake_by_ref();
+                return Poll::Pending;
+            }
+            self.sender = Some(cx.waker().clone());
+            let watch = match &mut self.sender_watch {
+                Some(watch) => watch,
+                none => none.insert(watch(&self.ring)?),
+            };
+            ready!(watch.poll_read_ready(cx))?.clear_ready();
+            self.ring.note_readiness();
+        }
+    }
+
+    pub(super) fn await_sends(&mut self) {
+        while self.ring.is_sending()
+            && matches!(self.ring.wait(Duration::from_millis(100)), Ok(false))
+        {}
+    }
+
+    fn drive(&mut self, counters: &LaneCounters) -> io::Result<()> {
+        counters.uring_enters.add(self.ring.drive()?.into());
+        let receiver_has_work = self.ring.has_received() || !self.ring.is_armed();
+        let sender_has_work = !self.ring.is_sending();
+        let wakers = [
+            self.receiver.take_if(|_| receiver_has_work),
+            self.sender.take_if(|_| sender_has_work),
+        ];
+        wakers.into_iter().flatten().for_each(Waker::wake);
+        Ok(())
+    }
+
+    fn give_up_zero_copy_if_refused(&mut self, batch: &mut Batch) {
+        for train in &mut batch.trains {
+            if let Some(Err(errno @ (Errno::NOMEM | Errno::NOBUFS | Errno::OPNOTSUPP))) =
+                train.outcome
+            {
+                train.outcome = None;
+                if std::mem::take(&mut self.zero_copy_send) {
+                    tracing::warn!(
+                        "zero-copy sends are refused ({errno}), so this worker copies; raise `ulimit -l`"
+                    );
+                }
+            }
+        }
+    }
+}
+
+fn watch(ring: &Ring) -> io::Result<AsyncFd<Arc<OwnedFd>>> {
+    sys::watch(
+        Arc::new(ring.as_fd().try_clone_to_owned()?),
+        Interest::READABLE,
+    )
+}
