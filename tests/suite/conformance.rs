@@ -186,6 +186,22 @@ async fn a_datagram_over_the_mtu_is_dropped_not_fragmented() {
 }
 
 #[tokio::test]
+async fn a_sleeping_receiver_is_woken_every_time() {
+    conforms(async |bench| {
+        for round in 0..20 {
+            let request = bench.request([round; 40]);
+            let send_later = async {
+                tokio::time::sleep(std::time::Duration::from_millis(1)).await;
+                bench.client.send(&request).await;
+            };
+            let (received, ()) = tokio::join!(biased; bench.server.receive(), send_later);
+            bench.seen.push(received);
+        }
+    })
+    .await;
+}
+
+#[tokio::test]
 async fn fragments_are_reassembled() {
     conforms(async |bench| {
         let fragmenting = {

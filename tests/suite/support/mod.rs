@@ -90,10 +90,13 @@ pub(crate) fn random_bytes(len: usize) -> Vec<u8> {
     bytes
 }
 
+/// Unlike tokio's `timeout` it does not poll once more at the end, which would hide a lost wake-up.
 pub(crate) async fn soon<T>(future: impl IntoFuture<Output = T>) -> T {
-    tokio::time::timeout(PATIENCE, future)
-        .await
-        .expect("timed out")
+    tokio::select! {
+        biased;
+        () = tokio::time::sleep(PATIENCE) => panic!("timed out"),
+        value = future => value,
+    }
 }
 
 pub(crate) async fn eventually(what: &str, mut holds: impl FnMut() -> bool) {

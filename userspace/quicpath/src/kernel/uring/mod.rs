@@ -15,7 +15,7 @@ use std::{
 };
 
 use quinn::udp::RecvMeta;
-use rustix::io::Errno;
+use rustix::{event::{PollFd, PollFlags, Timespec, poll}, io::Errno};
 use tokio::{
     io::{Interest, unix::AsyncFd},
     runtime::{Handle, RuntimeFlavor},
@@ -51,6 +51,7 @@ pub(super) struct Uring {
     /// Either of them may collect the other's completions, and then wakes it.
     receiver: Option<Waker>,
     sender: Option<Waker>,
+    is_ring_late: bool,
     ring: Ring,
     /// The only thread that may enter the ring, if there is such a rule.
     owner: Option<ThreadId>,
@@ -70,10 +71,16 @@ impl Uring {
         }
         ring.enable()?;
         Ok(Self {
-            receiver_watch: watch(&ring)?,
+            // Deferred work does not wake epoll on the ring, and wakes an eventfd only after an RCU
+            // grace period. But it leaves the datagrams in the socket, so that can be watched.
+            receiver_watch: match features.mode {
+                Mode::Deferred => watch(socket)?,
+                _ => watch(&ring)?,
+            },
             sender_watch: None,
             receiver: None,
             sender: None,
+            is_ring_late: false,
             ring,
             owner: (features.mode == Mode::Deferred).then(|| thread::current().id()),
             zero_copy_send: features.zero_copy_send,
@@ -93,27 +100,8 @@ impl Uring {
         metas: &mut [RecvMeta],
         counters: &LaneCounters,
     ) -> io::Result<usize> {
-        while !self.ring.has_received() {
-            // All buffers are with the kernel here, so a receive that ran out of them can go on.
-            if self.ring.arm_receive()? {
-                counters.uring_receives_armed.add(1);
-            }
-            self.drive(counters)?;
-            if self.ring.has_received() {
-                break;
-            }
-            if !self.ring.is_armed() || self.ring.needs_entering() {
-                cx.waker().wake_by_ref();
-                return Ok(0);
-            }
-            match self.receiver_watch.poll_read_ready(cx) {
-                Poll::Ready(ready) => ready?.clear_ready(),
-                Poll::Pending => {
-                    self.receiver = Some(cx.waker().clone());
-                    return Ok(0);
-                }
-            }
-            self.ring.note_readiness();
+        if !self.ring.has_received() && !self.poll_ring(cx, counters)? {
+            return Ok(0);
         }
         let mut filled = 0;
         while let (Some(buffer), Some(meta)) = (buffers.get_mut(filled), metas.get_mut(filled)) {
@@ -132,6 +120,39 @@ impl Uring {
             cx.waker().wake_by_ref();
         }
         Ok(filled)
+    }
+
+    /// Returns whether something was received. If not, `cx` is woken when that may have changed.
+    fn poll_ring(&mut self, cx: &mut Context<'_>, counters: &LaneCounters) -> io::Result<bool> {
+        let mut is_expected = std::mem::take(&mut self.is_ring_late);
+        while let Poll::Ready(ready) = self.receiver_watch.poll_read_ready(cx) {
+            ready?.clear_ready();
+            is_expected = true;
+        }
+        if is_expected {
+            self.ring.note_signal();
+        }
+        // All buffers are with the kernel here, so a receive that ran out of them can go on.
+        if self.ring.arm_receive()? {
+            counters.uring_receives_armed.add(1);
+        }
+        self.receiver = None;
+        self.drive(counters)?;
+        if self.ring.has_received() {
+            return Ok(true);
+        }
+        // The socket may tell epoll of a datagram a moment before it tells the ring.
+        self.is_ring_late = is_expected && self.is_readable();
+        if self.is_ring_late || !self.ring.is_armed() || self.ring.must_be_driven() {
+            cx.waker().wake_by_ref();
+        }
+        self.receiver = Some(cx.waker().clone());
+        Ok(false)
+    }
+
+    fn is_readable(&self) -> bool {
+        let watched = &mut [PollFd::new(&self.receiver_watch, PollFlags::IN)];
+        poll(watched, Some(&Timespec::default())) == Ok(1)
     }
 
     /// Whether an earlier batch has yet to come back through [`Self::send`].
@@ -169,7 +190,7 @@ impl Uring {
             if !self.ring.is_sending() {
                 return Poll::Ready(Ok(()));
             }
-            if self.ring.needs_entering() {
+            if self.ring.must_be_driven() {
                 cx.waker().wake_by_ref();
                 return Poll::Pending;
             }
@@ -179,7 +200,7 @@ impl Uring {
                 none => none.insert(watch(&self.ring)?),
             };
             ready!(watch.poll_read_ready(cx))?.clear_ready();
-            self.ring.note_readiness();
+            self.ring.note_signal();
         }
     }
 
@@ -217,9 +238,9 @@ impl Uring {
     }
 }
 
-fn watch(ring: &Ring) -> io::Result<AsyncFd<Arc<OwnedFd>>> {
+fn watch(source: impl AsFd) -> io::Result<AsyncFd<Arc<OwnedFd>>> {
     sys::watch(
-        Arc::new(ring.as_fd().try_clone_to_owned()?),
+        Arc::new(source.as_fd().try_clone_to_owned()?),
         Interest::READABLE,
     )
 }

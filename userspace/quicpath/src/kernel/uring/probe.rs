@@ -6,12 +6,10 @@ use std::{
     time::Duration,
 };
 
-use rustix::event::{Timespec, epoll};
-
 use super::ring::{Mode, Ring};
 use crate::Error;
 
-const PATIENCE: Duration = Duration::from_millis(200);
+const PATIENCE: Duration = Duration::from_secs(2);
 
 /// How the rings are set up.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -30,6 +28,8 @@ impl Features {
         let try_mode = |mode| receive_once(mode).map(|has_zero_copy| (mode, has_zero_copy));
         let found = match poller {
             true => try_mode(Mode::Polled),
+            // A zero-copy send completes later, and a deferred ring would not say when.
+            false if zero_copy_send => try_mode(Mode::Cooperative),
             false => try_mode(Mode::Deferred).or_else(|cause| {
                 let found = try_mode(Mode::Cooperative)?;
                 fallbacks.push(format!(
@@ -56,29 +56,10 @@ fn receive_once(mode: Mode) -> io::Result<bool> {
     let (ours, theirs) = UnixDatagram::pair()?;
     let mut ring = Ring::new(ours.as_fd(), mode, 2)?;
     ring.enable()?;
-    let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-    epoll::add(
-        &epoll,
-        &ring,
-        epoll::EventData::new_u64(0),
-        epoll::EventFlags::IN | epoll::EventFlags::ET,
-    )?;
     ring.arm_receive()?;
     ring.drive()?;
     theirs.send(b"probe")?;
 
-    // Not every kernel wakes epoll for deferred work, and workers sleep in epoll.
-    let (mut events, patience) = (Vec::with_capacity(1), Timespec::try_from(PATIENCE).ok());
-    let wait = || {
-        epoll::wait(
-            &epoll,
-            rustix::buffer::spare_capacity(&mut events),
-            patience.as_ref(),
-        )
-    };
-    if rustix::io::retry_on_intr(wait)? == 0 && mode == Mode::Deferred {
-        return Err(io::Error::other("it does not wake epoll"));
-    }
     ring.wait(PATIENCE)?;
     ring.arm_receive()?;
     match ring

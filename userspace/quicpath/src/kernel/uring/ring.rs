@@ -62,7 +62,7 @@ pub(super) struct Ring {
     /// `None` only during `drop`.
     buffers: Option<Buffers>,
     /// The kernel's flag for pending work can stay set when there is none. After a call that found
-    /// nothing, it is ignored until epoll reports the ring.
+    /// nothing, it is ignored until the next signal.
     doubts_work_flag: bool,
     is_armed: bool,
     received: VecDeque<Filled>,
@@ -206,8 +206,12 @@ impl Ring {
         !self.is_sending()
     }
 
-    /// Whether the kernel has work that only [`Self::drive`] gets done.
-    pub(super) fn needs_entering(&mut self) -> bool {
+    /// Whether work is left that no signal will announce. A poller that was woken needs no more.
+    pub(super) fn must_be_driven(&mut self) -> bool {
+        !self.ring.params().is_setup_sqpoll() && self.needs_entering()
+    }
+
+    fn needs_entering(&mut self) -> bool {
         let is_polled = self.ring.params().is_setup_sqpoll();
         let queue = self.ring.submission();
         (queue.taskrun() && !self.doubts_work_flag)
@@ -215,7 +219,7 @@ impl Ring {
             || (!queue.is_empty() && (!is_polled || queue.need_wakeup()))
     }
 
-    pub(super) fn note_readiness(&mut self) {
+    pub(super) fn note_signal(&mut self) {
         self.doubts_work_flag = false;
     }
 
