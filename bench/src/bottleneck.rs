@@ -15,9 +15,9 @@ use socket2::{Domain, Socket, Type};
 
 use crate::meter::Readings;
 
-const QDISC: &str = "tbf rate 500mbit burst 15k limit 45k";
+const QDISC: &str = "tbf rate 100mbit burst 5k limit 45k";
 /// What the slow link takes for one full frame. Frames that come faster than this queue up.
-const FRAME_TIME: Duration = Duration::from_micros(24);
+const FRAME_TIME: Duration = Duration::from_micros(120);
 
 const IPV4: u16 = 0x0800;
 const SOURCE_ADDRESS: std::ops::Range<usize> = 12..16;
@@ -108,7 +108,7 @@ mod tests {
 
     #[test]
     fn a_gap_of_a_frame_time_ends_a_burst() {
-        let arrivals = [0, 24, 100, 123, 200, 201, 202].map(Duration::from_micros);
+        let arrivals = [0, 120, 500, 619, 900, 901, 902].map(Duration::from_micros);
         assert_eq!(burst_sizes(&arrivals), [2, 3]);
     }
 }

@@ -1,4 +1,4 @@
-//! The client that every contender faces: stock quinn, with a socket for each connection.
+//! The client that every contender faces: stock quinn.
 
 use std::{net::Ipv4Addr, sync::Arc};
 
@@ -11,6 +11,7 @@ use quinn::{
 
 use crate::{
     identity::{Identity, SERVER_NAME},
+    scenario::Scenario,
     stock,
 };
 
@@ -20,8 +21,11 @@ pub(crate) struct Client {
 }
 
 impl Client {
-    /// Sharing a socket would let a server merge its replies to several connections into one train.
-    pub(crate) async fn connect(host: &Host, identity: &Identity, count: usize) -> Result<Self> {
+    pub(crate) async fn connect(
+        host: &Host,
+        identity: &Identity,
+        scenario: Scenario,
+    ) -> Result<Self> {
         let config = config(identity)?;
         let new_endpoint = || {
             let _there = host.enter()?;
@@ -39,9 +43,12 @@ impl Client {
             connections: Vec::new(),
             last_endpoint: new_endpoint()?,
         };
-        for _ in 0..count {
+        for _ in 0..scenario.connections() {
             client.connections.push(client.reconnect().await?);
-            client.last_endpoint = new_endpoint()?;
+            // With a shared socket, replies to several connections can merge into one train.
+            if scenario != Scenario::RpcProxy {
+                client.last_endpoint = new_endpoint()?;
+            }
         }
         Ok(client)
     }

@@ -23,6 +23,10 @@ use contender::{Contender, Stage};
 use report::Report;
 use scenario::Scenario;
 
+/// The same as in `quicpath serve`, so that the allocator is no part of any ratio.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// Compares quicpath with stock quinn, each on one core in a lab of its own
 #[derive(Parser)]
 #[command(name = "cargo xtask bench", bin_name = "cargo xtask bench")]

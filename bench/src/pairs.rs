@@ -66,7 +66,7 @@ impl Side {
         };
         let mut side = Self {
             scenario,
-            client: Client::connect(host, &stage.identity, scenario.connections()).await?,
+            client: Client::connect(host, &stage.identity, scenario).await?,
             instrument,
             server,
         };

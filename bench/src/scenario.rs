@@ -21,6 +21,8 @@ pub(crate) enum Scenario {
     Upload,
     /// 64 connections each ask for one 1 KB reply after another
     Rpc,
+    /// The same with all connections from one socket, as from a proxy
+    RpcProxy,
     /// New connections, one after another, each download 1 KB
     #[value(name = "fetch-1k")]
     Fetch1K,
@@ -32,7 +34,7 @@ pub(crate) enum Scenario {
     Fetch80M,
     /// Two connections download 50 MB each, and the server's system calls are counted
     Syscalls,
-    /// One connection downloads 10 MB through 500 Mbit/s with a queue of 30 frames
+    /// One connection downloads 5 MB through 100 Mbit/s with a queue of 30 frames
     Bottleneck,
 }
 
@@ -46,7 +48,7 @@ pub(crate) struct Work {
 impl Scenario {
     pub(crate) fn connections(self) -> usize {
         match self {
-            Self::Rpc => 64,
+            Self::Rpc | Self::RpcProxy => 64,
             Self::Syscalls => 2,
             _ => 1,
         }
@@ -54,7 +56,7 @@ impl Scenario {
 
     pub(crate) fn unit(self) -> &'static str {
         match self {
-            Self::Rpc => "kreq",
+            Self::Rpc | Self::RpcProxy => "kreq",
             Self::Fetch1K | Self::Fetch1M | Self::Fetch80M => "fetch",
             _ => "Gbit",
         }
@@ -65,12 +67,12 @@ impl Scenario {
         match self {
             Self::Download => transfer(connections, 0, BULK_BYTES).await,
             Self::Upload => transfer(connections, BULK_BYTES, 0).await,
-            Self::Rpc => repeat(connections, REPLY_BYTES).await,
+            Self::Rpc | Self::RpcProxy => repeat(connections, REPLY_BYTES).await,
             Self::Fetch1K => fetch(client, REPLY_BYTES).await,
             Self::Fetch1M => fetch(client, 1_000_000).await,
             Self::Fetch80M => fetch(client, 80_000_000).await,
             Self::Syscalls => transfer(connections, 0, BULK_BYTES / 2).await,
-            Self::Bottleneck => transfer(connections, 0, 10_000_000).await,
+            Self::Bottleneck => transfer(connections, 0, 5_000_000).await,
         }
     }
 }

@@ -10,7 +10,7 @@ use crate::{library::server_config, support::*};
 #[tokio::test]
 async fn receiving_resumes_after_a_burst_empties_the_buffer_ring() {
     const BURST: u64 = 1000;
-    const BUFFERS: u64 = 64;
+    const BUFFERS: u64 = 32;
     for sqpoll in [false, true] {
         let lab = lab();
         let builder = Builder::new().backend(Backend::Uring).uring_sqpoll(sqpoll);
@@ -29,7 +29,7 @@ async fn receiving_resumes_after_a_burst_empties_the_buffer_ring() {
         idle.await.unwrap_err();
         assert!((2..=2 + BURST / BUFFERS).contains(&server.count("uring_receives_armed")));
         let enters = server.count("uring_enters");
-        assert!(enters < BURST / 10, "{enters} calls, sqpoll: {sqpoll}");
+        assert!(enters < BURST / 5, "{enters} calls, sqpoll: {sqpoll}");
         server.meet(&mut client, V4).await;
     }
 }

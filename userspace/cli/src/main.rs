@@ -18,6 +18,10 @@ use clap::{Parser, Subcommand};
 use tracing::Level;
 use tracing_subscriber::{filter::Targets, fmt, prelude::*};
 
+/// quinn allocates for every received batch and every stream.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// HTTP/3 on a datapath that is faster than a UDP socket
 #[derive(Parser)]
 #[command(name = "quicpath", version)]

@@ -35,7 +35,6 @@ mod lane;
 mod nic;
 mod privilege;
 mod route;
-mod runtime;
 mod server;
 mod stats;
 mod steer;

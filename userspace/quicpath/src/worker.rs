@@ -12,11 +12,11 @@ use futures_util::{
     future::{join_all, select_all},
     stream::FuturesUnordered,
 };
-use quinn::{Endpoint, ServerConfig};
+use quinn::{Endpoint, ServerConfig, TokioRuntime};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use tokio::{runtime, sync::watch, time::timeout};
 
-use crate::{BoxError, Error, Socket, error::During, runtime::WorkerRuntime};
+use crate::{BoxError, Error, Socket, error::During};
 
 /// How long closed connections and the application get to wind up.
 const CLOSING_TIME: Duration = Duration::from_secs(1);
@@ -92,7 +92,7 @@ impl Job {
         let (mut endpoints, mut flush_tasks) = (Vec::new(), Vec::new());
         for socket in self.sockets {
             let open = socket.start()?;
-            let (config, runtime) = (Some(config.clone()), Arc::new(WorkerRuntime));
+            let (config, runtime) = (Some(config.clone()), Arc::new(TokioRuntime));
             let endpoint =
                 Endpoint::new_with_abstract_socket(open.config, config, open.socket, runtime);
             endpoints.push(endpoint.during("create an endpoint")?);

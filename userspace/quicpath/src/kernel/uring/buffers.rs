@@ -14,7 +14,8 @@ use io_uring::{IoUring, types::BufRingEntry};
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 
 pub(super) const GROUP: u16 = 0;
-pub(super) const COUNT: u16 = 64;
+/// They are used in turn, so more would only be colder. What does not fit waits in the socket.
+pub(super) const COUNT: u16 = 32;
 /// A whole GRO batch and its headers. An odd number of cache lines, so that the buffers' starts
 /// do not all compete for one cache set.
 const BUFFER_LEN: usize = 65_536 + 320;

@@ -15,7 +15,10 @@ use std::{
 };
 
 use quinn::udp::RecvMeta;
-use rustix::{event::{PollFd, PollFlags, Timespec, poll}, io::Errno};
+use rustix::{
+    event::{PollFd, PollFlags, Timespec, poll},
+    io::Errno,
+};
 use tokio::{
     io::{Interest, unix::AsyncFd},
     runtime::{Handle, RuntimeFlavor},
