@@ -35,6 +35,37 @@ async fn receiving_resumes_after_a_burst_empties_the_buffer_ring() {
 }
 
 #[tokio::test]
+async fn order_holds_as_long_batches_take_recvmmsg_and_short_ones_the_ring_again() {
+    let lab = quicpath_lab::Lab::new(quicpath_lab::Profile::Veth).unwrap();
+    let mut server = Raw::quicpath(&lab.server, Builder::new().backend(Backend::Uring));
+    let (client, mut rng) = (
+        Raw::plain(&lab.client, "0.0.0.0:0"),
+        fastrand::Rng::with_seed(7),
+    );
+    let (mut sent, mut received) = (0u16, 0u16);
+    for round in 0..600 {
+        for _ in 0..rng.usize(1..50) {
+            let datagrams = if round % 100 < 3 { rng.u16(1..20) } else { 1 };
+            let train =
+                (sent..sent + datagrams).flat_map(|number| number.to_be_bytes().repeat(500));
+            client
+                .send_train(&Datagram::to(V4, Vec::from_iter(train)), Some(1000))
+                .await;
+            sent += datagrams;
+        }
+        while received < sent {
+            let datagram = server.receive().await;
+            assert_eq!(datagram.payload[..2], received.to_be_bytes());
+            received += 1;
+            if rng.u8(..) < 16 {
+                server.send(&datagram.reply([0])).await;
+            }
+        }
+    }
+    assert!(server.count("uring_receives_armed") > 6);
+}
+
+#[tokio::test]
 async fn a_turns_sends_to_many_peers_take_one_system_call() {
     let lab = lab();
     let mut server = Raw::quicpath(&lab.server, Builder::new().backend(Backend::Uring));

@@ -67,7 +67,7 @@ impl KernelSocket {
         Ok(Self {
             duplicate: Arc::new(socket.try_clone()?),
             driver: match ring {
-                Some(ring) => Driver::Uring(Box::new(Uring::open(ring, &socket)?)),
+                Some(ring) => Driver::Uring(Box::new(Uring::open(ring, &socket, state)?)),
                 None => Driver::Syscalls(Syscalls::new(socket.clone(), state)?),
             },
             _socket: socket,

@@ -1,6 +1,7 @@
 //! Drives a kernel socket with io_uring: one multishot receive, and a turn's sends in one call.
 
 mod buffers;
+mod bulk;
 mod probe;
 mod ring;
 
@@ -14,7 +15,7 @@ use std::{
     time::Duration,
 };
 
-use quinn::udp::RecvMeta;
+use quinn::udp::{RecvMeta, UdpSocketState};
 use rustix::{
     event::{PollFd, PollFlags, Timespec, poll},
     io::Errno,
@@ -29,6 +30,7 @@ pub(crate) use ring::Mode;
 
 use super::{batch::Batch, control, copy_truncating};
 use crate::{Error, stats::LaneCounters, sys};
+use bulk::BulkReader;
 use ring::Ring;
 
 const ENTRIES: u32 = 128;
@@ -55,6 +57,8 @@ pub(super) struct Uring {
     receiver: Option<Waker>,
     sender: Option<Waker>,
     is_ring_late: bool,
+    /// Only where `receiver_watch` is on the socket.
+    bulk: Option<BulkReader>,
     ring: Ring,
     /// The only thread that may enter the ring, if there is such a rule.
     owner: Option<ThreadId>,
@@ -62,7 +66,11 @@ pub(super) struct Uring {
 }
 
 impl Uring {
-    pub(super) fn open(idle: IdleRing, socket: &UdpSocket) -> io::Result<Self> {
+    pub(super) fn open(
+        idle: IdleRing,
+        socket: &UdpSocket,
+        state: UdpSocketState,
+    ) -> io::Result<Self> {
         let IdleRing {
             mut ring,
             mut features,
@@ -84,6 +92,7 @@ impl Uring {
             receiver: None,
             sender: None,
             is_ring_late: false,
+            bulk: (features.mode == Mode::Deferred).then(|| BulkReader::new(state)),
             ring,
             owner: (features.mode == Mode::Deferred).then(|| thread::current().id()),
             zero_copy_send: features.zero_copy_send,
@@ -97,6 +106,28 @@ impl Uring {
     }
 
     pub(super) fn poll_receive(
+        &mut self,
+        cx: &mut Context<'_>,
+        buffers: &mut [IoSliceMut<'_>],
+        metas: &mut [RecvMeta],
+        counters: &LaneCounters,
+    ) -> io::Result<usize> {
+        // What the ring has taken from the socket is older than what is still there.
+        let filled = match &mut self.bulk {
+            Some(bulk) if bulk.is_active() && !self.ring.has_received() => {
+                self.ring.cancel_receive();
+                self.receiver = self.ring.is_armed().then(|| cx.waker().clone());
+                bulk.poll_receive(cx, &self.receiver_watch, buffers, metas)?
+            }
+            _ => self.poll_buffers(cx, buffers, metas, counters)?,
+        };
+        if let Some(bulk) = self.bulk.as_mut().filter(|_| filled > 0) {
+            bulk.observe(&metas[..filled]);
+        }
+        Ok(filled)
+    }
+
+    fn poll_buffers(
         &mut self,
         cx: &mut Context<'_>,
         buffers: &mut [IoSliceMut<'_>],

@@ -65,6 +65,7 @@ pub(super) struct Ring {
     /// nothing, it is ignored until the next signal.
     doubts_work_flag: bool,
     is_armed: bool,
+    is_cancelling: bool,
     received: VecDeque<Filled>,
     receive_error: Option<Errno>,
     messages: Messages,
@@ -101,6 +102,7 @@ impl Ring {
             buffers,
             doubts_work_flag: false,
             is_armed: false,
+            is_cancelling: false,
             received: VecDeque::with_capacity(buffers::COUNT.into()),
             receive_error: None,
             messages: Messages::default(),
@@ -138,6 +140,15 @@ impl Ring {
         }
         .is_ok();
         Ok(self.is_armed)
+    }
+
+    /// Takes effect with the next submission. The receive is armed until its last completion.
+    pub(super) fn cancel_receive(&mut self) {
+        if self.is_armed && !self.is_cancelling {
+            let cancel = opcode::AsyncCancel::new(RECEIVE).build().user_data(CANCEL);
+            // SAFETY: the request refers to no memory.
+            self.is_cancelling = unsafe { self.ring.submission().push(&cancel) }.is_ok();
+        }
     }
 
     pub(super) fn is_armed(&self) -> bool {
@@ -244,7 +255,8 @@ impl Ring {
             let outcome = usize::try_from(result).map_err(|_| Errno::from_raw_os_error(-result));
             let is_last = !cqueue::more(flags);
             match completion.user_data() {
-                CANCEL => {}
+                // If it missed a receive that was between two rounds, another may be tried.
+                CANCEL => self.is_cancelling = false,
                 RECEIVE => {
                     if let Some(id) = cqueue::buffer_select(flags) {
                         // SAFETY: this ring's completion names the buffer, and is seen only once.
@@ -269,18 +281,11 @@ impl Ring {
 
     /// Returns once the kernel uses none of our memory.
     fn quiesce(&mut self) -> io::Result<()> {
-        let (deadline, mut is_cancelling) = (Instant::now() + CLOSING_PATIENCE, false);
+        let deadline = Instant::now() + CLOSING_PATIENCE;
         self.collect();
         while self.is_armed || self.is_sending() {
-            if self.is_armed && !is_cancelling {
-                let cancel = opcode::AsyncCancel::new(RECEIVE).build().user_data(CANCEL);
-                // SAFETY: the request refers to no memory.
-                is_cancelling = unsafe { self.ring.submission().push(&cancel) }.is_ok();
-            }
-            if self.wait(Duration::from_millis(10))? {
-                // A receive that was between two of its rounds may have been missed.
-                is_cancelling = false;
-            }
+            self.cancel_receive();
+            self.wait(Duration::from_millis(10))?;
             if Instant::now() > deadline {
                 return Err(io::ErrorKind::TimedOut.into());
             }
