@@ -17,7 +17,7 @@ use crate::{route::CachedHop, wire::NextHop};
 const MAX_PEERS: NonZeroUsize = NonZeroUsize::new(32 * 1024).unwrap();
 
 /// In copy mode, GSO is cheaper than the ring from this many datagrams on.
-pub(super) const LONG_TRAIN: usize = 4;
+pub(super) const LONG_TRAIN: usize = 3;
 const QUIET_SPELL: Duration = Duration::from_millis(100);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
