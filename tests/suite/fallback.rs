@@ -151,6 +151,28 @@ async fn seccomp_denies_io_uring() {
 }
 
 #[tokio::test]
+async fn root_is_only_root_of_a_user_namespace() {
+    let (lab, (_folder, program)) = (lab(), public_copy());
+    let rootless = || {
+        let mut command = lab.server.command("unshare");
+        command.args(["--user", "--map-root-user"]).arg(&program);
+        command
+    };
+    let (cause, remedy) = ("user namespace", "outside the rootless container");
+    check(
+        &lab,
+        rootless,
+        Case {
+            finding: Some("capabilities"),
+            cause,
+            remedy,
+            ..NO_XDP
+        },
+    )
+    .await;
+}
+
+#[tokio::test]
 async fn the_mtu_is_9000() {
     let lab = lab();
     lab.server.run("ip link set eth0 mtu 9000").unwrap();

@@ -158,26 +158,45 @@ async fn a_disk_that_never_answers_stalls_no_other_request() {
 }
 
 #[tokio::test]
-async fn an_endless_frame_is_refused_before_it_is_buffered() {
+async fn an_endless_frame_is_not_buffered() {
     const H3_EXCESSIVE_LOAD: u32 = 0x107;
     let served = Served::new(lab(), XDP);
     let terabyte = (3u64 << 62 | 1 << 40).to_be_bytes();
-    for (is_request, start) in [(true, &[0x01][..]), (true, &[0x21]), (false, &[0x00, 0x04])] {
+    // HEADERS, an unknown frame, SETTINGS, and DATA behind a MAX_PUSH_ID that h3 never finishes.
+    let starts = [
+        (true, &[0x01][..]),
+        (true, &[0x21]),
+        (false, &[0x00, 0x04]),
+        (true, &[0x0d, 0x00, 0x00]),
+    ];
+    for (is_request, start) in starts {
         let quic = soon(served.client().dial(V4, &[b"h3"])).await.unwrap();
         let mut stream = match is_request {
             true => quic.open_bi().await.unwrap().0,
             false => quic.open_uni().await.unwrap(),
         };
-        stream
-            .write_all(&[start, &terabyte].concat())
-            .await
-            .unwrap();
+        let _ = stream
+            .write_all(&[start, &terabyte, &[0; 300_000]].concat())
+            .await;
         let closed = soon(quic.closed()).await;
         assert!(
             matches!(&closed, quinn::ConnectionError::ApplicationClosed(close) if close.error_code == H3_EXCESSIVE_LOAD.into()),
             "{closed}"
         );
     }
+}
+
+#[tokio::test]
+async fn a_long_life_of_small_control_frames_is_no_offence() {
+    let served = Served::new(lab(), XDP);
+    let quic = soon(served.client().dial(V4, &[b"h3"])).await.unwrap();
+    let mut control = quic.open_uni().await.unwrap();
+    let (settings, reserved_frame) = ([0x00, 0x04, 0x00], [0x21, 3, 0, 0, 0]);
+    // More than the stream's window, so the server has read most of it when this returns.
+    soon(control.write_all(&[&settings, &reserved_frame.repeat(400_000)[..]].concat()))
+        .await
+        .unwrap();
+    assert!(quic.close_reason().is_none());
 }
 
 #[tokio::test]

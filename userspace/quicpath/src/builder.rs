@@ -152,6 +152,8 @@ impl Builder {
     }
 
     /// Has io_uring send long trains without copying them. Off by default. Implies its back end.
+    ///
+    /// A worker's next batch then waits until the device has let go of the last.
     pub fn uring_zero_copy(mut self, on: bool) -> Self {
         self.uring_zero_copy = on;
         self

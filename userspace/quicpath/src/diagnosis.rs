@@ -2,10 +2,6 @@
 
 use std::{fs, net::UdpSocket};
 
-use rustix::{
-    process::{Resource, getrlimit},
-    thread::CapabilitySet,
-};
 use serde::Serialize;
 
 use crate::{
@@ -160,7 +156,9 @@ fn kernel_release() -> Result<String, Error> {
 
 fn xdp_features(nic: &Nic, features: Option<u64>) -> Result<String, Error> {
     match features {
-        None => Ok("not reported, which takes Linux 6.3".into()),
+        None => Ok(
+            "not reported before Linux 6.3, so only a start can confirm the choice below".into(),
+        ),
         Some(bits) if bits & XDP_ZERO_COPY != 0 => Ok("native XDP, with zero-copy".into()),
         Some(bits) if bits & XDP_BASIC_AND_REDIRECT == XDP_BASIC_AND_REDIRECT => {
             Ok("native XDP, without zero-copy".into())
@@ -203,18 +201,11 @@ fn flow_hashing(nic: &Nic) -> Result<String, Error> {
 }
 
 fn memlock(needed: u64) -> Result<String, Error> {
-    let needed_kib = needed.div_ceil(1024);
-    let is_exempt = privilege::require(CapabilitySet::IPC_LOCK, "").is_ok();
-    match getrlimit(Resource::Memlock).current.filter(|_| !is_exempt) {
-        Some(limit) if limit < needed => Err(Error::unavailable(
-            format!(
-                "the limit is {} KiB, and AF_XDP needs {needed_kib} KiB",
-                limit / 1024
-            ),
-            xsk::MEMLOCK_REMEDY,
-        )),
-        _ => Ok(format!("allows the {needed_kib} KiB that AF_XDP needs")),
-    }
+    privilege::require_locked_memory(needed)?;
+    Ok(format!(
+        "allows the {} KiB that AF_XDP needs",
+        needed / 1024
+    ))
 }
 
 /// On a socket that is never bound.

@@ -12,7 +12,7 @@ use crate::{
     steer::Steering,
     topology::Topology,
     wire::ETHERNET_LEN,
-    xsk::{FrameSize, LONGEST_FRAME, MEMLOCK_REMEDY, Plan, Queue, Xsk},
+    xsk::{FrameSize, LONGEST_FRAME, Plan, Queue, Xsk},
 };
 
 pub(crate) struct FastPath {
@@ -41,18 +41,20 @@ impl FastPath {
             queues: nic.queues(),
         };
 
-        // Some drivers rebuild their queues on attach, so that comes before binding to them.
-        // The program passes everything up until the maps are filled.
-        let mut steering = Steering::load(topology, codec)?;
-        steering.attach_xdp(link, frame_size.capacity())?;
-        let steering = Arc::new(steering);
-
         let plan = |zero_copy| Plan {
             nic: &nic,
             topology,
             frame_size,
             zero_copy,
         };
+        privilege::require_locked_memory(plan(false).locked_bytes())?;
+
+        // Some drivers rebuild their queues on attach, so that comes before binding to them.
+        // The program passes everything up until the maps are filled.
+        let mut steering = Steering::load(topology, codec)?;
+        steering.attach_xdp(link, frame_size.capacity())?;
+        let steering = Arc::new(steering);
+
         let bound = match zero_copy {
             ZeroCopy::On => bind(plan(true))?,
             ZeroCopy::Off => bind(plan(false))?,
@@ -115,7 +117,7 @@ fn explain(plan: Plan<'_>, queue: u32, cause: io::Error) -> Error {
         ),
         Some(libc::ENOBUFS) => Error::unavailable(
             "the UMEM exceeds the limit on locked memory",
-            MEMLOCK_REMEDY,
+            privilege::MEMLOCK_REMEDY,
         ),
         Some(libc::EBUSY) => Error::unavailable(
             format!("another AF_XDP socket holds queue {queue} of {name}"),

@@ -1,6 +1,15 @@
-//! Puts [`Framing`] between quinn and h3. Everything else passes straight through.
+//! Limits how much of each incoming stream h3 holds. Everything else passes straight through.
+//!
+//! h3 buffers a frame whole, whatever length it declares, and for ever if it is malformed in
+//! certain ways. So this counts the pieces that h3 has yet to drop, and trusts no parser.
 
-use std::task::{Context, Poll, ready};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    task::{Context, Poll, ready},
+};
 
 use bytes::Bytes;
 use h3::{
@@ -9,7 +18,9 @@ use h3::{
 };
 use quinn::VarInt;
 
-use super::framing::Framing;
+const MAX_HELD_BYTES: usize = 64 * 1024;
+/// h3 walks all pieces each time one is added, so even the smallest has a price.
+const LEAST_COST: usize = 128;
 
 type Polled<T, E = StreamErrorIncoming> = Poll<Result<T, E>>;
 
@@ -23,8 +34,33 @@ pub(super) type Connection = Guarded<h3_quinn::Connection>;
 
 pub(super) struct Stream<S> {
     inner: S,
-    framing: Framing,
+    held: Arc<AtomicUsize>,
     quic: quinn::Connection,
+}
+
+struct Piece {
+    bytes: Bytes,
+    held: Arc<AtomicUsize>,
+}
+
+impl Piece {
+    fn lend(bytes: Bytes, held: Arc<AtomicUsize>) -> Bytes {
+        held.fetch_add(bytes.len().max(LEAST_COST), Relaxed);
+        Bytes::from_owner(Self { bytes, held })
+    }
+}
+
+impl AsRef<[u8]> for Piece {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+impl Drop for Piece {
+    fn drop(&mut self) {
+        self.held
+            .fetch_sub(self.bytes.len().max(LEAST_COST), Relaxed);
+    }
 }
 
 impl Connection {
@@ -35,11 +71,11 @@ impl Connection {
 }
 
 impl<T> Guarded<T> {
-    fn guard<S>(&self, inner: S, framing: Framing) -> Stream<S> {
+    fn guard<S>(&self, inner: S) -> Stream<S> {
         let quic = self.quic.clone();
         Stream {
             inner,
-            framing,
+            held: Arc::default(),
             quic,
         }
     }
@@ -54,14 +90,14 @@ impl quic::Connection<Bytes> for Connection {
         cx: &mut Context<'_>,
     ) -> Polled<Self::RecvStream, ConnectionErrorIncoming> {
         let accepted = quic::Connection::<Bytes>::poll_accept_recv(&mut self.inner, cx);
-        accepted.map_ok(|stream| self.guard(stream, Framing::of_unidirectional()))
+        accepted.map_ok(|stream| self.guard(stream))
     }
 
     fn poll_accept_bidi(
         &mut self,
         cx: &mut Context<'_>,
     ) -> Polled<Self::BidiStream, ConnectionErrorIncoming> {
-        (self.inner.poll_accept_bidi(cx)).map_ok(|stream| self.guard(stream, Framing::of_request()))
+        (self.inner.poll_accept_bidi(cx)).map_ok(|stream| self.guard(stream))
     }
 
     fn opener(&self) -> Self::OpenStreams {
@@ -80,7 +116,7 @@ where
     type SendStream = T::SendStream;
 
     fn poll_open_bidi(&mut self, cx: &mut Context<'_>) -> Polled<Self::BidiStream> {
-        (self.inner.poll_open_bidi(cx)).map_ok(|stream| self.guard(stream, Framing::of_request()))
+        (self.inner.poll_open_bidi(cx)).map_ok(|stream| self.guard(stream))
     }
 
     fn poll_open_send(&mut self, cx: &mut Context<'_>) -> Polled<Self::SendStream> {
@@ -97,12 +133,9 @@ impl<S: quic::RecvStream<Buf = Bytes>> quic::RecvStream for Stream<S> {
 
     fn poll_data(&mut self, cx: &mut Context<'_>) -> Polled<Option<Bytes>> {
         const REASON: &str = "a frame is too long, or in too many pieces";
-        let piece = ready!(self.inner.poll_data(cx))?;
-        if piece
-            .as_ref()
-            .is_none_or(|piece| self.framing.admits(piece))
-        {
-            return Poll::Ready(Ok(piece));
+        if self.held.load(Relaxed) <= MAX_HELD_BYTES {
+            let piece = ready!(self.inner.poll_data(cx))?;
+            return Poll::Ready(Ok(piece.map(|bytes| Piece::lend(bytes, self.held.clone()))));
         }
         let code = VarInt::from_u64(Code::H3_EXCESSIVE_LOAD.value()).unwrap_or_default();
         self.quic.close(code, REASON.as_bytes());

@@ -1,6 +1,5 @@
 //! One HTTP/3 connection.
 
-mod framing;
 mod guard;
 
 use std::{pin::pin, sync::Arc, time::Duration};

@@ -126,6 +126,13 @@ impl Batch {
         self.bytes.len() >= FULL_BYTES || self.trains.len() >= FULL_TRAINS
     }
 
+    /// Whether some peer has one train right after another.
+    pub(super) fn has_consecutive_trains(&self) -> bool {
+        self.trains
+            .windows(2)
+            .any(|pair| pair[0].destination == pair[1].destination)
+    }
+
     /// Tops up the last train if it goes the same way, and starts new ones for the rest.
     pub(crate) fn push(&mut self, transmit: &Transmit<'_>, spacing: Spacing) {
         let mut start = self.bytes.len();

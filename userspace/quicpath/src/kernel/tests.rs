@@ -7,10 +7,14 @@ use quicpath_lab::Host;
 use super::{uring::Mode, *};
 
 fn sender(mode: Option<Mode>) -> (KernelSocket, Arc<UdpSocket>) {
+    sender_with(mode, false)
+}
+
+fn sender_with(mode: Option<Mode>, zero_copy_send: bool) -> (KernelSocket, Arc<UdpSocket>) {
     let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
     let features = mode.map(|mode| Features {
         mode,
-        zero_copy_send: false,
+        zero_copy_send,
     });
     let ring = features.map(|features| IdleRing::new(&socket, features).unwrap());
     let (state, socket) = (KernelSocket::prepare(&socket).unwrap(), Arc::new(socket));
@@ -88,6 +92,28 @@ async fn a_train_that_gso_refuses_is_sent_again_unsegmented() {
         expect_datagrams(&receiver, b"abcde");
         assert_eq!(counters.drop_tx_refused.get(), 0);
     }
+}
+
+#[tokio::test]
+async fn zero_copy_trains_that_fail_are_each_settled_once() {
+    let host = Host::new().unwrap();
+    let _there = host.enter().unwrap();
+    let (receiver, counters) = (
+        UdpSocket::bind("127.0.0.1:0").unwrap(),
+        LaneCounters::default(),
+    );
+    let (mut socket, udp) = sender_with(Some(Mode::Cooperative), true);
+    sys::set_option(&udp, libc::SOL_SOCKET, libc::SO_NO_CHECK, [1]).unwrap();
+    let trains = Transmit {
+        segment_size: Some(1000),
+        ..train(&receiver, &[0; 128_000])
+    };
+    socket.push(&trains, Spacing::NONE);
+    flush(&mut socket, &counters).await;
+    assert_eq!(
+        (counters.tx_unsegmented.get(), counters.tx_socket.get()),
+        (128, 128)
+    );
 }
 
 #[tokio::test]

@@ -99,12 +99,16 @@ impl Link {
         .is_ok()
         {
             let (none, ours) = (LinkXdp::Fd(-1), LinkXdp::ExpectedFd(program as u32));
-            set(vec![
+            if let Err(error) = set(vec![
                 none,
                 ours,
                 LinkXdp::Flags(IN_DRIVER | ONLY_IF_EXPECTED),
-            ])
-            .ok()?;
+            ]) {
+                let name = &self.name;
+                tracing::error!(
+                    "an idle XDP program stays attached: {error}; run `ip link set {name} xdp off`"
+                );
+            }
         }
         netlink.complaint
     }

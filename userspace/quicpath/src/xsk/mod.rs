@@ -32,7 +32,6 @@ use layout::Layout;
 
 /// The kernel frees a queue some time after its last socket is closed.
 const QUEUE_PATIENCE: Duration = Duration::from_secs(3);
-pub(crate) const MEMLOCK_REMEDY: &str = "grant CAP_IPC_LOCK, or run `ulimit -l unlimited`";
 /// For a driver that does not tell the length of its receive ring.
 const LONG_DRIVER_RING: u32 = 4096;
 

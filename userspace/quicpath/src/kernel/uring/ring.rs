@@ -187,24 +187,25 @@ impl Ring {
         // One entry stays free for the receive.
         let room = (queue.capacity() - queue.len()).saturating_sub(1);
         let headers = self.messages.describe(&self.batch).iter().take(room);
-        let mut sends = (0..).zip(headers.zip(self.batch.transmits())).peekable();
-        while let Some((index, (header, transmit))) = sends.next() {
+        let last = headers.len().saturating_sub(1);
+        // A failure cancels the rest of a chain, so that a peer's trains are retried in order.
+        // Never with zero-copy sends: a cancelled one completes twice, each time as if for good.
+        let is_chain = !zero_copy && self.batch.has_consecutive_trains();
+        for (index, (header, transmit)) in headers.zip(self.batch.transmits()).enumerate() {
             // A send that waited for room would be overtaken by later ones.
             let (header, flags) = (&raw const header.msg_hdr, libc::MSG_DONTWAIT as u32);
             let send: squeue::Entry = match zero_copy && transmit.contents.len() >= ZERO_COPY_FROM {
                 true => opcode::SendMsgZc::new(SOCKET, header).flags(flags).build(),
                 false => opcode::SendMsg::new(SOCKET, header).flags(flags).build(),
             };
-            // A link cancels the peer's next train if this one fails, so both are retried in order.
-            let send = match sends.peek() {
-                Some((_, (_, next))) if next.destination == transmit.destination => {
-                    send.flags(squeue::Flags::IO_LINK)
-                }
-                _ => send,
+            let send = match is_chain && index < last {
+                true => send.flags(squeue::Flags::IO_LINK),
+                false => send,
             };
             // SAFETY: while `outstanding` is not zero, the headers and the batch's bytes are
             // neither changed nor freed.
-            self.outstanding += usize::from(unsafe { queue.push(&send.user_data(index)) }.is_ok());
+            self.outstanding +=
+                usize::from(unsafe { queue.push(&send.user_data(index as u64)) }.is_ok());
         }
         self.unanswered = self.outstanding;
     }
