@@ -5,6 +5,7 @@ mod doctor;
 mod http3;
 mod serve;
 mod serve_flags;
+mod sessions;
 mod site;
 mod stats;
 mod tls;

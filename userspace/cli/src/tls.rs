@@ -4,13 +4,10 @@ use std::{fs::File, io::Read, path::Path, sync::Arc};
 
 use anyhow::{Context, Result, anyhow, bail};
 use quinn::crypto::rustls::QuicServerConfig;
-use rustls::{
-    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
-    server::ServerSessionMemoryCache,
-};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
 
-/// Shared by all workers, so that a client resumes on whichever it reaches.
-const REMEMBERED_SESSIONS: usize = 16 * 1024;
+use crate::sessions::Sessions;
+
 const MAX_PEM_LEN: u64 = 1 << 20;
 
 type Identity = (Vec<CertificateDer<'static>>, PrivateKeyDer<'static>);
@@ -34,7 +31,7 @@ pub(crate) fn server_config(
             None => error.into(),
         })?;
     tls.alpn_protocols = protocols.iter().map(|name| name.to_vec()).collect();
-    tls.session_storage = ServerSessionMemoryCache::new(REMEMBERED_SESSIONS);
+    tls.session_storage = Arc::new(Sessions::new());
     Ok(quinn::ServerConfig::with_crypto(Arc::new(
         QuicServerConfig::try_from(tls)?,
     )))
