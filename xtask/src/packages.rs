@@ -16,6 +16,8 @@ pub(crate) enum Purpose {
     Lab,
     Test,
     Lint,
+    /// Unpacking the packages of another Debian release.
+    Unpack,
 }
 
 /// Debian's name for a package, and a shell command that succeeds if it is there.
@@ -54,6 +56,16 @@ const PACKAGES: &[(Purpose, &str, &str)] = &[
     (Purpose::Test, "bpftool", "bpftool version"),
     (Purpose::Test, "nftables", "command -v nft"),
     (Purpose::Lint, "clang-format", "command -v clang-format"),
+    (
+        Purpose::Unpack,
+        "apt",
+        "command -v apt-get && command -v dpkg-deb",
+    ),
+    (
+        Purpose::Unpack,
+        "debian-archive-keyring",
+        "test -e /usr/share/keyrings/debian-archive-keyring.gpg",
+    ),
 ];
 
 pub(crate) fn ensure(purposes: &[Purpose]) -> Result<()> {
