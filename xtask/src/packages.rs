@@ -18,6 +18,8 @@ pub(crate) enum Purpose {
     Lint,
     /// Unpacking the packages of another Debian release.
     Unpack,
+    Msquic,
+    Nginx,
 }
 
 /// Debian's name for a package, and a shell command that succeeds if it is there.
@@ -66,6 +68,20 @@ const PACKAGES: &[(Purpose, &str, &str)] = &[
         "debian-archive-keyring",
         "test -e /usr/share/keyrings/debian-archive-keyring.gpg",
     ),
+    (Purpose::Msquic, "cmake", "command -v cmake"),
+    (Purpose::Msquic, "g++", "command -v c++"),
+    (Purpose::Msquic, "perl", "perl -MFindBin -MIPC::Cmd -e 1"),
+    (
+        Purpose::Msquic,
+        "libnuma-dev",
+        "echo '#include <numa.h>' | cc -E -",
+    ),
+    (
+        Purpose::Nginx,
+        "util-linux",
+        "command -v unshare && command -v getopt",
+    ),
+    (Purpose::Nginx, "mount", "command -v mount"),
 ];
 
 pub(crate) fn ensure(purposes: &[Purpose]) -> Result<()> {

@@ -1,0 +1,158 @@
+//! Builds and installs the servers of other projects that the benchmark compares with.
+
+use std::{
+    fs, io,
+    path::{self, Path, PathBuf},
+    process::Command,
+};
+
+use anyhow::{Context, Result, bail};
+
+use crate::{
+    cargo, complete, debian,
+    packages::{self, Purpose},
+};
+
+/// The first Go that can fetch the newer one that `go.mod` asks for is 1.21.
+const OLDEST_GO_MINOR: u32 = 21;
+/// No optimising and no inlining.
+const QUICK_GO: &str = "-gcflags=all=-N -l";
+
+/// Makes `folder/name` that peer's executable. A `quick` one is unoptimised: never measure it.
+pub(crate) fn install(name: &str, quick: bool, folder: &Path) -> Result<()> {
+    let folder = &prepare(folder)?;
+    let program = match name {
+        "s2n-quic" | "msquic" => build_rust(name, quick, folder),
+        "quic-go" => build_go(quick, folder),
+        "nginx" => unpack_nginx(folder),
+        _ => bail!("there is no peer {name}; choose s2n-quic, msquic, quic-go or nginx"),
+    };
+    (program.and_then(|program| replace(&program, &folder.join(name))))
+        .with_context(|| format!("cannot install {name}"))
+}
+
+/// Checks the peers' formatting and lints, reusing the quick build.
+pub(crate) fn lint(folder: &Path) -> Result<()> {
+    let folder = &prepare(folder)?;
+    packages::ensure(&[Purpose::Build, Purpose::Msquic, Purpose::Lint])?;
+    let in_sources = |program: &str| {
+        let mut command = Command::new(program);
+        command.current_dir(source(""));
+        command
+    };
+    complete(in_sources("cargo").args(["fmt", "--all", "--check"]))?;
+    complete(in_sources("sh").args(["-c", "clang-format --dry-run --Werror s2n-quic/bpf/*"]))?;
+    complete(in_sources("sh").args(["-n", "nginx/launch"]))?;
+    // `cargo clippy` would compile every dependency again, for its metadata alone.
+    complete(
+        cargo_build(true, folder)
+            .env("RUSTC_WORKSPACE_WRAPPER", "clippy-driver")
+            .env("CLIPPY_ARGS", "--deny=warnings"),
+    )?;
+
+    // The gofmt of the toolchain in use, whose status says nothing about the formatting.
+    let go = find_go(folder)?;
+    let script = r#"diff=$("$("$0" env GOROOT)/bin/gofmt" -d .) && [ -z "$diff" ] ||
+        { echo "$diff"; exit 1; }"#;
+    complete(in_go_module("sh").args(["-c", script]).arg(&go)).context("run gofmt")?;
+    complete(in_go_module(&go).args(["vet", "-trimpath", QUICK_GO]))
+}
+
+fn prepare(folder: &Path) -> Result<PathBuf> {
+    fs::create_dir_all(folder).with_context(|| format!("cannot make {}", folder.display()))?;
+    Ok(path::absolute(folder)?)
+}
+
+fn source(name: &str) -> PathBuf {
+    Path::new(cargo::WORKSPACE).join("bench/peers").join(name)
+}
+
+/// A program that is running cannot be written to, but it can be unlinked.
+fn replace(from: &Path, to: &Path) -> Result<()> {
+    _ = fs::remove_file(to);
+    fs::copy(from, to).with_context(|| format!("cannot write {}", to.display()))?;
+    Ok(())
+}
+
+fn build_rust(name: &str, quick: bool, folder: &Path) -> Result<PathBuf> {
+    packages::ensure(match name {
+        "msquic" => &[Purpose::Build, Purpose::Msquic],
+        _ => &[Purpose::Build],
+    })?;
+    let program = format!("peer-{name}");
+    complete(cargo_build(quick, folder).args(["--bin", &program]))?;
+    let profile = if quick { "debug" } else { "release" };
+    Ok(folder.join("cargo").join(profile).join(program))
+}
+
+fn cargo_build(quick: bool, folder: &Path) -> Command {
+    let mut command = cargo::command("build");
+    // With the features of the whole workspace, the peers share their dependencies' builds.
+    command
+        .current_dir(source(""))
+        .args(["--workspace", "--target-dir"])
+        .arg(folder.join("cargo"));
+    if quick {
+        command
+            .env("CC", source("unoptimised-cc"))
+            .env("AWS_LC_SYS_NO_JITTER_ENTROPY", "1");
+    } else {
+        command.arg("--release");
+    }
+    command
+}
+
+fn build_go(quick: bool, folder: &Path) -> Result<PathBuf> {
+    let program = folder.join("go-build/quic-go");
+    complete(
+        in_go_module(find_go(folder)?)
+            .args(["build", "-trimpath", "-buildvcs=false"])
+            .args(quick.then_some(QUICK_GO))
+            .arg("-o")
+            .arg(&program),
+    )?;
+    Ok(program)
+}
+
+fn in_go_module(program: impl AsRef<Path>) -> Command {
+    let mut command = Command::new(program.as_ref());
+    command
+        .current_dir(source("quic-go"))
+        .env("GOTOOLCHAIN", "auto")
+        .env("CGO_ENABLED", "0")
+        .stdout(io::stderr());
+    command
+}
+
+/// The host's Go if it is new enough, else Debian's.
+fn find_go(folder: &Path) -> Result<PathBuf> {
+    if host_go_minor().is_some_and(|minor| minor >= OLDEST_GO_MINOR) {
+        return Ok("go".into());
+    }
+    let tree = folder.join("go-packages");
+    debian::unpack(
+        "trixie-backports",
+        &["golang-1.26-go", "golang-1.26-src"],
+        false,
+        &tree,
+    )
+    .with_context(|| format!("cannot get Go; install version 1.{OLDEST_GO_MINOR} or later"))?;
+    Ok(tree.join("usr/lib/go-1.26/bin/go"))
+}
+
+fn host_go_minor() -> Option<u32> {
+    let output = Command::new("go").arg("version").output().ok()?;
+    let (_, version) = str::from_utf8(&output.stdout).ok()?.split_once("go1.")?;
+    version.split(['.', ' ']).next()?.parse().ok()
+}
+
+/// Debian 13's is the first with HTTP/3.
+fn unpack_nginx(folder: &Path) -> Result<PathBuf> {
+    packages::ensure(&[Purpose::Nginx])?;
+    debian::unpack("trixie", &["nginx"], true, &folder.join("nginx-packages"))?;
+    replace(
+        &source("nginx/nginx.conf.in"),
+        &folder.join("nginx.conf.in"),
+    )?;
+    Ok(source("nginx/launch"))
+}
