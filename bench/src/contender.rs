@@ -1,23 +1,24 @@
-//! The servers, and how each is started.
+//! Who can take part, and the command that starts each.
 
-use std::env;
+use std::fmt;
 
-use anyhow::{Result, bail};
 use clap::ValueEnum;
-use quicpath_lab::{Lab, Process, Profile};
-use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use serde::{Deserialize, Serialize};
 
-use crate::identity::Identity;
+use crate::case::Speech;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub(crate) enum Contender {
-    /// Stock quinn: the baseline against itself, which shows the noise
+    /// Stock quinn with GSO and GRO: the baseline, and against itself the control
     Quinn,
-    /// Stock quinn with one datagram for each system call: no GSO, GRO or recvmmsg
-    OneByOne,
+    /// Stock quinn with one datagram for each system call
+    Sendmsg,
+    /// Stock quinn with sendmmsg and recvmmsg, without GSO or GRO
+    Sendmmsg,
     /// quicpath on AF_XDP
     Xdp,
-    /// quicpath on AF_XDP, with long trains on the TX ring too
+    /// quicpath on AF_XDP with --tx xdp
     XdpRing,
     /// quicpath on io_uring
     Uring,
@@ -25,76 +26,89 @@ pub(crate) enum Contender {
     UringZc,
     /// quicpath on io_uring with a polling kernel thread
     UringSqpoll,
-    /// quicpath on kernel sockets
+    /// quicpath on kernel sockets: GSO with sendmmsg
     Udp,
+    /// Stock quinn, with the client on AF_XDP
+    XdpClient,
+    /// Server and client on AF_XDP
+    XdpBoth,
+    /// s2n-quic on sockets
+    S2nQuic,
+    /// s2n-quic on its XDP provider
+    S2nQuicXdp,
+    /// msquic on sockets
+    Msquic,
+    /// quic-go
+    QuicGo,
+    /// nginx over HTTP/3
+    Nginx,
+    /// nginx over HTTP/1.1, TLS and TCP
+    NginxTcp,
+}
+
+/// Stands for the server's interface in a program's flags.
+pub(crate) const IFACE: &str = "IFACE";
+
+pub(crate) enum Program {
+    Baseline,
+    Quicpath,
+    Peer(&'static str),
 }
 
 impl Contender {
-    /// The flags of `quicpath serve`, or `None` for stock quinn.
-    fn quicpath_flags(self) -> Option<&'static str> {
+    pub(crate) fn program(self) -> (Program, &'static str) {
+        use Program::{Baseline, Peer, Quicpath};
         match self {
-            Self::Quinn | Self::OneByOne => None,
-            Self::Uring => Some("--backend uring"),
-            Self::UringZc => Some("--uring-zero-copy"),
-            Self::UringSqpoll => Some("--uring-sqpoll"),
-            Self::Xdp => Some("--backend xdp --iface eth0"),
-            Self::XdpRing => Some("--backend xdp --iface eth0 --tx xdp"),
-            Self::Udp => Some("--backend udp"),
+            Self::Quinn | Self::XdpClient => (Baseline, ""),
+            Self::Sendmsg => (Baseline, "--rung sendmsg"),
+            Self::Sendmmsg => (Baseline, "--rung sendmmsg"),
+            Self::Xdp | Self::XdpBoth => (Quicpath, "--backend xdp --iface IFACE"),
+            Self::XdpRing => (Quicpath, "--backend xdp --iface IFACE --tx xdp"),
+            Self::Uring => (Quicpath, "--backend uring"),
+            Self::UringZc => (Quicpath, "--uring-zero-copy"),
+            Self::UringSqpoll => (Quicpath, "--uring-sqpoll"),
+            Self::Udp => (Quicpath, "--backend udp"),
+            Self::S2nQuic => (Peer("s2n-quic"), ""),
+            Self::S2nQuicXdp => (Peer("s2n-quic"), "--xdp IFACE"),
+            Self::Msquic => (Peer("msquic"), ""),
+            Self::QuicGo => (Peer("quic-go"), ""),
+            Self::Nginx | Self::NginxTcp => (Peer("nginx"), ""),
+        }
+    }
+
+    pub(crate) fn peer(self) -> Option<&'static str> {
+        match self.program().0 {
+            Program::Peer(name) => Some(name),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn is_quicpath(self) -> bool {
+        matches!(self.program().0, Program::Quicpath) || self.has_xdp_client()
+    }
+
+    pub(crate) fn has_xdp_client(self) -> bool {
+        matches!(self, Self::XdpClient | Self::XdpBoth)
+    }
+
+    pub(crate) fn speaks(self, speech: Speech) -> bool {
+        match speech {
+            Speech::Perf => self.peer() != Some("nginx"),
+            Speech::Http => self.peer().is_none_or(|peer| peer == "nginx"),
+            Speech::Echo => [
+                Self::Quinn,
+                Self::Xdp,
+                Self::XdpRing,
+                Self::Uring,
+                Self::Udp,
+            ]
+            .contains(&self),
         }
     }
 }
 
-/// What all contenders have in common.
-pub(crate) struct Stage {
-    pub(crate) profile: Profile,
-    pub(crate) identity: Identity,
-    pub(crate) baseline: Contender,
-    pub(crate) extra_flags: String,
-    server_cpu: usize,
-}
-
-/// A server in a lab of its own.
-pub(crate) struct Entrant {
-    pub(crate) process: Process,
-    pub(crate) lab: Lab,
-}
-
-impl Stage {
-    /// Keeps one CPU for servers, and pins the calling thread, which is the client, to another.
-    pub(crate) fn new(profile: Profile, baseline: Contender, extra_flags: &str) -> Result<Self> {
-        let allowed = sched_getaffinity(None)?;
-        let mut cpus = (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu));
-        let (Some(server_cpu), Some(client_cpu)) = (cpus.next(), cpus.next()) else {
-            bail!("server and client need a CPU each; widen the affinity mask");
-        };
-        let mut mask = CpuSet::new();
-        mask.set(client_cpu);
-        sched_setaffinity(None, &mask)?;
-        Ok(Self {
-            profile,
-            identity: Identity::new()?,
-            baseline,
-            extra_flags: extra_flags.into(),
-            server_cpu,
-        })
-    }
-
-    pub(crate) fn start(&self, contender: Contender, extra_flags: &str) -> Result<Entrant> {
-        let (lab, this_program) = (Lab::new(self.profile)?, env::current_exe()?);
-        let mut command = lab.server.command("taskset");
-        command.args(["--cpu-list", &self.server_cpu.to_string()]);
-        match contender.quicpath_flags() {
-            None => command
-                .arg(this_program)
-                .arg("stock-quinn")
-                .args((contender == Contender::OneByOne).then_some("--one-by-one")),
-            Some(flags) => (command.arg(this_program.with_file_name("quicpath")))
-                .args(["serve", "--perf"])
-                .args(flags.split(' ').chain(extra_flags.split_whitespace())),
-        };
-        command.arg("--cert").arg(self.identity.cert_file());
-        command.arg("--key").arg(self.identity.key_file());
-        let process = Process::serve(&mut command)?;
-        Ok(Entrant { process, lab })
+impl fmt::Display for Contender {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&crate::name(self))
     }
 }

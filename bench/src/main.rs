@@ -1,63 +1,52 @@
-//! Paired benchmarks of quicpath against stock quinn. `docs/performance.md` has the method.
+//! Paired benchmarks of quicpath against UDP sockets and other QUIC stacks.
+//! `docs/benchmark.md` has the usage, and `docs/performance.md` the method.
 
-mod bottleneck;
+mod case;
+mod catalog;
 mod client;
 mod contender;
-mod identity;
-mod meter;
-mod one_by_one;
+mod metric;
+mod observe;
 mod pairs;
+mod plan;
 mod report;
+mod results;
 mod scenario;
-mod stock;
-mod syscalls;
+mod server;
+mod side;
+mod venue;
 
-use std::{path::PathBuf, process::ExitCode};
+use std::{
+    collections::BTreeSet,
+    env, fs,
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::{Parser, Subcommand, ValueEnum};
 use indicatif::{ProgressBar, ProgressStyle};
-use quicpath_lab::Profile;
 
-use contender::{Contender, Stage};
-use report::Report;
+use contender::Contender;
+use plan::Job;
+use results::Results;
 use scenario::Scenario;
+use venue::Venue;
 
-/// The same as in `quicpath serve`, so that the allocator is no part of any ratio.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-/// Compares quicpath with stock quinn, each on one core in a lab of its own
+/// Compares quicpath with stock quinn and other servers, and writes JSON and a report with plots
 #[derive(Parser)]
 #[command(name = "cargo xtask bench", bin_name = "cargo xtask bench")]
 #[command(args_conflicts_with_subcommands = true, disable_help_subcommand = true)]
 struct Cli {
-    /// What to measure
-    #[arg(default_values = ["download", "upload", "rpc"])]
-    scenarios: Vec<Scenario>,
-
     /// Name the scenarios and contenders
     #[arg(long)]
     list: bool,
 
-    /// Whom to compare with the baseline, separated by commas
-    #[arg(
-        long,
-        default_value = "quinn,xdp,uring,udp",
-        value_delimiter = ',',
-        value_name = "NAMES",
-        hide_possible_values = true
-    )]
-    contenders: Vec<Contender>,
-
-    /// Whom the ratios are to
-    #[arg(
-        long,
-        default_value = "quinn",
-        value_name = "NAME",
-        hide_possible_values = true
-    )]
-    baseline: Contender,
+    #[command(flatten)]
+    plan: plan::Flags,
 
     /// More flags for `quicpath serve`, such as "--max-burst 16"
     #[arg(
@@ -68,44 +57,41 @@ struct Cli {
     )]
     flags: String,
 
-    /// How many pairs of runs each comparison has
-    #[arg(long, default_value_t = 30, value_parser = clap::value_parser!(u16).range(1..))]
-    pairs: u16,
+    /// The folder for results.json, report.md and the plots [default: bench in cargo's target folder]
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
 
-    /// Let 64 KB batches cross the link whole, instead of cutting them into frames
-    #[arg(long)]
-    veth: bool,
+    /// Measure nothing, and report these results.json files; later ones replace earlier scenarios
+    #[arg(long, value_name = "FILE", num_args = 1..)]
+    from: Vec<PathBuf>,
 
-    /// Also write every sample to this file
+    /// Also replace the figures in this page, from its "## Figures" on, and the plots beside it
     #[arg(long, value_name = "FILE")]
-    json: Option<PathBuf>,
+    into: Option<PathBuf>,
+
+    /// Only build what the scenarios need, and print the command of the server's half
+    #[arg(long)]
+    prepare: bool,
+
+    /// Print what xtask must provide, one word on each line.
+    #[arg(long, hide = true)]
+    needs: bool,
+
+    #[command(flatten)]
+    venue: venue::Flags,
 
     #[command(subcommand)]
-    server: Option<Server>,
+    half: Option<Half>,
 }
 
 #[derive(Subcommand)]
-enum Server {
+enum Half {
     #[command(hide = true)]
-    StockQuinn(stock::Args),
+    ServerHalf,
 }
 
 fn main() -> ExitCode {
-    let cli = Cli::parse();
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build();
-    let result = runtime
-        .map_err(Into::into)
-        .and_then(|runtime| match &cli.server {
-            Some(Server::StockQuinn(args)) => runtime.block_on(stock::serve(args)),
-            None if cli.list => {
-                list();
-                Ok(())
-            }
-            None => runtime.block_on(compare(&cli)),
-        });
-    match result {
+    match run(&Cli::parse()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: {error:#}");
@@ -114,36 +100,116 @@ fn main() -> ExitCode {
     }
 }
 
-async fn compare(cli: &Cli) -> Result<()> {
-    let (scenarios, contenders) = (&cli.scenarios, &cli.contenders);
-    let stage = Stage::new(
-        if cli.veth {
-            Profile::Veth
-        } else {
-            Profile::Wire
-        },
-        cli.baseline,
-        &cli.flags,
-    )?;
-    let progress =
-        ProgressBar::new((scenarios.len() * contenders.len()) as u64 * u64::from(cli.pairs))
-            .with_style(ProgressStyle::with_template("{msg:24} {wide_bar} {eta}")?);
-    let mut report = Report::new(&stage);
-    for &scenario in scenarios {
-        for &contender in contenders {
-            progress.set_message(format!("{} {}", name(&scenario), name(&contender)));
-            let comparison =
-                pairs::compare(&stage, scenario, contender, cli.pairs, &progress).await;
-            report.add(comparison.with_context(|| progress.message())?);
+fn run(cli: &Cli) -> Result<()> {
+    quicpath_bench::raise_open_file_limit()?;
+    match cli {
+        Cli { half: Some(_), .. } => return server::run(),
+        Cli { needs: true, .. } => needs(cli)?.iter().for_each(|need| println!("{need}")),
+        Cli { list: true, .. } => list(),
+        Cli { prepare: true, .. } => println!("{} server-half", env::current_exe()?.display()),
+        _ if cli.from.is_empty() => measure(cli)?,
+        _ => publish(cli, &merge(&cli.from)?)?,
+    }
+    Ok(())
+}
+
+fn needs(cli: &Cli) -> Result<BTreeSet<&'static str>> {
+    let mut needs = BTreeSet::new();
+    if cli.list || !cli.from.is_empty() {
+        return Ok(needs);
+    }
+    let jobs = cli.plan.jobs(&Venue::new(&cli.venue, "")?, 1)?;
+    let in_lab = cli.venue.remote.is_none();
+    if in_lab {
+        let cases = jobs.iter().flat_map(|job| &job.cases);
+        let contenders = cases.flat_map(|case| case.contenders.iter().chain([&case.baseline]));
+        needs.extend(contenders.filter_map(|contender| contender.peer()));
+        needs.extend(
+            jobs.iter()
+                .any(|job| job.scenario == Scenario::Breakdown)
+                .then_some("perf"),
+        );
+    }
+    needs.extend(((in_lab || cli.venue.client_iface.is_some()) && !cli.prepare).then_some("root"));
+    Ok(needs)
+}
+
+fn measure(cli: &Cli) -> Result<()> {
+    let (venue, file) = (
+        Venue::new(&cli.venue, &cli.flags)?,
+        out_folder(cli)?.join("results.json"),
+    );
+    let mut results = Results {
+        machine: venue.machine()?,
+        is_smoke: cli.plan.smoke,
+        flags: cli.flags.clone(),
+        sections: Vec::new(),
+    };
+    let jobs = cli.plan.jobs(&venue, results.machine.cores)?;
+    let style = ProgressStyle::with_template("{msg:44} {wide_bar} {pos}/{len} {elapsed}")?;
+    let (progress, mut failures) = (
+        ProgressBar::new(jobs.iter().map(Job::length).sum()).with_style(style),
+        0,
+    );
+    for job in &jobs {
+        results.add(job.run(&venue, &progress, &mut failures)?);
+        // An interrupted run keeps the scenarios that it finished.
+        results.save(&file)?;
+        if progress.is_hidden() {
+            eprintln!(
+                "{} is done after {} s",
+                job.scenario,
+                progress.elapsed().as_secs()
+            );
         }
     }
     progress.finish_and_clear();
-    print!("{report}");
-    if let Some(path) = &cli.json {
-        std::fs::write(path, serde_json::to_vec_pretty(&report)?)
-            .with_context(|| format!("cannot write {path:?}"))?;
-    }
+    publish(cli, &results)?;
+    ensure!(
+        failures == 0,
+        "{failures} of the measurements failed, as the report says"
+    );
     Ok(())
+}
+
+fn merge(files: &[PathBuf]) -> Result<Results> {
+    let mut all = files.iter().map(|file| Results::load(file));
+    let first = all.next().context("no results were named")??;
+    all.try_fold(first, |mut merged, next| {
+        let next = next?;
+        ensure!(
+            (&next.machine, next.is_smoke, &next.flags)
+                == (&merged.machine, merged.is_smoke, &merged.flags),
+            "these results are from different machines or settings; report them apart"
+        );
+        next.sections
+            .into_iter()
+            .for_each(|section| merged.add(section));
+        Ok(merged)
+    })
+}
+
+fn publish(cli: &Cli, results: &Results) -> Result<()> {
+    let (report, page) = (
+        report::Report::of(results)?,
+        out_folder(cli)?.join("report.md"),
+    );
+    report.write(&page, "# quicpath benchmark\n\n")?;
+    cli.into
+        .iter()
+        .try_for_each(|page| report.replace_figures(page))?;
+    print!("{}", report.without_plots());
+    eprintln!("\nThe report with its plots is {}", page.display());
+    Ok(())
+}
+
+fn out_folder(cli: &Cli) -> Result<PathBuf> {
+    let program = env::current_exe()?;
+    let target = program.ancestors().nth(2).unwrap_or(Path::new("."));
+    let folder = cli.out.clone().unwrap_or(target.join("bench"));
+    fs::create_dir_all(&folder)
+        .with_context(|| format!("cannot make {folder:?}; choose another with --out"))?;
+    Ok(folder)
 }
 
 fn list() {
@@ -151,7 +217,7 @@ fn list() {
         println!("{title}:");
         for value in T::value_variants().iter().filter_map(T::to_possible_value) {
             println!(
-                "  {:<14}{}",
+                "  {:<15}{}",
                 value.get_name(),
                 value.get_help().cloned().unwrap_or_default()
             );

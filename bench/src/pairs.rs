@@ -1,129 +1,68 @@
-//! The method: many short pairs of runs in alternating order, with both servers kept running.
+//! The method: many short pairs of runs in alternating order, with all servers kept running.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
-use indicatif::ProgressBar;
-use serde::Serialize;
-use tokio::time::{sleep, timeout};
+use anyhow::Result;
 
 use crate::{
-    bottleneck::Bottleneck,
-    client::Client,
-    contender::{Contender, Entrant, Stage},
-    meter::{self, Readings, Sample},
-    name,
-    scenario::Scenario,
-    syscalls::Syscalls,
+    case::{Label, Load},
+    results::{Comparison, Pair},
+    side::Side,
 };
 
-/// Lets the last acknowledgements of a run pass before the next starts.
-const PAUSE: Duration = Duration::from_millis(5);
-const RUN_PATIENCE: Duration = Duration::from_secs(30);
+const FEWEST_PAIRS: u16 = 3;
+const MOST_PAIRS: u16 = 30;
 
-#[derive(Serialize)]
-pub(crate) struct Comparison {
-    pub(crate) scenario: String,
-    pub(crate) unit: &'static str,
-    pub(crate) contender: String,
-    /// The contender's own line, with the mode that the kernel confirmed.
-    pub(crate) ready: String,
-    pub(crate) pairs: Vec<Pair>,
+#[derive(Clone, Copy)]
+pub(crate) enum Rounds {
+    Exactly(u16),
+    Within(Duration),
 }
 
-#[derive(Serialize)]
-pub(crate) struct Pair {
-    pub(crate) baseline: Sample,
-    pub(crate) contender: Sample,
-}
-
-struct Side {
-    scenario: Scenario,
-    client: Client,
-    instrument: Instrument,
-    server: Entrant,
-}
-
-enum Instrument {
-    None,
-    Syscalls(Syscalls),
-    Bottleneck(Bottleneck),
-}
-
-impl Side {
-    /// The clock starts only when every connection is up, and has found its MTU and window.
-    async fn warmed_up(stage: &Stage, scenario: Scenario, server: Entrant) -> Result<Self> {
-        let instrument = match scenario {
-            Scenario::Syscalls => Instrument::Syscalls(Syscalls::of(server.process.id())?),
-            Scenario::Bottleneck => {
-                Instrument::Bottleneck(Bottleneck::add_to(&server.lab, stage.profile)?)
-            }
-            _ => Instrument::None,
-        };
-        let host = match &instrument {
-            Instrument::Bottleneck(bottleneck) => &bottleneck.far_host,
-            _ => &server.lab.client,
-        };
-        let mut side = Self {
-            scenario,
-            client: Client::connect(host, &stage.identity, scenario).await?,
-            instrument,
-            server,
-        };
-        side.sample().await?;
-        Ok(side)
+/// One or two contenders take turns before and after a run of the baseline, so that each run has
+/// its partner right beside it.
+pub(crate) async fn compare(
+    baseline: &mut Side,
+    contenders: &mut [Side],
+    label: &Label,
+    load: Load,
+    rounds: Rounds,
+) -> Result<Vec<Comparison>> {
+    let mut comparisons = Vec::new();
+    baseline.warm_up(load).await?;
+    for side in &mut *contenders {
+        side.warm_up(load).await?;
+        comparisons.push(Comparison {
+            label: label.clone(),
+            contender: side.contender,
+            baseline: baseline.contender,
+            ready: side.ready.clone(),
+            pairs: Vec::new(),
+        });
     }
-
-    async fn sample(&mut self) -> Result<Sample> {
-        sleep(PAUSE).await;
-        self.read_instrument()?;
-        let run = meter::measure(&self.server, self.scenario.run(&self.client));
-        let mut sample = timeout(RUN_PATIENCE, run)
-            .await
-            .context("a run does not end")??;
-        sample.readings = self.read_instrument()?;
-        Ok(sample)
-    }
-
-    /// What happened since the last reading.
-    fn read_instrument(&mut self) -> Result<Readings> {
-        match &mut self.instrument {
-            Instrument::None => Ok(Vec::new()),
-            Instrument::Syscalls(syscalls) => syscalls.read(),
-            Instrument::Bottleneck(bottleneck) => bottleneck.read(&self.server.lab),
+    let start = Instant::now();
+    let goes_on = |&round: &u16| match rounds {
+        Rounds::Exactly(count) => round < count,
+        Rounds::Within(budget) => {
+            round < FEWEST_PAIRS || (round < MOST_PAIRS && start.elapsed() < budget)
+        }
+    };
+    for round in (0..).take_while(goes_on) {
+        let (first, mut samples) = (usize::from(round % 2), [None, None]);
+        if let Some(side) = contenders.get_mut(first) {
+            samples[first] = Some(side.sample(load).await?);
+        }
+        let between = baseline.sample(load).await?;
+        if let Some(side) = contenders.get_mut(1 - first) {
+            samples[1 - first] = Some(side.sample(load).await?);
+        }
+        for (comparison, contender) in comparisons.iter_mut().zip(samples.into_iter().flatten()) {
+            let baseline = between.clone();
+            comparison.pairs.push(Pair {
+                baseline,
+                contender,
+            });
         }
     }
-}
-
-pub(crate) async fn compare(
-    stage: &Stage,
-    scenario: Scenario,
-    contender: Contender,
-    count: u16,
-    progress: &ProgressBar,
-) -> Result<Comparison> {
-    let mut stock = Side::warmed_up(stage, scenario, stage.start(stage.baseline, "")?).await?;
-    let mut other =
-        Side::warmed_up(stage, scenario, stage.start(contender, &stage.extra_flags)?).await?;
-    let mut pairs = Vec::new();
-    for round in 0..count {
-        pairs.push(match round % 2 {
-            0 => Pair {
-                baseline: stock.sample().await?,
-                contender: other.sample().await?,
-            },
-            _ => Pair {
-                contender: other.sample().await?,
-                baseline: stock.sample().await?,
-            },
-        });
-        progress.inc(1);
-    }
-    Ok(Comparison {
-        scenario: name(&scenario),
-        unit: scenario.unit(),
-        contender: name(&contender),
-        ready: other.server.process.ready_line().into(),
-        pairs,
-    })
+    Ok(comparisons)
 }

@@ -1,125 +1,113 @@
-//! The loads. One run of each takes about 0.2 s, less than the machine needs to change its speed.
+//! The scenarios by name, and how each is shown.
 
-use std::time::{Duration, Instant};
+use std::fmt;
 
-use anyhow::Result;
 use clap::ValueEnum;
-use futures_util::future::try_join_all;
-use quinn::Connection;
+use quicpath_lab::Profile;
+use serde::{Deserialize, Serialize};
 
-use crate::client::Client;
+use crate::metric::Metric;
 
-const RUN_TIME: Duration = Duration::from_millis(200);
-const BULK_BYTES: u64 = 100_000_000;
-const REPLY_BYTES: u64 = 1024;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub(crate) enum Scenario {
-    /// One connection downloads 100 MB
+    /// One connection downloads 50 MB
     Download,
-    /// One connection uploads 100 MB
+    /// One connection uploads 50 MB
     Upload,
-    /// 64 connections each ask for one 1 KB reply after another
+    /// 64 connections, each with its own socket, ask for one 1 KB reply after another
     Rpc,
-    /// The same with all connections from one socket, as from a proxy
-    RpcProxy,
-    /// New connections, one after another, each download 1 KB
-    #[value(name = "fetch-1k")]
-    Fetch1K,
-    /// New connections, one after another, each download 1 MB
-    #[value(name = "fetch-1m")]
-    Fetch1M,
-    /// A new connection downloads 80 MB
-    #[value(name = "fetch-80m")]
-    Fetch80M,
-    /// Two connections download 50 MB each, and the server's system calls are counted
-    Syscalls,
-    /// One connection downloads 5 MB through 100 Mbit/s with a queue of 30 frames
+    /// The time for a 1 KB reply, with one request outstanding and at a fixed rate
+    Latency,
+    /// New connections that ask for one byte, 16 at a time; and 144 clients that connect at once
+    Handshakes,
+    /// Ten HTTP/3 requests for 100 MB on one connection, from sendmsg up to AF_XDP
+    Ladder,
+    /// Time to the last byte, handshake included, for clients that start together
+    Ttlb,
+    /// Goodput of one request after another on one connection, from 2 KB to 2 GB
+    Sizes,
+    /// HTTP/3 files with one request per connection outstanding, up to 128 MB in all
+    Concurrency,
+    /// The server's CPU time for each packet that crosses the link, by what it goes to
+    Breakdown,
+    /// Client and server each on AF_XDP or on sockets; the client has one socket
+    Matrix,
+    /// Downloads through 50 Mbit/s with a 20 ms round trip, a 20 ms queue and loss both ways
+    Lossy,
+    /// Bursts and loss of a download through 100 Mbit/s with a queue of 30 frames
     Bottleneck,
-}
-
-/// What one run got done.
-pub(crate) struct Work {
-    /// In the scenario's [`Scenario::unit`].
-    pub(crate) amount: f64,
-    pub(crate) payload_bytes: u64,
+    /// Without QUIC: 64 flows have 100-byte datagrams echoed; and the XDP program alone
+    Packets,
+    /// 256 connections ask for 1 KB from more and more workers, then change their ports
+    Scaling,
+    /// The server's resident memory, idle and with connections that have each had a 1 KB reply
+    Memory,
+    /// io_uring against one datagram for each system call, the baseline of published work
+    Unbatched,
+    /// The options of the io_uring back end
+    UringOptions,
+    /// Every scenario
+    All,
 }
 
 impl Scenario {
-    pub(crate) fn connections(self) -> usize {
+    pub(crate) const DEFAULT: [Self; 5] = [
+        Self::Download,
+        Self::Upload,
+        Self::Rpc,
+        Self::Latency,
+        Self::Handshakes,
+    ];
+
+    pub(crate) fn about(self) -> String {
+        let value = self.to_possible_value();
+        value
+            .and_then(|value| Some(value.get_help()?.to_string()))
+            .unwrap_or_default()
+    }
+
+    pub(crate) fn profiles(self) -> &'static [Profile] {
         match self {
-            Self::Rpc | Self::RpcProxy => 64,
-            Self::Syscalls => 2,
-            _ => 1,
+            Self::Download | Self::Upload | Self::Rpc => &[Profile::Wire, Profile::Veth],
+            _ => &[Profile::Wire],
         }
     }
 
-    pub(crate) fn unit(self) -> &'static str {
+    /// The first is the one that is plotted, unless this is a sweep.
+    pub(crate) fn metrics(self) -> &'static [Metric] {
+        use Metric::*;
         match self {
-            Self::Rpc | Self::RpcProxy => "kreq",
-            Self::Fetch1K | Self::Fetch1M | Self::Fetch80M => "fetch",
-            _ => "Gbit",
+            Self::Download | Self::Upload => &[PerServerCpu, Goodput, PerMachineCpu],
+            Self::Rpc | Self::Packets | Self::UringOptions => &[PerServerCpu, Rate, PerMachineCpu],
+            Self::Latency => &[P50, P99, P999],
+            Self::Handshakes => &[PerServerCpu, Rate, P50, Resumed],
+            Self::Ladder => &[Goodput, PerServerCpu, Syscalls],
+            Self::Ttlb => &[P50, Syscalls],
+            Self::Sizes => &[Goodput],
+            Self::Concurrency => &[Rate, P99],
+            Self::Matrix => &[Rate, PerMachineCpu],
+            Self::Lossy => &[Goodput],
+            Self::Bottleneck => &[Goodput, TypicalBurst, LargestBurst, Loss],
+            Self::Scaling => &[Rate, PerServerCpu],
+            Self::Unbatched => &[Rate, Syscalls],
+            Self::Breakdown | Self::Memory | Self::All => &[],
         }
     }
 
-    pub(crate) async fn run(self, client: &Client) -> Result<Work> {
-        let connections = &client.connections;
+    /// What a sweep varies.
+    pub(crate) fn axis(self) -> &'static str {
         match self {
-            Self::Download => transfer(connections, 0, BULK_BYTES).await,
-            Self::Upload => transfer(connections, BULK_BYTES, 0).await,
-            Self::Rpc | Self::RpcProxy => repeat(connections, REPLY_BYTES).await,
-            Self::Fetch1K => fetch(client, REPLY_BYTES).await,
-            Self::Fetch1M => fetch(client, 1_000_000).await,
-            Self::Fetch80M => fetch(client, 80_000_000).await,
-            Self::Syscalls => transfer(connections, 0, BULK_BYTES / 2).await,
-            Self::Bottleneck => transfer(connections, 0, 5_000_000).await,
+            Self::Ttlb => "clients",
+            Self::Sizes => "bytes",
+            Self::Scaling => "workers",
+            _ => "connections",
         }
     }
 }
 
-async fn transfer(connections: &[Connection], upload: u64, download: u64) -> Result<Work> {
-    let request = |connection| quicpath_perf::request(connection, upload, download);
-    try_join_all(connections.iter().map(request)).await?;
-    let payload_bytes = (upload + download) * connections.len() as u64;
-    Ok(Work {
-        amount: payload_bytes as f64 * 8.0 / 1e9,
-        payload_bytes,
-    })
-}
-
-/// Handshake and slow start included, so the rate is the inverse of the time to the last byte.
-async fn fetch(client: &Client, size: u64) -> Result<Work> {
-    // No fetch starts in the second half, so that a long one is not followed by another.
-    let (deadline, mut fetches) = (Instant::now() + RUN_TIME / 2, 0);
-    while Instant::now() < deadline {
-        quicpath_perf::request(&client.reconnect().await?, 0, size).await?;
-        fetches += 1;
+impl fmt::Display for Scenario {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&crate::name(self))
     }
-    Ok(Work {
-        amount: fetches as f64,
-        payload_bytes: fetches * size,
-    })
-}
-
-/// Each connection has one request outstanding until the time is up.
-async fn repeat(connections: &[Connection], reply: u64) -> Result<Work> {
-    let deadline = Instant::now() + RUN_TIME;
-    let tasks = connections.iter().cloned().map(|connection| {
-        tokio::spawn(async move {
-            let mut requests = 0;
-            while Instant::now() < deadline {
-                quicpath_perf::request(&connection, 0, reply).await?;
-                requests += 1;
-            }
-            anyhow::Ok(requests)
-        })
-    });
-    let requests: u64 = try_join_all(tasks)
-        .await?
-        .into_iter()
-        .sum::<Result<u64>>()?;
-    Ok(Work {
-        amount: requests as f64 / 1e3,
-        payload_bytes: requests * reply,
-    })
 }

@@ -10,6 +10,8 @@
 #define QP_CID_LEN 12
 
 #define QP_MAX_LISTENERS 8
+/* As the worker of a listener: the connection ID decides. */
+#define QP_ANY_WORKER 0xffffffff
 
 /** The one entry of qp_config. */
 struct qp_config {
@@ -43,6 +45,15 @@ struct qp_destination {
 	__u32 port;
 };
 
+/** A value of qp_listeners. */
+struct qp_listener {
+	/** The position among the addresses to listen on. Client ports share the one after the
+	 * last. */
+	__u32 listener;
+	/** The worker whose client port this is, or else QP_ANY_WORKER. */
+	__u32 worker;
+};
+
 /** A value of qp_workers: the AF_XDP socket in the same slot of qp_xsks. */
 struct qp_binding {
 	/** The listener's position among the addresses to listen on. */
@@ -71,6 +82,8 @@ struct qp_stats {
 	__u64 redirect_first_packet;
 	/** To AF_XDP: a short header with an ID that is not ours. */
 	__u64 redirect_unknown_id;
+	/** To AF_XDP: addressed to a worker's client port. */
+	__u64 redirect_by_port;
 
 	/** To the kernel: neither IPv4 nor IPv6, such as ARP or a VLAN tag. */
 	__u64 pass_not_ip;

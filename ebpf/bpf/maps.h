@@ -21,7 +21,7 @@ struct {
 	__uint(type, BPF_MAP_TYPE_HASH);
 	__uint(max_entries, MAX_ADDRESSES);
 	__type(key, struct qp_destination);
-	__type(value, __u32);
+	__type(value, struct qp_listener);
 } qp_listeners SEC(".maps");
 
 /* The host's own addresses, each with its interface index. */

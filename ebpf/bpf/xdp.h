@@ -39,11 +39,15 @@ static __always_inline __u32 home_worker(const struct qp_config *config, __u32 q
 	return queue + hash % homes * config->queues;
 }
 
-static __always_inline int redirect(const struct frame *frame, __u32 listener, const __u8 *head)
+static __always_inline int redirect(const struct frame *frame, struct qp_listener port,
+                                    const __u8 *head)
 {
 	const struct qp_config *config = frame->config;
 	struct qp_stats *stats = frame->stats;
-	struct claim claim = read_claim(config, head);
+	/* The port decides for a client, because a peer's stateless reset has a random ID. */
+	bool by_port = port.worker != QP_ANY_WORKER;
+	struct claim claim =
+		by_port ? (struct claim){CLAIM_WORKER, port.worker} : read_claim(config, head);
 
 	if (claim.kind == CLAIM_NO_ID)
 		return OUTCOME(stats->pass_no_id, XDP_PASS);
@@ -52,7 +56,7 @@ static __always_inline int redirect(const struct frame *frame, __u32 listener, c
 
 	__u32 worker = claim.kind == CLAIM_WORKER ? claim.value
 	                                          : home_worker(config, frame->queue, claim.value);
-	__u32 slot = (listener * config->workers + worker) * config->queues + frame->queue;
+	__u32 slot = (port.listener * config->workers + worker) * config->queues + frame->queue;
 
 	/* The kernel redirects only to a socket on the frame's own queue, so the slot has both. */
 	if (bpf_redirect_map(&qp_xsks, slot, XDP_PASS) != XDP_REDIRECT)
@@ -62,6 +66,8 @@ static __always_inline int redirect(const struct frame *frame, __u32 listener, c
 
 	if (steered)
 		steered->to_xsk++;
+	if (by_port)
+		return OUTCOME(stats->redirect_by_port, XDP_REDIRECT);
 	if (claim.kind == CLAIM_WORKER)
 		return OUTCOME(stats->redirect_by_id, XDP_REDIRECT);
 	if (claim.kind == CLAIM_FIRST_PACKET)
@@ -74,7 +80,7 @@ static __always_inline int handle_udp(const struct frame *frame, const struct en
 {
 	struct qp_stats *stats = frame->stats;
 	struct qp_destination destination = {ip->destination.key, bpf_ntohs(udp->dest)};
-	const __u32 *listener = bpf_map_lookup_elem(&qp_listeners, &destination);
+	const struct qp_listener *listener = bpf_map_lookup_elem(&qp_listeners, &destination);
 	struct qp_address source = ip->source.key;
 	const __u8 *head = (const __u8 *)(udp + 1);
 

@@ -24,6 +24,7 @@ mod layout {
         qp_binding,
         qp_config,
         qp_destination,
+        qp_listener,
         qp_stats,
         qp_steered
     );

@@ -2,8 +2,8 @@
 
 use std::process::Command;
 
+use quicpath_app::perf::request;
 use quicpath_lab::{Lab, Process, Profile, output};
-use quicpath_perf::request;
 use rustix::process::Signal;
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 use serde_json::Value;

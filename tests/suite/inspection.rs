@@ -1,7 +1,7 @@
 //! What bpftool and `quicpath stats` show.
 
+use quicpath_app::perf::request;
 use quicpath_lab::{Lab, Profile, output};
-use quicpath_perf::request;
 use serde_json::{Value, json};
 
 use crate::support::*;

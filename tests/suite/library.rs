@@ -7,8 +7,8 @@ use std::{
 };
 
 use quicpath::{BoxError, Builder, Datapath, Error, Worker};
+use quicpath_app::perf::request;
 use quicpath_lab::Lab;
-use quicpath_perf::request;
 use quinn::{ConnectionError, Endpoint, crypto::rustls::QuicServerConfig};
 use rustix::thread::{CpuSet, sched_getaffinity};
 
@@ -24,7 +24,7 @@ pub(crate) fn server_config() -> quinn::ServerConfig {
     .with_no_client_auth()
     .with_single_cert(vec![made.cert.into()], made.signing_key.into())
     .unwrap();
-    tls.alpn_protocols = vec![quicpath_perf::ALPN.into()];
+    tls.alpn_protocols = vec![quicpath_app::perf::ALPN.into()];
     quinn::ServerConfig::with_crypto(Arc::new(QuicServerConfig::try_from(tls).unwrap()))
 }
 
@@ -35,7 +35,7 @@ fn bind(lab: &Lab, builder: Builder) -> Datapath {
 
 async fn serve_perf(endpoint: Endpoint, _: Worker) -> Result<(), BoxError> {
     while let Some(incoming) = endpoint.accept().await {
-        tokio::spawn(quicpath_perf::serve(incoming.await?));
+        tokio::spawn(quicpath_app::perf::serve(incoming.await?));
     }
     Ok(())
 }
@@ -97,7 +97,7 @@ async fn shutdown_lets_connections_finish_and_ignores_new_ones() {
     let connection = Client::on(&lab.client).perf(V4).await;
     server.shutdown();
     soon(request(&connection, 0, 20_000_000)).await.unwrap();
-    let late = Client::on(&lab.client).dial(V4, &[quicpath_perf::ALPN]);
+    let late = Client::on(&lab.client).dial(V4, &[quicpath_app::perf::ALPN]);
     assert!(
         tokio::time::timeout(Duration::from_millis(500), late)
             .await

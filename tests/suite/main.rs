@@ -1,6 +1,8 @@
 //! quicpath against the real kernel, in labs of its own. Run with `cargo xtask test`.
 
+mod benchmark;
 mod conformance;
+mod dialling;
 mod fallback;
 mod host_network;
 mod http3;

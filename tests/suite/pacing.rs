@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use quicpath::{Backend, Builder};
-use quicpath_perf::request;
+use quicpath_app::perf::request;
 use rustix::process::Signal;
 
 use crate::support::*;

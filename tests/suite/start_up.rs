@@ -2,8 +2,8 @@
 
 use std::{fs, process::Command};
 
+use quicpath_app::perf::request;
 use quicpath_lab::{Lab, Process};
-use quicpath_perf::request;
 use rustix::process::Signal;
 
 use crate::support::*;

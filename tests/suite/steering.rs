@@ -8,8 +8,8 @@ use std::sync::{
 use futures_util::future::join_all;
 use http::Method;
 use quicpath::{Backend, Builder};
+use quicpath_app::perf::request;
 use quicpath_lab::{Lab, Profile};
-use quicpath_perf::request;
 
 use crate::{library::server_config, support::*};
 
@@ -133,7 +133,7 @@ async fn a_client_hello_in_two_reordered_initials_makes_one_connection() {
                         tokio::spawn(async {
                             incoming
                                 .await
-                                .map(|c| tokio::spawn(quicpath_perf::serve(c)))
+                                .map(|c| tokio::spawn(quicpath_app::perf::serve(c)))
                         });
                     }
                     Ok(())
@@ -160,7 +160,13 @@ async fn a_client_hello_in_two_reordered_initials_makes_one_connection() {
                 None => vec![vec![packet]],
             });
             let padding = [b'x'; 250];
-            let protocols = [&padding, &padding, &padding, &padding, quicpath_perf::ALPN];
+            let protocols = [
+                &padding,
+                &padding,
+                &padding,
+                &padding,
+                quicpath_app::perf::ALPN,
+            ];
             let connection = soon(Client::on(&lab.client).dial(relay.address, &protocols))
                 .await
                 .unwrap();

@@ -2,8 +2,8 @@
 
 use std::{fs, time::Duration};
 
+use quicpath_app::perf::request;
 use quicpath_lab::{Lab, Profile};
-use quicpath_perf::request;
 
 use crate::support::*;
 

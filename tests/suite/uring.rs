@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use quicpath::{Backend, Builder};
-use quicpath_perf::request;
+use quicpath_app::perf::request;
 
 use crate::{library::server_config, support::*};
 
@@ -111,7 +111,7 @@ async fn sockets_serve_on_the_callers_multi_threaded_runtime() {
             .unwrap();
             tokio::spawn(async move {
                 while let Some(incoming) = endpoint.accept().await {
-                    tokio::spawn(quicpath_perf::serve(incoming.await.unwrap()));
+                    tokio::spawn(quicpath_app::perf::serve(incoming.await.unwrap()));
                 }
             });
         }

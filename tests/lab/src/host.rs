@@ -8,6 +8,7 @@ use std::{
     os::fd::{AsFd, AsRawFd},
     path::Path,
     process::Command,
+    sync::Arc,
     thread,
     time::Duration,
 };
@@ -21,9 +22,9 @@ use crate::{Profile, output};
 const OWN_NAMESPACE: &str = "/proc/thread-self/ns/net";
 
 /// A network namespace with its loopback interface up.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Host {
-    namespace: File,
+    namespace: Arc<File>,
 }
 
 /// Keeps the thread in a host's namespace. Sockets and threads made meanwhile stay there.
@@ -55,7 +56,9 @@ impl Host {
         let namespace = (namespace.join().map_err(|_| anyhow!("a thread panicked"))?).context(
             "cannot make a network namespace; `cargo xtask` raises the privilege for it",
         )?;
-        let host = Self { namespace };
+        let host = Self {
+            namespace: namespace.into(),
+        };
         host.run("ip link set lo up")?;
         Ok(host)
     }

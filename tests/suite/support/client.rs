@@ -8,14 +8,9 @@ use std::{
 use bytes::{Buf, Bytes};
 use h3::error::StreamError;
 use http::{HeaderMap, Method, Request};
+use quicpath_app::Trust;
 use quicpath_lab::Host;
 use quinn::{Connecting, Connection, Endpoint, TokioRuntime, crypto::rustls::QuicClientConfig};
-use rustls::{
-    DigitallySignedStruct, SignatureScheme,
-    client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
-    crypto::aws_lc_rs::default_provider,
-    pki_types::{CertificateDer, ServerName, UnixTime},
-};
 
 use super::soon;
 
@@ -39,19 +34,14 @@ impl Client {
     }
 
     pub(crate) fn dial(&self, server: SocketAddr, protocols: &[&[u8]]) -> Connecting {
-        let mut tls = rustls::ClientConfig::builder_with_provider(default_provider().into())
-            .with_safe_default_protocol_versions()
-            .unwrap()
-            .dangerous()
-            .with_custom_certificate_verifier(Arc::new(AnyCertificate))
-            .with_no_client_auth();
+        let mut tls = Trust::Anyone.client_config(b"").unwrap();
         tls.alpn_protocols = protocols.iter().map(|name| name.to_vec()).collect();
         let config = quinn::ClientConfig::new(Arc::new(QuicClientConfig::try_from(tls).unwrap()));
         self.0.connect_with(config, server, "localhost").unwrap()
     }
 
     pub(crate) async fn perf(&self, server: SocketAddr) -> Connection {
-        soon(self.dial(server, &[quicpath_perf::ALPN]))
+        soon(self.dial(server, &[quicpath_app::perf::ALPN]))
             .await
             .unwrap()
     }
@@ -133,48 +123,5 @@ impl Reply {
                 .extend_from_slice(&chunk.copy_to_bytes(chunk.remaining()));
         }
         Ok(())
-    }
-}
-
-#[derive(Debug)]
-struct AnyCertificate;
-
-type Verdict<T> = Result<T, rustls::Error>;
-
-impl ServerCertVerifier for AnyCertificate {
-    fn verify_server_cert(
-        &self,
-        _: &CertificateDer<'_>,
-        _: &[CertificateDer<'_>],
-        _: &ServerName<'_>,
-        _: &[u8],
-        _: UnixTime,
-    ) -> Verdict<ServerCertVerified> {
-        Ok(ServerCertVerified::assertion())
-    }
-
-    fn verify_tls12_signature(
-        &self,
-        _: &[u8],
-        _: &CertificateDer<'_>,
-        _: &DigitallySignedStruct,
-    ) -> Verdict<HandshakeSignatureValid> {
-        unreachable!("QUIC has only TLS 1.3")
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Verdict<HandshakeSignatureValid> {
-        let algorithms = default_provider().signature_verification_algorithms;
-        rustls::crypto::verify_tls13_signature(message, certificate, signature, &algorithms)
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        default_provider()
-            .signature_verification_algorithms
-            .supported_schemes()
     }
 }

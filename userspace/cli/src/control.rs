@@ -11,6 +11,10 @@ use std::{
         linux::net::SocketAddrExt,
         unix::net::{self, UnixListener, UnixStream},
     },
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
     thread,
     time::Duration,
 };
@@ -23,14 +27,25 @@ const NAME_PREFIX: &str = "quicpath/";
 const PATIENCE: Duration = Duration::from_secs(2);
 const MAX_REPORT_LEN: u64 = 16 << 20;
 
+/// How many connections each worker has accepted, which the datapath cannot know.
+#[derive(Clone)]
+pub(crate) struct Accepted(Arc<[AtomicU64]>);
+
+impl Accepted {
+    pub(crate) fn count(&self, worker: usize) {
+        self.0[worker].fetch_add(1, Relaxed);
+    }
+}
+
 /// Answers on a thread of its own, under the datapath's first address.
-pub(crate) fn listen(datapath: &Datapath) {
+pub(crate) fn listen(datapath: &Datapath) -> Accepted {
     let head = json!({
         "backend": datapath.backend().to_string(),
         "zero_copy": datapath.is_zero_copy(),
         "listen": datapath.local_addrs(),
     });
-    let monitor = datapath.monitor();
+    let accepted = Accepted((0..datapath.workers()).map(|_| 0.into()).collect());
+    let (monitor, counts) = (datapath.monitor(), accepted.clone());
     let started = name(datapath.local_addrs()[0])
         .and_then(|name| UnixListener::bind_addr(&name))
         .and_then(|listener| {
@@ -38,7 +53,7 @@ pub(crate) fn listen(datapath: &Datapath) {
                 .name("quicpath-stats".into())
                 .spawn(move || {
                     for client in listener.incoming() {
-                        if let Err(error) = answer(client, head.clone(), &monitor) {
+                        if let Err(error) = answer(client, head.clone(), &monitor, &counts) {
                             tracing::debug!("cannot report counters: {error}");
                             // Out of descriptors, `accept` fails again at once.
                             thread::sleep(Duration::from_millis(100));
@@ -51,12 +66,21 @@ pub(crate) fn listen(datapath: &Datapath) {
             "`quicpath stats` will not work: {error}; `ss -xlp` shows who has the socket"
         );
     }
+    accepted
 }
 
-fn answer(client: io::Result<UnixStream>, mut report: Value, monitor: &Monitor) -> Result<()> {
+fn answer(
+    client: io::Result<UnixStream>,
+    mut report: Value,
+    monitor: &Monitor,
+    accepted: &Accepted,
+) -> Result<()> {
     if let (Some(report), Value::Object(stats)) = (report.as_object_mut(), json!(monitor.stats()?))
     {
         report.extend(stats);
+    }
+    for (worker, count) in accepted.0.iter().enumerate() {
+        report["workers"][worker]["connections_accepted"] = count.load(Relaxed).into();
     }
     let mut client = client?;
     client.set_write_timeout(Some(PATIENCE))?;

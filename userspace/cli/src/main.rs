@@ -1,20 +1,22 @@
 //! The `quicpath` command.
 
+mod backend_flags;
 mod control;
+mod dial;
 mod doctor;
-mod http3;
+mod get;
+mod output;
+mod perf;
 mod serve;
 mod serve_flags;
-mod sessions;
-mod site;
 mod stats;
-mod tls;
 
 use std::{
     io::{self, Write},
     process::ExitCode,
 };
 
+use anyhow::Context;
 use clap::{Parser, Subcommand};
 use tracing::Level;
 use tracing_subscriber::{filter::Targets, fmt, prelude::*};
@@ -39,6 +41,10 @@ struct Cli {
 enum Command {
     /// Serve files over HTTP/3
     Serve(serve_flags::Args),
+    /// Download a URL over HTTP/3
+    Get(get::Args),
+    /// Measure a server that speaks the QUIC perf protocol
+    Perf(perf::Args),
     /// Show the counters of a running server
     Stats(stats::Args),
     /// Show what this host offers and how to mend what it lacks; changes nothing
@@ -49,7 +55,9 @@ fn main() -> ExitCode {
     let cli = Cli::parse();
     start_logging(cli.verbose);
     let result = match cli.command {
-        Command::Serve(args) => serve::run(args),
+        Command::Serve(args) => block_on(serve::run(args)),
+        Command::Get(args) => block_on(get::run(&args)),
+        Command::Perf(args) => perf::run(&args),
         Command::Stats(args) => stats::run(&args),
         Command::Doctor(args) => doctor::run(&args),
     };
@@ -60,6 +68,17 @@ fn main() -> ExitCode {
             ExitCode::FAILURE
         }
     }
+}
+
+fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .context("cannot start a tokio runtime")?;
+    let result = runtime.block_on(work);
+    // A write to a stalled pipe must not hold up the exit.
+    runtime.shutdown_background();
+    result
 }
 
 /// Unlike `print!`, this does not panic when the reader has gone, as `head` does.

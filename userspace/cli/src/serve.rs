@@ -1,34 +1,21 @@
 //! `quicpath serve`.
 
-use std::sync::Arc;
-
-use anyhow::{Context, Result};
-use quicpath::{Datapath, Server, Worker};
-use quinn::{Endpoint, Incoming, crypto::rustls::HandshakeData};
+use anyhow::Result;
+use quicpath::{BoxError, Datapath, Server, Worker};
+use quicpath_app::Service;
+use quinn::Endpoint;
 use rustix::process::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-use crate::{control, http3, serve_flags::Args, site::Site, tls};
+use crate::{
+    control::{self, Accepted},
+    serve_flags::Args,
+};
 
-pub(crate) fn run(args: Args) -> Result<()> {
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build();
-    runtime
-        .context("cannot start a tokio runtime")?
-        .block_on(serve(args))
-}
-
-async fn serve(args: Args) -> Result<()> {
+pub(crate) async fn run(args: Args) -> Result<()> {
     // Files first: a mistake in one must not cost the interface an attach.
-    let site = Arc::new(Site::open(args.root.as_deref())?);
-    let mut protocols = vec![http3::ALPN];
-    protocols.extend(args.perf.then_some(quicpath_perf::ALPN));
     let identity = args.cert.as_deref().zip(args.key.as_deref());
-    let mut config = tls::server_config(identity, &protocols)?;
-    if !args.perf {
-        config.transport_config(http3::transport().into());
-    }
+    let service = Service::new(args.root.as_deref(), identity, args.perf)?;
     raise_open_file_limit();
     let signals = [
         signal(SignalKind::interrupt())?,
@@ -37,9 +24,9 @@ async fn serve(args: Args) -> Result<()> {
 
     let datapath = args.builder().bind()?;
     let ready = ready_line(&datapath);
-    control::listen(&datapath);
-    let server = datapath.serve(config, move |endpoint, worker| {
-        accept(endpoint, worker, site.clone())
+    let accepted = control::listen(&datapath);
+    let server = datapath.serve(service.config(), move |endpoint, worker| {
+        accept(endpoint, worker, service.clone(), accepted.clone())
     })?;
     crate::print(&ready)?;
     supervise(server, signals).await
@@ -90,32 +77,13 @@ async fn supervise(server: Server, [mut interrupt, mut terminate]: [Signal; 2]) 
 async fn accept(
     endpoint: Endpoint,
     worker: Worker,
-    site: Arc<Site>,
-) -> Result<(), quicpath::BoxError> {
+    service: Service,
+    accepted: Accepted,
+) -> Result<(), BoxError> {
     while let Some(incoming) = endpoint.accept().await {
-        let peer = incoming.remote_address();
-        let connection = converse(incoming, worker.clone(), site.clone());
-        tokio::spawn(async move {
-            if let Err(error) = connection.await {
-                tracing::debug!("connection from {peer} failed: {:?}", error.to_string());
-            }
-        });
+        accepted.count(worker.index());
+        let worker = worker.clone();
+        service.spawn(incoming, async move { worker.stopping().await });
     }
     Ok(())
-}
-
-async fn converse(incoming: Incoming, worker: Worker, site: Arc<Site>) -> Result<()> {
-    let connection = incoming.await?;
-    let handshake = connection
-        .handshake_data()
-        .and_then(|data| data.downcast::<HandshakeData>().ok());
-    if handshake.and_then(|data| data.protocol).as_deref() == Some(quicpath_perf::ALPN) {
-        // A perf client has no way to be told to finish.
-        tokio::select! {
-            () = quicpath_perf::serve(connection.clone()) => {}
-            () = worker.stopping() => connection.close(0u32.into(), b"shutting down"),
-        }
-        return Ok(());
-    }
-    http3::serve(connection, worker, site).await
 }

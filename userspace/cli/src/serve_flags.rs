@@ -2,15 +2,12 @@
 
 use std::{net::SocketAddr, num::NonZeroU64, path::PathBuf};
 
-use clap::ValueEnum;
 use quicpath::Builder;
+
+use crate::backend_flags::BackendFlags;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// The interface to attach XDP to [default: no XDP]
-    #[arg(long, value_name = "IF")]
-    iface: Option<String>,
-
     /// An address to listen on; may be repeated [default: IPv6 and IPv4, port 4433]
     #[arg(long, value_name = "ADDR")]
     listen: Vec<SocketAddr>,
@@ -31,25 +28,8 @@ pub(crate) struct Args {
     #[arg(long, value_name = "N")]
     workers: Option<usize>,
 
-    /// How packets move
-    #[arg(long, default_value = "auto")]
-    backend: Backend,
-
-    /// Whether AF_XDP runs in zero-copy mode
-    #[arg(long, default_value = "auto")]
-    zero_copy: ZeroCopy,
-
-    /// How AF_XDP sends: xdp keeps long trains on the TX ring in copy mode too
-    #[arg(long, default_value = "auto")]
-    tx: Tx,
-
-    /// Have io_uring send long trains without copying them
-    #[arg(long)]
-    uring_zero_copy: bool,
-
-    /// Give each io_uring a kernel thread that polls it, and sleeps when idle
-    #[arg(long)]
-    uring_sqpoll: bool,
+    #[command(flatten)]
+    backend: BackendFlags,
 
     /// The most datagrams that leave back to back for one peer [default: 90]
     #[arg(long, value_name = "N")]
@@ -64,39 +44,15 @@ pub(crate) struct Args {
     pub(crate) perf: bool,
 }
 
-/// Declares a flag's values, which have the names of one of the library's enums.
-macro_rules! choices {
-    ($name:ident: $($value:ident),*) => {
-        #[derive(Clone, Copy, ValueEnum)]
-        enum $name { $($value),* }
-
-        impl From<$name> for quicpath::$name {
-            fn from(choice: $name) -> Self {
-                match choice { $($name::$value => Self::$value),* }
-            }
-        }
-    };
-}
-
-choices!(Backend: Auto, Xdp, Uring, Udp);
-choices!(ZeroCopy: Auto, On, Off);
-choices!(Tx: Auto, Xdp);
-
 impl Args {
     pub(crate) fn builder(&self) -> Builder {
-        let mut builder = Builder::new()
-            .backend(self.backend.into())
-            .zero_copy(self.zero_copy.into())
-            .tx(self.tx.into())
-            .uring_zero_copy(self.uring_zero_copy)
-            .uring_sqpoll(self.uring_sqpoll);
+        let mut builder = self.backend.builder();
         builder = self.max_burst.into_iter().fold(builder, Builder::max_burst);
         builder = self
             .max_peer_rate
             .into_iter()
             .fold(builder, Builder::max_peer_rate);
         builder = self.listen.iter().copied().fold(builder, Builder::listen);
-        builder = self.iface.iter().fold(builder, Builder::interface);
         self.workers.into_iter().fold(builder, Builder::workers)
     }
 }

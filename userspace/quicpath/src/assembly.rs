@@ -27,7 +27,9 @@ use crate::{
 struct Assembly<'a> {
     settings: &'a Builder,
     link: Option<Link>,
+    topology: Topology,
     codec: CidCodec,
+    /// The addresses to listen on, then each worker's client port.
     listeners: Vec<Listener>,
     /// In the order of [`Topology::lanes`].
     udp: Vec<UdpSocket>,
@@ -36,7 +38,11 @@ struct Assembly<'a> {
 
 pub(crate) fn bind(settings: &Builder) -> Result<Datapath, Error> {
     let mut assembly = Assembly::take_ports(settings)?;
-    let fast_path = assembly.rung(Backend::Xdp, "AF_XDP", Assembly::start_xdp)?;
+    let fast_path = match (&settings.interface, &settings.addresses[..]) {
+        // Few clients want XDP, so the others are not told about it at each start.
+        (None, []) => None,
+        _ => assembly.rung(Backend::Xdp, "AF_XDP", Assembly::start_xdp)?,
+    };
     // Beside AF_XDP the kernel socket mostly carries long trains, and there a ring gains nothing.
     let rings = match fast_path {
         Some(_) => None,
@@ -49,17 +55,22 @@ pub(crate) fn bind(settings: &Builder) -> Result<Datapath, Error> {
 
 impl<'a> Assembly<'a> {
     fn take_ports(settings: &'a Builder) -> Result<Self, Error> {
+        let topology = settings.topology()?;
         let mut assembly = Self {
             settings,
             link: settings.interface.as_deref().map(Link::named).transpose()?,
-            codec: CidCodec::random(settings.addresses.len() as u32, settings.worker_count()?),
+            topology,
+            codec: CidCodec::random(topology.lane_count() / topology.workers, topology.workers),
             listeners: Vec::new(),
             udp: Vec::new(),
             fallbacks: Vec::new(),
         };
-        for &address in &settings.addresses {
-            let mut listener = Listener::new(address, &settings.addresses);
-            assembly.udp.extend(listener.bind(assembly.codec.workers)?);
+        let listeners =
+            (settings.addresses.iter()).map(|&address| Listener::new(address, &settings.addresses));
+        let clients = (0..topology.workers)
+            .filter_map(|worker| Some(Listener::client(settings.client_ip?, worker)));
+        for mut listener in listeners.chain(clients) {
+            assembly.udp.extend(listener.bind(topology.workers)?);
             assembly.listeners.push(listener);
         }
         Ok(assembly)
@@ -89,6 +100,7 @@ impl<'a> Assembly<'a> {
         FastPath::start(
             link,
             &self.listeners,
+            self.topology,
             &self.codec,
             self.settings.zero_copy,
             &mut self.fallbacks,
@@ -104,27 +116,22 @@ impl<'a> Assembly<'a> {
             .collect()
     }
 
-    fn topology(&self) -> Topology {
-        Topology {
-            listeners: self.listeners.len() as u32,
-            workers: self.codec.workers,
-            queues: 0,
-        }
-    }
-
     /// Attaches the `SO_REUSEPORT` program where there are workers to choose from.
     fn steer(&mut self, fast_path: Option<&FastPath>) -> Result<Option<Arc<Steering>>, Error> {
         let loaded = fast_path.map(|fast_path| fast_path.steering.clone());
-        if self.codec.workers == 1 {
+        let Topology {
+            listeners, workers, ..
+        } = self.topology;
+        if workers == 1 || listeners == 0 {
             return Ok(loaded);
         }
-        let attach =
-            |steering: Arc<Steering>| steering.attach_reuseport(&self.udp).map(|()| steering);
+        let shared = &self.udp[..(listeners * workers) as usize];
+        let attach = |steering: Arc<Steering>| steering.attach_reuseport(shared).map(|()| steering);
         if loaded.is_some() {
             return loaded.map(attach).transpose();
         }
         let steering = privilege::require(privilege::FOR_STEERING, "the SO_REUSEPORT program")
-            .and_then(|()| Steering::load(self.topology(), &self.codec))
+            .and_then(|()| Steering::load(self.topology, &self.codec))
             .and_then(|steering| attach(Arc::new(steering)));
         Ok(steering
             .map_err(|reason| {
@@ -166,7 +173,7 @@ impl<'a> Assembly<'a> {
         rings: Option<Vec<IdleRing>>,
         steering: Option<Arc<Steering>>,
     ) -> Result<Datapath, Error> {
-        let (settings, codec, topology) = (self.settings, self.codec, self.topology());
+        let (settings, codec, topology) = (self.settings, self.codec, self.topology);
         let backend = match (&fast_path, &rings) {
             (Some(_), _) => Backend::Xdp,
             (None, Some(_)) => Backend::Uring,
@@ -180,13 +187,14 @@ impl<'a> Assembly<'a> {
             settings.tx == Tx::Auto && (!zero_copy || settings.pacing.max_rate.is_some());
 
         let mut strays =
-            (self.listeners.iter()).flat_map(|_| Strays::exchange(codec, steering.is_some()));
+            (0..topology.listeners).flat_map(|_| Strays::exchange(codec, steering.is_some()));
         let (mut rings, mut sockets) = (rings.into_iter().flatten(), Vec::new());
         for (lane, udp) in topology.lanes().zip(self.udp) {
             sockets.push(Socket {
                 worker: lane.worker,
                 lane: topology.lane_index(lane),
-                local_addr: self.listeners[lane.listener as usize].address,
+                is_client: topology.is_client(lane),
+                local_addr: udp.local_addr().during("read a socket's address")?,
                 codec,
                 endpoint_config: settings.endpoint_config.clone(),
                 udp_state: KernelSocket::prepare(&udp).during("set a UDP socket's options")?,
@@ -222,6 +230,7 @@ impl<'a> Assembly<'a> {
             addresses: self
                 .listeners
                 .iter()
+                .filter(|listener| listener.client_of.is_none())
                 .map(|listener| listener.address)
                 .collect(),
             fallbacks: self.fallbacks,

@@ -2,7 +2,7 @@
 
 use std::{
     fmt,
-    net::{Ipv6Addr, SocketAddr},
+    net::{IpAddr, Ipv6Addr, SocketAddr},
     num::NonZeroU64,
     time::Duration,
 };
@@ -11,10 +11,9 @@ use quicpath_ebpf::QP_MAX_LISTENERS;
 use quinn::EndpointConfig;
 use serde::Serialize;
 
-use crate::{Datapath, Diagnosis, Error, assembly, lane::Pacing, worker};
+use crate::{Datapath, Diagnosis, Error, assembly, lane::Pacing, topology::Topology, worker};
 
-const DEFAULT_ADDRESS: SocketAddr =
-    SocketAddr::new(std::net::IpAddr::V6(Ipv6Addr::UNSPECIFIED), 4433);
+const DEFAULT_ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V6(Ipv6Addr::UNSPECIFIED), 4433);
 /// Two full trains.
 const DEFAULT_BURST: usize = 90;
 const MAX_WORKERS: usize = 1024;
@@ -76,6 +75,7 @@ pub enum Tx {
 pub struct Builder {
     pub(crate) interface: Option<String>,
     pub(crate) addresses: Vec<SocketAddr>,
+    pub(crate) client_ip: Option<IpAddr>,
     pub(crate) workers: Option<usize>,
     pub(crate) backend: Backend,
     pub(crate) zero_copy: ZeroCopy,
@@ -99,6 +99,7 @@ impl Builder {
         Self {
             interface: None,
             addresses: Vec::new(),
+            client_ip: None,
             workers: None,
             backend: Backend::Auto,
             zero_copy: ZeroCopy::Auto,
@@ -124,6 +125,16 @@ impl Builder {
     /// listener of its own on the same port.
     pub fn listen(mut self, address: SocketAddr) -> Self {
         self.addresses.push(address);
+        self
+    }
+
+    /// Gives each worker a client endpoint, with a port of its own on this address. `::` can dial
+    /// both IPv6 and IPv4.
+    ///
+    /// A server finds it in [`Worker::client`](crate::Worker::client). Without [`Self::listen`],
+    /// nothing listens, and there is one worker by default: see [`Datapath::into_client`].
+    pub fn dial_from(mut self, ip: IpAddr) -> Self {
+        self.client_ip = Some(ip);
         self
     }
 
@@ -206,17 +217,25 @@ impl Builder {
         Diagnosis::of(&self.resolve()?)
     }
 
-    pub(crate) fn worker_count(&self) -> Result<u32, Error> {
-        let count = self
-            .workers
-            .map_or_else(|| worker::allowed_cpus().map(|cpus| cpus.len()), Ok);
-        Ok(count? as u32)
+    /// As yet without queues.
+    pub(crate) fn topology(&self) -> Result<Topology, Error> {
+        let workers = match self.workers {
+            Some(count) => count,
+            None if self.addresses.is_empty() => 1,
+            None => worker::allowed_cpus()?.len(),
+        };
+        Ok(Topology {
+            listeners: self.addresses.len() as u32,
+            has_clients: self.client_ip.is_some(),
+            workers: workers as u32,
+            queues: 0,
+        })
     }
 
     /// Fills in what is implied, and refuses what contradicts.
     fn resolve(mut self) -> Result<Self, Error> {
         let invalid = |message: String| Err(Error::InvalidSettings(message));
-        if self.addresses.is_empty() {
+        if self.addresses.is_empty() && self.client_ip.is_none() {
             self.addresses.push(DEFAULT_ADDRESS);
         }
         if self.addresses.len() > QP_MAX_LISTENERS as usize {
@@ -258,7 +277,7 @@ impl Builder {
         }
         if self.backend == Backend::Xdp && self.interface.is_none() {
             return invalid(
-                "AF_XDP needs an interface; name the one that clients arrive on".into(),
+                "AF_XDP needs an interface; name the one that packets arrive on".into(),
             );
         }
         Ok(self)

@@ -35,7 +35,6 @@ pub(crate) enum Claim {
 pub(crate) struct CidCodec {
     pub(crate) key: [u64; 2],
     pub(crate) workers: u32,
-    /// Listeners times workers.
     pub(crate) lanes: u32,
 }
 

@@ -31,7 +31,7 @@ impl Datapath {
         self.monitor.workers as usize
     }
 
-    /// The addresses that are bound, in the order they were given.
+    /// The addresses that it listens on, in the order they were given.
     pub fn local_addrs(&self) -> &[SocketAddr] {
         &self.addresses
     }
@@ -57,6 +57,11 @@ impl Datapath {
         A: Fn(quinn::Endpoint, Worker) -> F + Clone + Send + 'static,
         F: Future<Output = Result<(), BoxError>>,
     {
+        if self.addresses.is_empty() {
+            return Err(Error::InvalidSettings(
+                "this datapath only dials out; give its builder an address to listen on".into(),
+            ));
+        }
         let mut by_worker: Vec<Vec<Socket>> = (0..self.workers()).map(|_| Vec::new()).collect();
         for socket in self.sockets {
             by_worker[socket.worker()].push(socket);
@@ -64,7 +69,24 @@ impl Datapath {
         Server::start(by_worker, config, self.shutdown_grace, application)
     }
 
-    /// One socket for each address and worker, for those who bring their own threads.
+    /// The endpoint of a datapath that [only dials out](crate::Builder::dial_from), on the current
+    /// tokio runtime. It takes the place of [`quinn::Endpoint::client`].
+    ///
+    /// # Panics
+    ///
+    /// As [`Socket::open`] does.
+    pub fn into_client(self) -> Result<quinn::Endpoint, Error> {
+        match <[Socket; 1]>::try_from(self.sockets) {
+            Ok([socket]) if socket.is_client => socket.start()?.endpoint(None),
+            _ => Err(Error::InvalidSettings(
+                "a lone client has `dial_from`, one worker and no listener; \
+                 use `serve` or `into_sockets` for more"
+                    .into(),
+            )),
+        }
+    }
+
+    /// One socket for each address and worker, then the client sockets, for those who bring their own threads.
     pub fn into_sockets(self) -> Vec<Socket> {
         self.sockets
     }

@@ -79,9 +79,8 @@ impl Diagnosis {
         let features = sys::xdp_features(link.index).filter(|_| kernel_is_at_least([6, 3]));
         self.zero_copy = features.is_some_and(|features| features & XDP_ZERO_COPY != 0);
         let topology = Topology {
-            listeners: settings.addresses.len() as u32,
-            workers: settings.worker_count()?,
             queues: nic.queues(),
+            ..settings.topology()?
         };
         let frame_size = fast_path::frame_size(link);
         let plan = frame_size.as_ref().ok().map(|&frame_size| xsk::Plan {

@@ -28,6 +28,7 @@ impl FastPath {
     pub(crate) fn start(
         link: &Link,
         listeners: &[Listener],
+        topology: Topology,
         codec: &CidCodec,
         zero_copy: ZeroCopy,
         fallbacks: &mut Vec<String>,
@@ -36,9 +37,8 @@ impl FastPath {
         let frame_size = frame_size(link)?;
         let nic = Nic::named(&link.name);
         let topology = Topology {
-            listeners: listeners.len() as u32,
-            workers: codec.workers,
             queues: nic.queues(),
+            ..topology
         };
 
         let plan = |zero_copy| Plan {

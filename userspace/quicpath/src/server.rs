@@ -73,6 +73,7 @@ impl Server {
                 worker: Worker {
                     index,
                     stop: server.stop.clone(),
+                    client: None,
                 },
                 cpus: cpus.clone(),
                 sockets,

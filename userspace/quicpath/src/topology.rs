@@ -1,6 +1,6 @@
 //! Which worker has sockets on which queue, and where they are in the maps.
 
-/// One worker's share of one listener.
+/// One worker's share of one listener. Client ports count as one more listener, after the last.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct LaneId {
     pub(crate) listener: u32,
@@ -10,6 +10,7 @@ pub(crate) struct LaneId {
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Topology {
     pub(crate) listeners: u32,
+    pub(crate) has_clients: bool,
     pub(crate) workers: u32,
     /// Zero without AF_XDP.
     pub(crate) queues: u32,
@@ -18,9 +19,22 @@ pub(crate) struct Topology {
 impl Topology {
     /// All lanes, in the order of [`Self::lane_index`].
     pub(crate) fn lanes(self) -> impl Iterator<Item = LaneId> {
-        (0..self.listeners).flat_map(move |listener| {
+        (0..self.listeners + u32::from(self.has_clients)).flat_map(move |listener| {
             (0..self.workers).map(move |worker| LaneId { listener, worker })
         })
+    }
+
+    pub(crate) fn lane_count(self) -> u32 {
+        self.lanes().count() as u32
+    }
+
+    pub(crate) fn is_client(self, lane: LaneId) -> bool {
+        lane.listener == self.listeners
+    }
+
+    /// A client cannot choose the queue that its replies arrive on.
+    pub(crate) fn has_socket(self, lane: LaneId, queue: u32) -> bool {
+        self.is_client(lane) || self.is_home(lane.worker, queue)
     }
 
     /// Also the lane's slot in `qp_sockets`.
@@ -53,6 +67,7 @@ mod tests {
         for (workers, queues) in (1..10).flat_map(|w| (1..10).map(move |q| (w, q))) {
             let topology = Topology {
                 listeners: 1,
+                has_clients: false,
                 workers,
                 queues,
             };

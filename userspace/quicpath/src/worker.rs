@@ -1,18 +1,13 @@
 //! The life of one worker: pin, open, serve, drain, close.
 
-use std::{
-    any::Any,
-    panic::AssertUnwindSafe,
-    sync::{Arc, mpsc},
-    time::Duration,
-};
+use std::{any::Any, panic::AssertUnwindSafe, sync::mpsc, time::Duration};
 
 use futures_util::{
     FutureExt, StreamExt,
     future::{join_all, select_all},
     stream::FuturesUnordered,
 };
-use quinn::{Endpoint, ServerConfig, TokioRuntime};
+use quinn::{Endpoint, ServerConfig};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use tokio::{runtime, sync::watch, time::timeout};
 
@@ -26,12 +21,19 @@ const CLOSING_TIME: Duration = Duration::from_secs(1);
 pub struct Worker {
     pub(crate) index: usize,
     pub(crate) stop: watch::Sender<bool>,
+    pub(crate) client: Option<Endpoint>,
 }
 
 impl Worker {
     /// The worker's number, counted from zero.
     pub fn index(&self) -> usize {
         self.index
+    }
+
+    /// The worker's endpoint for dialling out, if [`Builder::dial_from`](crate::Builder::dial_from)
+    /// asked for one. It is closed with the server's endpoints.
+    pub fn client(&self) -> Option<&Endpoint> {
+        self.client.as_ref()
     }
 
     /// Resolves once the server is shutting down: the time to tell peers, as with GOAWAY.
@@ -87,15 +89,17 @@ impl Job {
         F: Future<Output = Result<(), BoxError>>,
     {
         let Self {
-            worker, mut config, ..
+            mut worker,
+            mut config,
+            ..
         } = self;
         let (mut endpoints, mut flush_tasks) = (Vec::new(), Vec::new());
         for socket in self.sockets {
-            let open = socket.start()?;
-            let (config, runtime) = (Some(config.clone()), Arc::new(TokioRuntime));
-            let endpoint =
-                Endpoint::new_with_abstract_socket(open.config, config, open.socket, runtime);
-            endpoints.push(endpoint.during("create an endpoint")?);
+            let (is_client, open) = (socket.is_client, socket.start()?);
+            match is_client {
+                true => worker.client = Some(open.endpoint(None)?),
+                false => endpoints.push(open.endpoint(Some(config.clone()))?),
+            }
             flush_tasks.push(open.flush_task);
         }
         let _ = self.started.send(());
@@ -133,17 +137,17 @@ impl Job {
         for endpoint in &endpoints {
             endpoint.set_server_config(Some(config.clone()));
         }
-        let all_idle = || join_all(endpoints.iter().map(Endpoint::wait_idle));
         if result.is_ok() {
             let mut failures = applications
                 .by_ref()
                 .filter(|result| std::future::ready(result.is_err()));
             tokio::select! {
-                _ = timeout(self.grace, all_idle()) => {}
+                _ = timeout(self.grace, all_idle(&endpoints)) => {}
                 Some(failure) = failures.next() => result = failure,
             }
         }
 
+        let endpoints: Vec<Endpoint> = endpoints.iter().chain(worker.client()).cloned().collect();
         for endpoint in &endpoints {
             endpoint.close(0u32.into(), b"shutting down");
         }
@@ -154,9 +158,16 @@ impl Job {
                 }
             }
         };
-        let _ = timeout(CLOSING_TIME, async { tokio::join!(wind_up, all_idle()) }).await;
+        let _ = timeout(CLOSING_TIME, async {
+            tokio::join!(wind_up, all_idle(&endpoints))
+        })
+        .await;
         result
     }
+}
+
+async fn all_idle(endpoints: &[Endpoint]) {
+    join_all(endpoints.iter().map(Endpoint::wait_idle)).await;
 }
 
 pub(crate) fn panicked(worker: usize, panic: &(dyn Any + Send)) -> Error {

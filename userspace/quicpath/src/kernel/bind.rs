@@ -19,6 +19,8 @@ pub(crate) struct Listener {
     /// With the port that the kernel chose, if none was given.
     pub(crate) address: SocketAddr,
     dual_stack: bool,
+    /// The worker that dials out from this port. All workers share any other.
+    pub(crate) client_of: Option<u32>,
 }
 
 impl Listener {
@@ -29,6 +31,14 @@ impl Listener {
         Self {
             address,
             dual_stack,
+            client_of: None,
+        }
+    }
+
+    pub(crate) fn client(ip: IpAddr, worker: u32) -> Self {
+        Self {
+            client_of: Some(worker),
+            ..Self::new((ip, 0).into(), &[])
         }
     }
 
@@ -42,7 +52,7 @@ impl Listener {
 
     pub(crate) fn bind(&mut self, workers: u32) -> Result<Vec<UdpSocket>, Error> {
         let address = self.address;
-        self.bind_group(workers)
+        self.bind_group(if self.client_of.is_some() { 1 } else { workers })
             .map_err(|cause| match cause.kind() {
                 io::ErrorKind::AddrInUse => Error::AddressInUse { address },
                 _ => Error::Listen { address, cause },

@@ -18,7 +18,9 @@ use std::{
     task::Waker,
 };
 
-use quinn::{AsyncUdpSocket, EndpointConfig, udp::UdpSocketState};
+use quinn::{
+    AsyncUdpSocket, Endpoint, EndpointConfig, ServerConfig, TokioRuntime, udp::UdpSocketState,
+};
 use tokio::task::JoinHandle;
 
 pub(crate) use pacing::Pacing;
@@ -46,6 +48,7 @@ use ring_sender::RingSender;
 pub struct Socket {
     pub(crate) worker: u32,
     pub(crate) lane: u32,
+    pub(crate) is_client: bool,
     pub(crate) local_addr: SocketAddr,
     pub(crate) codec: CidCodec,
     pub(crate) endpoint_config: EndpointConfig,
@@ -68,13 +71,26 @@ pub(crate) struct OpenSocket {
     pub(crate) flush_task: JoinHandle<io::Result<()>>,
 }
 
+impl OpenSocket {
+    pub(crate) fn endpoint(&self, server: Option<ServerConfig>) -> Result<Endpoint, Error> {
+        let (config, socket) = (self.config.clone(), self.socket.clone());
+        Endpoint::new_with_abstract_socket(config, server, socket, Arc::new(TokioRuntime))
+            .during("create an endpoint")
+    }
+}
+
 impl Socket {
     /// The worker that this socket belongs to, counted from zero.
     pub fn worker(&self) -> usize {
         self.worker as usize
     }
 
-    /// The address that it listens on.
+    /// Whether this is the worker's port for [dialling out](crate::Builder::dial_from).
+    pub fn is_client(&self) -> bool {
+        self.is_client
+    }
+
+    /// The address that it is bound to.
     pub fn local_addr(&self) -> SocketAddr {
         self.local_addr
     }
@@ -146,7 +162,7 @@ struct Lane {
     socket: KernelSocket,
     xsks: Vec<WatchedRxRing>,
     ring: Option<RingSender>,
-    /// `None` if this is the only worker.
+    /// `None` if no other worker shares the port.
     strays: Option<Strays>,
     first_source: usize,
     gather: Gather,

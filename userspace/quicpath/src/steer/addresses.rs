@@ -7,7 +7,7 @@ use std::{
 };
 
 use aya::{Pod, maps};
-use quicpath_ebpf::{qp_address, qp_destination};
+use quicpath_ebpf::{QP_ANY_WORKER, qp_address, qp_destination, qp_listener};
 
 use super::Steering;
 use crate::{Error, kernel::Listener};
@@ -26,10 +26,14 @@ impl Steering {
     ) -> Result<(), Error> {
         let mut destinations = HashMap::new();
         for (index, listener) in (0u32..).zip(listeners) {
+            let entry = qp_listener {
+                listener: index.min(self.topology.listeners),
+                worker: listener.client_of.unwrap_or(QP_ANY_WORKER),
+            };
             let reachable = (host.iter())
                 .map(|address| SocketAddr::new(address.ip, listener.address.port()))
                 .filter(|address| is_unscoped(address.ip()) && listener.accepts(address.ip()));
-            destinations.extend(reachable.map(|address| (destination(address), index)));
+            destinations.extend(reachable.map(|address| (destination(address), entry)));
         }
         let own = host
             .iter()
@@ -39,13 +43,13 @@ impl Steering {
     }
 
     /// Entries that stay are never absent, so traffic to them does not leave the fast path.
-    fn replace<K: Pod + Eq + Hash>(
+    fn replace<K: Pod + Eq + Hash, V: Pod>(
         &self,
         name: &str,
-        wanted: HashMap<K, u32>,
+        wanted: HashMap<K, V>,
     ) -> Result<(), Error> {
         self.with_map(name, |map| {
-            let mut map = maps::HashMap::<_, K, u32>::try_from(map)?;
+            let mut map = maps::HashMap::<_, K, V>::try_from(map)?;
             let present: Vec<K> = map.keys().collect::<Result<_, _>>()?;
             for stale in present.iter().filter(|key| !wanted.contains_key(key)) {
                 map.remove(stale)?;

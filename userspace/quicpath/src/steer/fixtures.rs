@@ -26,6 +26,8 @@ const XDP_DROP: u32 = 1;
 const XDP_PASS: u32 = 2;
 const XDP_REDIRECT: u32 = 4;
 
+const FIRST_CLIENT_PORT: u16 = 6000;
+
 const IP: usize = 14;
 const UDP_V4: usize = IP + 20;
 const UDP_V6: usize = IP + 40;
@@ -73,9 +75,28 @@ impl Rig {
         let _there = lab.server.enter().unwrap();
         let addresses = ["[::]:4433", "10.77.0.9:443"].map(|address| address.parse().unwrap());
         let listeners = addresses.map(|address| Listener::new(address, &addresses));
+        let clients = (0..workers).map(|worker| {
+            let mut client = Listener::client(Ipv6Addr::UNSPECIFIED.into(), worker);
+            client.address.set_port(FIRST_CLIENT_PORT + worker as u16);
+            client
+        });
+        let listeners: Vec<_> = listeners.into_iter().chain(clients).collect();
         let (link, codec) = (Link::named("eth0").unwrap(), CidCodec::random(2, workers));
-        let fast_path =
-            FastPath::start(&link, &listeners, &codec, ZeroCopy::Off, &mut Vec::new()).unwrap();
+        let topology = Topology {
+            listeners: 2,
+            has_clients: true,
+            workers,
+            queues,
+        };
+        let fast_path = FastPath::start(
+            &link,
+            &listeners,
+            topology,
+            &codec,
+            ZeroCopy::Off,
+            &mut Vec::new(),
+        )
+        .unwrap();
         Self {
             fast_path,
             codec,
@@ -178,6 +199,7 @@ fn every_xdp_branch_ends_in_its_counter() {
         ("redirect_first_packet", "our ID and more", v4(&long_packet(&[&id[..], &[0; 8]].concat()))),
         ("redirect_unknown_id", "foreign ID", v4(&short_packet(&[7; 12]))),
         ("redirect_unknown_id", "no such lane", v4(&short_packet(&rig.codec.issue(4)))),
+        ("redirect_by_port", "another worker's ID", to_v4("10.77.0.1:6001")),
         ("pass_not_ip", "ARP", edit(v4(&ours), 12, &[8, 6])),
         ("pass_not_ip", "VLAN", edit(v4(&ours), 12, &[0x81, 0])),
         ("pass_not_udp", "TCP", edit(v4(&ours), IP + 9, &[6])),
@@ -230,6 +252,16 @@ fn every_xdp_branch_ends_in_its_counter() {
     }
     let covered: BTreeSet<_> = fixtures.iter().map(|(counter, ..)| *counter).collect();
     assert_eq!(covered, counters_where(|name| !name.starts_with("socket_")));
+}
+
+#[test]
+fn a_client_port_names_its_worker_on_every_queue() {
+    let rig = Rig::new(3, 4);
+    for (worker, queue) in (0..3).flat_map(|worker| (0..4).map(move |queue| (worker, queue))) {
+        let to = (SERVER_V6, FIRST_CLIENT_PORT + worker as u16);
+        let reset = frame(CLIENT_V6, to, &short_packet(&[queue as u8; 12]));
+        assert_eq!(rig.run(&reset, queue), ("redirect_by_port", Some(worker)));
+    }
 }
 
 #[test]
@@ -286,6 +318,7 @@ fn every_reuseport_branch_ends_in_its_counter_and_socket() {
         .collect();
     let topology = Topology {
         listeners: 2,
+        has_clients: false,
         workers: 3,
         queues: 0,
     };

@@ -47,7 +47,7 @@ pub(crate) struct Steering {
 
 impl Steering {
     pub(crate) fn load(topology: Topology, codec: &CidCodec) -> Result<Self, Error> {
-        let lanes = topology.listeners * topology.workers;
+        let lanes = topology.lane_count();
         let xsk_slots = lanes * topology.queues.max(1);
         let object = EbpfLoader::new()
             .btf(None)
@@ -111,7 +111,7 @@ impl Steering {
         Ok(())
     }
 
-    /// `sockets` are in the order of [`Topology::lanes`], and bound.
+    /// `sockets` are the listeners', in the order of [`Topology::lanes`], and bound.
     pub(crate) fn attach_reuseport(&self, sockets: &[UdpSocket]) -> Result<(), Error> {
         self.with_map("qp_sockets", |map| {
             let mut map = ReusePortSockArray::try_from(map)?;

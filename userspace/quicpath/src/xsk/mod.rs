@@ -74,8 +74,8 @@ impl Plan<'_> {
         let shared = shared.ok_or_else(|| io::Error::other("libxdp made no fill ring"))?;
         let queue = Arc::new(Queue::new(frames, shared, layout, self.frame_size));
 
-        // Either all of a queue's lanes send on it or none does, so a lane's position is its quota.
-        let xsks = (lanes.into_iter().zip(sockets).enumerate()).map(|(sender, (lane, socket))| {
+        let mut quotas = 0..;
+        let xsks = lanes.into_iter().zip(sockets).map(|(lane, socket)| {
             let zero_copy = sys::is_zero_copy(&socket.fd)?;
             let fd = Arc::new(socket.fd);
             let tx = self.sends_on(lane, id).then(|| TxRing {
@@ -84,7 +84,7 @@ impl Plan<'_> {
                 ring_len: layout.tx_ring,
                 zero_copy,
                 queue: queue.clone(),
-                sender,
+                sender: quotas.next().unwrap_or_default(),
                 spare: queue.no_frames(),
                 written: queue.no_frames(),
             });
@@ -104,7 +104,7 @@ impl Plan<'_> {
         let topology = self.topology;
         topology
             .lanes()
-            .filter(move |lane| topology.is_home(lane.worker, queue))
+            .filter(move |lane| topology.has_socket(*lane, queue))
     }
 
     /// The kernel never drains the TX ring of a queue that only receives.

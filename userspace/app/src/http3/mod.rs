@@ -1,4 +1,4 @@
-//! One HTTP/3 connection.
+//! The server's side of one HTTP/3 connection.
 
 mod guard;
 
@@ -7,12 +7,10 @@ use std::{pin::pin, sync::Arc, time::Duration};
 use anyhow::Result;
 use bytes::Bytes;
 use h3::{error::Code, server::RequestResolver};
-use quicpath::Worker;
 use tokio::{task::JoinSet, time::timeout};
 
 use crate::site::Site;
 
-pub(crate) const ALPN: &[u8] = b"h3";
 const MAX_HEADER_BYTES: u64 = 32 * 1024;
 const REQUEST_PATIENCE: Duration = Duration::from_secs(30);
 /// How long a client may take over one chunk of a body, and keep its file open meanwhile.
@@ -29,13 +27,16 @@ pub(crate) fn transport() -> quinn::TransportConfig {
     transport
 }
 
-pub(crate) async fn serve(quic: quinn::Connection, worker: Worker, site: Arc<Site>) -> Result<()> {
+pub(crate) async fn serve(
+    quic: quinn::Connection,
+    stopping: impl Future<Output = ()>,
+    site: Arc<Site>,
+) -> Result<()> {
     let mut connection = h3::server::builder()
         .max_field_section_size(MAX_HEADER_BYTES)
         .build(guard::Connection::new(quic.clone()))
         .await?;
-    let (mut requests, mut stopping, mut is_stopping) =
-        (JoinSet::new(), pin!(worker.stopping()), false);
+    let (mut requests, mut stopping, mut is_stopping) = (JoinSet::new(), pin!(stopping), false);
     while !(is_stopping && requests.is_empty()) {
         tokio::select! {
             accepted = connection.accept() => match accepted {

@@ -1,14 +1,12 @@
 //! The server's certificate and TLS settings.
 
-use std::{fs::File, io::Read, path::Path, sync::Arc};
+use std::{path::Path, sync::Arc};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Result, anyhow};
 use quinn::crypto::rustls::QuicServerConfig;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
-use crate::sessions::Sessions;
-
-const MAX_PEM_LEN: u64 = 1 << 20;
+use crate::{pem, sessions::Sessions};
 
 type Identity = (Vec<CertificateDer<'static>>, PrivateKeyDer<'static>);
 
@@ -18,7 +16,7 @@ pub(crate) fn server_config(
     protocols: &[&[u8]],
 ) -> Result<quinn::ServerConfig> {
     let (chain, key) = match files {
-        Some((chain, key)) => (read_chain(chain)?, read_key(key)?),
+        Some((chain, key)) => (pem::read_chain(chain, "--cert")?, pem::read_key(key)?),
         None => self_signed()?,
     };
     let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
@@ -40,46 +38,6 @@ pub(crate) fn server_config(
 fn self_signed() -> Result<Identity> {
     let made = rcgen::generate_simple_self_signed(["localhost".into()])?;
     Ok((vec![made.cert.into()], made.signing_key.into()))
-}
-
-fn read_chain(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
-    let chain =
-        CertificateDer::pem_slice_iter(read_pem(path)?.as_bytes()).collect::<Result<Vec<_>, _>>();
-    chain.ok().filter(|chain| !chain.is_empty()).with_context(|| {
-        format!("{path:?} holds no intact certificate; give --cert a PEM file with BEGIN CERTIFICATE")
-    })
-}
-
-fn read_key(path: &Path) -> Result<PrivateKeyDer<'static>> {
-    let pem = read_pem(path)?;
-    if pem.contains("BEGIN ENCRYPTED") || pem.contains("4,ENCRYPTED") {
-        bail!(
-            "the key in {path:?} is encrypted; decrypt it with `openssl pkey -in KEY -out PLAIN`"
-        );
-    }
-    PrivateKeyDer::from_pem_slice(pem.as_bytes())
-        .ok()
-        .with_context(|| {
-            format!(
-                "{path:?} holds no intact private key; give --key a PEM file with BEGIN PRIVATE KEY"
-            )
-        })
-}
-
-/// Undoes what editors and pasting do: byte order marks, UTF-16, line endings and indentation.
-fn read_pem(path: &Path) -> Result<String> {
-    let mut bytes = Vec::new();
-    (File::open(path).and_then(|file| file.take(MAX_PEM_LEN).read_to_end(&mut bytes))).map_err(
-        |error| anyhow!("cannot read {path:?}: {error}; check its path and permissions"),
-    )?;
-    // PEM is ASCII, so all of those marks and padding bytes can simply go.
-    bytes.retain(|&byte| byte != 0 && byte.is_ascii());
-    let text = String::from_utf8(bytes)?;
-    let lines = text
-        .split(['\r', '\n'])
-        .map(str::trim)
-        .filter(|line| !line.is_empty());
-    Ok(lines.flat_map(|line| [line, "\n"]).collect())
 }
 
 fn explain(error: &rustls::Error, chain: &Path, key: &Path) -> anyhow::Error {

@@ -13,7 +13,7 @@ use nix::{
 use quicpath_lab::{Host, Lab, Profile, SERVER_V4};
 use socket2::{Domain, Socket, Type};
 
-use crate::meter::Readings;
+use crate::metric::Bursts;
 
 const QDISC: &str = "tbf rate 100mbit burst 5k limit 45k";
 /// What the slow link takes for one full frame. Frames that come faster than this queue up.
@@ -23,14 +23,14 @@ const IPV4: u16 = 0x0800;
 const SOURCE_ADDRESS: std::ops::Range<usize> = 12..16;
 
 pub(crate) struct Bottleneck {
-    pub(crate) far_host: Host,
     /// Holds a whole run's packets, so that nothing reads while the run lasts.
     capture: Socket,
     drops_seen: u64,
 }
 
 impl Bottleneck {
-    pub(crate) fn add_to(lab: &Lab, profile: Profile) -> Result<Self> {
+    /// Also returns the host behind it.
+    pub(crate) fn add_to(lab: &Lab, profile: Profile) -> Result<(Self, Host)> {
         let (far_host, router) = (lab.add_far_host(profile)?, &lab.client);
         router.run(&format!(
             "ethtool -K eth0 gro off; tc qdisc add dev eth1 root {QDISC}"
@@ -43,14 +43,15 @@ impl Bottleneck {
         )?;
         setsockopt(&capture, sockopt::RcvBufForce, &(128 << 20))?;
         setsockopt(&capture, sockopt::ReceiveTimestampns, &true)?;
-        Ok(Self {
-            far_host,
+        let bottleneck = Self {
             capture,
             drops_seen: 0,
-        })
+        };
+        Ok((bottleneck, far_host))
     }
 
-    pub(crate) fn read(&mut self, lab: &Lab) -> Result<Readings> {
+    /// What has passed since the last call.
+    pub(crate) fn read(&mut self, lab: &Lab) -> Result<Bursts> {
         let qdisc = lab
             .client
             .json("tc -json -statistics qdisc show dev eth1")?;
@@ -58,14 +59,11 @@ impl Bottleneck {
         let lost = drops - std::mem::replace(&mut self.drops_seen, drops);
         let arrivals = self.arrivals()?;
         let [typical, largest] = burst_sizes(&arrivals);
-        Ok(vec![
-            ("frames in the median frame's burst", typical as f64),
-            ("frames in the largest burst", largest as f64),
-            (
-                "loss in percent",
-                100.0 * lost as f64 / arrivals.len().max(1) as f64,
-            ),
-        ])
+        Ok(Bursts {
+            typical,
+            largest,
+            loss: lost as f64 / arrivals.len().max(1) as f64,
+        })
     }
 
     fn arrivals(&self) -> Result<Vec<Duration>> {

@@ -1,0 +1,86 @@
+//! The servers that are neither `quicpath serve` nor a peer: stock quinn, its weaker forms, and an
+//! echo without QUIC.
+//!
+//! Stock quinn has its own socket with GSO, GRO and raised buffers. Its application code, TLS
+//! settings, allocator and kind of runtime are those of `quicpath serve`. It is a program apart
+//! from the client, because shared code pages would favour it.
+
+mod echo;
+mod rungs;
+
+use std::{
+    future::pending,
+    net::{Ipv6Addr, UdpSocket},
+    path::PathBuf,
+    sync::{Arc, mpsc},
+    thread,
+};
+
+use anyhow::Result;
+use clap::Parser;
+use quicpath_app::Service;
+use quicpath_bench::{allowed_cpus, pin_to, raise_open_file_limit, socket};
+use quinn::{Endpoint, EndpointConfig, TokioRuntime};
+
+use rungs::Rung;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+#[derive(Parser)]
+struct Args {
+    #[arg(long)]
+    cert: PathBuf,
+    #[arg(long)]
+    key: PathBuf,
+    #[arg(long)]
+    root: Option<PathBuf>,
+    #[arg(long)]
+    port: u16,
+    #[arg(long)]
+    workers: usize,
+    #[arg(long, default_value = "gso")]
+    rung: Rung,
+    #[command(flatten)]
+    echo: echo::Args,
+}
+
+fn main() -> Result<()> {
+    let args = Args::parse();
+    let address = (Ipv6Addr::UNSPECIFIED, args.port).into();
+    if args.echo.echo {
+        return block_on(echo::serve(&args.echo, address));
+    }
+    raise_open_file_limit()?;
+    let service = Service::new(args.root.as_deref(), Some((&args.cert, &args.key)), true)?;
+    let (cpus, (ended, ends)) = (allowed_cpus()?, mpsc::channel());
+    for worker in 0..args.workers {
+        let socket = socket(address, args.workers > 1)?;
+        let (service, ended, cpu) = (service.clone(), ended.clone(), cpus[worker % cpus.len()]);
+        thread::spawn(move || ended.send(block_on(serve(socket, args.rung, service, cpu))));
+    }
+    println!("ready backend=quinn-{} workers={}", args.rung, args.workers);
+    ends.recv()?
+}
+
+fn block_on(work: impl Future<Output = Result<()>>) -> Result<()> {
+    let cpus = allowed_cpus()?;
+    (tokio::runtime::Builder::new_current_thread().enable_all())
+        .on_thread_start(move || _ = pin_to(&cpus))
+        .build()?
+        .block_on(work)
+}
+
+async fn serve(socket: UdpSocket, rung: Rung, service: Service, cpu: usize) -> Result<()> {
+    pin_to(&[cpu])?;
+    let endpoint = Endpoint::new_with_abstract_socket(
+        EndpointConfig::default(),
+        Some(service.config()),
+        rung.wrap(socket)?,
+        Arc::new(TokioRuntime),
+    )?;
+    while let Some(incoming) = endpoint.accept().await {
+        service.spawn(incoming, pending());
+    }
+    Ok(())
+}

@@ -1,0 +1,331 @@
+//! The cases of each scenario.
+
+use std::time::Duration;
+
+use quicpath_app::load::{Pace, Until};
+
+use crate::{
+    case::{Case, Handshake, Label, Load, Path, Probe, Setup, Speech, Step},
+    contender::Contender::{self, *},
+    scenario::Scenario,
+};
+
+/// Less than the machine needs to change its speed.
+const RUN_TIME: Duration = Duration::from_millis(100);
+const MB: u64 = 1_000_000;
+const REPLY: u64 = 1024;
+const MOST_SOCKETS: usize = 256;
+/// A server buffers about a megabyte of each long response.
+const MOST_OUTSTANDING_BYTES: u64 = 128 * MB;
+
+const OURS: [Contender; 4] = [Quinn, Xdp, Uring, Udp];
+const WITH_PEERS: [Contender; 8] = [Quinn, Xdp, Uring, Udp, S2nQuic, S2nQuicXdp, Msquic, QuicGo];
+
+/// `cores` is how many the server's host has.
+pub(crate) fn cases(scenario: Scenario, cores: usize) -> Vec<Case> {
+    let headline = |connections, load| {
+        let contenders = [&WITH_PEERS[..], &[XdpRing]].concat();
+        Case::new(connections, &contenders, [compare("", load)]).budget(10)
+    };
+    match scenario {
+        Scenario::Download => vec![headline(1, download())],
+        Scenario::Upload => vec![headline(1, upload())],
+        Scenario::Rpc => vec![headline(64, rpc(64))],
+        Scenario::Latency => vec![latency()],
+        Scenario::Handshakes => vec![handshakes()],
+        Scenario::Ladder => vec![ladder()],
+        Scenario::Ttlb => ttlb(),
+        Scenario::Sizes => vec![sizes()],
+        Scenario::Concurrency => [1, 64, 1024, 8192].map(concurrency).into(),
+        Scenario::Breakdown => breakdown(),
+        Scenario::Matrix => matrix(),
+        Scenario::Lossy => [0.0, 0.1, 1.0].map(lossy).into(),
+        Scenario::Bottleneck => vec![bottleneck()],
+        Scenario::Packets => packets(),
+        Scenario::Scaling => scaling(cores),
+        Scenario::Memory => vec![memory()],
+        Scenario::Unbatched => vec![unbatched()],
+        Scenario::UringOptions => uring_options(),
+        Scenario::All => Vec::new(),
+    }
+}
+
+fn latency() -> Case {
+    let fixed_rate = Load {
+        pace: Pace::Open(Duration::from_micros(200)),
+        until: Until::Time(2 * RUN_TIME),
+        ..rpc(1)
+    };
+    let steps = [
+        compare("one outstanding", rpc(1)),
+        compare("5,000 a second", fixed_rate),
+    ];
+    Case::new(1, &WITH_PEERS, steps).budget(6)
+}
+
+fn handshakes() -> Case {
+    let steps = [
+        compare("full", repeated(1, 16).after(Handshake::Full)),
+        compare("resumed", repeated(1, 16).after(Handshake::Resumed)),
+        compare("144 at once", once(0, 144).after(Handshake::Full)),
+    ];
+    Case::new(0, &WITH_PEERS, steps).with(|setup| setup.sockets = 144)
+}
+
+fn ladder() -> Case {
+    let rungs = [
+        Quinn, Sendmsg, Sendmmsg, Udp, Uring, Xdp, XdpRing, Nginx, NginxTcp,
+    ];
+    Case::new(1, &rungs, [compare("", once(100 * MB, 10))])
+        .with(|setup| (setup.speech, setup.counts_syscalls) = (Speech::Http, true))
+}
+
+fn ttlb() -> Vec<Case> {
+    let case = |contenders: &[Contender], sizes: &[u64]| {
+        let steps = sizes.iter().flat_map(|megabytes| {
+            [1, 11, 51].map(|clients| {
+                let load = once(megabytes * MB, clients).after(Handshake::Full);
+                point(
+                    &format!("{megabytes} MB"),
+                    clients as u64,
+                    &format!("× {clients}"),
+                    load,
+                )
+            })
+        });
+        Case::new(0, contenders, steps)
+            .with(|setup| (setup.sockets, setup.counts_syscalls) = (51, true))
+    };
+    // The control leaves out the runs that take minutes.
+    vec![
+        case(&[Xdp, Uring], &[1, 10, 50, 80]),
+        case(&[Quinn], &[1, 10]),
+    ]
+}
+
+fn sizes() -> Case {
+    let steps = ["2 KB", "20 KB", "200 KB", "2 MB", "20 MB", "200 MB", "2 GB"];
+    let steps = (3..).zip(steps).map(|(exponent, name)| {
+        let size = 2 * 10u64.pow(exponent);
+        point("", size, name, repeated(size, 1))
+    });
+    Case::new(1, &OURS, steps)
+}
+
+fn concurrency(connections: usize) -> Case {
+    let steps = [("9 B", 9), ("12 KB", 12_000), ("2.1 MB", 2_100_000)].map(|(name, size)| {
+        let outstanding = connections.min((MOST_OUTSTANDING_BYTES / size) as usize);
+        point(
+            name,
+            connections as u64,
+            &format!("× {connections}"),
+            repeated(size, outstanding),
+        )
+    });
+    let contenders = [Quinn, Xdp, Uring, UringSqpoll, Nginx, NginxTcp];
+    Case::new(connections, &contenders, steps).with(|setup| setup.speech = Speech::Http)
+}
+
+fn breakdown() -> Vec<Case> {
+    let case = |(name, connections, load)| {
+        Case::new(
+            connections,
+            &[Quinn, Xdp, XdpRing, Uring],
+            [step(name, Probe::Profile(load))],
+        )
+        .budget(2)
+    };
+    staples().map(case).into()
+}
+
+fn matrix() -> Vec<Case> {
+    let case = |(name, connections, load)| {
+        Case::new(
+            connections,
+            &[Quinn, Xdp, XdpClient, XdpBoth],
+            [compare(name, load)],
+        )
+        .with(|setup| setup.sockets = 1)
+    };
+    staples().map(case).into()
+}
+
+fn lossy(percent: f64) -> Case {
+    let size = if percent < 1.0 { 2 * MB } else { MB / 2 };
+    Case::new(
+        1,
+        &OURS,
+        [compare(&format!("{percent}% loss"), once(size, 1))],
+    )
+    .with(|setup| setup.path = Path::Lossy(percent / 100.0))
+    .budget(15)
+}
+
+fn bottleneck() -> Case {
+    Case::new(1, &[Quinn, Xdp, Uring], [compare("", once(2 * MB, 1))])
+        .with(|setup| setup.path = Path::Bottleneck)
+}
+
+fn packets() -> Vec<Case> {
+    let echo = Load {
+        upload: 100,
+        ..repeated(100, 64)
+    };
+    vec![
+        Case::new(64, &OURS, [compare("echo", echo)]).with(|setup| setup.speech = Speech::Echo),
+        Case::new(0, &[Xdp], [step("XDP program", Probe::XdpProgram)]),
+    ]
+}
+
+fn scaling(cores: usize) -> Vec<Case> {
+    let doubling = (0..)
+        .map(|power| 1 << power)
+        .take_while(|&workers| workers < cores);
+    let case = |workers: usize, contenders: &[Contender], step| {
+        Case::new(256, contenders, [step]).with(|setup| setup.workers = workers)
+    };
+    let sweep = doubling.chain([cores]).map(|workers| {
+        case(
+            workers,
+            &OURS,
+            point(
+                "",
+                workers as u64,
+                &format!("{workers} of {cores} cores"),
+                rpc(256),
+            ),
+        )
+    });
+    // Stock quinn is left out: a connection whose port changes may reach another endpoint, and end.
+    let migration = step(&format!("{cores} workers"), Probe::Migration(rpc(256)));
+    sweep
+        .chain([case(cores, &[Xdp, Uring], migration)])
+        .collect()
+}
+
+fn memory() -> Case {
+    let counts = [("idle", 0), ("1,000", 1_000), ("10,000", 10_000)];
+    let steps = counts.map(|(name, count)| step(name, Probe::Memory(count)));
+    Case::new(0, &WITH_PEERS, steps).with(|setup| setup.sockets = MOST_SOCKETS)
+}
+
+fn unbatched() -> Case {
+    let fetch = |size| repeated(size, 1).after(Handshake::Resumed);
+    let steps = [
+        compare("a connection for each 1 KB", fetch(REPLY)),
+        compare("a connection for each 1 MB", fetch(MB)),
+        compare("a connection for 80 MB", fetch(80 * MB)),
+        compare("two downloads of 50 MB", once(50 * MB, 2)),
+    ];
+    Case {
+        baseline: Sendmsg,
+        ..Case::new(2, &[Sendmsg, Uring], steps).with(|setup| setup.counts_syscalls = true)
+    }
+}
+
+fn uring_options() -> Vec<Case> {
+    let case = |(name, connections, load)| Case {
+        baseline: Uring,
+        ..Case::new(connections, &[UringZc, UringSqpoll], [compare(name, load)])
+    };
+    staples().map(case).into()
+}
+
+/// Each with its name and its number of connections.
+fn staples() -> [(&'static str, usize, Load); 3] {
+    [
+        ("download", 1, download()),
+        ("upload", 1, upload()),
+        ("rpc", 64, rpc(64)),
+    ]
+}
+
+fn download() -> Load {
+    once(50 * MB, 1)
+}
+
+fn upload() -> Load {
+    Load {
+        upload: 50 * MB,
+        ..once(0, 1)
+    }
+}
+
+fn rpc(outstanding: usize) -> Load {
+    repeated(REPLY, outstanding)
+}
+
+fn repeated(download: u64, outstanding: usize) -> Load {
+    Load {
+        upload: 0,
+        download,
+        pace: Pace::Closed(outstanding),
+        until: Until::Time(RUN_TIME),
+        handshake: Handshake::None,
+    }
+}
+
+fn once(download: u64, together: usize) -> Load {
+    Load {
+        until: Until::Requests(together),
+        ..repeated(download, together)
+    }
+}
+
+fn step(text: &str, probe: Probe) -> Step {
+    let label = Label {
+        text: text.into(),
+        point: None,
+    };
+    Step { label, probe }
+}
+
+fn compare(text: &str, load: Load) -> Step {
+    step(text, Probe::Compare(load))
+}
+
+fn point(curve: &str, x: u64, text: &str, load: Load) -> Step {
+    let mut step = compare(format!("{curve} {text}").trim(), load);
+    step.label.point = Some((curve.into(), x as f64));
+    step
+}
+
+impl Load {
+    fn after(self, handshake: Handshake) -> Self {
+        Self { handshake, ..self }
+    }
+}
+
+impl Case {
+    fn new(
+        connections: usize,
+        contenders: &[Contender],
+        steps: impl IntoIterator<Item = Step>,
+    ) -> Self {
+        Self {
+            setup: Setup {
+                speech: Speech::Perf,
+                connections,
+                // With a shared socket, replies to several connections can merge into one train.
+                sockets: connections.clamp(1, MOST_SOCKETS),
+                workers: 1,
+                path: Path::Direct,
+                counts_syscalls: false,
+            },
+            baseline: Quinn,
+            contenders: contenders.into(),
+            steps: steps.into_iter().collect(),
+            budget: Duration::from_secs(4),
+        }
+    }
+
+    fn with(mut self, change: impl FnOnce(&mut Setup)) -> Self {
+        change(&mut self.setup);
+        self
+    }
+
+    fn budget(self, seconds: u64) -> Self {
+        let budget = Duration::from_secs(seconds);
+        Self { budget, ..self }
+    }
+}

@@ -1,0 +1,245 @@
+//! The client that every contender faces: stock quinn, with one cipher, MTU and set of windows.
+
+mod bottleneck;
+mod lossy;
+mod session;
+mod tcp;
+mod tls;
+
+use std::{
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket},
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+};
+
+use anyhow::Result;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use quicpath::{Backend, Builder};
+use quicpath_app::{
+    fetch::{self, Fetcher},
+    load::{self, Outcome, Pace},
+    perf,
+};
+use quicpath_lab::{Entered, Host};
+use quinn::{Connection, Endpoint, EndpointConfig, TokioRuntime};
+
+pub(crate) use bottleneck::Bottleneck;
+pub(crate) use lossy::LossyLink;
+
+use crate::{
+    case::{Handshake, Load, Setup, Speech},
+    contender::Contender,
+};
+use session::Session;
+use tls::Tls;
+
+/// What fits a 1,500-byte MTU over IPv6, and so what quinn probes up to.
+const MAX_DATAGRAM: u16 = 1452;
+const HANDSHAKES_AT_ONCE: usize = 32;
+
+/// Where the client's sockets are, and whom they talk to.
+pub(crate) struct Place {
+    /// `None` outside the lab.
+    pub(crate) host: Option<Host>,
+    pub(crate) iface: Option<String>,
+    pub(crate) server: SocketAddr,
+}
+
+pub(crate) struct Client {
+    dialer: Arc<Dialer>,
+    sessions: Vec<Arc<Session>>,
+    /// So that a load with few requests outstanding still gets round to every connection.
+    requests_made: usize,
+}
+
+struct Dialer {
+    place: Place,
+    speech: Speech,
+    over_tcp: bool,
+    tls: Tls,
+    endpoints: Vec<Endpoint>,
+    resumptions_tried: AtomicUsize,
+}
+
+impl Place {
+    fn enter(&self) -> Result<Option<Entered>> {
+        self.host.as_ref().map(Host::enter).transpose()
+    }
+
+    fn any_ip(&self) -> IpAddr {
+        match self.server {
+            SocketAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
+            SocketAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
+        }
+    }
+
+    fn socket(&self) -> Result<UdpSocket> {
+        let _there = self.enter()?;
+        Ok(quicpath_bench::socket((self.any_ip(), 0).into(), false)?)
+    }
+
+    fn endpoint(&self, on_xdp: bool) -> Result<Endpoint> {
+        let mut config = EndpointConfig::default();
+        config.max_udp_payload_size(MAX_DATAGRAM)?;
+        if !on_xdp {
+            return Ok(Endpoint::new(
+                config,
+                None,
+                self.socket()?,
+                Arc::new(TokioRuntime),
+            )?);
+        }
+        let _there = self.enter()?;
+        let builder = Builder::new()
+            .backend(Backend::Xdp)
+            .endpoint_config(config)
+            .dial_from(self.any_ip());
+        Ok(self
+            .iface
+            .iter()
+            .fold(builder, Builder::interface)
+            .bind()?
+            .into_client()?)
+    }
+}
+
+impl Client {
+    pub(crate) fn new(
+        place: Place,
+        setup: &Setup,
+        contender: Contender,
+        certificate: Vec<u8>,
+    ) -> Result<Self> {
+        let (over_tcp, on_xdp) = (contender == Contender::NginxTcp, contender.has_xdp_client());
+        let (protocol, endpoints) = match setup.speech {
+            Speech::Http if over_tcp => (tcp::ALPN, 0),
+            Speech::Http => (fetch::ALPN, setup.sockets),
+            Speech::Perf => (perf::ALPN, setup.sockets),
+            Speech::Echo => (perf::ALPN, 0),
+        };
+        let endpoints = (0..endpoints).take(if on_xdp { 1 } else { usize::MAX });
+        let dialer = Dialer {
+            endpoints: endpoints
+                .map(|_| place.endpoint(on_xdp))
+                .collect::<Result<_>>()?,
+            tls: Tls::new(certificate, protocol)?,
+            speech: setup.speech,
+            resumptions_tried: 0.into(),
+            place,
+            over_tcp,
+        };
+        Ok(Self {
+            dialer: dialer.into(),
+            sessions: Vec::new(),
+            requests_made: 0,
+        })
+    }
+
+    /// Opens connections until there are this many, and has each new one make this request.
+    pub(crate) async fn connect(&mut self, total: usize, download: Option<u64>) -> Result<()> {
+        let dialer = &self.dialer;
+        let open = |number| async move {
+            let session = dialer.session(number).await?;
+            if let Some(download) = download {
+                session.request(0, download).await?;
+            }
+            anyhow::Ok(Arc::new(session))
+        };
+        let new = stream::iter(self.sessions.len()..total)
+            .map(open)
+            .buffer_unordered(HANDSHAKES_AT_ONCE);
+        self.sessions.extend(new.try_collect::<Vec<_>>().await?);
+        Ok(())
+    }
+
+    pub(crate) async fn run(&mut self, load: Load) -> Result<Outcome> {
+        let (dialer, sessions, first) = (
+            self.dialer.clone(),
+            self.sessions.clone(),
+            self.requests_made,
+        );
+        let outcome = load::run(load.pace, load.until, move |number| {
+            let (dialer, session) = (dialer.clone(), (first + number).checked_rem(sessions.len()));
+            let session = session
+                .filter(|_| load.handshake == Handshake::None)
+                .map(|index| sessions[index].clone());
+            async move {
+                match session {
+                    Some(session) => session.request(load.upload, load.download).await,
+                    // Boxed, so that the other kind of request stays small.
+                    None => Box::pin(dialer.request_anew(number, load)).await,
+                }
+            }
+        });
+        let outcome = outcome.await?;
+        self.requests_made += outcome.requests() as usize;
+        Ok(outcome)
+    }
+
+    /// The share of attempts to resume since the last call that the server accepted.
+    pub(crate) fn resumed_share(&self) -> Option<f64> {
+        let (tried, refused) = (
+            self.dialer.resumptions_tried.swap(0, Relaxed),
+            self.dialer.tls.take_refusals(),
+        );
+        (tried > 0).then(|| 1.0 - refused as f64 / tried as f64)
+    }
+
+    pub(crate) fn change_ports(&self) -> Result<()> {
+        let Dialer {
+            endpoints, place, ..
+        } = &*self.dialer;
+        endpoints
+            .iter()
+            .try_for_each(|endpoint| Ok(endpoint.rebind(place.socket()?)?))
+    }
+}
+
+impl Dialer {
+    async fn session(&self, number: usize) -> Result<Session> {
+        Ok(match self.speech {
+            Speech::Perf => Session::Perf(self.dial(number, Handshake::Full).await?),
+            Speech::Http if self.over_tcp => Session::Tcp(Box::new(
+                tcp::Http1::connect(&self.place, self.tls.for_tcp())
+                    .await?
+                    .into(),
+            )),
+            Speech::Http => {
+                Session::Http3(Fetcher::new(self.dial(number, Handshake::Full).await?).await?)
+            }
+            Speech::Echo => {
+                let socket = tokio::net::UdpSocket::from_std(self.place.socket()?)?;
+                socket.connect(self.place.server).await?;
+                Session::Echo(socket)
+            }
+        })
+    }
+
+    async fn request_anew(&self, number: usize, load: Load) -> Result<()> {
+        let client = match load.pace {
+            Pace::Closed(clients) => number % clients,
+            Pace::Open(_) => number,
+        };
+        let connection = self.dial(client, load.handshake).await?;
+        if load.upload + load.download > 0 {
+            perf::request(&connection, load.upload, load.download).await?;
+        }
+        Ok(())
+    }
+
+    /// Each client has its own name for the server, and so its own tickets.
+    async fn dial(&self, client: usize, handshake: Handshake) -> Result<Connection> {
+        let resumes = handshake == Handshake::Resumed;
+        self.resumptions_tried.fetch_add(resumes.into(), Relaxed);
+        let endpoint = &self.endpoints[client % self.endpoints.len()];
+        Ok(endpoint
+            .connect_with(
+                self.tls.for_quic(resumes),
+                self.place.server,
+                &tls::server_name(client),
+            )?
+            .await?)
+    }
+}

@@ -1,0 +1,54 @@
+//! What the benchmark and its baseline servers share.
+
+use std::{
+    io,
+    net::{SocketAddr, UdpSocket},
+};
+
+use rustix::{
+    net::sockopt,
+    process::{Resource, getrlimit, setrlimit},
+    thread::{CpuSet, sched_getaffinity, sched_setaffinity},
+};
+use socket2::{Domain, Socket, Type};
+
+/// What quicpath gives its own sockets.
+const BUFFER_SIZE: usize = 4 << 20;
+
+/// A non-blocking socket with raised buffers.
+pub fn socket(address: SocketAddr, reuse_port: bool) -> io::Result<UdpSocket> {
+    let socket = Socket::new(
+        Domain::for_address(address),
+        Type::DGRAM.nonblocking(),
+        None,
+    )?;
+    socket.set_reuse_port(reuse_port)?;
+    sockopt::set_socket_recv_buffer_size_force(&socket, BUFFER_SIZE)
+        .or_else(|_| sockopt::set_socket_recv_buffer_size(&socket, BUFFER_SIZE))?;
+    sockopt::set_socket_send_buffer_size_force(&socket, BUFFER_SIZE)
+        .or_else(|_| sockopt::set_socket_send_buffer_size(&socket, BUFFER_SIZE))?;
+    socket.bind(&address.into())?;
+    Ok(socket.into())
+}
+
+/// The calling thread's affinity mask.
+pub fn allowed_cpus() -> io::Result<Vec<usize>> {
+    let mask = sched_getaffinity(None)?;
+    Ok((0..CpuSet::MAX_CPU)
+        .filter(|&cpu| mask.is_set(cpu))
+        .collect())
+}
+
+/// Confines the calling thread, and whatever it starts from now on.
+pub fn pin_to(cpus: &[usize]) -> io::Result<()> {
+    let mut mask = CpuSet::new();
+    cpus.iter().for_each(|&cpu| mask.set(cpu));
+    Ok(sched_setaffinity(None, &mask)?)
+}
+
+/// Thousands of connections or open files exceed the usual soft limit.
+pub fn raise_open_file_limit() -> io::Result<()> {
+    let mut limit = getrlimit(Resource::Nofile);
+    limit.current = limit.maximum;
+    Ok(setrlimit(Resource::Nofile, limit)?)
+}

@@ -1,0 +1,160 @@
+//! Starts a contender's server, with a certificate and files of its own.
+
+use std::{
+    env,
+    fs::{self, File},
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use anyhow::{Context, Result, ensure};
+use quicpath_bench::allowed_cpus;
+use quicpath_lab::{Process, output};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use tempfile::TempDir;
+
+use super::{Meters, accounts, syscalls::Syscalls};
+use crate::{
+    case::Speech,
+    contender::{Contender, IFACE, Program},
+};
+
+/// The certificate is for every name below this.
+pub(crate) const SERVER_DOMAIN: &str = "bench.test";
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Launch {
+    pub(crate) contender: Contender,
+    pub(crate) speech: Speech,
+    pub(crate) iface: String,
+    pub(crate) port: u16,
+    pub(crate) workers: usize,
+    /// More for `quicpath serve`.
+    pub(crate) flags: String,
+    pub(crate) file_sizes: Vec<u64>,
+    pub(crate) counts_syscalls: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Ready {
+    /// The server's own, with the mode that the kernel confirmed.
+    pub(crate) line: String,
+    pub(crate) certificate: Vec<u8>,
+}
+
+pub(super) struct Running {
+    pub(super) launch: Launch,
+    /// The server's, and those that it started.
+    pub(super) processes: Vec<u32>,
+    process: Process,
+    syscalls: Option<Syscalls>,
+    certificate: Vec<u8>,
+    _folder: TempDir,
+}
+
+impl Launch {
+    pub(super) fn start(self) -> Result<Running> {
+        let folder = tempfile::tempdir()?;
+        let [cert, key, root] =
+            ["cert.pem", "key.pem", "root"].map(|name| folder.path().join(name));
+        let made = rcgen::generate_simple_self_signed([format!("*.{SERVER_DOMAIN}")])?;
+        fs::write(&cert, made.cert.pem())?;
+        fs::write(&key, made.signing_key.serialize_pem())?;
+        fs::create_dir(&root)?;
+        for &size in &self.file_sizes {
+            File::create(root.join(size.to_string()))?.set_len(size)?;
+        }
+
+        let mut command = self.command()?;
+        command.arg("--cert").arg(cert).arg("--key").arg(key);
+        if self.speech == Speech::Http {
+            command.arg("--root").arg(root);
+        }
+        let process = Process::serve(&mut command)?;
+        let processes = accounts::family(process.id());
+        Ok(Running {
+            syscalls: self
+                .counts_syscalls
+                .then(|| Syscalls::of(&processes))
+                .transpose()?,
+            launch: self,
+            processes,
+            process,
+            certificate: made.cert.der().to_vec(),
+            _folder: folder,
+        })
+    }
+
+    fn command(&self) -> Result<Command> {
+        let cpus: Vec<String> = allowed_cpus()?
+            .iter()
+            .take(self.workers)
+            .map(usize::to_string)
+            .collect();
+        let mut command = Command::new("setpriv");
+        command.args([
+            "--pdeathsig",
+            "KILL",
+            "taskset",
+            "--cpu-list",
+            &cpus.join(","),
+        ]);
+        let (port, (program, flags)) = (self.port.to_string(), self.contender.program());
+        match program {
+            _ if self.speech == Speech::Echo => command
+                .arg(built("baseline")?)
+                .args(["--echo", "--port", &port]),
+            Program::Baseline => command.arg(built("baseline")?).args(["--port", &port]),
+            Program::Peer(name) => command
+                .arg(built(Path::new("../peers").join(name))?)
+                .args(["--port", &port]),
+            Program::Quicpath => (command.arg(built("quicpath")?))
+                .args(["serve", "--perf", "--listen", &self.listen_address()])
+                .args(self.flags.split_whitespace()),
+        };
+        command.args(
+            flags
+                .split_whitespace()
+                .map(|word| word.replace(IFACE, &self.iface)),
+        );
+        command.args(["--workers", &self.workers.to_string()]);
+        Ok(command)
+    }
+
+    fn listen_address(&self) -> String {
+        format!("[::]:{}", self.port)
+    }
+}
+
+impl Running {
+    pub(super) fn ready(&self) -> Ready {
+        Ready {
+            line: self.process.ready_line().into(),
+            certificate: self.certificate.clone(),
+        }
+    }
+
+    pub(super) fn meters(&mut self) -> Result<Meters> {
+        let syscalls = self.syscalls.as_mut().map(Syscalls::total).transpose()?;
+        Meters::read(&self.processes, &self.launch.iface, syscalls)
+            .with_context(|| format!("the server's log: {:?}", self.process.log()))
+    }
+
+    pub(super) fn stats(&self) -> Result<Value> {
+        let flags = ["stats", "--json", "--listen", &self.launch.listen_address()];
+        Ok(serde_json::from_str(&output(
+            Command::new(built("quicpath")?).args(flags),
+        )?)?)
+    }
+}
+
+/// A program beside this one.
+fn built(name: impl AsRef<Path>) -> Result<PathBuf> {
+    let path = env::current_exe()?.with_file_name("").join(name);
+    ensure!(
+        path.exists(),
+        "{path:?} is missing; run `cargo xtask bench all --prepare` on the server's host"
+    );
+    Ok(path)
+}

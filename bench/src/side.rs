@@ -1,0 +1,156 @@
+//! One contender with its client, and how one run of theirs is measured.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use nix::time::ClockId;
+use quicpath_lab::{Lab, Profile};
+use tokio::time::{sleep, timeout};
+
+use crate::{
+    case::{Case, Load, Path},
+    client::{Bottleneck, Client, LossyLink, Place},
+    contender::Contender,
+    metric::Sample,
+    server::{Handle, Launch, Meters, Ready, Request, seconds},
+    venue::Venue,
+};
+
+/// Lets the last acknowledgements of a run pass before the next starts.
+const PAUSE: Duration = Duration::from_millis(5);
+const PATIENCE: Duration = Duration::from_secs(120);
+const WARM_UP_BYTES: u64 = 20_000_000;
+const BUSY: f64 = 0.9;
+
+pub(crate) struct Side {
+    pub(crate) contender: Contender,
+    pub(crate) ready: String,
+    pub(crate) client: Client,
+    pub(crate) server: Handle,
+    /// The server's and the client's.
+    cores: [f64; 2],
+    bottleneck: Option<Bottleneck>,
+    _lossy: Option<LossyLink>,
+    lab: Option<Lab>,
+}
+
+impl Side {
+    /// Returns when every connection is up.
+    pub(crate) async fn start(
+        venue: &Venue,
+        profile: Profile,
+        case: &Case,
+        contender: Contender,
+        port: u16,
+    ) -> Result<Self> {
+        let setup = &case.setup;
+        let lab = venue.lab(profile, setup.workers)?;
+        let mut server = venue.server_half(lab.as_ref())?;
+        let loads = case.steps.iter().filter_map(|step| step.load());
+        let Ready { line, certificate } = server.ask(&Request::Launch(Launch {
+            contender,
+            speech: setup.speech,
+            iface: venue.iface.clone(),
+            port,
+            workers: setup.workers,
+            flags: venue.serve_flags.clone(),
+            file_sizes: loads
+                .flat_map(|load| [load.download, load.within(WARM_UP_BYTES).download])
+                .collect(),
+            counts_syscalls: setup.counts_syscalls,
+        }))?;
+
+        let mut place = Place {
+            host: lab.as_ref().map(|lab| lab.client.clone()),
+            iface: venue.client_iface.clone(),
+            server: (venue.address, port).into(),
+        };
+        let (mut bottleneck, mut lossy) = (None, None);
+        match setup.path {
+            Path::Direct => {}
+            Path::Lossy(loss) => lossy = Some(LossyLink::insert(&mut place, loss)?),
+            Path::Bottleneck => {
+                let lab = lab.as_ref().context("the router is in the lab")?;
+                (bottleneck, place.host) = Some(Bottleneck::add_to(lab, profile)?).unzip();
+            }
+        }
+        let mut client = Client::new(place, setup, contender, certificate)?;
+        timeout(PATIENCE, client.connect(setup.connections, None))
+            .await
+            .context("connecting does not end")??;
+        Ok(Self {
+            contender,
+            ready: line,
+            client,
+            server,
+            cores: [setup.workers, venue.client_cpus(setup.workers).len()]
+                .map(|cores| cores as f64),
+            bottleneck,
+            _lossy: lossy,
+            lab,
+        })
+    }
+
+    /// Lets connections find their MTU and window, and clients their tickets.
+    pub(crate) async fn warm_up(&mut self, load: Load) -> Result<()> {
+        self.sample(load.within(WARM_UP_BYTES)).await.map(drop)
+    }
+
+    pub(crate) async fn sample(&mut self, load: Load) -> Result<Sample> {
+        let contender = self.contender;
+        self.measure(load).await.with_context(|| contender)
+    }
+
+    async fn measure(&mut self, load: Load) -> Result<Sample> {
+        sleep(PAUSE).await;
+        let client_clock = || seconds(ClockId::CLOCK_PROCESS_CPUTIME_ID);
+        let (before, client_before): (Meters, _) =
+            (self.server.ask(&Request::Meters)?, client_clock()?);
+        let outcome = timeout(PATIENCE, self.client.run(load))
+            .await
+            .context("a run does not end")??;
+        let (client_after, after): (_, Meters) =
+            (client_clock()?, self.server.ask(&Request::Meters)?);
+
+        // A server that abandoned an upload would look very fast.
+        let requests = outcome.requests();
+        for (crossed, payload) in [
+            (after.bytes_in - before.bytes_in, requests * load.upload),
+            (after.bytes_out - before.bytes_out, requests * load.download),
+        ] {
+            ensure!(
+                crossed >= payload,
+                "only {crossed} of {payload} bytes crossed the server's interface"
+            );
+        }
+        let (server_cpu, client_cpu) = (
+            after.server_cpu - before.server_cpu,
+            client_after - client_before,
+        );
+        let elapsed = outcome.elapsed.as_secs_f64();
+        let (server_busy, client_busy) = (
+            server_cpu / self.cores[0] / elapsed,
+            client_cpu / self.cores[1] / elapsed,
+        );
+        let bottleneck = self.bottleneck.as_mut().zip(self.lab.as_ref());
+        Ok(Sample {
+            requests,
+            bytes: requests * (load.upload + load.download),
+            packets: after.packets - before.packets,
+            elapsed,
+            server_cpu,
+            client_cpu,
+            machine_cpu: after.machine_cpu - before.machine_cpu,
+            client_limited: client_busy >= BUSY && client_busy > server_busy,
+            latency: [50.0, 99.0, 99.9].map(|percentile| outcome.latency(percentile).as_secs_f64()),
+            syscalls: after
+                .syscalls
+                .zip(before.syscalls)
+                .map(|(after, before)| after - before),
+            resumed: self.client.resumed_share(),
+            bursts: bottleneck
+                .map(|(bottleneck, lab)| bottleneck.read(lab))
+                .transpose()?,
+        })
+    }
+}

@@ -1,0 +1,89 @@
+//! The benchmark's two halves, with the lab's hosts standing in for real ones.
+
+use std::{fs, path::Path, process::Command};
+
+use quicpath_lab::{Lab, output};
+use serde_json::Value;
+
+use crate::support::*;
+
+fn from_client(lab: &Lab, scenarios: &str, address: &str, out: &Path) -> Command {
+    let half = lab.server.command(built("quicpath-bench"));
+    let mut command = lab.client.command(built("quicpath-bench"));
+    command
+        .args(scenarios.split(' '))
+        .args([
+            "--smoke",
+            "--no-peers",
+            "--iface",
+            "eth0",
+            "--address",
+            address,
+        ])
+        .args(["--remote", &format!("{half:?} server-half"), "--out"])
+        .arg(out);
+    command
+}
+
+#[tokio::test]
+async fn the_halves_run_on_two_hosts_and_the_report_can_be_made_again() {
+    let (lab, out) = (lab(), tempfile::tempdir().unwrap());
+    let mut command = from_client(&lab, "matrix bottleneck", "fd77::1", out.path());
+    let printed = output(command.args(["--client-iface", "eth0"])).unwrap();
+    assert!(
+        printed.contains("did not run: its router is in the lab"),
+        "{printed}"
+    );
+    expect_no_program(&lab).await;
+
+    let file = out.path().join("results.json");
+    let results: Value = serde_json::from_slice(&fs::read(&file).unwrap()).unwrap();
+    let comparisons = results["sections"][0]["comparisons"].as_array().unwrap();
+    let names: Vec<_> = comparisons.iter().map(|it| &it["contender"]).collect();
+    assert_eq!(names, ["quinn", "xdp", "xdp-client", "xdp-both"]);
+    assert!(
+        comparisons[1]["ready"]
+            .as_str()
+            .unwrap()
+            .contains("backend=xdp zero_copy=false")
+    );
+    for comparison in comparisons {
+        let sample = &comparison["pairs"][0]["contender"];
+        assert_eq!(sample["bytes"], 16 * 20_000);
+        assert!(sample["packets"].as_u64().unwrap() > 16 * 20_000 / 1500);
+    }
+
+    let (again, page) = (out.path().join("again"), out.path().join("page.md"));
+    fs::write(&page, "# Mine\n\n## Figures\n\nstale").unwrap();
+    let mut render = Command::new(built("quicpath-bench"));
+    render
+        .arg("--from")
+        .arg(file)
+        .arg("--out")
+        .arg(&again)
+        .arg("--into")
+        .arg(&page);
+    assert_eq!(output(&mut render).unwrap(), printed);
+    let page = fs::read_to_string(page).unwrap();
+    assert!(page.starts_with("# Mine\n\n## Figures\n\nThe server") && !page.contains("stale"));
+    let plot = fs::read_to_string(again.join("plots/matrix-remote.svg")).unwrap();
+    assert!(plot.contains("xdp-both") && page.contains("(plots/matrix-remote.svg)"));
+}
+
+#[test]
+fn bytes_that_took_another_interface_fail_the_run() {
+    let (lab, out) = (lab(), tempfile::tempdir().unwrap());
+    lab.server.connect("eth1", &lab.client, "eth1", 1).unwrap();
+    for (host, last) in [(&lab.server, 1), (&lab.client, 2)] {
+        host.run(&format!(
+            "ip address add 10.78.0.{last}/24 dev eth1; ip link set eth1 up"
+        ))
+        .unwrap();
+    }
+    let mut command = from_client(&lab, "upload --contenders udp", "10.78.0.1", out.path());
+    let complaint = output(&mut command).unwrap_err().to_string();
+    assert!(
+        complaint.contains("bytes crossed the server's interface"),
+        "{complaint}"
+    );
+}

@@ -1,0 +1,317 @@
+//! Outgoing connections: the library's client endpoints, `quicpath get` and `quicpath perf`.
+
+use std::{
+    collections::BTreeSet,
+    fs,
+    net::{IpAddr, Ipv6Addr},
+    os::unix::fs::symlink,
+    path::Path,
+    process::{Command, Stdio},
+    sync::{Arc, Mutex},
+};
+
+use quicpath::{Builder, Error};
+use quicpath_app::{Trust, perf};
+use quicpath_lab::{CLIENT_V4, Lab, Profile, output};
+use quinn::{ConnectionError, crypto::rustls::QuicClientConfig};
+use rcgen::{BasicConstraints, CertificateParams, IsCa, KeyPair};
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+
+use crate::{library::server_config, support::*};
+
+const ANY: IpAddr = IpAddr::V6(Ipv6Addr::UNSPECIFIED);
+
+fn perf_config() -> quinn::ClientConfig {
+    let tls = Trust::Anyone.client_config(perf::ALPN).unwrap();
+    quinn::ClientConfig::new(Arc::new(QuicClientConfig::try_from(tls).unwrap()))
+}
+
+fn client(served: &Served, words: &str) -> Command {
+    let mut command = served.lab.client.command(built("quicpath"));
+    command.args(words.split_whitespace());
+    command
+}
+
+/// The one line with which it fails.
+fn complaint(command: &mut Command) -> String {
+    let ended = command.output().unwrap();
+    let text = String::from_utf8(ended.stderr).unwrap();
+    assert_eq!(
+        (ended.status.code(), text.lines().count()),
+        (Some(1), 1),
+        "{text}"
+    );
+    text
+}
+
+fn names_in(folder: impl AsRef<Path>) -> Vec<String> {
+    let entries = fs::read_dir(folder).unwrap();
+    entries
+        .map(|entry| entry.unwrap().file_name().into_string().unwrap())
+        .collect()
+}
+
+#[test]
+fn get_downloads_intact_on_every_back_end() {
+    let served = Served::new(Lab::with_queues(Profile::Wire, 4, 4).unwrap(), UDP);
+    let (contents, folder) = (served.put_file(5_000_000), tempfile::tempdir().unwrap());
+    for (flags, server) in BACKENDS.into_iter().zip([V4, V6].into_iter().cycle()) {
+        let (copy, before) = (
+            folder.path().join("copy"),
+            served.lab.client.udp_counters().unwrap(),
+        );
+        output(client(&served, &format!("get -k https://{server}/file {flags} -o")).arg(&copy))
+            .unwrap();
+        assert!(fs::read(&copy).unwrap() == contents, "{flags}");
+        let through_kernel = served.lab.client.udp_counters().unwrap().received - before.received;
+        assert_eq!(through_kernel == 0, flags.contains("--iface"), "{flags}");
+        fs::remove_file(copy).unwrap();
+    }
+}
+
+#[test]
+fn get_checks_the_certificate_unless_told_otherwise() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = |name: &str| folder.path().join(name).display().to_string();
+    let issue = |name: &str, is_ca, last_year| {
+        let (key, mut params) = (
+            KeyPair::generate().unwrap(),
+            CertificateParams::new(["example.test".into()]).unwrap(),
+        );
+        (params.is_ca, params.not_after) = (is_ca, rcgen::date_time_ymd(last_year, 1, 1));
+        fs::write(path(name), params.self_signed(&key).unwrap().pem()).unwrap();
+        fs::write(path(&format!("{name}.key")), key.serialize_pem()).unwrap();
+    };
+    let authority = IsCa::Ca(BasicConstraints::Unconstrained);
+    issue("other", IsCa::NoCa, 4000);
+    for (is_ca, last_year) in [
+        (IsCa::NoCa, 4000),
+        (authority, 4000),
+        (IsCa::NoCa, 2001),
+        (authority, 2001),
+    ] {
+        issue("own", is_ca, last_year);
+        let served = Served::new(lab(), &format!("--cert {0} --key {0}.key", path("own")));
+        served.put("index.html", "hello");
+        let get = |flags: &str| {
+            let mut command = client(&served, &format!("get --connect-to {V4} {flags}"));
+            command.env("SSL_CERT_FILE", path("other"));
+            command
+        };
+        let mut trusting = get(&format!("https://example.test/ --cacert {}", path("own")));
+        match last_year {
+            2001 => assert!(complaint(&mut trusting).contains("expired")),
+            _ => assert_eq!(output(&mut trusting).unwrap(), "hello"),
+        }
+        assert_eq!(
+            output(&mut get("https://wrong.test/ --insecure")).unwrap(),
+            "hello"
+        );
+        for flags in [
+            "https://example.test/".into(),
+            format!("https://example.test/ --cacert {}", path("other")),
+            format!("https://wrong.test/ --cacert {}", path("own")),
+        ] {
+            assert!(
+                complaint(&mut get(&flags)).contains("is not trusted"),
+                "{flags}"
+            );
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_failed_get_says_why_and_leaves_the_old_file() {
+    let (served, folder) = (
+        Served::new(lab(), "--max-peer-rate 1M"),
+        tempfile::tempdir().unwrap(),
+    );
+    served.put("folder/index.html", "new");
+    served.put_file(50_000_000);
+    let old = folder.path().join("old");
+    fs::write(&old, "old").unwrap();
+    let get = |target: &str, to: &Path| {
+        let mut command = client(&served, &format!("get -k {target} -o"));
+        command.arg(to);
+        command
+    };
+    for (target, reason) in [
+        ("10.77.0.1:4433/missing", "404"),
+        ("10.77.0.1:4433/folder", "ask for \"./folder/\""),
+        ("10.77.0.1:4434/ --connect-timeout 100ms", "no answer"),
+    ] {
+        assert!(
+            complaint(&mut get(target, &old)).contains(reason),
+            "{target}"
+        );
+    }
+    for unwritable in [
+        folder.path(),
+        &folder.path().join("no/such"),
+        Path::new("/dev/full"),
+    ] {
+        assert!(complaint(&mut get("10.77.0.1:4433/file", unwritable)).contains("cannot write"));
+    }
+
+    let mut slow = get("10.77.0.1:4433/file", &old)
+        .stderr(Stdio::null())
+        .spawn()
+        .unwrap();
+    eventually("a file in the making", || names_in(&folder).len() == 2).await;
+    kill_process(Pid::from_child(&slow), Signal::INT).unwrap();
+    assert_eq!(slow.wait().unwrap().code(), Some(1));
+    assert_eq!(names_in(&folder), ["old"]);
+    assert_eq!(fs::read(&old).unwrap(), b"old");
+
+    symlink(&old, folder.path().join("link")).unwrap();
+    output(&mut get(
+        "10.77.0.1:4433/folder/",
+        &folder.path().join("link"),
+    ))
+    .unwrap();
+    assert_eq!(fs::read(&old).unwrap(), b"new");
+}
+
+#[test]
+fn perf_counts_what_crossed_in_both_loops_on_every_back_end() {
+    let served = Served::new(
+        Lab::with_queues(Profile::Wire, 2, 2).unwrap(),
+        "--workers 2",
+    );
+    let sent = || {
+        served.lab.server.link("eth0").unwrap()["stats64"]["tx"]["bytes"]
+            .as_u64()
+            .unwrap()
+    };
+    for (flags, pace) in BACKENDS
+        .into_iter()
+        .zip(["--streams 4", "--rate 2000"].into_iter().cycle())
+    {
+        let words = format!(
+            "perf 10.77.0.1 --json -c 5 --workers 3 -n 101 --download 20k --upload 1KiB {pace} {flags}"
+        );
+        let before = sent();
+        let report: Value =
+            serde_json::from_str(&output(&mut client(&served, &words)).unwrap()).unwrap();
+        assert_eq!(report["backend"] == "xdp", flags.contains("--iface"));
+        assert_eq!(
+            ["requests", "download_bytes", "upload_bytes"]
+                .map(|name| report[name].as_u64().unwrap()),
+            [101, 101 * 20_000, 101 * 1024]
+        );
+        let latencies = report["latency_us"].as_object().unwrap().values();
+        assert!(latencies.map(|micros| micros.as_f64().unwrap()).is_sorted());
+        assert!(
+            report["latency_us"]["min"].as_f64().unwrap() > 0.0 && sent() - before > 101 * 20_000
+        );
+    }
+    assert_eq!(served.total("connections_accepted"), 5 * 5);
+    let text = output(&mut client(&served, "perf fd77::1 -d 50ms --download 1")).unwrap();
+    assert!(text.contains("p99.9"), "{text}");
+}
+
+#[test]
+fn perf_names_the_flag_that_the_server_lacks() {
+    let lab = lab();
+    let _server =
+        quicpath_lab::Process::serve(lab.server.command(built("quicpath")).arg("serve")).unwrap();
+    let mut perf = lab.client.command(built("quicpath"));
+    assert!(complaint(perf.args(["perf", "10.77.0.1"])).contains("serve --perf"));
+}
+
+/// Two servers with one reset key stand for a server that has lost its state.
+#[tokio::test]
+async fn a_stateless_reset_reaches_each_workers_own_client() {
+    let lab = Lab::with_queues(Profile::Wire, 4, 4).unwrap();
+    let mut endpoint_config = quinn::EndpointConfig::default();
+    endpoint_config.cid_generator(|| Box::new(quinn_proto::RandomConnectionIdGenerator::new(8)));
+    endpoint_config.min_reset_interval(std::time::Duration::ZERO);
+    let stock_server = |port| {
+        let _there = lab.client.enter().unwrap();
+        let socket = std::net::UdpSocket::bind((CLIENT_V4, port)).unwrap();
+        let runtime = Arc::new(quinn::TokioRuntime);
+        quinn::Endpoint::new(
+            endpoint_config.clone(),
+            Some(server_config()),
+            socket,
+            runtime,
+        )
+        .unwrap()
+    };
+    let (first, _forgetful) = (stock_server(5000), stock_server(5001));
+    tokio::spawn(async move {
+        while let Some(incoming) = first.accept().await {
+            tokio::spawn(perf::serve(incoming.await.unwrap()));
+        }
+    });
+
+    let datapath = {
+        let _there = lab.server.enter().unwrap();
+        Builder::new()
+            .interface("eth0")
+            .listen(V4)
+            .dial_from(ANY)
+            .workers(3)
+            .bind()
+            .unwrap()
+    };
+    let (monitor, dialled) = (datapath.monitor(), Arc::new(Mutex::new(Vec::new())));
+    assert_eq!(datapath.local_addrs(), [V4]);
+    let noted = dialled.clone();
+    let server = datapath.serve(server_config(), move |_, worker| {
+        let dialled = noted.clone();
+        async move {
+            let client = worker.client().unwrap();
+            let connection = client
+                .connect_with(perf_config(), (CLIENT_V4, 5000).into(), "a")?
+                .await?;
+            perf::request(&connection, 100_000, 100_000).await?;
+            dialled
+                .lock()
+                .unwrap()
+                .push((client.local_addr()?.port(), connection));
+            worker.stopping().await;
+            Ok(())
+        }
+    });
+    eventually("three connections", || dialled.lock().unwrap().len() == 3).await;
+    let (ports, connections): (BTreeSet<_>, Vec<_>) = dialled.lock().unwrap().drain(..).unzip();
+    assert_eq!((ports.len(), total(&monitor, "rx_socket")), (3, 0));
+
+    lab.client
+        .run(
+            "nft 'add table ip t
+                  add chain ip t in { type filter hook prerouting priority raw; }
+                  add chain ip t out { type filter hook output priority raw; }
+                  add rule ip t in udp dport 5000 udp dport set 5001
+                  add rule ip t out udp sport 5000 drop
+                  add rule ip t out udp sport 5001 udp sport set 5000'",
+        )
+        .unwrap();
+    for connection in connections {
+        soon(perf::request(&connection, 100, 1)).await.unwrap_err();
+        assert_eq!(connection.close_reason(), Some(ConnectionError::Reset));
+    }
+    drop(server.unwrap());
+    expect_no_program(&lab).await;
+}
+
+#[tokio::test]
+async fn a_lone_client_and_a_server_are_not_mistaken_for_each_other() {
+    let lab = lab();
+    let _there = lab.server.enter().unwrap();
+    let client = || Builder::new().dial_from(ANY);
+    assert_eq!(client().bind().unwrap().fallbacks(), [""; 0]);
+    let served = client()
+        .bind()
+        .unwrap()
+        .serve(server_config(), |_, _| async { Ok(()) });
+    assert!(matches!(served, Err(Error::InvalidSettings(_))));
+    for builder in [client().workers(2), Builder::new().workers(1)] {
+        assert!(matches!(
+            builder.bind().unwrap().into_client(),
+            Err(Error::InvalidSettings(_))
+        ));
+    }
+}

@@ -1,0 +1,61 @@
+//! The flags that choose a back end, for every command that moves packets.
+
+use clap::ValueEnum;
+use quicpath::Builder;
+
+#[derive(clap::Args)]
+pub(crate) struct BackendFlags {
+    /// The interface to attach XDP to [default: no XDP]
+    #[arg(long, value_name = "IF")]
+    iface: Option<String>,
+
+    /// How packets move
+    #[arg(long, default_value = "auto")]
+    backend: Backend,
+
+    /// Whether AF_XDP runs in zero-copy mode
+    #[arg(long, default_value = "auto")]
+    zero_copy: ZeroCopy,
+
+    /// How AF_XDP sends: xdp keeps long trains on the TX ring in copy mode too
+    #[arg(long, default_value = "auto")]
+    tx: Tx,
+
+    /// Have io_uring send long trains without copying them
+    #[arg(long)]
+    uring_zero_copy: bool,
+
+    /// Give each io_uring a kernel thread that polls it, and sleeps when idle
+    #[arg(long)]
+    uring_sqpoll: bool,
+}
+
+/// Declares a flag's values, which have the names of one of the library's enums.
+macro_rules! choices {
+    ($name:ident: $($value:ident),*) => {
+        #[derive(Clone, Copy, ValueEnum)]
+        enum $name { $($value),* }
+
+        impl From<$name> for quicpath::$name {
+            fn from(choice: $name) -> Self {
+                match choice { $($name::$value => Self::$value),* }
+            }
+        }
+    };
+}
+
+choices!(Backend: Auto, Xdp, Uring, Udp);
+choices!(ZeroCopy: Auto, On, Off);
+choices!(Tx: Auto, Xdp);
+
+impl BackendFlags {
+    pub(crate) fn builder(&self) -> Builder {
+        let builder = Builder::new()
+            .backend(self.backend.into())
+            .zero_copy(self.zero_copy.into())
+            .tx(self.tx.into())
+            .uring_zero_copy(self.uring_zero_copy)
+            .uring_sqpoll(self.uring_sqpoll);
+        self.iface.iter().fold(builder, Builder::interface)
+    }
+}

@@ -1,0 +1,201 @@
+//! `quicpath get`.
+
+use std::{net::SocketAddr, path::PathBuf};
+
+use anyhow::{Result, anyhow, bail};
+use http::{Uri, header};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use quicpath_app::{
+    Trust,
+    fetch::{self, Fetcher, Response},
+};
+use quinn::Endpoint;
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::{
+    backend_flags::BackendFlags,
+    dial::{self, DialFlags, Dialer},
+    output::Output,
+};
+
+const H3_NO_ERROR: u32 = 0x100;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// Such as https://example.org:4433/file
+    #[arg(value_parser = Url::parse)]
+    url: Url,
+
+    /// The file to write [default: standard output]
+    #[arg(long, short, value_name = "FILE")]
+    output: Option<PathBuf>,
+
+    /// Trust the certificates in this PEM file [default: the host's authorities]
+    #[arg(long, value_name = "FILE")]
+    cacert: Option<PathBuf>,
+
+    /// Accept any certificate
+    #[arg(long, short = 'k', conflicts_with = "cacert")]
+    insecure: bool,
+
+    /// Connect to this address and port instead of the URL's
+    #[arg(long, value_name = "ADDR")]
+    connect_to: Option<SocketAddr>,
+
+    #[command(flatten)]
+    dial: DialFlags,
+
+    #[command(flatten)]
+    backend: BackendFlags,
+}
+
+#[derive(Debug, Clone)]
+struct Url {
+    uri: Uri,
+    host: String,
+    port: u16,
+}
+
+impl Url {
+    fn parse(text: &str) -> Result<Self, &'static str> {
+        const REMEDY: &str = "give a URL such as https://example.org:4433/a%20file";
+        let text = match text.split_once("://") {
+            Some((scheme, rest)) if scheme.eq_ignore_ascii_case("https") => rest,
+            Some(_) => return Err("HTTP/3 has only https:// URLs"),
+            None => text,
+        };
+        let uri: Uri = format!("https://{text}").parse().map_err(|_| REMEDY)?;
+        let authority = uri.authority().ok_or(REMEDY)?;
+        let host = authority.host();
+        let port = match authority.as_str().strip_prefix(host) {
+            Some("") => 443,
+            Some(_) => authority
+                .port_u16()
+                .filter(|&port| port > 0)
+                .ok_or(REMEDY)?,
+            None => return Err("HTTP/3 has no user name or password in the URL; leave them out"),
+        };
+        Ok(Self {
+            host: Some(host)
+                .filter(|host| !host.is_empty())
+                .ok_or(REMEDY)?
+                .into(),
+            port,
+            uri,
+        })
+    }
+}
+
+pub(crate) async fn run(args: &Args) -> Result<()> {
+    let trust = match &args.cacert {
+        Some(path) => Trust::File(path),
+        None if args.insecure => Trust::Anyone,
+        None => Trust::System,
+    };
+    let addresses = match args.connect_to {
+        Some(address) => vec![address],
+        None => dial::resolve(&args.url.host, args.url.port)?,
+    };
+    let dialer = (args.dial).dialer(&args.url.host, addresses, trust, fetch::ALPN)?;
+    let (mut interrupt, mut terminate) = (
+        signal(SignalKind::interrupt())?,
+        signal(SignalKind::terminate())?,
+    );
+    let output = Output::open(args.output.as_deref())?;
+
+    let builder = args.backend.builder().dial_from(dialer.local_ip());
+    let endpoint = builder.bind()?.into_client()?;
+    // Dropping the download removes its unfinished file.
+    let result = tokio::select! {
+        result = download(&endpoint, dialer, &args.url.uri, output) => result,
+        _ = interrupt.recv() => Err(anyhow!("interrupted")),
+        _ = terminate.recv() => Err(anyhow!("terminated")),
+    };
+    dial::hang_up(&endpoint, H3_NO_ERROR).await;
+    result
+}
+
+async fn download(
+    endpoint: &Endpoint,
+    mut dialer: Dialer,
+    uri: &Uri,
+    output: Output,
+) -> Result<()> {
+    let mut fetcher = Fetcher::new(dialer.connect(endpoint).await?)
+        .await
+        .map_err(broken)?;
+    let mut response = fetcher.get(uri.clone()).await.map_err(broken)?;
+    check_status(&response)?;
+    let progress = progress_bar(response.announced_len(), output.is_terminal)?;
+    while let Some(chunk) = response.next_chunk().await.map_err(broken)? {
+        progress.inc(chunk.len() as u64);
+        if !output.write(chunk).await? {
+            break;
+        }
+    }
+    output.finish().await
+}
+
+fn check_status(response: &Response) -> Result<()> {
+    let status = response.head.status;
+    match response.head.headers.get(header::LOCATION) {
+        _ if status.is_success() => Ok(()),
+        Some(location) => bail!("the server answered {status}; ask for {location:?}"),
+        None => bail!("the server answered {status}; check the URL"),
+    }
+}
+
+/// The cause may hold the peer's text.
+fn broken(error: anyhow::Error) -> anyhow::Error {
+    anyhow!(
+        "the download broke off: {:?}; try again, or look at the server's log",
+        error.to_string()
+    )
+}
+
+/// indicatif draws only if stderr is a terminal.
+fn progress_bar(len: Option<u64>, shares_terminal: bool) -> Result<ProgressBar> {
+    let (bar, template) = match len {
+        _ if shares_terminal => return Ok(ProgressBar::hidden()),
+        Some(len) => (
+            ProgressBar::new(len),
+            "{wide_bar} {decimal_bytes} of {decimal_total_bytes}, {decimal_bytes_per_sec}, {eta}",
+        ),
+        None => (
+            ProgressBar::no_length(),
+            "{spinner} {decimal_bytes}, {decimal_bytes_per_sec}",
+        ),
+    };
+    let style = ProgressStyle::with_template(template)?;
+    Ok(bar.with_style(style).with_finish(ProgressFinish::Abandon))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Url;
+
+    #[test]
+    fn a_url_gives_a_host_and_a_port_or_is_refused() {
+        for (text, host, port, path) in [
+            ("https://example.org", "example.org", 443, "/"),
+            ("HTTPS://[::1]:4433/a?b#c", "[::1]", 4433, "/a"),
+            ("10.0.0.1:4433/file", "10.0.0.1", 4433, "/file"),
+        ] {
+            let url = Url::parse(text).unwrap();
+            assert_eq!((&*url.host, url.port, url.uri.path()), (host, port, path));
+        }
+        for text in [
+            "",
+            "http://a/",
+            "https://",
+            "https://:1/",
+            "a:0",
+            "a:99999",
+            "u:p@a",
+            "a@a",
+            "a/b c",
+        ] {
+            assert!(Url::parse(text).is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,236 @@
+//! `quicpath perf`.
+
+use std::{net::IpAddr, sync::Arc, thread, time::Duration};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use bytesize::ByteSize;
+use clap::value_parser;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use http::uri::Authority;
+use quicpath::Socket;
+use quicpath_app::{
+    Trust,
+    load::{self, Outcome, Pace, Until},
+    perf,
+};
+use quinn::{Connection, Endpoint, TokioRuntime};
+use serde_json::json;
+use tokio::sync::watch;
+
+use crate::{
+    backend_flags::BackendFlags,
+    dial::{self, DialFlags, Dialer},
+};
+
+const DEFAULT_PORT: u16 = 4433;
+const HANDSHAKES_AT_ONCE: usize = 64;
+const PERCENTILES: [(&str, f64); 6] = [
+    ("min", 0.0),
+    ("p50", 50.0),
+    ("p90", 90.0),
+    ("p99", 99.0),
+    ("p99.9", 99.9),
+    ("max", 100.0),
+];
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// The server's name or address, and its port unless that is 4433
+    #[arg(value_name = "ADDR", value_parser = parse_server)]
+    server: (String, u16),
+
+    /// The bytes that each request asks for, such as 1024, 64KiB or 100M [default: 10M, or 0 with --upload]
+    #[arg(long, value_name = "SIZE")]
+    download: Option<ByteSize>,
+
+    /// The bytes that each request sends
+    #[arg(long, value_name = "SIZE")]
+    upload: Option<ByteSize>,
+
+    /// How many connections to open before the clock starts
+    #[arg(long, short, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=100_000))]
+    connections: u32,
+
+    /// Closed loop: the requests that each connection keeps outstanding
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=100))]
+    streams: u32,
+
+    /// Open loop: start this many requests a second, whatever became of the others
+    #[arg(long, value_name = "N", conflicts_with = "streams", value_parser = value_parser!(u32).range(1..=10_000_000))]
+    rate: Option<u32>,
+
+    /// For how long requests start, such as 500ms or 1m
+    #[arg(long, short, value_name = "TIME", default_value = "5s", value_parser = dial::parse_time)]
+    duration: Duration,
+
+    /// Make this many requests instead
+    #[arg(long, short = 'n', value_name = "N", conflicts_with = "duration", value_parser = value_parser!(u32).range(1..))]
+    requests: Option<u32>,
+
+    /// The threads that share the connections, each with a port of its own
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    workers: u32,
+
+    /// Print the result as JSON
+    #[arg(long)]
+    json: bool,
+
+    #[command(flatten)]
+    dial: DialFlags,
+
+    #[command(flatten)]
+    backend: BackendFlags,
+}
+
+fn parse_server(text: &str) -> Result<(String, u16), &'static str> {
+    if text.parse::<IpAddr>().is_ok() {
+        return Ok((text.into(), DEFAULT_PORT));
+    }
+    let split = |authority: Authority| {
+        let port = match authority.as_str().strip_prefix(authority.host())? {
+            "" => DEFAULT_PORT,
+            _ => authority.port_u16()?,
+        };
+        Some((authority.host().into(), port))
+    };
+    (text.parse().ok().and_then(split)).ok_or("give HOST or HOST:PORT, such as [::1]:4433")
+}
+
+pub(crate) fn run(args: &Args) -> Result<()> {
+    ensure!(
+        args.workers <= args.connections,
+        "each worker needs a connection; raise --connections to {}",
+        args.workers
+    );
+    let (host, port) = &args.server;
+    // Only zeros cross, so nobody gains by posing as the server.
+    let dialer =
+        (args.dial).dialer(host, dial::resolve(host, *port)?, Trust::Anyone, perf::ALPN)?;
+    let builder = args.backend.builder().dial_from(dialer.local_ip());
+    let datapath = builder.workers(args.workers as usize).bind()?;
+    let (backend, zero_copy) = (datapath.backend(), datapath.is_zero_copy());
+
+    let connecting = watch::Sender::new(());
+    let outcomes = thread::scope(|scope| {
+        let sockets = datapath.into_sockets().into_iter();
+        let jobs: Vec<_> = sockets
+            .map(|socket| (socket, connecting.subscribe()))
+            .collect();
+        let threads = jobs.into_iter().map(|(socket, still_connecting)| {
+            let work = args.work(socket, dialer.clone(), still_connecting, &connecting);
+            thread::Builder::new().spawn_scoped(scope, move || crate::block_on(work))
+        });
+        let join = |thread: thread::ScopedJoinHandle<'_, _>| {
+            thread.join().map_err(|_| anyhow!("a worker panicked"))?
+        };
+        let threads = threads
+            .collect::<Result<Vec<_>, _>>()
+            .context("cannot start a worker")?;
+        threads
+            .into_iter()
+            .map(join)
+            .collect::<Result<Vec<Outcome>>>()
+    })?;
+    let outcome = outcomes.into_iter().reduce(Outcome::merge);
+    crate::print(&args.report(&outcome.context("there is no worker")?, backend, zero_copy))
+}
+
+impl Args {
+    fn sizes(&self) -> (u64, u64) {
+        let default = ByteSize::mb(if self.upload.is_some() { 0 } else { 10 });
+        (
+            self.upload.unwrap_or_default().0,
+            self.download.unwrap_or(default).0,
+        )
+    }
+
+    /// No clock starts before every worker has let go of `still_connecting`.
+    async fn work(
+        &self,
+        socket: Socket,
+        dialer: Dialer,
+        still_connecting: watch::Receiver<()>,
+        connecting: &watch::Sender<()>,
+    ) -> Result<Outcome> {
+        let worker = socket.worker();
+        let share = |total: u32| (total as usize + worker) / self.workers as usize;
+        let (socket, config) = socket.open()?;
+        let endpoint =
+            Endpoint::new_with_abstract_socket(config, None, socket, Arc::new(TokioRuntime))?;
+        let connections = connect(&endpoint, dialer, share(self.connections)).await?;
+        drop(still_connecting);
+        connecting.closed().await;
+
+        let pace = match self.rate {
+            Some(rate) => Pace::Open(Duration::from_secs(self.workers.into()) / rate),
+            None => Pace::Closed(connections.len() * self.streams as usize),
+        };
+        let until = (self.requests).map_or(Until::Time(self.duration), |count| {
+            Until::Requests(share(count))
+        });
+        let (upload, download) = self.sizes();
+        let outcome = load::run(pace, until, move |number| {
+            let connection = connections[number % connections.len()].clone();
+            async move { Ok(perf::request(&connection, upload, download).await?) }
+        });
+        let outcome = outcome.await;
+        dial::hang_up(&endpoint, 0).await;
+        outcome.map_err(|error| {
+            anyhow!(
+                "a request failed: {:?}; look at the server's log",
+                format!("{error:#}")
+            )
+        })
+    }
+
+    fn report(&self, outcome: &Outcome, backend: quicpath::Backend, zero_copy: bool) -> String {
+        let (requests, seconds) = (outcome.requests(), outcome.elapsed.as_secs_f64());
+        let (upload, download) = self.sizes();
+        let per_second = requests as f64 / seconds;
+        let [up, down] = [upload, download].map(|bytes| per_second * bytes as f64 * 8.0);
+        let latencies = PERCENTILES.map(|(name, percentile)| (name, outcome.latency(percentile)));
+        if self.json {
+            let micros =
+                latencies.map(|(name, time)| (name.into(), (time.as_nanos() as f64 / 1e3).into()));
+            let report = json!({
+                "backend": backend,
+                "zero_copy": zero_copy,
+                "connections": self.connections,
+                "seconds": seconds,
+                "requests": requests,
+                "requests_skipped": outcome.skipped,
+                "requests_per_second": per_second,
+                "upload_bytes": requests * upload,
+                "download_bytes": requests * download,
+                "upload_bits_per_second": up,
+                "download_bits_per_second": down,
+                "latency_us": serde_json::Map::from_iter(micros),
+            });
+            return format!("{report:#}\n");
+        }
+        let skipped = match outcome.skipped {
+            0 => String::new(),
+            count => format!("; {count} more were skipped, since too many were outstanding"),
+        };
+        format!(
+            "backend={backend} zero_copy={zero_copy} connections={}\n\
+             requests  {requests} in {seconds:.2} s, {per_second:.1} a second{skipped}\n\
+             goodput   {:.1} Mbit/s down, {:.1} Mbit/s up\n\
+             latency   {}\n",
+            self.connections,
+            down / 1e6,
+            up / 1e6,
+            latencies
+                .map(|(name, time)| format!("{name} {time:.1?}"))
+                .join(", "),
+        )
+    }
+}
+
+async fn connect(endpoint: &Endpoint, mut dialer: Dialer, count: usize) -> Result<Vec<Connection>> {
+    let first = dialer.connect(endpoint).await?;
+    let others = stream::iter(vec![dialer; count - 1])
+        .map(|mut dialer| async move { dialer.connect(endpoint).await })
+        .buffer_unordered(HANDSHAKES_AT_ONCE);
+    stream::iter([Ok(first)]).chain(others).try_collect().await
+}
