@@ -60,7 +60,7 @@ fn latency() -> Case {
         compare("one outstanding", rpc(1)),
         compare("5,000 a second", fixed_rate),
     ];
-    Case::new(1, &WITH_PEERS, steps).budget(6)
+    Case::new(1, &[&WITH_PEERS[..], &[XdpBusy, UringBusy]].concat(), steps).budget(6)
 }
 
 fn handshakes() -> Case {

@@ -26,6 +26,10 @@ pub(crate) enum Contender {
     UringZc,
     /// quicpath on io_uring with a polling kernel thread
     UringSqpoll,
+    /// quicpath on AF_XDP with --busy-poll
+    XdpBusy,
+    /// quicpath on io_uring with --busy-poll
+    UringBusy,
     /// quicpath on kernel sockets: GSO with sendmmsg
     Udp,
     /// Stock quinn, with the client on AF_XDP
@@ -67,6 +71,8 @@ impl Contender {
             Self::Uring => (Quicpath, "--backend uring"),
             Self::UringZc => (Quicpath, "--uring-zero-copy"),
             Self::UringSqpoll => (Quicpath, "--uring-sqpoll"),
+            Self::XdpBusy => (Quicpath, "--backend xdp --iface IFACE --busy-poll"),
+            Self::UringBusy => (Quicpath, "--backend uring --busy-poll"),
             Self::Udp => (Quicpath, "--backend udp"),
             Self::S2nQuic => (Peer("s2n-quic"), ""),
             Self::S2nQuicXdp => (Peer("s2n-quic"), "--xdp IFACE"),

@@ -197,7 +197,8 @@ impl Job {
                     )),
                 };
                 if let Err(error) = result {
-                    progress.suspend(|| eprintln!("{} failed: {error:#}", progress.message()));
+                    let what = progress.message();
+                    progress.suspend(|| eprintln!("{what} failed: {error:#}"));
                     section
                         .gaps
                         .push(format!("{} failed: {error:#}", names.join(" and ")));

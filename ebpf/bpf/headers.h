@@ -15,6 +15,12 @@
 
 #define IPV4_MORE_FRAGMENTS 0x2000
 #define IPV4_FRAGMENT_OFFSET 0x1fff
+#define VLAN_ID_MASK 0x0fff
+
+struct vlan_tag {
+	__be16 control;
+	__be16 protocol;
+};
 
 union address {
 	struct qp_address key;
@@ -46,7 +52,12 @@ static __always_inline bool is_remote_ipv4(__be32 ip)
 	return first != 0 && first != 127 && first < 224;
 }
 
-/* Not ::/32 (unspecified, loopback), multicast, or link-local, which would need a scope. */
+static __always_inline bool is_link_local(const union address *ip)
+{
+	return (ip->words[0] & bpf_htonl(0xffc00000)) == bpf_htonl(0xfe800000);
+}
+
+/* Not ::/32 (unspecified, loopback), link-local, site-local or multicast. */
 static __always_inline bool is_remote_ipv6(const union address *ip)
 {
 	__u32 first = bpf_ntohl(ip->words[0]);

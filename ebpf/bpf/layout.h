@@ -13,6 +13,12 @@
 /* As the worker of a listener: the connection ID decides. */
 #define QP_ANY_WORKER 0xffffffff
 
+/** A hardware address. */
+struct qp_mac {
+	/** In the order of the wire. */
+	__u8 octets[6];
+} __attribute__((aligned(2)));
+
 /** The one entry of qp_config. */
 struct qp_config {
 	/** The SipHash key that masks the tag of a connection ID. */
@@ -26,7 +32,7 @@ struct qp_config {
 	/** The longest Ethernet frame that fits a UMEM frame. */
 	__u16 max_frame;
 	/** The interface's hardware address. */
-	__u8 mac[6];
+	struct qp_mac mac;
 	/** Zero. It keeps the structure free of padding. */
 	__u32 unused;
 };
@@ -85,8 +91,10 @@ struct qp_stats {
 	/** To AF_XDP: addressed to a worker's client port. */
 	__u64 redirect_by_port;
 
-	/** To the kernel: neither IPv4 nor IPv6, such as ARP or a VLAN tag. */
+	/** To the kernel: neither IPv4 nor IPv6, such as ARP or a second VLAN tag. */
 	__u64 pass_not_ip;
+	/** To the kernel: tagged for a VLAN that has no device on the interface. */
+	__u64 pass_other_vlan;
 	/** To the kernel: another protocol, or an IPv6 extension header. */
 	__u64 pass_not_udp;
 	/** To the kernel: the IPv4 header has options. */
@@ -101,7 +109,9 @@ struct qp_stats {
 	__u64 pass_other_mac;
 	/** To the kernel: a wrong IPv4 header checksum, or no UDP checksum over IPv6. */
 	__u64 pass_bad_checksum;
-	/** To the kernel: the source is the host itself, link-local or impossible. */
+	/** To the kernel: an IPv6 link-local address, whose scope only the kernel knows. */
+	__u64 pass_link_local;
+	/** To the kernel: the source is the host itself, or impossible. */
 	__u64 pass_source;
 	/** To the kernel: longer than a UMEM frame. */
 	__u64 pass_too_long;

@@ -8,6 +8,7 @@
 #include "layout.h"
 
 #define MAX_ADDRESSES 4096
+#define MAX_VLANS 4096
 
 struct {
 	__uint(type, BPF_MAP_TYPE_ARRAY);
@@ -32,6 +33,15 @@ struct {
 	__type(value, __u32);
 } qp_addresses SEC(".maps");
 
+/* The 802.1Q devices on the interface: each one's hardware address by its VLAN ID. */
+struct {
+	__uint(type, BPF_MAP_TYPE_HASH);
+	__uint(max_entries, MAX_VLANS);
+	__uint(map_flags, BPF_F_NO_PREALLOC);
+	__type(key, __u32);
+	__type(value, struct qp_mac);
+} qp_vlans SEC(".maps");
+
 /* Slot (listener * workers + worker) * queues + queue. */
 struct {
 	__uint(type, BPF_MAP_TYPE_XSKMAP);
@@ -44,6 +54,7 @@ struct {
 struct {
 	__uint(type, BPF_MAP_TYPE_HASH);
 	__uint(max_entries, 1);
+	__uint(map_flags, BPF_F_NO_PREALLOC);
 	__type(key, __u32);
 	__type(value, struct qp_binding);
 } qp_workers SEC(".maps");

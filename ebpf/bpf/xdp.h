@@ -13,7 +13,10 @@ struct frame {
 	const struct qp_config *config;
 	struct qp_stats *stats;
 	const struct ethhdr *eth;
+	/* Of the device that the kernel would give the frame to. */
+	const struct qp_mac *mac;
 	const void *end;
+	__u32 link_header_len;
 	__u32 len;
 	__u32 queue;
 };
@@ -25,6 +28,7 @@ struct envelope {
 	__u32 udp_len;
 	bool checksum_holds;
 	bool source_is_remote;
+	bool is_scoped;
 	bool poses_as_ipv4;
 };
 
@@ -86,16 +90,18 @@ static __always_inline int handle_udp(const struct frame *frame, const struct en
 
 	if (!listener)
 		return OUTCOME(stats->pass_not_ours, XDP_PASS);
-	if (!same_mac(frame->eth->h_dest, frame->config->mac))
+	if (!same_mac(frame->eth->h_dest, frame->mac->octets))
 		return OUTCOME(stats->pass_other_mac, XDP_PASS);
 	if (!ip->checksum_holds)
 		return OUTCOME(stats->pass_bad_checksum, XDP_PASS);
 	if (ip->udp_len != bpf_ntohs(udp->len) ||
-	    ETH_HLEN + ip->header_len + ip->udp_len > frame->len)
+	    frame->link_header_len + ip->header_len + ip->udp_len > frame->len)
 		return OUTCOME(stats->pass_malformed, XDP_PASS);
 	/* Linux would deliver it, and the application would see ::ffff:127.0.0.1 as loopback. */
 	if (ip->poses_as_ipv4)
 		return OUTCOME(stats->drop_mapped_source, XDP_DROP);
+	if (ip->is_scoped)
+		return OUTCOME(stats->pass_link_local, XDP_PASS);
 	if (!ip->source_is_remote || bpf_map_lookup_elem(&qp_addresses, &source))
 		return OUTCOME(stats->pass_source, XDP_PASS);
 	if (frame->len > frame->config->max_frame)
@@ -160,8 +166,39 @@ static __always_inline int handle_ipv6(const struct frame *frame, const struct i
 	if (is_mapped(&envelope.destination))
 		return OUTCOME(stats->pass_not_ours, XDP_PASS);
 	envelope.source_is_remote = is_remote_ipv6(&envelope.source);
+	envelope.is_scoped =
+		is_link_local(&envelope.source) || is_link_local(&envelope.destination);
 	envelope.poses_as_ipv4 = is_mapped(&envelope.source);
 	return handle_udp(frame, &envelope, udp);
+}
+
+static __always_inline int handle_ethernet(struct frame *frame)
+{
+	const void *packet = frame->eth + 1;
+	__be16 protocol = frame->eth->h_proto;
+
+	frame->mac = &frame->config->mac;
+	frame->link_header_len = ETH_HLEN;
+	if (protocol == bpf_htons(ETH_P_8021Q)) {
+		const struct vlan_tag *tag = packet;
+
+		packet = tag + 1;
+		if (packet > frame->end)
+			return OUTCOME(frame->stats->pass_malformed, XDP_PASS);
+
+		__u32 id = bpf_ntohs(tag->control) & VLAN_ID_MASK;
+
+		frame->mac = bpf_map_lookup_elem(&qp_vlans, &id);
+		if (!frame->mac)
+			return OUTCOME(frame->stats->pass_other_vlan, XDP_PASS);
+		frame->link_header_len += sizeof(*tag);
+		protocol = tag->protocol;
+	}
+	if (protocol == bpf_htons(ETH_P_IP))
+		return handle_ipv4(frame, packet);
+	if (protocol == bpf_htons(ETH_P_IPV6))
+		return handle_ipv6(frame, packet);
+	return OUTCOME(frame->stats->pass_not_ip, XDP_PASS);
 }
 
 SEC("xdp")
@@ -176,14 +213,9 @@ int qp_xdp(struct xdp_md *ctx)
 		.len = bpf_xdp_get_buff_len(ctx),
 		.queue = ctx->rx_queue_index,
 	};
-	const void *payload = frame.eth + 1;
 
 	/* For the verifier: these arrays have their entry, and drivers pass on no runts. */
-	if (!frame.config || !frame.stats || payload > frame.end)
+	if (!frame.config || !frame.stats || (const void *)(frame.eth + 1) > frame.end)
 		return XDP_PASS;
-	if (frame.eth->h_proto == bpf_htons(ETH_P_IP))
-		return handle_ipv4(&frame, payload);
-	if (frame.eth->h_proto == bpf_htons(ETH_P_IPV6))
-		return handle_ipv6(&frame, payload);
-	return OUTCOME(frame.stats->pass_not_ip, XDP_PASS);
+	return handle_ethernet(&frame);
 }

@@ -25,6 +25,7 @@ mod layout {
         qp_config,
         qp_destination,
         qp_listener,
+        qp_mac,
         qp_stats,
         qp_steered
     );

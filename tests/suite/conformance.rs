@@ -3,15 +3,15 @@
 
 use std::net::SocketAddr;
 
-use quicpath::{Backend, Builder, Tx};
-use quicpath_lab::Lab;
+use quicpath::{Backend, Builder, Tx, ZeroCopy};
+use quicpath_lab::{Lab, Profile, in_vm};
 use quinn::udp::EcnCodepoint::{Ce, Ect0, Ect1};
 
 use crate::support::*;
 
 const END: [u8; 30] = [0x7f; 30];
 
-struct Bench {
+struct Bench<'a> {
     server: Raw,
     client: Raw,
     /// What the client dials.
@@ -19,10 +19,10 @@ struct Bench {
     /// A datagram from the client, to reply to.
     hello: Datagram,
     seen: Vec<Datagram>,
-    lab: Lab,
+    lab: &'a Lab,
 }
 
-impl Bench {
+impl Bench<'_> {
     fn request(&self, payload: impl Into<Vec<u8>>) -> Datagram {
         Datagram::to(self.address, payload)
     }
@@ -50,66 +50,110 @@ impl Bench {
     }
 }
 
-fn back_ends() -> Vec<Builder> {
+/// Each with its number of workers, by the lab's number of queues.
+fn back_ends(queues: u32) -> Vec<(Builder, usize)> {
     let xdp = Builder::new().interface("eth0").backend(Backend::Xdp);
-    let uring = Builder::new().backend(Backend::Uring);
-    vec![
-        xdp.clone(),
-        xdp.tx(Tx::Xdp),
-        uring.clone(),
-        uring.clone().uring_zero_copy(true),
-        uring.uring_sqpoll(true),
+    let (uring, udp) = (
+        Builder::new().backend(Backend::Uring),
         Builder::new().backend(Backend::Udp),
-    ]
+    );
+    match (in_vm(), queues) {
+        (true, _) if crate::guest::has_zero_copy() => vec![(xdp.zero_copy(ZeroCopy::On), 2)],
+        (true, 1) => vec![(xdp, 2), (uring, 1)],
+        (true, _) => Vec::new(),
+        (false, 1) => vec![
+            (xdp.clone(), 1),
+            (xdp.tx(Tx::Xdp), 2),
+            (uring.clone(), 1),
+            (uring.clone().uring_zero_copy(true), 1),
+            (uring.uring_sqpoll(true), 1),
+            (udp, 1),
+        ],
+        (false, _) => vec![(xdp.busy_poll(std::time::Duration::from_micros(50)), 2)],
+    }
 }
 
-async fn conforms(case: impl AsyncFn(&mut Bench)) {
-    for (listen, address) in [
-        ("[::]:4433", V4),
-        ("[::]:4433", V6),
-        ("0.0.0.0:4433", V4),
-        ("[fd77::1]:4433", V6),
-    ] {
-        let observe = async |builder: Option<Builder>| {
-            let lab = lab();
-            let mut server = match builder {
-                Some(builder) => {
-                    Raw::quicpath(&lab.server, builder.listen(listen.parse().unwrap()))
-                }
-                None => Raw::plain(&lab.server, listen),
-            };
-            let mut client = Raw::plain(
-                &lab.client,
-                if address.is_ipv4() {
-                    "0.0.0.0:5000"
-                } else {
-                    "[::]:5000"
-                },
-            );
-            let hello = server.meet(&mut client, address).await;
-            let seen = Vec::new();
-            let mut bench = Bench {
-                server,
-                client,
-                address,
-                hello,
-                seen,
-                lab,
-            };
-            case(&mut bench).await;
-            bench.seen
-        };
-        let oracle = observe(None).await;
-        assert!(!oracle.is_empty());
-        for builder in back_ends() {
-            let what = format!("{listen} dialled as {address}, {builder:?}");
-            let seen = observe(Some(builder)).await;
-            assert_eq!(seen.len(), oracle.len(), "{what}");
-            seen.iter()
-                .zip(&oracle)
-                .for_each(|(seen, oracle)| assert_eq!(seen, oracle, "{what}"));
+fn lab_with(queues: u32) -> Lab {
+    Lab::with_queues(
+        if in_vm() {
+            Profile::Virtio
+        } else {
+            Profile::Wire
+        },
+        queues,
+        queues,
+    )
+    .unwrap()
+}
+
+/// A case leaves the lab as it found it.
+async fn conforms(case: impl AsyncFn(&mut Bench<'_>)) {
+    for queues in [1, 3]
+        .into_iter()
+        .filter(|&queues| !back_ends(queues).is_empty())
+    {
+        let lab = lab_with(queues);
+        let addresses = [
+            ("[::]:4433", V4),
+            ("[::]:4433", V6),
+            ("0.0.0.0:4433", V4),
+            ("[fd77::1]:4433", V6),
+        ];
+        for (listen, address) in addresses.into_iter().take(if queues == 1 { 4 } else { 2 }) {
+            let oracle = observe(&lab, Raw::plain(&lab.server, listen), address, &case).await;
+            assert!(!oracle.is_empty());
+            for (builder, workers) in back_ends(queues) {
+                let what = format!("{listen} dialled as {address}, {queues} queues, {builder:?}");
+                let server = Raw::with_workers(
+                    &lab.server,
+                    builder.listen(listen.parse().unwrap()),
+                    workers,
+                );
+                let seen = observe(&lab, server, address, &case).await;
+                assert_eq!(seen.len(), oracle.len(), "{what}");
+                (seen.iter().zip(&oracle))
+                    .for_each(|(seen, oracle)| assert_eq!(seen, oracle, "{what}"));
+            }
         }
     }
+}
+
+async fn observe(
+    lab: &Lab,
+    mut server: Raw,
+    address: SocketAddr,
+    case: &impl AsyncFn(&mut Bench<'_>),
+) -> Vec<Datagram> {
+    let mut client = Raw::plain(
+        &lab.client,
+        if address.is_ipv4() {
+            "0.0.0.0:5000"
+        } else {
+            "[::]:5000"
+        },
+    );
+    let hello = server.meet(&mut client, address).await;
+    let mut bench = Bench {
+        server,
+        client,
+        address,
+        hello,
+        seen: Vec::new(),
+        lab,
+    };
+    case(&mut bench).await;
+    let seen = std::mem::take(&mut bench.seen);
+    drop(bench);
+    // A process that another test is starting holds every descriptor for a moment.
+    eventually("free ports", || {
+        let is_free = |host: &quicpath_lab::Host, port| {
+            let _there = host.enter().unwrap();
+            std::net::UdpSocket::bind(("::", port)).is_ok()
+        };
+        is_free(&lab.server, 4433) && is_free(&lab.client, 5000) && is_free(&lab.client, 5001)
+    })
+    .await;
+    seen
 }
 
 #[tokio::test]
@@ -152,10 +196,10 @@ async fn trains_keep_their_boundaries_and_order() {
             (1000, 2500),
         ] {
             let mut payload = random_bytes(len);
-            payload
-                .iter_mut()
-                .step_by(size)
-                .for_each(|first| *first = 0x40);
+            // One connection ID, since order is kept only within a worker.
+            for datagram in payload.chunks_mut(size) {
+                datagram.iter_mut().take(13).for_each(|byte| *byte = 0x40);
+            }
             bench
                 .server
                 .send_train(&bench.hello.reply(&*payload), Some(size))
@@ -248,7 +292,41 @@ async fn a_reply_has_the_source_that_was_dialled_or_else_the_kernels_choice() {
                     .echo(Datagram::to(address.parse().unwrap(), [0x40; 50]))
                     .await;
             }
+            bench
+                .lab
+                .server
+                .run(&second.replace(" add ", " delete "))
+                .unwrap();
         }
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_link_local_address_keeps_its_scope() {
+    conforms(async |bench| {
+        let Lab { server, client, .. } = bench.lab;
+        if bench.address.is_ipv4()
+            || !bench
+                .server
+                .socket
+                .local_addr()
+                .unwrap()
+                .ip()
+                .is_unspecified()
+        {
+            return bench.echo(bench.request(END)).await;
+        }
+        server
+            .run("ip address replace fe80::1/64 dev eth0 nodad")
+            .unwrap();
+        client
+            .run("ip address replace fe80::2/64 dev eth0 nodad")
+            .unwrap();
+        let address = format!("[fe80::1%{}]:4433", client.link("eth0").unwrap()["ifindex"]);
+        bench
+            .echo(Datagram::to(address.parse().unwrap(), [0x40; 50]))
+            .await;
     })
     .await;
 }
@@ -286,21 +364,28 @@ async fn a_full_socket_holds_the_sender_back_and_loses_nothing() {
             .server
             .run("tc qdisc add dev eth0 root tbf rate 400mbit burst 100000 limit 50000000")
             .unwrap();
+        // Emulation is too slow to fill the socket anyway.
+        let trains: u16 = if in_vm() { 10 } else { 1200 };
         let (server, hello, client) = (&bench.server, &bench.hello, &mut bench.client);
         let send = async {
-            for number in 0..1200u16 {
+            for number in 0..trains {
                 server
                     .send_train(&hello.reply(number.to_be_bytes().repeat(6000)), Some(1200))
                     .await;
             }
         };
         let receive = async {
-            for _ in 0..12_000 {
+            for _ in 0..10 * trains {
                 let datagram = client.receive().await;
                 bench.seen.push(datagram.reply(&datagram.payload[..2]));
             }
         };
         tokio::join!(send, receive);
+        bench
+            .lab
+            .server
+            .run("tc qdisc delete dev eth0 root")
+            .unwrap();
         // A qdisc that is served from two CPUs may reorder.
         bench.seen.sort_by_key(|datagram| datagram.payload.clone());
     })
@@ -312,9 +397,9 @@ async fn a_dropped_socket_sends_its_last_datagram_and_frees_its_port_at_once() {
     if passed_alone() {
         return;
     }
-    let lab = lab();
+    let lab = lab_with(1);
     let mut client = Raw::plain(&lab.client, "0.0.0.0:0");
-    for builder in back_ends().iter().cycle().take(4 * back_ends().len()) {
+    for (builder, _) in back_ends(1).iter().cycle().take(4 * back_ends(1).len()) {
         let mut server = Raw::quicpath(&lab.server, builder.clone());
         let hello = server.meet(&mut client, V4).await;
         server.send(&hello.reply(END)).await;

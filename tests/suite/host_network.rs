@@ -15,7 +15,7 @@ use crate::support::*;
 #[tokio::test]
 async fn tcp_arp_neighbour_discovery_and_other_udp_are_untouched() {
     let served = Served::new(lab(), XDP);
-    let Lab { server, client } = &served.lab;
+    let Lab { server, client, .. } = &served.lab;
     let tcp = {
         let _there = server.enter().unwrap();
         TcpListener::bind("[::]:4433").unwrap()

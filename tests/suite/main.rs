@@ -1,9 +1,13 @@
 //! quicpath against the real kernel, in labs of its own. Run with `cargo xtask test`.
 
 mod benchmark;
+mod capture;
+mod changes;
 mod conformance;
 mod dialling;
 mod fallback;
+mod frames;
+mod guest;
 mod host_network;
 mod http3;
 mod inspection;

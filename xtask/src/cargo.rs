@@ -27,20 +27,50 @@ pub(crate) fn command(subcommand: &str) -> Command {
     command
 }
 
-/// Returns the program's path, wherever the target folder is.
-pub(crate) fn build_release(program: &str) -> Result<PathBuf> {
-    let output = command("build")
-        .args([
-            "--release",
-            "--message-format=json-render-diagnostics",
-            "--bin",
-            program,
-        ])
+/// Builds these programs, and returns their folder, wherever the target folder is.
+///
+/// `quick` builds what the tests do, which takes no time after them.
+pub(crate) fn build(programs: &[&str], quick: bool) -> Result<PathBuf> {
+    let bins = programs.iter().flat_map(|&name| ["--bin", name]);
+    let flags = match quick {
+        true => vec!["--all-targets"],
+        false => bins.chain(["--release"]).collect(),
+    };
+    let is_wanted = |path: &PathBuf| programs.iter().any(|name| path.ends_with(name));
+    (executables(&flags)?.into_iter().find(is_wanted))
+        .and_then(|path| Some(path.parent()?.into()))
+        .with_context(|| format!("cargo did not say where {programs:?} are"))
+}
+
+/// The program of `tests/suite`.
+pub(crate) fn build_suite() -> Result<PathBuf> {
+    let is_suite = |path: &PathBuf| {
+        path.file_name()
+            .is_some_and(|name| name.as_encoded_bytes().starts_with(b"suite-"))
+    };
+    (executables(&["--all-targets"])?.into_iter().find(is_suite))
+        .context("cargo did not say where the suite is")
+}
+
+fn executables(flags: &[&str]) -> Result<Vec<PathBuf>> {
+    let output = (command("build").args(flags))
+        .arg("--message-format=json-render-diagnostics")
         .stderr(Stdio::inherit())
         .output()
         .context("cannot run cargo")?;
-    ensure!(output.status.success(), "{program} did not build");
-    (serde_json::Deserializer::from_slice(&output.stdout).into_iter::<Value>())
-        .find_map(|message| Some(message.ok()?["executable"].as_str()?.into()))
-        .with_context(|| format!("cargo did not say where {program} is"))
+    ensure!(output.status.success(), "the build failed");
+    let messages = serde_json::Deserializer::from_slice(&output.stdout).into_iter::<Value>();
+    Ok(messages
+        .filter_map(|message| Some(message.ok()?["executable"].as_str()?.into()))
+        .collect())
+}
+
+/// The folder that holds each profile's. This program is in one of those.
+pub(crate) fn target_folder() -> Result<PathBuf> {
+    let program = env::current_exe()?;
+    Ok(program
+        .ancestors()
+        .nth(2)
+        .context("no target folder")?
+        .into())
 }

@@ -1,9 +1,13 @@
 //! `cargo xtask`: everything that is needed to run, test and measure quicpath.
 
+mod bench;
 mod cargo;
+mod debian;
 mod demo;
 mod packages;
+mod peers;
 mod root;
+mod vm;
 
 use std::{
     ffi::OsString,
@@ -25,8 +29,10 @@ enum Task {
     Run(Forwarded),
     /// Run the tests, with the arguments of `cargo test`
     Test(Forwarded),
-    /// Compare quicpath with stock quinn; --help tells more
+    /// Compare quicpath with stock quinn and other servers; --help tells more
     Bench(Forwarded),
+    /// Test zero-copy mode and old kernels in QEMU, and boot the appliance
+    Vm(vm::Args),
     /// Check formatting, lints and documentation
     Lint,
     /// The part of `run` that needs root.
@@ -50,7 +56,8 @@ fn main() -> ExitCode {
         Task::Run(Forwarded { args }) => run_server(&args),
         // clap drops a leading `--`, which `cargo test` needs.
         Task::Test(_) => test(&Vec::from_iter(std::env::args_os().skip(2))),
-        Task::Bench(Forwarded { args }) => bench(&args),
+        Task::Bench(Forwarded { args }) => bench::run(&args),
+        Task::Vm(args) => vm::run(&args),
         Task::Lint => lint(),
         Task::Demo { quicpath } => demo::run(&quicpath),
         Task::AsRoot(Forwarded { args }) => (args.split_first().context("no program was given"))
@@ -67,7 +74,7 @@ fn main() -> ExitCode {
 
 fn run_server(args: &[OsString]) -> Result<()> {
     packages::ensure(&[Purpose::Build])?;
-    let quicpath = cargo::build_release("quicpath")?;
+    let quicpath = build_server()?;
     let wants_xdp = args
         .iter()
         .any(|arg| arg.as_encoded_bytes().starts_with(b"--iface"));
@@ -80,7 +87,7 @@ fn run_server(args: &[OsString]) -> Result<()> {
 
 fn run_demo() -> Result<()> {
     packages::ensure(&[Purpose::Build, Purpose::Lab])?;
-    let quicpath = cargo::build_release("quicpath")?;
+    let quicpath = build_server()?;
     replace_with(
         root::command(std::env::current_exe()?)
             .arg("demo")
@@ -103,10 +110,10 @@ fn test(args: &[OsString]) -> Result<()> {
     )
 }
 
-fn bench(args: &[OsString]) -> Result<()> {
-    packages::ensure(&[Purpose::Build, Purpose::Lab])?;
-    cargo::build_release("quicpath")?;
-    replace_with(root::command(cargo::build_release("quicpath-bench")?).args(args))
+/// CI sets the variable, to save itself the minutes of an optimised build.
+fn build_server() -> Result<PathBuf> {
+    let quick = std::env::var_os("QUICPATH_UNOPTIMISED").is_some();
+    Ok(cargo::build(&["quicpath"], quick)?.join("quicpath"))
 }
 
 fn lint() -> Result<()> {
@@ -124,7 +131,8 @@ fn lint() -> Result<()> {
         cargo::command("doc")
             .arg("--no-deps")
             .env("RUSTDOCFLAGS", "--deny warnings"),
-    )
+    )?;
+    peers::lint(&cargo::target_folder()?.join("peers"))
 }
 
 /// Becomes the command, so that signals and the exit status are its own.

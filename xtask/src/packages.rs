@@ -16,6 +16,8 @@ pub(crate) enum Purpose {
     Lab,
     Test,
     Lint,
+    Profile,
+    Vm,
     /// Unpacking the packages of another Debian release.
     Unpack,
     Msquic,
@@ -57,6 +59,14 @@ const PACKAGES: &[(Purpose, &str, &str)] = &[
     (Purpose::Lab, "ngtcp2-client", "command -v gtlsclient"),
     (Purpose::Test, "bpftool", "bpftool version"),
     (Purpose::Test, "nftables", "command -v nft"),
+    (Purpose::Test, "tshark", "command -v tshark"),
+    (Purpose::Profile, "linux-perf", "perf version"),
+    (
+        Purpose::Vm,
+        "qemu-system-x86",
+        "command -v qemu-system-x86_64",
+    ),
+    (Purpose::Vm, "xz-utils", "command -v xz"),
     (Purpose::Lint, "clang-format", "command -v clang-format"),
     (
         Purpose::Unpack,
@@ -127,9 +137,11 @@ fn missing(purposes: &[Purpose]) -> Vec<&'static str> {
         .collect()
 }
 
-/// Up to 24.04, Ubuntu has bpftool only among the tools of each kernel.
+/// Up to 24.04, Ubuntu has bpftool and perf only among the tools of each kernel.
 fn local_name(debian_name: &str) -> String {
-    if debian_name == "bpftool" && !succeeds("apt-cache show bpftool | grep -q ^Package:") {
+    if ["bpftool", "linux-perf"].contains(&debian_name)
+        && !succeeds(&format!("apt-cache show {debian_name} | grep -q ^Package:"))
+    {
         return format!(
             "linux-tools-{}",
             rustix::system::uname().release().to_string_lossy()

@@ -18,7 +18,10 @@ pub(crate) fn search_path() -> String {
 pub(crate) fn command(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(if is_root() { "env" } else { "sudo" });
     command.args((!is_root()).then_some("env"));
-    command.arg(format!("PATH={}", search_path())).arg(program);
+    command.arg(format!("PATH={}", search_path()));
+    // sudo would drop it.
+    command.args(env::var("SSLKEYLOGFILE").map(|path| format!("SSLKEYLOGFILE={path}")));
+    command.arg(program);
     command
 }
 

@@ -14,6 +14,10 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, bail};
+use nix::{
+    ifaddrs::getifaddrs,
+    sys::socket::{AddressFamily, SockFlag, SockType, bind, socket},
+};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe};
 use serde_json::Value;
 
@@ -161,6 +165,24 @@ impl Host {
         Ok(())
     }
 
+    /// A socket that puts whole frames on an interface.
+    pub fn packet_socket(&self, name: &str) -> Result<File> {
+        let _here = self.enter()?;
+        let socket = socket(
+            AddressFamily::Packet,
+            SockType::Raw,
+            SockFlag::SOCK_CLOEXEC,
+            None,
+        )?;
+        let mut addresses = getifaddrs()?.filter(|interface| interface.interface_name == name);
+        let link = addresses.find_map(|interface| interface.address?.as_link_addr().copied());
+        bind(
+            socket.as_raw_fd(),
+            &link.with_context(|| format!("there is no {name}"))?,
+        )?;
+        Ok(socket.into())
+    }
+
     /// Reads `/proc/net/snmp` and `/proc/net/snmp6`.
     pub fn udp_counters(&self) -> Result<UdpCounters> {
         let _here = self.enter()?;
@@ -181,7 +203,7 @@ impl Host {
         })
     }
 
-    fn path(&self) -> String {
+    pub(crate) fn path(&self) -> String {
         format!(
             "/proc/{}/fd/{}",
             std::process::id(),

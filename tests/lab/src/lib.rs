@@ -4,6 +4,7 @@
 //! `kill -9` leaves one behind. Making one needs root.
 
 mod host;
+mod nics;
 mod process;
 
 use std::{
@@ -14,7 +15,10 @@ use std::{
 use anyhow::Result;
 
 pub use host::{Entered, Host, UdpCounters};
+pub use nics::in_vm;
 pub use process::{Process, output};
+
+use nics::Borrowed;
 
 /// The server's IPv4 address.
 pub const SERVER_V4: Ipv4Addr = Ipv4Addr::new(10, 77, 0, 1);
@@ -36,6 +40,8 @@ pub enum Profile {
     Wire,
     /// veth's defaults: 64 KB batches cross whole, which is the best case for sockets.
     Veth,
+    /// The two NICs of `cargo xtask vm`'s guest, which one lab can have at a time.
+    Virtio,
 }
 
 impl fmt::Display for Profile {
@@ -43,6 +49,7 @@ impl fmt::Display for Profile {
         f.pad(match self {
             Self::Wire => "wire",
             Self::Veth => "veth",
+            Self::Virtio => "virtio",
         })
     }
 }
@@ -54,6 +61,7 @@ pub struct Lab {
     pub server: Host,
     /// Has [`CLIENT_V4`] and [`CLIENT_V6`].
     pub client: Host,
+    _borrowed: Option<Borrowed>,
 }
 
 impl Lab {
@@ -65,14 +73,23 @@ impl Lab {
     /// A lab whose devices allow `allocated` queues and use `active` of them.
     pub fn with_queues(profile: Profile, active: u32, allocated: u32) -> Result<Self> {
         let (server, client) = (Host::new()?, Host::new()?);
-        server.connect("eth0", &client, "eth0", allocated)?;
+        let (borrowed, channels) = match profile {
+            Profile::Virtio => (
+                Some(Borrowed::lend_to([&server, &client])?),
+                format!("combined {active}"),
+            ),
+            _ => {
+                server.connect("eth0", &client, "eth0", allocated)?;
+                (None, format!("rx {active} tx {active}"))
+            }
+        };
         for (host, mac, v4, v6) in [
             (&server, SERVER_MAC, SERVER_V4, SERVER_V6),
             (&client, CLIENT_MAC, CLIENT_V4, CLIENT_V6),
         ] {
             let mac = mac.map(|byte| format!("{byte:02x}")).join(":");
             host.run(&format!(
-                "ethtool -L eth0 rx {active} tx {active}
+                "ethtool -L eth0 {channels}
                  ip link set eth0 address {mac} addrgenmode none
                  ip address add {v4}/24 dev eth0
                  ip address add {v6}/64 dev eth0 nodad"
@@ -81,7 +98,11 @@ impl Lab {
         }
         server.await_carrier("eth0")?;
         client.await_carrier("eth0")?;
-        Ok(Self { server, client })
+        Ok(Self {
+            server,
+            client,
+            _borrowed: borrowed,
+        })
     }
 
     /// Turns the client into an IPv4 router, and returns a new host behind its `eth1`.

@@ -103,6 +103,20 @@ impl Http3 {
         reply
     }
 
+    /// Downloads `/file`, and makes each change when another share of it has come.
+    pub(crate) async fn expect_file_despite(&self, contents: &[u8], changes: &[&dyn Fn()]) {
+        let mut reply = self.request(Method::GET, "/file").await;
+        for (done, change) in changes.iter().enumerate() {
+            reply
+                .read_to(contents.len() * (done + 1) / (changes.len() + 2))
+                .await
+                .unwrap();
+            change();
+        }
+        reply.read_to(usize::MAX).await.unwrap();
+        assert!(reply.body == contents, "the download differs");
+    }
+
     /// Fails without printing megabytes.
     pub(crate) async fn expect_file(&self, contents: &[u8]) {
         assert!(

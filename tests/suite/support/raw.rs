@@ -6,9 +6,10 @@ use std::{
     io::{ErrorKind, IoSliceMut},
     net::{IpAddr, SocketAddr, UdpSocket},
     sync::Arc,
+    task::Poll,
 };
 
-use quicpath::{Builder, Monitor};
+use quicpath::{Builder, Monitor, Stats};
 use quicpath_lab::Host;
 use quinn::{
     AsyncUdpSocket, Runtime, TokioRuntime,
@@ -45,7 +46,9 @@ impl Datagram {
 }
 
 pub(crate) struct Raw {
+    /// The worker's that received last, which is the one that sends.
     pub(crate) socket: Arc<dyn AsyncUdpSocket>,
+    workers: Vec<Arc<dyn AsyncUdpSocket>>,
     pub(crate) monitor: Option<Monitor>,
     received: VecDeque<Datagram>,
 }
@@ -55,25 +58,39 @@ impl Raw {
         let _there = host.enter().unwrap();
         let socket = UdpSocket::bind(address).unwrap();
         rustix::net::sockopt::set_socket_recv_buffer_size_force(&socket, 16 << 20).unwrap();
-        Self {
-            socket: TokioRuntime.wrap_udp_socket(socket).unwrap(),
-            monitor: None,
-            received: VecDeque::new(),
-        }
+        Self::over(vec![TokioRuntime.wrap_udp_socket(socket).unwrap()], None)
     }
 
     pub(crate) fn quicpath(host: &Host, builder: Builder) -> Self {
+        Self::with_workers(host, builder, 1)
+    }
+
+    pub(crate) fn with_workers(host: &Host, builder: Builder, workers: usize) -> Self {
         let _there = host.enter().unwrap();
-        let datapath = builder.workers(1).bind().unwrap();
+        let datapath = builder.workers(workers).bind().unwrap();
+        let monitor = datapath.monitor();
+        let sockets = datapath.into_sockets().into_iter();
+        Self::over(
+            sockets.map(|socket| socket.open().unwrap().0).collect(),
+            Some(monitor),
+        )
+    }
+
+    fn over(workers: Vec<Arc<dyn AsyncUdpSocket>>, monitor: Option<Monitor>) -> Self {
         Self {
-            monitor: Some(datapath.monitor()),
-            socket: datapath.into_sockets().remove(0).open().unwrap().0,
+            socket: workers[0].clone(),
+            workers,
+            monitor,
             received: VecDeque::new(),
         }
     }
 
     pub(crate) fn count(&self, name: &str) -> u64 {
         total(self.monitor.as_ref().unwrap(), name)
+    }
+
+    pub(crate) fn stats(&self) -> Stats {
+        self.monitor.as_ref().unwrap().stats().unwrap()
     }
 
     pub(crate) async fn await_count(&self, name: &str, count: u64) {
@@ -108,7 +125,13 @@ impl Raw {
             let (mut storage, mut metas) = (vec![0; 4 << 16], [RecvMeta::default(); 4]);
             let mut buffers: Vec<_> = storage.chunks_mut(1 << 16).map(IoSliceMut::new).collect();
             let count = soon(poll_fn(|cx| {
-                self.socket.poll_recv(cx, &mut buffers, &mut metas)
+                for worker in &self.workers {
+                    if let Poll::Ready(count) = worker.poll_recv(cx, &mut buffers, &mut metas) {
+                        self.socket = worker.clone();
+                        return Poll::Ready(count);
+                    }
+                }
+                Poll::Pending
             }))
             .await
             .unwrap();

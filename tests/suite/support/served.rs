@@ -8,11 +8,12 @@ use std::{
     process::Command,
 };
 
+use quicpath_app::perf;
 use quicpath_lab::{Lab, Process, output};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::{Client, Http3, built, random_bytes};
+use super::{Client, Http3, built, random_bytes, soon};
 
 pub(crate) const AS_NOBODY: [&str; 3] = ["--reuid=65534", "--regid=65534", "--clear-groups"];
 
@@ -33,6 +34,14 @@ fn public_folder() -> TempDir {
     let folder = tempfile::tempdir().unwrap();
     fs::set_permissions(&folder, fs::Permissions::from_mode(0o755)).unwrap();
     folder
+}
+
+fn sum(stats: &Value, name: &str) -> u64 {
+    let workers = stats["workers"].as_array().unwrap();
+    workers
+        .iter()
+        .map(|worker| worker[name].as_u64().unwrap())
+        .sum()
 }
 
 pub(crate) struct Served {
@@ -125,7 +134,33 @@ impl Served {
     }
 
     pub(crate) fn total(&self, name: &str) -> u64 {
-        self.per_worker(name).iter().sum()
+        sum(&self.stats(), name)
+    }
+
+    /// A gauge of each queue that is bound.
+    pub(crate) fn per_queue(&self, name: &str) -> Vec<u64> {
+        let stats = self.stats();
+        let queues = stats["queues"].as_array().unwrap();
+        queues
+            .iter()
+            .map(|queue| queue[name].as_u64().unwrap())
+            .collect()
+    }
+
+    /// Makes requests until one takes AF_XDP both ways. None may fail.
+    pub(crate) async fn expect_fast_path(&self, connection: &quinn::Connection) {
+        soon(async {
+            loop {
+                let before = self.stats();
+                perf::request(connection, 1000, 1000).await.unwrap();
+                let after = self.stats();
+                let rose = |name| sum(&after, name) > sum(&before, name);
+                if rose("rx_xsk") && rose("tx_ring") && !rose("rx_socket") && !rose("tx_socket") {
+                    return;
+                }
+            }
+        })
+        .await;
     }
 
     /// A number from `/proc/PID/task/*/status`, for each thread.

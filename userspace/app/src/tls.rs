@@ -1,6 +1,6 @@
 //! The server's certificate and TLS settings.
 
-use std::{path::Path, sync::Arc};
+use std::{env, fs::OpenOptions, os::unix::fs::OpenOptionsExt, path::Path, sync::Arc};
 
 use anyhow::{Result, anyhow};
 use quinn::crypto::rustls::QuicServerConfig;
@@ -29,10 +29,33 @@ pub(crate) fn server_config(
             None => error.into(),
         })?;
     tls.alpn_protocols = protocols.iter().map(|name| name.to_vec()).collect();
+    tls.key_log = key_log();
     tls.session_storage = Arc::new(Sessions::new());
     Ok(quinn::ServerConfig::with_crypto(Arc::new(
         QuicServerConfig::try_from(tls)?,
     )))
+}
+
+/// Writes each connection's secrets to the file that `SSLKEYLOGFILE` names, if it is set.
+pub(crate) fn key_log() -> Arc<dyn rustls::KeyLog> {
+    let Some(path) = env::var_os("SSLKEYLOGFILE").filter(|path| !path.is_empty()) else {
+        return Arc::new(rustls::NoKeyLog);
+    };
+    // rustls would say nothing of a failure.
+    match OpenOptions::new()
+        .append(true)
+        .create(true)
+        .mode(0o600)
+        .open(&path)
+    {
+        Ok(_) => tracing::warn!(
+            "whoever reads {path:?} can decrypt this traffic; unset SSLKEYLOGFILE to stop that"
+        ),
+        Err(error) => {
+            tracing::warn!("cannot write secrets to {path:?}: {error}; check SSLKEYLOGFILE")
+        }
+    }
+    Arc::new(rustls::KeyLogFile::new())
 }
 
 fn self_signed() -> Result<Identity> {

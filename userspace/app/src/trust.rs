@@ -36,6 +36,7 @@ impl Trust<'_> {
             .with_custom_certificate_verifier(Arc::new(self.verifier()?))
             .with_no_client_auth();
         tls.alpn_protocols = vec![protocol.into()];
+        tls.key_log = crate::tls::key_log();
         Ok(tls)
     }
 

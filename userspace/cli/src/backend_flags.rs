@@ -1,5 +1,7 @@
 //! The flags that choose a back end, for every command that moves packets.
 
+use std::{path::PathBuf, time::Duration};
+
 use clap::ValueEnum;
 use quicpath::Builder;
 
@@ -28,6 +30,14 @@ pub(crate) struct BackendFlags {
     /// Give each io_uring a kernel thread that polls it, and sleeps when idle
     #[arg(long)]
     uring_sqpoll: bool,
+
+    /// Keep polling for a time after each packet before sleeping, such as 200us [default: 1ms]
+    #[arg(long, value_name = "TIME", num_args = 0..=1, require_equals = true, default_missing_value = "1ms", value_parser = humantime::parse_duration)]
+    busy_poll: Option<Duration>,
+
+    /// Write every datagram to a pcapng file; with SSLKEYLOGFILE set, Wireshark can decrypt it
+    #[arg(long, value_name = "FILE")]
+    capture: Option<PathBuf>,
 }
 
 /// Declares a flag's values, which have the names of one of the library's enums.
@@ -56,6 +66,8 @@ impl BackendFlags {
             .tx(self.tx.into())
             .uring_zero_copy(self.uring_zero_copy)
             .uring_sqpoll(self.uring_sqpoll);
+        let builder = self.busy_poll.into_iter().fold(builder, Builder::busy_poll);
+        let builder = self.capture.iter().fold(builder, Builder::capture);
         self.iface.iter().fold(builder, Builder::interface)
     }
 }

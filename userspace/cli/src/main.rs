@@ -1,5 +1,6 @@
 //! The `quicpath` command.
 
+mod appliance;
 mod backend_flags;
 mod control;
 mod dial;
@@ -54,6 +55,7 @@ enum Command {
 fn main() -> ExitCode {
     let cli = Cli::parse();
     start_logging(cli.verbose);
+    let is_appliance = matches!(&cli.command, Command::Serve(args) if args.appliance);
     let result = match cli.command {
         Command::Serve(args) => block_on(serve::run(args)),
         Command::Get(args) => block_on(get::run(&args)),
@@ -61,13 +63,17 @@ fn main() -> ExitCode {
         Command::Stats(args) => stats::run(&args),
         Command::Doctor(args) => doctor::run(&args),
     };
-    match result {
+    let status = match result {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: {error:#}");
             ExitCode::FAILURE
         }
+    };
+    if is_appliance {
+        appliance::power_off();
     }
+    status
 }
 
 fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {

@@ -13,6 +13,9 @@ use crate::{
 };
 
 pub(crate) async fn run(args: Args) -> Result<()> {
+    if args.appliance {
+        crate::appliance::start()?;
+    }
     // Files first: a mistake in one must not cost the interface an attach.
     let identity = args.cert.as_deref().zip(args.key.as_deref());
     let service = Service::new(args.root.as_deref(), identity, args.perf)?;
@@ -66,7 +69,9 @@ async fn supervise(server: Server, [mut interrupt, mut terminate]: [Signal; 2]) 
             _ = terminate.recv() => {}
         }
         if is_draining {
-            std::process::exit(1);
+            // Dropping it would wait for the workers.
+            std::mem::forget(server);
+            anyhow::bail!("stopped with requests still open");
         }
         tracing::info!("finishing open requests; signal again to stop at once");
         server.shutdown();

@@ -42,6 +42,10 @@ pub(crate) struct Args {
     /// Also serve the QUIC perf protocol, which gives anyone unlimited downloads
     #[arg(long)]
     pub(crate) perf: bool,
+
+    /// As a machine's process 1: stop at the power button, and power off at the end
+    #[arg(long)]
+    pub(crate) appliance: bool,
 }
 
 impl Args {

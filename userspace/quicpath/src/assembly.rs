@@ -12,12 +12,14 @@ use rustix::{
 
 use crate::{
     Backend, Builder, Datapath, Error, Monitor, Socket, Tx,
+    capture::Capture,
     cid::CidCodec,
     error::During,
     fast_path::{self, FastPath},
     kernel::{self, Features, IdleRing, KernelSocket, Listener},
-    lane::Strays,
-    privilege,
+    lane::{Strays, Wiring},
+    nic::Nic,
+    placement, privilege,
     route::{self, Link},
     stats::LaneProbe,
     steer::Steering,
@@ -28,6 +30,8 @@ struct Assembly<'a> {
     settings: &'a Builder,
     link: Option<Link>,
     topology: Topology,
+    /// Each worker's.
+    cpus: Vec<usize>,
     codec: CidCodec,
     /// The addresses to listen on, then each worker's client port.
     listeners: Vec<Listener>,
@@ -38,6 +42,12 @@ struct Assembly<'a> {
 
 pub(crate) fn bind(settings: &Builder) -> Result<Datapath, Error> {
     let mut assembly = Assembly::take_ports(settings)?;
+    // After the ports, so that a second server leaves the first one's file alone.
+    let capture = settings
+        .capture
+        .as_deref()
+        .map(Capture::create)
+        .transpose()?;
     let fast_path = match (&settings.interface, &settings.addresses[..]) {
         // Few clients want XDP, so the others are not told about it at each start.
         (None, []) => None,
@@ -50,15 +60,22 @@ pub(crate) fn bind(settings: &Builder) -> Result<Datapath, Error> {
     };
     let steering = assembly.steer(fast_path.as_ref())?;
     assembly.check_sockets()?;
-    assembly.finish(fast_path, rings, steering)
+    assembly.finish(fast_path, rings, steering, capture)
 }
 
 impl<'a> Assembly<'a> {
     fn take_ports(settings: &'a Builder) -> Result<Self, Error> {
         let topology = settings.topology()?;
+        let link = settings
+            .interface
+            .as_deref()
+            .map(Link::carrier)
+            .transpose()?;
+        let nic = link.as_ref().map(|link| Nic::named(&link.name));
         let mut assembly = Self {
             settings,
-            link: settings.interface.as_deref().map(Link::named).transpose()?,
+            link,
+            cpus: placement::cpus(topology.workers, nic.as_ref())?,
             topology,
             codec: CidCodec::random(topology.lane_count() / topology.workers, topology.workers),
             listeners: Vec::new(),
@@ -97,12 +114,17 @@ impl<'a> Assembly<'a> {
 
     fn start_xdp(&mut self) -> Result<FastPath, Error> {
         let link = self.link.as_ref().ok_or_else(fast_path::no_interface)?;
+        let settings = fast_path::Settings {
+            topology: self.topology,
+            zero_copy: self.settings.zero_copy,
+            busy_poll: self.settings.busy_poll.is_some(),
+            cpus: self.cpus.clone(),
+        };
         FastPath::start(
             link,
             &self.listeners,
-            self.topology,
             &self.codec,
-            self.settings.zero_copy,
+            settings,
             &mut self.fallbacks,
         )
     }
@@ -172,6 +194,7 @@ impl<'a> Assembly<'a> {
         fast_path: Option<FastPath>,
         rings: Option<Vec<IdleRing>>,
         steering: Option<Arc<Steering>>,
+        capture: Option<Arc<Capture>>,
     ) -> Result<Datapath, Error> {
         let (settings, codec, topology) = (self.settings, self.codec, self.topology);
         let backend = match (&fast_path, &rings) {
@@ -181,10 +204,7 @@ impl<'a> Assembly<'a> {
         };
         let zero_copy = fast_path
             .as_ref()
-            .is_some_and(|fast| fast.xsks.iter().all(|xsk| xsk.zero_copy));
-        // Only the kernel socket has departure times.
-        let prefers_gso =
-            settings.tx == Tx::Auto && (!zero_copy || settings.pacing.max_rate.is_some());
+            .is_some_and(|fast_path| fast_path.zero_copy);
 
         let mut strays =
             (0..topology.listeners).flat_map(|_| Strays::exchange(codec, steering.is_some()));
@@ -201,24 +221,20 @@ impl<'a> Assembly<'a> {
                 udp: Arc::new(udp),
                 uring: rings.next(),
                 pacing: settings.pacing,
-                rx_rings: Vec::new(),
-                tx_ring: None,
-                prefers_gso,
+                cpu: self.cpus[lane.worker as usize],
+                wiring: fast_path.as_ref().map(|fast_path| Wiring {
+                    mailbox: fast_path.mailboxes[topology.lane_index(lane) as usize].clone(),
+                    resolver: fast_path.resolver.clone(),
+                    tx: settings.tx,
+                    has_rate_ceiling: settings.pacing.max_rate.is_some(),
+                    last_doubt: None,
+                }),
+                busy_poll: settings.busy_poll,
+                capture: capture.clone(),
                 strays: strays.next().filter(|_| codec.workers > 1),
                 steering: steering.clone(),
                 counters: Arc::default(),
             });
-        }
-        let mut queues = Vec::new();
-        if let Some(fast_path) = fast_path {
-            queues.extend(fast_path.queues.iter().map(Arc::downgrade));
-            for xsk in fast_path.xsks {
-                let socket = &mut sockets[topology.lane_index(xsk.lane) as usize];
-                socket.rx_rings.push(xsk.rx);
-                if let Some(ring) = xsk.tx {
-                    socket.tx_ring = Some((ring, fast_path.resolver.clone()));
-                }
-            }
         }
 
         self.fallbacks
@@ -237,7 +253,9 @@ impl<'a> Assembly<'a> {
             monitor: Monitor {
                 workers: codec.workers,
                 lanes: sockets.iter().map(probe).collect(),
-                queues: queues.into(),
+                queues: fast_path
+                    .map(|fast_path| fast_path.queues)
+                    .unwrap_or_default(),
                 steering: steering.as_ref().map_or_else(Weak::new, Arc::downgrade),
             },
             sockets,
@@ -251,10 +269,5 @@ fn probe(socket: &Socket) -> LaneProbe {
         worker: socket.worker,
         counters: socket.counters.clone(),
         udp: Arc::downgrade(&socket.udp),
-        xsks: socket
-            .rx_rings
-            .iter()
-            .map(|ring| Arc::downgrade(&ring.fd))
-            .collect(),
     }
 }

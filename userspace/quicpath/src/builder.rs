@@ -4,6 +4,7 @@ use std::{
     fmt,
     net::{IpAddr, Ipv6Addr, SocketAddr},
     num::NonZeroU64,
+    path::PathBuf,
     time::Duration,
 };
 
@@ -11,7 +12,7 @@ use quicpath_ebpf::QP_MAX_LISTENERS;
 use quinn::EndpointConfig;
 use serde::Serialize;
 
-use crate::{Datapath, Diagnosis, Error, assembly, lane::Pacing, topology::Topology, worker};
+use crate::{Datapath, Diagnosis, Error, assembly, lane::Pacing, placement, topology::Topology};
 
 const DEFAULT_ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V6(Ipv6Addr::UNSPECIFIED), 4433);
 /// Two full trains.
@@ -82,6 +83,8 @@ pub struct Builder {
     pub(crate) tx: Tx,
     pub(crate) uring_zero_copy: bool,
     pub(crate) uring_sqpoll: bool,
+    pub(crate) busy_poll: Option<Duration>,
+    pub(crate) capture: Option<PathBuf>,
     pub(crate) pacing: Pacing,
     pub(crate) endpoint_config: EndpointConfig,
     pub(crate) shutdown_grace: Duration,
@@ -106,6 +109,8 @@ impl Builder {
             tx: Tx::Auto,
             uring_zero_copy: false,
             uring_sqpoll: false,
+            busy_poll: None,
+            capture: None,
             pacing: Pacing {
                 max_burst: DEFAULT_BURST,
                 max_rate: None,
@@ -115,7 +120,7 @@ impl Builder {
         }
     }
 
-    /// The interface to attach XDP to. Clients on other interfaces are still served.
+    /// The interface to attach XDP to, or a VLAN on it. Clients on other interfaces are still served.
     pub fn interface(mut self, name: impl Into<String>) -> Self {
         self.interface = Some(name.into());
         self
@@ -177,6 +182,20 @@ impl Builder {
         self
     }
 
+    /// Has a worker keep polling for this long after each packet, and only then sleep. That trades
+    /// CPU for latency. With AF_XDP it polls the driver too. Off by default.
+    pub fn busy_poll(mut self, window: Duration) -> Self {
+        self.busy_poll = Some(window).filter(|window| !window.is_zero());
+        self
+    }
+
+    /// Writes every datagram to a pcapng file, since tcpdump cannot see the fast path. Those that
+    /// the disk is too slow for are left out and counted. The file has no limit on its size.
+    pub fn capture(mut self, path: impl Into<PathBuf>) -> Self {
+        self.capture = Some(path.into());
+        self
+    }
+
     /// The most datagrams that leave back to back for one peer, 90 by default. Fewer are gentler
     /// on shallow queues, and cost more CPU.
     pub fn max_burst(mut self, datagrams: usize) -> Self {
@@ -222,7 +241,7 @@ impl Builder {
         let workers = match self.workers {
             Some(count) => count,
             None if self.addresses.is_empty() => 1,
-            None => worker::allowed_cpus()?.len(),
+            None => placement::allowed_cpus()?.len(),
         };
         Ok(Topology {
             listeners: self.addresses.len() as u32,

@@ -21,7 +21,7 @@ impl Datapath {
         self.backend
     }
 
-    /// Whether the kernel confirmed zero-copy mode on every AF_XDP socket.
+    /// Whether the kernel confirmed zero-copy mode on every AF_XDP socket at the start.
     pub fn is_zero_copy(&self) -> bool {
         self.zero_copy
     }

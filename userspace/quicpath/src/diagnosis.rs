@@ -10,7 +10,7 @@ use crate::{
     fast_path,
     kernel::{self, Features, Mode},
     nic::Nic,
-    privilege,
+    placement, privilege,
     route::Link,
     sys,
     topology::Topology,
@@ -58,7 +58,7 @@ impl Diagnosis {
             privilege::require(privilege::FOR_XDP, "AF_XDP").map(|()| "enough for AF_XDP".into()),
         );
         let has_xdp = match &settings.interface {
-            Some(name) => diagnosis.examine(&Link::named(name)?, settings)?,
+            Some(name) => diagnosis.examine(&Link::carrier(name)?, settings)?,
             None => diagnosis.note("interface", Err(fast_path::no_interface())),
         };
         diagnosis.note("socket_buffers", socket_buffers());
@@ -86,8 +86,10 @@ impl Diagnosis {
         let plan = frame_size.as_ref().ok().map(|&frame_size| xsk::Plan {
             nic: &nic,
             topology,
+            cpus: &[],
             frame_size,
             zero_copy: self.zero_copy,
+            busy_poll: false,
         });
         let driver = format!("{} {}", nic.driver, nic.version);
         let needed = [
@@ -99,7 +101,10 @@ impl Diagnosis {
                     driver
                 }),
             ),
-            self.note("xdp_features", xdp_features(&nic, features)),
+            self.note(
+                "xdp_features",
+                fast_path::check_kind(link, &nic).and_then(|()| xdp_features(&nic, features)),
+            ),
             self.note(
                 "xdp_program",
                 link.hook_is_free().map(|()| "none attached".into()),
@@ -109,6 +114,11 @@ impl Diagnosis {
             self.note("memlock", memlock(plan.map_or(0, xsk::Plan::locked_bytes))),
         ];
         self.note("udp_flow_hashing", flow_hashing(&nic));
+        self.note("interrupts", Ok(interrupts(&nic)));
+        self.note(
+            "huge_pages",
+            Ok(format!("{} of 2 MiB free", xsk::free_huge_pages())),
+        );
         Ok(needed.iter().all(|&is_met| is_met))
     }
 
@@ -196,6 +206,17 @@ fn flow_hashing(nic: &Nic) -> Result<String, Error> {
                 "run `ethtool -N {name} rx-flow-hash udp4 sdfn && ethtool -N {name} rx-flow-hash udp6 sdfn`"
             ),
         )),
+    }
+}
+
+fn interrupts(nic: &Nic) -> String {
+    let cpus = placement::interrupt_cpus(nic);
+    let cpus: Vec<_> = (0..nic.queues())
+        .map_while(|queue| Some(cpus.get(&queue)?.to_string()))
+        .collect();
+    match cpus.is_empty() {
+        true => "not found, so workers take the CPUs in order".into(),
+        false => format!("the queues' are on CPU {}", cpus.join(", ")),
     }
 }
 

@@ -25,6 +25,7 @@
 
 mod assembly;
 mod builder;
+mod capture;
 mod cid;
 mod datapath;
 mod diagnosis;
@@ -33,6 +34,7 @@ mod fast_path;
 mod kernel;
 mod lane;
 mod nic;
+mod placement;
 mod privilege;
 mod route;
 mod server;

@@ -15,6 +15,8 @@ pub(crate) struct Nic {
     pub(crate) name: String,
     pub(crate) driver: String,
     pub(crate) version: String,
+    /// Such as `0000:00:03.0`.
+    pub(crate) bus_address: String,
     pub(crate) active: Channels,
     pub(crate) most: Channels,
 }
@@ -40,6 +42,7 @@ impl Nic {
             name: name.into(),
             driver: text(&info[1..9]),
             version: text(&info[9..17]),
+            bus_address: text(&info[25..33]),
             most: counts(1),
             active: counts(5),
         }
@@ -136,9 +139,9 @@ mod tests {
         Nic {
             name: "eth0".into(),
             driver: driver.into(),
-            version: String::new(),
             active: channels(active),
             most: channels(most),
+            ..Nic::default()
         }
     }
 

@@ -11,7 +11,7 @@ use tokio::sync::watch;
 use crate::{
     BoxError, Error, Socket, Worker,
     error::During,
-    lock,
+    lock, placement,
     worker::{self, Job},
 };
 
@@ -61,7 +61,7 @@ impl Server {
         A: Fn(quinn::Endpoint, Worker) -> F + Clone + Send + 'static,
         F: Future<Output = Result<(), BoxError>>,
     {
-        let cpus = worker::allowed_cpus()?;
+        let cpus = placement::allowed_cpus()?;
         let server = Self {
             stop: watch::Sender::new(false),
             running: watch::Sender::new(()),

@@ -5,14 +5,14 @@ use std::{
     net::UdpSocket,
     os::fd::OwnedFd,
     sync::{
-        Arc, Weak,
+        Arc, Mutex, Weak,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
 };
 
 use serde::{Serialize, Serializer};
 
-use crate::{Error, steer::Steering, sys, xsk::Queue};
+use crate::{Error, fast_path::QueueList, lock, steer::Steering, sys};
 
 /// Written only under its lane's lock, so adding needs no atomic instruction.
 #[derive(Default)]
@@ -40,6 +40,7 @@ macro_rules! lane_counters {
         #[repr(align(128))]
         pub(crate) struct LaneCounters {
             $(pub(crate) $name: Counter,)*
+            xsks: Mutex<XskProbe>,
         }
 
         impl LaneCounters {
@@ -67,6 +68,8 @@ lane_counters! {
     off_ring_trains,
     off_ring_peer,
     off_ring_no_next_hop,
+    off_ring_other_route,
+    busy_polls,
     uring_enters,
     uring_receives_armed,
     drop_rx_ring_full,
@@ -78,6 +81,42 @@ lane_counters! {
     drop_tx_too_long,
     drop_tx_refused,
     drop_tx_device,
+    drop_rings_replaced,
+    drop_capture,
+}
+
+#[derive(Default)]
+struct XskProbe {
+    sockets: Vec<Weak<OwnedFd>>,
+    /// The two counters, when these sockets took the place of others.
+    drops_before: [u64; 2],
+}
+
+impl LaneCounters {
+    /// Call it while the earlier sockets are still open, to keep their last counts.
+    pub(crate) fn watch_xsks(&self, sockets: Vec<Weak<OwnedFd>>) {
+        self.copy_xsk_drops();
+        *lock(&self.xsks) = XskProbe {
+            sockets,
+            drops_before: [self.drop_rx_ring_full.get(), self.drop_rx_no_frame.get()],
+        };
+    }
+
+    fn copy_xsk_drops(&self) {
+        let probe = lock(&self.xsks);
+        let [mut ring_full, mut no_frame] = probe.drops_before;
+        for drops in probe
+            .sockets
+            .iter()
+            .filter_map(Weak::upgrade)
+            .flat_map(sys::xsk_drops)
+        {
+            ring_full += drops.ring_full;
+            no_frame += drops.no_frame;
+        }
+        self.drop_rx_ring_full.raise_to(ring_full);
+        self.drop_rx_no_frame.raise_to(no_frame);
+    }
 }
 
 /// Named values in a fixed order. Later releases may add names.
@@ -129,7 +168,7 @@ pub struct Stats {
 pub struct Monitor {
     pub(crate) workers: u32,
     pub(crate) lanes: Arc<[LaneProbe]>,
-    pub(crate) queues: Arc<[Weak<Queue>]>,
+    pub(crate) queues: QueueList,
     pub(crate) steering: Weak<Steering>,
 }
 
@@ -137,7 +176,6 @@ pub(crate) struct LaneProbe {
     pub(crate) worker: u32,
     pub(crate) counters: Arc<LaneCounters>,
     pub(crate) udp: Weak<UdpSocket>,
-    pub(crate) xsks: Vec<Weak<OwnedFd>>,
 }
 
 impl Monitor {
@@ -157,8 +195,7 @@ impl Monitor {
             lane.copy_kernel_drops();
             stats.workers[lane.worker as usize].add(lane.counters.named());
         }
-        let queues = self.queues.iter().map_while(Weak::upgrade);
-        stats.queues = queues
+        stats.queues = (lock(&self.queues).iter().map_while(Weak::upgrade))
             .map(|queue| Counters(queue.gauges().into()))
             .collect();
         Ok(stats)
@@ -179,9 +216,6 @@ impl LaneProbe {
                 .drop_rx_socket
                 .raise_to(memory.receive_drops.into());
         }
-        let xsks = self.xsks.iter().filter_map(Weak::upgrade);
-        let drops: Vec<_> = xsks.flat_map(sys::xsk_drops).collect();
-        (counters.drop_rx_ring_full).raise_to(drops.iter().map(|drops| drops.ring_full).sum());
-        (counters.drop_rx_no_frame).raise_to(drops.iter().map(|drops| drops.no_frame).sum());
+        counters.copy_xsk_drops();
     }
 }

@@ -86,6 +86,18 @@ pub(crate) fn set_kick_budget(xsk: impl AsFd, frames: u32) -> io::Result<()> {
     set_option(xsk, libc::SOL_XDP, XDP_MAX_TX_SKB_BUDGET, [frames])
 }
 
+/// Has every receive call poll the driver. None of ours blocks, so the time only needs to be above zero.
+pub(crate) fn set_busy_poll(socket: impl AsFd) -> io::Result<()> {
+    const PACKETS_PER_POLL: u32 = 64;
+    set_option(&socket, libc::SOL_SOCKET, libc::SO_BUSY_POLL, [1])?;
+    set_option(
+        &socket,
+        libc::SOL_SOCKET,
+        libc::SO_BUSY_POLL_BUDGET,
+        [PACKETS_PER_POLL],
+    )
+}
+
 pub(crate) struct SocketMemory {
     /// Bytes that were sent and are still in a qdisc or a driver.
     pub(crate) unsent: u32,

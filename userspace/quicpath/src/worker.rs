@@ -8,10 +8,9 @@ use futures_util::{
     stream::FuturesUnordered,
 };
 use quinn::{Endpoint, ServerConfig};
-use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use tokio::{runtime, sync::watch, time::timeout};
 
-use crate::{BoxError, Error, Socket, error::During};
+use crate::{BoxError, Error, Socket, error::During, placement::pin_to};
 
 /// How long closed connections and the application get to wind up.
 const CLOSING_TIME: Duration = Duration::from_secs(1);
@@ -54,7 +53,9 @@ impl Drop for StopOnDrop {
 
 pub(crate) struct Job {
     pub(crate) worker: Worker,
+    /// All that the process may use.
     pub(crate) cpus: Vec<usize>,
+    /// At least one.
     pub(crate) sockets: Vec<Socket>,
     pub(crate) config: ServerConfig,
     pub(crate) grace: Duration,
@@ -68,7 +69,7 @@ impl Job {
         F: Future<Output = Result<(), BoxError>>,
     {
         let stop_all = StopOnDrop(self.worker.clone());
-        pin_to(&[self.cpus[self.worker.index % self.cpus.len()]]).during("pin a worker")?;
+        pin_to(&[self.sockets[0].cpu]).during("pin a worker")?;
         let cpus = self.cpus.clone();
         let runtime = runtime::Builder::new_current_thread()
             .enable_all()
@@ -177,18 +178,4 @@ pub(crate) fn panicked(worker: usize, panic: &(dyn Any + Send)) -> Error {
         worker,
         message: text.unwrap_or("no message").into(),
     }
-}
-
-/// The calling thread's affinity mask, which is never empty.
-pub(crate) fn allowed_cpus() -> Result<Vec<usize>, Error> {
-    let mask = sched_getaffinity(None).during("read the CPU affinity")?;
-    Ok((0..CpuSet::MAX_CPU)
-        .filter(|&cpu| mask.is_set(cpu))
-        .collect())
-}
-
-fn pin_to(cpus: &[usize]) -> rustix::io::Result<()> {
-    let mut mask = CpuSet::new();
-    cpus.iter().for_each(|&cpu| mask.set(cpu));
-    sched_setaffinity(None, &mask)
 }

@@ -2,11 +2,13 @@
 
 mod adapter;
 mod backpressure;
+mod busy_poll;
 mod flush;
 mod gather;
 mod pacing;
 mod peers;
 mod receive;
+mod rewire;
 mod ring_sender;
 mod send;
 mod strays;
@@ -16,25 +18,27 @@ use std::{
     net::{SocketAddr, UdpSocket},
     sync::Arc,
     task::Waker,
+    time::Duration,
 };
 
 use quinn::{
     AsyncUdpSocket, Endpoint, EndpointConfig, ServerConfig, TokioRuntime, udp::UdpSocketState,
 };
-use tokio::task::JoinHandle;
+use tokio::{sync::watch, task::JoinHandle};
 
 pub(crate) use pacing::Pacing;
+pub(crate) use rewire::Wiring;
 pub(crate) use strays::Strays;
 
 use crate::{
     Error,
+    capture::Capture,
     cid::{CidCodec, Generator},
     error::During,
     kernel::{IdleRing, KernelSocket},
-    route::Resolver,
     stats::LaneCounters,
     steer::Steering,
-    xsk::{RxRing, TxRing, WatchedRxRing},
+    xsk::WatchedRxRing,
 };
 use adapter::Adapter;
 use backpressure::Parked;
@@ -56,9 +60,10 @@ pub struct Socket {
     pub(crate) udp_state: UdpSocketState,
     pub(crate) uring: Option<IdleRing>,
     pub(crate) pacing: Pacing,
-    pub(crate) rx_rings: Vec<RxRing>,
-    pub(crate) tx_ring: Option<(TxRing, Arc<Resolver>)>,
-    pub(crate) prefers_gso: bool,
+    pub(crate) cpu: usize,
+    pub(crate) wiring: Option<Wiring>,
+    pub(crate) busy_poll: Option<Duration>,
+    pub(crate) capture: Option<Arc<Capture>>,
     pub(crate) strays: Option<Strays>,
     pub(crate) steering: Option<Arc<Steering>>,
     pub(crate) counters: Arc<LaneCounters>,
@@ -83,6 +88,12 @@ impl Socket {
     /// The worker that this socket belongs to, counted from zero.
     pub fn worker(&self) -> usize {
         self.worker as usize
+    }
+
+    /// The CPU that [`Datapath::serve`](crate::Datapath::serve) would pin that worker to: the one
+    /// with its queue's interrupt, where that is known and free.
+    pub fn cpu(&self) -> usize {
+        self.cpu
     }
 
     /// Whether this is the worker's port for [dialling out](crate::Builder::dial_from).
@@ -113,17 +124,16 @@ impl Socket {
         config.cid_generator(move || Box::new(Generator { codec, lane }));
 
         let may_fragment = self.udp_state.may_fragment();
-        let xsks = self.rx_rings.into_iter().map(RxRing::watch);
-        let lane = Lane {
+        let (traffic, heard) = watch::channel(());
+        let mut lane = Lane {
             local_addr: self.local_addr,
             socket: KernelSocket::open(self.udp, self.udp_state, self.uring)
                 .during("watch a UDP socket")?,
-            xsks: xsks
-                .collect::<io::Result<_>>()
-                .during("watch an AF_XDP socket")?,
-            ring: self.tx_ring.map(|(ring, resolver)| {
-                RingSender::new(ring, resolver, self.local_addr, self.prefers_gso)
-            }),
+            xsks: Vec::new(),
+            ring: None,
+            wiring: self.wiring,
+            traffic: self.busy_poll.map(|_| traffic),
+            capture: self.capture,
             strays: self.strays,
             first_source: 0,
             gather: Gather::default(),
@@ -135,11 +145,15 @@ impl Socket {
             counters: self.counters,
             _steering: self.steering,
         };
+        lane.rewire().during("watch an AF_XDP socket")?;
         let socket = Arc::new(Adapter::new(
             lane,
             self.pacing.max_transmit_segments(),
             may_fragment,
         ));
+        if let Some(window) = self.busy_poll {
+            tokio::spawn(busy_poll::run(Arc::downgrade(&socket), heard, window));
+        }
         Ok(OpenSocket {
             flush_task: tokio::spawn(flush::run(Arc::downgrade(&socket))),
             socket,
@@ -162,6 +176,11 @@ struct Lane {
     socket: KernelSocket,
     xsks: Vec<WatchedRxRing>,
     ring: Option<RingSender>,
+    /// `None` without AF_XDP.
+    wiring: Option<Wiring>,
+    /// Tells the task that polls busily, if there is one.
+    traffic: Option<watch::Sender<()>>,
+    capture: Option<Arc<Capture>>,
     /// `None` if no other worker shares the port.
     strays: Option<Strays>,
     first_source: usize,

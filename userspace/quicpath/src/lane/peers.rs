@@ -11,7 +11,10 @@ use std::{
 
 use lru::LruCache;
 
-use crate::{route::CachedHop, wire::NextHop};
+use crate::{
+    route::{CachedHop, NoHop},
+    wire::NextHop,
+};
 
 /// A peer that is forgotten is served by the kernel socket until its next packet.
 const MAX_PEERS: NonZeroUsize = NonZeroUsize::new(32 * 1024).unwrap();
@@ -30,7 +33,7 @@ pub(super) enum Way {
 pub(super) enum Reason {
     /// The peer's packets come through the kernel, perhaps through NAT, which must see replies.
     Peer,
-    NoNextHop,
+    NoHop(NoHop),
     Trains,
 }
 

@@ -10,6 +10,7 @@ use quinn::udp::{EcnCodepoint, RecvMeta};
 
 use super::{Lane, peers::Peers, strays::datagrams_in};
 use crate::{
+    capture::Capture,
     kernel::{MAX_SEGMENTS, copy_truncating},
     stats::LaneCounters,
     wire,
@@ -39,6 +40,9 @@ impl Lane {
                 xsk => self.poll_xsk(xsk - 2, cx, buffers, metas)?,
             };
         }
+        if let Some(traffic) = self.traffic.as_ref().filter(|_| filled > 0) {
+            traffic.send_replace(());
+        }
         Ok(filled)
     }
 
@@ -55,7 +59,23 @@ impl Lane {
             return Ok(0);
         }
         (self.counters.rx_socket).add(metas[..filled].iter().map(datagrams_in).sum());
+        if let Some(wiring) = &mut self.wiring {
+            wiring.doubt_link();
+        }
         filled = retain(buffers, &mut metas[..filled], |batch, meta| {
+            if let Some(capture) = &self.capture {
+                let local = (
+                    meta.dst_ip.unwrap_or(self.local_addr.ip()),
+                    self.local_addr.port(),
+                );
+                let payloads = batch.chunks(meta.stride.max(1));
+                capture.datagrams(
+                    [meta.addr, local.into()],
+                    meta.ecn,
+                    payloads,
+                    &self.counters,
+                );
+            }
             match &self.strays {
                 _ if poses_as_ipv4(meta) => {
                     self.counters.drop_rx_mapped_source.add(datagrams_in(meta));
@@ -103,6 +123,7 @@ impl Lane {
             frames: 0,
             maps_ipv4: self.local_addr.is_ipv6(),
             peers: self.ring.as_mut().map(|ring| &mut ring.peers),
+            capture: self.capture.as_deref(),
             counters: &self.counters,
         };
         self.xsks[index].poll_receive(cx, &mut sink)?;
@@ -159,6 +180,7 @@ struct Coalescer<'a, 'b> {
     /// A dual-stack socket reports IPv4 addresses as mapped ones.
     maps_ipv4: bool,
     peers: Option<&'a mut Peers>,
+    capture: Option<&'a Capture>,
     counters: &'a LaneCounters,
 }
 
@@ -169,6 +191,9 @@ impl FrameSink for Coalescer<'_, '_> {
 
     fn push(&mut self, frame: &[u8]) {
         self.frames += 1;
+        if let Some(capture) = self.capture {
+            capture.frame(frame, self.counters);
+        }
         let Ok(datagram) = wire::parse(frame) else {
             return self.counters.drop_rx_malformed.add(1);
         };

@@ -11,10 +11,11 @@ use quinn::udp::Transmit;
 
 use super::peers::{Peers, Reason, Way};
 use crate::{
+    capture::Capture,
     kernel::{MAX_SEGMENTS, datagram_count, segment_size},
     route::{Query, Resolver, Routes},
     stats::LaneCounters,
-    wire::{ETHERNET_LEN, Headers, NextHop},
+    wire::{Headers, NextHop},
     xsk::TxRing,
 };
 
@@ -34,6 +35,7 @@ pub(super) struct RingSender {
     /// What the firewall refused, waiting for a next hop.
     rescued: VecDeque<Rescued>,
     epoch_seen: u64,
+    capture: Option<Arc<Capture>>,
 }
 
 struct Rescued {
@@ -48,6 +50,7 @@ impl RingSender {
         resolver: Arc<Resolver>,
         local: SocketAddr,
         prefers_gso: bool,
+        capture: Option<Arc<Capture>>,
     ) -> Self {
         Self {
             peers: Peers::new(),
@@ -58,6 +61,7 @@ impl RingSender {
             prefers_gso,
             rescued: VecDeque::new(),
             epoch_seen: 0,
+            capture,
         }
     }
 
@@ -84,7 +88,7 @@ impl RingSender {
                 source_port: self.port,
             };
             let hop = peer.hop.get(query, &*self.resolver, now);
-            hop.map_or(Way::Socket(Reason::NoNextHop), Way::Ring)
+            hop.map_or_else(|why| Way::Socket(Reason::NoHop(why)), Way::Ring)
         };
         let by_ring = matches!(way, Way::Ring(_));
         (
@@ -114,8 +118,14 @@ impl RingSender {
             let payload;
             (payload, rest) = rest.split_at(size.min(rest.len()));
             let len = headers.frame_len(payload.len());
-            let fits_link = len <= ETHERNET_LEN + usize::from(hop.mtu);
-            match fits_link && self.ring.write(len, |frame| headers.write(frame, payload)) {
+            let fits_link = headers.packet_len(payload.len()) <= usize::from(hop.mtu);
+            let fill = |frame: &mut [u8]| {
+                headers.write(frame, payload);
+                if let Some(capture) = &self.capture {
+                    capture.frame(frame, counters);
+                }
+            };
+            match fits_link && self.ring.write(len, fill) {
                 true => counters.tx_ring.add(1),
                 false => counters.drop_tx_too_long.add(1),
             }
@@ -154,6 +164,12 @@ impl RingSender {
     pub(super) fn is_worth_retrying(&mut self) -> bool {
         let epoch = self.resolver.epoch();
         std::mem::replace(&mut self.epoch_seen, epoch) != epoch || self.ring.spare() >= MAX_SEGMENTS
+    }
+
+    /// Returns how many sends could not leave any more.
+    pub(super) fn close(mut self, counters: &LaneCounters) -> u64 {
+        self.flush(counters);
+        self.ring.unsent() + self.rescued.len() as u64
     }
 
     pub(super) fn has_rescued(&self) -> bool {

@@ -16,7 +16,8 @@ use super::{
     ring_sender::RingSender,
 };
 use crate::{
-    kernel::{Spacing, datagram_count},
+    kernel::{Spacing, datagram_count, segment_size},
+    route::NoHop,
     wire::NextHop,
 };
 
@@ -88,10 +89,20 @@ impl Lane {
             return false;
         }
         self.socket.push(transmit, spacing);
-        if self.ring.is_some() {
+        if let Some(capture) = &self.capture {
+            let source = transmit.src_ip.unwrap_or(self.local_addr.ip());
+            let path = [
+                (source, self.local_addr.port()).into(),
+                transmit.destination,
+            ];
+            let payloads = transmit.contents.chunks(segment_size(transmit).max(1));
+            capture.datagrams(path, transmit.ecn, payloads, &self.counters);
+        }
+        if self.wiring.is_some() {
             let counter = match reason {
                 Reason::Peer => &self.counters.off_ring_peer,
-                Reason::NoNextHop => &self.counters.off_ring_no_next_hop,
+                Reason::NoHop(NoHop::Unresolved) => &self.counters.off_ring_no_next_hop,
+                Reason::NoHop(NoHop::OtherRoute) => &self.counters.off_ring_other_route,
                 Reason::Trains => &self.counters.off_ring_trains,
             };
             counter.add(datagram_count(transmit) as u64);
@@ -120,7 +131,10 @@ impl Lane {
 
     /// One turn of the flush task.
     pub(super) fn poll_flush(&mut self, cx: &mut Context<'_>) -> io::Result<Flushed> {
-        self.flush_task.clone_from(cx.waker());
+        if !self.flush_task.will_wake(cx.waker()) || self.has_mail() {
+            self.flush_task.clone_from(cx.waker());
+            self.rewire()?;
+        }
         if self.gather.wants_more(Instant::now) {
             // To the back of the run queue. tokio's `yield_now` would also cost an epoll call.
             cx.waker().wake_by_ref();

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Query, Routes, Ticket};
+use super::{NoHop, Query, Routes, Ticket};
 use crate::wire::NextHop;
 
 const RETRY_WHEN_BUSY: Duration = Duration::from_millis(10);
@@ -13,7 +13,7 @@ const BENEFIT_OF_DOUBT: Duration = Duration::from_millis(10);
 #[derive(Default)]
 pub(crate) struct CachedHop {
     query: Option<Query>,
-    hop: Option<NextHop>,
+    hop: Option<Result<NextHop, NoHop>>,
     epoch: u64,
     ask_at: Option<Instant>,
     pending: Option<Ticket>,
@@ -27,13 +27,13 @@ impl CachedHop {
         query: Query,
         routes: &impl Routes,
         now: Instant,
-    ) -> Option<NextHop> {
+    ) -> Result<NextHop, NoHop> {
         if self.query != Some(query) {
             *self = Self::default();
             self.query = Some(query);
         }
         if let Some(&answer) = self.pending.as_ref().and_then(|ticket| ticket.get()) {
-            (self.hop, self.epoch) = (answer.hop, answer.epoch);
+            (self.hop, self.epoch) = (Some(answer.hop), answer.epoch);
             (self.ask_at, self.pending) = (Some(now + answer.ask_again_in), None);
         }
         let epoch = routes.epoch();
@@ -49,7 +49,7 @@ impl CachedHop {
         if self.pending.is_none() && self.ask_at.is_none_or(|at| now >= at) {
             (self.ask_at, self.pending) = (Some(now + RETRY_WHEN_BUSY), routes.ask(query));
         }
-        self.hop
+        self.hop.unwrap_or(Err(NoHop::Unresolved))
     }
 }
 
@@ -63,10 +63,12 @@ mod tests {
     const HOP: NextHop = NextHop {
         mac: [2; 6],
         source_mac: [1; 6],
+        vlan: None,
         source: std::net::IpAddr::V4(std::net::Ipv4Addr::new(10, 0, 0, 1)),
         hop_limit: 64,
         mtu: 1500,
     };
+    const UNRESOLVED: Result<NextHop, NoHop> = Err(NoHop::Unresolved);
     const LIFETIME: Duration = Duration::from_secs(10);
 
     #[derive(Default)]
@@ -90,7 +92,7 @@ mod tests {
         fn answer_the_only_query(&self, epoch: u64) {
             let [ticket] = self.asked.take().try_into().unwrap();
             let answer = Answer {
-                hop: Some(HOP),
+                hop: Ok(HOP),
                 epoch,
                 ask_again_in: LIFETIME,
             };
@@ -106,22 +108,28 @@ mod tests {
             source: None,
             source_port: 4433,
         };
-        assert_eq!(cached.get(query, &routes, now), None);
-        assert_eq!(cached.get(query, &routes, now + LIFETIME), None);
+        assert_eq!(cached.get(query, &routes, now), UNRESOLVED);
+        assert_eq!(cached.get(query, &routes, now + LIFETIME), UNRESOLVED);
         routes.answer_the_only_query(0);
-        assert_eq!(cached.get(query, &routes, now), Some(HOP));
+        assert_eq!(cached.get(query, &routes, now), Ok(HOP));
         assert!(routes.asked.borrow().is_empty());
 
-        assert_eq!(cached.get(query, &routes, now + LIFETIME), Some(HOP));
+        assert_eq!(cached.get(query, &routes, now + LIFETIME), Ok(HOP));
         routes.epoch.set(1);
         routes.answer_the_only_query(0);
         let now = now + LIFETIME;
-        assert_eq!(cached.get(query, &routes, now), Some(HOP), "in doubt");
-        assert_eq!(cached.get(query, &routes, now + BENEFIT_OF_DOUBT), None);
+        assert_eq!(cached.get(query, &routes, now), Ok(HOP), "in doubt");
+        assert_eq!(
+            cached.get(query, &routes, now + BENEFIT_OF_DOUBT),
+            UNRESOLVED
+        );
         routes.answer_the_only_query(1);
-        assert_eq!(cached.get(query, &routes, now), Some(HOP));
+        assert_eq!(cached.get(query, &routes, now), Ok(HOP));
 
         let source = Some([10, 0, 0, 9].into());
-        assert_eq!(cached.get(Query { source, ..query }, &routes, now), None);
+        assert_eq!(
+            cached.get(Query { source, ..query }, &routes, now),
+            UNRESOLVED
+        );
     }
 }

@@ -7,7 +7,10 @@ use std::{
 
 use netlink_packet_route::{
     RouteNetlinkMessage as Message,
-    link::{LinkAttribute, LinkFlags, LinkLayerType, LinkMessage, LinkXdp},
+    link::{
+        InfoData, InfoKind, InfoVlan, LinkAttribute, LinkFlags, LinkInfo, LinkLayerType,
+        LinkMessage, LinkXdp, VlanProtocol,
+    },
     tc::{TcAttribute, TcMessage},
 };
 
@@ -24,6 +27,17 @@ pub(crate) struct Link {
     pub(crate) mtu: u32,
     /// The ID of the XDP program that is attached.
     pub(crate) xdp_program: Option<u32>,
+    pub(crate) is_bond: bool,
+    /// Whether it is a port of a bridge, bond or VRF, which then gets its frames.
+    pub(crate) is_port: bool,
+    pub(crate) vlan: Option<Vlan>,
+}
+
+/// An 802.1Q device whose parent is in the same network namespace.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Vlan {
+    pub(crate) id: u16,
+    pub(crate) parent: u32,
 }
 
 impl Link {
@@ -44,7 +58,15 @@ impl Link {
         }
     }
 
+    /// The device that XDP is attached to for this one: a VLAN's parent, or else itself.
+    pub(crate) fn carrier(name: &str) -> Result<Self, Error> {
+        let link = Self::named(name)?;
+        let parent = (link.vlan).and_then(|vlan| Netlink::open().ok()?.link(vlan.parent));
+        Ok(parent.unwrap_or(link))
+    }
+
     pub(super) fn from_message(message: &LinkMessage) -> Self {
+        let (mut vlan_id, mut parent, mut parent_is_elsewhere) = (None, None, false);
         let mut link = Self {
             index: message.header.index,
             is_ethernet: message.header.link_layer_type == LinkLayerType::Ether,
@@ -62,9 +84,18 @@ impl Link {
                         _ => None,
                     });
                 }
+                LinkAttribute::Controller(index) => link.is_port = *index != 0,
+                LinkAttribute::Link(index) => parent = Some(*index),
+                LinkAttribute::LinkNetNsId(_) => parent_is_elsewhere = true,
+                LinkAttribute::LinkInfo(info) => {
+                    link.is_bond = info.contains(&LinkInfo::Kind(InfoKind::Bond));
+                    vlan_id = info.iter().find_map(dot1q_id);
+                }
                 _ => {}
             }
         }
+        let vlan = vlan_id.zip(parent).filter(|_| !parent_is_elsewhere);
+        link.vlan = vlan.map(|(id, parent)| Vlan { id, parent });
         link
     }
 
@@ -112,6 +143,17 @@ impl Link {
         }
         netlink.complaint
     }
+}
+
+fn dot1q_id(info: &LinkInfo) -> Option<u16> {
+    let LinkInfo::Data(InfoData::Vlan(settings)) = info else {
+        return None;
+    };
+    let id = settings.iter().find_map(|setting| match setting {
+        InfoVlan::Id(id) => Some(*id),
+        _ => None,
+    });
+    id.filter(|_| settings.contains(&InfoVlan::Protocol(VlanProtocol::Ieee8021Q)))
 }
 
 /// Whether the interface, or else any interface, has the fq qdisc, which honours `SO_TXTIME`.

@@ -6,7 +6,7 @@ use netlink_packet_core::{NLM_F_ACK, NLM_F_CREATE};
 use netlink_packet_route::{
     AddressFamily, RouteNetlinkMessage as Message,
     address::{AddressAttribute, AddressHeaderFlags, AddressMessage},
-    link::LinkMessage,
+    link::{InfoKind, LinkAttribute, LinkInfo, LinkMessage},
     neighbour::{
         NeighbourAddress, NeighbourAttribute, NeighbourFlags, NeighbourMessage, NeighbourState,
     },
@@ -134,6 +134,24 @@ impl Netlink {
             Ok(Some(Message::NewLink(reply))) => Some(Link::from_message(&reply)),
             _ => None,
         }
+    }
+
+    /// The VLAN devices on an interface that take their own frames.
+    pub(super) fn vlans_on(&mut self, parent: u32) -> io::Result<Vec<Link>> {
+        let mut request = LinkMessage::default();
+        let only_vlans = vec![LinkInfo::Kind(InfoKind::Vlan)];
+        request.attributes.push(LinkAttribute::LinkInfo(only_vlans));
+        let links = self
+            .dump(Message::GetLink(request))?
+            .into_iter()
+            .filter_map(|reply| match reply {
+                Message::NewLink(message) => Some(Link::from_message(&message)),
+                _ => None,
+            });
+        let is_wanted = |link: &Link| {
+            link.is_up && !link.is_port && link.vlan.is_some_and(|vlan| vlan.parent == parent)
+        };
+        Ok(links.filter(is_wanted).collect())
     }
 
     pub(super) fn host_addresses(&mut self) -> io::Result<Vec<HostAddress>> {

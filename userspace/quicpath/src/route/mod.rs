@@ -4,14 +4,16 @@
 //! through the kernel meanwhile, and pick the answer up with a later packet.
 
 mod cache;
-mod link;
+pub(crate) mod link;
 mod lookup;
 mod netlink;
 mod resolver;
+mod watcher;
 
 pub(crate) use cache::CachedHop;
 pub(crate) use link::{Link, has_fq};
 pub(crate) use resolver::Resolver;
+pub(crate) use watcher::Follower;
 
 use std::{
     net::{IpAddr, SocketAddr},
@@ -29,10 +31,18 @@ pub(crate) struct Query {
     pub(crate) source_port: u16,
 }
 
+/// Why only the kernel can send to a peer.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum NoHop {
+    /// Not known yet.
+    Unresolved,
+    /// The route leaves by another interface or a tunnel, or there is none.
+    OtherRoute,
+}
+
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Answer {
-    /// `None` if only the kernel can send this.
-    pub(crate) hop: Option<NextHop>,
+    pub(crate) hop: Result<NextHop, NoHop>,
     /// The answer is void once [`Routes::epoch`] differs from this.
     pub(crate) epoch: u64,
     pub(crate) ask_again_in: Duration,

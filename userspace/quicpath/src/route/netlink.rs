@@ -53,7 +53,7 @@ impl Netlink {
         self.request(request, NLM_F_DUMP)
     }
 
-    /// Reads to the acknowledgement even past a bad message, to stay in step with the kernel.
+    /// Skips what it cannot parse, such as a kind of device that is newer than the parser.
     pub(super) fn request(&mut self, request: Message, flags: u16) -> io::Result<Vec<Message>> {
         let mut request = NetlinkMessage::from(request);
         request.header.flags = NLM_F_REQUEST | flags;
@@ -67,13 +67,13 @@ impl Netlink {
         loop {
             for payload in self.receive()? {
                 match payload {
-                    Ok(NetlinkPayload::InnerMessage(reply)) => replies.push(Ok(reply)),
+                    Ok(NetlinkPayload::InnerMessage(reply)) => replies.push(reply),
                     Ok(NetlinkPayload::Error(error)) if error.code.is_some() => {
                         self.complaint = complaint(&error.header);
                         return Err(error.to_io());
                     }
-                    Ok(_) => return replies.into_iter().collect(),
-                    Err(error) => replies.push(Err(error)),
+                    Ok(_) => return Ok(replies),
+                    Err(error) => tracing::debug!("cannot read a netlink message: {error}"),
                 }
             }
         }

@@ -1,4 +1,4 @@
-//! Tells the XDP program which addresses are the host's, and which listener has each.
+//! Tells the XDP program which addresses and VLANs are the host's, and which listener has each.
 
 use std::{
     collections::HashMap,
@@ -7,10 +7,10 @@ use std::{
 };
 
 use aya::{Pod, maps};
-use quicpath_ebpf::{QP_ANY_WORKER, qp_address, qp_destination, qp_listener};
+use quicpath_ebpf::{QP_ANY_WORKER, qp_address, qp_destination, qp_listener, qp_mac};
 
 use super::Steering;
-use crate::{Error, kernel::Listener};
+use crate::{Error, kernel::Listener, route::Link, wire::Mac};
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct HostAddress {
@@ -32,7 +32,7 @@ impl Steering {
             };
             let reachable = (host.iter())
                 .map(|address| SocketAddr::new(address.ip, listener.address.port()))
-                .filter(|address| is_unscoped(address.ip()) && listener.accepts(address.ip()));
+                .filter(|address| is_reachable(address.ip()) && listener.accepts(address.ip()));
             destinations.extend(reachable.map(|address| (destination(address), entry)));
         }
         let own = host
@@ -42,8 +42,14 @@ impl Steering {
         self.replace("qp_listeners", destinations)
     }
 
+    pub(crate) fn set_macs(&self, own: Mac, vlans: &[Link]) -> Result<(), Error> {
+        self.configure(|config| config.mac.octets = own)?;
+        let entry = |link: &Link| Some((u32::from(link.vlan?.id), qp_mac { octets: link.mac }));
+        self.replace("qp_vlans", vlans.iter().filter_map(entry).collect())
+    }
+
     /// Entries that stay are never absent, so traffic to them does not leave the fast path.
-    fn replace<K: Pod + Eq + Hash, V: Pod>(
+    pub(super) fn replace<K: Pod + Eq + Hash, V: Pod>(
         &self,
         name: &str,
         wanted: HashMap<K, V>,
@@ -59,10 +65,9 @@ impl Steering {
     }
 }
 
-/// Whether a packet from any link may be addressed to it.
-fn is_unscoped(ip: IpAddr) -> bool {
-    let link_local = matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
-    !(ip.is_loopback() || ip.is_multicast() || link_local)
+/// Whether a packet from the wire may be addressed to it alone.
+fn is_reachable(ip: IpAddr) -> bool {
+    !(ip.is_loopback() || ip.is_multicast())
 }
 
 fn key(ip: IpAddr) -> qp_address {

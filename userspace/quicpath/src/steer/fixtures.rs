@@ -18,8 +18,9 @@ use crate::{
         Claim,
         tests::{long_packet, short_packet},
     },
-    fast_path::FastPath,
+    fast_path::{FastPath, Settings},
     kernel::Listener,
+    route::link::Vlan,
 };
 
 const XDP_DROP: u32 = 1;
@@ -88,15 +89,14 @@ impl Rig {
             workers,
             queues,
         };
-        let fast_path = FastPath::start(
-            &link,
-            &listeners,
+        let settings = Settings {
             topology,
-            &codec,
-            ZeroCopy::Off,
-            &mut Vec::new(),
-        )
-        .unwrap();
+            zero_copy: ZeroCopy::Off,
+            busy_poll: false,
+            cpus: vec![0],
+        };
+        let fast_path =
+            FastPath::start(&link, &listeners, &codec, settings, &mut Vec::new()).unwrap();
         Self {
             fast_path,
             codec,
@@ -174,6 +174,9 @@ fn edit(mut frame: Vec<u8>, at: usize, bytes: &[u8]) -> Vec<u8> {
 #[rustfmt::skip]
 fn every_xdp_branch_ends_in_its_counter() {
     let rig = Rig::new(2, 2);
+    let vlan = |id, mac| Link { vlan: Some(Vlan { id, parent: rig.link.index }), mac, ..Link::default() };
+    rig.fast_path.steering.set_macs(SERVER_MAC, &[vlan(7, SERVER_MAC), vlan(8, [2; 6])]).unwrap();
+    let tagged = |control: u16, frame: Vec<u8>| [&frame[..12], &[0x81, 0], &control.to_be_bytes(), &frame[12..]].concat();
     let id = rig.codec.issue(0);
     let ours = short_packet(&id);
     let from_v4 = |source: &str| frame(source.parse::<Ipv4Addr>().unwrap(), (SERVER_V4, 4433), &ours);
@@ -201,7 +204,15 @@ fn every_xdp_branch_ends_in_its_counter() {
         ("redirect_unknown_id", "no such lane", v4(&short_packet(&rig.codec.issue(4)))),
         ("redirect_by_port", "another worker's ID", to_v4("10.77.0.1:6001")),
         ("pass_not_ip", "ARP", edit(v4(&ours), 12, &[8, 6])),
-        ("pass_not_ip", "VLAN", edit(v4(&ours), 12, &[0x81, 0])),
+        ("pass_not_ip", "802.1ad", edit(v4(&ours), 12, &[0x88, 0xa8])),
+        ("pass_not_ip", "two tags", tagged(7, tagged(7, v4(&ours)))),
+        ("redirect_by_id", "VLAN, IPv4", tagged(7, v4(&ours))),
+        ("redirect_by_id", "VLAN with a priority, IPv6", tagged(0xe007, v6(&ours))),
+        ("pass_other_vlan", "no such device", tagged(9, v4(&ours))),
+        ("pass_other_vlan", "only a priority", tagged(0xe000, v4(&ours))),
+        ("pass_other_mac", "not the VLAN's", tagged(8, v4(&ours))),
+        ("pass_malformed", "cut tag", tagged(7, v4(&ours))[..IP + 3].into()),
+        ("pass_malformed", "cut payload, tagged", tagged(7, v4(&ours))[..UDP_V4 + 12 + ours.len() - 1].into()),
         ("pass_not_udp", "TCP", edit(v4(&ours), IP + 9, &[6])),
         ("pass_not_udp", "ICMPv6", edit(v6(&ours), IP + 6, &[58])),
         ("pass_not_udp", "IPv6 fragment", edit(v6(&ours), IP + 6, &[44])),
@@ -223,7 +234,7 @@ fn every_xdp_branch_ends_in_its_counter() {
         ("pass_not_ours", "IPv4 address", to_v4("10.77.0.3:4433")),
         ("pass_not_ours", "IPv6 address", to_v6("[fd77::3]:4433")),
         ("pass_not_ours", "loopback", to_v4("127.0.0.1:4433")),
-        ("pass_not_ours", "link-local", to_v6("[fe80::1]:4433")),
+        ("pass_link_local", "destination", to_v6("[fe80::1]:4433")),
         ("pass_not_ours", "mapped", to_v6("[::ffff:10.77.0.1]:4433")),
         ("pass_other_mac", "first word", edit(v4(&ours), 0, &[4])),
         ("pass_other_mac", "second word", edit(v4(&ours), 2, &[4])),
@@ -237,7 +248,7 @@ fn every_xdp_branch_ends_in_its_counter() {
         ("pass_source", "our own", from_v4("10.77.0.9")),
         ("pass_source", "unspecified", from_v6("::")),
         ("pass_source", "loopback", from_v6("::1")),
-        ("pass_source", "link-local", from_v6("fe80::2")),
+        ("pass_link_local", "source", from_v6("fe80::2")),
         ("pass_source", "multicast", from_v6("ff02::1")),
         ("pass_source", "our own", from_v6("fd77::1")),
         ("pass_too_long", "one byte over", sized(1793)),
@@ -277,7 +288,10 @@ fn the_xdp_program_agrees_with_the_codec_and_the_topology() {
     let mut rng = fastrand::Rng::with_seed(5);
     for (workers, queues) in [(1, 1), (2, 4), (3, 4), (4, 4), (6, 4), (5, 1)] {
         let rig = Rig::new(workers, queues);
-        let topology = rig.fast_path.steering.topology;
+        let topology = Topology {
+            queues,
+            ..rig.fast_path.steering.topology
+        };
         for _ in 0..300 {
             let id: Vec<u8> = match rng.bool() {
                 true => rig.codec.issue(rng.u32(..=2 * workers)).into(),

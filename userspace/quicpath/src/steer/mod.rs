@@ -29,7 +29,6 @@ use crate::{
     nic::Nic,
     route::Link,
     topology::{LaneId, Topology},
-    wire::Mac,
 };
 
 const XDP_PROGRAM: &str = "qp_xdp";
@@ -42,10 +41,11 @@ const HOOK_PATIENCE: Duration = Duration::from_millis(500);
 pub(crate) struct Steering {
     topology: Topology,
     object: Mutex<Ebpf>,
-    link: Option<FdLink>,
+    link: Mutex<Option<FdLink>>,
 }
 
 impl Steering {
+    /// The topology's queues are the most that can ever be bound.
     pub(crate) fn load(topology: Topology, codec: &CidCodec) -> Result<Self, Error> {
         let lanes = topology.lane_count();
         let xsk_slots = lanes * topology.queues.max(1);
@@ -60,26 +60,23 @@ impl Steering {
         let steering = Self {
             topology,
             object: Mutex::new(object),
-            link: None,
+            link: Mutex::default(),
         };
         steering.configure(|config| {
             config.cid_key = codec.key;
             config.workers = topology.workers;
             config.lanes = codec.lanes;
-            config.queues = topology.queues;
         })?;
         Ok(steering)
     }
 
     /// Attaches in the driver, never generically: generic XDP sees a GSO batch as one frame.
-    pub(crate) fn attach_xdp(&mut self, link: &Link, max_frame: u16) -> Result<(), Error> {
-        self.configure(|config| {
-            config.mac = link.mac;
-            config.max_frame = max_frame;
-        })?;
+    pub(crate) fn attach_xdp(&self, link: &Link) -> Result<(), Error> {
         let mut object = lock(&self.object);
         let program: &mut Xdp = program(&mut object, XDP_PROGRAM)?;
-        program.load().map_err(refused(XDP_PROGRAM))?;
+        if program.fd().is_err() {
+            program.load().map_err(refused(XDP_PROGRAM))?;
+        }
 
         let deadline = Instant::now() + HOOK_PATIENCE;
         let attached = loop {
@@ -102,13 +99,17 @@ impl Steering {
         };
         // On EINVAL aya retries over netlink, and that attachment would outlive a crash.
         let attached = program.take_link(attached).during("keep the XDP link")?;
-        self.link = Some(attached.try_into().map_err(|_| {
+        *lock(&self.link) = Some(attached.try_into().map_err(|_| {
             Error::unavailable(
                 "the kernel has no bpf_link for XDP",
                 "use Linux 6.1 or later",
             )
         })?);
         Ok(())
+    }
+
+    pub(crate) fn detach_xdp(&self) {
+        lock(&self.link).take();
     }
 
     /// `sockets` are the listeners', in the order of [`Topology::lanes`], and bound.
@@ -130,12 +131,12 @@ impl Steering {
 
     pub(crate) fn add_xsk(
         &self,
+        slot: u32,
         lane: LaneId,
         queue: u32,
         xsk: BorrowedFd<'_>,
         zero_copy: bool,
     ) -> Result<(), Error> {
-        let slot = self.topology.xsk_slot(lane, queue);
         let binding = qp_binding {
             listener: lane.listener,
             worker: lane.worker,
@@ -150,8 +151,15 @@ impl Steering {
         })
     }
 
-    pub(crate) fn set_mac(&self, mac: Mac) -> Result<(), Error> {
-        self.configure(|config| config.mac = mac)
+    /// Starts redirecting, once every queue has its sockets.
+    pub(crate) fn open_queues(&self, queues: u32, max_frame: u16) -> Result<(), Error> {
+        self.configure(|config| (config.queues, config.max_frame) = (queues, max_frame))
+    }
+
+    /// Passes everything up from now on. A socket leaves `qp_xsks` when it is closed.
+    pub(crate) fn close_queues(&self) -> Result<(), Error> {
+        self.configure(|config| config.queues = 0)?;
+        self.replace::<u32, qp_binding>("qp_workers", Default::default())
     }
 
     /// `qp_stats`, summed over CPUs.

@@ -5,8 +5,8 @@ use std::net::{IpAddr, SocketAddr};
 use internet_checksum::{Checksum, checksum};
 
 use super::{
-    ETHERNET_LEN, ETHERTYPE_IPV4, ETHERTYPE_IPV6, IPV4_LEN, IPV6_LEN, Mac, PROTOCOL_UDP, UDP_LEN,
-    at,
+    ETHERNET_LEN, ETHERTYPE_IPV4, ETHERTYPE_IPV6, ETHERTYPE_VLAN, IPV4_LEN, IPV6_LEN, Mac,
+    PROTOCOL_UDP, UDP_LEN, VLAN_TAG_LEN, at,
 };
 
 /// What the kernel would put in the headers of a packet to some peer.
@@ -14,13 +14,15 @@ use super::{
 pub(crate) struct NextHop {
     pub(crate) mac: Mac,
     pub(crate) source_mac: Mac,
+    pub(crate) vlan: Option<u16>,
     pub(crate) source: IpAddr,
     pub(crate) hop_limit: u8,
     pub(crate) mtu: u16,
 }
 
 pub(crate) struct Headers {
-    bytes: [u8; ETHERNET_LEN + IPV6_LEN + UDP_LEN],
+    bytes: [u8; ETHERNET_LEN + VLAN_TAG_LEN + IPV6_LEN + UDP_LEN],
+    ip_at: usize,
     len: usize,
 }
 
@@ -29,10 +31,16 @@ impl Headers {
     pub(crate) fn new(hop: &NextHop, port: u16, peer: SocketAddr, ecn: u8) -> Option<Self> {
         let mut headers = Self {
             bytes: [0; _],
+            ip_at: ETHERNET_LEN,
             len: 0,
         };
         headers.append(&hop.mac);
         headers.append(&hop.source_mac);
+        if let Some(id) = hop.vlan {
+            headers.append(&ETHERTYPE_VLAN.to_be_bytes());
+            headers.append(&id.to_be_bytes());
+            headers.ip_at += VLAN_TAG_LEN;
+        }
         match (hop.source, peer.ip().to_canonical()) {
             (IpAddr::V4(source), IpAddr::V4(destination)) => {
                 headers.append(&ETHERTYPE_IPV4.to_be_bytes());
@@ -60,13 +68,18 @@ impl Headers {
         self.len + payload_len
     }
 
+    /// What counts against the MTU.
+    pub(crate) fn packet_len(&self, payload_len: usize) -> usize {
+        self.frame_len(payload_len) - self.ip_at
+    }
+
     /// Fills `frame`, which has [`Self::frame_len`] bytes.
     pub(crate) fn write(&self, frame: &mut [u8], payload: &[u8]) {
         let (headers, body) = frame.split_at_mut(self.len);
         headers.copy_from_slice(&self.bytes[..self.len]);
         body.copy_from_slice(payload);
 
-        let (ip, udp) = headers[ETHERNET_LEN..].split_at_mut(self.len - ETHERNET_LEN - UDP_LEN);
+        let (ip, udp) = headers[self.ip_at..].split_at_mut(self.len - self.ip_at - UDP_LEN);
         let udp_len = ((UDP_LEN + payload.len()) as u16).to_be_bytes();
         set(udp, at::UDP_LEN, udp_len);
         let addresses = if ip.len() == IPV4_LEN {
@@ -109,6 +122,7 @@ mod tests {
         NextHop {
             mac: [2; 6],
             source_mac: [1; 6],
+            vlan: None,
             source: source.parse().unwrap(),
             hop_limit: 61,
             mtu: 1500,
@@ -143,7 +157,11 @@ mod tests {
             _ => unreachable!(),
         };
         let mut frame = Vec::new();
-        let builder = PacketBuilder::ethernet2(hop.source_mac, hop.mac).ip(ip);
+        let ethernet = PacketBuilder::ethernet2(hop.source_mac, hop.mac);
+        let builder = match hop.vlan {
+            Some(id) => ethernet.single_vlan(id.try_into().unwrap()).ip(ip),
+            None => ethernet.ip(ip),
+        };
         let builder = builder.udp(4433, peer.port());
         builder.write(&mut frame, payload).unwrap();
         frame
@@ -159,8 +177,9 @@ mod tests {
     fn frames_of_every_length_match_an_independent_builder() {
         let mut rng = fastrand::Rng::with_seed(2);
         for (source, peer) in PATHS {
-            let (hop, peer) = (hop(source), peer.parse().unwrap());
+            let (mut hop, peer) = (hop(source), peer.parse().unwrap());
             for len in 0..1500 {
+                hop.vlan = rng.bool().then(|| rng.u16(1..4095));
                 let random: Vec<u8> = (0..len).map(|_| rng.u8(..)).collect();
                 for payload in [random, vec![0xff; len]] {
                     assert_eq!(

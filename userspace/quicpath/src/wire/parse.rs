@@ -2,7 +2,10 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use super::{ETHERNET_LEN, ETHERTYPE_IPV4, ETHERTYPE_IPV6, IPV4_LEN, IPV6_LEN, UDP_LEN, at};
+use super::{
+    ETHERNET_LEN, ETHERTYPE_IPV4, ETHERTYPE_IPV6, ETHERTYPE_VLAN, IPV4_LEN, IPV6_LEN, UDP_LEN,
+    VLAN_TAG_LEN, at,
+};
 
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct Datagram<'a> {
@@ -21,7 +24,14 @@ pub(crate) enum ParseError {
 
 pub(crate) fn parse(frame: &[u8]) -> Result<Datagram<'_>, ParseError> {
     let (ethernet, packet) = split::<ETHERNET_LEN>(frame)?;
-    let (source, destination, traffic_class, segment) = match word(ethernet, at::ETHERTYPE) {
+    let (ethertype, packet) = match word(ethernet, at::ETHERTYPE) {
+        ETHERTYPE_VLAN => {
+            let (tag, packet) = split::<VLAN_TAG_LEN>(packet)?;
+            (word(tag, at::TAGGED_ETHERTYPE), packet)
+        }
+        untagged => (untagged, packet),
+    };
+    let (source, destination, traffic_class, segment) = match ethertype {
         ETHERTYPE_IPV4 => {
             let (ip, segment) = split::<IPV4_LEN>(packet)?;
             let address = |at| IpAddr::from(field::<4>(ip, at));
@@ -97,7 +107,9 @@ mod tests {
     #[test]
     fn every_cut_is_refused_and_no_damage_panics() {
         let mut rng = fastrand::Rng::with_seed(1);
-        for frame in frames(&[7; 30]) {
+        let tagged = |frame: Vec<u8>| [&frame[..12], &[0x81, 0, 0, 7], &frame[12..]].concat();
+        for frame in [frames(&[7; 30]), frames(&[7; 30]).map(tagged)].concat() {
+            assert_eq!(parse(&frame).unwrap().payload, [7; 30]);
             for len in 0..frame.len() {
                 assert_eq!(parse(&frame[..len]), Err(ParseError::Truncated));
             }

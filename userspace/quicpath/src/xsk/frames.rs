@@ -52,8 +52,13 @@ pub(super) struct BoundSocket {
 
 impl Frames {
     /// A new UMEM and all of its frames, in the order of their addresses.
-    pub(super) fn allocate(config: UmemConfig, count: NonZeroU32) -> io::Result<Self> {
-        let (umem, owned) = Umem::new(config, count, false).map_err(|error| root_cause(&error))?;
+    pub(super) fn allocate(
+        config: UmemConfig,
+        count: NonZeroU32,
+        huge_pages: bool,
+    ) -> io::Result<Self> {
+        let (umem, owned) =
+            Umem::new(config, count, huge_pages).map_err(|error| root_cause(&error))?;
         let umem = Arc::new(umem);
         Ok(Self { umem, owned })
     }

@@ -12,7 +12,7 @@ pub(super) const RX_BATCH: u32 = 256;
 pub(crate) const LONGEST_FRAME: u32 = FRAME_SIZES[1] - HEADROOM;
 
 /// The size of a UMEM frame.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct FrameSize(pub(super) u32);
 
 impl FrameSize {

@@ -2,21 +2,22 @@
 
 mod frames;
 mod layout;
+mod memory;
 mod queue;
 mod rx;
 mod tx;
 
 use std::{
     io,
-    num::NonZeroU32,
     sync::Arc,
     thread,
     time::{Duration, Instant},
 };
 
-use xsk_rs::config::{self, BindFlags, LibxdpFlags, QueueSize, SocketConfig, UmemConfig};
+use xsk_rs::config::{BindFlags, LibxdpFlags, QueueSize, SocketConfig};
 
 pub(crate) use layout::{FrameSize, LONGEST_FRAME};
+pub(crate) use memory::free_huge_pages;
 pub(crate) use queue::Queue;
 pub(crate) use rx::{FrameSink, RxRing, WatchedRxRing};
 pub(crate) use tx::TxRing;
@@ -49,8 +50,11 @@ pub(crate) struct Xsk {
 pub(crate) struct Plan<'a> {
     pub(crate) nic: &'a Nic,
     pub(crate) topology: Topology,
+    /// Each worker's.
+    pub(crate) cpus: &'a [usize],
     pub(crate) frame_size: FrameSize,
     pub(crate) zero_copy: bool,
+    pub(crate) busy_poll: bool,
 }
 
 impl Plan<'_> {
@@ -67,12 +71,17 @@ impl Plan<'_> {
     pub(crate) fn bind_queue(self, id: u32) -> io::Result<(Arc<Queue>, Vec<Xsk>)> {
         let (lanes, layout): (Vec<LaneId>, _) = (self.lanes(id).collect(), self.layout(id));
 
-        let frames = self.allocate(layout)?;
+        let home_cpu = self.cpus[id as usize % self.cpus.len()];
+        let (frames, on_huge_pages) = memory::allocate(layout, self.frame_size, home_cpu)?;
         let sockets = lanes.iter().map(|_| self.bind_socket(&frames, layout, id));
         let mut sockets = sockets.collect::<io::Result<Vec<_>>>()?;
         let shared = sockets.iter_mut().find_map(|socket| socket.shared.take());
         let shared = shared.ok_or_else(|| io::Error::other("libxdp made no fill ring"))?;
-        let queue = Arc::new(Queue::new(frames, shared, layout, self.frame_size));
+        let mut queue = Queue::new(frames, shared, layout, self.frame_size);
+        queue.on_huge_pages = on_huge_pages;
+        queue.is_zero_copy =
+            (sockets.iter()).all(|socket| sys::is_zero_copy(&socket.fd).unwrap_or(false));
+        let queue = Arc::new(queue);
 
         let mut quotas = 0..;
         let xsks = lanes.into_iter().zip(sockets).map(|(lane, socket)| {
@@ -125,17 +134,6 @@ impl Plan<'_> {
         Layout::new(sockets as u32, senders as u32, driver_frames)
     }
 
-    fn allocate(self, layout: Layout) -> io::Result<Frames> {
-        let config = UmemConfig::builder()
-            .frame_size(config::FrameSize::new(self.frame_size.0).map_err(io::Error::other)?)
-            .fill_queue_size(ring_size(layout.fill_ring())?)
-            .comp_queue_size(ring_size(layout.completion_ring())?)
-            .build()
-            .map_err(io::Error::other)?;
-        let count = NonZeroU32::try_from(layout.rx_frames + layout.tx_frames);
-        Frames::allocate(config, count.map_err(io::Error::other)?)
-    }
-
     fn bind_socket(self, frames: &Frames, layout: Layout, queue: u32) -> io::Result<BoundSocket> {
         let mode = match self.zero_copy {
             true => BindFlags::XDP_ZEROCOPY,
@@ -160,6 +158,9 @@ impl Plan<'_> {
         };
         // An older kernel refuses this, and then takes more kicks.
         let _ = sys::set_kick_budget(&socket.fd, layout.tx_ring);
+        if self.busy_poll {
+            sys::set_busy_poll(&socket.fd)?;
+        }
         // Copy mode charges each frame to the send buffer.
         kernel::raise_buffers(&socket.fd)?;
         Ok(socket)

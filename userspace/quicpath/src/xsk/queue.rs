@@ -11,6 +11,9 @@ use super::{
 use crate::lock;
 
 pub(crate) struct Queue {
+    pub(super) on_huge_pages: bool,
+    /// As the kernel confirmed it for every socket.
+    pub(super) is_zero_copy: bool,
     layout: Layout,
     frame_size: FrameSize,
     /// Taken once per batch. With a worker for each queue it is never contended.
@@ -47,6 +50,8 @@ impl Queue {
             in_flight: 0,
         };
         Self {
+            on_huge_pages: false,
+            is_zero_copy: false,
             layout,
             frame_size,
             shared: Mutex::new(shared),
@@ -74,7 +79,7 @@ impl Queue {
 
     /// At rest, the fill ring has all RX frames but those that the driver holds, and no TX frame
     /// is in flight.
-    pub(crate) fn gauges(&self) -> [(&'static str, u64); 4] {
+    pub(crate) fn gauges(&self) -> [(&'static str, u64); 6] {
         let mut shared = lock(&self.shared);
         self.reap(&mut shared);
         let in_fill_ring = self.layout.fill_ring() - shared.fill.free_slots();
@@ -85,6 +90,8 @@ impl Queue {
             ("rx_frames_in_fill_ring", in_fill_ring.into()),
             ("tx_frames", self.layout.tx_frames.into()),
             ("tx_frames_in_flight", in_flight as u64),
+            ("zero_copy", self.is_zero_copy.into()),
+            ("huge_pages", self.on_huge_pages.into()),
         ]
     }
 

@@ -82,6 +82,18 @@ pub(crate) struct WatchedRxRing {
 }
 
 impl WatchedRxRing {
+    /// With `SO_BUSY_POLL`, this runs the driver's poll routine once.
+    pub(crate) fn poll_driver(&self) {
+        self.rx.wake_driver();
+    }
+
+    /// Returns how many frames were still unread.
+    pub(crate) fn close(mut self) -> u64 {
+        let RxRing { ring, in_hand, .. } = &mut self.rx;
+        while ring.receive(in_hand, RX_BATCH as usize) > 0 {}
+        in_hand.len() as u64
+    }
+
     /// Either passes on a batch, or has `cx` woken for the next. `sink` must have room.
     pub(crate) fn poll_receive(
         &mut self,

@@ -18,7 +18,7 @@ pub(crate) struct TxRing {
     pub(super) fd: Arc<OwnedFd>,
     pub(super) ring: Ring<TxQueue>,
     pub(super) ring_len: u32,
-    pub(super) zero_copy: bool,
+    pub(crate) zero_copy: bool,
     pub(super) queue: Arc<Queue>,
     /// Which of the queue's quotas is this socket's.
     pub(super) sender: usize,
@@ -66,6 +66,11 @@ impl TxRing {
                 .reclaim(self.sender, transmitted, &mut self.spare);
         }
         waiting == 0 && self.written.len() == 0
+    }
+
+    /// The frames that would be lost if the ring were dropped now.
+    pub(crate) fn unsent(&mut self) -> u64 {
+        u64::from(self.waiting()) + self.written.len() as u64
     }
 
     fn waiting(&mut self) -> u32 {

@@ -1,0 +1,52 @@
+//! The VM's pair of NICs, on loan to a lab.
+
+use std::{env, process::Command};
+
+use anyhow::{Context, Result};
+
+use crate::{Host, output};
+
+/// Only the VM's start-up script sets it, so no machine's own interface is ever taken.
+const NAMES: &str = "QUICPATH_LAB_NICS";
+
+/// Whether this is the guest of `cargo xtask vm`.
+pub fn in_vm() -> bool {
+    env::var_os(NAMES).is_some()
+}
+
+/// Each host with the name that its NIC had. Dropping it returns them.
+#[derive(Debug)]
+pub(crate) struct Borrowed(Vec<(Host, String)>);
+
+impl Borrowed {
+    pub(crate) fn lend_to(hosts: [&Host; 2]) -> Result<Self> {
+        let names = env::var(NAMES).context("this lab exists only in `cargo xtask vm`")?;
+        let mut borrowed = Self(Vec::new());
+        for (host, name) in hosts.into_iter().zip(names.split(',')) {
+            output(Command::new("ip").args([
+                "link",
+                "set",
+                name,
+                "netns",
+                &host.path(),
+                "name",
+                "eth0",
+                "mtu",
+                "1500",
+            ]))?;
+            borrowed.0.push((host.clone(), name.into()));
+        }
+        Ok(borrowed)
+    }
+}
+
+impl Drop for Borrowed {
+    /// The kernel would return them by itself, but only some time after the namespace goes.
+    fn drop(&mut self) {
+        for (host, name) in &self.0 {
+            if let Err(error) = host.run(&format!("ip link set eth0 netns 1 name {name}")) {
+                eprintln!("{name} stays in its lab: {error}");
+            }
+        }
+    }
+}

@@ -1,0 +1,331 @@
+//! The network changes under a running server, and is not just one cable.
+
+use std::{fs, net::SocketAddr};
+
+use quicpath_app::perf::request;
+use quicpath_lab::{Host, Lab, Profile};
+use rustix::process::Signal;
+
+use crate::support::*;
+
+const FILE_LEN: usize = 20_000_000;
+
+fn run(host: &Host, script: &str) {
+    host.run(script).unwrap();
+}
+
+fn sent_on(host: &Host, name: &str) -> u64 {
+    host.link(name).unwrap()["stats64"]["tx"]["bytes"]
+        .as_u64()
+        .unwrap()
+}
+
+/// A second cable between the lab's hosts, `eth2` at both ends, as 10.77.2.0/24.
+fn add_cable(lab: &Lab) {
+    lab.server.connect("eth2", &lab.client, "eth2", 1).unwrap();
+    for (host, last) in [(&lab.server, 1), (&lab.client, 2)] {
+        run(
+            host,
+            &format!("ip address add 10.77.2.{last}/24 dev eth2; ip link set eth2 up"),
+        );
+        run(
+            host,
+            "for file in /proc/sys/net/ipv4/conf/*/rp_filter; do echo 0 > $file; done",
+        );
+    }
+    lab.server.await_carrier("eth2").unwrap();
+}
+
+#[tokio::test]
+async fn a_transfer_outlives_flushed_neighbours_a_new_gateway_mac_and_a_moved_route() {
+    let served = Served::new(lab(), XDP_RING);
+    let (
+        far,
+        Lab {
+            server,
+            client: router,
+            ..
+        },
+    ) = (served.lab.add_far_host(Profile::Wire).unwrap(), &served.lab);
+    add_cable(&served.lab);
+    run(router, "echo 1 > /proc/sys/net/ipv4/conf/eth0/arp_notify");
+    let (contents, client) = (served.put_file(FILE_LEN), Client::on(&far));
+    let changes: [&dyn Fn(); 4] = [
+        &|| run(server, "ip neighbour flush all"),
+        &|| run(router, "ip link set eth0 address 02:00:00:77:00:99"),
+        &|| run(server, "ip route replace 10.77.1.0/24 via 10.77.2.2"),
+        &|| run(server, "ip route replace 10.77.1.0/24 via 10.77.0.2"),
+    ];
+    client
+        .http3(V4)
+        .await
+        .expect_file_despite(&contents, &changes)
+        .await;
+    assert!(served.total("off_ring_other_route") > 500 && sent_on(server, "eth2") > 500_000);
+    served.expect_fast_path(&client.perf(V4).await).await;
+}
+
+#[tokio::test]
+async fn a_policy_rule_sends_one_listeners_replies_by_another_interface() {
+    let lab = lab();
+    add_cable(&lab);
+    run(
+        &lab.server,
+        "ip address add 10.77.0.9/24 dev eth0
+        ip route add 10.77.0.0/24 via 10.77.2.2 table 7
+        ip rule add from 10.77.0.9 table 7; ip rule add ipproto udp sport 443 table 7",
+    );
+    let served = Served::new(
+        lab,
+        &format!("{XDP_RING} --listen 0.0.0.0:4433 --listen 10.77.0.1:443"),
+    );
+    for (address, is_diverted) in [
+        ("10.77.0.1:4433", false),
+        ("10.77.0.9:4433", true),
+        ("10.77.0.1:443", true),
+    ] {
+        let before = (sent_on(&served.lab.server, "eth2"), served.total("tx_ring"));
+        let connection = served.client().perf(address.parse().unwrap()).await;
+        soon(request(&connection, 0, 2_000_000)).await.unwrap();
+        assert_eq!(
+            sent_on(&served.lab.server, "eth2") - before.0 > 2_000_000,
+            is_diverted,
+            "{address}"
+        );
+        assert_eq!(
+            served.total("tx_ring") - before.1 > 500,
+            !is_diverted,
+            "{address}"
+        );
+    }
+    assert_eq!(served.total("rx_socket"), 0);
+}
+
+#[tokio::test]
+async fn an_address_that_has_gone_is_served_no_longer() {
+    let served = Served::new(lab(), XDP);
+    let (address, Lab { server, client, .. }): (SocketAddr, _) =
+        ("10.77.0.50:4433".parse().unwrap(), &served.lab);
+    run(server, "ip address add 10.77.0.50/24 dev eth0");
+    served
+        .expect_fast_path(&served.client().perf(address).await)
+        .await;
+    run(
+        client,
+        "ip neighbour replace 10.77.0.50 lladdr 02:00:00:77:00:01 dev eth0",
+    );
+    run(server, "ip address delete 10.77.0.50/24 dev eth0");
+    let (sender, before) = (
+        Raw::plain(client, "0.0.0.0:0"),
+        served.outcome("pass_not_ours"),
+    );
+    soon(async {
+        while served.outcome("pass_not_ours") == before {
+            sender.send(&Datagram::to(address, [0x40; 50])).await;
+        }
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn mtu_discovery_finds_a_smaller_hop_and_survives_its_shrinking() {
+    for flags in [XDP, XDP_RING] {
+        let served = Served::new(lab(), flags);
+        let (far, router) = (
+            served.lab.add_far_host(Profile::Wire).unwrap(),
+            &served.lab.client,
+        );
+        run(router, "ip link set eth1 mtu 1400; ethtool -K eth0 gro off");
+        let (contents, client) = (
+            served.put_file(FILE_LEN / 2),
+            Client::on(&far).http3(V4).await,
+        );
+        client.expect_file(&contents).await;
+        let received = client.quic.stats().udp_rx;
+        assert!(
+            (1300..=1372).contains(&(received.bytes / received.datagrams)),
+            "{flags}: {received:?}"
+        );
+        let shrink_hop = || run(router, "ip link set eth1 mtu 1280");
+        client.expect_file_despite(&contents, &[&shrink_hop]).await;
+    }
+}
+
+#[tokio::test]
+async fn the_fast_path_follows_the_mtu_and_gives_way_to_jumbo_frames() {
+    let mut served = Served::new(lab(), XDP_RING);
+    let (contents, connection) = (served.put_file(FILE_LEN), served.client().perf(V4).await);
+    let set_mtu = |mtu: u32| run(&served.lab.server, &format!("ip link set eth0 mtu {mtu}"));
+    (served.http3(V4).await)
+        .expect_file_despite(&contents, &[&|| set_mtu(1300), &|| set_mtu(3000)])
+        .await;
+    served.expect_fast_path(&connection).await;
+
+    set_mtu(9000);
+    expect_no_program(&served.lab).await;
+    soon(request(&connection, 100_000, 100_000)).await.unwrap();
+    set_mtu(1500);
+    served.expect_fast_path(&connection).await;
+    served.process.stop(Signal::KILL).unwrap();
+    assert!(
+        served
+            .process
+            .log()
+            .contains("kernel sockets carry all traffic: the MTU of eth0 is 9000")
+    );
+}
+
+#[tokio::test]
+async fn frames_longer_than_a_small_umem_frame_take_the_fast_path_whole() {
+    let lab = lab();
+    for host in [&lab.server, &lab.client] {
+        run(host, "ip link set eth0 mtu 3000");
+    }
+    let mut server = Raw::quicpath(&lab.server, quicpath::Builder::new().interface("eth0"));
+    let mut client = Raw::plain(&lab.client, "0.0.0.0:0");
+    server.meet(&mut client, V4).await;
+    let (payload, by_ring) = (
+        [&[0x40][..], &random_bytes(2971)].concat(),
+        server.count("tx_ring"),
+    );
+    client.send(&Datagram::to(V4, &*payload)).await;
+    let received = server.receive().await;
+    server.send(&received).await;
+    assert!(client.receive().await.payload == payload);
+    assert_eq!(
+        (server.count("rx_socket"), server.count("tx_ring")),
+        (0, by_ring + 1)
+    );
+}
+
+#[tokio::test]
+async fn queues_that_are_added_join_the_fast_path() {
+    let served = Served::new(
+        Lab::with_queues(Profile::Wire, 1, 4).unwrap(),
+        &format!("{XDP_RING} --workers 1"),
+    );
+    let contents = served.put_file(FILE_LEN / 2);
+    let add_queues = || {
+        _ = [&served.lab.server, &served.lab.client].map(|host| run(host, "ethtool -L eth0 rx 4"))
+    };
+    let use_them = || run(&served.lab.client, "ethtool -L eth0 tx 4");
+    served
+        .http3(V4)
+        .await
+        .expect_file_despite(&contents, &[&add_queues, &use_them])
+        .await;
+    for _ in 0..16 {
+        served
+            .expect_fast_path(&served.client().perf(V4).await)
+            .await;
+    }
+    assert_eq!(served.per_queue("rx_frames").len(), 4);
+}
+
+#[tokio::test]
+async fn a_transfer_outlives_a_flap_and_a_device_that_is_made_anew() {
+    for flags in [XDP, XDP_RING] {
+        let mut served = Served::new(lab(), &format!("{flags} --workers 2"));
+        let (contents, Lab { server, client, .. }) = (served.put_file(FILE_LEN), &served.lab);
+        let make_anew = || {
+            run(server, "ip link delete eth0");
+            server.connect("eth0", client, "eth0", 1).unwrap();
+            for (host, last) in [(server, 1), (client, 2)] {
+                run(host, &format!("ip address add 10.77.0.{last}/24 dev eth0"));
+                host.bring_up("eth0", Profile::Wire).unwrap();
+            }
+        };
+        let flap = |host| {
+            move || {
+                run(
+                    host,
+                    "ip link set eth0 down; sleep 0.1; ip link set eth0 up",
+                )
+            }
+        };
+        let changes: [&dyn Fn(); 3] = [&flap(server), &flap(client), &make_anew];
+        served
+            .http3(V4)
+            .await
+            .expect_file_despite(&contents, &changes)
+            .await;
+        served
+            .expect_fast_path(&served.client().perf(V4).await)
+            .await;
+        eventually("every frame", || {
+            served.per_queue("tx_frames_in_flight") == [0]
+        })
+        .await;
+        served.process.stop(Signal::KILL).unwrap();
+        assert!(
+            served
+                .process
+                .log()
+                .contains("AF_XDP is bound to eth0 again")
+        );
+    }
+}
+
+#[tokio::test]
+async fn shutdown_does_not_wait_for_a_dead_link() {
+    for damage in ["ip link set eth0 down", "ip link delete eth0"] {
+        let mut served = Served::new(lab(), XDP_RING);
+        let connection = served.client().perf(V4).await;
+        tokio::spawn(async move { request(&connection, 0, u64::MAX).await });
+        eventually("load", || served.total("tx_ring") > 1000).await;
+        run(&served.lab.server, damage);
+        assert!(
+            served.process.stop(Signal::TERM).unwrap().success(),
+            "{damage}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn lost_announcements_lead_to_a_resync() {
+    let served = Served::new(lab(), XDP);
+    let server = &served.lab.server;
+    served.process.signal(Signal::STOP).unwrap();
+    let flood =
+        "for n in $(seq 20000); do echo route add 172.16.$((n / 256)).$((n % 256)) dev eth0; done";
+    run(
+        server,
+        &format!("{flood} | ip -batch -; ip address add 10.77.0.50/24 dev eth0"),
+    );
+    let sockets = fs::read_to_string(format!("/proc/{}/net/netlink", served.process.id())).unwrap();
+    let drops = sockets
+        .lines()
+        .filter_map(|row| row.split_whitespace().nth(8)?.parse::<u64>().ok());
+    assert!(
+        drops.sum::<u64>() > 0,
+        "the address's announcement was not lost"
+    );
+    served.process.signal(Signal::CONT).unwrap();
+    served
+        .expect_fast_path(
+            &served
+                .client()
+                .perf("10.77.0.50:4433".parse().unwrap())
+                .await,
+        )
+        .await;
+}
+
+#[tokio::test]
+async fn busy_polling_stops_when_traffic_does() {
+    for flags in [XDP, URING, UDP] {
+        let served = Served::new(lab(), &format!("{flags} --busy-poll=20ms"));
+        let connection = served.client().perf(V4).await;
+        soon(request(&connection, 1_000_000, 1_000_000))
+            .await
+            .unwrap();
+        soon(async {
+            let mut polls = 0;
+            while polls == 0 || polls != served.total("busy_polls") {
+                polls = served.total("busy_polls");
+                tokio::time::sleep(std::time::Duration::from_millis(300)).await;
+            }
+        })
+        .await;
+    }
+}

@@ -1,0 +1,271 @@
+//! Zero-copy mode on virtio_net, huge pages, NUMA and interrupts.
+
+use std::{
+    fs,
+    io::{Read, Write},
+    net::{TcpListener, TcpStream},
+    sync::Arc,
+};
+
+use quicpath::{Builder, ZeroCopy};
+use quicpath_app::perf::request;
+use quicpath_lab::{SERVER_V4, output};
+use rustix::process::Signal;
+
+use super::{set_machine_wide, virtio};
+use crate::{library::server_config, support::*};
+
+const ZERO_COPY: &str = "--iface eth0 --zero-copy on";
+const LEN: usize = 50_000_000;
+/// What `cargo xtask vm` gives each of the NIC's receive rings.
+const DRIVER_RING: u64 = 1024;
+
+/// All frames are the kernel's to receive into, or back from sending.
+fn is_accounted_for(gauge: impl Fn(&str) -> Vec<u64>) -> bool {
+    let held = gauge("rx_frames")
+        .into_iter()
+        .zip(gauge("rx_frames_in_fill_ring"))
+        .map(|(all, free)| all - free);
+    held.into_iter().all(|held| held <= DRIVER_RING)
+        && gauge("tx_frames_in_flight").iter().all(|&count| count == 0)
+}
+
+#[tokio::test]
+#[ignore = "runs in `cargo xtask vm`"]
+async fn ngtcp2_downloads_intact_by_the_tx_ring_with_two_workers_on_one_queue() {
+    let served = Served::new(virtio(1), &format!("{ZERO_COPY} --workers 2"));
+    assert_eq!(served.process.ready_field("zero_copy"), Some("true"));
+    assert!(
+        served
+            .per_queue("zero_copy")
+            .iter()
+            .all(|&confirmed| confirmed == 1)
+    );
+    let (contents, downloads) = (served.put_file(LEN), tempfile::tempdir().unwrap());
+    served
+        .lab
+        .client
+        .download(SERVER_V4.into(), "file", downloads.path())
+        .unwrap();
+    assert!(fs::read(downloads.path().join("file")).unwrap() == contents);
+    let kernel = served.lab.server.udp_counters().unwrap();
+    assert!(
+        served.total("tx_ring") > LEN as u64 / 1500 && kernel.sent < 100,
+        "{kernel:?}"
+    );
+    eventually("every frame", || {
+        is_accounted_for(|name| served.per_queue(name))
+    })
+    .await;
+}
+
+#[tokio::test]
+#[ignore = "runs in `cargo xtask vm`"]
+async fn an_upload_is_intact_on_several_queues() {
+    let (lab, contents) = (virtio(3), Arc::new(random_bytes(LEN)));
+    let datapath = {
+        let _there = lab.server.enter().unwrap();
+        Builder::new()
+            .interface("eth0")
+            .zero_copy(ZeroCopy::On)
+            .workers(1)
+            .bind()
+            .unwrap()
+    };
+    assert!(datapath.is_zero_copy());
+    let (monitor, expected) = (datapath.monitor(), contents.clone());
+    let _server = datapath.serve(server_config(), move |endpoint, _| {
+        let expected = expected.clone();
+        async move {
+            let connection = endpoint.accept().await.unwrap().await?;
+            let (mut send, mut receive) = connection.accept_bi().await?;
+            let mut offset = 0;
+            while let Some(chunk) = receive.read_chunk(usize::MAX, true).await? {
+                assert!(expected[offset..].starts_with(&chunk.bytes));
+                offset += chunk.bytes.len();
+            }
+            send.write_all(&offset.to_be_bytes()).await?;
+            send.finish()?;
+            connection.closed().await;
+            endpoint.accept().await;
+            Ok(())
+        }
+    });
+    let connection = Client::on(&lab.client).perf(V6).await;
+    let (mut send, mut receive) = connection.open_bi().await.unwrap();
+    for part in contents.chunks(1 << 20) {
+        soon(send.write_all(part)).await.unwrap();
+    }
+    send.finish().unwrap();
+    assert_eq!(
+        soon(receive.read_to_end(8)).await.unwrap(),
+        LEN.to_be_bytes()
+    );
+    assert!(total(&monitor, "rx_xsk") > LEN as u64 / 1500 && total(&monitor, "rx_socket") == 0);
+
+    let gauge = |name: &str| {
+        monitor
+            .stats()
+            .unwrap()
+            .queues
+            .iter()
+            .map(|queue| queue.get(name).unwrap())
+            .collect::<Vec<_>>()
+    };
+    assert!(gauge("zero_copy").len() >= 3);
+    eventually("every frame", || is_accounted_for(gauge)).await;
+    connection.close(0u32.into(), b"");
+    tokio::time::sleep(std::time::Duration::from_millis(100)).await;
+}
+
+#[tokio::test]
+#[ignore = "runs in `cargo xtask vm`"]
+async fn http3_works_on_several_queues_with_busy_polling_and_through_a_flap() {
+    let mut served = Served::new(virtio(3), &format!("{ZERO_COPY} --workers 2 --busy-poll"));
+    let (contents, client) = (served.put_file(4_000_000), served.http3(V4).await);
+    let flap = || {
+        _ = served
+            .lab
+            .server
+            .run("ip link set eth0 down; ip link set eth0 up")
+            .unwrap()
+    };
+    client.expect_file_despite(&contents, &[&flap]).await;
+    client.quic.close(0x100u32.into(), b"");
+    assert!(served.total("tx_ring") > 2500 && served.total("busy_polls") > 0);
+    eventually("every frame", || {
+        is_accounted_for(|name| served.per_queue(name))
+    })
+    .await;
+
+    let connection = served.client().perf(V4).await;
+    tokio::spawn(async move { request(&connection, 0, u64::MAX).await });
+    let before = served.total("tx_ring");
+    eventually("load", || served.total("tx_ring") > before + 200).await;
+    served.lab.server.run("ip link set eth0 down").unwrap();
+    assert!(served.process.stop(Signal::TERM).unwrap().success());
+}
+
+#[tokio::test]
+#[ignore = "runs in `cargo xtask vm`"]
+async fn tcp_to_the_host_works_while_every_worker_stalls() {
+    let lab = virtio(1);
+    let mut server = Raw::with_workers(
+        &lab.server,
+        Builder::new().interface("eth0").zero_copy(ZeroCopy::On),
+        2,
+    );
+    let mut client = Raw::plain(&lab.client, "0.0.0.0:0");
+    server.meet(&mut client, V4).await;
+    let overflowed =
+        |worker: &quicpath::Counters| worker.get("drop_rx_ring_full") > Some(2 * DRIVER_RING);
+    soon(async {
+        while !server.stats().workers.iter().all(overflowed) {
+            for id in 0..=255 {
+                client
+                    .send(&Datagram::to(V4, [&[0x40, id][..], &[0; 30]].concat()))
+                    .await;
+            }
+            tokio::task::yield_now().await;
+        }
+    })
+    .await;
+
+    lab.client.run("ip neighbour flush all").unwrap();
+    let listener = {
+        let _there = lab.server.enter().unwrap();
+        TcpListener::bind(V4).unwrap()
+    };
+    let _there = lab.client.enter().unwrap();
+    let mut sender = TcpStream::connect_timeout(&V4, PATIENCE).unwrap();
+    let sending = std::thread::spawn(move || sender.write_all(&random_bytes(3_000_000)).unwrap());
+    let (mut receiver, mut received) = (listener.accept().unwrap().0, Vec::new());
+    receiver.set_read_timeout(Some(PATIENCE)).unwrap();
+    receiver.read_to_end(&mut received).unwrap();
+    sending.join().unwrap();
+    assert!(received == random_bytes(3_000_000));
+    assert_eq!(server.count("drop_rx_no_frame"), 0);
+}
+
+#[tokio::test]
+#[ignore = "runs in `cargo xtask vm`"]
+async fn the_doctor_names_the_driver_and_zero_copy_can_be_avoided() {
+    let lab = virtio(1);
+    let report = output(
+        lab.server
+            .command(built("quicpath"))
+            .args(["doctor", "--iface", "eth0"]),
+    )
+    .unwrap();
+    assert!(
+        report.contains("virtio_net 1.") && report.contains("native XDP, with zero-copy"),
+        "{report}"
+    );
+    let served = Served::new(lab, "--iface eth0 --zero-copy off");
+    assert!(
+        served
+            .process
+            .ready_line()
+            .contains("backend=xdp zero_copy=false")
+    );
+    served
+        .expect_fast_path(&served.client().perf(V4).await)
+        .await;
+}
+
+#[tokio::test]
+#[ignore = "runs in `cargo xtask vm`"]
+async fn a_worker_and_its_huge_pages_are_where_its_interrupt_is() {
+    let node_file = |node, name| {
+        format!("/sys/devices/system/node/node{node}/hugepages/hugepages-2048kB/{name}")
+    };
+    let free = || {
+        [0, 1].map(|node| {
+            fs::read_to_string(node_file(node, "free_hugepages"))
+                .unwrap()
+                .trim()
+                .parse::<u32>()
+                .unwrap()
+        })
+    };
+    for node in [0, 1] {
+        set_machine_wide(&node_file(node, "nr_hugepages"), "32");
+    }
+    for cpu in [1, 0] {
+        let lab = virtio(1);
+        let interrupts = fs::read_to_string("/proc/interrupts").unwrap();
+        for row in interrupts.lines().filter(|row| row.contains("-input.")) {
+            let number = row.split(':').next().unwrap().trim();
+            set_machine_wide(
+                &format!("/proc/irq/{number}/smp_affinity_list"),
+                &cpu.to_string(),
+            );
+        }
+        // An interrupt moves when it next fires.
+        Raw::plain(&lab.server, "[::]:4433")
+            .meet(&mut Raw::plain(&lab.client, "0.0.0.0:0"), V4)
+            .await;
+
+        let served = Served::new(lab, &format!("{ZERO_COPY} --workers 1"));
+        served
+            .expect_fast_path(&served.client().perf(V4).await)
+            .await;
+        assert!(
+            served
+                .per_queue("huge_pages")
+                .iter()
+                .all(|&is_used| is_used == 1)
+        );
+        assert!(free()[cpu] < 32 && free()[1 - cpu] == 32, "{:?}", free());
+        let masks = served.thread_status("Cpus_allowed");
+        assert_eq!(
+            masks.iter().filter(|&&mask| mask != 3).collect::<Vec<_>>(),
+            [&(1 << cpu)]
+        );
+        drop(served);
+        eventually("the pages to come back", || free() == [32, 32]).await;
+    }
+    for node in [0, 1] {
+        set_machine_wide(&node_file(node, "nr_hugepages"), "0");
+    }
+}

@@ -1,0 +1,57 @@
+//! Linux 6.1.
+
+use quicpath_app::perf::request;
+use quicpath_lab::output;
+
+use super::virtio;
+use crate::support::*;
+
+#[tokio::test]
+#[ignore = "runs in `cargo xtask vm`"]
+async fn zero_copy_is_refused_with_the_reason_and_the_least_privilege_suffices() {
+    let lab = virtio(1);
+    let mut insisting = lab.server.command(built("quicpath"));
+    let refusal =
+        output(insisting.args(["serve", "--iface", "eth0", "--zero-copy", "on"])).unwrap_err();
+    assert!(
+        refusal.to_string().contains("has no zero-copy mode"),
+        "{refusal}"
+    );
+
+    let least = "+bpf,+net_admin,+net_raw,+ipc_lock";
+    let options = [
+        &AS_NOBODY[..],
+        &["--inh-caps", least, "--ambient-caps", least],
+    ]
+    .concat();
+    let served = Served::launched(lab, "--iface eth0 --workers 2", |lab, _| {
+        lab.server.command_with(&options, built("quicpath"))
+    });
+    assert!(
+        served
+            .process
+            .ready_line()
+            .contains("backend=xdp zero_copy=false"),
+        "{}",
+        served.process.log()
+    );
+    served
+        .expect_fast_path(&served.client().perf(V4).await)
+        .await;
+}
+
+#[tokio::test]
+#[ignore = "runs in `cargo xtask vm`"]
+async fn every_back_end_carries_http3_and_uploads() {
+    for flags in BACKENDS {
+        let served = Served::new(virtio(2), &format!("{flags} --workers 2"));
+        served
+            .http3(V6)
+            .await
+            .expect_file(&served.put_file(1_000_000))
+            .await;
+        soon(request(&served.client().perf(V4).await, 1_000_000, 0))
+            .await
+            .unwrap();
+    }
+}

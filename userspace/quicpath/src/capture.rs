@@ -1,0 +1,190 @@
+//! Writes datagrams to a pcapng file, on a thread of its own so that no worker waits for a disk.
+
+use std::{
+    fs::{File, OpenOptions},
+    io::{BufWriter, Write},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    os::unix::fs::OpenOptionsExt,
+    path::Path,
+    sync::{
+        Arc, Mutex,
+        mpsc::{Receiver, SyncSender, sync_channel},
+    },
+    thread,
+    time::{Duration, UNIX_EPOCH},
+};
+
+use pcap_file::{
+    DataLink,
+    pcapng::{
+        PcapNgWriter,
+        blocks::{
+            enhanced_packet::EnhancedPacketBlock,
+            interface_description::{InterfaceDescriptionBlock, InterfaceDescriptionOption},
+        },
+    },
+};
+use quinn::udp::EcnCodepoint;
+
+use crate::{
+    BoxError, Error,
+    error::During,
+    lock,
+    stats::LaneCounters,
+    wire::{Headers, NextHop},
+};
+
+/// Bounds the queue's memory, at about a kilobyte and a half for each.
+const QUEUE_LEN: usize = 16 * 1024;
+/// A longer frame is cut.
+const SNAP_LEN: usize = 4096;
+/// How long an exit waits for the rest to be written.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// In the order of [`Way`].
+const INTERFACES: [&str; 2] = ["AF_XDP", "kernel socket"];
+
+#[derive(Clone, Copy)]
+enum Way {
+    Xsk,
+    Socket,
+}
+
+type Packet = EnhancedPacketBlock<'static>;
+
+pub(crate) struct Capture {
+    packets: SyncSender<Packet>,
+    /// After `packets`, whose drop ends the thread.
+    _thread: AwaitedOnDrop,
+}
+
+/// The thread holds the other end.
+struct AwaitedOnDrop(Mutex<Receiver<()>>);
+
+impl Drop for AwaitedOnDrop {
+    fn drop(&mut self) {
+        let _ = lock(&self.0).recv_timeout(PATIENCE);
+    }
+}
+
+impl Capture {
+    pub(crate) fn create(path: &Path) -> Result<Arc<Self>, Error> {
+        let file = OpenOptions::new()
+            .write(true)
+            .create(true)
+            .truncate(true)
+            .mode(0o600)
+            .open(path);
+        let writer = file
+            .map_err(Into::into)
+            .and_then(start_file)
+            .map_err(|cause| {
+                Error::unavailable(
+                    format!("cannot write the capture to {path:?}: {cause}"),
+                    "check its folder and permissions",
+                )
+            })?;
+        let ((packets, queue), (running, ended)) = (sync_channel(QUEUE_LEN), sync_channel(0));
+        let thread = thread::Builder::new()
+            .name("quicpath-pcap".into())
+            .spawn(move || {
+                let _running = running;
+                if let Err(error) = write_all(writer, queue) {
+                    tracing::warn!("the capture ends here: {error}; check the free space");
+                }
+            });
+        thread.during("start the capture's thread")?;
+        Ok(Arc::new(Self {
+            packets,
+            _thread: AwaitedOnDrop(ended.into()),
+        }))
+    }
+
+    pub(crate) fn frame(&self, frame: &[u8], counters: &LaneCounters) {
+        self.queue(Way::Xsk, frame.into(), counters);
+    }
+
+    /// For the kernel socket, whose real headers are not seen. These have no MACs.
+    pub(crate) fn datagrams<'a>(
+        &self,
+        [from, to]: [SocketAddr; 2],
+        ecn: Option<EcnCodepoint>,
+        payloads: impl Iterator<Item = &'a [u8]>,
+        counters: &LaneCounters,
+    ) {
+        // A wildcard's family need not be its peer's.
+        let like = |address: SocketAddr, other: SocketAddr| match (
+            address.ip().to_canonical(),
+            other.ip().to_canonical(),
+        ) {
+            (IpAddr::V6(Ipv6Addr::UNSPECIFIED), IpAddr::V4(_)) => Ipv4Addr::UNSPECIFIED.into(),
+            (ip, _) => ip,
+        };
+        let hop = NextHop {
+            mac: [0; 6],
+            source_mac: [0; 6],
+            vlan: None,
+            source: like(from, to),
+            hop_limit: 64,
+            mtu: u16::MAX,
+        };
+        let headers = Headers::new(
+            &hop,
+            from.port(),
+            (like(to, from), to.port()).into(),
+            ecn.map_or(0, |ecn| ecn as u8),
+        );
+        for payload in payloads {
+            let Some(headers) = &headers else {
+                counters.drop_capture.add(1);
+                continue;
+            };
+            let mut frame = vec![0; headers.frame_len(payload.len())];
+            headers.write(&mut frame, payload);
+            self.queue(Way::Socket, frame, counters);
+        }
+    }
+
+    fn queue(&self, way: Way, mut frame: Vec<u8>, counters: &LaneCounters) {
+        let original_len = frame.len() as u32;
+        frame.truncate(SNAP_LEN);
+        frame.shrink_to_fit();
+        let packet = Packet {
+            interface_id: way as u32,
+            timestamp: UNIX_EPOCH.elapsed().unwrap_or_default(),
+            original_len,
+            data: frame.into(),
+            options: Vec::new(),
+        };
+        if self.packets.try_send(packet).is_err() {
+            counters.drop_capture.add(1);
+        }
+    }
+}
+
+fn start_file(file: File) -> Result<PcapNgWriter<BufWriter<File>>, BoxError> {
+    let mut writer = PcapNgWriter::new(BufWriter::with_capacity(1 << 18, file))?;
+    for name in INTERFACES {
+        let mut interface = InterfaceDescriptionBlock::new(DataLink::ETHERNET, SNAP_LEN as u32);
+        interface
+            .options
+            .push(InterfaceDescriptionOption::IfName(name.into()));
+        writer.write_pcapng_block(interface)?;
+    }
+    writer.get_mut().flush()?;
+    Ok(writer)
+}
+
+/// Flushes whenever the queue is empty, so that the file can be read while it grows.
+fn write_all(
+    mut writer: PcapNgWriter<BufWriter<File>>,
+    queue: Receiver<Packet>,
+) -> Result<(), BoxError> {
+    while let Ok(first) = queue.recv() {
+        for packet in [first].into_iter().chain(queue.try_iter()) {
+            writer.write_pcapng_block(packet)?;
+        }
+        writer.get_mut().flush()?;
+    }
+    Ok(())
+}

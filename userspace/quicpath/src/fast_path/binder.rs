@@ -1,0 +1,244 @@
+//! Attaches the program and binds the sockets, and does so again when the interface is no longer
+//! the one that they were made for. Kernel sockets carry all traffic in between.
+
+use std::{
+    io,
+    os::fd::AsFd,
+    sync::{Arc, Mutex, Weak},
+    time::{Duration, Instant},
+};
+
+use super::{Mailbox, Rings, Settings, check_kind, frame_size};
+use crate::{
+    Error, ZeroCopy, lock,
+    nic::Nic,
+    privilege,
+    route::Link,
+    steer::Steering,
+    topology::Topology,
+    xsk::{FrameSize, Plan, Queue, Xsk},
+};
+
+/// An attach can reset a NIC, so a failure is not repeated often.
+const FIRST_RETRY: Duration = Duration::from_secs(5);
+const SLOWEST_RETRY: Duration = Duration::from_secs(3600);
+
+/// The queues that are bound at present.
+pub(crate) type QueueList = Arc<Mutex<Vec<Weak<Queue>>>>;
+type BoundQueues = Vec<(Arc<Queue>, Vec<Xsk>)>;
+
+/// All that the sockets depend on.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Shape {
+    device: u32,
+    queues: u32,
+    frame_size: FrameSize,
+}
+
+pub(super) struct Binder {
+    pub(super) queues: QueueList,
+    settings: Settings,
+    most_queues: u32,
+    steering: Arc<Steering>,
+    lanes: Vec<Weak<Mailbox>>,
+    /// What was last bound or tried. `None` while the interface is gone or unfit.
+    shape: Option<Shape>,
+    /// After a failure: when it was, and how long to wait.
+    retry: Option<(Instant, Duration)>,
+    attached_to: Option<u32>,
+}
+
+impl Binder {
+    pub(super) fn new(
+        settings: Settings,
+        most_queues: u32,
+        steering: Arc<Steering>,
+        lanes: &[Arc<Mailbox>],
+    ) -> Self {
+        Self {
+            queues: QueueList::default(),
+            settings,
+            most_queues,
+            steering,
+            lanes: lanes.iter().map(Arc::downgrade).collect(),
+            shape: None,
+            retry: None,
+            attached_to: None,
+        }
+    }
+
+    pub(super) fn follow(&mut self, link: Option<&Link>) {
+        let link = link.ok_or_else(|| {
+            Error::unavailable("the interface is gone", "make one of the same name")
+        });
+        let wanted =
+            link.and_then(|link| Ok((link, self.shape_of(link, &Nic::named(&link.name))?)));
+        let shape = wanted.as_ref().ok().map(|(_, shape)| *shape);
+        let is_due = |(failed_at, wait): (Instant, Duration)| failed_at.elapsed() >= wait;
+        // A zero-copy driver binds only while it is up, and that will be announced.
+        let can_wait = wanted.as_ref().is_ok_and(|(link, _)| !link.is_up);
+        if can_wait || (shape == self.shape && !self.retry.is_some_and(is_due)) {
+            return;
+        }
+        let wait = (self.retry.take().filter(|_| shape == self.shape))
+            .map_or(FIRST_RETRY, |(_, wait)| (2 * wait).min(SLOWEST_RETRY));
+        self.shape = shape;
+        let mut fallbacks = Vec::new();
+        match self
+            .release()
+            .and(wanted)
+            .and_then(|(link, _)| Ok((link, self.bind(link, &mut fallbacks)?)))
+        {
+            Ok((link, zero_copy)) => {
+                fallbacks.iter().for_each(|line| tracing::warn!("{line}"));
+                tracing::info!(
+                    "AF_XDP is bound to {} again, with zero_copy={zero_copy}",
+                    link.name
+                );
+            }
+            Err(reason) => {
+                self.detach();
+                self.retry = shape.map(|_| (Instant::now(), wait));
+                tracing::warn!("kernel sockets carry all traffic: {reason}");
+            }
+        }
+    }
+
+    /// Returns whether the kernel confirmed zero-copy mode for every socket.
+    pub(super) fn bind(&mut self, link: &Link, fallbacks: &mut Vec<String>) -> Result<bool, Error> {
+        let nic = Nic::named(&link.name);
+        privilege::require_locked_memory(
+            self.plan(&nic, self.shape_of(link, &nic)?, false)
+                .locked_bytes(),
+        )?;
+        if self.attached_to != Some(link.index) {
+            self.detach();
+            self.steering.attach_xdp(link)?;
+            self.attached_to = Some(link.index);
+        }
+
+        // Some drivers rebuild their queues on attach, and virtio adds some.
+        let nic = Nic::named(&link.name);
+        let shape = self.shape_of(link, &nic)?;
+        self.shape = Some(shape);
+        let plan = |zero_copy| self.plan(&nic, shape, zero_copy);
+        let bound = match self.settings.zero_copy {
+            ZeroCopy::On => bind(plan(true))?,
+            ZeroCopy::Off => bind(plan(false))?,
+            ZeroCopy::Auto => bind(plan(true)).or_else(|reason| {
+                let bound = bind(plan(false))?;
+                fallbacks.push(format!("not using AF_XDP in zero-copy mode: {reason}"));
+                Ok::<_, Error>(bound)
+            })?,
+        };
+        self.hand_out(bound, plan(false).topology, shape.frame_size)
+    }
+
+    fn plan<'a>(&'a self, nic: &'a Nic, shape: Shape, zero_copy: bool) -> Plan<'a> {
+        Plan {
+            nic,
+            topology: Topology {
+                queues: shape.queues,
+                ..self.settings.topology
+            },
+            cpus: &self.settings.cpus,
+            frame_size: shape.frame_size,
+            zero_copy,
+            busy_poll: self.settings.busy_poll,
+        }
+    }
+
+    fn hand_out(
+        &self,
+        bound: BoundQueues,
+        topology: Topology,
+        frame_size: FrameSize,
+    ) -> Result<bool, Error> {
+        let (mut rings, mut zero_copy): (Vec<_>, _) =
+            (self.lanes.iter().map(|_| Rings::default()).collect(), true);
+        *lock(&self.queues) = bound
+            .iter()
+            .map(|(queue, _)| Arc::downgrade(queue))
+            .collect();
+        for (queue, (_, xsks)) in (0..).zip(bound) {
+            for xsk in xsks {
+                let slot = topology.xsk_slot(xsk.lane, queue);
+                (self.steering).add_xsk(slot, xsk.lane, queue, xsk.rx.fd.as_fd(), xsk.zero_copy)?;
+                zero_copy &= xsk.zero_copy;
+                let rings = &mut rings[topology.lane_index(xsk.lane) as usize];
+                rings.rx.push(xsk.rx);
+                rings.tx = rings.tx.take().or(xsk.tx);
+            }
+        }
+        self.steering
+            .open_queues(topology.queues, frame_size.capacity())?;
+        self.post(rings);
+        Ok(zero_copy)
+    }
+
+    fn shape_of(&self, link: &Link, nic: &Nic) -> Result<Shape, Error> {
+        check_kind(link, nic)?;
+        Ok(Shape {
+            device: link.index,
+            queues: nic.queues().min(self.most_queues),
+            frame_size: frame_size(link)?,
+        })
+    }
+
+    /// The queues come free as the workers read their mail, and binding waits a while for that.
+    fn release(&self) -> Result<(), Error> {
+        self.steering.close_queues()?;
+        lock(&self.queues).clear();
+        self.post(std::iter::repeat_with(Rings::default));
+        Ok(())
+    }
+
+    fn detach(&mut self) {
+        self.steering.detach_xdp();
+        self.attached_to = None;
+    }
+
+    fn post(&self, rings: impl IntoIterator<Item = Rings>) {
+        for (lane, rings) in self.lanes.iter().zip(rings) {
+            if let Some(mailbox) = lane.upgrade() {
+                mailbox.post(rings);
+            }
+        }
+    }
+}
+
+fn bind(plan: Plan<'_>) -> Result<BoundQueues, Error> {
+    (0..plan.topology.queues)
+        .map(|queue| (plan.bind_queue(queue)).map_err(|cause| explain(plan, queue, cause)))
+        .collect()
+}
+
+fn explain(plan: Plan<'_>, queue: u32, cause: io::Error) -> Error {
+    let name = &plan.nic.name;
+    match cause.raw_os_error() {
+        Some(libc::EOPNOTSUPP) if plan.zero_copy => Error::unavailable(
+            format!("the driver of {name} has no zero-copy mode"),
+            "use copy mode, or a NIC whose driver has it",
+        ),
+        Some(libc::EINVAL | libc::ENETDOWN) if plan.zero_copy => Error::unavailable(
+            format!("the driver of {name} refused zero-copy mode on queue {queue}: {cause}"),
+            "check that the link is up and look in `dmesg`, or use copy mode",
+        ),
+        Some(libc::ENOBUFS) => Error::unavailable(
+            "the UMEM exceeds the limit on locked memory",
+            privilege::MEMLOCK_REMEDY,
+        ),
+        Some(libc::EBUSY) => Error::unavailable(
+            format!("another AF_XDP socket holds queue {queue} of {name}"),
+            "stop its owner (`ss --xdp -p`), or use another back end",
+        ),
+        Some(libc::EAFNOSUPPORT) => Error::unavailable(
+            "the kernel has no AF_XDP",
+            "use one built with CONFIG_XDP_SOCKETS, or another back end",
+        ),
+        _ => Error::System {
+            action: "bind an AF_XDP socket",
+            cause,
+        },
+    }
+}

@@ -1,0 +1,110 @@
+//! Sets up XDP and AF_XDP on an interface. Whatever fails, the interface is left as it was.
+
+mod binder;
+mod mailbox;
+
+use std::sync::Arc;
+
+pub(crate) use binder::QueueList;
+pub(crate) use mailbox::{Mailbox, Rings};
+
+use crate::{
+    Error, ZeroCopy,
+    cid::CidCodec,
+    kernel::Listener,
+    nic::Nic,
+    privilege,
+    route::{Link, Resolver},
+    steer::Steering,
+    topology::Topology,
+    wire::{ETHERNET_LEN, VLAN_TAG_LEN},
+    xsk::{FrameSize, LONGEST_FRAME},
+};
+use binder::Binder;
+
+/// The maps have room for this many, should the interface gain queues later.
+const SPARE_QUEUES: u32 = 128;
+
+pub(crate) struct Settings {
+    /// Without queues.
+    pub(crate) topology: Topology,
+    pub(crate) zero_copy: ZeroCopy,
+    pub(crate) busy_poll: bool,
+    /// Each worker's.
+    pub(crate) cpus: Vec<usize>,
+}
+
+pub(crate) struct FastPath {
+    pub(crate) steering: Arc<Steering>,
+    pub(crate) resolver: Arc<Resolver>,
+    pub(crate) queues: QueueList,
+    /// One for each lane, with its first rings.
+    pub(crate) mailboxes: Vec<Arc<Mailbox>>,
+    /// As the kernel confirmed it for every socket.
+    pub(crate) zero_copy: bool,
+}
+
+impl FastPath {
+    pub(crate) fn start(
+        link: &Link,
+        listeners: &[Listener],
+        codec: &CidCodec,
+        settings: Settings,
+        fallbacks: &mut Vec<String>,
+    ) -> Result<Self, Error> {
+        privilege::require(privilege::FOR_XDP, "AF_XDP")?;
+        let capacity = Topology {
+            queues: Nic::named(&link.name).queues().max(SPARE_QUEUES),
+            ..settings.topology
+        };
+        let steering = Arc::new(Steering::load(capacity, codec)?);
+        let mailboxes: Vec<_> = capacity.lanes().map(|_| Arc::default()).collect();
+        let mut binder = Binder::new(settings, capacity.queues, steering.clone(), &mailboxes);
+        let zero_copy = binder.bind(link, fallbacks)?;
+
+        let queues = binder.queues.clone();
+        let follower = Box::new(move |link: Option<&Link>| binder.follow(link));
+        let resolver =
+            Resolver::start(link.clone(), listeners.to_vec(), steering.clone(), follower)?;
+        Ok(Self {
+            steering,
+            resolver: Arc::new(resolver),
+            queues,
+            mailboxes,
+            zero_copy,
+        })
+    }
+}
+
+pub(crate) fn no_interface() -> Error {
+    Error::unavailable("no interface was given", "name one to attach XDP to")
+}
+
+/// Refuses devices whose frames no AF_XDP socket of theirs could get.
+pub(crate) fn check_kind(link: &Link, nic: &Nic) -> Result<(), Error> {
+    let name = &link.name;
+    match () {
+        () if !link.is_ethernet => Err(Error::unavailable(
+            format!("{name} is not an Ethernet interface"),
+            "name the NIC, or use another back end",
+        )),
+        // These accept the program and run it on their ports, where every redirect would be a drop.
+        () if link.is_bond || nic.driver == "hv_netvsc" => Err(Error::unavailable(
+            format!("{name} bundles other devices, and an AF_XDP socket is bound to one"),
+            "name its active port, or use another back end",
+        )),
+        () => Ok(()),
+    }
+}
+
+pub(crate) fn frame_size(link: &Link) -> Result<FrameSize, Error> {
+    const LINK_HEADER: u32 = (ETHERNET_LEN + VLAN_TAG_LEN) as u32;
+    let Link { name, mtu, .. } = link;
+    FrameSize::holding(mtu.saturating_add(LINK_HEADER)).ok_or_else(|| {
+        let most = LONGEST_FRAME - LINK_HEADER;
+        Error::unavailable(
+            format!("the MTU of {name} is {mtu}, and AF_XDP frames hold at most {most}"),
+            format!("run `ip link set {name} mtu 1500`, or use another back end"),
+        )
+    })
+}

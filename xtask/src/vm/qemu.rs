@@ -1,0 +1,136 @@
+//! A guest under software emulation, in a lab's namespace, with its console on our output.
+
+use std::{
+    io::{BufRead, BufReader, Write},
+    path::Path,
+    process::{Child, Stdio},
+    sync::mpsc::{self, Receiver, RecvTimeoutError},
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use quicpath_lab::Host;
+
+const QUEUES: u32 = 4;
+/// Zero-copy mode wants the DMA API, and XDP wants the guest's offloads off.
+const NIC: &str = "virtio-net-pci,disable-legacy=on,iommu_platform=on,romfile=,guest_tso4=off,\
+                   guest_tso6=off,guest_ecn=off,guest_ufo=off,guest_csum=off,mq=on,rx_queue_size=1024";
+/// Two cores, each with a NUMA node of its own.
+const MACHINE: &str = "-accel tcg -machine q35 -cpu max,la57=off -smp 2,sockets=2 -m 1536M \
+                       -object memory-backend-ram,id=m0,size=768M -numa node,cpus=0,memdev=m0 \
+                       -object memory-backend-ram,id=m1,size=768M -numa node,cpus=1,memdev=m1 \
+                       -nodefaults -display none -serial mon:stdio -no-reboot";
+/// Emulating the mitigations would only cost time.
+const KERNEL_WORDS: &str = "console=ttyS0 quiet panic=-1 mitigations=off";
+const POWER_OFF_PATIENCE: Duration = Duration::from_secs(60);
+/// What the kernel says of a fault of its own.
+const KERNEL_FAULTS: [&str; 3] = ["Kernel panic", "BUG:", "Oops:"];
+
+pub(super) struct Guest {
+    qemu: Child,
+    console: Receiver<String>,
+}
+
+impl Guest {
+    pub(super) fn boot(
+        host: &Host,
+        kernel: &Path,
+        initramfs: &Path,
+        taps: &[&str],
+        words: &str,
+    ) -> Result<Self> {
+        let mut command = host.command("qemu-system-x86_64");
+        command.args(MACHINE.split_whitespace());
+        command
+            .arg("-kernel")
+            .arg(kernel)
+            .arg("-initrd")
+            .arg(initramfs);
+        command.args(["-append", &format!("{KERNEL_WORDS} {words}")]);
+        for tap in taps {
+            let backend =
+                format!("tap,id={tap},ifname={tap},queues={QUEUES},script=no,downscript=no");
+            command.args([
+                "-netdev",
+                &backend,
+                "-device",
+                &format!("{NIC},vectors={},netdev={tap}", 2 * QUEUES + 2),
+            ]);
+        }
+        let mut qemu = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .context("cannot run QEMU")?;
+        let (output, (lines, console)) =
+            (qemu.stdout.take().context("no console")?, mpsc::channel());
+        thread::spawn(move || {
+            let bytes = BufReader::new(output).split(b'\n').map_while(Result::ok);
+            bytes
+                .map(|line| String::from_utf8_lossy(&line).trim_end().to_owned())
+                .try_for_each(|line| lines.send(line))
+        });
+        Ok(Self { qemu, console })
+    }
+
+    /// `None` once the machine is off.
+    fn next_line(&mut self, deadline: Instant) -> Result<Option<String>> {
+        let line = match self
+            .console
+            .recv_timeout(deadline.saturating_duration_since(Instant::now()))
+        {
+            Ok(line) => line,
+            Err(RecvTimeoutError::Disconnected) => return Ok(None),
+            Err(RecvTimeoutError::Timeout) => bail!("the guest hangs"),
+        };
+        // Not the monitor's echo.
+        if !line.contains("(qemu)") && !line.contains("monitor - type") {
+            println!("{line}");
+        }
+        if KERNEL_FAULTS.iter().any(|fault| line.contains(fault)) {
+            let trace =
+                std::iter::from_fn(|| self.console.recv_timeout(Duration::from_secs(1)).ok());
+            trace.take(100).for_each(|line| println!("{line}"));
+            bail!("the guest's kernel failed");
+        }
+        Ok(Some(line))
+    }
+
+    pub(super) fn await_line(&mut self, start: &str, patience: Duration) -> Result<String> {
+        let deadline = Instant::now() + patience;
+        loop {
+            let line = self
+                .next_line(deadline)?
+                .with_context(|| format!("the guest never said {start:?}"))?;
+            if line.starts_with(start) {
+                return Ok(line);
+            }
+        }
+    }
+
+    pub(super) fn press_power_button(&mut self) -> Result<()> {
+        // Ctrl-A c switches from the console to QEMU's monitor and back.
+        let keys = self.qemu.stdin.as_mut().context("no keyboard")?;
+        Ok(keys.write_all(b"\x01csystem_powerdown\n\x01c")?)
+    }
+
+    pub(super) fn await_power_off(mut self) -> Result<()> {
+        let (deadline, mut powered_off) = (Instant::now() + POWER_OFF_PATIENCE, false);
+        while let Some(line) = self.next_line(deadline)? {
+            powered_off |= line.ends_with("reboot: Power down");
+        }
+        ensure!(
+            self.qemu.wait()?.success() && powered_off,
+            "the guest did not power off cleanly"
+        );
+        Ok(())
+    }
+}
+
+impl Drop for Guest {
+    fn drop(&mut self) {
+        let _ = self.qemu.kill();
+        let _ = self.qemu.wait();
+    }
+}
