@@ -16,7 +16,7 @@ const MB: u64 = 1_000_000;
 const REPLY: u64 = 1024;
 const MOST_SOCKETS: usize = 256;
 /// A server buffers about a megabyte of each long response.
-const MOST_OUTSTANDING_BYTES: u64 = 128 * MB;
+const MOST_OUTSTANDING_BYTES: u64 = 135 * MB;
 
 const OURS: [Contender; 4] = [Quinn, Xdp, Uring, Udp];
 const WITH_PEERS: [Contender; 8] = [Quinn, Xdp, Uring, Udp, S2nQuic, S2nQuicXdp, Msquic, QuicGo];
@@ -115,12 +115,11 @@ fn sizes() -> Case {
 fn concurrency(connections: usize) -> Case {
     let steps = [("9 B", 9), ("12 KB", 12_000), ("2.1 MB", 2_100_000)].map(|(name, size)| {
         let outstanding = connections.min((MOST_OUTSTANDING_BYTES / size) as usize);
-        point(
-            name,
-            connections as u64,
-            &format!("× {connections}"),
-            repeated(size, outstanding),
-        )
+        let text = match outstanding < connections {
+            true => format!("× {connections}, {outstanding} at once"),
+            false => format!("× {connections}"),
+        };
+        point(name, connections as u64, &text, repeated(size, outstanding))
     });
     let contenders = [Quinn, Xdp, Uring, UringSqpoll, Nginx, NginxTcp];
     Case::new(connections, &contenders, steps).with(|setup| setup.speech = Speech::Http)

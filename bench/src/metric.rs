@@ -15,10 +15,11 @@ pub(crate) struct Sample {
     pub(crate) server_cpu: f64,
     pub(crate) client_cpu: f64,
     pub(crate) machine_cpu: f64,
-    /// The client's cores were at least 90% busy, and busier than the server's.
+    /// The client's cores were at least 90% busy, and busier than the server's; or it shared one.
     pub(crate) client_limited: bool,
-    /// p50, p99 and p99.9.
-    pub(crate) latency: [f64; 3],
+    /// p50 and p99.
+    pub(crate) latency: [f64; 2],
+    pub(crate) slowest_micros: Vec<u64>,
     pub(crate) syscalls: Option<u64>,
     pub(crate) resumed: Option<f64>,
     pub(crate) bursts: Option<Bursts>,
@@ -75,13 +76,33 @@ impl Metric {
             Self::Rate => requests / sample.elapsed,
             Self::P50 => sample.latency[0],
             Self::P99 => sample.latency[1],
-            Self::P999 => sample.latency[2],
+            Self::P999 => self.pooled(&[sample])?,
             Self::Syscalls => sample.syscalls? as f64,
             Self::Resumed => sample.resumed?,
             Self::TypicalBurst => sample.bursts?.typical as f64,
             Self::LargestBurst => sample.bursts?.largest as f64,
             Self::Loss => sample.bursts?.loss,
         })
+    }
+
+    /// Over all runs together, for the metrics that one short run cannot give: the kernel counts the
+    /// machine's time in steps of 10 ms, and a run's p99.9 is little more than its maximum.
+    pub(crate) fn pooled(self, samples: &[&Sample]) -> Option<f64> {
+        let requests: u64 = samples.iter().map(|sample| sample.requests).sum();
+        match self {
+            Self::PerMachineCpu => {
+                Some(requests as f64 / samples.iter().map(|sample| sample.machine_cpu).sum::<f64>())
+            }
+            Self::P999 => {
+                let mut slowest: Vec<_> = samples
+                    .iter()
+                    .flat_map(|sample| &sample.slowest_micros)
+                    .collect();
+                slowest.sort_unstable_by(|a, b| b.cmp(a));
+                Some(**slowest.get(requests as usize / 1000).or(slowest.last())? as f64 / 1e6)
+            }
+            _ => None,
+        }
     }
 
     /// Counts do not drift with the machine's speed, and are shown as they are.
@@ -166,6 +187,19 @@ mod tests {
         assert_eq!(quartiles([]), None);
         assert_eq!(quartiles([7.0]), Some([7.0; 3]));
         assert_eq!(quartiles([4.0, 1.0, 3.0, 2.0]), Some([1.75, 2.5, 3.25]));
+    }
+
+    #[test]
+    fn one_stalled_run_shows_in_the_pooled_tail() {
+        let run = |micros| Sample {
+            requests: 1000,
+            slowest_micros: vec![micros; 100],
+            ..Sample::default()
+        };
+        assert_eq!(
+            Metric::P999.pooled(&[&run(100), &run(9000), &run(100)]),
+            Some(0.009)
+        );
     }
 
     #[test]

@@ -95,13 +95,13 @@ impl Comparison {
 
     /// The quartiles of the pairs' ratios.
     pub(crate) fn ratio(&self, metric: Metric) -> Option<[f64; 3]> {
-        if metric == Metric::PerMachineCpu {
-            // The kernel's steps of 10 ms are too coarse for one run, so all are added up.
-            let total = |side: fn(&Pair) -> &Sample| {
-                let sum = |of: fn(&Sample) -> f64| self.pairs.iter().map(side).map(of).sum::<f64>();
-                sum(|sample| sample.requests as f64) / sum(|sample| sample.machine_cpu)
-            };
-            return Some([total(|pair| &pair.contender) / total(|pair| &pair.baseline); 3]);
+        let pooled = |side: fn(&Pair) -> &Sample| {
+            metric.pooled(&Vec::from_iter(self.pairs.iter().map(side)))
+        };
+        if let Some((own, baseline)) =
+            pooled(|pair| &pair.contender).zip(pooled(|pair| &pair.baseline))
+        {
+            return Some([own / baseline; 3]);
         }
         quartiles(
             (self.pairs.iter())
@@ -158,7 +158,9 @@ impl Section {
 /// The baseline's median over all of a step's pairs.
 pub(crate) fn baseline_median(step: &[&Comparison], metric: Metric) -> f64 {
     let pairs = step.iter().flat_map(|comparison| &comparison.pairs);
-    median(pairs.filter_map(|pair| metric.of(&pair.baseline)))
+    let samples: Vec<_> = pairs.map(|pair| &pair.baseline).collect();
+    (metric.pooled(&samples))
+        .unwrap_or_else(|| median(samples.iter().filter_map(|sample| metric.of(sample))))
 }
 
 /// In the order of their first appearance.

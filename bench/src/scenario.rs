@@ -27,7 +27,7 @@ pub(crate) enum Scenario {
     Ttlb,
     /// Goodput of one request after another on one connection, from 2 KB to 2 GB
     Sizes,
-    /// HTTP/3 files with one request per connection outstanding, up to 128 MB in all
+    /// HTTP/3 files with one request per connection outstanding, up to 135 MB in all
     Concurrency,
     /// The server's CPU time for each packet that crosses the link, by what it goes to
     Breakdown,

@@ -16,8 +16,10 @@ use crate::{
     venue::Venue,
 };
 
-/// Lets the last acknowledgements of a run pass before the next starts.
-const PAUSE: Duration = Duration::from_millis(5);
+/// Lets a server finish what a run left it, which includes the 10 ms that an SQPOLL thread spins.
+const PAUSE: Duration = Duration::from_millis(12);
+/// Enough for the p99.9 of all runs together.
+const SLOWEST_KEPT: usize = 100;
 const PATIENCE: Duration = Duration::from_secs(120);
 const WARM_UP_BYTES: u64 = 20_000_000;
 const BUSY: f64 = 0.9;
@@ -29,6 +31,7 @@ pub(crate) struct Side {
     pub(crate) server: Handle,
     /// The server's and the client's.
     cores: [f64; 2],
+    shares_a_core: bool,
     bottleneck: Option<Bottleneck>,
     _lossy: Option<LossyLink>,
     lab: Option<Lab>,
@@ -85,6 +88,7 @@ impl Side {
             server,
             cores: [setup.workers, venue.client_cpus(setup.workers).len()]
                 .map(|cores| cores as f64),
+            shares_a_core: venue.shares_a_core(setup.workers),
             bottleneck,
             _lossy: lossy,
             lab,
@@ -102,15 +106,15 @@ impl Side {
     }
 
     async fn measure(&mut self, load: Load) -> Result<Sample> {
-        sleep(PAUSE).await;
         let client_clock = || seconds(ClockId::CLOCK_PROCESS_CPUTIME_ID);
         let (before, client_before): (Meters, _) =
             (self.server.ask(&Request::Meters)?, client_clock()?);
         let outcome = timeout(PATIENCE, self.client.run(load))
             .await
             .context("a run does not end")??;
-        let (client_after, after): (_, Meters) =
-            (client_clock()?, self.server.ask(&Request::Meters)?);
+        let client_after = client_clock()?;
+        sleep(PAUSE).await;
+        let after: Meters = self.server.ask(&Request::Meters)?;
 
         // A server that abandoned an upload would look very fast.
         let requests = outcome.requests();
@@ -141,8 +145,12 @@ impl Side {
             server_cpu,
             client_cpu,
             machine_cpu: after.machine_cpu - before.machine_cpu,
-            client_limited: client_busy >= BUSY && client_busy > server_busy,
-            latency: [50.0, 99.0, 99.9].map(|percentile| outcome.latency(percentile).as_secs_f64()),
+            client_limited: self.shares_a_core
+                || (client_busy >= BUSY && client_busy > server_busy),
+            latency: [50.0, 99.0].map(|percentile| outcome.latency(percentile).as_secs_f64()),
+            slowest_micros: (outcome.slowest().take(SLOWEST_KEPT))
+                .map(|time| time.as_micros() as u64)
+                .collect(),
             syscalls: after
                 .syscalls
                 .zip(before.syscalls)

@@ -99,6 +99,10 @@ impl Venue {
         &self.cpus[self.cpus.len() - workers.min(spare).max(1)..]
     }
 
+    pub(crate) fn shares_a_core(&self, workers: usize) -> bool {
+        self.remote.is_none() && workers >= self.cpus.len()
+    }
+
     /// Moves the calling thread to the client's cores.
     pub(crate) fn client_runtime(&self, workers: usize) -> Result<Runtime> {
         let cpus = self.client_cpus(workers);

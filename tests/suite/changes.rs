@@ -122,6 +122,7 @@ async fn an_address_that_has_gone_is_served_no_longer() {
     soon(async {
         while served.outcome("pass_not_ours") == before {
             sender.send(&Datagram::to(address, [0x40; 50])).await;
+            tokio::task::yield_now().await;
         }
     })
     .await;
@@ -264,6 +265,47 @@ async fn a_transfer_outlives_a_flap_and_a_device_that_is_made_anew() {
                 .contains("AF_XDP is bound to eth0 again")
         );
     }
+}
+
+#[tokio::test]
+async fn a_device_that_went_and_came_back_unseen_is_bound_again() {
+    let (served, elsewhere) = (Served::new(lab(), XDP), Host::new().unwrap());
+    let server = &served.lab.server;
+    served.process.signal(Signal::STOP).unwrap();
+    server.give("eth0", &elsewhere).unwrap();
+    elsewhere.give("eth0", server).unwrap();
+    run(
+        server,
+        "ip address add 10.77.0.1/24 dev eth0; ip link set eth0 up",
+    );
+    served.process.signal(Signal::CONT).unwrap();
+    served
+        .expect_fast_path(&served.client().perf(V4).await)
+        .await;
+}
+
+#[tokio::test]
+async fn running_out_of_descriptors_leaves_the_queues_bound() {
+    let served = Served::new(Lab::with_queues(Profile::Wire, 2, 2).unwrap(), XDP);
+    let limit = |files: u32| {
+        run(
+            &served.lab.server,
+            &format!("prlimit --pid {} --nofile={files}:", served.process.id()),
+        )
+    };
+    limit(1);
+    // What comes by the kernel socket has the interface looked at.
+    soon(request(
+        &Client::on(&served.lab.server).perf(V4).await,
+        0,
+        1,
+    ))
+    .await
+    .unwrap();
+    tokio::time::sleep(std::time::Duration::from_millis(300)).await;
+    limit(1000);
+    assert_eq!(served.per_queue("rx_frames").len(), 2);
+    assert!(!served.process.log().contains("kernel sockets carry"));
 }
 
 #[tokio::test]

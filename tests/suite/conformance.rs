@@ -88,7 +88,7 @@ fn lab_with(queues: u32) -> Lab {
 
 /// A case leaves the lab as it found it.
 async fn conforms(case: impl AsyncFn(&mut Bench<'_>)) {
-    for queues in [1, 3]
+    for queues in [1, 2]
         .into_iter()
         .filter(|&queues| !back_ends(queues).is_empty())
     {

@@ -4,14 +4,14 @@ use std::{
     collections::BTreeSet,
     fs,
     net::{IpAddr, Ipv6Addr},
-    os::unix::fs::symlink,
+    os::unix::fs::{PermissionsExt, symlink},
     path::Path,
     process::{Command, Stdio},
     sync::{Arc, Mutex},
 };
 
 use quicpath::{Builder, Error};
-use quicpath_app::{Trust, perf};
+use quicpath_app::{Service, Trust, perf};
 use quicpath_lab::{CLIENT_V4, Lab, Profile, output};
 use quinn::{ConnectionError, crypto::rustls::QuicClientConfig};
 use rcgen::{BasicConstraints, CertificateParams, IsCa, KeyPair};
@@ -164,6 +164,7 @@ async fn a_failed_get_says_why_and_leaves_the_old_file() {
     assert_eq!(names_in(&folder), ["old"]);
     assert_eq!(fs::read(&old).unwrap(), b"old");
 
+    fs::set_permissions(&old, fs::Permissions::from_mode(0o4700)).unwrap();
     symlink(&old, folder.path().join("link")).unwrap();
     output(&mut get(
         "10.77.0.1:4433/folder/",
@@ -171,6 +172,10 @@ async fn a_failed_get_says_why_and_leaves_the_old_file() {
     ))
     .unwrap();
     assert_eq!(fs::read(&old).unwrap(), b"new");
+    assert_eq!(
+        fs::metadata(&old).unwrap().permissions().mode() & 0o7777,
+        0o700
+    );
 }
 
 #[test]
@@ -314,4 +319,40 @@ async fn a_lone_client_and_a_server_are_not_mistaken_for_each_other() {
             Err(Error::InvalidSettings(_))
         ));
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn get_reads_past_empty_frames_and_refuses_a_short_body() {
+    let lab = lab();
+    let endpoint = {
+        let _there = lab.server.enter().unwrap();
+        quinn::Endpoint::server(Service::new(None, None, false).unwrap().config(), V4).unwrap()
+    };
+    tokio::spawn(async move {
+        while let Some(incoming) = endpoint.accept().await {
+            let quic = h3_quinn::Connection::new(incoming.await.unwrap());
+            let mut connection = h3::server::Connection::new(quic).await.unwrap();
+            let request = connection.accept().await.unwrap().unwrap();
+            let (request, mut stream) = request.resolve_request().await.unwrap();
+            let announced = request.uri().query().into_iter();
+            let head = announced.fold(http::Response::builder(), |head, len| {
+                head.header("content-length", len)
+            });
+            stream.send_response(head.body(()).unwrap()).await.unwrap();
+            for part in ["ab", "", "", "cd"] {
+                stream.send_data(bytes::Bytes::from(part)).await.unwrap();
+            }
+            stream.finish().await.unwrap();
+            tokio::spawn(async move { connection.accept().await.map(drop) });
+        }
+    });
+    let get = |query: &str| {
+        let mut command = lab.client.command(built("quicpath"));
+        command.args(["get", "-k", &format!("{V4}/{query}")]);
+        command
+    };
+    for query in ["", "?4"] {
+        assert_eq!(output(&mut get(query)).unwrap(), "abcd");
+    }
+    assert!(complaint(&mut get("?5")).contains("announced 5 bytes and sent 4"));
 }

@@ -2,13 +2,15 @@
 
 use std::{
     env,
+    fs::File,
     io::{self, IsTerminal},
+    path::Path,
     process::Command,
 };
 
 use anyhow::{Result, bail, ensure};
 
-use crate::{complete, root};
+use crate::{cargo, complete, root};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Purpose {
@@ -95,6 +97,9 @@ const PACKAGES: &[(Purpose, &str, &str)] = &[
 ];
 
 pub(crate) fn ensure(purposes: &[Purpose]) -> Result<()> {
+    // Tasks may run side by side, and apt does not.
+    let turn = File::open(Path::new(cargo::WORKSPACE).join("Cargo.toml"))?;
+    turn.lock()?;
     let wanted = missing(purposes);
     if wanted.is_empty() {
         return Ok(());

@@ -104,7 +104,7 @@ fn conditions(results: &Results) -> String {
         text +=
             " **This was a smoke run: the loads are not as named, and the figures mean nothing.**";
     }
-    text += "\n\nA ratio is the median of the pairs, with their quartiles. For times, less is better. The baseline's own \
+    text += "\n\nA ratio is the median of the pairs, with their quartiles; those without quartiles are over all runs together. For times, less is better. The baseline's own \
              medians are there for scale. † marks a client-limited result.\n";
 
     let mut modes = Vec::new();

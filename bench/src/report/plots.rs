@@ -340,6 +340,7 @@ fn draw_lines(
     let mut chart = ChartBuilder::on(area)
         .caption(title, (FONT.0, 17))
         .margin(8)
+        .margin_right(18)
         .x_label_area_size(38)
         .y_label_area_size(if metric == Metric::Goodput { 84 } else { 60 })
         .build_cartesian_2d(

@@ -113,6 +113,12 @@ impl Host {
         Ok(())
     }
 
+    /// Moves an interface to another host.
+    pub fn give(&self, name: &str, to: &Self) -> Result<()> {
+        self.run(&format!("ip link set {name} netns {}", to.path()))
+            .map(drop)
+    }
+
     /// Gives an interface the profile's offloads, and sets it up.
     pub fn bring_up(&self, name: &str, profile: Profile) -> Result<()> {
         if profile == Profile::Wire {

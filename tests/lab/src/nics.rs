@@ -43,8 +43,13 @@ impl Borrowed {
 impl Drop for Borrowed {
     /// The kernel would return them by itself, but only some time after the namespace goes.
     fn drop(&mut self) {
+        // It also takes its time to free the queues of closed sockets.
+        let await_queues =
+            "timeout 20 sh -c 'until ethtool -L eth0 combined 1; do sleep 0.1; done'";
         for (host, name) in &self.0 {
-            if let Err(error) = host.run(&format!("ip link set eth0 netns 1 name {name}")) {
+            if let Err(error) = host.run(&format!(
+                "{await_queues}; ip link set eth0 netns 1 name {name}"
+            )) {
                 eprintln!("{name} stays in its lab: {error}");
             }
         }

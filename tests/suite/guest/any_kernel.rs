@@ -46,17 +46,41 @@ async fn vlans_take_the_fast_path_as_they_come_and_go() {
             .await;
     }
 
-    // The address stays, but the kernel takes nothing from that VLAN any more.
+    // The address stays, but the kernel takes nothing from that VLAN. Nor would the NIC's filter.
     let client = Raw::plain(&served.lab.client, "0.0.0.0:0");
     server
-        .run("ip link delete v10; ip address add 10.10.0.1/32 dev eth0")
+        .run(
+            "ip link set eth0 promisc on; ip link delete v10; ip address add 10.10.0.1/32 dev eth0",
+        )
         .unwrap();
     soon(async {
         while served.outcome("pass_other_vlan") == 0 {
             client.send(&Datagram::to(first, [0x40; 50])).await;
+            tokio::task::yield_now().await;
         }
     })
     .await;
+    server.run("ip link set eth0 promisc off").unwrap();
+}
+
+#[test]
+#[ignore = "runs in `cargo xtask vm`"]
+fn stripped_tags_are_announced_and_a_vrf_is_refused() {
+    let log_after = |script: &str| {
+        let lab = lab();
+        lab.server.run(script).unwrap();
+        let mut served = Served::new(lab, "--iface eth0 --workers 1");
+        served.process.stop(rustix::process::Signal::KILL).unwrap();
+        served.process.log()
+    };
+    assert!(
+        log_after("ip link add link eth0 name v7 type vlan id 7")
+            .contains("ethtool -K eth0 rxvlan off")
+    );
+    assert!(
+        log_after("ip link add red type vrf table 7; ip link set eth0 master red")
+            .contains("not using AF_XDP: eth0 is in a VRF")
+    );
 }
 
 /// `eth0` and `eth1` become the ports of `bond0`, which gets the lab's IPv4 address.

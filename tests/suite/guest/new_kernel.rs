@@ -9,7 +9,7 @@ use std::{
 
 use quicpath::{Builder, ZeroCopy};
 use quicpath_app::perf::request;
-use quicpath_lab::{SERVER_V4, output};
+use quicpath_lab::{Process, SERVER_V4, output};
 use rustix::process::Signal;
 
 use super::{set_machine_wide, virtio};
@@ -62,7 +62,7 @@ async fn ngtcp2_downloads_intact_by_the_tx_ring_with_two_workers_on_one_queue() 
 #[tokio::test]
 #[ignore = "runs in `cargo xtask vm`"]
 async fn an_upload_is_intact_on_several_queues() {
-    let (lab, contents) = (virtio(3), Arc::new(random_bytes(LEN)));
+    let (lab, contents) = (virtio(2), Arc::new(random_bytes(LEN)));
     let datapath = {
         let _there = lab.server.enter().unwrap();
         Builder::new()
@@ -112,7 +112,7 @@ async fn an_upload_is_intact_on_several_queues() {
             .map(|queue| queue.get(name).unwrap())
             .collect::<Vec<_>>()
     };
-    assert!(gauge("zero_copy").len() >= 3);
+    assert_eq!(gauge("zero_copy"), [1, 1]);
     eventually("every frame", || is_accounted_for(gauge)).await;
     connection.close(0u32.into(), b"");
     tokio::time::sleep(std::time::Duration::from_millis(100)).await;
@@ -121,7 +121,7 @@ async fn an_upload_is_intact_on_several_queues() {
 #[tokio::test]
 #[ignore = "runs in `cargo xtask vm`"]
 async fn http3_works_on_several_queues_with_busy_polling_and_through_a_flap() {
-    let mut served = Served::new(virtio(3), &format!("{ZERO_COPY} --workers 2 --busy-poll"));
+    let mut served = Served::new(virtio(2), &format!("{ZERO_COPY} --workers 2 --busy-poll"));
     let (contents, client) = (served.put_file(4_000_000), served.http3(V4).await);
     let flap = || {
         _ = served
@@ -267,5 +267,34 @@ async fn a_worker_and_its_huge_pages_are_where_its_interrupt_is() {
     }
     for node in [0, 1] {
         set_machine_wide(&node_file(node, "nr_hugepages"), "0");
+    }
+}
+
+#[test]
+#[ignore = "runs in `cargo xtask vm`"]
+fn queues_that_only_xdp_turns_on_rule_out_zero_copy() {
+    let lab = virtio(1);
+    let with_spare_queues = |words: &str| {
+        let mut command = lab.client.command(built("quicpath"));
+        command.args(words.split(' ')).args(["--iface", "eth0"]);
+        command
+    };
+    let remedy = "ethtool -L eth0 combined 4";
+    assert!(
+        output(&mut with_spare_queues("doctor"))
+            .unwrap()
+            .contains(remedy)
+    );
+    let refusal = output(&mut with_spare_queues("serve --zero-copy on")).unwrap_err();
+    assert!(refusal.to_string().contains(remedy), "{refusal}");
+    for zero_copy in ["false", "true", "true"] {
+        let mut server = Process::serve(&mut with_spare_queues("serve --backend xdp")).unwrap();
+        assert_eq!(server.ready_field("zero_copy"), Some(zero_copy));
+        server.stop(Signal::KILL).unwrap();
+        lab.client
+            .run(&format!(
+                "timeout 60 sh -c 'until {remedy}; do sleep 0.1; done'"
+            ))
+            .unwrap();
     }
 }

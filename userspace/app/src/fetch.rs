@@ -7,6 +7,7 @@ use http::{Request, Uri, header, response::Parts};
 
 /// The protocol's name in the TLS handshake.
 pub const ALPN: &[u8] = b"h3";
+const MAX_EMPTY_FRAMES: usize = 4096;
 const MAX_HEADER_BYTES: u64 = 256 * 1024;
 
 /// Makes requests. The connection closes when the last clone is dropped.
@@ -60,9 +61,15 @@ impl Response {
 
     /// A body of another length than announced is an error (RFC 9114 §4.1.2).
     pub async fn next_chunk(&mut self) -> Result<Option<Bytes>> {
-        if let Some(mut chunk) = self.stream.recv_data().await? {
-            self.received += chunk.remaining() as u64;
-            return Ok(Some(chunk.copy_to_bytes(chunk.remaining())));
+        // h3 reports an empty DATA frame as it does the end, but only the end repeats for ever.
+        for _ in 0..MAX_EMPTY_FRAMES {
+            if let Some(mut chunk) = self.stream.recv_data().await? {
+                self.received += chunk.remaining() as u64;
+                return Ok(Some(chunk.copy_to_bytes(chunk.remaining())));
+            }
+            if self.announced_len() == Some(self.received) {
+                break;
+            }
         }
         let (received, announced) = (self.received, self.announced_len().unwrap_or(self.received));
         ensure!(

@@ -8,7 +8,8 @@ use std::{
 use anyhow::Result;
 use hdrhistogram::Histogram;
 use rustix::time::{
-    Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_settime,
+    ClockId, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, clock_gettime,
+    timerfd_create, timerfd_settime,
 };
 use tokio::{io::AsyncReadExt, net::unix::pipe, task::JoinSet};
 
@@ -54,6 +55,17 @@ impl Outcome {
     /// The time within which this percentage of them did, to three digits.
     pub fn latency(&self, percentile: f64) -> Duration {
         Duration::from_nanos(self.nanos.value_at_percentile(percentile))
+    }
+
+    /// The times of the slowest requests, from the slowest down.
+    pub fn slowest(&self) -> impl Iterator<Item = Duration> {
+        let buckets: Vec<_> = self.nanos.iter_recorded().collect();
+        buckets.into_iter().rev().flat_map(|bucket| {
+            std::iter::repeat_n(
+                Duration::from_nanos(bucket.value_iterated_to()),
+                bucket.count_at_value() as usize,
+            )
+        })
     }
 
     /// Adds a run that took place at the same time.
@@ -140,8 +152,7 @@ where
         interval: Duration,
         tasks: &mut JoinSet<Result<()>>,
     ) -> Result<u64> {
-        let (mut due, mut skipped) = (Instant::now(), 0);
-        let mut ticker = Ticker::new(interval)?;
+        let ((mut ticker, mut due), mut skipped) = (Ticker::new(interval)?, 0);
         for number in 0.. {
             if !self.includes(number, due) {
                 break;
@@ -170,7 +181,9 @@ where
 struct Ticker(pipe::Receiver);
 
 impl Ticker {
-    fn new(interval: Duration) -> Result<Self> {
+    /// Also returns the time that the ticks count from.
+    fn new(interval: Duration) -> Result<(Self, Instant)> {
+        let (start, on_timers_clock) = (Instant::now(), clock_gettime(ClockId::Monotonic));
         let flags = TimerfdFlags::NONBLOCK | TimerfdFlags::CLOEXEC;
         let (timer, interval) = (
             timerfd_create(TimerfdClockId::Monotonic, flags)?,
@@ -178,11 +191,11 @@ impl Ticker {
         );
         let every = Itimerspec {
             it_interval: interval,
-            it_value: interval,
+            it_value: on_timers_clock + interval,
         };
-        timerfd_settime(&timer, TimerfdTimerFlags::empty(), &every)?;
+        timerfd_settime(&timer, TimerfdTimerFlags::ABSTIME, &every)?;
         // It reads like a pipe, and that wrapper needs no `unsafe`.
-        Ok(Self(pipe::Receiver::from_owned_fd_unchecked(timer)?))
+        Ok((Self(pipe::Receiver::from_owned_fd_unchecked(timer)?), start))
     }
 
     async fn tick(&mut self) -> Result<()> {

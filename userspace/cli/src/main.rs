@@ -53,27 +53,33 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let status = match Cli::try_parse().map(run) {
+        Ok(Ok(())) => 0,
+        Ok(Err(error)) => {
+            eprintln!("error: {error:#}");
+            1
+        }
+        Err(usage) => {
+            let _ = usage.print();
+            usage.exit_code() as u8
+        }
+    };
+    // Not from the parsed flags, since a mistake in another must end the same way.
+    if std::env::args_os().any(|word| word == "--appliance") {
+        appliance::power_off();
+    }
+    status.into()
+}
+
+fn run(cli: Cli) -> anyhow::Result<()> {
     start_logging(cli.verbose);
-    let is_appliance = matches!(&cli.command, Command::Serve(args) if args.appliance);
-    let result = match cli.command {
+    match cli.command {
         Command::Serve(args) => block_on(serve::run(args)),
         Command::Get(args) => block_on(get::run(&args)),
         Command::Perf(args) => perf::run(&args),
         Command::Stats(args) => stats::run(&args),
         Command::Doctor(args) => doctor::run(&args),
-    };
-    let status = match result {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("error: {error:#}");
-            ExitCode::FAILURE
-        }
-    };
-    if is_appliance {
-        appliance::power_off();
     }
-    status
 }
 
 fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {

@@ -73,9 +73,11 @@ fn open_file(path: Option<&Path>) -> io::Result<(File, Option<(TempPath, PathBuf
         return Ok((File::create(path)?, None));
     }
     let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
+    // Not the set-user-ID bit: the new file may have another owner.
+    let mode = existing.map_or(0o666, |found| found.permissions().mode() & 0o777);
     let (file, written) = tempfile::Builder::new()
         .prefix(".quicpath-")
-        .permissions(existing.map_or(Permissions::from_mode(0o666), |found| found.permissions()))
+        .permissions(Permissions::from_mode(mode))
         .tempfile_in(path.parent().unwrap_or(&path))?
         .into_parts();
     Ok((file, Some((written, path))))

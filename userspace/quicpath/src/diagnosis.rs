@@ -113,7 +113,11 @@ impl Diagnosis {
             self.note("mtu", frame_size.map(|_| link.mtu.to_string())),
             self.note("memlock", memlock(plan.map_or(0, xsk::Plan::locked_bytes))),
         ];
+        if self.zero_copy && nic.would_borrow_queues() {
+            self.zero_copy = self.note("zero_copy", Err(nic.borrowed_queues()));
+        }
         self.note("udp_flow_hashing", flow_hashing(&nic));
+        self.note("vlan_tags", vlan_tags(link, &nic));
         self.note("interrupts", Ok(interrupts(&nic)));
         self.note(
             "huge_pages",
@@ -207,6 +211,14 @@ fn flow_hashing(nic: &Nic) -> Result<String, Error> {
             ),
         )),
     }
+}
+
+fn vlan_tags(link: &Link, nic: &Nic) -> Result<String, Error> {
+    fast_path::check_vlan_tags(link, nic)?;
+    Ok(match nic.strips_vlan_tags() {
+        true => "stripped by the NIC, which has no VLANs here".into(),
+        false => "seen by XDP".into(),
+    })
 }
 
 fn interrupts(nic: &Nic) -> String {

@@ -1,6 +1,11 @@
 //! What a NIC's driver reports, and what would make it accept XDP. Nothing here changes a setting.
 
-use crate::sys::{self, Ethtool};
+use std::io;
+
+use crate::{
+    Error,
+    sys::{self, Ethtool},
+};
 
 /// Queue counts, as `ethtool -l` shows them.
 #[derive(Debug, Clone, Copy, Default)]
@@ -19,13 +24,20 @@ pub(crate) struct Nic {
     pub(crate) bus_address: String,
     pub(crate) active: Channels,
     pub(crate) most: Channels,
+    /// The driver could not be asked, as when no descriptor is left. The counts mean nothing then.
+    pub(crate) is_unreadable: bool,
 }
 
 impl Nic {
     /// What the driver does not tell stays empty.
     pub(crate) fn named(name: &str) -> Self {
-        let ask = |request| sys::ethtool(name, request, 0).unwrap_or([0; _]);
-        let (info, channels) = (ask(Ethtool::DriverInfo), ask(Ethtool::Channels));
+        let replies =
+            [Ethtool::DriverInfo, Ethtool::Channels].map(|request| sys::ethtool(name, request, 0));
+        let failed = |error: &io::Error| error.raw_os_error() != Some(libc::EOPNOTSUPP);
+        let is_unreadable = replies
+            .iter()
+            .any(|reply| reply.as_ref().is_err_and(failed));
+        let [info, channels] = replies.map(|reply| reply.unwrap_or([0; _]));
         let text = |words: &[u32]| {
             let bytes = words.iter().flat_map(|word| word.to_ne_bytes());
             bytes
@@ -45,6 +57,7 @@ impl Nic {
             bus_address: text(&info[25..33]),
             most: counts(1),
             active: counts(5),
+            is_unreadable,
         }
     }
 
@@ -61,6 +74,13 @@ impl Nic {
     pub(crate) fn ring_len(&self) -> Option<u32> {
         const RX_PENDING: usize = 5;
         Some(sys::ethtool(&self.name, Ethtool::Rings, 0).ok()?[RX_PENDING])
+    }
+
+    /// Whether the NIC takes the tag off a frame before XDP sees it.
+    pub(crate) fn strips_vlan_tags(&self) -> bool {
+        const ETH_FLAG_RXVLAN: u32 = 1 << 8;
+        sys::ethtool(&self.name, Ethtool::Flags, 0)
+            .is_ok_and(|reply| reply[1] & ETH_FLAG_RXVLAN != 0)
     }
 
     /// Whether UDP ports, over IPv4 and IPv6, go into the choice of a queue, if the driver tells.
@@ -93,6 +113,25 @@ impl Nic {
             )),
             _ => None,
         }
+    }
+
+    /// virtio_net turns on a queue for each CPU while it has an XDP program, if it has them to spare.
+    pub(crate) fn would_borrow_queues(&self) -> bool {
+        let cpus = aya::util::nr_cpus().unwrap_or(1) as u32;
+        self.driver == "virtio_net" && self.active.combined + cpus <= self.most.combined
+    }
+
+    /// Why zero-copy mode must not be used then. The kernel frees a UMEM some time after its socket
+    /// is closed, and so perhaps after the detach. The driver will then not let go of it on a queue
+    /// that is off again, and Linux 7.3 crashes at the next attach.
+    pub(crate) fn borrowed_queues(&self) -> Error {
+        let Self { name, most, .. } = self;
+        Error::unavailable(
+            format!(
+                "{name} turns spare queues on for XDP, and zero-copy mode on those can crash the kernel"
+            ),
+            format!("run `ethtool -L {name} combined {}` first", most.combined),
+        )
     }
 
     /// What to do about the driver's refusal of an XDP program, given the kernel's message.

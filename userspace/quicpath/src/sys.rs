@@ -118,6 +118,7 @@ pub(crate) fn socket_memory(socket: impl AsFd) -> io::Result<SocketMemory> {
 pub(crate) enum Ethtool {
     DriverInfo = 0x03,
     Rings = 0x10,
+    Flags = 0x25,
     FlowHash = 0x29,
     Channels = 0x3c,
 }

@@ -16,7 +16,7 @@ use quicpath_lab::output;
 use crate::{debian, root};
 
 const APPLIANCE_MODULES: [&str; 4] = ["virtio_pci", "virtio_net", "button", "evdev"];
-const TEST_MODULES: [&str; 5] = ["veth", "8021q", "bonding", "sch_fq", "sch_tbf"];
+const TEST_MODULES: [&str; 6] = ["veth", "vrf", "8021q", "bonding", "sch_fq", "sch_tbf"];
 /// busybox has too little of these, and its shell would prefer its own.
 const TEST_TOOLS: [&str; 7] = [
     "sh",

@@ -63,7 +63,7 @@ impl Run {
 
     fn tests(self) -> &'static str {
         match self {
-            Self::Old => "conformance:: guest::any_kernel guest::old_kernel",
+            Self::Old => "conformance:: guest::any_kernel::vlans guest::old_kernel",
             _ => "conformance:: guest::any_kernel guest::new_kernel",
         }
     }

@@ -12,7 +12,8 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use quicpath_lab::Host;
 
-const QUEUES: u32 = 4;
+/// Of each NIC. The second has enough to spare for virtio_net to take some for XDP.
+const QUEUES: [u32; 2] = [2, 4];
 /// Zero-copy mode wants the DMA API, and XDP wants the guest's offloads off.
 const NIC: &str = "virtio-net-pci,disable-legacy=on,iommu_platform=on,romfile=,guest_tso4=off,\
                    guest_tso6=off,guest_ecn=off,guest_ufo=off,guest_csum=off,mq=on,rx_queue_size=1024";
@@ -22,10 +23,10 @@ const MACHINE: &str = "-accel tcg -machine q35 -cpu max,la57=off -smp 2,sockets=
                        -object memory-backend-ram,id=m1,size=768M -numa node,cpus=1,memdev=m1 \
                        -nodefaults -display none -serial mon:stdio -no-reboot";
 /// Emulating the mitigations would only cost time.
-const KERNEL_WORDS: &str = "console=ttyS0 quiet panic=-1 mitigations=off";
+const KERNEL_WORDS: &str = "console=ttyS0 loglevel=5 panic=-1 mitigations=off";
 const POWER_OFF_PATIENCE: Duration = Duration::from_secs(60);
 /// What the kernel says of a fault of its own.
-const KERNEL_FAULTS: [&str; 3] = ["Kernel panic", "BUG:", "Oops:"];
+const KERNEL_FAULTS: [&str; 4] = ["Kernel panic", "cut here", "BUG:", "Oops:"];
 
 pub(super) struct Guest {
     qemu: Child,
@@ -48,14 +49,14 @@ impl Guest {
             .arg("-initrd")
             .arg(initramfs);
         command.args(["-append", &format!("{KERNEL_WORDS} {words}")]);
-        for tap in taps {
+        for (tap, queues) in taps.iter().zip(QUEUES) {
             let backend =
-                format!("tap,id={tap},ifname={tap},queues={QUEUES},script=no,downscript=no");
+                format!("tap,id={tap},ifname={tap},queues={queues},script=no,downscript=no");
             command.args([
                 "-netdev",
                 &backend,
                 "-device",
-                &format!("{NIC},vectors={},netdev={tap}", 2 * QUEUES + 2),
+                &format!("{NIC},vectors={},netdev={tap}", 2 * queues + 2),
             ]);
         }
         let mut qemu = command

@@ -46,6 +46,8 @@ pub(super) struct Binder {
     /// After a failure: when it was, and how long to wait.
     retry: Option<(Instant, Duration)>,
     attached_to: Option<u32>,
+    /// Whether the attach made queues appear, which will go again with the program.
+    has_borrowed_queues: bool,
 }
 
 impl Binder {
@@ -64,44 +66,50 @@ impl Binder {
             shape: None,
             retry: None,
             attached_to: None,
+            has_borrowed_queues: false,
         }
     }
 
     pub(super) fn follow(&mut self, link: Option<&Link>) {
-        let link = link.ok_or_else(|| {
-            Error::unavailable("the interface is gone", "make one of the same name")
-        });
-        let wanted =
-            link.and_then(|link| Ok((link, self.shape_of(link, &Nic::named(&link.name))?)));
+        let nic = link.map(|link| Nic::named(&link.name));
+        let wanted = match link.zip(nic.as_ref()) {
+            // A zero-copy driver binds only while it is up, and that will be announced.
+            Some((link, nic)) if !link.is_up || nic.is_unreadable => return,
+            Some((link, nic)) => self.shape_of(link, nic).map(|shape| (link, shape)),
+            None => Err(Error::unavailable(
+                "the interface is gone",
+                "make one of the same name",
+            )),
+        };
         let shape = wanted.as_ref().ok().map(|(_, shape)| *shape);
         let is_due = |(failed_at, wait): (Instant, Duration)| failed_at.elapsed() >= wait;
-        // A zero-copy driver binds only while it is up, and that will be announced.
-        let can_wait = wanted.as_ref().is_ok_and(|(link, _)| !link.is_up);
-        if can_wait || (shape == self.shape && !self.retry.is_some_and(is_due)) {
+        if shape == self.shape && !self.retry.is_some_and(is_due) {
             return;
         }
         let wait = (self.retry.take().filter(|_| shape == self.shape))
             .map_or(FIRST_RETRY, |(_, wait)| (2 * wait).min(SLOWEST_RETRY));
-        self.shape = shape;
-        let mut fallbacks = Vec::new();
-        match self
+        if let Err(reason) = self
             .release()
             .and(wanted)
-            .and_then(|(link, _)| Ok((link, self.bind(link, &mut fallbacks)?)))
+            .and_then(|(link, _)| self.bind_again(link))
         {
-            Ok((link, zero_copy)) => {
-                fallbacks.iter().for_each(|line| tracing::warn!("{line}"));
-                tracing::info!(
-                    "AF_XDP is bound to {} again, with zero_copy={zero_copy}",
-                    link.name
-                );
-            }
-            Err(reason) => {
-                self.detach();
-                self.retry = shape.map(|_| (Instant::now(), wait));
-                tracing::warn!("kernel sockets carry all traffic: {reason}");
-            }
+            self.detach();
+            // Without the program, a driver may have other queues.
+            self.shape = link.and_then(|link| self.shape_of(link, &Nic::named(&link.name)).ok());
+            self.retry = self.shape.map(|_| (Instant::now(), wait));
+            tracing::warn!("kernel sockets carry all traffic: {reason}");
         }
+    }
+
+    fn bind_again(&mut self, link: &Link) -> Result<(), Error> {
+        let mut fallbacks = Vec::new();
+        let zero_copy = self.bind(link, &mut fallbacks)?;
+        fallbacks.iter().for_each(|line| tracing::warn!("{line}"));
+        tracing::info!(
+            "AF_XDP is bound to {} again, with zero_copy={zero_copy}",
+            link.name
+        );
+        Ok(())
     }
 
     /// Returns whether the kernel confirmed zero-copy mode for every socket.
@@ -115,6 +123,7 @@ impl Binder {
             self.detach();
             self.steering.attach_xdp(link)?;
             self.attached_to = Some(link.index);
+            self.has_borrowed_queues = Nic::named(&link.name).queues() > nic.queues();
         }
 
         // Some drivers rebuild their queues on attach, and virtio adds some.
@@ -122,10 +131,14 @@ impl Binder {
         let shape = self.shape_of(link, &nic)?;
         self.shape = Some(shape);
         let plan = |zero_copy| self.plan(&nic, shape, zero_copy);
+        let without_copies = || match self.has_borrowed_queues {
+            true => Err(nic.borrowed_queues()),
+            false => bind(plan(true)),
+        };
         let bound = match self.settings.zero_copy {
-            ZeroCopy::On => bind(plan(true))?,
+            ZeroCopy::On => without_copies()?,
             ZeroCopy::Off => bind(plan(false))?,
-            ZeroCopy::Auto => bind(plan(true)).or_else(|reason| {
+            ZeroCopy::Auto => without_copies().or_else(|reason| {
                 let bound = bind(plan(false))?;
                 fallbacks.push(format!("not using AF_XDP in zero-copy mode: {reason}"));
                 Ok::<_, Error>(bound)

@@ -3,12 +3,10 @@
 use std::{
     sync::{
         Mutex,
-        atomic::{AtomicBool, Ordering::SeqCst},
+        atomic::{AtomicBool, Ordering::Relaxed},
     },
     task::Waker,
 };
-
-use futures_util::task::AtomicWaker;
 
 use crate::{
     lock,
@@ -25,30 +23,37 @@ pub(crate) struct Rings {
 /// Holds only the latest rings, so that a stalled worker piles up none.
 #[derive(Default)]
 pub(crate) struct Mailbox {
+    /// Spares the reader the lock.
     has_mail: AtomicBool,
-    rings: Mutex<Option<Rings>>,
-    reader: AtomicWaker,
+    slot: Mutex<Slot>,
+}
+
+#[derive(Default)]
+struct Slot {
+    rings: Option<Rings>,
+    /// Frames in rings that were replaced before the lane took them.
+    lost: u64,
+    reader: Option<Waker>,
 }
 
 impl Mailbox {
     pub(super) fn post(&self, rings: Rings) {
-        let unread = lock(&self.rings).replace(rings);
-        self.has_mail.store(true, SeqCst);
-        self.reader.wake();
-        drop(unread);
-    }
-
-    /// Has `reader` woken by the next post.
-    pub(crate) fn watch(&self, reader: &Waker) {
-        self.reader.register(reader);
+        let mut slot = lock(&self.slot);
+        let unread = slot.rings.replace(rings).unwrap_or_default();
+        slot.lost += unread.rx.into_iter().map(RxRing::close).sum::<u64>();
+        self.has_mail.store(true, Relaxed);
+        slot.reader.iter().for_each(Waker::wake_by_ref);
     }
 
     pub(crate) fn has_mail(&self) -> bool {
-        self.has_mail.load(SeqCst)
+        self.has_mail.load(Relaxed)
     }
 
-    pub(crate) fn take(&self) -> Option<Rings> {
-        self.has_mail.store(false, SeqCst);
-        lock(&self.rings).take()
+    /// Also returns the count of lost frames, and has `reader` woken by every later post.
+    pub(crate) fn take(&self, reader: &Waker) -> Option<(Rings, u64)> {
+        let mut slot = lock(&self.slot);
+        self.has_mail.store(false, Relaxed);
+        slot.reader = Some(reader.clone());
+        Some((slot.rings.take()?, std::mem::take(&mut slot.lost)))
     }
 }

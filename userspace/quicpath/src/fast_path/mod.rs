@@ -62,6 +62,10 @@ impl FastPath {
         let mut binder = Binder::new(settings, capacity.queues, steering.clone(), &mailboxes);
         let zero_copy = binder.bind(link, fallbacks)?;
 
+        if let Err(reason) = check_vlan_tags(link, &Nic::named(&link.name)) {
+            fallbacks.push(format!("not telling VLANs apart: {reason}"));
+        }
+
         let queues = binder.queues.clone();
         let follower = Box::new(move |link: Option<&Link>| binder.follow(link));
         let resolver =
@@ -93,7 +97,23 @@ pub(crate) fn check_kind(link: &Link, nic: &Nic) -> Result<(), Error> {
             format!("{name} bundles other devices, and an AF_XDP socket is bound to one"),
             "name its active port, or use another back end",
         )),
+        () if link.is_in_vrf => Err(Error::unavailable(
+            format!("{name} is in a VRF, whose packets the kernel keeps from other sockets"),
+            "use another back end",
+        )),
         () => Ok(()),
+    }
+}
+
+/// Without its tag, a frame for a bridged VLAN passes for one of the interface's own.
+pub(crate) fn check_vlan_tags(link: &Link, nic: &Nic) -> Result<(), Error> {
+    let name = &link.name;
+    match nic.strips_vlan_tags() && link.has_vlans() {
+        true => Err(Error::unavailable(
+            format!("{name} strips VLAN tags, so XDP takes our packets from any VLAN"),
+            format!("run `ethtool -K {name} rxvlan off`"),
+        )),
+        false => Ok(()),
     }
 }
 

@@ -86,13 +86,13 @@ impl Peer {
     /// the socket is drained, or has had nothing for this peer for as long.
     pub(super) fn rides_trains(
         &mut self,
-        datagrams: usize,
+        is_long: bool,
         now: Instant,
         socket_is_drained: impl FnOnce() -> bool,
     ) -> bool {
         let review_at = match &self.trains {
             _ if self.ring_only => None,
-            _ if datagrams >= LONG_TRAIN => Some(now + QUIET_SPELL),
+            _ if is_long => Some(now + QUIET_SPELL),
             None => None,
             Some(spell) if now < spell.review_at => Some(spell.review_at),
             Some(spell) if now >= spell.last_send + QUIET_SPELL || socket_is_drained() => None,
@@ -114,7 +114,11 @@ mod tests {
     fn trains_stick_until_a_quiet_spell_and_a_drained_socket() {
         let (mut peer, start) = (Peer::default(), Instant::now());
         let mut rides = |datagrams, millis, drained| {
-            peer.rides_trains(datagrams, start + Duration::from_millis(millis), || drained)
+            peer.rides_trains(
+                datagrams >= LONG_TRAIN,
+                start + Duration::from_millis(millis),
+                || drained,
+            )
         };
         assert!(!rides(LONG_TRAIN - 1, 0, true));
         assert!(rides(LONG_TRAIN, 0, true));
@@ -136,9 +140,9 @@ mod tests {
     #[test]
     fn a_refused_peer_stays_on_the_ring() {
         let mut peer = Peer::default();
-        assert!(peer.rides_trains(10, Instant::now(), || true));
+        assert!(peer.rides_trains(true, Instant::now(), || true));
         peer.ring_only = true;
-        assert!(!peer.rides_trains(10, Instant::now(), || true));
+        assert!(!peer.rides_trains(true, Instant::now(), || true));
     }
 
     #[test]

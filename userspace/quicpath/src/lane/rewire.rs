@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Lane, ring_sender::RingSender};
+use super::{Lane, peers::LONG_TRAIN, ring_sender::RingSender};
 use crate::{
     Tx,
     fast_path::{Mailbox, Rings},
@@ -38,9 +38,14 @@ impl Wiring {
         }
     }
 
-    /// Copy mode has no segmentation offload, and only the kernel socket has departure times.
-    fn prefers_gso(&self, zero_copy: bool) -> bool {
-        self.tx == Tx::Auto && (!zero_copy || self.has_rate_ceiling)
+    /// From how many datagrams on a send is left to the kernel socket. Only that has departure
+    /// times, and copy mode has no segmentation offload.
+    fn shortest_train(&self, zero_copy: bool) -> Option<usize> {
+        match self.tx {
+            Tx::Auto if self.has_rate_ceiling => Some(1),
+            Tx::Auto if !zero_copy => Some(LONG_TRAIN),
+            _ => None,
+        }
     }
 }
 
@@ -53,8 +58,7 @@ impl Lane {
         let Some(wiring) = &self.wiring else {
             return Ok(());
         };
-        wiring.mailbox.watch(&self.flush_task);
-        let Some(Rings { rx, tx }) = wiring.mailbox.take() else {
+        let Some((Rings { rx, tx }, lost)) = wiring.mailbox.take(&self.flush_task) else {
             return Ok(());
         };
         let sockets = rx.iter().map(|ring| Arc::downgrade(&ring.fd));
@@ -64,20 +68,24 @@ impl Lane {
             .ring
             .take()
             .map_or(0, |ring| ring.close(&self.counters));
-        self.counters.drop_rings_replaced.add(unread + unsent);
+        self.counters
+            .drop_rings_replaced
+            .add(lost + unread + unsent);
 
         self.xsks = rx
             .into_iter()
             .map(RxRing::watch)
             .collect::<io::Result<_>>()?;
         self.ring = tx.map(|ring| {
-            let (resolver, prefers_gso) =
-                (wiring.resolver.clone(), wiring.prefers_gso(ring.zero_copy));
+            let (resolver, shortest_train) = (
+                wiring.resolver.clone(),
+                wiring.shortest_train(ring.zero_copy),
+            );
             RingSender::new(
                 ring,
                 resolver,
                 self.local_addr,
-                prefers_gso,
+                shortest_train,
                 self.capture.clone(),
             )
         });

@@ -30,8 +30,8 @@ pub(super) struct RingSender {
     /// The listener's address, unless that is a wildcard.
     source: Option<IpAddr>,
     port: u16,
-    /// Whether long trains are left to the kernel socket.
-    prefers_gso: bool,
+    /// From how many datagrams on a send is left to the kernel socket, if from any.
+    shortest_train: Option<usize>,
     /// What the firewall refused, waiting for a next hop.
     rescued: VecDeque<Rescued>,
     epoch_seen: u64,
@@ -44,12 +44,21 @@ struct Rescued {
     deadline: Instant,
 }
 
+impl Rescued {
+    fn transmit(&self) -> Transmit<'_> {
+        Transmit {
+            contents: &self.contents,
+            ..self.header
+        }
+    }
+}
+
 impl RingSender {
     pub(super) fn new(
         ring: TxRing,
         resolver: Arc<Resolver>,
         local: SocketAddr,
-        prefers_gso: bool,
+        shortest_train: Option<usize>,
         capture: Option<Arc<Capture>>,
     ) -> Self {
         Self {
@@ -58,7 +67,7 @@ impl RingSender {
             resolver,
             source: Some(local.ip()).filter(|ip| !ip.to_canonical().is_unspecified()),
             port: local.port(),
-            prefers_gso,
+            shortest_train,
             rescued: VecDeque::new(),
             epoch_seen: 0,
             capture,
@@ -75,21 +84,24 @@ impl RingSender {
         let Some(peer) = self.peers.get(transmit.destination) else {
             return (Way::Socket(Reason::Peer), false);
         };
-        let datagrams = datagram_count(transmit);
-        let way = if self.prefers_gso && peer.rides_trains(datagrams, now, socket_is_drained) {
-            Way::Socket(Reason::Trains)
-        } else {
-            let query = Query {
-                peer: transmit.destination,
-                source: transmit
-                    .src_ip
-                    .filter(|ip| !ip.is_unspecified())
-                    .or(self.source),
-                source_port: self.port,
+        let is_long = self
+            .shortest_train
+            .map(|shortest| datagram_count(transmit) >= shortest);
+        let way =
+            if is_long.is_some_and(|is_long| peer.rides_trains(is_long, now, socket_is_drained)) {
+                Way::Socket(Reason::Trains)
+            } else {
+                let query = Query {
+                    peer: transmit.destination,
+                    source: transmit
+                        .src_ip
+                        .filter(|ip| !ip.is_unspecified())
+                        .or(self.source),
+                    source_port: self.port,
+                };
+                let hop = peer.hop.get(query, &*self.resolver, now);
+                hop.map_or_else(|why| Way::Socket(Reason::NoHop(why)), Way::Ring)
             };
-            let hop = peer.hop.get(query, &*self.resolver, now);
-            hop.map_or_else(|why| Way::Socket(Reason::NoHop(why)), Way::Ring)
-        };
         let by_ring = matches!(way, Way::Ring(_));
         (
             way,
@@ -166,10 +178,14 @@ impl RingSender {
         std::mem::replace(&mut self.epoch_seen, epoch) != epoch || self.ring.spare() >= MAX_SEGMENTS
     }
 
-    /// Returns how many sends could not leave any more.
+    /// Returns how many datagrams could not leave any more.
     pub(super) fn close(mut self, counters: &LaneCounters) -> u64 {
         self.flush(counters);
-        self.ring.unsent() + self.rescued.len() as u64
+        let waiting = self
+            .rescued
+            .iter()
+            .map(|waiting| datagram_count(&waiting.transmit()));
+        self.ring.unsent() + waiting.sum::<usize>() as u64
     }
 
     pub(super) fn has_rescued(&self) -> bool {
@@ -180,10 +196,7 @@ impl RingSender {
         let mut rescued = std::mem::take(&mut self.rescued);
         rescued.retain(|waiting| {
             let now = Instant::now();
-            let transmit = Transmit {
-                contents: &waiting.contents,
-                ..waiting.header
-            };
+            let transmit = waiting.transmit();
             match self.choose(&transmit, now, || false) {
                 (Way::Ring(hop), _) if self.push(&hop, &transmit, counters) => false,
                 _ if now < waiting.deadline => true,

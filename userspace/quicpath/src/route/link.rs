@@ -8,8 +8,8 @@ use std::{
 use netlink_packet_route::{
     RouteNetlinkMessage as Message,
     link::{
-        InfoData, InfoKind, InfoVlan, LinkAttribute, LinkFlags, LinkInfo, LinkLayerType,
-        LinkMessage, LinkXdp, VlanProtocol,
+        InfoData, InfoKind, InfoPortKind, InfoVlan, LinkAttribute, LinkFlags, LinkInfo,
+        LinkLayerType, LinkMessage, LinkXdp, VlanProtocol,
     },
     tc::{TcAttribute, TcMessage},
 };
@@ -30,6 +30,7 @@ pub(crate) struct Link {
     pub(crate) is_bond: bool,
     /// Whether it is a port of a bridge, bond or VRF, which then gets its frames.
     pub(crate) is_port: bool,
+    pub(crate) is_in_vrf: bool,
     pub(crate) vlan: Option<Vlan>,
 }
 
@@ -89,6 +90,7 @@ impl Link {
                 LinkAttribute::LinkNetNsId(_) => parent_is_elsewhere = true,
                 LinkAttribute::LinkInfo(info) => {
                     link.is_bond = info.contains(&LinkInfo::Kind(InfoKind::Bond));
+                    link.is_in_vrf = info.contains(&LinkInfo::PortKind(InfoPortKind::Vrf));
                     vlan_id = info.iter().find_map(dot1q_id);
                 }
                 _ => {}
@@ -97,6 +99,11 @@ impl Link {
         let vlan = vlan_id.zip(parent).filter(|_| !parent_is_elsewhere);
         link.vlan = vlan.map(|(id, parent)| Vlan { id, parent });
         link
+    }
+
+    pub(crate) fn has_vlans(&self) -> bool {
+        let vlans = Netlink::open().and_then(|mut netlink| netlink.vlans_on(self.index));
+        vlans.is_ok_and(|vlans| !vlans.is_empty())
     }
 
     pub(crate) fn hook_is_free(&self) -> Result<(), Error> {

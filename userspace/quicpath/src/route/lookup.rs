@@ -136,7 +136,6 @@ impl Netlink {
         }
     }
 
-    /// The VLAN devices on an interface that take their own frames.
     pub(super) fn vlans_on(&mut self, parent: u32) -> io::Result<Vec<Link>> {
         let mut request = LinkMessage::default();
         let only_vlans = vec![LinkInfo::Kind(InfoKind::Vlan)];
@@ -148,9 +147,7 @@ impl Netlink {
                 Message::NewLink(message) => Some(Link::from_message(&message)),
                 _ => None,
             });
-        let is_wanted = |link: &Link| {
-            link.is_up && !link.is_port && link.vlan.is_some_and(|vlan| vlan.parent == parent)
-        };
+        let is_wanted = |link: &Link| link.vlan.is_some_and(|vlan| vlan.parent == parent);
         Ok(links.filter(is_wanted).collect())
     }
 

@@ -11,7 +11,7 @@ use std::{
 };
 
 use netlink_packet_core::NetlinkPayload;
-use netlink_packet_route::RouteNetlinkMessage as Message;
+use netlink_packet_route::{AddressFamily, RouteNetlinkMessage as Message};
 use rustix::event::{PollFd, PollFlags, poll};
 
 use super::{
@@ -72,6 +72,8 @@ enum Stale {
     Nothing,
     Answers,
     Everything,
+    /// The interface was taken away, which unbinds them, even if it is back by now.
+    Sockets,
 }
 
 impl Watcher {
@@ -130,13 +132,16 @@ impl Watcher {
                 }
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
                 // ENOBUFS: announcements were lost.
-                Err(_) => stale = Stale::Everything,
+                Err(_) => stale = stale.max(Stale::Everything),
             }
         }
         if stale >= Stale::Answers {
             self.void_answers();
         }
-        if stale == Stale::Everything
+        if stale == Stale::Sockets {
+            (self.follower)(None);
+        }
+        if stale >= Stale::Everything
             && let Err(error) = self.resync()
         {
             tracing::warn!("some addresses may be served by kernel sockets only: {error}");
@@ -157,6 +162,13 @@ impl Watcher {
                     Some(differs) if differs || is_gone => Stale::Answers,
                     _ => Stale::Nothing,
                 }
+            }
+            // A bridge announces the loss of a port in the same way, but with its own family.
+            Message::DelLink(link)
+                if (link.header.index, link.header.interface_family)
+                    == (self.link.index, AddressFamily::Unspec) =>
+            {
+                Stale::Sockets
             }
             Message::NewLink(link) | Message::DelLink(link)
                 if self.concerns(&Link::from_message(link)) =>
@@ -195,10 +207,11 @@ impl Watcher {
     fn resync(&mut self) -> Result<(), Error> {
         self.look_at_link();
         self.exits.clear();
-        let vlans = self
+        let mut vlans = self
             .netlink
             .vlans_on(self.link.index)
             .during("list the VLANs")?;
+        vlans.retain(|vlan| vlan.is_up && !vlan.is_port);
         self.steering.set_macs(self.link.mac, &vlans)?;
         for link in vlans
             .into_iter()

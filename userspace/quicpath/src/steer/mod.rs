@@ -156,9 +156,19 @@ impl Steering {
         self.configure(|config| (config.queues, config.max_frame) = (queues, max_frame))
     }
 
-    /// Passes everything up from now on. A socket leaves `qp_xsks` when it is closed.
+    /// Passes everything up from now on.
     pub(crate) fn close_queues(&self) -> Result<(), Error> {
         self.configure(|config| config.queues = 0)?;
+        let slots: Vec<u32> = self.with_map("qp_workers", |map| {
+            HashMap::<_, u32, qp_binding>::try_from(map)?
+                .keys()
+                .collect()
+        })?;
+        // A closed socket leaves by itself, but a stalled worker has yet to close its own.
+        self.with_map("qp_xsks", |map| {
+            let mut map = XskMap::try_from(map)?;
+            slots.into_iter().try_for_each(|slot| map.unset(slot))
+        })?;
         self.replace::<u32, qp_binding>("qp_workers", Default::default())
     }
 

@@ -48,6 +48,12 @@ impl RxRing {
         Ok(WatchedRxRing { readable, rx: self })
     }
 
+    /// Returns how many frames were still unread.
+    pub(crate) fn close(mut self) -> u64 {
+        while self.ring.receive(&mut self.in_hand, RX_BATCH as usize) > 0 {}
+        self.in_hand.len() as u64
+    }
+
     /// Passes on a batch and returns its frames to the kernel. False if there was none.
     fn receive(&mut self, sink: &mut impl FrameSink) -> bool {
         loop {
@@ -87,11 +93,8 @@ impl WatchedRxRing {
         self.rx.wake_driver();
     }
 
-    /// Returns how many frames were still unread.
-    pub(crate) fn close(mut self) -> u64 {
-        let RxRing { ring, in_hand, .. } = &mut self.rx;
-        while ring.receive(in_hand, RX_BATCH as usize) > 0 {}
-        in_hand.len() as u64
+    pub(crate) fn close(self) -> u64 {
+        self.rx.close()
     }
 
     /// Either passes on a batch, or has `cx` woken for the next. `sink` must have room.

@@ -5,5 +5,5 @@ ip link set eth0 name nic0
 ip link set eth1 name nic1
 
 echo "Linux $(uname -r)"
-QUICPATH_LAB_NICS=nic0,nic1 /opt/deps/suite --include-ignored --test-threads 1 --color never "$@" | cat
+QUICPATH_LAB_NICS=nic0,nic1 /opt/deps/suite --include-ignored --test-threads 1 --color never --nocapture "$@" | cat
 poweroff -f
