@@ -39,15 +39,9 @@ fn compile_programs(out: &Path) -> Result<()> {
     };
     let arch = env::var("CARGO_CFG_TARGET_ARCH")?;
     let status = Command::new(&clang)
-        .args(["-target", target, "-mcpu=v3", "-O2", "-g"])
+        // v3 would spill half words to the stack: see `stack.h`.
+        .args(["-target", target, "-mcpu=v2", "-O2", "-g"])
         .args(["-Wall", "-Wextra", "-Werror", "-fno-strict-aliasing"])
-        // Without CAP_PERFMON the verifier refuses a narrow store where a pointer once was.
-        .args([
-            "-mllvm",
-            "-no-stack-slot-sharing",
-            "-mllvm",
-            "-no-stack-coloring",
-        ])
         .arg(format!("-I{}", env::var("DEP_BPF_INCLUDE")?))
         // Debian keeps <asm/types.h> here, where clang does not look for a BPF target.
         .arg(format!("-idirafter/usr/include/{arch}-linux-gnu"))

@@ -41,19 +41,35 @@ static __always_inline __u64 load_le64(const __u8 *at)
 	return load_le32(at) | (__u64)load_le32(at + 4) << 32;
 }
 
+struct id {
+	__u64 prefix;
+	__u32 tag;
+};
+
+static __always_inline struct id load_id(const __u8 *at)
+{
+	struct id id = {load_le64(at), load_le32(at + QP_CID_PREFIX_LEN)};
+
+	/* Keeps the compiler from merging two calls into one with a variable offset, which
+	 * Linux 6.1 refuses without CAP_PERFMON. */
+	barrier_var(id.prefix);
+	barrier_var(id.tag);
+	return id;
+}
+
 /* `head` has QUIC_HEAD_LEN bytes. The fixed bit is not checked: it may be greased (RFC 9287). */
 static __always_inline struct claim read_claim(const struct qp_config *config, const __u8 *head)
 {
 	bool is_long = head[0] & QUIC_LONG_HEADER;
 	__u8 id_len = is_long ? head[QUIC_LONG_ID_LEN_AT] : QP_CID_LEN;
-	const __u8 *id = head + (is_long ? QUIC_LONG_ID_AT : QUIC_SHORT_ID_AT);
+	struct id id = is_long ? load_id(head + QUIC_LONG_ID_AT) : load_id(head + QUIC_SHORT_ID_AT);
 
 	/* A client's first ID has at least eight bytes (RFC 9000 section 7.2). */
 	if (id_len < QP_CID_PREFIX_LEN)
 		return (struct claim){CLAIM_NO_ID, 0};
 
-	__u64 hash = siphash_word(config->cid_key, load_le64(id));
-	__u32 lane = load_le32(id + QP_CID_PREFIX_LEN) ^ (__u32)hash;
+	__u64 hash = siphash_word(config->cid_key, id.prefix);
+	__u32 lane = id.tag ^ (__u32)hash;
 
 	if (id_len == QP_CID_LEN && lane < config->lanes)
 		return (struct claim){CLAIM_WORKER, lane % config->workers};

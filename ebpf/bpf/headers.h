@@ -22,24 +22,24 @@ struct vlan_tag {
 	__be16 protocol;
 };
 
-union address {
-	struct qp_address key;
+/* The words of a qp_address. */
+struct address {
 	__be32 words[4];
 };
 
-static __always_inline union address from_ipv4(__be32 ip)
+static __always_inline struct address from_ipv4(__be32 ip)
 {
-	return (union address){.words = {0, 0, bpf_htonl(0xffff), ip}};
+	return (struct address){.words = {0, 0, bpf_htonl(0xffff), ip}};
 }
 
-static __always_inline union address from_ipv6(const struct in6_addr *ip)
+static __always_inline struct address from_ipv6(const struct in6_addr *ip)
 {
 	const __be32 *words = ip->in6_u.u6_addr32;
 
-	return (union address){.words = {words[0], words[1], words[2], words[3]}};
+	return (struct address){.words = {words[0], words[1], words[2], words[3]}};
 }
 
-static __always_inline bool is_mapped(const union address *ip)
+static __always_inline bool is_mapped(const struct address *ip)
 {
 	return !ip->words[0] && !ip->words[1] && ip->words[2] == bpf_htonl(0xffff);
 }
@@ -52,13 +52,13 @@ static __always_inline bool is_remote_ipv4(__be32 ip)
 	return first != 0 && first != 127 && first < 224;
 }
 
-static __always_inline bool is_link_local(const union address *ip)
+static __always_inline bool is_link_local(const struct address *ip)
 {
 	return (ip->words[0] & bpf_htonl(0xffc00000)) == bpf_htonl(0xfe800000);
 }
 
 /* Not ::/32 (unspecified, loopback), link-local, site-local or multicast. */
-static __always_inline bool is_remote_ipv6(const union address *ip)
+static __always_inline bool is_remote_ipv6(const struct address *ip)
 {
 	__u32 first = bpf_ntohl(ip->words[0]);
 

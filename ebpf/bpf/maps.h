@@ -6,6 +6,7 @@
 #include <bpf/bpf_helpers.h>
 
 #include "layout.h"
+#include "stack.h"
 
 #define MAX_ADDRESSES 4096
 #define MAX_VLANS 4096
@@ -83,10 +84,16 @@ struct {
 
 static __always_inline void *only_entry(void *map)
 {
-	__u32 key = 0;
+	return lookup_number(map, 0);
+}
 
-	return bpf_map_lookup_elem(map, &key);
+static __always_inline void count(__u64 *counter)
+{
+	/* Merged into one increment at a variable offset, these would need CAP_PERFMON on
+	 * Linux 6.1. */
+	barrier_var(counter);
+	++*counter;
 }
 
 /* Evaluates to the verdict, so that no branch can return without naming its counter. */
-#define OUTCOME(counter, verdict) ((counter)++, (verdict))
+#define OUTCOME(counter, verdict) (count(&(counter)), (verdict))

@@ -12,7 +12,7 @@ static __always_inline bool select_socket(struct sk_reuseport_md *ctx, __u32 wor
 {
 #pragma unroll
 	for (__u32 listener = 0; listener < QP_MAX_LISTENERS; listener++) {
-		__u32 slot = listener * workers + worker;
+		__u64 slot = word_of(listener * workers + worker, 0);
 
 		if (bpf_sk_select_reuseport(ctx, &qp_sockets, &slot, 0) == 0)
 			return true;
@@ -25,15 +25,15 @@ int qp_reuseport(struct sk_reuseport_md *ctx)
 {
 	const struct qp_config *config = only_entry(&qp_config);
 	struct qp_stats *stats = only_entry(&qp_stats);
-	__u8 head[QUIC_HEAD_LEN] = {};
+	__u64 head[(QUIC_HEAD_LEN + 7) / 8] = {};
 
 	/* For the verifier: these arrays have their entry. */
 	if (!config || !stats)
 		return SK_PASS;
-	if (bpf_skb_load_bytes(ctx, sizeof(struct udphdr), head, sizeof(head)) != 0)
+	if (bpf_skb_load_bytes(ctx, sizeof(struct udphdr), head, QUIC_HEAD_LEN) != 0)
 		return OUTCOME(stats->socket_no_id, SK_PASS);
 
-	struct claim claim = read_claim(config, head);
+	struct claim claim = read_claim(config, (const __u8 *)head);
 
 	if (claim.kind == CLAIM_NO_ID)
 		return OUTCOME(stats->socket_no_id, SK_PASS);
@@ -43,7 +43,7 @@ int qp_reuseport(struct sk_reuseport_md *ctx)
 	if (!select_socket(ctx, config->workers, worker))
 		return OUTCOME(stats->socket_closed, SK_PASS);
 
-	struct qp_steered *steered = bpf_map_lookup_elem(&qp_steered, &worker);
+	struct qp_steered *steered = lookup_number(&qp_steered, worker);
 
 	if (steered)
 		steered->to_socket++;

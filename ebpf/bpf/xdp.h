@@ -23,7 +23,7 @@ struct frame {
 
 /* What the IP header says about a UDP datagram. */
 struct envelope {
-	union address source, destination;
+	struct address source, destination;
 	__u32 header_len;
 	__u32 udp_len;
 	bool checksum_holds;
@@ -41,6 +41,22 @@ static __always_inline __u32 home_worker(const struct qp_config *config, __u32 q
 	__u32 homes = (config->workers - queue + config->queues - 1) / config->queues;
 
 	return queue + hash % homes * config->queues;
+}
+
+static __always_inline const struct qp_listener *find_listener(const struct address *ip, __u16 port)
+{
+	const __be32 *words = ip->words;
+	__u64 key[] = {word_of(words[0], words[1]), word_of(words[2], words[3]), word_of(port, 0)};
+
+	return bpf_map_lookup_elem(&qp_listeners, key);
+}
+
+static __always_inline bool is_own_address(const struct address *ip)
+{
+	const __be32 *words = ip->words;
+	__u64 key[] = {word_of(words[0], words[1]), word_of(words[2], words[3])};
+
+	return bpf_map_lookup_elem(&qp_addresses, key);
 }
 
 static __always_inline int redirect(const struct frame *frame, struct qp_listener port,
@@ -66,7 +82,7 @@ static __always_inline int redirect(const struct frame *frame, struct qp_listene
 	if (bpf_redirect_map(&qp_xsks, slot, XDP_PASS) != XDP_REDIRECT)
 		return OUTCOME(stats->pass_other_queue, XDP_PASS);
 
-	struct qp_steered *steered = bpf_map_lookup_elem(&qp_steered, &worker);
+	struct qp_steered *steered = lookup_number(&qp_steered, worker);
 
 	if (steered)
 		steered->to_xsk++;
@@ -83,9 +99,7 @@ static __always_inline int handle_udp(const struct frame *frame, const struct en
                                       const struct udphdr *udp)
 {
 	struct qp_stats *stats = frame->stats;
-	struct qp_destination destination = {ip->destination.key, bpf_ntohs(udp->dest)};
-	const struct qp_listener *listener = bpf_map_lookup_elem(&qp_listeners, &destination);
-	struct qp_address source = ip->source.key;
+	const struct qp_listener *listener = find_listener(&ip->destination, bpf_ntohs(udp->dest));
 	const __u8 *head = (const __u8 *)(udp + 1);
 
 	if (!listener)
@@ -102,7 +116,7 @@ static __always_inline int handle_udp(const struct frame *frame, const struct en
 		return OUTCOME(stats->drop_mapped_source, XDP_DROP);
 	if (ip->is_scoped)
 		return OUTCOME(stats->pass_link_local, XDP_PASS);
-	if (!ip->source_is_remote || bpf_map_lookup_elem(&qp_addresses, &source))
+	if (!ip->source_is_remote || is_own_address(&ip->source))
 		return OUTCOME(stats->pass_source, XDP_PASS);
 	if (frame->len > frame->config->max_frame)
 		return OUTCOME(stats->pass_too_long, XDP_PASS);
@@ -186,9 +200,7 @@ static __always_inline int handle_ethernet(struct frame *frame)
 		if (packet > frame->end)
 			return OUTCOME(frame->stats->pass_malformed, XDP_PASS);
 
-		__u32 id = bpf_ntohs(tag->control) & VLAN_ID_MASK;
-
-		frame->mac = bpf_map_lookup_elem(&qp_vlans, &id);
+		frame->mac = lookup_number(&qp_vlans, bpf_ntohs(tag->control) & VLAN_ID_MASK);
 		if (!frame->mac)
 			return OUTCOME(frame->stats->pass_other_vlan, XDP_PASS);
 		frame->link_header_len += sizeof(*tag);
