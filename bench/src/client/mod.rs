@@ -23,7 +23,9 @@ use quicpath_app::{
     perf,
 };
 use quicpath_lab::{Entered, Host};
-use quinn::{Connection, Endpoint, EndpointConfig, TokioRuntime};
+use quinn::{
+    Connection, ConnectionError, Endpoint, EndpointConfig, TokioRuntime, TransportErrorCode,
+};
 
 pub(crate) use bottleneck::Bottleneck;
 pub(crate) use lossy::LossyLink;
@@ -206,15 +208,27 @@ impl Dialer {
                     .await?
                     .into(),
             )),
-            Speech::Http => {
-                Session::Http3(Fetcher::new(self.dial(number, Handshake::Full).await?).await?)
-            }
+            Speech::Http => Session::Http3(Fetcher::new(self.dial_for_http3(number).await?).await?),
             Speech::Echo => {
                 let socket = tokio::net::UdpSocket::from_std(self.place.socket()?)?;
                 socket.connect(self.place.server).await?;
                 Session::Echo(socket)
             }
         })
+    }
+
+    /// nginx cuts the ID of quinn's random reserved transport parameter to 16 bits. Now and then
+    /// it mistakes that for a real one, and refuses the handshake.
+    async fn dial_for_http3(&self, client: usize) -> Result<Connection> {
+        loop {
+            let dialled = self.dial(client, Handshake::Full).await;
+            let cause = dialled.as_ref().err().and_then(anyhow::Error::downcast_ref);
+            let is_mistaken = matches!(cause, Some(ConnectionError::ConnectionClosed(close))
+                if close.error_code == TransportErrorCode::TRANSPORT_PARAMETER_ERROR);
+            if !is_mistaken {
+                return dialled;
+            }
+        }
     }
 
     async fn request_anew(&self, number: usize, load: Load) -> Result<()> {

@@ -24,7 +24,7 @@ pub(super) fn list(results: &Results) -> String {
         "\n### Where quicpath loses\n\n{}{}",
         match rows.is_empty() {
             true => "Nowhere by more than 5% in these scenarios.\n",
-            false => "Every median that is more than 5% worse than the baseline's or a peer's.\n",
+            false => "Every figure that is more than 5% worse than the baseline's or a peer's.\n",
         },
         table(head.map(String::from), rows)
     )

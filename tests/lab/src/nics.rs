@@ -2,7 +2,7 @@
 
 use std::{env, process::Command};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use crate::{Host, output};
 
@@ -14,6 +14,15 @@ pub fn in_vm() -> bool {
     env::var_os(NAMES).is_some()
 }
 
+impl Host {
+    /// Moves one of the guest's own interfaces here. Anywhere but in the VM this is an error.
+    pub fn take_from_vm(&self, name: &str, new_name: &str) -> Result<()> {
+        ensure!(in_vm(), "this machine's own interfaces are left alone");
+        let moved = ["netns", &self.path(), "name", new_name, "mtu", "1500"];
+        output(Command::new("ip").args(["link", "set", name]).args(moved)).map(drop)
+    }
+}
+
 /// Each host with the name that its NIC had. Dropping it returns them.
 #[derive(Debug)]
 pub(crate) struct Borrowed(Vec<(Host, String)>);
@@ -23,17 +32,7 @@ impl Borrowed {
         let names = env::var(NAMES).context("this lab exists only in `cargo xtask vm`")?;
         let mut borrowed = Self(Vec::new());
         for (host, name) in hosts.into_iter().zip(names.split(',')) {
-            output(Command::new("ip").args([
-                "link",
-                "set",
-                name,
-                "netns",
-                &host.path(),
-                "name",
-                "eth0",
-                "mtu",
-                "1500",
-            ]))?;
+            host.take_from_vm(name, "eth0")?;
             borrowed.0.push((host.clone(), name.into()));
         }
         Ok(borrowed)

@@ -189,6 +189,32 @@ async fn tcp_to_the_host_works_while_every_worker_stalls() {
 
 #[tokio::test]
 #[ignore = "runs in `cargo xtask vm`"]
+async fn a_download_outlives_a_nic_that_is_unplugged_and_plugged_in_again() {
+    let served = Served::new(virtio(1), &format!("{ZERO_COPY} --workers 2"));
+    let (contents, server) = (served.put_file(4_000_000), &served.lab.server);
+    let replug = || {
+        for file in ["unbind", "bind"] {
+            set_machine_wide(
+                &format!("/sys/bus/virtio/drivers/virtio_net/{file}"),
+                "virtio0",
+            );
+        }
+        server.take_from_vm("eth0", "eth0").unwrap();
+        server.run("ip link set eth0 address 02:00:00:77:00:01 up; ip address add 10.77.0.1/24 dev eth0").unwrap();
+    };
+    served
+        .http3(V4)
+        .await
+        .expect_file_despite(&contents, &[&replug])
+        .await;
+    served
+        .expect_fast_path(&served.client().perf(V4).await)
+        .await;
+    assert_eq!(served.per_queue("zero_copy"), [1, 1]);
+}
+
+#[tokio::test]
+#[ignore = "runs in `cargo xtask vm`"]
 async fn the_doctor_names_the_driver_and_zero_copy_can_be_avoided() {
     let lab = virtio(1);
     let report = output(

@@ -129,7 +129,7 @@ impl Dialer {
     fn silence(&self) -> anyhow::Error {
         anyhow!(
             "no answer from {:?} within {:?}; check that a QUIC server listens there, and that no \
-             firewall blocks UDP",
+             firewall or NAT rule is in the way",
             self.addresses,
             self.patience
         )
