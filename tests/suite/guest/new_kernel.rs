@@ -190,7 +190,7 @@ async fn tcp_to_the_host_works_while_every_worker_stalls() {
 #[tokio::test]
 #[ignore = "runs in `cargo xtask vm`"]
 async fn a_download_outlives_a_nic_that_is_unplugged_and_plugged_in_again() {
-    let served = Served::new(virtio(1), &format!("{ZERO_COPY} --workers 2"));
+    let served = Served::new(virtio(1), &format!("{ZERO_COPY} --workers 1"));
     let (contents, server) = (served.put_file(4_000_000), &served.lab.server);
     let replug = || {
         for file in ["unbind", "bind"] {
