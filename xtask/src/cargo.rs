@@ -65,10 +65,14 @@ fn executables(flags: &[&str]) -> Result<Vec<PathBuf>> {
         .collect())
 }
 
-/// The folder that holds each profile's. This program is in one of those.
+/// This program's file. A build may have replaced it, and the kernel then calls it deleted.
+pub(crate) fn this_program() -> Result<PathBuf> {
+    Ok(env::current_exe()?.with_file_name("xtask"))
+}
+
+/// The folder that holds each profile's.
 pub(crate) fn target_folder() -> Result<PathBuf> {
-    let program = env::current_exe()?;
-    Ok(program
+    Ok(this_program()?
         .ancestors()
         .nth(2)
         .context("no target folder")?

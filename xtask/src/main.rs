@@ -89,7 +89,7 @@ fn run_demo() -> Result<()> {
     packages::ensure(&[Purpose::Build, Purpose::Lab])?;
     let quicpath = build_server()?;
     replace_with(
-        root::command(std::env::current_exe()?)
+        root::command(cargo::this_program()?)
             .arg("demo")
             .arg(quicpath),
     )
@@ -98,9 +98,9 @@ fn run_demo() -> Result<()> {
 fn test(args: &[OsString]) -> Result<()> {
     packages::ensure(&[Purpose::Build, Purpose::Lab, Purpose::Test])?;
     // Not this program's own file, which cargo replaces when it builds the workspace.
-    let runner = tempfile::tempdir_in(std::env::current_exe()?.parent().context("no folder")?)?;
+    let runner = tempfile::tempdir_in(cargo::this_program()?.parent().context("no folder")?)?;
     let runner = runner.path().join("xtask");
-    std::fs::copy(std::env::current_exe()?, &runner)?;
+    std::fs::copy(cargo::this_program()?, &runner)?;
     let runner = format!("target.'cfg(all())'.runner = [{runner:?}, 'as-root']");
     complete(cargo::command("build").arg("--all-targets"))?;
     complete(

@@ -81,8 +81,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         "the VM runs this machine's programs, and is for x86-64 only"
     );
     packages::ensure(&[Purpose::Build, Purpose::Lab, Purpose::Vm])?;
-    // Before the build, which may replace this program's file.
-    let (this_program, folder) = (env::current_exe()?, cargo::target_folder()?.join("vm"));
+    let folder = cargo::target_folder()?.join("vm");
     for &run in &args.runs {
         let image = Image::new(&folder, run.kernel())?;
         match run {
@@ -90,7 +89,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
             _ => image.build_for_tests(&cargo::build_suite()?)?,
         }
     }
-    let mut as_root = root::command(this_program);
+    let mut as_root = root::command(cargo::this_program()?);
     replace_with(
         as_root
             .args(env::args_os().skip(1))
