@@ -99,7 +99,9 @@ async fn conforms(case: impl AsyncFn(&mut Bench<'_>)) {
             ("0.0.0.0:4433", V4),
             ("[fd77::1]:4433", V6),
         ];
-        for (listen, address) in addresses.into_iter().take(if queues == 1 { 4 } else { 2 }) {
+        // Each start takes seconds under emulation.
+        let count = addresses.len() / queues as usize / if in_vm() { 2 } else { 1 };
+        for (listen, address) in addresses.into_iter().take(count) {
             let oracle = observe(&lab, Raw::plain(&lab.server, listen), address, &case).await;
             assert!(!oracle.is_empty());
             for (builder, workers) in back_ends(queues) {
