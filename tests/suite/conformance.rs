@@ -106,6 +106,7 @@ async fn conforms(case: impl AsyncFn(&mut Bench<'_>)) {
             assert!(!oracle.is_empty());
             for (builder, workers) in back_ends(queues) {
                 let what = format!("{listen} dialled as {address}, {queues} queues, {builder:?}");
+                println!("{what}");
                 let server = Raw::with_workers(
                     &lab.server,
                     builder.listen(listen.parse().unwrap()),

@@ -48,8 +48,8 @@ async fn queued_frames_all_leave_without_a_further_send() {
 
 #[tokio::test]
 async fn a_stalled_worker_counts_its_drops_leaks_no_frame_and_recovers() {
-    const BURST: u32 = 5000;
-    const RING: u32 = 2048;
+    const BURST: u32 = 11_000;
+    const RING: u32 = 8192;
     let lab = lab();
     let (mut server, mut client, _) = pair(&lab, Tx::Auto).await;
     for stalls in 1..=3 {

@@ -3,7 +3,7 @@
 use std::{hint::black_box, time::Instant};
 
 use anyhow::{Context, Result};
-use rustls::{Side, crypto::aws_lc_rs::cipher_suite::TLS13_AES_128_GCM_SHA256, quic::Version};
+use rustls::{CipherSuite, Side, quic::Version};
 
 use crate::metric::median;
 
@@ -13,9 +13,9 @@ const PAYLOAD_LEN: usize = 1421;
 const PACKETS_PER_ROUND: u64 = 2000;
 
 pub(super) fn nanos_per_packet() -> Result<f64> {
-    let suite = TLS13_AES_128_GCM_SHA256
-        .tls13()
-        .and_then(|suite| suite.quic_suite());
+    let suite = (quicpath_app::provider().cipher_suites.into_iter())
+        .find(|suite| suite.suite() == CipherSuite::TLS13_AES_128_GCM_SHA256)
+        .and_then(|suite| suite.tls13()?.quic_suite());
     let keys = suite
         .context("no AES-GCM for QUIC")?
         .keys(&[0; 8], Side::Server, Version::V1);

@@ -48,7 +48,7 @@ impl Part {
         if !leaf.starts_with("ffff") {
             // User code has no frame pointers, so only the innermost function is known.
             return match () {
-                () if has(leaf, "aes gcm aws_lc rustls") => Self::Crypto,
+                () if has(leaf, "aes gcm aws_lc ring_core ring::aead rustls") => Self::Crypto,
                 () if has(
                     leaf,
                     "try_send imp::send lane::send lane::flush ring_sender wire::build checksum xsk::tx kernel::batch ::flush",

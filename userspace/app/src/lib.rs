@@ -15,4 +15,5 @@ mod tls;
 mod trust;
 
 pub use service::Service;
+pub use tls::provider;
 pub use trust::Trust;

@@ -51,11 +51,12 @@ async fn converse(
 ) -> Result<()> {
     let connection = incoming.await?;
     if !speaks_perf(&connection) {
-        return http3::serve(connection, stopping, site).await;
+        return Box::pin(http3::serve(connection, stopping, site)).await;
     }
     // A perf client has no way to be told to finish.
     tokio::select! {
-        () = perf::serve(connection.clone()) => {}
+        // In a task of its own, so that `stopping` is not polled for each request.
+        _ = tokio::spawn(perf::serve(connection.clone())) => {}
         () = stopping => connection.close(0u32.into(), b"shutting down"),
     }
     Ok(())

@@ -4,11 +4,27 @@ use std::{env, fs::OpenOptions, os::unix::fs::OpenOptionsExt, path::Path, sync::
 
 use anyhow::{Result, anyhow};
 use quinn::crypto::rustls::QuicServerConfig;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::{
+    crypto::{CryptoProvider, aws_lc_rs},
+    pki_types::{CertificateDer, PrivateKeyDer},
+};
 
 use crate::{pem, sessions::Sessions};
 
 type Identity = (Vec<CertificateDer<'static>>, PrivateKeyDer<'static>);
+
+/// The faster library for each job. ring's AES-GCM uses VAES with AVX2, which aws-lc does only
+/// with AVX-512. aws-lc signs faster, and has post-quantum key exchange.
+pub fn provider() -> CryptoProvider {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("vaes") && !is_x86_feature_detected!("avx512f") {
+        return CryptoProvider {
+            cipher_suites: rustls::crypto::ring::DEFAULT_CIPHER_SUITES.into(),
+            ..aws_lc_rs::default_provider()
+        };
+    }
+    aws_lc_rs::default_provider()
+}
 
 /// `files` are the certificate chain and its key. Without them the certificate is self-signed.
 pub(crate) fn server_config(
@@ -19,8 +35,7 @@ pub(crate) fn server_config(
         Some((chain, key)) => (pem::read_chain(chain, "--cert")?, pem::read_key(key)?),
         None => self_signed()?,
     };
-    let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
-    let mut tls = rustls::ServerConfig::builder_with_provider(provider)
+    let mut tls = rustls::ServerConfig::builder_with_provider(provider().into())
         .with_protocol_versions(&[&rustls::version::TLS13])?
         .with_no_client_auth()
         .with_single_cert(chain, key)

@@ -30,7 +30,7 @@ pub enum Trust<'a> {
 impl Trust<'_> {
     /// TLS settings for a client of this protocol.
     pub fn client_config(self, protocol: &[u8]) -> Result<ClientConfig> {
-        let mut tls = ClientConfig::builder_with_provider(default_provider().into())
+        let mut tls = ClientConfig::builder_with_provider(crate::provider().into())
             .with_protocol_versions(&[&rustls::version::TLS13])?
             .dangerous()
             .with_custom_certificate_verifier(Arc::new(self.verifier()?))

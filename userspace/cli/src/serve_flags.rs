@@ -1,6 +1,6 @@
 //! The flags of `quicpath serve`.
 
-use std::{net::SocketAddr, num::NonZeroU64, path::PathBuf};
+use std::{net::SocketAddr, num::NonZeroU64, path::PathBuf, time::Duration};
 
 use quicpath::Builder;
 
@@ -35,6 +35,10 @@ pub(crate) struct Args {
     #[arg(long, value_name = "N")]
     max_burst: Option<usize>,
 
+    /// How long a busy worker lets packets pile up; 0 turns that off [default: 100us]
+    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+    coalesce: Option<Duration>,
+
     /// A ceiling on each peer's rate in bits per second, such as 800k, 50M or 1.5G
     #[arg(long, value_name = "RATE", value_parser = parse_rate)]
     max_peer_rate: Option<NonZeroU64>,
@@ -56,6 +60,7 @@ impl Args {
             .max_peer_rate
             .into_iter()
             .fold(builder, Builder::max_peer_rate);
+        builder = self.coalesce.into_iter().fold(builder, Builder::coalesce);
         builder = self.listen.iter().copied().fold(builder, Builder::listen);
         self.workers.into_iter().fold(builder, Builder::workers)
     }

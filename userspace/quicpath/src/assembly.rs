@@ -259,7 +259,7 @@ impl<'a> Assembly<'a> {
                 steering: steering.as_ref().map_or_else(Weak::new, Arc::downgrade),
             },
             sockets,
-            shutdown_grace: settings.shutdown_grace,
+            timing: settings.timing,
         })
     }
 }

@@ -12,11 +12,17 @@ use quicpath_ebpf::QP_MAX_LISTENERS;
 use quinn::EndpointConfig;
 use serde::Serialize;
 
-use crate::{Datapath, Diagnosis, Error, assembly, lane::Pacing, placement, topology::Topology};
+use crate::{
+    Datapath, Diagnosis, Error, assembly, lane::Pacing, placement, topology::Topology,
+    worker::Timing,
+};
 
 const DEFAULT_ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V6(Ipv6Addr::UNSPECIFIED), 4433);
 /// Two full trains.
 const DEFAULT_BURST: usize = 90;
+const DEFAULT_NAP: Duration = Duration::from_micros(100);
+/// Longer ones could overflow a ring, and would pass for network delay.
+const MAX_NAP: Duration = Duration::from_millis(1);
 const MAX_WORKERS: usize = 1024;
 
 /// How packets move between the NIC and the workers.
@@ -87,7 +93,7 @@ pub struct Builder {
     pub(crate) capture: Option<PathBuf>,
     pub(crate) pacing: Pacing,
     pub(crate) endpoint_config: EndpointConfig,
-    pub(crate) shutdown_grace: Duration,
+    pub(crate) timing: Timing,
 }
 
 impl Default for Builder {
@@ -116,7 +122,10 @@ impl Builder {
                 max_rate: None,
             },
             endpoint_config: EndpointConfig::default(),
-            shutdown_grace: Duration::from_secs(10),
+            timing: Timing {
+                grace: Duration::from_secs(10),
+                nap: DEFAULT_NAP,
+            },
         }
     }
 
@@ -189,6 +198,14 @@ impl Builder {
         self
     }
 
+    /// How long a worker of [`Datapath::serve`] lets packets pile up before it waits for them,
+    /// during a long upload or while dozens of peers are active. That trades latency for CPU.
+    /// 100 µs by default, and at most 1 ms. Zero turns it off, and so does busy polling.
+    pub fn coalesce(mut self, time: Duration) -> Self {
+        self.timing.nap = time;
+        self
+    }
+
     /// Writes every datagram to a pcapng file, since tcpdump cannot see the fast path. Those that
     /// the disk is too slow for are left out and counted. The file has no limit on its size.
     pub fn capture(mut self, path: impl Into<PathBuf>) -> Self {
@@ -221,7 +238,7 @@ impl Builder {
     /// How long [`Server::shutdown`](crate::Server::shutdown) lets connections go on. Ten
     /// seconds by default.
     pub fn shutdown_grace(mut self, grace: Duration) -> Self {
-        self.shutdown_grace = grace;
+        self.timing.grace = grace;
         self
     }
 
@@ -269,6 +286,12 @@ impl Builder {
             return invalid(format!(
                 "{count} workers cannot serve; choose 1 to {MAX_WORKERS}"
             ));
+        }
+        if self.timing.nap > MAX_NAP {
+            return invalid("packets cannot be coalesced for more than 1 ms; choose less".into());
+        }
+        if self.busy_poll.is_some() {
+            self.timing.nap = Duration::ZERO;
         }
         if self.pacing.max_burst == 0 {
             return invalid("a burst of 0 datagrams sends nothing; choose 1 or more".into());

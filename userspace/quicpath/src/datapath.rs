@@ -1,8 +1,8 @@
 //! A datapath between binding and serving.
 
-use std::{fmt, net::SocketAddr, time::Duration};
+use std::{fmt, net::SocketAddr};
 
-use crate::{Backend, BoxError, Error, Monitor, Server, Socket, Worker};
+use crate::{Backend, BoxError, Error, Monitor, Server, Socket, Worker, worker::Timing};
 
 /// Bound ports and an attached back end that nobody serves yet.
 pub struct Datapath {
@@ -12,7 +12,7 @@ pub struct Datapath {
     pub(crate) fallbacks: Vec<String>,
     pub(crate) monitor: Monitor,
     pub(crate) sockets: Vec<Socket>,
-    pub(crate) shutdown_grace: Duration,
+    pub(crate) timing: Timing,
 }
 
 impl Datapath {
@@ -66,7 +66,7 @@ impl Datapath {
         for socket in self.sockets {
             by_worker[socket.worker()].push(socket);
         }
-        Server::start(by_worker, config, self.shutdown_grace, application)
+        Server::start(by_worker, config, self.timing, application)
     }
 
     /// The endpoint of a datapath that [only dials out](crate::Builder::dial_from), on the current

@@ -33,6 +33,7 @@ mod error;
 mod fast_path;
 mod kernel;
 mod lane;
+mod naps;
 mod nic;
 mod placement;
 mod privilege;

@@ -3,7 +3,6 @@
 use std::{
     sync::{Mutex, mpsc},
     thread::{self, JoinHandle},
-    time::Duration,
 };
 
 use tokio::sync::watch;
@@ -12,7 +11,7 @@ use crate::{
     BoxError, Error, Socket, Worker,
     error::During,
     lock, placement,
-    worker::{self, Job},
+    worker::{self, Job, Timing},
 };
 
 /// Running workers. Dropping it shuts them down and waits for them.
@@ -54,7 +53,7 @@ impl Server {
     pub(crate) fn start<A, F>(
         sockets_by_worker: Vec<Vec<Socket>>,
         config: quinn::ServerConfig,
-        grace: Duration,
+        timing: Timing,
         application: A,
     ) -> Result<Self, Error>
     where
@@ -78,7 +77,7 @@ impl Server {
                 cpus: cpus.clone(),
                 sockets,
                 config: config.clone(),
-                grace,
+                timing,
                 started: started.clone(),
             };
             let (application, running) = (application.clone(), server.running.subscribe());

@@ -70,6 +70,7 @@ lane_counters! {
     off_ring_no_next_hop,
     off_ring_other_route,
     busy_polls,
+    naps,
     uring_enters,
     uring_receives_armed,
     drop_rx_ring_full,

@@ -1,6 +1,6 @@
 //! The life of one worker: pin, open, serve, drain, close.
 
-use std::{any::Any, panic::AssertUnwindSafe, sync::mpsc, time::Duration};
+use std::{any::Any, panic::AssertUnwindSafe, sync::mpsc, thread, time::Duration};
 
 use futures_util::{
     FutureExt, StreamExt,
@@ -10,7 +10,7 @@ use futures_util::{
 use quinn::{Endpoint, ServerConfig};
 use tokio::{runtime, sync::watch, time::timeout};
 
-use crate::{BoxError, Error, Socket, error::During, placement::pin_to};
+use crate::{BoxError, Error, Socket, error::During, naps, placement::pin_to};
 
 /// How long closed connections and the application get to wind up.
 const CLOSING_TIME: Duration = Duration::from_secs(1);
@@ -51,6 +51,12 @@ impl Drop for StopOnDrop {
     }
 }
 
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Timing {
+    pub(crate) grace: Duration,
+    pub(crate) nap: Duration,
+}
+
 pub(crate) struct Job {
     pub(crate) worker: Worker,
     /// All that the process may use.
@@ -58,7 +64,7 @@ pub(crate) struct Job {
     /// At least one.
     pub(crate) sockets: Vec<Socket>,
     pub(crate) config: ServerConfig,
-    pub(crate) grace: Duration,
+    pub(crate) timing: Timing,
     pub(crate) started: mpsc::Sender<()>,
 }
 
@@ -71,8 +77,15 @@ impl Job {
         let stop_all = StopOnDrop(self.worker.clone());
         pin_to(&[self.sockets[0].cpu]).during("pin a worker")?;
         let cpus = self.cpus.clone();
+        let (nap, counters) = (self.timing.nap, self.sockets[0].counters.clone());
         let runtime = runtime::Builder::new_current_thread()
             .enable_all()
+            .on_thread_park(move || {
+                if !nap.is_zero() && naps::is_due() {
+                    counters.naps.add(1);
+                    thread::sleep(nap);
+                }
+            })
             .thread_name("quicpath-block")
             // Threads for blocking work would inherit the pin, and compete with their worker.
             .on_thread_start(move || _ = pin_to(&cpus))
@@ -143,7 +156,7 @@ impl Job {
                 .by_ref()
                 .filter(|result| std::future::ready(result.is_err()));
             tokio::select! {
-                _ = timeout(self.grace, all_idle(&endpoints)) => {}
+                _ = timeout(self.timing.grace, all_idle(&endpoints)) => {}
                 Some(failure) = failures.next() => result = failure,
             }
         }

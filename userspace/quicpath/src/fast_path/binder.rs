@@ -114,7 +114,7 @@ impl Binder {
 
     /// Returns whether the kernel confirmed zero-copy mode for every socket.
     pub(super) fn bind(&mut self, link: &Link, fallbacks: &mut Vec<String>) -> Result<bool, Error> {
-        let nic = Nic::named(&link.name);
+        let mut nic = Nic::named(&link.name);
         privilege::require_locked_memory(
             self.plan(&nic, self.shape_of(link, &nic)?, false)
                 .locked_bytes(),
@@ -123,11 +123,10 @@ impl Binder {
             self.detach();
             self.steering.attach_xdp(link)?;
             self.attached_to = Some(link.index);
-            self.has_borrowed_queues = Nic::named(&link.name).queues() > nic.queues();
+            // Some drivers rebuild their queues on attach, and virtio adds some.
+            let before = std::mem::replace(&mut nic, Nic::named(&link.name));
+            self.has_borrowed_queues = nic.queues() > before.queues();
         }
-
-        // Some drivers rebuild their queues on attach, and virtio adds some.
-        let nic = Nic::named(&link.name);
         let shape = self.shape_of(link, &nic)?;
         self.shape = Some(shape);
         let plan = |zero_copy| self.plan(&nic, shape, zero_copy);
@@ -167,17 +166,22 @@ impl Binder {
         topology: Topology,
         frame_size: FrameSize,
     ) -> Result<bool, Error> {
-        let (mut rings, mut zero_copy): (Vec<_>, _) =
-            (self.lanes.iter().map(|_| Rings::default()).collect(), true);
+        let mut rings: Vec<_> = self.lanes.iter().map(|_| Rings::default()).collect();
+        let zero_copy = bound.iter().all(|(queue, _)| queue.is_zero_copy);
         *lock(&self.queues) = bound
             .iter()
             .map(|(queue, _)| Arc::downgrade(queue))
             .collect();
-        for (queue, (_, xsks)) in (0..).zip(bound) {
+        for (id, (queue, xsks)) in (0..).zip(bound) {
             for xsk in xsks {
-                let slot = topology.xsk_slot(xsk.lane, queue);
-                (self.steering).add_xsk(slot, xsk.lane, queue, xsk.rx.fd.as_fd(), xsk.zero_copy)?;
-                zero_copy &= xsk.zero_copy;
+                let slot = topology.xsk_slot(xsk.lane, id);
+                (self.steering).add_xsk(
+                    slot,
+                    xsk.lane,
+                    id,
+                    xsk.rx.fd.as_fd(),
+                    queue.is_zero_copy,
+                )?;
                 let rings = &mut rings[topology.lane_index(xsk.lane) as usize];
                 rings.rx.push(xsk.rx);
                 rings.tx = rings.tx.take().or(xsk.tx);

@@ -93,6 +93,18 @@ impl KernelSocket {
         }
     }
 
+    pub(crate) fn has_ring(&self) -> bool {
+        matches!(self.driver, Driver::Uring(_))
+    }
+
+    /// Makes no system call.
+    pub(crate) fn ring_has_work(&mut self) -> bool {
+        match &mut self.driver {
+            Driver::Uring(driver) => driver.has_work(),
+            Driver::Syscalls(_) => false,
+        }
+    }
+
     pub(crate) fn has_room(&self) -> bool {
         !self.filling.is_full()
     }

@@ -124,7 +124,7 @@ impl Socket {
         config.cid_generator(move || Box::new(Generator { codec, lane }));
 
         let may_fragment = self.udp_state.may_fragment();
-        let (traffic, heard) = watch::channel(());
+        let (traffic, heard) = self.busy_poll.map(|_| watch::channel(())).unzip();
         let mut lane = Lane {
             local_addr: self.local_addr,
             socket: KernelSocket::open(self.udp, self.udp_state, self.uring)
@@ -132,7 +132,7 @@ impl Socket {
             xsks: Vec::new(),
             ring: None,
             wiring: self.wiring,
-            traffic: self.busy_poll.map(|_| traffic),
+            traffic,
             capture: self.capture,
             strays: self.strays,
             first_source: 0,
@@ -151,7 +151,7 @@ impl Socket {
             self.pacing.max_transmit_segments(),
             may_fragment,
         ));
-        if let Some(window) = self.busy_poll {
+        if let Some((heard, window)) = heard.zip(self.busy_poll) {
             tokio::spawn(busy_poll::run(Arc::downgrade(&socket), heard, window));
         }
         Ok(OpenSocket {

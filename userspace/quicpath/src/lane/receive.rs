@@ -12,6 +12,7 @@ use super::{Lane, peers::Peers, strays::datagrams_in};
 use crate::{
     capture::Capture,
     kernel::{MAX_SEGMENTS, copy_truncating},
+    naps,
     stats::LaneCounters,
     wire,
     xsk::FrameSink,
@@ -40,6 +41,7 @@ impl Lane {
                 xsk => self.poll_xsk(xsk - 2, cx, buffers, metas)?,
             };
         }
+        naps::observe(&metas[..filled]);
         if let Some(traffic) = self.traffic.as_ref().filter(|_| filled > 0) {
             traffic.send_replace(());
         }

@@ -188,6 +188,10 @@ impl Ring<FillQueue> {
 }
 
 impl Ring<RxQueue> {
+    pub(super) fn has_frames(&mut self) -> bool {
+        self.ring.nb_avail(1) > 0
+    }
+
     pub(super) fn receive(&mut self, into: &mut Frames, most: usize) -> usize {
         into.check(&self.umem);
         let ready = self.ring.nb_avail(most as u32) as usize;

@@ -39,7 +39,12 @@ impl Layout {
     /// `driver_frames` is how many the driver takes from the fill ring in advance.
     pub(super) fn new(sockets: u32, senders: u32, driver_frames: u32) -> Self {
         let share = |total: u32, least, most| 1 << (total / sockets).clamp(least, most).ilog2();
-        let (rx_ring, tx_ring) = (share(6144, 256, 2048), share(2048, 128, 1024));
+        // In copy mode no driver's ring helps to hold a burst, which a socket's buffer would.
+        let rx_ring = match driver_frames {
+            0 => share(8192, 256, 8192),
+            _ => share(6144, 256, 2048),
+        };
+        let tx_ring = share(2048, 128, 1024);
         Self {
             rx_ring,
             tx_ring,
@@ -75,8 +80,9 @@ mod tests {
 
     #[test]
     fn up_to_eight_workers_on_a_queue_fit_32_mib() {
-        for sockets in 1..=8 {
-            let layout = Layout::new(sockets, sockets, 4096);
+        for (sockets, driver_frames) in (1..=8).flat_map(|sockets| [(sockets, 0), (sockets, 4096)])
+        {
+            let layout = Layout::new(sockets, sockets, driver_frames);
             assert!((layout.rx_frames + layout.tx_frames) * FRAME_SIZES[0] <= 32 << 20);
         }
     }

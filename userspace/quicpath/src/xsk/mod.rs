@@ -42,8 +42,6 @@ pub(crate) struct Xsk {
     pub(crate) rx: RxRing,
     /// Only on the queue that the lane sends on.
     pub(crate) tx: Option<TxRing>,
-    /// As the kernel confirmed it.
-    pub(crate) zero_copy: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -85,26 +83,24 @@ impl Plan<'_> {
 
         let mut quotas = 0..;
         let xsks = lanes.into_iter().zip(sockets).map(|(lane, socket)| {
-            let zero_copy = sys::is_zero_copy(&socket.fd)?;
             let fd = Arc::new(socket.fd);
             let tx = self.sends_on(lane, id).then(|| TxRing {
                 fd: fd.clone(),
                 ring: socket.tx,
                 ring_len: layout.tx_ring,
-                zero_copy,
+                zero_copy: queue.is_zero_copy,
                 queue: queue.clone(),
                 sender: quotas.next().unwrap_or_default(),
                 spare: queue.no_frames(),
                 written: queue.no_frames(),
             });
-            Ok(Xsk {
+            Xsk {
                 lane,
                 rx: RxRing::new(fd, socket.rx, queue.clone()),
                 tx,
-                zero_copy,
-            })
+            }
         });
-        let xsks: Vec<Xsk> = xsks.collect::<io::Result<_>>()?;
+        let xsks: Vec<Xsk> = xsks.collect();
         xsks.iter().for_each(|xsk| xsk.rx.wake_driver());
         Ok((queue, xsks))
     }

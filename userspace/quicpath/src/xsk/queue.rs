@@ -13,7 +13,7 @@ use crate::lock;
 pub(crate) struct Queue {
     pub(super) on_huge_pages: bool,
     /// As the kernel confirmed it for every socket.
-    pub(super) is_zero_copy: bool,
+    pub(crate) is_zero_copy: bool,
     layout: Layout,
     frame_size: FrameSize,
     /// Taken once per batch. With a worker for each queue it is never contended.

@@ -93,6 +93,10 @@ impl WatchedRxRing {
         self.rx.wake_driver();
     }
 
+    pub(crate) fn has_frames(&mut self) -> bool {
+        self.rx.ring.has_frames()
+    }
+
     pub(crate) fn close(self) -> u64 {
         self.rx.close()
     }

@@ -28,7 +28,7 @@ use tokio::{
 pub(crate) use probe::Features;
 pub(crate) use ring::Mode;
 
-use super::{batch::Batch, control, copy_truncating};
+use super::{batch::Batch, control, copy_truncating, messages::Messages};
 use crate::{Error, stats::LaneCounters, sys};
 use bulk::BulkReader;
 use ring::Ring;
@@ -59,6 +59,7 @@ pub(super) struct Uring {
     is_ring_late: bool,
     /// Only where `receiver_watch` is on the socket.
     bulk: Option<BulkReader>,
+    lone: Messages,
     ring: Ring,
     /// The only thread that may enter the ring, if there is such a rule.
     owner: Option<ThreadId>,
@@ -93,6 +94,7 @@ impl Uring {
             sender: None,
             is_ring_late: false,
             bulk: (features.mode == Mode::Deferred).then(|| BulkReader::new(state)),
+            lone: Messages::default(),
             ring,
             owner: (features.mode == Mode::Deferred).then(|| thread::current().id()),
             zero_copy_send: features.zero_copy_send,
@@ -184,6 +186,11 @@ impl Uring {
         Ok(false)
     }
 
+    pub(super) fn has_work(&mut self) -> bool {
+        self.ring.note_signal();
+        self.ring.must_be_driven() || self.ring.has_completions()
+    }
+
     fn is_readable(&self) -> bool {
         let watched = &mut [PollFd::new(&self.receiver_watch, PollFlags::IN)];
         poll(watched, Some(&Timespec::default())) == Ok(1)
@@ -197,6 +204,11 @@ impl Uring {
     /// Returns whether the batch is back, with outcomes. If not, `batch` is an empty stand-in.
     pub(super) fn send(&mut self, batch: &mut Batch, counters: &LaneCounters) -> bool {
         if !self.ring.holds_batch() {
+            // A ring saves no call on a lone train, and costs more. This mode watches the socket.
+            if self.bulk.is_some() && batch.trains.len() == 1 {
+                self.lone.sendmmsg(self.receiver_watch.as_fd(), batch);
+                return true;
+            }
             self.ring.start_sends(batch, self.zero_copy_send);
         }
         // An error that lasts comes up again in `poll_sent`.

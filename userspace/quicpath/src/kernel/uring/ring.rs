@@ -155,6 +155,10 @@ impl Ring {
         self.is_armed
     }
 
+    pub(super) fn has_completions(&mut self) -> bool {
+        !self.ring.completion().is_empty()
+    }
+
     pub(super) fn has_received(&self) -> bool {
         !self.received.is_empty()
     }
