@@ -12,6 +12,7 @@
 #include <bpf/bpf_helpers.h>
 
 #include "layout.h"
+#include "stack.h"
 
 #define IPV4_MORE_FRAGMENTS 0x2000
 #define IPV4_FRAGMENT_OFFSET 0x1fff
@@ -26,6 +27,16 @@ struct vlan_tag {
 struct address {
 	__be32 words[4];
 };
+
+static __always_inline __u64 first_half(const struct address *ip)
+{
+	return word_of(ip->words[0], ip->words[1]);
+}
+
+static __always_inline __u64 second_half(const struct address *ip)
+{
+	return word_of(ip->words[2], ip->words[3]);
+}
 
 static __always_inline struct address from_ipv4(__be32 ip)
 {

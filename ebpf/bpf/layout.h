@@ -4,10 +4,18 @@
 
 #include <linux/types.h>
 
-/* A connection ID is a prefix followed by a tag: the lane, masked by SipHash of the prefix.
+/* A connection ID is a prefix followed by a tag, which is masked by SipHash of the prefix. From
+ * its lowest bit up, the tag has the lane, the process's generation, and zeros as a check.
  * A lane is one worker's share of one listener, and its number is listener * workers + worker. */
 #define QP_CID_PREFIX_LEN 8
 #define QP_CID_LEN 12
+#define QP_LANE_BITS 14
+#define QP_GENERATION_BITS 6
+
+/* Prefixes that are allowed or denied, without the two that stand for all other addresses. */
+#define QP_MAX_RULES 65536
+/* How many packets a rested budget lets through at once. */
+#define QP_JUNK_BURST 4096
 
 #define QP_MAX_LISTENERS 8
 /* As the worker of a listener: the connection ID decides. */
@@ -23,6 +31,14 @@ struct qp_mac {
 struct qp_config {
 	/** The SipHash key that masks the tag of a connection ID. */
 	__u64 cid_key[2];
+	/** A bit for each generation of older processes that still have connections. */
+	__u64 elders;
+	/** Nanoseconds between two junk packets of one kind, or zero to shed none. */
+	__u64 junk_interval;
+	/** This process's. */
+	__u32 generation;
+	/** 1 if qp_sources has entries. */
+	__u32 has_rules;
 	/** How many workers there are. */
 	__u32 workers;
 	/** Listeners times workers. */
@@ -33,8 +49,8 @@ struct qp_config {
 	__u16 max_frame;
 	/** The interface's hardware address. */
 	struct qp_mac mac;
-	/** Zero. It keeps the structure free of padding. */
-	__u32 unused;
+	/** Rises with each change to the maps, and so empties qp_flows. */
+	__u32 epoch;
 };
 
 /** An IPv6 address, or an IPv4 address mapped into ::ffff:0:0/96. */
@@ -49,6 +65,14 @@ struct qp_destination {
 	struct qp_address address;
 	/** The UDP port in host order. */
 	__u32 port;
+};
+
+/** A key of qp_sources. */
+struct qp_prefix {
+	/** In bits. IPv4 prefixes are 96 longer than they are written. */
+	__u32 len;
+	/** Its first address. */
+	struct qp_address address;
 };
 
 /** A value of qp_listeners. */
@@ -119,9 +143,25 @@ struct qp_stats {
 	__u64 pass_no_id;
 	/** To the kernel: the worker has no AF_XDP socket on the frame's queue. */
 	__u64 pass_other_queue;
+	/** To the kernel: for a connection of an older process. */
+	__u64 pass_older_process;
 
 	/** Dropped: an IPv6 source that a dual-stack socket would show as an IPv4 address. */
 	__u64 drop_mapped_source;
+	/** Dropped: the source is denied, or not allowed. */
+	__u64 drop_denied;
+	/** Dropped: shorter than any QUIC packet. */
+	__u64 drop_runt;
+	/** Dropped: an Initial in a datagram of less than 1,200 bytes. */
+	__u64 drop_short_initial;
+	/** Dropped: an Initial with an ID that is not ours, over the budget. */
+	__u64 drop_initial_rate;
+	/** Dropped: another long header with an ID that is not ours, over the budget. */
+	__u64 drop_early_rate;
+	/** Dropped: a short header with an ID that is not ours, over the budget. */
+	__u64 drop_unknown_id_rate;
+	/** Dropped: what may be a stateless reset or call for one, over the budget. */
+	__u64 drop_reset_rate;
 
 	/** Kernel socket chosen: the connection ID names a worker. */
 	__u64 socket_by_id;

@@ -34,6 +34,16 @@ struct {
 	__type(value, __u32);
 } qp_addresses SEC(".maps");
 
+/* 1 for a prefix whose packets are let in, and 0 for one that is denied. The longest decides. */
+struct {
+	__uint(type, BPF_MAP_TYPE_LPM_TRIE);
+	/* New rules are added before the old ones go. */
+	__uint(max_entries, 2 * (QP_MAX_RULES + 2));
+	__uint(map_flags, BPF_F_NO_PREALLOC);
+	__type(key, struct qp_prefix);
+	__type(value, __u32);
+} qp_sources SEC(".maps");
+
 /* The 802.1Q devices on the interface: each one's hardware address by its VLAN ID. */
 struct {
 	__uint(type, BPF_MAP_TYPE_HASH);

@@ -33,7 +33,7 @@ int qp_reuseport(struct sk_reuseport_md *ctx)
 	if (bpf_skb_load_bytes(ctx, sizeof(struct udphdr), head, QUIC_HEAD_LEN) != 0)
 		return OUTCOME(stats->socket_no_id, SK_PASS);
 
-	struct claim claim = read_claim(config, (const __u8 *)head);
+	struct claim claim = read_claim(config, read_id((const __u8 *)head));
 
 	if (claim.kind == CLAIM_NO_ID)
 		return OUTCOME(stats->socket_no_id, SK_PASS);
@@ -47,7 +47,7 @@ int qp_reuseport(struct sk_reuseport_md *ctx)
 
 	if (steered)
 		steered->to_socket++;
-	if (claim.kind == CLAIM_WORKER)
+	if (claim.kind == CLAIM_WORKER || claim.kind == CLAIM_ELDER)
 		return OUTCOME(stats->socket_by_id, SK_PASS);
 	if (claim.kind == CLAIM_FIRST_PACKET)
 		return OUTCOME(stats->socket_first_packet, SK_PASS);

@@ -26,6 +26,7 @@ mod layout {
         qp_destination,
         qp_listener,
         qp_mac,
+        qp_prefix,
         qp_stats,
         qp_steered
     );

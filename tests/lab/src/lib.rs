@@ -4,6 +4,7 @@
 //! `kill -9` leaves one behind. Making one needs root.
 
 mod host;
+mod junk;
 mod nics;
 mod process;
 
@@ -15,6 +16,7 @@ use std::{
 use anyhow::Result;
 
 pub use host::{Entered, Host, UdpCounters};
+pub use junk::Junk;
 pub use nics::in_vm;
 pub use process::{Process, output};
 

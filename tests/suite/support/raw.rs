@@ -67,7 +67,7 @@ impl Raw {
 
     pub(crate) fn with_workers(host: &Host, builder: Builder, workers: usize) -> Self {
         let _there = host.enter().unwrap();
-        let datapath = builder.workers(workers).bind().unwrap();
+        let datapath = builder.workers(workers).junk_rate(None).bind().unwrap();
         let monitor = datapath.monitor();
         let sockets = datapath.into_sockets().into_iter();
         Self::over(

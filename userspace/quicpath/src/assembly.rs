@@ -1,7 +1,7 @@
 //! Takes the ports, climbs down the back ends until one works, and assembles the lanes.
 
 use std::{
-    net::UdpSocket,
+    net::{SocketAddr, UdpSocket},
     sync::{Arc, Weak},
 };
 
@@ -11,18 +11,21 @@ use rustix::{
 };
 
 use crate::{
-    Backend, Builder, Datapath, Error, Monitor, Socket, Tx,
+    Backend, Builder, Datapath, Error, Monitor, Predecessor, Socket, Sources, Tx,
     capture::Capture,
-    cid::CidCodec,
+    cid::Generator,
     error::During,
-    fast_path::{self, FastPath},
+    fast_path::{self, Defence, FastPath},
+    identity::Identity,
     kernel::{self, Features, IdleRing, KernelSocket, Listener},
     lane::{Strays, Wiring},
     nic::Nic,
     placement, privilege,
     route::{self, Link},
+    sources::Rules,
     stats::LaneProbe,
     steer::Steering,
+    succession::Estate,
     topology::Topology,
 };
 
@@ -32,62 +35,98 @@ struct Assembly<'a> {
     topology: Topology,
     /// Each worker's.
     cpus: Vec<usize>,
-    codec: CidCodec,
+    identity: Identity,
+    defence: Defence,
     /// The addresses to listen on, then each worker's client port.
     listeners: Vec<Listener>,
     /// In the order of [`Topology::lanes`].
     udp: Vec<UdpSocket>,
     fallbacks: Vec<String>,
+    /// Last, so that after a failure it hears of that only when the interface is free again.
+    predecessor: Option<Predecessor>,
 }
 
-pub(crate) fn bind(settings: &Builder) -> Result<Datapath, Error> {
-    let mut assembly = Assembly::take_ports(settings)?;
-    // After the ports, so that a second server leaves the first one's file alone.
+pub(crate) fn bind(
+    settings: &Builder,
+    predecessor: Option<Predecessor>,
+) -> Result<Datapath, Error> {
+    let mut assembly = Assembly::take_ports(settings, predecessor)?;
+    if let Some(predecessor) = &assembly.predecessor {
+        // It may be unable to get the interface back, so what can be foreseen comes first.
+        if let (Backend::Xdp, Some(link)) = (settings.backend, &assembly.link) {
+            privilege::require(privilege::FOR_XDP, "AF_XDP")?;
+            fast_path::check_kind(link, &Nic::named(&link.name))?;
+        }
+        predecessor.ask_for_interface()?;
+    }
+    let mut fast_path = match (&settings.interface, &settings.addresses[..]) {
+        // Few clients want XDP, so the others are not told about it at each start.
+        (None, []) => None,
+        _ => assembly.rung(Backend::Xdp, "AF_XDP", Assembly::start_xdp)?,
+    };
+    let steering = assembly.steer(fast_path.as_ref())?;
+    assembly.check_sockets()?;
+
+    // Threads and rings keep the privileges that they are made with.
+    settings.user.iter().try_for_each(|user| user.assume())?;
+    let rings = match &mut fast_path {
+        // Beside AF_XDP the kernel socket mostly carries long trains, where a ring gains nothing.
+        Some(FastPath {
+            resolver, routing, ..
+        }) => {
+            routing
+                .take()
+                .map_or(Ok(()), |routing| resolver.start(routing))?;
+            None
+        }
+        None => assembly.rung(Backend::Uring, "io_uring", Assembly::make_rings)?,
+    };
     let capture = settings
         .capture
         .as_deref()
         .map(Capture::create)
         .transpose()?;
-    let fast_path = match (&settings.interface, &settings.addresses[..]) {
-        // Few clients want XDP, so the others are not told about it at each start.
-        (None, []) => None,
-        _ => assembly.rung(Backend::Xdp, "AF_XDP", Assembly::start_xdp)?,
-    };
-    // Beside AF_XDP the kernel socket mostly carries long trains, and there a ring gains nothing.
-    let rings = match fast_path {
-        Some(_) => None,
-        None => assembly.rung(Backend::Uring, "io_uring", Assembly::make_rings)?,
-    };
-    let steering = assembly.steer(fast_path.as_ref())?;
-    assembly.check_sockets()?;
     assembly.finish(fast_path, rings, steering, capture)
 }
 
 impl<'a> Assembly<'a> {
-    fn take_ports(settings: &'a Builder) -> Result<Self, Error> {
-        let topology = settings.topology()?;
+    fn take_ports(
+        settings: &'a Builder,
+        mut predecessor: Option<Predecessor>,
+    ) -> Result<Self, Error> {
+        let (topology, mut fallbacks) = (settings.topology()?, Vec::new());
         let link = settings
             .interface
             .as_deref()
             .map(Link::carrier)
             .transpose()?;
         let nic = link.as_ref().map(|link| Nic::named(&link.name));
+        let inherited = predecessor
+            .as_mut()
+            .map(|old| std::mem::take(&mut old.sockets));
         let mut assembly = Self {
             settings,
             link,
             cpus: placement::cpus(topology.workers, nic.as_ref())?,
             topology,
-            codec: CidCodec::random(topology.lane_count() / topology.workers, topology.workers),
+            identity: Identity::new(settings, topology, predecessor.as_ref(), &mut fallbacks)?,
+            defence: Defence {
+                junk_rate: settings.junk_rate,
+                rules: Rules::new(&settings.allow, &settings.deny)?,
+            },
             listeners: Vec::new(),
-            udp: Vec::new(),
-            fallbacks: Vec::new(),
+            udp: inherited.unwrap_or_default(),
+            fallbacks,
+            predecessor,
         };
         let listeners =
             (settings.addresses.iter()).map(|&address| Listener::new(address, &settings.addresses));
         let clients = (0..topology.workers)
             .filter_map(|worker| Some(Listener::client(settings.client_ip?, worker)));
         for mut listener in listeners.chain(clients) {
-            assembly.udp.extend(listener.bind(topology.workers)?);
+            if assembly.predecessor.is_none() || listener.client_of.is_some() {
+                assembly.udp.extend(listener.bind(topology.workers)?);
+            }
             assembly.listeners.push(listener);
         }
         Ok(assembly)
@@ -123,8 +162,9 @@ impl<'a> Assembly<'a> {
         FastPath::start(
             link,
             &self.listeners,
-            &self.codec,
+            &self.identity.codec,
             settings,
+            &self.defence,
             &mut self.fallbacks,
         )
     }
@@ -153,7 +193,7 @@ impl<'a> Assembly<'a> {
             return loaded.map(attach).transpose();
         }
         let steering = privilege::require(privilege::FOR_STEERING, "the SO_REUSEPORT program")
-            .and_then(|()| Steering::load(self.topology, &self.codec))
+            .and_then(|()| Steering::load(self.topology, &self.identity.codec))
             .and_then(|steering| attach(Arc::new(steering)));
         Ok(steering
             .map_err(|reason| {
@@ -190,13 +230,13 @@ impl<'a> Assembly<'a> {
     }
 
     fn finish(
-        self,
+        mut self,
         fast_path: Option<FastPath>,
         rings: Option<Vec<IdleRing>>,
         steering: Option<Arc<Steering>>,
         capture: Option<Arc<Capture>>,
     ) -> Result<Datapath, Error> {
-        let (settings, codec, topology) = (self.settings, self.codec, self.topology);
+        let (settings, codec, topology) = (self.settings, self.identity.codec, self.topology);
         let backend = match (&fast_path, &rings) {
             (Some(_), _) => Backend::Xdp,
             (None, Some(_)) => Backend::Uring,
@@ -206,17 +246,36 @@ impl<'a> Assembly<'a> {
             .as_ref()
             .is_some_and(|fast_path| fast_path.zero_copy);
 
-        let mut strays =
-            (0..topology.listeners).flat_map(|_| Strays::exchange(codec, steering.is_some()));
+        let xdp = fast_path
+            .as_ref()
+            .map(|fast_path| Arc::downgrade(&fast_path.steering));
+        let sources = Sources::new(
+            std::mem::take(&mut self.defence.rules),
+            xdp.unwrap_or_default(),
+        );
+        let Identity {
+            relatives, quic_lb, ..
+        } = &self.identity;
+        let endpoint_config = self
+            .identity
+            .endpoint_config(settings, self.listeners[0].address.port());
+        let mut strays = (0..topology.listeners).flat_map(|listener| {
+            Strays::exchange(codec, relatives.clone(), listener, steering.is_some())
+        });
         let (mut rings, mut sockets) = (rings.into_iter().flatten(), Vec::new());
-        for (lane, udp) in topology.lanes().zip(self.udp) {
+        for (lane, udp) in topology.lanes().zip(std::mem::take(&mut self.udp)) {
             sockets.push(Socket {
                 worker: lane.worker,
-                lane: topology.lane_index(lane),
                 is_client: topology.is_client(lane),
                 local_addr: udp.local_addr().during("read a socket's address")?,
-                codec,
-                endpoint_config: settings.endpoint_config.clone(),
+                generator: Generator {
+                    codec,
+                    lane: topology.lane_index(lane),
+                    relatives: relatives.clone(),
+                    quic_lb: quic_lb.clone(),
+                },
+                sources: (!topology.is_client(lane)).then(|| sources.clone()),
+                endpoint_config: endpoint_config.clone(),
                 udp_state: KernelSocket::prepare(&udp).during("set a UDP socket's options")?,
                 udp: Arc::new(udp),
                 uring: rings.next(),
@@ -231,24 +290,23 @@ impl<'a> Assembly<'a> {
                 }),
                 busy_poll: settings.busy_poll,
                 capture: capture.clone(),
-                strays: strays.next().filter(|_| codec.workers > 1),
+                strays: strays.next(),
                 steering: steering.clone(),
                 counters: Arc::default(),
             });
         }
 
+        let steering = steering.as_ref().map_or_else(Weak::new, Arc::downgrade);
+        let estate = settings
+            .is_upgradable
+            .then(|| self.estate(&sockets, &steering, fast_path.as_ref()));
         self.fallbacks
             .iter()
             .for_each(|line| tracing::warn!("{line}"));
         Ok(Datapath {
             backend,
             zero_copy,
-            addresses: self
-                .listeners
-                .iter()
-                .filter(|listener| listener.client_of.is_none())
-                .map(|listener| listener.address)
-                .collect(),
+            addresses: self.addresses(),
             fallbacks: self.fallbacks,
             monitor: Monitor {
                 workers: codec.workers,
@@ -256,11 +314,50 @@ impl<'a> Assembly<'a> {
                 queues: fast_path
                     .map(|fast_path| fast_path.queues)
                     .unwrap_or_default(),
-                steering: steering.as_ref().map_or_else(Weak::new, Arc::downgrade),
+                steering,
             },
             sockets,
             timing: settings.timing,
+            sources,
+            token_key: self.identity.token_key(),
+            estate,
+            predecessor: self.predecessor,
         })
+    }
+
+    fn addresses(&self) -> Vec<SocketAddr> {
+        let listeners = &self.listeners[..self.topology.listeners as usize];
+        listeners.iter().map(|listener| listener.address).collect()
+    }
+
+    fn estate(
+        &mut self,
+        sockets: &[Socket],
+        steering: &Weak<Steering>,
+        fast_path: Option<&FastPath>,
+    ) -> Estate {
+        let door = Estate::open_door(self.listeners[0].address, self.predecessor.as_mut());
+        let unheard = |error| {
+            self.fallbacks.push(format!(
+                "no takeover will be possible: {error}; `ss -xlp` shows who has the socket"
+            ))
+        };
+        let door = door.map_err(unheard).ok();
+        let lanes = || sockets.iter().filter(|socket| !socket.is_client);
+        Estate {
+            secret: self.identity.secret,
+            codec: self.identity.codec,
+            addresses: self.addresses(),
+            sockets: lanes().map(|socket| Arc::downgrade(&socket.udp)).collect(),
+            inboxes: lanes()
+                .filter_map(|socket| Some(socket.strays.as_ref()?.inbox(socket.counters.clone())))
+                .collect(),
+            relatives: self.identity.relatives.clone(),
+            steering: steering.clone(),
+            fast_path: fast_path.map(|fast_path| fast_path.switch.clone()),
+            door,
+            bequests: Vec::new(),
+        }
     }
 }
 

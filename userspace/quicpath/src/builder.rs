@@ -1,19 +1,24 @@
 //! The settings of a datapath.
 
 use std::{
-    fmt,
     net::{IpAddr, Ipv6Addr, SocketAddr},
-    num::NonZeroU64,
+    num::{NonZeroU32, NonZeroU64},
     path::PathBuf,
     time::Duration,
 };
 
 use quicpath_ebpf::QP_MAX_LISTENERS;
 use quinn::EndpointConfig;
-use serde::Serialize;
 
 use crate::{
-    Datapath, Diagnosis, Error, assembly, lane::Pacing, placement, topology::Topology,
+    Backend, Datapath, Diagnosis, Error, IpNet, Predecessor, Tx, ZeroCopy, assembly,
+    keys::{self, Secret},
+    lane::Pacing,
+    placement, quic_lb,
+    route::Link,
+    sources::Rules,
+    topology::Topology,
+    user::User,
     worker::Timing,
 };
 
@@ -23,58 +28,8 @@ const DEFAULT_BURST: usize = 90;
 const DEFAULT_NAP: Duration = Duration::from_micros(100);
 /// Longer ones could overflow a ring, and would pass for network delay.
 const MAX_NAP: Duration = Duration::from_millis(1);
+const DEFAULT_JUNK_RATE: u32 = 250;
 const MAX_WORKERS: usize = 1024;
-
-/// How packets move between the NIC and the workers.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum Backend {
-    /// The fastest that can be had. [`Datapath::fallbacks`] says why it was not a faster one.
-    #[default]
-    Auto,
-    /// AF_XDP, with kernel sockets for what it declines. Needs an interface.
-    Xdp,
-    /// Kernel sockets driven by io_uring, with GSO and GRO. Needs no privilege.
-    Uring,
-    /// Kernel sockets with `recvmmsg`, `sendmmsg`, GSO and GRO.
-    Udp,
-}
-
-impl fmt::Display for Backend {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Auto => "auto",
-            Self::Xdp => "xdp",
-            Self::Uring => "uring",
-            Self::Udp => "udp",
-        })
-    }
-}
-
-/// Whether the NIC reads and writes the UMEM itself.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum ZeroCopy {
-    /// Where the driver can.
-    #[default]
-    Auto,
-    /// Always. It is an error if AF_XDP or the driver cannot.
-    On,
-    /// Never.
-    Off,
-}
-
-/// How AF_XDP sends.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Tx {
-    /// By the TX ring, except that in copy mode long trains take the kernel socket's GSO.
-    #[default]
-    Auto,
-    /// By the TX ring wherever that can reach the peer. It is an error without AF_XDP.
-    Xdp,
-}
 
 /// Collects settings, and binds a [`Datapath`] with them.
 #[derive(Debug, Clone)]
@@ -94,6 +49,13 @@ pub struct Builder {
     pub(crate) pacing: Pacing,
     pub(crate) endpoint_config: EndpointConfig,
     pub(crate) timing: Timing,
+    pub(crate) junk_rate: Option<NonZeroU32>,
+    pub(crate) allow: Vec<IpNet>,
+    pub(crate) deny: Vec<IpNet>,
+    pub(crate) key_file: Option<PathBuf>,
+    pub(crate) quic_lb: Option<quic_lb::Settings>,
+    pub(crate) user: Option<User>,
+    pub(crate) is_upgradable: bool,
 }
 
 impl Default for Builder {
@@ -122,6 +84,13 @@ impl Builder {
                 max_rate: None,
             },
             endpoint_config: EndpointConfig::default(),
+            junk_rate: NonZeroU32::new(DEFAULT_JUNK_RATE),
+            allow: Vec::new(),
+            deny: Vec::new(),
+            key_file: None,
+            quic_lb: None,
+            user: None,
+            is_upgradable: false,
             timing: Timing {
                 grace: Duration::from_secs(10),
                 nap: DEFAULT_NAP,
@@ -229,7 +198,8 @@ impl Builder {
         self
     }
 
-    /// quinn's settings for every endpoint. The connection ID generator is replaced.
+    /// quinn's settings for every endpoint. The connection ID generator is replaced, and so is the
+    /// reset key with [`Self::key_file`] or [`Self::upgradable`].
     pub fn endpoint_config(mut self, config: EndpointConfig) -> Self {
         self.endpoint_config = config;
         self
@@ -242,9 +212,96 @@ impl Builder {
         self
     }
 
+    /// How many packets without one of our IDs the XDP program lets through, each second, for
+    /// each worker and kind. 250 by default. Real handshakes earn theirs back.
+    ///
+    /// With `None` it also stops dropping what cannot be QUIC.
+    pub fn junk_rate(mut self, per_second: Option<NonZeroU32>) -> Self {
+        self.junk_rate = per_second;
+        self
+    }
+
+    /// Lets this prefix in, and shuts out all that no allowed one covers. See [`Sources`](crate::Sources).
+    pub fn allow(mut self, prefix: IpNet) -> Self {
+        self.allow.push(prefix);
+        self
+    }
+
+    /// Drops the packets of this prefix, on every back end. See [`Sources`](crate::Sources).
+    pub fn deny(mut self, prefix: IpNet) -> Self {
+        self.deny.push(prefix);
+        self
+    }
+
+    /// Keeps the keys of connection IDs, stateless resets and tokens in a file, which is made if it
+    /// is missing. After a crash, clients then get a reset and not a time-out.
+    pub fn key_file(mut self, path: impl Into<PathBuf>) -> Self {
+        self.key_file = Some(path.into());
+        self
+    }
+
+    /// Issues connection IDs that QUIC-LB load balancers can route, encrypted if there is a key.
+    ///
+    /// The configuration's number is 0 to 6. The server ID has 1 to 3 bytes, and the nonce the
+    /// rest of 7.
+    pub fn quic_lb(mut self, config_id: u8, server_id: &[u8], key: Option<[u8; 16]>) -> Self {
+        let server_id = server_id.into();
+        self.quic_lb = Some(quic_lb::Settings {
+            config_id,
+            server_id,
+            key,
+        });
+        self
+    }
+
+    /// Has [`Self::bind`] turn the whole process into this user, without capabilities, once XDP is
+    /// set up. Call that before any other thread is started.
+    ///
+    /// A fast path that is lost afterwards returns only by a [takeover](Self::take_over).
+    pub fn run_as(mut self, uid: u32, gid: u32, groups: &[u32]) -> Self {
+        let groups = groups.into();
+        self.user = Some(User { uid, gid, groups });
+        self
+    }
+
+    /// Lets a process of root or the serving user [take over](Self::take_over) from
+    /// [`Datapath::serve`]. Off by default.
+    pub fn upgradable(mut self, on: bool) -> Self {
+        self.is_upgradable = on;
+        self
+    }
+
     /// Takes the ports and sets up the back end, in the calling thread's network namespace.
     pub fn bind(self) -> Result<Datapath, Error> {
-        assembly::bind(&self.resolve()?)
+        assembly::bind(&self.resolve()?, None)
+    }
+
+    /// As [`Self::bind`], with the ports of a running server, which has the same addresses and
+    /// number of workers. The new one is [upgradable](Self::upgradable) in turn.
+    ///
+    /// From [`Datapath::serve`] on, new connections come here, and the old server finishes its own.
+    pub fn take_over(self, predecessor: Predecessor) -> Result<Datapath, Error> {
+        let settings = self.upgradable(true).resolve()?;
+        predecessor.check_fit(&settings.addresses, settings.workers)?;
+        assembly::bind(
+            &settings.workers(predecessor.offer.workers as usize),
+            Some(predecessor),
+        )
+    }
+
+    /// Looks for mistakes in the settings, and changes nothing.
+    pub fn check(self) -> Result<(), Error> {
+        let settings = self.resolve()?;
+        Rules::new(&settings.allow, &settings.deny)?;
+        settings
+            .interface
+            .as_deref()
+            .map(Link::carrier)
+            .transpose()?;
+        let existing = settings.key_file.filter(|path| path.exists());
+        existing.map_or(Ok(()), |path| {
+            keys::file::read_or_create(&path, Secret::random()).map(drop)
+        })
     }
 
     /// Reports what the host offers for the interface, addresses and workers. It changes nothing,
@@ -286,6 +343,10 @@ impl Builder {
             return invalid(format!(
                 "{count} workers cannot serve; choose 1 to {MAX_WORKERS}"
             ));
+        }
+        self.quic_lb.iter().try_for_each(quic_lb::Settings::check)?;
+        if self.user.as_ref().is_some_and(|user| user.uid == 0) {
+            return invalid("root cannot do without its privileges; name an ordinary user".into());
         }
         if self.timing.nap > MAX_NAP {
             return invalid("packets cannot be coalesced for more than 1 ms; choose less".into());

@@ -1,8 +1,13 @@
 //! A datapath between binding and serving.
 
-use std::{fmt, net::SocketAddr};
+use std::{fmt, net::SocketAddr, os::fd::OwnedFd, sync::Arc};
 
-use crate::{Backend, BoxError, Error, Monitor, Server, Socket, Worker, worker::Timing};
+use quinn::crypto::HandshakeTokenKey;
+
+use crate::{
+    Backend, BoxError, Error, Monitor, Predecessor, Server, Socket, Sources, Worker,
+    succession::Estate, worker::Timing,
+};
 
 /// Bound ports and an attached back end that nobody serves yet.
 pub struct Datapath {
@@ -13,6 +18,10 @@ pub struct Datapath {
     pub(crate) monitor: Monitor,
     pub(crate) sockets: Vec<Socket>,
     pub(crate) timing: Timing,
+    pub(crate) sources: Sources,
+    pub(crate) token_key: Option<Arc<dyn HandshakeTokenKey>>,
+    pub(crate) estate: Option<Estate>,
+    pub(crate) predecessor: Option<Predecessor>,
 }
 
 impl Datapath {
@@ -47,12 +56,28 @@ impl Datapath {
         self.monitor.clone()
     }
 
+    /// A handle for changing who is let in while the datapath serves.
+    pub fn sources(&self) -> Sources {
+        self.sources.clone()
+    }
+
+    /// Passes a descriptor, such as a TCP listener, to whoever [takes over](crate::Builder::upgradable).
+    pub fn bequeath(&mut self, name: impl Into<String>, descriptor: OwnedFd) {
+        if let Some(estate) = &mut self.estate {
+            estate.bequests.push((name.into(), descriptor));
+        }
+    }
+
     /// Starts the workers, each a pinned thread with a single-threaded tokio runtime, and runs
     /// `application` on each of them once for each address.
     ///
     /// When one of these futures ends, fails or panics, the whole server shuts down, because
     /// nobody would answer that worker's share of the clients.
-    pub fn serve<A, F>(self, config: quinn::ServerConfig, application: A) -> Result<Server, Error>
+    pub fn serve<A, F>(
+        self,
+        mut config: quinn::ServerConfig,
+        application: A,
+    ) -> Result<Server, Error>
     where
         A: Fn(quinn::Endpoint, Worker) -> F + Clone + Send + 'static,
         F: Future<Output = Result<(), BoxError>>,
@@ -66,7 +91,14 @@ impl Datapath {
         for socket in self.sockets {
             by_worker[socket.worker()].push(socket);
         }
-        Server::start(by_worker, config, self.timing, application)
+        if let Some(key) = self.token_key {
+            config.token_key(key);
+        }
+        let mut server = Server::start(by_worker, config, self.timing, application)?;
+        self.predecessor.iter().try_for_each(Predecessor::commit)?;
+        self.estate
+            .map_or(Ok(()), |estate| server.await_successor(estate))?;
+        Ok(server)
     }
 
     /// The endpoint of a datapath that [only dials out](crate::Builder::dial_from), on the current
@@ -87,7 +119,12 @@ impl Datapath {
     }
 
     /// One socket for each address and worker, then the client sockets, for those who bring their own threads.
+    ///
+    /// Nobody can take over from those.
     pub fn into_sockets(self) -> Vec<Socket> {
+        if let Some(Err(error)) = self.predecessor.map(|predecessor| predecessor.commit()) {
+            tracing::error!("{error}");
+        }
         self.sockets
     }
 }

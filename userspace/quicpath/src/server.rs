@@ -1,16 +1,17 @@
 //! The running workers, as seen from outside.
 
 use std::{
-    sync::{Mutex, mpsc},
+    sync::{Arc, Mutex, mpsc},
     thread::{self, JoinHandle},
 };
 
-use tokio::sync::watch;
+use tokio::sync::{Barrier, watch};
 
 use crate::{
     BoxError, Error, Socket, Worker,
     error::During,
     lock, placement,
+    succession::{Estate, Incumbent},
     worker::{self, Job, Timing},
 };
 
@@ -21,6 +22,8 @@ use crate::{
 #[must_use = "dropping a server shuts it down"]
 pub struct Server {
     stop: watch::Sender<bool>,
+    retiring: watch::Sender<bool>,
+    incumbent: Mutex<Option<Incumbent>>,
     /// Each worker holds a receiver for as long as it runs.
     running: watch::Sender<()>,
     threads: Mutex<Vec<JoinHandle<Result<(), Error>>>>,
@@ -35,6 +38,15 @@ impl Server {
         self.stop.send_replace(true);
     }
 
+    /// Resolves once another process has taken over. The server stops when its connections have ended.
+    pub async fn retiring(&self) {
+        let _ = self
+            .retiring
+            .subscribe()
+            .wait_for(|&is_retiring| is_retiring)
+            .await;
+    }
+
     /// Resolves when all workers have ended, after which [`Self::wait`] does not block.
     pub async fn stopped(&self) {
         self.running.closed().await;
@@ -47,7 +59,19 @@ impl Server {
             (thread.join()).unwrap_or_else(|panic| Err(worker::panicked(index, &*panic)))
         });
         // Collected first, so that all are joined whichever fails.
-        results.collect::<Vec<_>>().into_iter().collect()
+        let results: Vec<_> = results.collect();
+        lock(&self.incumbent).take();
+        results.into_iter().collect()
+    }
+
+    pub(crate) fn await_successor(&mut self, estate: Estate) -> Result<(), Error> {
+        self.incumbent = Some(Incumbent::start(
+            estate,
+            self.retiring.clone(),
+            self.stop.clone(),
+        )?)
+        .into();
+        Ok(())
     }
 
     pub(crate) fn start<A, F>(
@@ -63,15 +87,19 @@ impl Server {
         let cpus = placement::allowed_cpus()?;
         let server = Self {
             stop: watch::Sender::new(false),
+            retiring: watch::Sender::new(false),
+            incumbent: Mutex::default(),
             running: watch::Sender::new(()),
             threads: Mutex::default(),
         };
+        let all_done = Arc::new(Barrier::new(sockets_by_worker.len()));
         let (started, starts) = mpsc::channel();
         for (index, sockets) in sockets_by_worker.into_iter().enumerate() {
             let job = Job {
                 worker: Worker {
                     index,
                     stop: server.stop.clone(),
+                    retiring: server.retiring.clone(),
                     client: None,
                 },
                 cpus: cpus.clone(),
@@ -79,6 +107,7 @@ impl Server {
                 config: config.clone(),
                 timing,
                 started: started.clone(),
+                all_done: all_done.clone(),
             };
             let (application, running) = (application.clone(), server.running.subscribe());
             let thread = thread::Builder::new().name(format!("quicpath-{index}"));

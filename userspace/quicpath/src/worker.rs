@@ -1,6 +1,12 @@
 //! The life of one worker: pin, open, serve, drain, close.
 
-use std::{any::Any, panic::AssertUnwindSafe, sync::mpsc, thread, time::Duration};
+use std::{
+    any::Any,
+    panic::AssertUnwindSafe,
+    sync::{Arc, mpsc},
+    thread,
+    time::Duration,
+};
 
 use futures_util::{
     FutureExt, StreamExt,
@@ -8,18 +14,26 @@ use futures_util::{
     stream::FuturesUnordered,
 };
 use quinn::{Endpoint, ServerConfig};
-use tokio::{runtime, sync::watch, time::timeout};
+use tokio::{
+    runtime,
+    sync::{Barrier, watch},
+    time::{sleep, timeout},
+};
 
 use crate::{BoxError, Error, Socket, error::During, naps, placement::pin_to};
 
 /// How long closed connections and the application get to wind up.
 const CLOSING_TIME: Duration = Duration::from_secs(1);
 
+/// After a takeover, a client that was sent a Retry still comes back to this process.
+const SETTLING_TIME: Duration = Duration::from_secs(1);
+
 /// Tells an application which worker it runs on, and when to wind down.
 #[derive(Debug, Clone)]
 pub struct Worker {
     pub(crate) index: usize,
     pub(crate) stop: watch::Sender<bool>,
+    pub(crate) retiring: watch::Sender<bool>,
     pub(crate) client: Option<Endpoint>,
 }
 
@@ -39,6 +53,16 @@ impl Worker {
     pub async fn stopping(&self) {
         // It cannot fail while `self` holds a sender.
         let _ = self.stop.subscribe().wait_for(|&stop| stop).await;
+    }
+
+    /// Resolves once another process has taken over. Connections go on for as long as they like,
+    /// and the server stops after the last.
+    pub async fn retiring(&self) {
+        let _ = self
+            .retiring
+            .subscribe()
+            .wait_for(|&is_retiring| is_retiring)
+            .await;
     }
 }
 
@@ -66,6 +90,8 @@ pub(crate) struct Job {
     pub(crate) config: ServerConfig,
     pub(crate) timing: Timing,
     pub(crate) started: mpsc::Sender<()>,
+    /// Where retiring workers wait for each other.
+    pub(crate) all_done: Arc<Barrier>,
 }
 
 impl Job {
@@ -134,6 +160,12 @@ impl Job {
         };
         let mut applications: FuturesUnordered<_> = endpoints.iter().map(run).collect();
 
+        let retirement = async {
+            worker.retiring().await;
+            sleep(SETTLING_TIME).await;
+            all_idle(&endpoints).await;
+            self.all_done.wait().await;
+        };
         let mut result = tokio::select! {
             // A broken socket also ends the application's accept loop, and is the better reason.
             biased;
@@ -142,6 +174,7 @@ impl Job {
                 Err(error) => failed(error.into()),
             }),
             () = worker.stopping() => Ok(()),
+            () = retirement => Ok(()),
             Some(result) = applications.next() => result,
         };
         drop(stop_all);

@@ -80,6 +80,7 @@ fn open(args: &Args, address: SocketAddr) -> Result<Arc<dyn AsyncUdpSocket>> {
     let builder = Builder::new()
         .listen(address)
         .workers(1)
+        .junk_rate(None)
         .backend(backend)
         .tx(tx);
     let datapath = args.iface.iter().fold(builder, Builder::interface).bind()?;

@@ -48,6 +48,8 @@ pub(super) struct Binder {
     attached_to: Option<u32>,
     /// Whether the attach made queues appear, which will go again with the program.
     has_borrowed_queues: bool,
+    /// While another process has the interface.
+    pub(super) is_suspended: bool,
 }
 
 impl Binder {
@@ -67,10 +69,22 @@ impl Binder {
             retry: None,
             attached_to: None,
             has_borrowed_queues: false,
+            is_suspended: false,
         }
     }
 
+    pub(super) fn suspend(&mut self) {
+        if let Err(error) = self.release() {
+            tracing::warn!("the queues may stay busy: {error}");
+        }
+        self.detach();
+        (self.shape, self.retry, self.is_suspended) = (None, None, true);
+    }
+
     pub(super) fn follow(&mut self, link: Option<&Link>) {
+        if self.is_suspended {
+            return;
+        }
         let nic = link.map(|link| Nic::named(&link.name));
         let wanted = match link.zip(nic.as_ref()) {
             // A zero-copy driver binds only while it is up, and that will be announced.
@@ -86,6 +100,9 @@ impl Binder {
         if shape == self.shape && !self.retry.is_some_and(is_due) {
             return;
         }
+        if privilege::require(privilege::FOR_XDP, "AF_XDP").is_err() {
+            return self.make_do(shape);
+        }
         let wait = (self.retry.take().filter(|_| shape == self.shape))
             .map_or(FIRST_RETRY, |(_, wait)| (2 * wait).min(SLOWEST_RETRY));
         if let Err(reason) = self
@@ -99,6 +116,23 @@ impl Binder {
             self.retry = self.shape.map(|_| (Instant::now(), wait));
             tracing::warn!("kernel sockets carry all traffic: {reason}");
         }
+    }
+
+    /// Without privileges nothing can be bound again, so whatever still works is kept.
+    fn make_do(&mut self, shape: Option<Shape>) {
+        let device = |shape: Option<Shape>| shape.map(|shape| shape.device);
+        let what = match self.attached_to.is_some() && device(shape) == device(self.shape) {
+            true => "what the old queues and frames cannot",
+            false => {
+                let _ = self.release();
+                self.detach();
+                "all traffic"
+            }
+        };
+        (self.shape, self.retry) = (shape, None);
+        tracing::warn!(
+            "kernel sockets carry {what}: the privileges for AF_XDP are dropped; take over with a new process"
+        );
     }
 
     fn bind_again(&mut self, link: &Link) -> Result<(), Error> {

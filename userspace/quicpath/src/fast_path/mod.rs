@@ -3,7 +3,10 @@
 mod binder;
 mod mailbox;
 
-use std::sync::Arc;
+use std::{
+    num::NonZeroU32,
+    sync::{Arc, Mutex, Weak},
+};
 
 pub(crate) use binder::QueueList;
 pub(crate) use mailbox::{Mailbox, Rings};
@@ -12,9 +15,11 @@ use crate::{
     Error, ZeroCopy,
     cid::CidCodec,
     kernel::Listener,
+    lock,
     nic::Nic,
     privilege,
-    route::{Link, Resolver},
+    route::{Link, Resolver, Routing},
+    sources::Rules,
     steer::Steering,
     topology::Topology,
     wire::{ETHERNET_LEN, VLAN_TAG_LEN},
@@ -34,9 +39,45 @@ pub(crate) struct Settings {
     pub(crate) cpus: Vec<usize>,
 }
 
+/// What the program drops from its first packet on.
+#[derive(Default)]
+pub(crate) struct Defence {
+    pub(crate) junk_rate: Option<NonZeroU32>,
+    pub(crate) rules: Rules,
+}
+
+/// Gives the interface up for a takeover, and has it back if that fails.
+#[derive(Clone)]
+pub(crate) struct Switch {
+    binder: Weak<Mutex<Binder>>,
+    resolver: Weak<Resolver>,
+}
+
+impl Switch {
+    pub(crate) fn suspend(&self) {
+        self.binder
+            .upgrade()
+            .iter()
+            .for_each(|binder| lock(binder).suspend());
+    }
+
+    pub(crate) fn resume(&self) {
+        self.binder
+            .upgrade()
+            .iter()
+            .for_each(|binder| lock(binder).is_suspended = false);
+        self.resolver
+            .upgrade()
+            .iter()
+            .for_each(|resolver| resolver.doubt_link());
+    }
+}
+
 pub(crate) struct FastPath {
     pub(crate) steering: Arc<Steering>,
     pub(crate) resolver: Arc<Resolver>,
+    pub(crate) routing: Option<Routing>,
+    pub(crate) switch: Switch,
     pub(crate) queues: QueueList,
     /// One for each lane, with its first rings.
     pub(crate) mailboxes: Vec<Arc<Mailbox>>,
@@ -50,6 +91,7 @@ impl FastPath {
         listeners: &[Listener],
         codec: &CidCodec,
         settings: Settings,
+        defence: &Defence,
         fallbacks: &mut Vec<String>,
     ) -> Result<Self, Error> {
         privilege::require(privilege::FOR_XDP, "AF_XDP")?;
@@ -58,6 +100,8 @@ impl FastPath {
             ..settings.topology
         };
         let steering = Arc::new(Steering::load(capacity, codec)?);
+        steering.shed_above(defence.junk_rate)?;
+        steering.set_rules(&defence.rules)?;
         let mailboxes: Vec<_> = capacity.lanes().map(|_| Arc::default()).collect();
         let mut binder = Binder::new(settings, capacity.queues, steering.clone(), &mailboxes);
         let zero_copy = binder.bind(link, fallbacks)?;
@@ -66,13 +110,20 @@ impl FastPath {
             fallbacks.push(format!("not telling VLANs apart: {reason}"));
         }
 
-        let queues = binder.queues.clone();
-        let follower = Box::new(move |link: Option<&Link>| binder.follow(link));
-        let resolver =
-            Resolver::start(link.clone(), listeners.to_vec(), steering.clone(), follower)?;
+        let (queues, binder) = (binder.queues.clone(), Arc::new(Mutex::new(binder)));
+        let followed = binder.clone();
+        let follower = Box::new(move |link: Option<&Link>| lock(&followed).follow(link));
+        let (resolver, routing) =
+            Resolver::new(link.clone(), listeners.to_vec(), steering.clone(), follower)?;
+        let resolver = Arc::new(resolver);
         Ok(Self {
             steering,
-            resolver: Arc::new(resolver),
+            switch: Switch {
+                binder: Arc::downgrade(&binder),
+                resolver: Arc::downgrade(&resolver),
+            },
+            routing: Some(routing),
+            resolver,
             queues,
             mailboxes,
             zero_copy,

@@ -93,6 +93,20 @@ impl KernelSocket {
         }
     }
 
+    /// Takes nothing more from the socket, and passes on what a ring has taken already.
+    pub(crate) fn poll_leftovers(
+        &mut self,
+        cx: &mut Context<'_>,
+        buffers: &mut [IoSliceMut<'_>],
+        metas: &mut [RecvMeta],
+        counters: &LaneCounters,
+    ) -> io::Result<usize> {
+        match &mut self.driver {
+            Driver::Syscalls(_) => Ok(0),
+            Driver::Uring(driver) => driver.poll_leftovers(cx, buffers, metas, counters),
+        }
+    }
+
     pub(crate) fn has_ring(&self) -> bool {
         matches!(self.driver, Driver::Uring(_))
     }

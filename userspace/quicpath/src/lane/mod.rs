@@ -28,12 +28,12 @@ use tokio::{sync::watch, task::JoinHandle};
 
 pub(crate) use pacing::Pacing;
 pub(crate) use rewire::Wiring;
-pub(crate) use strays::Strays;
+pub(crate) use strays::{Inbox, Strays};
 
 use crate::{
-    Error,
+    Error, Sources,
     capture::Capture,
-    cid::{CidCodec, Generator},
+    cid::Generator,
     error::During,
     kernel::{IdleRing, KernelSocket},
     stats::LaneCounters,
@@ -51,10 +51,10 @@ use ring_sender::RingSender;
 /// Connections are spread over all sockets of a datapath, so each must be opened and served.
 pub struct Socket {
     pub(crate) worker: u32,
-    pub(crate) lane: u32,
     pub(crate) is_client: bool,
     pub(crate) local_addr: SocketAddr,
-    pub(crate) codec: CidCodec,
+    pub(crate) generator: Generator,
+    pub(crate) sources: Option<Sources>,
     pub(crate) endpoint_config: EndpointConfig,
     pub(crate) udp: Arc<UdpSocket>,
     pub(crate) udp_state: UdpSocketState,
@@ -119,9 +119,8 @@ impl Socket {
     }
 
     pub(crate) fn start(self) -> Result<OpenSocket, Error> {
-        let (codec, lane) = (self.codec, self.lane);
-        let mut config = self.endpoint_config;
-        config.cid_generator(move || Box::new(Generator { codec, lane }));
+        let (generator, mut config) = (self.generator, self.endpoint_config);
+        config.cid_generator(move || Box::new(generator.clone()));
 
         let may_fragment = self.udp_state.may_fragment();
         let (traffic, heard) = self.busy_poll.map(|_| watch::channel(())).unzip();
@@ -135,6 +134,7 @@ impl Socket {
             traffic,
             capture: self.capture,
             strays: self.strays,
+            sources: self.sources,
             first_source: 0,
             gather: Gather::default(),
             pacer: Pacer::new(self.pacing),
@@ -181,8 +181,9 @@ struct Lane {
     /// Tells the task that polls busily, if there is one.
     traffic: Option<watch::Sender<()>>,
     capture: Option<Arc<Capture>>,
-    /// `None` if no other worker shares the port.
+    /// Both are `None` for a client's port.
     strays: Option<Strays>,
+    sources: Option<Sources>,
     first_source: usize,
     gather: Gather,
     pacer: Pacer,

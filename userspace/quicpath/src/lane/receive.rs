@@ -10,6 +10,7 @@ use quinn::udp::{EcnCodepoint, RecvMeta};
 
 use super::{Lane, peers::Peers, strays::datagrams_in};
 use crate::{
+    Sources,
     capture::Capture,
     kernel::{MAX_SEGMENTS, copy_truncating},
     naps,
@@ -54,9 +55,15 @@ impl Lane {
         buffers: &mut [IoSliceMut<'_>],
         metas: &mut [RecvMeta],
     ) -> io::Result<usize> {
-        let mut filled = self
-            .socket
-            .poll_receive(cx, buffers, metas, &self.counters)?;
+        let mut filled = match &self.strays {
+            Some(strays) if strays.relatives.is_retired() => {
+                self.socket
+                    .poll_leftovers(cx, buffers, metas, &self.counters)?
+            }
+            _ => self
+                .socket
+                .poll_receive(cx, buffers, metas, &self.counters)?,
+        };
         if filled == 0 {
             return Ok(0);
         }
@@ -64,6 +71,7 @@ impl Lane {
         if let Some(wiring) = &mut self.wiring {
             wiring.doubt_link();
         }
+        let rules = self.sources.as_ref().and_then(Sources::rules);
         filled = retain(buffers, &mut metas[..filled], |batch, meta| {
             if let Some(capture) = &self.capture {
                 let local = (
@@ -81,6 +89,13 @@ impl Lane {
             match &self.strays {
                 _ if poses_as_ipv4(meta) => {
                     self.counters.drop_rx_mapped_source.add(datagrams_in(meta));
+                    None
+                }
+                _ if rules
+                    .as_ref()
+                    .is_some_and(|rules| !rules.admits(meta.addr.ip())) =>
+                {
+                    self.counters.drop_rx_denied.add(datagrams_in(meta));
                     None
                 }
                 Some(strays) if meta.len > 0 => {

@@ -1,7 +1,8 @@
 //! Passes on datagrams that the kernel gave to the wrong worker.
 //!
 //! The `SO_REUSEPORT` program runs once for a whole GRO batch, so other workers' datagrams ride
-//! along. Without privileges there is no program, and this is all the steering there is.
+//! along. Without privileges there is no program, and this is all the steering there is. After a
+//! takeover, the datagrams of older processes come this way too.
 
 use std::{
     io::IoSliceMut,
@@ -16,6 +17,7 @@ use crate::{
     cid::{CidCodec, Claim},
     kernel::copy_truncating,
     stats::LaneCounters,
+    succession::Relatives,
 };
 
 const INBOX_LEN: usize = 1024;
@@ -26,8 +28,42 @@ struct Stray {
     bytes: Box<[u8]>,
 }
 
+/// A lane's inbox, for what a newer process forwards. One thread alone may use it.
+pub(crate) struct Inbox {
+    strays: mpsc::Sender<Stray>,
+    counters: Arc<LaneCounters>,
+}
+
+impl Inbox {
+    pub(crate) fn deliver(&self, meta: RecvMeta, bytes: &[u8]) {
+        if self
+            .strays
+            .try_send(Stray {
+                meta,
+                bytes: bytes.into(),
+            })
+            .is_err()
+        {
+            self.counters.drop_from_successor.add(datagrams_in(&meta));
+        }
+    }
+
+    /// Has the lane look at its socket again. If the inbox is full, it is about to.
+    pub(crate) fn wake(&self) {
+        let _ = self.strays.try_send(Stray {
+            meta: RecvMeta::default(),
+            bytes: Box::default(),
+        });
+    }
+}
+
+/// A generation, and a worker of it.
+type Owner = (u32, u32);
+
 pub(crate) struct Strays {
     codec: CidCodec,
+    pub(super) relatives: Arc<Relatives>,
+    listener: u32,
     worker: u32,
     /// Whether the program spreads first packets, which then have a right worker too.
     is_steered: bool,
@@ -37,17 +73,29 @@ pub(crate) struct Strays {
 
 impl Strays {
     /// One for each worker of a listener.
-    pub(crate) fn exchange(codec: CidCodec, is_steered: bool) -> impl Iterator<Item = Self> {
+    pub(crate) fn exchange(
+        codec: CidCodec,
+        relatives: Arc<Relatives>,
+        listener: u32,
+        is_steered: bool,
+    ) -> impl Iterator<Item = Self> {
         let channels = (0..codec.workers).map(|_| mpsc::channel(INBOX_LEN));
         let (workers, inboxes): (Vec<_>, Vec<_>) = channels.unzip();
         let workers: Arc<[_]> = workers.into();
         (0..).zip(inboxes).map(move |(worker, inbox)| Self {
             codec,
+            relatives: relatives.clone(),
+            listener,
             worker,
             is_steered,
             inbox,
             workers: workers.clone(),
         })
+    }
+
+    pub(crate) fn inbox(&self, counters: Arc<LaneCounters>) -> Inbox {
+        let strays = self.workers[self.worker as usize].clone();
+        Inbox { strays, counters }
     }
 
     /// Fills some of the buffers, or has `cx` woken when it can.
@@ -59,10 +107,14 @@ impl Strays {
         counters: &LaneCounters,
     ) -> usize {
         let mut filled = 0;
-        for (buffer, meta) in buffers.iter_mut().zip(metas) {
+        while let (Some(buffer), Some(meta)) = (buffers.get_mut(filled), metas.get_mut(filled)) {
             let Poll::Ready(Some(stray)) = self.inbox.poll_recv(cx) else {
                 break;
             };
+            if stray.bytes.is_empty() {
+                cx.waker().wake_by_ref();
+                continue;
+            }
             *meta = stray.meta;
             meta.len = copy_truncating(buffer, &stray.bytes);
             counters.strays_received.add(datagrams_in(meta));
@@ -73,16 +125,20 @@ impl Strays {
 
     /// Sends other workers' datagrams away, and returns how many bytes stay at the front.
     pub(super) fn sift(&self, batch: &mut [u8], meta: &RecvMeta, counters: &LaneCounters) -> usize {
-        let stride = meta.stride.max(1);
+        let codec = self.codec.among(&self.relatives);
+        if codec.workers == 1 && codec.relatives == 0 {
+            return batch.len();
+        }
+        let (stride, own) = (meta.stride.max(1), (codec.generation, self.worker));
         let (mut kept, mut start) = (0, 0);
         while start < batch.len() {
             let mut owners = batch[start..]
                 .chunks(stride)
-                .map(|datagram| self.owner(datagram));
-            let owner = owners.next().unwrap_or(self.worker);
+                .map(|datagram| self.owner(&codec, datagram));
+            let owner = owners.next().unwrap_or(own);
             let run = 1 + owners.take_while(|&next| next == owner).count();
             let end = batch.len().min(start + run * stride);
-            if owner != self.worker {
+            if owner != own {
                 self.forward(owner, &batch[start..end], meta, counters);
             } else {
                 if kept != start {
@@ -95,20 +151,36 @@ impl Strays {
         kept
     }
 
-    fn owner(&self, datagram: &[u8]) -> u32 {
-        match self.codec.claim(datagram) {
+    fn owner(&self, codec: &CidCodec, datagram: &[u8]) -> Owner {
+        let worker = match codec.claim(datagram) {
+            Claim::Relative { generation, worker } => return (generation, worker),
             Claim::Worker(worker) => worker,
-            Claim::FirstPacket(hash) if self.is_steered => hash % self.codec.workers,
+            Claim::FirstPacket(hash) if self.is_steered => hash % codec.workers,
             _ => self.worker,
-        }
+        };
+        (codec.generation, worker)
     }
 
-    fn forward(&self, owner: u32, bytes: &[u8], meta: &RecvMeta, counters: &LaneCounters) {
+    fn forward(
+        &self,
+        (generation, worker): Owner,
+        bytes: &[u8],
+        meta: &RecvMeta,
+        counters: &LaneCounters,
+    ) {
         let meta = RecvMeta {
             len: bytes.len(),
             ..*meta
         };
-        match self.workers[owner as usize].try_reserve() {
+        if generation != self.codec.generation {
+            let lane = self.listener * self.codec.workers + worker;
+            let counter = match self.relatives.forward(generation, lane, &meta, bytes) {
+                true => &counters.to_other_process,
+                false => &counters.drop_to_other_process,
+            };
+            return counter.add(datagrams_in(&meta));
+        }
+        match self.workers[worker as usize].try_reserve() {
             Ok(slot) => {
                 let bytes = bytes.into();
                 slot.send(Stray { meta, bytes });
@@ -163,7 +235,7 @@ mod tests {
     fn every_datagram_reaches_its_worker_in_order() {
         let mut rng = fastrand::Rng::with_seed(4);
         let codec = CidCodec::random(1, 3);
-        let mut exchange: Vec<_> = Strays::exchange(codec, true).collect();
+        let mut exchange: Vec<_> = Strays::exchange(codec, Arc::default(), 0, true).collect();
         for _ in 0..50 {
             let mut expected = vec![Vec::new(); 3];
             let mut batches = vec![Vec::new(); rng.usize(1..8)];
@@ -191,7 +263,8 @@ mod tests {
             packet.filter(|p| matches!(codec.claim(p), Claim::FirstPacket(h) if h % 2 == 1));
         let batches = [vec![packet.next().unwrap()]];
         for (is_steered, worker) in [(false, 0), (true, 1)] {
-            let mut exchange: Vec<_> = Strays::exchange(codec, is_steered).collect();
+            let mut exchange: Vec<_> =
+                Strays::exchange(codec, Arc::default(), 0, is_steered).collect();
             assert_eq!(
                 steer(&mut exchange, &batches, &LaneCounters::default())[worker],
                 batches[0]
@@ -202,7 +275,7 @@ mod tests {
     #[test]
     fn a_full_inbox_drops_and_counts() {
         let (codec, counters) = (CidCodec::random(1, 2), LaneCounters::default());
-        let mut exchange: Vec<_> = Strays::exchange(codec, true).collect();
+        let mut exchange: Vec<_> = Strays::exchange(codec, Arc::default(), 0, true).collect();
         let batches = vec![vec![short_packet(&codec.issue(1))]; INBOX_LEN + 5];
         assert_eq!(
             steer(&mut exchange, &batches, &counters)[1].len(),

@@ -12,7 +12,7 @@ mod watcher;
 
 pub(crate) use cache::CachedHop;
 pub(crate) use link::{Link, has_fq};
-pub(crate) use resolver::Resolver;
+pub(crate) use resolver::{Resolver, Routing};
 pub(crate) use watcher::Follower;
 
 use std::{

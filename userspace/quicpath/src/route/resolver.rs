@@ -3,9 +3,9 @@
 use std::{
     os::fd::OwnedFd,
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
-        mpsc::{SyncSender, sync_channel},
+        mpsc::{Receiver, SyncSender, sync_channel},
     },
     thread::{self, JoinHandle},
 };
@@ -20,7 +20,13 @@ pub(super) const MAX_WAITING_QUERIES: usize = 1024;
 pub(crate) struct Resolver {
     shared: Arc<Shared>,
     queries: SyncSender<(Query, Ticket)>,
-    thread: Option<JoinHandle<()>>,
+    thread: OnceLock<JoinHandle<()>>,
+}
+
+/// The routing thread before it starts, which it must not do with privileges that are to be dropped.
+pub(crate) struct Routing {
+    watcher: Watcher,
+    inbox: Receiver<(Query, Ticket)>,
 }
 
 pub(super) struct Shared {
@@ -31,13 +37,13 @@ pub(super) struct Shared {
 }
 
 impl Resolver {
-    /// Fills the address maps, and keeps them current from then on.
-    pub(crate) fn start(
+    /// Fills the address maps.
+    pub(crate) fn new(
         link: Link,
         listeners: Vec<Listener>,
         steering: Arc<Steering>,
         follower: Follower,
-    ) -> Result<Self, Error> {
+    ) -> Result<(Self, Routing), Error> {
         let flags = EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK;
         let shared = Arc::new(Shared {
             epoch: AtomicU64::new(0),
@@ -47,14 +53,24 @@ impl Resolver {
         });
         let (queries, inbox) = sync_channel(MAX_WAITING_QUERIES);
         let watcher = Watcher::new(shared.clone(), link, listeners, steering, follower)?;
+        let thread = OnceLock::new();
+        Ok((
+            Self {
+                shared,
+                queries,
+                thread,
+            },
+            Routing { watcher, inbox },
+        ))
+    }
+
+    /// Keeps the maps current and answers queries from now on.
+    pub(crate) fn start(&self, Routing { watcher, inbox }: Routing) -> Result<(), Error> {
         let thread = (thread::Builder::new().name("quicpath-route".into()))
             .spawn(move || watcher.run(&inbox))
             .during("start the routing thread")?;
-        Ok(Self {
-            shared,
-            queries,
-            thread: Some(thread),
-        })
+        self.thread.get_or_init(|| thread);
+        Ok(())
     }
 
     /// Has the thread look at the interface again. rtnetlink announces no change of queues.

@@ -252,8 +252,9 @@ impl Watcher {
         let (exit, hop_limits) = self.exits.get(&route.interface).ok_or(NoHop::OtherRoute)?;
         let neighbour = self.netlink.neighbour(exit.index, route.neighbour);
         if neighbour.as_ref().is_none_or(|known| known.awaits_use) {
-            // Should this fail, the packets that take the kernel socket do the same.
-            let _ = self.netlink.use_neighbour(exit.index, route.neighbour);
+            // Without the privilege for this, packets take the kernel socket, which does the same.
+            (self.netlink.use_neighbour(exit.index, route.neighbour))
+                .map_err(|_| NoHop::Unresolved)?;
         }
         let hop = NextHop {
             mac: neighbour

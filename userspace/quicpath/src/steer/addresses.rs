@@ -61,7 +61,8 @@ impl Steering {
                 map.remove(stale)?;
             }
             (wanted.iter()).try_for_each(|(key, value)| map.insert(key, value, 0))
-        })
+        })?;
+        self.configure(|_| {})
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::{
     collections::BTreeSet,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket},
 };
 
 use aya::programs::{TestRun, TestRunOptions};
@@ -27,7 +27,7 @@ const XDP_DROP: u32 = 1;
 const XDP_PASS: u32 = 2;
 const XDP_REDIRECT: u32 = 4;
 
-const FIRST_CLIENT_PORT: u16 = 6000;
+pub(super) const FIRST_CLIENT_PORT: u16 = 6000;
 
 const IP: usize = 14;
 const UDP_V4: usize = IP + 20;
@@ -58,15 +58,15 @@ fn counters_where(chosen: impl Fn(&str) -> bool) -> BTreeSet<&'static str> {
     names.into_iter().filter(|name| chosen(name)).collect()
 }
 
-struct Rig {
-    fast_path: FastPath,
-    codec: CidCodec,
+pub(super) struct Rig {
+    pub(super) fast_path: FastPath,
+    pub(super) codec: CidCodec,
     link: Link,
     lab: Lab,
 }
 
 impl Rig {
-    fn new(workers: u32, queues: u32) -> Self {
+    pub(super) fn new(workers: u32, queues: u32) -> Self {
         let lab = Lab::with_queues(Profile::Veth, queues, 8).unwrap();
         // Nothing but the fixtures may reach the program.
         lab.client.run("ip link set eth0 down").unwrap();
@@ -95,8 +95,15 @@ impl Rig {
             busy_poll: false,
             cpus: vec![0],
         };
-        let fast_path =
-            FastPath::start(&link, &listeners, &codec, settings, &mut Vec::new()).unwrap();
+        let fast_path = FastPath::start(
+            &link,
+            &listeners,
+            &codec,
+            settings,
+            &Default::default(),
+            &mut Vec::new(),
+        )
+        .unwrap();
         Self {
             fast_path,
             codec,
@@ -105,7 +112,7 @@ impl Rig {
         }
     }
 
-    fn run(&self, frame: &[u8], queue: u32) -> (&'static str, Option<u32>) {
+    pub(super) fn run(&self, frame: &[u8], queue: u32) -> (&'static str, Option<u32>) {
         let _there = self.lab.server.enter().unwrap();
         let steering = &self.fast_path.steering;
         let xdp_md = [0, frame.len() as u32, 0, self.link.index, queue, 0].map(u32::to_ne_bytes);
@@ -134,7 +141,11 @@ impl Rig {
     }
 }
 
-fn frame(source: impl Into<IpAddr>, destination: impl Into<SocketAddr>, payload: &[u8]) -> Vec<u8> {
+pub(super) fn frame(
+    source: impl Into<IpAddr>,
+    destination: impl Into<SocketAddr>,
+    payload: &[u8],
+) -> Vec<u8> {
     let (ethernet, destination) = (
         PacketBuilder::ethernet2(CLIENT_MAC, SERVER_MAC),
         destination.into(),
@@ -151,7 +162,7 @@ fn frame(source: impl Into<IpAddr>, destination: impl Into<SocketAddr>, payload:
     frame
 }
 
-fn v4(payload: &[u8]) -> Vec<u8> {
+pub(super) fn v4(payload: &[u8]) -> Vec<u8> {
     frame(CLIENT_V4, (SERVER_V4, 4433), payload)
 }
 
@@ -261,7 +272,7 @@ fn every_xdp_branch_ends_in_its_counter() {
     for (counter, what, frame) in &fixtures {
         assert_eq!(rig.run(frame, 0).0, *counter, "{what}");
     }
-    let covered: BTreeSet<_> = fixtures.iter().map(|(counter, ..)| *counter).collect();
+    let covered: BTreeSet<_> = fixtures.iter().map(|(counter, ..)| *counter).chain(super::model::DEFENCE_OUTCOMES).collect();
     assert_eq!(covered, counters_where(|name| !name.starts_with("socket_")));
 }
 
@@ -281,41 +292,6 @@ fn a_queue_added_later_does_not_alias_another_workers_slot() {
     rig.lab.server.run("ethtool -L eth0 rx 4").unwrap();
     let packet = v4(&short_packet(&rig.codec.issue(0)));
     assert_eq!(rig.run(&packet, 3), ("pass_other_queue", None));
-}
-
-#[test]
-fn the_xdp_program_agrees_with_the_codec_and_the_topology() {
-    let mut rng = fastrand::Rng::with_seed(5);
-    for (workers, queues) in [(1, 1), (2, 4), (3, 4), (4, 4), (6, 4), (5, 1)] {
-        let rig = Rig::new(workers, queues);
-        let topology = Topology {
-            queues,
-            ..rig.fast_path.steering.topology
-        };
-        for _ in 0..300 {
-            let id: Vec<u8> = match rng.bool() {
-                true => rig.codec.issue(rng.u32(..=2 * workers)).into(),
-                false => (0..rng.usize(..21)).map(|_| rng.u8(..)).collect(),
-            };
-            let packet = rng.choice([short_packet(&id), long_packet(&id)]).unwrap();
-            let queue = rng.u32(..queues);
-            let homes: Vec<u32> = (0..workers)
-                .filter(|&w| topology.is_home(w, queue))
-                .collect();
-            let home = |hash: u32| Some(homes[hash as usize % homes.len()]);
-            let expected = match rig.codec.claim(&packet) {
-                Claim::Worker(worker) if homes.contains(&worker) => {
-                    ("redirect_by_id", Some(worker))
-                }
-                Claim::Worker(_) => ("pass_other_queue", None),
-                Claim::FirstPacket(hash) => ("redirect_first_packet", home(hash)),
-                Claim::UnknownId(hash) => ("redirect_unknown_id", home(hash)),
-                Claim::NoId => ("pass_no_id", None),
-            };
-            let frame = rng.choice([v4(&packet), v6(&packet)]).unwrap();
-            assert_eq!(rig.run(&frame, queue), expected, "{packet:02x?}");
-        }
-    }
 }
 
 /// The kernel has no `test_run` for this type of program, so these are real datagrams.
@@ -377,7 +353,10 @@ fn every_reuseport_branch_ends_in_its_counter_and_socket() {
             let expected = match codec.claim(&packet) {
                 Claim::Worker(worker) => ("socket_by_id", Some(worker)),
                 Claim::FirstPacket(hash) => ("socket_first_packet", Some(hash % 3)),
-                Claim::UnknownId(hash) => ("socket_unknown_id", Some(hash % 3)),
+                Claim::Relative { .. } => unreachable!(),
+                Claim::UnknownId(hash) | Claim::DeadId(hash) => {
+                    ("socket_unknown_id", Some(hash % 3))
+                }
                 Claim::NoId => ("socket_no_id", None),
             };
             assert_eq!(send(listener, &packet, &sockets), expected);

@@ -1,11 +1,13 @@
 //! Loads the BPF programs, attaches them and keeps their maps.
 
 mod addresses;
+mod defence;
 #[cfg(test)]
 mod fixtures;
+#[cfg(test)]
+mod model;
 
 use std::{
-    net::UdpSocket,
     os::fd::{AsFd, AsRawFd, BorrowedFd},
     sync::Mutex,
     thread,
@@ -34,7 +36,7 @@ use crate::{
 const XDP_PROGRAM: &str = "qp_xdp";
 const REUSEPORT_PROGRAM: &str = "qp_reuseport";
 
-/// How long a process that was just killed may still hold the XDP hook.
+/// How long a process that was just killed may still hold the XDP hook, or its sockets' slots.
 const HOOK_PATIENCE: Duration = Duration::from_millis(500);
 
 /// The loaded object. Dropping it detaches the XDP program, and so does the death of the process.
@@ -49,7 +51,14 @@ impl Steering {
     pub(crate) fn load(topology: Topology, codec: &CidCodec) -> Result<Self, Error> {
         let lanes = topology.lane_count();
         let xsk_slots = lanes * topology.queues.max(1);
-        let object = EbpfLoader::new()
+        let mut loader = EbpfLoader::new();
+        if topology.queues == 0 {
+            // Only the XDP program uses these.
+            loader
+                .map_max_entries("qp_flows", 1)
+                .map_max_entries("qp_refused", 1);
+        }
+        let object = loader
             .btf(None)
             .map_max_entries("qp_xsks", xsk_slots)
             .map_max_entries("qp_workers", xsk_slots)
@@ -64,6 +73,8 @@ impl Steering {
         };
         steering.configure(|config| {
             config.cid_key = codec.key;
+            config.generation = codec.generation;
+            config.elders = codec.relatives;
             config.workers = topology.workers;
             config.lanes = codec.lanes;
         })?;
@@ -113,20 +124,44 @@ impl Steering {
     }
 
     /// `sockets` are the listeners', in the order of [`Topology::lanes`], and bound.
-    pub(crate) fn attach_reuseport(&self, sockets: &[UdpSocket]) -> Result<(), Error> {
-        self.with_map("qp_sockets", |map| {
-            let mut map = ReusePortSockArray::try_from(map)?;
-            (0..)
-                .zip(sockets)
-                .try_for_each(|(slot, socket)| map.set(slot, socket, 0))
-        })?;
-        let mut object = lock(&self.object);
-        let program: &mut SkReuseport = program(&mut object, REUSEPORT_PROGRAM)?;
-        program.load().map_err(refused(REUSEPORT_PROGRAM))?;
-        for first_of_group in sockets.iter().step_by(self.topology.workers as usize) {
-            (program.attach(first_of_group)).during("attach the SO_REUSEPORT program")?;
+    pub(crate) fn attach_reuseport(&self, sockets: &[impl AsFd]) -> Result<(), Error> {
+        // First, because that lets go of any earlier program and of its map.
+        {
+            let mut object = lock(&self.object);
+            let program: &mut SkReuseport = program(&mut object, REUSEPORT_PROGRAM)?;
+            if program.fd().is_err() {
+                program.load().map_err(refused(REUSEPORT_PROGRAM))?;
+            }
+            for first_of_group in sockets.iter().step_by(self.topology.workers as usize) {
+                (program.attach(first_of_group)).during("attach the SO_REUSEPORT program")?;
+            }
+        }
+        let deadline = Instant::now() + HOOK_PATIENCE;
+        for (slot, socket) in (0..).zip(sockets) {
+            let set =
+                |map: &mut Map| ReusePortSockArray::try_from(map)?.set(slot, &socket.as_fd(), 0);
+            while let Err(error) = self.with_map("qp_sockets", set) {
+                if Instant::now() > deadline {
+                    return Err(error);
+                }
+                thread::sleep(Duration::from_millis(10));
+            }
         }
         Ok(())
+    }
+
+    /// A socket can be in only one map, so another process needs this before it can steer.
+    pub(crate) fn release_sockets(&self) {
+        for slot in 0..self.topology.lane_count() {
+            // It fails for a slot that is empty.
+            let _ = self.with_map("qp_sockets", |map| {
+                ReusePortSockArray::try_from(map)?.clear_index(&slot)
+            });
+        }
+    }
+
+    pub(crate) fn set_elders(&self, generations: u64) -> Result<(), Error> {
+        self.configure(|config| config.elders = generations)
     }
 
     pub(crate) fn add_xsk(
@@ -197,11 +232,13 @@ impl Steering {
         })
     }
 
+    /// Also has the XDP program forget its flows.
     fn configure(&self, change: impl FnOnce(&mut qp_config)) -> Result<(), Error> {
         self.with_map("qp_config", |map| {
             let mut map = Array::<&mut MapData, qp_config>::try_from(map)?;
             let mut config = map.get(&0, 0)?;
             change(&mut config);
+            config.epoch = config.epoch.wrapping_add(1);
             map.set(0, config, 0)
         })
     }

@@ -139,6 +139,35 @@ impl Uring {
         if !self.ring.has_received() && !self.poll_ring(cx, counters)? {
             return Ok(0);
         }
+        let filled = self.take_received(buffers, metas, counters);
+        if filled == 0 {
+            cx.waker().wake_by_ref();
+        }
+        Ok(filled)
+    }
+
+    pub(super) fn poll_leftovers(
+        &mut self,
+        cx: &mut Context<'_>,
+        buffers: &mut [IoSliceMut<'_>],
+        metas: &mut [RecvMeta],
+        counters: &LaneCounters,
+    ) -> io::Result<usize> {
+        if self.ring.is_armed() {
+            self.ring.cancel_receive();
+            self.ring.note_signal();
+            self.drive(counters)?;
+            cx.waker().wake_by_ref();
+        }
+        Ok(self.take_received(buffers, metas, counters))
+    }
+
+    fn take_received(
+        &mut self,
+        buffers: &mut [IoSliceMut<'_>],
+        metas: &mut [RecvMeta],
+        counters: &LaneCounters,
+    ) -> usize {
         let mut filled = 0;
         while let (Some(buffer), Some(meta)) = (buffers.get_mut(filled), metas.get_mut(filled)) {
             let taken = self.ring.take_received(|message| {
@@ -152,10 +181,7 @@ impl Uring {
                 None => break,
             }
         }
-        if filled == 0 {
-            cx.waker().wake_by_ref();
-        }
-        Ok(filled)
+        filled
     }
 
     /// Returns whether something was received. If not, `cx` is woken when that may have changed.

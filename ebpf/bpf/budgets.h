@@ -1,0 +1,133 @@
+/* SPDX-License-Identifier: MIT OR Apache-2.0 */
+/*
+ * Rations the packets that have none of our IDs, since each costs a worker microseconds.
+ *
+ * A budget is the time up to which its packets are paid for. CPUs share it without a lock: a race
+ * lets one packet more through, and a refusal writes nothing.
+ */
+#pragma once
+
+#include "cid.h"
+#include "headers.h"
+#include "maps.h"
+
+#define HASHED_BUDGETS 4096
+#define REFUSED_BITS 19
+/* What a client that has heard us earns back, in packets. */
+#define REFUND 4
+/* Repeats and resets are seldom junk, so their budgets are this many times larger. */
+#define LENIENCE 8
+/* How often one refused Initial may come back. */
+#define REPEAT_INTERVAL_NS 100000000
+#define REPEAT_BURST 4
+
+enum budget_slot {
+	BUDGET_INITIAL,
+	BUDGET_REPEAT,
+	BUDGET_EARLY,
+	BUDGET_UNKNOWN_ID,
+	BUDGET_RESET,
+	BUDGETS_BY_SOURCE,
+	BUDGETS_BY_INITIAL = BUDGETS_BY_SOURCE + HASHED_BUDGETS,
+	BUDGET_SLOTS = BUDGETS_BY_INITIAL + HASHED_BUDGETS,
+};
+
+struct {
+	__uint(type, BPF_MAP_TYPE_ARRAY);
+	__uint(max_entries, BUDGET_SLOTS);
+	__type(key, __u32);
+	__type(value, __u64);
+} qp_budgets SEC(".maps");
+
+/* Each word has the 16-bit marks of the last four refused Initials that hash to it. */
+struct {
+	__uint(type, BPF_MAP_TYPE_ARRAY);
+	__uint(max_entries, 1 << REFUSED_BITS);
+	__type(key, __u32);
+	__type(value, __u64);
+} qp_refused SEC(".maps");
+
+static __always_inline bool has_credit(__u32 slot, __u64 now, __u64 allowance)
+{
+	const __u64 *paid_until = lookup_number(&qp_budgets, slot);
+
+	return paid_until && *paid_until < now + allowance;
+}
+
+static __always_inline bool spend(__u32 slot, __u64 now, __u64 cost, __u64 burst)
+{
+	__u64 *paid_until = lookup_number(&qp_budgets, slot);
+
+	if (!paid_until || *paid_until >= now + cost * burst)
+		return false;
+	*paid_until = (*paid_until > now ? *paid_until : now) + cost;
+	return true;
+}
+
+static __always_inline void give_back(__u32 slot, __u64 amount)
+{
+	__u64 *paid_until = lookup_number(&qp_budgets, slot);
+	__u64 before = paid_until ? *paid_until : 0;
+
+	if (paid_until && before > amount)
+		*paid_until = before - amount;
+}
+
+/* By IPv4 address, or by /64. */
+static __always_inline __u32 source_slot(const struct qp_config *config, const struct address *ip)
+{
+	__u64 network = is_mapped(ip) ? second_half(ip) : first_half(ip);
+
+	return BUDGETS_BY_SOURCE + (siphash_word(config->cid_key, network) >> 32) % HASHED_BUDGETS;
+}
+
+/* A real client sends a refused Initial again, and random junk never does. */
+static __always_inline bool was_refused(struct claim claim)
+{
+	__u64 *marks = lookup_number(&qp_refused, claim.value >> (32 - REFUSED_BITS));
+	__u64 mark = (claim.mask & 0xffff) | 1;
+
+	if (!marks)
+		return false;
+
+	__u64 word = *marks;
+
+	if ((word & 0xffff) == mark || (word >> 16 & 0xffff) == mark ||
+	    (word >> 32 & 0xffff) == mark || word >> 48 == mark)
+		return true;
+	*marks = word << 16 | mark;
+	return false;
+}
+
+static __always_inline bool admit(const struct qp_config *config, __u32 slot)
+{
+	__u64 cost = config->junk_interval / (slot == BUDGET_RESET ? LENIENCE : 1);
+
+	return spend(slot, bpf_ktime_get_coarse_ns(), cost, QP_JUNK_BURST);
+}
+
+/* One source gets half of the budget at most. */
+static __always_inline bool admit_initial(const struct qp_config *config,
+                                          const struct address *source, struct claim claim)
+{
+	__u64 now = bpf_ktime_get_coarse_ns(), cost = config->junk_interval;
+
+	if (has_credit(BUDGET_INITIAL, now, cost * QP_JUNK_BURST) &&
+	    spend(source_slot(config, source), now, 2 * cost, QP_JUNK_BURST / 2))
+		return spend(BUDGET_INITIAL, now, cost, QP_JUNK_BURST);
+	return was_refused(claim) &&
+	       spend(BUDGETS_BY_INITIAL + claim.value % HASHED_BUDGETS, now, REPEAT_INTERVAL_NS,
+	             REPEAT_BURST) &&
+	       spend(BUDGET_REPEAT, now, cost / LENIENCE, QP_JUNK_BURST);
+}
+
+/* Real handshakes pay for themselves, so the budgets limit junk and not the rate of clients. */
+static __always_inline void reward_handshake(const struct qp_config *config,
+                                             const struct address *source)
+{
+	__u64 amount = REFUND * config->junk_interval;
+
+	give_back(BUDGET_INITIAL, amount);
+	give_back(BUDGET_EARLY, amount);
+	give_back(source_slot(config, source), 2 * amount);
+}

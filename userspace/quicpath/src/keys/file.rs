@@ -1,0 +1,129 @@
+//! The key file: a line with the format's version, and a line with the secret in hexadecimal.
+
+use std::{
+    fs::File,
+    io::{self, Read, Write},
+    os::unix::fs::MetadataExt,
+    path::Path,
+};
+
+use hex::FromHex;
+use tempfile::NamedTempFile;
+
+use super::Secret;
+use crate::Error;
+
+const TITLE: &str = "quicpath-keys";
+const VERSION: &str = "1";
+const MAX_LEN: u64 = 4096;
+const START_AFRESH: &str = "restore it, or delete it to get new keys";
+
+/// The file's secret. If there is no file, it is made with `fresh`.
+pub(crate) fn read_or_create(path: &Path, fresh: Secret) -> Result<Secret, Error> {
+    let refuse = |cause: String, remedy: &str| {
+        Error::unavailable(format!("the key file {path:?} {cause}"), remedy)
+    };
+    let inaccessible = |error| {
+        refuse(
+            format!("is out of reach: {error}"),
+            "check its folder and permissions",
+        )
+    };
+    if !path.try_exists().map_err(inaccessible)? {
+        match create(path, fresh) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
+            created => return created.map(|()| fresh).map_err(inaccessible),
+        }
+    }
+    let (mode, bytes) = read(path).map_err(inaccessible)?;
+    if mode & 0o077 != 0 {
+        return Err(refuse(
+            "is open to other users".into(),
+            "run `chmod 600` on it",
+        ));
+    }
+    parse(&bytes).map_err(|(cause, remedy)| refuse(cause.into(), remedy))
+}
+
+fn read(path: &Path) -> io::Result<(u32, Vec<u8>)> {
+    let (file, mut bytes) = (File::open(path)?, Vec::new());
+    (&file).take(MAX_LEN).read_to_end(&mut bytes)?;
+    Ok((file.metadata()?.mode(), bytes))
+}
+
+/// The file appears whole or not at all, with mode 0600.
+fn create(path: &Path, secret: Secret) -> io::Result<()> {
+    let path = std::path::absolute(path)?;
+    let folder = path.parent().unwrap_or(&path);
+    let mut file = NamedTempFile::new_in(folder)?;
+    writeln!(file, "{TITLE} {VERSION}\n{}", hex::encode(secret.0))?;
+    file.as_file().sync_all()?;
+    file.persist_noclobber(&path)?;
+    File::open(folder)?.sync_all()
+}
+
+/// An error is a cause and its remedy.
+pub(crate) fn parse(bytes: &[u8]) -> Result<Secret, (&'static str, &'static str)> {
+    let text = String::from_utf8_lossy(bytes);
+    let words: Vec<_> = text
+        .trim_start_matches('\u{feff}')
+        .split_whitespace()
+        .collect();
+    match words[..] {
+        [TITLE, VERSION, secret] => <_>::from_hex(secret)
+            .map(Secret)
+            .map_err(|_| ("is damaged", START_AFRESH)),
+        [TITLE] | [TITLE, VERSION, ..] => Err(("is damaged", START_AFRESH)),
+        [TITLE, ..] => Err((
+            "is from a later release",
+            "use that release, or delete it to get new keys",
+        )),
+        _ => Err((
+            "is not UTF-8 text that quicpath wrote",
+            "name a file that does not exist yet, and it is made",
+        )),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{fs, os::unix::fs::PermissionsExt};
+
+    use super::*;
+
+    #[test]
+    fn a_file_is_made_once_and_for_its_owner_alone() {
+        let folder = tempfile::tempdir().unwrap();
+        let (path, first) = (folder.path().join("keys"), Secret::random());
+        assert!(read_or_create(&path, first).unwrap() == first);
+        assert!(read_or_create(&path, Secret::random()).unwrap() == first);
+        assert_eq!(path.metadata().unwrap().mode() & 0o777, 0o600);
+        assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
+        fs::set_permissions(&path, PermissionsExt::from_mode(0o640)).unwrap();
+        assert!(
+            read_or_create(&path, first)
+                .err()
+                .unwrap()
+                .to_string()
+                .contains("chmod 600")
+        );
+    }
+
+    #[test]
+    fn version_one_opens_however_it_was_saved_and_others_are_named() {
+        let secret = "ab".repeat(32);
+        for text in [
+            format!("quicpath-keys 1\n{secret}\n"),
+            format!("\u{feff}quicpath-keys 1\r\n{secret}"),
+        ] {
+            assert!(parse(text.as_bytes()) == Ok(Secret([0xab; 32])));
+        }
+        for (text, cause) in [
+            ("quicpath-keys 1\nabab", "damaged"),
+            ("quicpath-keys 2\n", "later"),
+            ("", "not"),
+        ] {
+            assert!(parse(text.as_bytes()).err().unwrap().0.contains(cause));
+        }
+    }
+}

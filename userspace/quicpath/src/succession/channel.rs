@@ -1,0 +1,195 @@
+//! The Unix socket between a server and its successor.
+//!
+//! Its name is abstract, so it belongs to the network namespace as the port does. Anyone could
+//! listen or call there, so each side checks the other's user.
+
+use std::{
+    io::{self, IoSlice, IoSliceMut},
+    mem::MaybeUninit,
+    net::SocketAddr,
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    time::Duration,
+};
+
+use rustix::{
+    event::{PollFd, PollFlags, poll},
+    io::retry_on_intr,
+    net::{
+        self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags,
+        SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags,
+        SocketType, sockopt,
+    },
+};
+use serde::{Deserialize, Serialize};
+
+use crate::keys::Secret;
+
+/// Rises when an older release could no longer be followed.
+pub(super) const VERSION: u32 = 1;
+/// For one step, which may include a NIC's reset.
+const PATIENCE: Duration = Duration::from_secs(30);
+const MAX_MESSAGE_LEN: usize = 4096;
+
+/// In the order of a takeover.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Message {
+    /// From the old process, and followed by its descriptors.
+    Offer(Offer),
+    Descriptor(Role),
+    /// The new process wants the XDP hook, the queues and the sockets' slots.
+    Release,
+    Released,
+    /// The new process serves.
+    Commit,
+    /// The old one reads the sockets no more. From here on, the channel carries datagrams to it.
+    Retired,
+    Refused(String),
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Offer {
+    pub(super) version: u32,
+    pub(crate) secret: Secret,
+    pub(super) own_generation: u32,
+    pub(crate) next_generation: u32,
+    pub(crate) addresses: Vec<SocketAddr>,
+    pub(crate) workers: u32,
+    pub(super) descriptors: usize,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Role {
+    /// In the order of the lanes.
+    Udp,
+    /// Where successors call.
+    Door,
+    /// The channel to a still older process, of this generation.
+    Elder(u32),
+    Application(String),
+}
+
+pub(super) fn listen(address: SocketAddr) -> io::Result<OwnedFd> {
+    let door = socket(SocketFlags::NONBLOCK)?;
+    net::bind(&door, &name(address)?)?;
+    net::listen(&door, 8)?;
+    Ok(door)
+}
+
+fn socket(flags: SocketFlags) -> io::Result<OwnedFd> {
+    Ok(net::socket_with(
+        AddressFamily::UNIX,
+        SocketType::SEQPACKET,
+        flags | SocketFlags::CLOEXEC,
+        None,
+    )?)
+}
+
+fn name(address: SocketAddr) -> io::Result<SocketAddrUnix> {
+    Ok(SocketAddrUnix::new_abstract_name(
+        format!("quicpath-takeover/{address}").as_bytes(),
+    )?)
+}
+
+pub(super) struct Channel(pub(super) OwnedFd);
+
+impl Channel {
+    pub(super) fn connect(address: SocketAddr) -> io::Result<Self> {
+        let channel = Self::new(socket(SocketFlags::empty())?)?;
+        net::connect(&channel.0, &name(address)?)?;
+        Ok(channel)
+    }
+
+    pub(super) fn accept(door: impl AsFd) -> io::Result<Self> {
+        Self::new(net::accept_with(door, SocketFlags::CLOEXEC)?)
+    }
+
+    fn new(socket: OwnedFd) -> io::Result<Self> {
+        sockopt::set_socket_timeout(&socket, sockopt::Timeout::Send, Some(PATIENCE))?;
+        Ok(Self(socket))
+    }
+
+    pub(super) fn peer_user(&self) -> io::Result<u32> {
+        Ok(sockopt::socket_peercred(&self.0)?.uid.as_raw())
+    }
+
+    pub(super) fn send(
+        &self,
+        message: &Message,
+        descriptor: Option<BorrowedFd<'_>>,
+    ) -> io::Result<()> {
+        let (bytes, mut space) = (
+            serde_json::to_vec(message)?,
+            [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))],
+        );
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        if descriptor.is_some() {
+            control.push(SendAncillaryMessage::ScmRights(descriptor.as_slice()));
+        }
+        retry_on_intr(|| {
+            net::sendmsg(
+                &self.0,
+                &[IoSlice::new(&bytes)],
+                &mut control,
+                SendFlags::NOSIGNAL,
+            )
+        })?;
+        Ok(())
+    }
+
+    /// Gives up early if `interruption` becomes readable.
+    pub(super) fn receive(
+        &self,
+        interruption: Option<BorrowedFd<'_>>,
+    ) -> io::Result<(Message, Option<OwnedFd>)> {
+        let watched = [self.0.as_fd()].into_iter().chain(interruption);
+        let mut watched: Vec<_> = watched
+            .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN))
+            .collect();
+        retry_on_intr(|| poll(&mut watched, PATIENCE.try_into().ok().as_ref()))?;
+        if watched[0].revents().is_empty() {
+            return Err(io::ErrorKind::TimedOut.into());
+        }
+        let (mut bytes, mut space) = (
+            [0; MAX_MESSAGE_LEN],
+            [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))],
+        );
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let len = net::recvmsg(
+            &self.0,
+            &mut [IoSliceMut::new(&mut bytes)],
+            &mut control,
+            RecvFlags::CMSG_CLOEXEC,
+        )?
+        .bytes;
+        let descriptor = control.drain().find_map(|message| match message {
+            RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
+            _ => None,
+        });
+        match len {
+            0 => Err(io::Error::new(io::ErrorKind::UnexpectedEof, "it has ended")),
+            _ => match serde_json::from_slice(&bytes[..len])? {
+                Message::Refused(reason) => {
+                    Err(io::Error::new(io::ErrorKind::ConnectionRefused, reason))
+                }
+                message => Ok((message, descriptor)),
+            },
+        }
+    }
+
+    pub(super) fn expect(
+        &self,
+        wanted: &Message,
+        interruption: Option<BorrowedFd<'_>>,
+    ) -> io::Result<()> {
+        match std::mem::discriminant(&self.receive(interruption)?.0)
+            == std::mem::discriminant(wanted)
+        {
+            true => Ok(()),
+            false => Err(out_of_turn()),
+        }
+    }
+}
+
+pub(super) fn out_of_turn() -> io::Error {
+    io::Error::other("it spoke out of turn")
+}

@@ -1,0 +1,278 @@
+//! The thread that waits for a successor, hands over to it, and then takes what it forwards.
+
+use std::{
+    io,
+    net::{SocketAddr, UdpSocket},
+    os::fd::{AsFd, OwnedFd},
+    sync::{Arc, Weak, atomic::Ordering::SeqCst},
+    thread::{self, JoinHandle},
+    time::Duration,
+};
+
+use rustix::{
+    event::{EventfdFlags, PollFd, PollFlags, eventfd, poll},
+    io::Errno,
+    net::{RecvFlags, recv},
+};
+use tokio::sync::watch;
+
+use super::{
+    Predecessor, Relatives,
+    channel::{self, Channel, Message, Offer, Role, VERSION},
+    envelope,
+};
+use crate::{
+    Error,
+    cid::{CidCodec, GENERATIONS},
+    error::During,
+    fast_path::Switch,
+    keys::Secret,
+    lane::Inbox,
+    steer::Steering,
+};
+
+/// All that a takeover touches. It keeps no port or program alive.
+pub(crate) struct Estate {
+    pub(crate) secret: Secret,
+    pub(crate) codec: CidCodec,
+    pub(crate) addresses: Vec<SocketAddr>,
+    /// The listeners' lanes.
+    pub(crate) sockets: Vec<Weak<UdpSocket>>,
+    pub(crate) inboxes: Vec<Inbox>,
+    pub(crate) relatives: Arc<Relatives>,
+    pub(crate) steering: Weak<Steering>,
+    pub(crate) fast_path: Option<Switch>,
+    pub(crate) door: Option<OwnedFd>,
+    pub(crate) bequests: Vec<(String, OwnedFd)>,
+}
+
+/// Dropping it ends the thread.
+#[derive(Debug)]
+pub(crate) struct Incumbent {
+    doorbell: Arc<OwnedFd>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Incumbent {
+    /// Sets `retiring` after a takeover, and `stop` if the successor then ends.
+    pub(crate) fn start(
+        estate: Estate,
+        retiring: watch::Sender<bool>,
+        stop: watch::Sender<bool>,
+    ) -> Result<Self, Error> {
+        let doorbell = Arc::new(eventfd(0, EventfdFlags::CLOEXEC).during("create an eventfd")?);
+        let interruption = doorbell.clone();
+        let thread = thread::Builder::new()
+            .name("quicpath-heir".into())
+            .spawn(move || {
+                let mut estate = estate;
+                let Some(heir) = estate.await_heir(&interruption) else {
+                    return;
+                };
+                tracing::info!("a new process has taken over; finishing this one's connections");
+                estate.retire(true);
+                retiring.send_replace(true);
+                if estate.take_forwarded(&heir, &interruption) {
+                    tracing::warn!("the new process has ended, so this one shuts down too");
+                    stop.send_replace(true);
+                    estate.retire(false);
+                }
+            });
+        Ok(Self {
+            doorbell,
+            thread: Some(thread.during("start the thread for takeovers")?),
+        })
+    }
+}
+
+impl Drop for Incumbent {
+    fn drop(&mut self) {
+        let _ = rustix::io::write(&self.doorbell, &1u64.to_ne_bytes());
+        self.thread.take().map(JoinHandle::join);
+    }
+}
+
+impl Estate {
+    pub(crate) fn open_door(
+        address: SocketAddr,
+        predecessor: Option<&mut Predecessor>,
+    ) -> io::Result<OwnedFd> {
+        (predecessor.and_then(|predecessor| predecessor.door.take()))
+            .map_or_else(|| channel::listen(address), Ok)
+    }
+
+    /// Meanwhile it notes the end of each older process. `None` once interrupted.
+    fn await_heir(&self, interruption: &OwnedFd) -> Option<Channel> {
+        loop {
+            let elders: Vec<_> = self.relatives.elders().into_iter().collect();
+            let mut watched = vec![PollFd::new(interruption, PollFlags::IN)];
+            watched.extend(
+                elders
+                    .iter()
+                    .map(|(_, channel)| PollFd::new(channel, PollFlags::empty())),
+            );
+            watched.extend(
+                self.door
+                    .iter()
+                    .map(|door| PollFd::new(door, PollFlags::IN)),
+            );
+            let _ = poll(&mut watched, None);
+            if !watched[0].revents().is_empty() {
+                return None;
+            }
+            for ((generation, _), channel) in elders.iter().zip(&watched[1..]) {
+                if !channel.revents().is_empty() {
+                    self.forget(*generation);
+                }
+            }
+            match self.door.as_ref().map(Channel::accept) {
+                Some(Ok(caller)) if self.admit(&caller, interruption) => return Some(caller),
+                // Out of descriptors, it fails again at once.
+                Some(Err(error)) if error.kind() != io::ErrorKind::WouldBlock => {
+                    thread::sleep(Duration::from_millis(100))
+                }
+                _ => {}
+            }
+        }
+    }
+
+    fn forget(&self, generation: u32) {
+        self.relatives
+            .change_elders(|elders| _ = elders.remove(&generation));
+        let told =
+            (self.steering.upgrade()).map(|steering| steering.set_elders(self.relatives.running()));
+        if let Some(Err(error)) = told {
+            tracing::warn!("packets for an ended process still take the kernel socket: {error}");
+        }
+    }
+
+    /// Returns whether the caller has taken over. If not, all is as it was.
+    fn admit(&self, caller: &Channel, interruption: &OwnedFd) -> bool {
+        let own = rustix::process::geteuid().as_raw();
+        if !caller
+            .peer_user()
+            .is_ok_and(|user| [0, own].contains(&user))
+        {
+            let _ = caller.send(
+                &Message::Refused(format!("it admits only root and user {own}")),
+                None,
+            );
+            return false;
+        }
+        let mut has_released = false;
+        let Err(error) = self.hand_over(caller, interruption, &mut has_released) else {
+            return true;
+        };
+        let _ = caller.send(&Message::Refused(error.to_string()), None);
+        tracing::warn!(
+            "a takeover failed, and this process goes on serving: {error}; look at the other's log"
+        );
+        self.relatives.expect(0);
+        if has_released {
+            self.reclaim();
+        }
+        false
+    }
+
+    fn hand_over(
+        &self,
+        heir: &Channel,
+        interruption: &OwnedFd,
+        has_released: &mut bool,
+    ) -> io::Result<()> {
+        self.offer(heir)?;
+        heir.expect(&Message::Release, Some(interruption.as_fd()))?;
+        *has_released = true;
+        self.fast_path.iter().for_each(Switch::suspend);
+        self.steering
+            .upgrade()
+            .iter()
+            .for_each(|steering| steering.release_sockets());
+        heir.send(&Message::Released, None)?;
+        heir.expect(&Message::Commit, Some(interruption.as_fd()))?;
+        heir.send(&Message::Retired, None)
+    }
+
+    fn offer(&self, heir: &Channel) -> io::Result<()> {
+        let (own, elders) = (self.codec.generation, self.relatives.elders());
+        let next = (1..GENERATIONS)
+            .map(|step| (own + step) % GENERATIONS)
+            .find(|generation| !elders.contains_key(generation))
+            .ok_or_else(|| io::Error::other("too many older processes still have connections"))?;
+        let sockets = self
+            .live_sockets()
+            .ok_or_else(|| io::Error::other("it is shutting down"))?;
+        let descriptors: Vec<_> = (sockets.iter().map(|socket| (Role::Udp, socket.as_fd())))
+            .chain(self.door.iter().map(|door| (Role::Door, door.as_fd())))
+            .chain(
+                elders
+                    .iter()
+                    .map(|(&generation, fd)| (Role::Elder(generation), fd.as_fd())),
+            )
+            .chain(
+                self.bequests
+                    .iter()
+                    .map(|(name, fd)| (Role::Application(name.clone()), fd.as_fd())),
+            )
+            .collect();
+        // Both read the sockets for a moment, and this one must not reset the other's connections.
+        self.relatives.expect(1 << next);
+        let offer = Offer {
+            version: VERSION,
+            secret: self.secret,
+            own_generation: own,
+            next_generation: next,
+            addresses: self.addresses.clone(),
+            workers: self.codec.workers,
+            descriptors: descriptors.len(),
+        };
+        heir.send(&Message::Offer(offer), None)?;
+        (descriptors.into_iter())
+            .try_for_each(|(role, fd)| heir.send(&Message::Descriptor(role), Some(fd)))
+    }
+
+    fn live_sockets(&self) -> Option<Vec<Arc<UdpSocket>>> {
+        self.sockets.iter().map(Weak::upgrade).collect()
+    }
+
+    fn reclaim(&self) {
+        let steering = self.steering.upgrade().filter(|_| self.codec.workers > 1);
+        if let Some((steering, sockets)) = steering.zip(self.live_sockets())
+            && let Err(reason) = steering.attach_reuseport(&sockets)
+        {
+            tracing::warn!("steering in user space: {reason}");
+        }
+        self.fast_path.iter().for_each(Switch::resume);
+    }
+
+    fn retire(&mut self, is_retired: bool) {
+        // It hears of no later takeover, so any generation may be running.
+        self.relatives.expect(u64::MAX);
+        self.relatives.is_retired.store(is_retired, SeqCst);
+        self.inboxes.iter().for_each(Inbox::wake);
+        (self.door, self.bequests) = Default::default();
+    }
+
+    /// Returns whether it was the successor that ended this.
+    fn take_forwarded(&self, heir: &Channel, interruption: &OwnedFd) -> bool {
+        let mut buffer = vec![0; envelope::LEN + usize::from(u16::MAX)];
+        loop {
+            let mut watched = [interruption, &heir.0].map(|fd| PollFd::new(fd, PollFlags::IN));
+            let _ = poll(&mut watched, None);
+            if !watched[0].revents().is_empty() {
+                return false;
+            }
+            match recv(&heir.0, &mut buffer[..], RecvFlags::DONTWAIT) {
+                Err(Errno::AGAIN | Errno::INTR) => {}
+                Ok((0, _)) | Err(_) => return true,
+                Ok((len, _)) => {
+                    if let Some((lane, meta, bytes)) = envelope::open(&buffer[..len])
+                        && let Some(inbox) = self.inboxes.get(lane as usize)
+                    {
+                        inbox.deliver(meta, bytes);
+                    }
+                }
+            }
+        }
+    }
+}

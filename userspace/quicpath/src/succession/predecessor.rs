@@ -1,0 +1,157 @@
+//! A takeover, as the new process goes through it.
+
+use std::{
+    fmt, io,
+    net::{SocketAddr, UdpSocket},
+    os::fd::OwnedFd,
+    sync::Arc,
+};
+
+use super::{
+    Relatives,
+    channel::{Channel, Message, Offer, Role, VERSION, out_of_turn},
+};
+use crate::{Error, cid::GENERATIONS, error::During, kernel};
+
+/// A running server that [`Builder::take_over`](crate::Builder::take_over) can replace.
+///
+/// That server goes on as before unless the new one gets as far as serving.
+pub struct Predecessor {
+    pub(crate) offer: Offer,
+    pub(crate) sockets: Vec<UdpSocket>,
+    pub(crate) relatives: Arc<Relatives>,
+    pub(super) door: Option<OwnedFd>,
+    descriptors: Vec<(String, OwnedFd)>,
+    channel: Channel,
+}
+
+impl Predecessor {
+    /// Calls the [upgradable](crate::Builder::upgradable) server in this network namespace whose
+    /// first address is `address`, if there is one.
+    ///
+    /// It must have been started by root, by this process's user, or by `user`.
+    pub fn find(address: SocketAddr, user: Option<u32>) -> Result<Option<Self>, Error> {
+        let channel = match Channel::connect(address) {
+            Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => return Ok(None),
+            channel => channel.map_err(failed)?,
+        };
+        let (owner, own) = (
+            channel.peer_user().map_err(failed)?,
+            rustix::process::geteuid().as_raw(),
+        );
+        if ![0, own].contains(&owner) && user != Some(owner) {
+            return Err(Error::unavailable(
+                format!("the server on {address} belongs to user {owner}"),
+                "take over as that user, or name it as the one to run as",
+            ));
+        }
+        Self::receive(channel).map(Some).map_err(failed)
+    }
+
+    /// Takes one of the descriptors that the server [bequeathed](crate::Datapath::bequeath).
+    pub fn descriptor(&mut self, name: &str) -> Option<OwnedFd> {
+        let index = self.descriptors.iter().position(|(own, _)| own == name)?;
+        Some(self.descriptors.swap_remove(index).1)
+    }
+
+    fn receive(channel: Channel) -> io::Result<Self> {
+        let (Message::Offer(offer), _) = channel.receive(None)? else {
+            return Err(out_of_turn());
+        };
+        if offer.version != VERSION
+            || offer.own_generation.max(offer.next_generation) >= GENERATIONS
+        {
+            return Err(io::Error::other("it is of a later release"));
+        }
+        let (mut sockets, mut door, mut descriptors) = (Vec::new(), None, Vec::new());
+        let mut elders = vec![(offer.own_generation, channel.0.try_clone()?)];
+        for _ in 0..offer.descriptors {
+            let (Message::Descriptor(role), descriptor) = channel.receive(None)? else {
+                return Err(out_of_turn());
+            };
+            // The kernel leaves it out when this process has no room for it.
+            let descriptor = descriptor.ok_or(io::Error::from_raw_os_error(libc::EMFILE))?;
+            match role {
+                Role::Udp => sockets.push(descriptor.into()),
+                Role::Door => door = Some(descriptor),
+                Role::Elder(generation) => elders.push((generation % GENERATIONS, descriptor)),
+                Role::Application(name) => descriptors.push((name, descriptor)),
+            }
+        }
+        if sockets.is_empty() || sockets.len() != offer.addresses.len() * offer.workers as usize {
+            return Err(out_of_turn());
+        }
+        let relatives = Arc::new(Relatives::default());
+        relatives.change_elders(|known| {
+            known.extend(
+                elders
+                    .into_iter()
+                    .map(|(generation, fd)| (generation, fd.into())),
+            )
+        });
+        Ok(Self {
+            offer,
+            sockets,
+            relatives,
+            door,
+            descriptors,
+            channel,
+        })
+    }
+
+    /// The sockets are the old process's, so there is one for each of its addresses and workers.
+    pub(crate) fn check_fit(
+        &self,
+        addresses: &[SocketAddr],
+        workers: Option<usize>,
+    ) -> Result<(), Error> {
+        let cause = match &self.offer {
+            offer if offer.addresses != addresses => format!("listens on {:?}", offer.addresses),
+            offer if workers.is_some_and(|count| count != offer.workers as usize) => {
+                format!("has {} workers", offer.workers)
+            }
+            _ => return Ok(()),
+        };
+        Err(Error::InvalidSettings(format!(
+            "the running server {cause}, which a takeover cannot change; keep that, or restart"
+        )))
+    }
+
+    pub(crate) fn ask_for_interface(&self) -> Result<(), Error> {
+        kernel::raise_buffers(&self.channel.0).during("raise a socket's buffers")?;
+        self.exchange(&Message::Release, &Message::Released)
+    }
+
+    pub(crate) fn commit(&self) -> Result<(), Error> {
+        self.exchange(&Message::Commit, &Message::Retired)
+    }
+
+    /// A predecessor that has ended meanwhile has let go of everything.
+    fn exchange(&self, request: &Message, answer: &Message) -> Result<(), Error> {
+        use io::ErrorKind::{ConnectionReset, UnexpectedEof};
+
+        // If this fails, the answer says why.
+        let _ = self.channel.send(request, None);
+        match self.channel.expect(answer, None) {
+            Err(error) if !matches!(error.kind(), UnexpectedEof | ConnectionReset) => {
+                Err(failed(error))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+fn failed(cause: io::Error) -> Error {
+    Error::unavailable(
+        format!("cannot take over from the running server: {cause}"),
+        "look at its log, or stop it and start without a takeover",
+    )
+}
+
+impl fmt::Debug for Predecessor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Predecessor")
+            .field("addresses", &self.offer.addresses)
+            .finish_non_exhaustive()
+    }
+}
