@@ -326,7 +326,7 @@ async fn get_reads_past_empty_frames_and_refuses_a_short_body() {
     let lab = lab();
     let endpoint = {
         let _there = lab.server.enter().unwrap();
-        quinn::Endpoint::server(Service::new(None, None, false).unwrap().config(), V4).unwrap()
+        quinn::Endpoint::server(Service::new(Default::default()).unwrap().config(), V4).unwrap()
     };
     tokio::spawn(async move {
         while let Some(incoming) = endpoint.accept().await {

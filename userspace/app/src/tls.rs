@@ -1,17 +1,12 @@
-//! The server's certificate and TLS settings.
+//! TLS settings.
 
-use std::{env, fs::OpenOptions, os::unix::fs::OpenOptionsExt, path::Path, sync::Arc};
+use std::{env, fs::OpenOptions, os::unix::fs::OpenOptionsExt, sync::Arc};
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use quinn::crypto::rustls::QuicServerConfig;
-use rustls::{
-    crypto::{CryptoProvider, aws_lc_rs},
-    pki_types::{CertificateDer, PrivateKeyDer},
-};
+use rustls::crypto::{CryptoProvider, aws_lc_rs};
 
-use crate::{pem, sessions::Sessions};
-
-type Identity = (Vec<CertificateDer<'static>>, PrivateKeyDer<'static>);
+use crate::{certificate::Certificate, sessions::Sessions};
 
 /// The faster library for each job. ring's AES-GCM uses VAES with AVX2, which aws-lc does only
 /// with AVX-512. aws-lc signs faster, and has post-quantum key exchange.
@@ -26,29 +21,29 @@ pub fn provider() -> CryptoProvider {
     aws_lc_rs::default_provider()
 }
 
-/// `files` are the certificate chain and its key. Without them the certificate is self-signed.
-pub(crate) fn server_config(
-    files: Option<(&Path, &Path)>,
+/// For QUIC with these protocols, and for HTTP/1.1 over TCP.
+pub(crate) fn server_configs(
+    certificate: Arc<Certificate>,
     protocols: &[&[u8]],
-) -> Result<quinn::ServerConfig> {
-    let (chain, key) = match files {
-        Some((chain, key)) => (pem::read_chain(chain, "--cert")?, pem::read_key(key)?),
-        None => self_signed()?,
-    };
-    let mut tls = rustls::ServerConfig::builder_with_provider(provider().into())
+) -> Result<(quinn::ServerConfig, rustls::ServerConfig)> {
+    let mut provider = provider();
+    // rustls would spend a round trip, and early data, to move a client from X25519 up to this.
+    (provider.kx_groups).retain(|group| group.name() != rustls::NamedGroup::secp384r1);
+    let mut tls = rustls::ServerConfig::builder_with_provider(provider.into())
         .with_protocol_versions(&[&rustls::version::TLS13])?
         .with_no_client_auth()
-        .with_single_cert(chain, key)
-        .map_err(|error| match files {
-            Some((chain, key)) => explain(&error, chain, key),
-            None => error.into(),
-        })?;
-    tls.alpn_protocols = protocols.iter().map(|name| name.to_vec()).collect();
+        .with_cert_resolver(certificate);
     tls.key_log = key_log();
+    let mut tcp = tls.clone();
+    tcp.alpn_protocols = vec![b"http/1.1".into(), b"http/1.0".into()];
+    tls.alpn_protocols = protocols.iter().map(|name| name.to_vec()).collect();
+    // A ticket works once, so early data cannot be replayed.
     tls.session_storage = Arc::new(Sessions::new());
-    Ok(quinn::ServerConfig::with_crypto(Arc::new(
-        QuicServerConfig::try_from(tls)?,
-    )))
+    tls.max_early_data_size = u32::MAX;
+    Ok((
+        quinn::ServerConfig::with_crypto(Arc::new(QuicServerConfig::try_from(tls)?)),
+        tcp,
+    ))
 }
 
 /// Writes each connection's secrets to the file that `SSLKEYLOGFILE` names, if it is set.
@@ -71,22 +66,4 @@ pub(crate) fn key_log() -> Arc<dyn rustls::KeyLog> {
         }
     }
     Arc::new(rustls::KeyLogFile::new())
-}
-
-fn self_signed() -> Result<Identity> {
-    let made = rcgen::generate_simple_self_signed(["localhost".into()])?;
-    Ok((vec![made.cert.into()], made.signing_key.into()))
-}
-
-fn explain(error: &rustls::Error, chain: &Path, key: &Path) -> anyhow::Error {
-    match error {
-        rustls::Error::InconsistentKeys(_) => anyhow!(
-            "the key in {key:?} does not match the first certificate in {chain:?}; \
-             give the key it was issued for, and put the server's own certificate first"
-        ),
-        rustls::Error::InvalidCertificate(cause) => anyhow!(
-            "the first certificate in {chain:?} is unusable ({cause}); give an X.509 v3 certificate"
-        ),
-        _ => anyhow!("the key in {key:?} is unusable ({error}); give an ECDSA, Ed25519 or RSA key"),
-    }
 }

@@ -1,96 +1,62 @@
-//! The Unix socket on which a server tells its counters, as JSON.
+//! The Unix socket on which a server tells its counters and takes changes to its sources, as JSON.
 //!
 //! Its name is abstract, so it belongs to the network namespace, as the port does, and no file is
-//! left behind. Anyone in the namespace may read it, as with `/proc/net/snmp`. It takes no input.
+//! left behind. Anyone in the namespace may read the counters, as with `/proc/net/snmp`. The
+//! sources are for root and the serving user.
 
 use std::{
     fs,
-    io::{self, Read, Write},
-    net::SocketAddr,
-    os::{
-        linux::net::SocketAddrExt,
-        unix::net::{self, UnixListener, UnixStream},
-    },
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
-    thread,
+    io::{self, Read},
+    net::{Shutdown, SocketAddr},
+    os::{linux::net::SocketAddrExt, unix::net},
+    sync::Arc,
     time::Duration,
 };
 
-use anyhow::{Context, Result, bail};
-use quicpath::{Datapath, Monitor};
+use anyhow::{Context, Result, anyhow, bail};
 use serde_json::{Value, json};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::UnixStream,
+};
+
+use crate::{
+    sources::{Change, Lists},
+    status::Status,
+};
 
 const NAME_PREFIX: &str = "quicpath/";
-const PATIENCE: Duration = Duration::from_secs(2);
-const MAX_REPORT_LEN: u64 = 16 << 20;
+const PATIENCE: Duration = Duration::from_secs(5);
+const MAX_MESSAGE_LEN: u64 = 16 << 20;
 
-/// How many connections each worker has accepted, which the datapath cannot know.
-#[derive(Clone)]
-pub(crate) struct Accepted(Arc<[AtomicU64]>);
-
-impl Accepted {
-    pub(crate) fn count(&self, worker: usize) {
-        self.0[worker].fetch_add(1, Relaxed);
-    }
-}
-
-/// Answers on a thread of its own, under the datapath's first address.
-pub(crate) fn listen(datapath: &Datapath) -> Accepted {
-    let head = json!({
-        "backend": datapath.backend().to_string(),
-        "zero_copy": datapath.is_zero_copy(),
-        "listen": datapath.local_addrs(),
-    });
-    let accepted = Accepted((0..datapath.workers()).map(|_| 0.into()).collect());
-    let (monitor, counts) = (datapath.monitor(), accepted.clone());
-    let started = name(datapath.local_addrs()[0])
-        .and_then(|name| UnixListener::bind_addr(&name))
-        .and_then(|listener| {
-            thread::Builder::new()
-                .name("quicpath-stats".into())
-                .spawn(move || {
-                    for client in listener.incoming() {
-                        if let Err(error) = answer(client, head.clone(), &monitor, &counts) {
-                            tracing::debug!("cannot report counters: {error}");
-                            // Out of descriptors, `accept` fails again at once.
-                            thread::sleep(Duration::from_millis(100));
-                        }
-                    }
-                })
-        });
-    if let Err(error) = started {
-        tracing::warn!(
-            "`quicpath stats` will not work: {error}; `ss -xlp` shows who has the socket"
-        );
-    }
-    accepted
-}
-
-fn answer(
-    client: io::Result<UnixStream>,
-    mut report: Value,
-    monitor: &Monitor,
-    accepted: &Accepted,
+/// A client that sends nothing gets the counters.
+pub(crate) async fn answer(
+    mut client: UnixStream,
+    status: Arc<Status>,
+    lists: Arc<Lists>,
 ) -> Result<()> {
-    if let (Some(report), Value::Object(stats)) = (report.as_object_mut(), json!(monitor.stats()?))
-    {
-        report.extend(stats);
-    }
-    for (worker, count) in accepted.0.iter().enumerate() {
-        report["workers"][worker]["connections_accepted"] = count.load(Relaxed).into();
-    }
-    let mut client = client?;
-    client.set_write_timeout(Some(PATIENCE))?;
-    Ok(client.write_all(report.to_string().as_bytes())?)
+    let own = rustix::process::geteuid().as_raw();
+    let is_trusted = [0, own].contains(&client.peer_cred()?.uid());
+    let mut request = Vec::new();
+    (&mut client)
+        .take(if is_trusted { MAX_MESSAGE_LEN } else { 4096 })
+        .read_to_end(&mut request)
+        .await?;
+    let reply = match () {
+        () if request.is_empty() => status.report(),
+        () if is_trusted => serde_json::from_slice(&request)
+            .map_err(Into::into)
+            .and_then(|change| lists.apply(change)),
+        () => Err(anyhow!("the sources are for root and user {own}; use sudo")),
+    };
+    let reply = reply.unwrap_or_else(|error| json!({ "error": error.to_string() }));
+    Ok(client.write_all(reply.to_string().as_bytes()).await?)
 }
 
 /// Asks the server on `address`, or else the only one in this network namespace.
-pub(crate) fn ask(address: Option<SocketAddr>) -> Result<Value> {
+pub(crate) fn ask(address: Option<SocketAddr>, change: Option<&Change>) -> Result<Value> {
     let address = address.map_or_else(only_server, Ok)?;
-    let server = UnixStream::connect_addr(&name(address)?)
+    let server = net::UnixStream::connect_addr(&name(address)?)
         .ok()
         .with_context(|| {
             format!(
@@ -98,9 +64,19 @@ pub(crate) fn ask(address: Option<SocketAddr>) -> Result<Value> {
             )
         })?;
     server.set_read_timeout(Some(PATIENCE))?;
-    serde_json::from_reader(io::BufReader::new(server.take(MAX_REPORT_LEN))).map_err(|error| {
-        anyhow::anyhow!("the server on {address} did not answer: {error}; look at its log")
-    })
+    server.set_write_timeout(Some(PATIENCE))?;
+    // If the server has stopped reading, its answer says why.
+    let _ = change.map(|change| serde_json::to_writer(io::BufWriter::new(&server), change));
+    let _ = server.shutdown(Shutdown::Write);
+    let mut replies =
+        serde_json::Deserializer::from_reader(io::BufReader::new(server.take(MAX_MESSAGE_LEN)))
+            .into_iter::<Value>();
+    let reply = (replies.next().and_then(Result::ok))
+        .with_context(|| format!("the server on {address} did not answer; look at its log"))?;
+    match reply["error"].as_str() {
+        Some(error) => bail!("{}", error.replace(char::is_control, " ")),
+        None => Ok(reply),
+    }
 }
 
 fn only_server() -> Result<SocketAddr> {
@@ -123,6 +99,6 @@ fn only_server() -> Result<SocketAddr> {
     }
 }
 
-fn name(address: SocketAddr) -> io::Result<net::SocketAddr> {
+pub(crate) fn name(address: SocketAddr) -> io::Result<net::SocketAddr> {
     net::SocketAddr::from_abstract_name(format!("{NAME_PREFIX}{address}"))
 }

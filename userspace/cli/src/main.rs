@@ -2,15 +2,25 @@
 
 mod appliance;
 mod backend_flags;
+mod config;
+mod config_text;
 mod control;
 mod dial;
 mod doctor;
+mod generate;
 mod get;
+mod listeners;
+mod log;
+mod metrics;
 mod output;
 mod perf;
 mod serve;
 mod serve_flags;
+mod sources;
 mod stats;
+mod status;
+mod supervisor;
+mod values;
 
 use std::{
     io::{self, Write},
@@ -18,9 +28,9 @@ use std::{
 };
 
 use anyhow::Context;
-use clap::{Parser, Subcommand};
-use tracing::Level;
-use tracing_subscriber::{filter::Targets, fmt, prelude::*};
+use clap::{CommandFactory, Parser, Subcommand};
+
+use serve_flags::LogFormat;
 
 /// quinn allocates for every received batch and every stream.
 #[global_allocator]
@@ -41,45 +51,69 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Serve files over HTTP/3
-    Serve(serve_flags::Args),
+    Serve(Box<serve_flags::Args>),
     /// Download a URL over HTTP/3
     Get(get::Args),
     /// Measure a server that speaks the QUIC perf protocol
     Perf(perf::Args),
     /// Show the counters of a running server
     Stats(stats::Args),
+    /// Show or change which sources a running server lets in
+    Sources(sources::Args),
     /// Show what this host offers and how to mend what it lacks; changes nothing
     Doctor(doctor::Args),
+    /// Print shell completions, the man page or the systemd unit
+    Generate(generate::Args),
 }
 
 fn main() -> ExitCode {
-    let status = match Cli::try_parse().map(run) {
-        Ok(Ok(())) => 0,
-        Ok(Err(error)) => {
-            eprintln!("error: {error:#}");
-            1
-        }
-        Err(usage) => {
+    let mut words: Vec<_> = std::env::args_os().collect();
+    let parsed = config::complete(Cli::command(), &mut words).map(|()| Cli::try_parse_from(&words));
+    let status = match parsed {
+        Ok(Ok(cli)) => run(cli),
+        Ok(Err(usage)) => {
             let _ = usage.print();
             usage.exit_code() as u8
         }
+        Err(error) => fail(&error),
     };
     // Not from the parsed flags, since a mistake in another must end the same way.
-    if std::env::args_os().any(|word| word == "--appliance") {
+    if words.iter().any(|word| word == "--appliance") && !words.iter().any(|word| word == "--check")
+    {
         appliance::power_off();
     }
     status.into()
 }
 
-fn run(cli: Cli) -> anyhow::Result<()> {
-    start_logging(cli.verbose);
-    match cli.command {
-        Command::Serve(args) => block_on(serve::run(args)),
+fn run(cli: Cli) -> u8 {
+    let (access, json) = match &cli.command {
+        Command::Serve(args) => (args.access_log, args.log_format == LogFormat::Json),
+        _ => (false, false),
+    };
+    log::start(cli.verbose, access, json);
+    let result = match cli.command {
+        Command::Serve(args) => block_on(serve::run(*args)),
         Command::Get(args) => block_on(get::run(&args)),
         Command::Perf(args) => perf::run(&args),
         Command::Stats(args) => stats::run(&args),
+        Command::Sources(args) => sources::run(&args),
         Command::Doctor(args) => doctor::run(&args),
+        Command::Generate(args) => generate::run(&args, Cli::command()),
+    };
+    if let (Err(error), true) = (&result, json) {
+        tracing::error!("{error:#}");
     }
+    log::flush();
+    match result {
+        Ok(()) => 0,
+        Err(_) if json => 1,
+        Err(error) => fail(&error),
+    }
+}
+
+fn fail(error: &anyhow::Error) -> u8 {
+    let _ = writeln!(io::stderr(), "error: {error:#}");
+    1
 }
 
 fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
@@ -99,16 +133,4 @@ fn print(text: &str) -> anyhow::Result<()> {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
         _ => Ok(()),
     }
-}
-
-fn start_logging(verbose: bool) {
-    // Any peer can make the protocol libraries warn, and so could fill the disk.
-    let targets = Targets::new()
-        .with_default(if verbose { Level::WARN } else { Level::ERROR })
-        .with_target("quicpath", if verbose { Level::DEBUG } else { Level::INFO });
-    let lines = fmt::layer().with_writer(io::stderr).with_target(false);
-    tracing_subscriber::registry()
-        .with(lines)
-        .with(targets)
-        .init();
 }

@@ -1,94 +1,197 @@
 //! `quicpath serve`.
 
+use std::{fs::File, sync::Arc, time::Duration};
+
 use anyhow::Result;
-use quicpath::{BoxError, Datapath, Server, Worker};
+use futures_util::future::{OptionFuture, join_all};
+use quicpath::{BoxError, Datapath, Predecessor, Sources, Worker};
 use quicpath_app::Service;
 use quinn::Endpoint;
-use rustix::process::{Resource, getrlimit, setrlimit};
-use tokio::signal::unix::{Signal, SignalKind, signal};
+use sd_notify::NotifyState;
+use tokio::{
+    net::{TcpListener, UnixListener},
+    time::sleep,
+};
 
 use crate::{
-    control::{self, Accepted},
+    control,
+    listeners::{Listeners, attend},
+    metrics,
     serve_flags::Args,
+    sources::Lists,
+    status::Status,
+    supervisor::{Ending, Signals, notify, supervise},
 };
 
 pub(crate) async fn run(args: Args) -> Result<()> {
+    // Files first: a mistake in one must not cost the interface an attach.
+    let (service, user) = (Service::new(args.service())?, args.user()?);
+    let builder = args.builder(user.as_ref())?;
+    builder.clone().check()?;
+    if args.check {
+        return crate::print("ok\n");
+    }
     if args.appliance {
         crate::appliance::start()?;
     }
-    // Files first: a mistake in one must not cost the interface an attach.
-    let identity = args.cert.as_deref().zip(args.key.as_deref());
-    let service = Service::new(args.root.as_deref(), identity, args.perf)?;
-    raise_open_file_limit();
-    let signals = [
-        signal(SignalKind::interrupt())?,
-        signal(SignalKind::terminate())?,
-    ];
+    if let Err(error) = quicpath_app::raise_open_file_limit() {
+        tracing::warn!("cannot raise the limit on open files: {error}; raise `ulimit -n`");
+    }
+    let signals = Signals::new()?;
 
-    let datapath = args.builder().bind()?;
-    let ready = ready_line(&datapath);
-    let accepted = control::listen(&datapath);
+    let mut predecessor = find_predecessor(&args, user.map(|user| user.uid.into()))?;
+    let mut listeners = Listeners::open(&args, predecessor.as_mut())?;
+    let mut datapath = match predecessor {
+        Some(predecessor) => builder.take_over(predecessor)?,
+        None => builder.bind()?,
+    };
+    listeners.join(&mut datapath)?;
+    for path in args
+        .cert
+        .iter()
+        .chain(&args.key)
+        .filter(|path| File::open(path).is_err())
+    {
+        tracing::warn!(
+            "SIGHUP will not reload {path:?}; let the serving user read it, or take over instead"
+        );
+    }
+    crate::log::detach()?;
+
+    let (ready, status, sources) = (
+        ready_line(&datapath, &listeners),
+        Arc::new(Status::new(&datapath)),
+        datapath.sources(),
+    );
+    let (served, watched) = (service.clone(), status.clone());
     let server = datapath.serve(service.config(), move |endpoint, worker| {
-        accept(endpoint, worker, service.clone(), accepted.clone())
+        accept(
+            endpoint,
+            worker,
+            served.clone(),
+            watched.clone(),
+            args.retire_time,
+        )
     })?;
     crate::print(&ready)?;
-    supervise(server, signals).await
-}
+    notify(NotifyState::Ready);
 
-/// Each response in progress has a file open, and the usual soft limit is only 1,024.
-fn raise_open_file_limit() {
-    let mut limit = getrlimit(Resource::Nofile);
-    limit.current = limit.maximum;
-    if let Err(error) = setrlimit(Resource::Nofile, limit) {
-        tracing::warn!("cannot raise the limit on open files: {error}; raise `ulimit -n`");
+    let https = serve_https(listeners.https, &service, &sources, &status)?;
+    let lists = Arc::new(Lists::new(&args.allow, &args.deny, sources));
+    let control = listeners.control.map(UnixListener::from_std).transpose()?;
+    let metrics = listeners.metrics.map(TcpListener::from_std).transpose()?;
+    // They also answer while it drains, but not in a successor's stead.
+    let observers = async {
+        let (status, lists) = (&status, &lists);
+        let control = OptionFuture::from(control.map(|listener| {
+            let accept = async move || {
+                Ok(control::answer(
+                    listener.accept().await?.0,
+                    status.clone(),
+                    lists.clone(),
+                ))
+            };
+            attend(accept, server.retiring())
+        }));
+        let metrics = OptionFuture::from(metrics.map(|listener| {
+            let accept =
+                async move || Ok(metrics::answer(listener.accept().await?.0, status.clone()));
+            attend(accept, server.retiring())
+        }));
+        tokio::join!(control, metrics, server.retiring());
+        status.closing.send_replace(true);
+        std::future::pending().await
+    };
+    let ending = tokio::select! {
+        ending = supervise(&server, https, signals, &service, &status, args.drain_time) => ending,
+        never = observers => never,
+    };
+    match ending {
+        Ending::Drained => Ok(server.wait()?),
+        Ending::Cut => {
+            // Dropping it would wait for the workers.
+            std::mem::forget(server);
+            anyhow::bail!("stopped with requests still open")
+        }
     }
 }
 
-fn ready_line(datapath: &Datapath) -> String {
+fn find_predecessor(args: &Args, user: Option<u32>) -> Result<Option<Predecessor>> {
+    if !args.takeover {
+        return Ok(None);
+    }
+    let address = args.addresses()[0];
+    let found = Predecessor::find(address, user)?;
+    if found.is_none() {
+        tracing::info!(
+            "no server has {address} as its first address, so there is nothing to take over"
+        );
+    }
+    Ok(found)
+}
+
+fn ready_line(datapath: &Datapath, listeners: &Listeners) -> String {
     let addresses: Vec<String> = datapath
         .local_addrs()
         .iter()
         .map(ToString::to_string)
         .collect();
+    let metrics = listeners
+        .metrics
+        .as_ref()
+        .and_then(|listener| listener.local_addr().ok());
     format!(
-        "ready backend={} zero_copy={} workers={} listen={}\n",
+        "ready backend={} zero_copy={} workers={} listen={}{}\n",
         datapath.backend(),
         datapath.is_zero_copy(),
         datapath.workers(),
         addresses.join(","),
+        metrics.map_or_else(String::new, |address| format!(" metrics={address}")),
     )
 }
 
-/// The first signal drains the server, and the second ends it at once.
-async fn supervise(server: Server, [mut interrupt, mut terminate]: [Signal; 2]) -> Result<()> {
-    let mut is_draining = false;
-    loop {
-        tokio::select! {
-            () = server.stopped() => return Ok(server.wait()?),
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
-        }
-        if is_draining {
-            // Dropping it would wait for the workers.
-            std::mem::forget(server);
-            anyhow::bail!("stopped with requests still open");
-        }
-        tracing::info!("finishing open requests; signal again to stop at once");
-        server.shutdown();
-        is_draining = true;
+/// The result resolves when the last response has ended, once the server is closing.
+fn serve_https(
+    listeners: Vec<std::net::TcpListener>,
+    service: &Service,
+    sources: &Sources,
+    status: &Status,
+) -> Result<impl Future + use<>> {
+    let mut tasks = Vec::new();
+    for listener in listeners {
+        let (sources, closing) = (sources.clone(), status.closing.subscribe());
+        let admits = move |source| sources.admits(source);
+        let listener = TcpListener::from_std(listener)?;
+        tasks.push(tokio::spawn(service.clone().serve_https(
+            listener,
+            admits,
+            status.https.clone(),
+            closing,
+        )));
     }
+    Ok(join_all(tasks))
 }
 
 async fn accept(
     endpoint: Endpoint,
     worker: Worker,
     service: Service,
-    accepted: Accepted,
+    status: Arc<Status>,
+    retire_time: Duration,
 ) -> Result<(), BoxError> {
+    tokio::spawn(status.clone().answer_roll_calls(worker.index()));
     while let Some(incoming) = endpoint.accept().await {
-        accepted.count(worker.index());
-        let worker = worker.clone();
-        service.spawn(incoming, async move { worker.stopping().await });
+        let (tally, worker) = (&status.tallies[worker.index()], worker.clone());
+        service.admit(incoming, tally, async move {
+            let retired = async {
+                worker.retiring().await;
+                sleep(retire_time).await;
+            };
+            tokio::select! {
+                () = worker.stopping() => {}
+                () = retired => {}
+            }
+        });
     }
     Ok(())
 }

@@ -1,101 +1,242 @@
-//! The flags of `quicpath serve`.
+//! The flags of `quicpath serve`, which are also the keys of its configuration file.
 
-use std::{net::SocketAddr, num::NonZeroU64, path::PathBuf, time::Duration};
+use std::{
+    ffi::CString,
+    net::{Ipv6Addr, SocketAddr},
+    num::NonZeroU64,
+    path::PathBuf,
+    time::Duration,
+};
 
+use anyhow::{Context, Result};
+use clap::ValueEnum;
+use ipnet::IpNet;
+use nix::unistd::{User, getgrouplist};
 use quicpath::Builder;
+use quicpath_app::Settings;
 
-use crate::backend_flags::BackendFlags;
+use crate::{
+    backend_flags::BackendFlags,
+    values::{self, JunkRate},
+};
+
+const DEFAULT_PORT: u16 = 4433;
+/// quinn's 20 ms would take minutes to reset the clients of a server that crashed.
+const RESET_INTERVAL: Duration = Duration::from_micros(500);
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Retry {
+    Auto,
+    Always,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub(crate) enum LogFormat {
+    Text,
+    Json,
+}
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
+    /// A TOML file whose keys are these flags; the command line overrides it
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+
+    /// Only look for mistakes in the flags and in the files that they name
+    #[arg(long)]
+    pub(crate) check: bool,
+
     /// An address to listen on; may be repeated [default: IPv6 and IPv4, port 4433]
     #[arg(long, value_name = "ADDR")]
     listen: Vec<SocketAddr>,
 
     /// The folder to serve [default: a built-in page]
     #[arg(long, value_name = "DIR")]
-    pub(crate) root: Option<PathBuf>,
+    root: Option<PathBuf>,
 
-    /// The certificate chain, as PEM [default: a self-signed one, held in memory]
+    /// Also serve files and folders whose names start with a dot
+    #[arg(long)]
+    dot_files: bool,
+
+    /// The certificate chain, as PEM or DER [default: a self-signed one, held in memory]
     #[arg(long, value_name = "FILE", requires = "key")]
     pub(crate) cert: Option<PathBuf>,
 
-    /// The certificate's private key, as PEM
+    /// The certificate's private key, as PEM or DER
     #[arg(long, value_name = "FILE", requires = "cert")]
     pub(crate) key: Option<PathBuf>,
 
-    /// The number of workers [default: one for each CPU in the affinity mask]
-    #[arg(long, value_name = "N")]
-    workers: Option<usize>,
-
-    #[command(flatten)]
-    backend: BackendFlags,
-
-    /// The most datagrams that leave back to back for one peer [default: 90]
-    #[arg(long, value_name = "N")]
-    max_burst: Option<usize>,
-
-    /// How long a busy worker lets packets pile up; 0 turns that off [default: 100us]
-    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
-    coalesce: Option<Duration>,
-
-    /// A ceiling on each peer's rate in bits per second, such as 800k, 50M or 1.5G
-    #[arg(long, value_name = "RATE", value_parser = parse_rate)]
-    max_peer_rate: Option<NonZeroU64>,
+    /// Also serve HTTPS over TCP on the same ports, so that browsers learn of HTTP/3
+    #[arg(long)]
+    pub(crate) https: bool,
 
     /// Also serve the QUIC perf protocol, which gives anyone unlimited downloads
     #[arg(long)]
-    pub(crate) perf: bool,
+    perf: bool,
+
+    /// The number of workers [default: one for each CPU in the affinity mask]
+    #[arg(long, value_name = "N", help_heading = "Datapath")]
+    workers: Option<usize>,
+
+    /// The most datagrams that leave back to back for one peer [default: 90]
+    #[arg(long, value_name = "N", help_heading = "Datapath")]
+    max_burst: Option<usize>,
+
+    /// How long a busy worker lets packets pile up; 0 turns that off [default: 100us]
+    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration, help_heading = "Datapath")]
+    coalesce: Option<Duration>,
+
+    /// A ceiling on each peer's rate in bits per second, such as 800k, 50M or 1.5G
+    #[arg(long, value_name = "RATE", value_parser = values::parse_rate, help_heading = "Datapath")]
+    max_peer_rate: Option<NonZeroU64>,
+
+    #[command(flatten, next_help_heading = "Datapath")]
+    backend: BackendFlags,
+
+    /// Let in only these sources; may be repeated
+    #[arg(long, value_name = "PREFIX", value_parser = values::parse_prefix, help_heading = "Defence")]
+    pub(crate) allow: Vec<IpNet>,
+
+    /// Drop the packets of these sources; may be repeated
+    #[arg(long, value_name = "PREFIX", value_parser = values::parse_prefix, help_heading = "Defence")]
+    pub(crate) deny: Vec<IpNet>,
+
+    /// Packets a second of each kind of junk that XDP lets through to a worker, or off [default: 250]
+    #[arg(long, value_name = "N", value_parser = values::parse_junk_rate, help_heading = "Defence")]
+    junk_rate: Option<JunkRate>,
+
+    /// When clients must prove their address: under pressure, or always
+    #[arg(long, default_value = "auto", help_heading = "Defence")]
+    retry: Retry,
+
+    /// Refuse QUIC connections beyond this many [default: 65536]
+    #[arg(long, value_name = "N", help_heading = "Defence")]
+    max_connections: Option<NonZeroU64>,
+
+    /// Become this user, without capabilities, once set up
+    #[arg(long, value_name = "NAME", help_heading = "Operations")]
+    user: Option<String>,
+
+    /// Take the ports from the server that runs on them, if one does; it finishes its connections
+    #[arg(long, help_heading = "Operations")]
+    pub(crate) takeover: bool,
+
+    /// How long connections may go on after SIGTERM
+    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = humantime::parse_duration, help_heading = "Operations")]
+    pub(crate) drain_time: Duration,
+
+    /// How long after being taken over it asks clients to move on; open requests still finish
+    #[arg(long, value_name = "TIME", default_value = "5m", value_parser = humantime::parse_duration, help_heading = "Operations")]
+    pub(crate) retire_time: Duration,
+
+    /// Keep the keys of connection IDs, resets and tokens in this file, which is made if missing
+    #[arg(long, value_name = "FILE", help_heading = "Operations")]
+    key_file: Option<PathBuf>,
+
+    /// Serve /metrics and /healthz on this port of loopback, or this address [default: 9464]
+    #[arg(long, value_name = "ADDR", num_args = 0..=1, default_missing_value = "9464", value_parser = values::parse_local_address, help_heading = "Operations")]
+    pub(crate) metrics: Option<SocketAddr>,
+
+    /// Log a line for each request
+    #[arg(long, help_heading = "Operations")]
+    pub(crate) access_log: bool,
+
+    /// The form of the log's lines
+    #[arg(long, default_value = "text", help_heading = "Operations")]
+    pub(crate) log_format: LogFormat,
+
+    /// Write a qlog file into this folder for each of the first 1,000 connections
+    #[arg(long, value_name = "DIR", help_heading = "Operations")]
+    qlog: Option<PathBuf>,
 
     /// As a machine's process 1: stop at the power button, and power off at the end
-    #[arg(long)]
+    #[arg(long, conflicts_with = "user", help_heading = "Operations")]
     pub(crate) appliance: bool,
+
+    /// Issue QUIC-LB connection IDs with this server ID of 1 to 3 bytes
+    #[arg(long, value_name = "HEX", value_parser = values::parse_server_id, help_heading = "Load balancers")]
+    server_id: Option<Box<[u8]>>,
+
+    /// The number of the balancer's configuration, 0 to 6 [default: 0]
+    #[arg(
+        long,
+        value_name = "N",
+        requires = "server_id",
+        help_heading = "Load balancers"
+    )]
+    lb_config: Option<u8>,
+
+    /// Encrypt the server ID with this key; keep it in --config, where `ps` does not show it
+    #[arg(long, value_name = "HEX", requires = "server_id", value_parser = values::parse_lb_key, help_heading = "Load balancers")]
+    lb_key: Option<[u8; 16]>,
 }
 
 impl Args {
-    pub(crate) fn builder(&self) -> Builder {
-        let mut builder = self.backend.builder();
+    pub(crate) fn addresses(&self) -> Vec<SocketAddr> {
+        match &self.listen[..] {
+            [] => vec![(Ipv6Addr::UNSPECIFIED, DEFAULT_PORT).into()],
+            given => given.into(),
+        }
+    }
+
+    /// A number is taken for a user ID.
+    pub(crate) fn user(&self) -> Result<Option<User>> {
+        let find = |name: &String| {
+            let found = name.parse().map_or_else(
+                |_| User::from_name(name),
+                |uid: u32| User::from_uid(uid.into()),
+            );
+            (found.ok().flatten()).with_context(|| {
+                format!("there is no user {name:?}; make one with `useradd --system`")
+            })
+        };
+        self.user.as_ref().map(find).transpose()
+    }
+
+    pub(crate) fn service(&self) -> Settings {
+        Settings {
+            root: self.root.clone(),
+            identity: self.cert.clone().zip(self.key.clone()),
+            perf: self.perf,
+            dot_files: self.dot_files,
+            max_connections: self.max_connections.map(NonZeroU64::get),
+            always_retries: self.retry == Retry::Always,
+            qlog: self.qlog.clone(),
+        }
+    }
+
+    pub(crate) fn builder(&self, user: Option<&User>) -> Result<Builder> {
+        let mut endpoint = quinn::EndpointConfig::default();
+        endpoint.min_reset_interval(RESET_INTERVAL);
+        let mut builder = (self.backend.builder())
+            .endpoint_config(endpoint)
+            .upgradable(true)
+            .shutdown_grace(self.drain_time);
+        builder = self.addresses().into_iter().fold(builder, Builder::listen);
+        builder = self.workers.into_iter().fold(builder, Builder::workers);
         builder = self.max_burst.into_iter().fold(builder, Builder::max_burst);
+        builder = self.coalesce.into_iter().fold(builder, Builder::coalesce);
         builder = self
             .max_peer_rate
             .into_iter()
             .fold(builder, Builder::max_peer_rate);
-        builder = self.coalesce.into_iter().fold(builder, Builder::coalesce);
-        builder = self.listen.iter().copied().fold(builder, Builder::listen);
-        self.workers.into_iter().fold(builder, Builder::workers)
-    }
-}
-
-/// Takes tc's `50mbit` too, but nothing with a `B` that could mean bytes.
-fn parse_rate(text: &str) -> Result<NonZeroU64, &'static str> {
-    let lower = text.to_lowercase();
-    let lower = lower.trim_end_matches("/s").trim_end_matches("bit");
-    let (number, factor) = [("k", 1e3), ("m", 1e6), ("g", 1e9)]
-        .iter()
-        .find_map(|(prefix, factor)| Some((lower.strip_suffix(prefix)?, *factor)))
-        .unwrap_or((lower, 1.0));
-    let bits = number.trim().parse().map(|number: f64| number * factor);
-    (bits.ok().filter(|bits| (1e4..=1e13).contains(bits)))
-        .and_then(|bits| NonZeroU64::new(bits.round() as u64))
-        .ok_or("give bits per second from 10k up, such as 800k, 50M or 1.5G")
-}
-
-#[cfg(test)]
-mod tests {
-    use super::parse_rate;
-
-    #[test]
-    fn rates_are_bits_and_never_guessed() {
-        for (text, bits) in [
-            ("64000", 64_000),
-            ("800k", 800_000),
-            ("50mbit", 50_000_000),
-            ("1.5 Gbit/s", 1_500_000_000),
-        ] {
-            assert_eq!(parse_rate(text).unwrap().get(), bits);
+        builder = self.allow.iter().copied().fold(builder, Builder::allow);
+        builder = self.deny.iter().copied().fold(builder, Builder::deny);
+        builder = self
+            .junk_rate
+            .map(|rate| rate.0)
+            .into_iter()
+            .fold(builder, Builder::junk_rate);
+        builder = self.key_file.iter().fold(builder, Builder::key_file);
+        if let Some(server_id) = &self.server_id {
+            builder = builder.quic_lb(self.lb_config.unwrap_or(0), server_id, self.lb_key);
         }
-        for text in ["", "0", "50", "-5M", "5MB", "5mbps", "1,5G", "inf", "NaN"] {
-            assert!(parse_rate(text).is_err(), "{text}");
+        if let Some(user) = user {
+            let groups = getgrouplist(&CString::new(&*user.name)?, user.gid)
+                .context("cannot list the user's groups")?;
+            let groups: Vec<u32> = groups.into_iter().map(Into::into).collect();
+            builder = builder.run_as(user.uid.into(), user.gid.into(), &groups);
         }
+        Ok(builder)
     }
 }

@@ -1,11 +1,19 @@
 //! `quicpath stats`.
 
-use std::net::SocketAddr;
+use std::{
+    io::{self, IsTerminal, Write},
+    net::SocketAddr,
+    thread,
+    time::{Duration, Instant},
+};
 
 use anyhow::Result;
 use serde_json::Value;
 
-use crate::control;
+use crate::{control, status::is_gauge};
+
+const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
+const INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -16,34 +24,105 @@ pub(crate) struct Args {
     /// Print every counter as JSON, where the table leaves out those that are zero
     #[arg(long)]
     json: bool,
+
+    /// Show the table anew every second, with counters as rates
+    #[arg(long, conflicts_with = "json")]
+    watch: bool,
 }
 
 pub(crate) fn run(args: &Args) -> Result<()> {
-    let report = control::ask(args.listen)?;
+    let report = control::ask(args.listen, None)?;
+    if args.watch {
+        return watch(args.listen, report);
+    }
     let text = match args.json {
         true => format!("{report:#}\n"),
-        false => tables(&report),
+        false => tables(&report, &report),
     };
     crate::print(&text)
 }
 
-fn tables(report: &Value) -> String {
-    let columns = |key: &str| report[key].as_array().map_or(&[][..], Vec::as_slice);
-    let backend = report["backend"]
-        .as_str()
-        .unwrap_or_default()
-        .escape_debug();
-    [
-        format!("backend={backend} zero_copy={}\n", report["zero_copy"]),
-        table("steering", None, std::slice::from_ref(&report["steering"])),
-        table("workers", Some("worker"), columns("workers")),
-        table("queues", Some("queue"), columns("queues")),
-    ]
-    .concat()
+/// Ends when the reader or the server has gone.
+fn watch(address: Option<SocketAddr>, mut before: Value) -> Result<()> {
+    let (separator, mut since) = (
+        if io::stdout().is_terminal() {
+            CLEAR_SCREEN
+        } else {
+            "\n"
+        },
+        Instant::now(),
+    );
+    loop {
+        thread::sleep(INTERVAL);
+        let now = control::ask(address, None)?;
+        let seconds = std::mem::replace(&mut since, Instant::now())
+            .elapsed()
+            .as_secs_f64();
+        // After a takeover the counters start at zero.
+        if now["pid"] != before["pid"] {
+            before = Value::Null;
+        }
+        let mut shown = now.clone();
+        for section in ["steering", "workers", "https", "log"] {
+            to_rates(&mut shown[section], &before[section], seconds);
+        }
+        let text = tables(&shown, &now);
+        if writeln!(io::stdout(), "{separator}{text}\nCounters are per second.").is_err() {
+            return Ok(());
+        }
+        before = now;
+    }
 }
 
-/// A row for each counter that is not zero everywhere, and a column for each object.
-fn table(title: &str, column_name: Option<&str>, columns: &[Value]) -> String {
+fn to_rates(now: &mut Value, before: &Value, seconds: f64) {
+    match now {
+        Value::Array(workers) => (workers.iter_mut().enumerate())
+            .for_each(|(index, worker)| to_rates(worker, &before[index], seconds)),
+        Value::Object(counters) => (counters.iter_mut().filter(|(name, _)| !is_gauge(name)))
+            .for_each(|(name, value)| to_rates(value, &before[name], seconds)),
+        count => {
+            let rise = count
+                .as_u64()
+                .unwrap_or(0)
+                .saturating_sub(before.as_u64().unwrap_or(0));
+            *count = ((rise as f64 / seconds).ceil() as u64).into();
+        }
+    }
+}
+
+/// Rows whose totals are zero are left out.
+fn tables(shown: &Value, totals: &Value) -> String {
+    let backend = shown["backend"].as_str().unwrap_or_default().escape_debug();
+    let sections = [
+        ("steering", None),
+        ("workers", Some("worker")),
+        ("queues", Some("queue")),
+        ("https", None),
+        ("log", None),
+    ];
+    let tables = sections.map(|(title, column_name)| {
+        table(
+            title,
+            column_name,
+            columns(&shown[title]),
+            columns(&totals[title]),
+        )
+    });
+    format!(
+        "backend={backend} zero_copy={}\n{}",
+        shown["zero_copy"],
+        tables.concat()
+    )
+}
+
+fn columns(section: &Value) -> &[Value] {
+    section
+        .as_array()
+        .map_or(std::slice::from_ref(section), Vec::as_slice)
+}
+
+/// A row for each counter, and a column for each object.
+fn table(title: &str, column_name: Option<&str>, columns: &[Value], totals: &[Value]) -> String {
     let line = |name: &str, cells: Vec<String>| {
         let cells: String = cells.iter().map(|cell| format!("{cell:>13}")).collect();
         format!("{name:<26}{cells}\n")
@@ -54,7 +133,7 @@ fn table(title: &str, column_name: Option<&str>, columns: &[Value]) -> String {
         .into_iter()
         .flatten();
     let rows: String = (names.map(|(name, _)| name))
-        .filter(|name| columns.iter().any(|column| column[name] != 0))
+        .filter(|name| totals.iter().any(|column| column[name] != 0))
         .map(|name| {
             let values = columns.iter().map(|column| column[name].to_string());
             line(&format!("  {}", name.escape_debug()), values.collect())

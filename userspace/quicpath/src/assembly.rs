@@ -303,6 +303,11 @@ impl<'a> Assembly<'a> {
         self.fallbacks
             .iter()
             .for_each(|line| tracing::warn!("{line}"));
+        if backend == Backend::Xdp && topology.listeners > 0 {
+            tracing::warn!(
+                "AF_XDP bypasses the host's firewall; to block a source, deny its prefix with `--deny` or `Builder::deny`"
+            );
+        }
         Ok(Datapath {
             backend,
             zero_copy,

@@ -52,7 +52,12 @@ fn main() -> Result<()> {
         return block_on(echo::serve(&args.echo, address));
     }
     raise_open_file_limit()?;
-    let service = Service::new(args.root.as_deref(), Some((&args.cert, &args.key)), true)?;
+    let service = Service::new(quicpath_app::Settings {
+        root: args.root,
+        identity: Some((args.cert, args.key)),
+        perf: true,
+        ..Default::default()
+    })?;
     let (cpus, (ended, ends)) = (allowed_cpus()?, mpsc::channel());
     for worker in 0..args.workers {
         let socket = socket(address, args.workers > 1)?;
@@ -79,8 +84,9 @@ async fn serve(socket: UdpSocket, rung: Rung, service: Service, cpu: usize) -> R
         rung.wrap(socket)?,
         Arc::new(TokioRuntime),
     )?;
+    let tally = Arc::default();
     while let Some(incoming) = endpoint.accept().await {
-        service.spawn(incoming, pending());
+        service.admit(incoming, &tally, pending());
     }
     Ok(())
 }

@@ -2,19 +2,23 @@
 
 mod guard;
 
-use std::{pin::pin, sync::Arc, time::Duration};
+use std::{
+    pin::pin,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use anyhow::Result;
 use bytes::Bytes;
 use h3::{error::Code, server::RequestResolver};
 use tokio::{task::JoinSet, time::timeout};
 
-use crate::site::Site;
+use crate::{Tally, access::Entry, site::Site};
 
-const MAX_HEADER_BYTES: u64 = 32 * 1024;
-const REQUEST_PATIENCE: Duration = Duration::from_secs(30);
+pub(crate) const MAX_HEADER_BYTES: u64 = 32 * 1024;
+pub(crate) const REQUEST_PATIENCE: Duration = Duration::from_secs(30);
 /// How long a client may take over one chunk of a body, and keep its file open meanwhile.
-const CHUNK_PATIENCE: Duration = Duration::from_secs(120);
+pub(crate) const CHUNK_PATIENCE: Duration = Duration::from_secs(120);
 
 /// A file server reads only headers, so it need not buffer what quinn would allow an upload.
 pub(crate) fn transport() -> quinn::TransportConfig {
@@ -31,6 +35,7 @@ pub(crate) async fn serve(
     quic: quinn::Connection,
     stopping: impl Future<Output = ()>,
     site: Arc<Site>,
+    tally: Arc<Tally>,
 ) -> Result<()> {
     let mut connection = h3::server::builder()
         .max_field_section_size(MAX_HEADER_BYTES)
@@ -40,7 +45,10 @@ pub(crate) async fn serve(
     while !(is_stopping && requests.is_empty()) {
         tokio::select! {
             accepted = connection.accept() => match accepted {
-                Ok(Some(request)) => _ = requests.spawn(respond(request, site.clone())),
+                Ok(Some(request)) => {
+                    tally.requests.fetch_add(1, Relaxed);
+                    requests.spawn(respond(request, site.clone(), quic.clone()));
+                }
                 Ok(None) => break,
                 Err(error) if error.is_h3_no_error() => return Ok(()),
                 Err(error) => return Err(error.into()),
@@ -77,9 +85,11 @@ async fn linger(quic: &quinn::Connection) {
 async fn respond(
     request: RequestResolver<guard::Connection, Bytes>,
     site: Arc<Site>,
+    quic: quinn::Connection,
 ) -> Result<()> {
     let (request, mut stream) = timeout(REQUEST_PATIENCE, request.resolve_request()).await??;
     let (head, mut body) = site.respond(&request).await.into_parts();
+    let mut logged = Entry::new(|| quic.remote_address(), &request, head.status);
     let sent = async {
         timeout(
             CHUNK_PATIENCE,
@@ -87,8 +97,11 @@ async fn respond(
         )
         .await??;
         while let Some(chunk) = body.next_chunk().await? {
+            let len = chunk.len() as u64;
             timeout(CHUNK_PATIENCE, stream.send_data(chunk)).await??;
+            logged.iter_mut().for_each(|entry| entry.bytes += len);
         }
+        logged.iter_mut().for_each(|entry| entry.is_complete = true);
         Ok(timeout(CHUNK_PATIENCE, stream.finish()).await??)
     };
     // A clean end would pass a cut-off file for a whole one.

@@ -3,6 +3,7 @@
 use std::{
     fs::File,
     io::{self, IoSliceMut},
+    ops::Range,
     os::unix::fs::FileExt,
     sync::Arc,
 };
@@ -25,7 +26,7 @@ pub(crate) struct OpenFile {
     /// `None` only once dropped.
     file: Option<Arc<File>>,
     offset: u64,
-    len: u64,
+    end: u64,
     disk: Disk,
 }
 
@@ -34,15 +35,24 @@ impl Body {
         Self::File(OpenFile {
             file: Some(Arc::new(file)),
             offset: 0,
-            len,
+            end: len,
             disk,
         })
     }
 
-    pub(super) fn len(&self) -> u64 {
+    /// What is still to be read.
+    pub(crate) fn len(&self) -> u64 {
         match self {
             Self::Bytes(bytes) => bytes.len() as u64,
-            Self::File(file) => file.len,
+            Self::File(file) => file.end - file.offset,
+        }
+    }
+
+    /// The range is within the body, of which nothing has been read.
+    pub(super) fn narrow(&mut self, range: Range<u64>) {
+        match self {
+            Self::Bytes(bytes) => *bytes = bytes.slice(range.start as usize..range.end as usize),
+            Self::File(file) => (file.offset, file.end) = (range.start, range.end),
         }
     }
 
@@ -63,13 +73,13 @@ impl From<&'static str> for Body {
 impl OpenFile {
     /// A file that has shrunk since it was opened is an error.
     async fn next_chunk(&mut self) -> io::Result<Option<Bytes>> {
-        let (offset, len) = (self.offset, CHUNK_LEN.min(self.len - self.offset));
+        let (offset, len) = (self.offset, CHUNK_LEN.min(self.end - self.offset));
         let Some(file) = self.file.as_ref().filter(|_| len > 0) else {
             return Ok(None);
         };
         self.offset += len;
         let mut chunk = vec![0; len as usize];
-        if self.disk == Disk::Local && self.len <= INLINE_LEN {
+        if self.disk == Disk::Local && len <= INLINE_LEN {
             let buffers = &mut [IoSliceMut::new(&mut chunk)];
             if preadv2(file, buffers, offset, ReadWriteFlags::NOWAIT) == Ok(len as usize) {
                 return Ok(Some(chunk.into()));

@@ -14,13 +14,13 @@ use rustix::{
     io::Errno,
 };
 
-use super::{body::Body, disk::Disk};
+use super::{body::Body, conditions::Version, disk::Disk};
 
 /// ext4, XFS, Btrfs, F2FS and tmpfs, which open a file whose name is cached without any I/O.
 const LOCAL_FILE_SYSTEMS: [u32; 5] = [0xef53, 0x5846_5342, 0x9123_683e, 0xf2f5_2010, 0x0102_1994];
 
 pub(super) enum Entry {
-    File(Body),
+    File(Body, Option<Version>),
     Folder,
     /// Outside the root, or on a mount that was not to be entered.
     Elsewhere,
@@ -96,7 +96,9 @@ fn classify(opened: Result<OwnedFd, Errno>, disk: Disk) -> io::Result<Entry> {
         opened => File::from(opened?),
     };
     Ok(match file.metadata()? {
-        found if found.is_file() => Entry::File(Body::file(file, found.len(), disk)),
+        found if found.is_file() => {
+            Entry::File(Body::file(file, found.len(), disk), Version::of(&found))
+        }
         found if found.is_dir() => Entry::Folder,
         _ => Entry::Nothing,
     })

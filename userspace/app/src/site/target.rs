@@ -15,8 +15,8 @@ pub(super) struct Target {
 }
 
 impl Target {
-    /// `None` for what is never served: dot files, `..` and names that no file can have.
-    pub(super) fn parse(url_path: &str) -> Option<Self> {
+    /// `None` for what is not served: hidden dot files, `..` and names that no file can have.
+    pub(super) fn parse(url_path: &str, shows_dot_files: bool) -> Option<Self> {
         let mut path = PathBuf::new();
         for segment in url_path
             .strip_prefix('/')?
@@ -24,7 +24,11 @@ impl Target {
             .filter(|s| !s.is_empty())
         {
             let name: Vec<u8> = percent_decode_str(segment).collect();
-            let is_hidden = name.starts_with(b".") && name != b".well-known";
+            let is_hidden = match &name[..] {
+                b"." | b".." => true,
+                b".well-known" => false,
+                name => name.starts_with(b".") && !shows_dot_files,
+            };
             if is_hidden || name.contains(&b'/') || name.contains(&0) {
                 return None;
             }
@@ -59,7 +63,7 @@ mod tests {
             ("/100%", "100%"),
             ("/.well-known/x", ".well-known/x"),
         ] {
-            assert_eq!(Target::parse(url).unwrap().path, PathBuf::from(path));
+            assert_eq!(Target::parse(url, false).unwrap().path, PathBuf::from(path));
         }
     }
 
@@ -76,7 +80,12 @@ mod tests {
             "/.git/x",
             "/a%00",
         ] {
-            assert_eq!(Target::parse(url), None, "{url}");
+            assert_eq!(Target::parse(url, false), None, "{url}");
+            assert_eq!(
+                Target::parse(url, true).is_some(),
+                url == "/.git/x",
+                "{url}"
+            );
         }
     }
 

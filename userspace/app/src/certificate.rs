@@ -1,0 +1,82 @@
+//! The server's certificate, which can be replaced while it serves.
+
+use std::{
+    path::{Path, PathBuf},
+    sync::{Arc, PoisonError, RwLock},
+};
+
+use anyhow::{Result, anyhow, ensure};
+use rustls::{
+    server::{ClientHello, ResolvesServerCert},
+    sign::CertifiedKey,
+};
+
+use crate::{pem, provider};
+
+#[derive(Debug)]
+pub(crate) struct Certificate {
+    /// The chain and its key.
+    files: Option<(PathBuf, PathBuf)>,
+    current: RwLock<Arc<CertifiedKey>>,
+}
+
+impl Certificate {
+    /// Without files it is self-signed.
+    pub(crate) fn load(files: Option<(PathBuf, PathBuf)>) -> Result<Self> {
+        let current = Arc::new(read(files.as_ref())?).into();
+        Ok(Self { files, current })
+    }
+
+    pub(crate) fn reload(&self) -> Result<()> {
+        ensure!(
+            self.files.is_some(),
+            "it is self-signed; give --cert and --key"
+        );
+        let new = read(self.files.as_ref())?.into();
+        *self.current.write().unwrap_or_else(PoisonError::into_inner) = new;
+        Ok(())
+    }
+}
+
+impl ResolvesServerCert for Certificate {
+    fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        Some(
+            self.current
+                .read()
+                .unwrap_or_else(PoisonError::into_inner)
+                .clone(),
+        )
+    }
+}
+
+fn read(files: Option<&(PathBuf, PathBuf)>) -> Result<CertifiedKey> {
+    let Some((chain, key)) = files else {
+        let made = rcgen::generate_simple_self_signed(["localhost".into()])?;
+        return Ok(CertifiedKey::from_der(
+            vec![made.cert.into()],
+            made.signing_key.into(),
+            &provider(),
+        )?);
+    };
+    CertifiedKey::from_der(
+        pem::read_chain(chain, "--cert")?,
+        pem::read_key(key)?,
+        &provider(),
+    )
+    .map_err(|error| explain(&error, chain, key))
+}
+
+fn explain(error: &rustls::Error, chain: &Path, key: &Path) -> anyhow::Error {
+    match error {
+        rustls::Error::InconsistentKeys(_) => anyhow!(
+            "the key in {key:?} does not match the first certificate in {chain:?}; \
+             give the key it was issued for, and put the server's own certificate first"
+        ),
+        rustls::Error::InvalidCertificate(cause) => anyhow!(
+            "the first certificate in {chain:?} is unusable ({cause}); give an X.509 v3 certificate"
+        ),
+        _ => anyhow!(
+            "the key in {key:?} is unusable ({error}); give an ECDSA key on a NIST curve, an Ed25519 key, or an RSA key of 2,048 bits or more"
+        ),
+    }
+}

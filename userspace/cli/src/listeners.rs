@@ -1,0 +1,126 @@
+//! The server's sockets beside the datapath. A takeover passes them on, so none refuses a client
+//! meanwhile.
+
+use std::{
+    io,
+    net::{SocketAddr, TcpListener},
+    os::{fd::OwnedFd, unix::net::UnixListener},
+    time::Duration,
+};
+
+use anyhow::{Result, anyhow, ensure};
+use quicpath::{Datapath, Predecessor};
+use socket2::{Domain, Socket, Type};
+use tokio::{
+    task::JoinSet,
+    time::{sleep, timeout},
+};
+
+use crate::{control, serve_flags::Args};
+
+const CONTROL: &str = "control";
+const BACKLOG: i32 = 1024;
+/// For the control socket and the metrics.
+const MAX_CLIENTS: usize = 64;
+const CLIENT_PATIENCE: Duration = Duration::from_secs(5);
+
+pub(crate) struct Listeners {
+    pub(crate) https: Vec<TcpListener>,
+    pub(crate) metrics: Option<TcpListener>,
+    pub(crate) control: Option<UnixListener>,
+}
+
+impl Listeners {
+    /// Before privileges are dropped, since a low port needs them.
+    pub(crate) fn open(args: &Args, mut predecessor: Option<&mut Predecessor>) -> Result<Self> {
+        let mut inherit = |name: &str| predecessor.as_mut()?.descriptor(name);
+        let addresses = if args.https {
+            args.addresses()
+        } else {
+            Vec::new()
+        };
+        ensure!(
+            addresses.iter().all(|address| address.port() != 0),
+            "--https needs the same port for TCP and UDP; name one"
+        );
+        let mut tcp = |address: SocketAddr| {
+            let only_v6 = addresses
+                .iter()
+                .any(|other| other.is_ipv4() && other.port() == address.port());
+            inherit(&address.to_string()).map_or_else(|| listen(address, only_v6), |fd| Ok(fd.into())).map_err(|error| {
+                anyhow!("cannot listen on TCP {address}: {error}; see who does with `ss -tlpn`, or choose another port")
+            })
+        };
+        Ok(Self {
+            https: addresses
+                .iter()
+                .copied()
+                .map(&mut tcp)
+                .collect::<Result<_>>()?,
+            metrics: args.metrics.map(tcp).transpose()?,
+            control: inherit(CONTROL).map(Into::into),
+        })
+    }
+
+    /// The control socket is named for the datapath's first address, which is known only now.
+    pub(crate) fn join(&mut self, datapath: &mut Datapath) -> io::Result<()> {
+        if self.control.is_none() {
+            let bound = control::name(datapath.local_addrs()[0])
+                .and_then(|name| UnixListener::bind_addr(&name));
+            let unheard = |error| {
+                tracing::warn!(
+                    "`quicpath stats` will not work: {error}; `ss -xlp` shows who has the socket"
+                )
+            };
+            self.control = bound.map_err(unheard).ok();
+        }
+        if let Some(control) = &self.control {
+            control.set_nonblocking(true)?;
+            datapath.bequeath(CONTROL, OwnedFd::from(control.try_clone()?));
+        }
+        for listener in self.https.iter().chain(&self.metrics) {
+            datapath.bequeath(
+                listener.local_addr()?.to_string(),
+                listener.try_clone()?.into(),
+            );
+        }
+        Ok(())
+    }
+}
+
+fn listen(address: SocketAddr, only_v6: bool) -> io::Result<TcpListener> {
+    let socket = Socket::new(
+        Domain::for_address(address),
+        Type::STREAM.nonblocking(),
+        None,
+    )?;
+    if address.is_ipv6() {
+        socket.set_only_v6(only_v6)?;
+    }
+    socket.set_reuse_address(true)?;
+    socket.bind(&address.into())?;
+    socket.listen(BACKLOG)?;
+    Ok(socket.into())
+}
+
+/// Runs what `accept` returns for each client, a few at a time and each for a short while, until
+/// `closing` resolves.
+pub(crate) async fn attend<F>(
+    accept: impl AsyncFn() -> io::Result<F>,
+    closing: impl Future<Output = ()>,
+) where
+    F: Future<Output = Result<()>> + Send + 'static,
+{
+    let (mut clients, mut closing) = (JoinSet::new(), std::pin::pin!(closing));
+    loop {
+        tokio::select! {
+            accepted = accept(), if clients.len() < MAX_CLIENTS => match accepted {
+                Ok(answer) => _ = clients.spawn(timeout(CLIENT_PATIENCE, answer)),
+                // Out of descriptors, it fails again at once.
+                Err(_) => sleep(Duration::from_millis(100)).await,
+            },
+            Some(_) = clients.join_next() => {}
+            () = &mut closing => return clients.detach_all(),
+        }
+    }
+}

@@ -1,0 +1,95 @@
+//! The log on standard error. Once a server runs, a reader that stalls cannot stall its workers.
+
+use std::{
+    io::{self, Write},
+    sync::{
+        OnceLock,
+        atomic::{AtomicU64, Ordering::Relaxed},
+        mpsc::{SyncSender, channel, sync_channel},
+    },
+    thread,
+    time::Duration,
+};
+
+use quicpath_app::ACCESS_LOG;
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::{filter::Targets, fmt, prelude::*};
+
+const QUEUE_LEN: usize = 4096;
+const FLUSH_PATIENCE: Duration = Duration::from_secs(1);
+
+type Job = Box<dyn FnOnce() + Send>;
+
+static QUEUE: OnceLock<SyncSender<Job>> = OnceLock::new();
+static DROPPED: AtomicU64 = AtomicU64::new(0);
+
+pub(crate) fn start(verbose: bool, access: bool, json: bool) {
+    let level = |is_on, on, off| if is_on { on } else { off };
+    // Any peer can make the protocol libraries warn, and so could fill the disk.
+    let targets = Targets::new()
+        .with_default(level(verbose, LevelFilter::WARN, LevelFilter::ERROR))
+        .with_target(
+            "quicpath",
+            level(verbose, LevelFilter::DEBUG, LevelFilter::INFO),
+        )
+        .with_target(
+            ACCESS_LOG,
+            level(access, LevelFilter::INFO, LevelFilter::OFF),
+        );
+    let lines = fmt::layer().with_writer(|| Stderr).with_target(false);
+    let lines = match json {
+        true => lines.json().flatten_event(true).boxed(),
+        false => lines.boxed(),
+    };
+    tracing_subscriber::registry()
+        .with(lines)
+        .with(targets)
+        .init();
+}
+
+/// Has a thread write the lines from now on. It would keep any privileges that are yet to be dropped.
+pub(crate) fn detach() -> io::Result<()> {
+    let (queue, jobs) = sync_channel::<Job>(QUEUE_LEN);
+    thread::Builder::new()
+        .name("quicpath-log".into())
+        .spawn(|| jobs.into_iter().for_each(|job| job()))?;
+    QUEUE.get_or_init(|| queue);
+    Ok(())
+}
+
+pub(crate) fn flush() {
+    let (done, flushed) = channel();
+    if let Some(queue) = QUEUE.get() {
+        match queue.try_send(Box::new(move || _ = done.send(()))) {
+            Ok(()) => _ = flushed.recv_timeout(FLUSH_PATIENCE),
+            Err(_) => thread::sleep(FLUSH_PATIENCE),
+        }
+    }
+}
+
+pub(crate) fn lines_dropped() -> u64 {
+    DROPPED.load(Relaxed)
+}
+
+struct Stderr;
+
+impl Write for Stderr {
+    /// Each call has one whole line. A log that cannot be written is no reason to stop serving.
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        let owned = line.to_vec();
+        let write = move || _ = io::stderr().write_all(&owned);
+        match QUEUE.get() {
+            None => write(),
+            Some(queue) => {
+                _ = queue
+                    .try_send(Box::new(write))
+                    .map_err(|_| DROPPED.fetch_add(1, Relaxed))
+            }
+        }
+        Ok(line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

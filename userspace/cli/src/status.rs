@@ -1,0 +1,111 @@
+//! What a running server knows of itself.
+
+use std::{
+    net::SocketAddr,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use anyhow::Result;
+use quicpath::{Backend, Datapath, Monitor};
+use quicpath_app::{HttpsTally, Tally};
+use serde_json::{Value, json};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep},
+};
+
+const ROLL_CALL_PATIENCE: Duration = Duration::from_secs(1);
+
+pub(crate) struct Status {
+    backend: Backend,
+    addresses: Vec<SocketAddr>,
+    monitor: Monitor,
+    pub(crate) tallies: Vec<Arc<Tally>>,
+    pub(crate) https: Arc<HttpsTally>,
+    /// Set once it takes no new clients.
+    pub(crate) closing: watch::Sender<bool>,
+    /// The number of the latest roll call, and the latest that each worker has answered.
+    roll_call: watch::Sender<u64>,
+    answered: Vec<AtomicU64>,
+}
+
+impl Status {
+    pub(crate) fn new(datapath: &Datapath) -> Self {
+        let workers = 0..datapath.workers();
+        Self {
+            backend: datapath.backend(),
+            addresses: datapath.local_addrs().into(),
+            monitor: datapath.monitor(),
+            tallies: workers.clone().map(|_| Arc::default()).collect(),
+            https: Arc::default(),
+            closing: watch::Sender::new(false),
+            roll_call: watch::Sender::new(0),
+            answered: workers.map(|_| 0.into()).collect(),
+        }
+    }
+
+    pub(crate) fn report(&self) -> Result<Value> {
+        let stats = self.monitor.stats()?;
+        let is_zero_copy = |queue: &quicpath::Counters| queue.get("zero_copy") == Some(1);
+        let mut workers = json!(stats.workers);
+        for (worker, tally) in self.tallies.iter().enumerate() {
+            if let (Some(counters), Value::Object(more)) =
+                (workers[worker].as_object_mut(), json!(**tally))
+            {
+                counters.extend(more);
+            }
+        }
+        Ok(json!({
+            "backend": self.backend,
+            "zero_copy": !stats.queues.is_empty() && stats.queues.iter().all(is_zero_copy),
+            "listen": self.addresses,
+            "pid": std::process::id(),
+            "steering": stats.steering,
+            "workers": workers,
+            "queues": stats.queues,
+            "https": *self.https,
+            "log": { "lines_dropped": crate::log::lines_dropped() },
+        }))
+    }
+
+    /// Runs on the worker for as long as that does.
+    pub(crate) async fn answer_roll_calls(self: Arc<Self>, worker: usize) {
+        let mut calls = self.roll_call.subscribe();
+        loop {
+            self.answered[worker].store(*calls.borrow_and_update(), Relaxed);
+            // It cannot fail while `self` holds the sender.
+            let _ = calls.changed().await;
+        }
+    }
+
+    /// Why a load balancer should send no clients here, if there is a reason.
+    pub(crate) async fn ailment(&self) -> Option<String> {
+        if *self.closing.borrow() {
+            return Some("draining".into());
+        }
+        self.roll_call.send_modify(|number| *number += 1);
+        let (number, deadline) = (
+            *self.roll_call.borrow(),
+            Instant::now() + ROLL_CALL_PATIENCE,
+        );
+        loop {
+            let silent = self
+                .answered
+                .iter()
+                .position(|answered| answered.load(Relaxed) < number)?;
+            if Instant::now() > deadline {
+                return Some(format!("worker {silent} does not answer"));
+            }
+            sleep(Duration::from_millis(1)).await;
+        }
+    }
+}
+
+/// Whether a worker's value can fall.
+pub(crate) fn is_gauge(name: &str) -> bool {
+    name.ends_with("_open")
+}

@@ -1,0 +1,82 @@
+//! Signals, and the end of a server.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use quicpath::Server;
+use quicpath_app::Service;
+use sd_notify::NotifyState;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+
+use crate::status::Status;
+
+pub(crate) struct Signals {
+    interrupt: Signal,
+    terminate: Signal,
+    hang_up: Signal,
+}
+
+impl Signals {
+    pub(crate) fn new() -> Result<Self> {
+        Ok(Self {
+            interrupt: signal(SignalKind::interrupt())?,
+            terminate: signal(SignalKind::terminate())?,
+            hang_up: signal(SignalKind::hangup())?,
+        })
+    }
+
+    /// Resolves at SIGINT or SIGTERM, and reloads the certificate at each SIGHUP until then.
+    async fn stop(&mut self, service: &Service) {
+        loop {
+            tokio::select! {
+                _ = self.interrupt.recv() => return,
+                _ = self.terminate.recv() => return,
+                _ = self.hang_up.recv() => match service.reload() {
+                    Ok(()) => tracing::info!("the certificate is reloaded"),
+                    Err(error) => tracing::error!("the old certificate stays in service: {error:#}"),
+                },
+            }
+        }
+    }
+}
+
+pub(crate) enum Ending {
+    Drained,
+    Cut,
+}
+
+/// The first signal drains the server, and the second ends it at once.
+pub(crate) async fn supervise(
+    server: &Server,
+    https: impl Future,
+    mut signals: Signals,
+    service: &Service,
+    status: &Status,
+    drain_time: Duration,
+) -> Ending {
+    let mut https = std::pin::pin!(futures_util::future::maybe_done(https));
+    let finished = async {
+        server.stopped().await;
+        // After a takeover, TCP too has as long as it takes. After a failure it has the usual time.
+        if *status.closing.borrow() {
+            https.as_mut().await;
+        }
+    };
+    tokio::select! {
+        () = finished => {}
+        () = signals.stop(service) => tracing::info!("finishing open requests; signal again to stop at once"),
+    }
+    notify(NotifyState::Stopping);
+    server.shutdown();
+    status.closing.send_replace(true);
+    tokio::select! {
+        _ = async { tokio::join!(server.stopped(), tokio::time::timeout(drain_time, https)) } => Ending::Drained,
+        () = signals.stop(service) => Ending::Cut,
+    }
+}
+
+pub(crate) fn notify(state: NotifyState<'_>) {
+    if let Err(error) = sd_notify::notify(false, &[state]) {
+        tracing::warn!("cannot notify systemd: {error}; check NOTIFY_SOCKET");
+    }
+}
