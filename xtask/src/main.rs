@@ -4,6 +4,7 @@ mod bench;
 mod cargo;
 mod debian;
 mod demo;
+mod interop;
 mod packages;
 mod peers;
 mod root;
@@ -31,6 +32,8 @@ enum Task {
     Test(Forwarded),
     /// Compare quicpath with stock quinn and other servers; --help tells more
     Bench(Forwarded),
+    /// Run other QUIC stacks against quicpath, and print the matrix; --help tells more
+    Interop(Forwarded),
     /// Test zero-copy mode and old kernels in QEMU, and boot the appliance
     Vm(vm::Args),
     /// Check formatting, lints and documentation
@@ -57,6 +60,7 @@ fn main() -> ExitCode {
         // clap drops a leading `--`, which `cargo test` needs.
         Task::Test(_) => test(&Vec::from_iter(std::env::args_os().skip(2))),
         Task::Bench(Forwarded { args }) => bench::run(&args),
+        Task::Interop(Forwarded { args }) => interop::run(&args),
         Task::Vm(args) => vm::run(&args),
         Task::Lint => lint(),
         Task::Demo { quicpath } => demo::run(&quicpath),
@@ -132,6 +136,7 @@ fn lint() -> Result<()> {
             .arg("--no-deps")
             .env("RUSTDOCFLAGS", "--deny warnings"),
     )?;
+    interop::lint()?;
     peers::lint(&cargo::target_folder()?.join("peers"))
 }
 

@@ -24,6 +24,9 @@ pub(crate) enum Purpose {
     Unpack,
     Msquic,
     Nginx,
+    Interop,
+    Chromium,
+    Python,
 }
 
 /// Debian's name for a package, and a shell command that succeeds if it is there.
@@ -94,6 +97,18 @@ const PACKAGES: &[(Purpose, &str, &str)] = &[
         "command -v unshare && command -v getopt",
     ),
     (Purpose::Nginx, "mount", "command -v mount"),
+    (Purpose::Interop, "ngtcp2-server", "command -v gtlsserver"),
+    (Purpose::Interop, "openssl", "command -v openssl"),
+    (
+        Purpose::Chromium,
+        "chromium-headless-shell",
+        "command -v chromium-headless-shell",
+    ),
+    (
+        Purpose::Python,
+        "python3-pip",
+        "python3 -c 'import pip, venv'",
+    ),
 ];
 
 pub(crate) fn ensure(purposes: &[Purpose]) -> Result<()> {

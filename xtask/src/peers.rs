@@ -23,7 +23,10 @@ pub(crate) fn install(name: &str, quick: bool, folder: &Path) -> Result<()> {
     let folder = &prepare(folder)?;
     let program = match name {
         "s2n-quic" | "msquic" => build_rust(name, quick, folder),
-        "quic-go" => build_go(quick, folder),
+        "quic-go" => {
+            let program = folder.join("go-build/quic-go");
+            build_go(&source(name), quick, &program).map(|()| program)
+        }
         "nginx" => unpack_nginx(folder),
         _ => bail!("there is no peer {name}; choose s2n-quic, msquic, quic-go or nginx"),
     };
@@ -49,16 +52,19 @@ pub(crate) fn lint(folder: &Path) -> Result<()> {
             .env("RUSTC_WORKSPACE_WRAPPER", "clippy-driver")
             .env("CLIPPY_ARGS", "--deny=warnings"),
     )?;
-
-    // The gofmt of the toolchain in use, whose status says nothing about the formatting.
-    let go = find_go(folder)?;
-    let script = r#"diff=$("$("$0" env GOROOT)/bin/gofmt" -d .) && [ -z "$diff" ] ||
-        { echo "$diff"; exit 1; }"#;
-    complete(in_go_module("sh").args(["-c", script]).arg(&go)).context("run gofmt")?;
-    complete(in_go_module(&go).args(["vet", "-trimpath", QUICK_GO]))
+    lint_go(&source("quic-go"))
 }
 
-fn prepare(folder: &Path) -> Result<PathBuf> {
+pub(crate) fn lint_go(module: &Path) -> Result<()> {
+    // The gofmt of the toolchain in use, whose status says nothing about the formatting.
+    let go = find_go()?;
+    let script = r#"diff=$("$("$0" env GOROOT)/bin/gofmt" -d .) && [ -z "$diff" ] ||
+        { echo "$diff"; exit 1; }"#;
+    complete(in_go_module(module, "sh").args(["-c", script]).arg(&go)).context("run gofmt")?;
+    complete(in_go_module(module, &go).args(["vet", "-trimpath", QUICK_GO]))
+}
+
+pub(crate) fn prepare(folder: &Path) -> Result<PathBuf> {
     fs::create_dir_all(folder).with_context(|| format!("cannot make {}", folder.display()))?;
     Ok(path::absolute(folder)?)
 }
@@ -68,7 +74,7 @@ fn source(name: &str) -> PathBuf {
 }
 
 /// A program that is running cannot be written to, but it can be unlinked.
-fn replace(from: &Path, to: &Path) -> Result<()> {
+pub(crate) fn replace(from: &Path, to: &Path) -> Result<()> {
     _ = fs::remove_file(to);
     fs::copy(from, to).with_context(|| format!("cannot write {}", to.display()))?;
     Ok(())
@@ -102,22 +108,21 @@ fn cargo_build(quick: bool, folder: &Path) -> Command {
     command
 }
 
-fn build_go(quick: bool, folder: &Path) -> Result<PathBuf> {
-    let program = folder.join("go-build/quic-go");
+/// Every module is built with the same flags, so that they share Go's build cache.
+pub(crate) fn build_go(module: &Path, quick: bool, program: &Path) -> Result<()> {
     complete(
-        in_go_module(find_go(folder)?)
+        in_go_module(module, find_go()?)
             .args(["build", "-trimpath", "-buildvcs=false"])
             .args(quick.then_some(QUICK_GO))
             .arg("-o")
-            .arg(&program),
-    )?;
-    Ok(program)
+            .arg(program),
+    )
 }
 
-fn in_go_module(program: impl AsRef<Path>) -> Command {
+fn in_go_module(module: &Path, program: impl AsRef<Path>) -> Command {
     let mut command = Command::new(program.as_ref());
     command
-        .current_dir(source("quic-go"))
+        .current_dir(module)
         .env("GOTOOLCHAIN", "auto")
         .env("CGO_ENABLED", "0")
         .stdout(io::stderr());
@@ -125,11 +130,11 @@ fn in_go_module(program: impl AsRef<Path>) -> Command {
 }
 
 /// The host's Go if it is new enough, else Debian's.
-fn find_go(folder: &Path) -> Result<PathBuf> {
+fn find_go() -> Result<PathBuf> {
     if host_go_minor().is_some_and(|minor| minor >= OLDEST_GO_MINOR) {
         return Ok("go".into());
     }
-    let tree = folder.join("go-packages");
+    let tree = cargo::target_folder()?.join("peers/go-packages");
     debian::unpack(
         "trixie-backports",
         &["golang-1.26-go", "golang-1.26-src"],

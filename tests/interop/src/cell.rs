@@ -1,0 +1,112 @@
+//! Runs one client through one case on one back end.
+
+use std::{
+    net::{IpAddr, SocketAddr},
+    sync::PoisonError,
+};
+
+use anyhow::{Result, bail, ensure};
+use quicpath_lab::{SERVER_V4, SERVER_V6};
+
+use crate::{
+    case::Case,
+    checks::{self, Finding},
+    clients::{Client, Fetch, Kit},
+    relay,
+    venue::{Backend, PORT, Venue},
+    wire,
+};
+
+/// For what is left to chance, such as the worker that a connection lands on.
+const ATTEMPTS: usize = 10;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Cell {
+    pub(crate) case: Case,
+    pub(crate) client: Client,
+    pub(crate) backend: Backend,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) enum Outcome {
+    Pass,
+    Fail(String),
+    ClientLacks,
+    QuinnLacks(&'static str),
+}
+
+impl Cell {
+    /// The outcome of a cell that cannot be run.
+    pub(crate) fn foregone(self) -> Option<Outcome> {
+        match self.case {
+            // The case of version negotiation fails once the server offers it.
+            Case::V2 => Some(Outcome::QuinnLacks(
+                "it has neither QUIC v2 nor compatible version negotiation",
+            )),
+            case => self.client.lacks(case).then_some(Outcome::ClientLacks),
+        }
+    }
+
+    /// A failure is final. Only an attempt that never came to test the case is repeated.
+    pub(crate) fn run(self, kit: &Kit, venue: &Venue) -> Result<Outcome> {
+        let mut missed = "";
+        for _ in 0..ATTEMPTS {
+            match self.attempt(kit, venue)? {
+                Finding::Shown => return Ok(Outcome::Pass),
+                Finding::QuinnLacks(what) => return Ok(Outcome::QuinnLacks(what)),
+                Finding::Missed(why) => missed = why,
+            }
+        }
+        bail!("in {ATTEMPTS} attempts, {missed}")
+    }
+
+    fn attempt(self, kit: &Kit, venue: &Venue) -> Result<Finding> {
+        let fetch = |address: SocketAddr| {
+            self.client.fetch(&Fetch {
+                kit,
+                host: &venue.lab.client,
+                address,
+                behaviour: self.case.behaviour(),
+                names: self.case.files().names(),
+                folder: kit.site.scratch()?,
+            })
+        };
+        let directly = |server: IpAddr| fetch((server, PORT).into()).map(|()| Finding::Shown);
+        let observed = || {
+            let datagrams = relay::record(&venue.lab.client, self.case.fault(), fetch)?;
+            let connections = wire::decrypt(&datagrams, &venue.key_log()?);
+            checks::check(self, &datagrams, &connections)
+        };
+        match self.case {
+            // Without the relay, the clients' own GSO batches reach the link.
+            Case::Transfer => directly(SERVER_V4.into()),
+            Case::Ipv6 => directly(SERVER_V6.into()),
+            Case::AltSvc => {
+                let (finding, workers) = counting_workers(venue, || directly(SERVER_V4.into()))?;
+                ensure!(!workers.is_empty(), "no QUIC connection was accepted");
+                Ok(finding)
+            }
+            Case::ZeroRttOtherWorker => Ok(match counting_workers(venue, observed)? {
+                (finding, accepted) if accepted == [1, 1] => finding,
+                _ => Finding::Missed("the two connections never had a worker each"),
+            }),
+            _ => observed(),
+        }
+    }
+}
+
+/// Also returns how many connections were accepted meanwhile, by each worker that had any.
+fn counting_workers(
+    venue: &Venue,
+    run: impl FnOnce() -> Result<Finding>,
+) -> Result<(Finding, Vec<u64>)> {
+    let _turn = venue.turn.lock().unwrap_or_else(PoisonError::into_inner);
+    let before = venue.counters("connections_accepted")?;
+    let finding = run()?;
+    let after = venue.counters("connections_accepted")?;
+    let accepted = after
+        .iter()
+        .zip(before)
+        .map(|(after, before)| after - before);
+    Ok((finding, accepted.filter(|&count| count > 0).collect()))
+}

@@ -1,0 +1,109 @@
+//! The other stacks, and how each is told to fetch files.
+
+mod chromium;
+mod curl;
+mod ngtcp2;
+
+use std::{net::SocketAddr, path::PathBuf, process::Command};
+
+use anyhow::Result;
+use clap::ValueEnum;
+use quicpath_lab::Host;
+
+use crate::{
+    case::{Behaviour, Case},
+    matrix::label,
+    program::Program,
+    site::{NAME, Site},
+};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, ValueEnum)]
+pub(crate) enum Client {
+    Ngtcp2,
+    Curl,
+    QuicGo,
+    Aioquic,
+    Chromium,
+}
+
+/// What every cell needs.
+pub(crate) struct Kit {
+    pub(crate) site: Site,
+    pub(crate) quicpath: PathBuf,
+    /// Where `cargo xtask interop` installs the stacks that are not the system's.
+    pub(crate) stacks: PathBuf,
+}
+
+pub(crate) struct Fetch<'a> {
+    pub(crate) kit: &'a Kit,
+    pub(crate) host: &'a Host,
+    pub(crate) address: SocketAddr,
+    pub(crate) behaviour: Behaviour,
+    pub(crate) names: Vec<String>,
+    /// Empty at first.
+    pub(crate) folder: PathBuf,
+}
+
+impl Client {
+    pub(crate) fn lacks(self, case: Case) -> bool {
+        use Case::*;
+        let lacking: &[Case] = match self {
+            Self::Ngtcp2 | Self::QuicGo => &[AltSvc],
+            Self::Aioquic => &[Ecn, AltSvc],
+            Self::Curl => &[VersionNegotiation, Migration],
+            Self::Chromium => &[VersionNegotiation, Migration],
+        };
+        lacking.contains(&case)
+    }
+
+    pub(crate) fn starts_key_updates(self) -> bool {
+        matches!(self, Self::Ngtcp2 | Self::QuicGo | Self::Aioquic)
+    }
+
+    /// Succeeds if every file arrived over HTTP/3, and is the same as its original.
+    pub(crate) fn fetch(self, fetch: &Fetch<'_>) -> Result<()> {
+        let stacks = &fetch.kit.stacks;
+        match self {
+            Self::Chromium => return chromium::fetch(fetch),
+            Self::Ngtcp2 => ngtcp2::fetch(fetch)?,
+            Self::Curl => curl::fetch(fetch)?,
+            Self::QuicGo => {
+                let mut command = fetch.host.command(stacks.join("quic-go"));
+                if fetch.behaviour == Behaviour::Chacha20 {
+                    // Go's suites cannot be chosen, but without AES instructions it prefers this.
+                    command.env("GODEBUG", "cpu.aes=off");
+                }
+                fetch.with_driver(command.arg("fetch"))?;
+            }
+            Self::Aioquic => {
+                let mut command = fetch.host.command(stacks.join("aioquic/bin/python"));
+                fetch.with_driver(command.args(["-c", include_str!("../../aioquic/fetch.py")]))?;
+            }
+        }
+        (fetch.names.iter()).try_for_each(|name| fetch.kit.site.compare(name, &fetch.folder))
+    }
+}
+
+impl Fetch<'_> {
+    fn url(&self, name: &str) -> String {
+        format!("https://{NAME}:{}/{name}", self.address.port())
+    }
+
+    fn run(&self, command: &mut Command) -> Result<String> {
+        Program::start(command, &self.folder)?.finish()
+    }
+
+    /// The drivers for quic-go and aioquic take the same arguments.
+    fn with_driver(&self, command: &mut Command) -> Result<()> {
+        command
+            .args([
+                self.address.ip().to_string(),
+                self.address.port().to_string(),
+            ])
+            .arg(NAME)
+            .arg(self.kit.site.path("ca.pem"))
+            .arg(label(&self.behaviour))
+            .args(&self.names);
+        self.run(command).map(drop)
+    }
+}

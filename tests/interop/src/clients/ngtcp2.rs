@@ -1,0 +1,38 @@
+//! ngtcp2's example client, on GnuTLS.
+
+use anyhow::Result;
+
+use super::Fetch;
+use crate::{case::Behaviour, site::NAME};
+
+const SESSION: [&str; 2] = ["--session-file=session", "--tp-file=parameters"];
+
+pub(super) fn fetch(fetch: &Fetch<'_>) -> Result<()> {
+    let flags: &[&str] = match fetch.behaviour {
+        Behaviour::Plain | Behaviour::Discover => &[],
+        Behaviour::Resume => &[SESSION[0], SESSION[1], "--disable-early-data"],
+        Behaviour::EarlyData => &SESSION,
+        Behaviour::Chacha20 => {
+            &["--ciphers=NORMAL:-VERS-ALL:+VERS-TLS1.3:-CIPHER-ALL:+CHACHA20-POLY1305"]
+        }
+        Behaviour::UpdateKeys => &["--key-update=100ms", "--delay-stream=200ms"],
+        Behaviour::OtherVersion => &["--version=0x1a2a3a4a", "--preferred-versions=v1"],
+        Behaviour::Migrate => &["--change-local-addr=100ms", "--delay-stream=200ms"],
+    };
+    let per_connection = match fetch.behaviour {
+        Behaviour::Resume | Behaviour::EarlyData => 1,
+        _ => fetch.names.len(),
+    };
+    for names in fetch.names.chunks(per_connection) {
+        let mut command = fetch.host.command("gtlsclient");
+        command
+            .args(["--quiet", "--exit-on-all-streams-close", "--download=."])
+            .args(["--handshake-timeout=30s", "--sni", NAME])
+            .args(flags)
+            .arg(fetch.address.ip().to_string())
+            .arg(fetch.address.port().to_string())
+            .args(names.iter().map(|name| fetch.url(name)));
+        fetch.run(&mut command)?;
+    }
+    Ok(())
+}

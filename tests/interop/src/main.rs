@@ -1,0 +1,137 @@
+//! Runs other QUIC stacks against quicpath in labs, and prints the matrix.
+
+mod case;
+mod cell;
+mod checks;
+mod clients;
+mod faults;
+mod get;
+mod matrix;
+mod program;
+mod relay;
+mod site;
+mod venue;
+mod wire;
+
+use std::{
+    collections::HashMap,
+    path::{self, PathBuf},
+    process::ExitCode,
+    sync::{
+        atomic::{AtomicUsize, Ordering},
+        mpsc,
+    },
+    thread,
+    time::Instant,
+};
+
+use anyhow::{Result, anyhow};
+use clap::{Parser, ValueEnum};
+
+use case::Case;
+use cell::{Cell, Outcome};
+use clients::{Client, Kit};
+use matrix::{Axes, label};
+use site::Site;
+use venue::{Backend, Venue};
+
+/// Runs other QUIC stacks against quicpath, and prints the matrix
+#[derive(Parser)]
+#[command(name = "cargo xtask interop", bin_name = "cargo xtask interop")]
+struct Args {
+    /// Only these clients
+    #[arg(long, value_delimiter = ',')]
+    client: Vec<Client>,
+    /// Only these cases
+    #[arg(long, value_delimiter = ',')]
+    case: Vec<Case>,
+    /// Only these back ends
+    #[arg(long, value_delimiter = ',')]
+    backend: Vec<Backend>,
+    /// How many cells run at a time
+    #[arg(long, default_value_t = 8, value_parser = clap::value_parser!(u16).range(1..))]
+    jobs: u16,
+    /// The program to test
+    #[arg(long, value_name = "FILE", default_value = "target/release/quicpath")]
+    quicpath: PathBuf,
+    /// The folder with curl, quic-go and aioquic
+    #[arg(long, value_name = "DIR", default_value = "target/interop")]
+    stacks: PathBuf,
+    /// Print the clients that these filters need, and run nothing
+    #[arg(long, hide = true)]
+    needs: bool,
+}
+
+fn main() -> Result<ExitCode> {
+    let args = Args::parse();
+    let axes = Axes {
+        cases: chosen(&args.case),
+        clients: chosen(&args.client),
+        backends: chosen(&args.backend),
+    };
+    if args.needs {
+        (axes.clients.iter()).for_each(|client| println!("{}", label(client)));
+        return Ok(ExitCode::SUCCESS);
+    }
+    let began = Instant::now();
+    let kit = Kit {
+        site: Site::new()?,
+        quicpath: path::absolute(args.quicpath)?,
+        stacks: path::absolute(args.stacks)?,
+    };
+    let exists = |cell: &Cell| cell.case != Case::Get || get::SERVERS.contains(&cell.client);
+    let outcomes = run(axes.cells().filter(exists).collect(), &kit, args.jobs);
+    axes.print(&outcomes);
+
+    let count = |is: fn(&&Outcome) -> bool| outcomes.values().filter(is).count();
+    let failed = count(|outcome| matches!(outcome, Outcome::Fail(_)));
+    println!(
+        "{} passed, {failed} failed, in {:.0?}",
+        count(|outcome| **outcome == Outcome::Pass),
+        began.elapsed()
+    );
+    Ok(ExitCode::from(u8::from(failed > 0)))
+}
+
+/// No filter means everything.
+fn chosen<T: ValueEnum + PartialEq>(filter: &[T]) -> Vec<T> {
+    let all = T::value_variants().iter().cloned();
+    all.filter(|value| filter.is_empty() || filter.contains(value))
+        .collect()
+}
+
+fn run(mut cells: Vec<Cell>, kit: &Kit, jobs: u16) -> HashMap<Cell, Outcome> {
+    let mut outcomes =
+        HashMap::from_iter(cells.iter().filter_map(|&it| Some((it, it.foregone()?))));
+    cells.retain(|cell| !outcomes.contains_key(cell));
+    // Cells that wait, or take turns, then run beside those that compute.
+    fastrand::Rng::with_seed(1).shuffle(&mut cells);
+
+    let mut venues = HashMap::new();
+    for &Cell { case, backend, .. } in cells.iter().filter(|cell| cell.case != Case::Get) {
+        (venues.entry((backend, case.setup())))
+            .or_insert_with(|| Venue::new(&kit.quicpath, &kit.site, backend, case.setup()));
+    }
+    let run_one = |cell: Cell| match cell.case {
+        Case::Get => get::run(cell, kit),
+        case => match &venues[&(cell.backend, case.setup())] {
+            Ok(venue) => cell.run(kit, venue),
+            Err(error) => Err(anyhow!("no server: {error:#}")),
+        },
+    };
+
+    let (next, (done, results)) = (AtomicUsize::new(0), mpsc::channel());
+    thread::scope(|scope| {
+        for _ in 0..jobs {
+            scope.spawn(|| {
+                while let Some(&cell) = cells.get(next.fetch_add(1, Ordering::Relaxed)) {
+                    let outcome =
+                        run_one(cell).unwrap_or_else(|it| Outcome::Fail(format!("{it:#}")));
+                    _ = done.send((cell, outcome));
+                }
+            });
+        }
+    });
+    outcomes.extend(results.try_iter());
+    outcomes
+}
