@@ -105,7 +105,7 @@ fn unpack_curl(stacks: &Path) -> Result<()> {
 fn install_aioquic(stacks: &Path) -> Result<()> {
     let python = python_with("requirements.txt", &stacks.join("aioquic"))?;
     // This compiles just the modules in use, and as the user, who can then remove them.
-    complete(Command::new(python).args(["-c", "import aioquic.h3.connection"]))
+    complete(Command::new(python).args(["-E", "-c", "import aioquic.h3.connection"]))
 }
 
 /// Makes `folder` a virtual environment with the packages of a list, and returns its Python.

@@ -109,6 +109,10 @@ fn retry(datagrams: &[Datagram]) -> Result<()> {
 
 fn early_data(connection: &Connection<'_>) -> Result<Finding> {
     ensure!(
+        !connection.server_hello().is_some_and(|it| it.was_retried),
+        "the server sent a HelloRetryRequest, which rules out early data"
+    );
+    ensure!(
         connection.accepts_early_data(),
         "the server did not accept early data"
     );

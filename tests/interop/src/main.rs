@@ -30,7 +30,7 @@ use clap::{Parser, ValueEnum};
 
 use case::Case;
 use cell::{Cell, Outcome};
-use clients::{Client, Kit};
+use clients::{Client, Forker, Kit};
 use matrix::{Axes, label};
 use site::Site;
 use venue::{Backend, Venue};
@@ -74,10 +74,15 @@ fn main() -> Result<ExitCode> {
         return Ok(ExitCode::SUCCESS);
     }
     let began = Instant::now();
+    let (site, stacks) = (Site::new()?, path::absolute(args.stacks)?);
     let kit = Kit {
-        site: Site::new()?,
+        aioquic: match axes.clients.contains(&Client::Aioquic) {
+            true => Forker::start(&stacks, &site.scratch()?),
+            false => Err(anyhow!("aioquic was not asked for")),
+        },
         quicpath: path::absolute(args.quicpath)?,
-        stacks: path::absolute(args.stacks)?,
+        site,
+        stacks,
     };
     let exists = |cell: &Cell| cell.case != Case::Get || get::SERVERS.contains(&cell.client);
     let outcomes = run(axes.cells().filter(exists).collect(), &kit, args.jobs);

@@ -209,7 +209,8 @@ impl Host {
         })
     }
 
-    pub(crate) fn path(&self) -> String {
+    /// The file by which another process can enter it.
+    pub fn path(&self) -> String {
         format!(
             "/proc/{}/fd/{}",
             std::process::id(),

@@ -68,15 +68,10 @@ fn load_page(fetch: &Fetch<'_>) -> Result<Value> {
         .arg(fetch.url(&format!("page.html#{behaviour},{names}")))
         .env("HOME", &fetch.folder)
         .env("TMPDIR", &fetch.folder);
-    match fetch.behaviour {
+    if fetch.behaviour == Behaviour::Chacha20 {
         // BoringSSL prefers ChaCha20 on a CPU without AES-NI.
-        Behaviour::Chacha20 => command.env("OPENSSL_ia32cap", "~0x200000000000000"),
-        Behaviour::Resume | Behaviour::EarlyData => command.args([
-            "--force-fieldtrials=QUIC/Enabled",
-            "--force-fieldtrial-params=QUIC.Enabled:idle_connection_timeout_seconds/2",
-        ]),
-        _ => &mut command,
-    };
+        command.env("OPENSSL_ia32cap", "~0x200000000000000");
+    }
     let mut browser = Program::start(&mut command, &fetch.folder)?;
     browser.wait_until(|browser| Ok(browser.log()?.contains("</report>")))?;
     let log = browser.log()?;

@@ -1,5 +1,6 @@
 //! The other stacks, and how each is told to fetch files.
 
+mod aioquic;
 mod chromium;
 mod curl;
 mod ngtcp2;
@@ -9,6 +10,8 @@ use std::{net::SocketAddr, path::PathBuf, process::Command};
 use anyhow::Result;
 use clap::ValueEnum;
 use quicpath_lab::Host;
+
+pub(crate) use aioquic::Forker;
 
 use crate::{
     case::{Behaviour, Case},
@@ -32,6 +35,7 @@ pub(crate) struct Kit {
     pub(crate) quicpath: PathBuf,
     /// Where `cargo xtask interop` installs the stacks that are not the system's.
     pub(crate) stacks: PathBuf,
+    pub(crate) aioquic: Result<Forker>,
 }
 
 pub(crate) struct Fetch<'a> {
@@ -50,7 +54,14 @@ impl Client {
         let lacking: &[Case] = match self {
             Self::Ngtcp2 | Self::QuicGo => &[AltSvc],
             Self::Aioquic => &[Ecn, AltSvc],
-            Self::Curl => &[VersionNegotiation, Migration],
+            Self::Curl => &[
+                Resumption,
+                ZeroRtt,
+                ZeroRttOtherWorker,
+                Ecn,
+                VersionNegotiation,
+                Migration,
+            ],
             Self::Chromium => &[VersionNegotiation, Migration],
         };
         lacking.contains(&case)
@@ -73,12 +84,9 @@ impl Client {
                     // Go's suites cannot be chosen, but without AES instructions it prefers this.
                     command.env("GODEBUG", "cpu.aes=off");
                 }
-                fetch.with_driver(command.arg("fetch"))?;
+                fetch.run(command.arg("fetch").args(fetch.driver_arguments()))?;
             }
-            Self::Aioquic => {
-                let mut command = fetch.host.command(stacks.join("aioquic/bin/python"));
-                fetch.with_driver(command.args(["-c", include_str!("../../aioquic/fetch.py")]))?;
-            }
+            Self::Aioquic => aioquic::fetch(fetch)?,
         }
         (fetch.names.iter()).try_for_each(|name| fetch.kit.site.compare(name, &fetch.folder))
     }
@@ -94,16 +102,14 @@ impl Fetch<'_> {
     }
 
     /// The drivers for quic-go and aioquic take the same arguments.
-    fn with_driver(&self, command: &mut Command) -> Result<()> {
-        command
-            .args([
-                self.address.ip().to_string(),
-                self.address.port().to_string(),
-            ])
-            .arg(NAME)
-            .arg(self.kit.site.path("ca.pem"))
-            .arg(label(&self.behaviour))
-            .args(&self.names);
-        self.run(command).map(drop)
+    fn driver_arguments(&self) -> Vec<String> {
+        let settings = [
+            self.address.ip().to_string(),
+            self.address.port().to_string(),
+            NAME.into(),
+            self.kit.site.path("ca.pem").display().to_string(),
+            label(&self.behaviour),
+        ];
+        [&settings, &self.names[..]].concat()
     }
 }

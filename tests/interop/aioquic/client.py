@@ -1,11 +1,7 @@
-"""An HTTP/3 client on aioquic, which saves files in the working directory.
-
-Arguments: HOST PORT NAME CA BEHAVIOUR FILE...
-"""
+"""An HTTP/3 client on aioquic, which saves files in the working directory."""
 
 import select
 import socket
-import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -80,7 +76,7 @@ class Client:
     def handle_events(self) -> None:
         while event := self.quic.next_event():
             if isinstance(event, ConnectionTerminated):
-                sys.exit(f"error: {event}")
+                raise ConnectionError(event)
             self.is_connected |= isinstance(event, HandshakeCompleted)
             for http_event in self.http.handle_event(event):
                 self.handle_response(http_event)
@@ -92,14 +88,16 @@ class Client:
         if isinstance(event, DataReceived):
             body.extend(event.data)
         elif (b":status", b"200") not in event.headers:
-            sys.exit(f"error: {file}: {event.headers}")
+            raise FileNotFoundError(file, event.headers)
         if event.stream_ended:
             Path(file).write_bytes(body)
             del self.downloads[event.stream_id]
 
 
-def main() -> None:
-    host, port, name, authority, behaviour, *files = sys.argv[1:]
+def fetch(
+    host: str, port: str, name: str, authority: str, behaviour: str, *names: str
+) -> None:
+    files = list(names)
     server = (host, int(port))
     settings = QuicConfiguration(
         alpn_protocols=H3_ALPN, server_name=name, cafile=authority
@@ -127,7 +125,3 @@ def main() -> None:
         client.migrate()
     client.fetch(files)
     client.close()
-
-
-if __name__ == "__main__":
-    main()
