@@ -275,3 +275,33 @@ fn new_path(connection: &Connection<'_>, case: Case) -> Result<()> {
     );
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The client sends 1,250 bytes, and the server datagrams of these sizes.
+    fn answering_with(sizes: &[usize]) -> Result<Finding> {
+        let datagram = |sender, size| Datagram {
+            sender,
+            path: ([10, 0, 0, 1], 1).into(),
+            ecn: None,
+            bytes: vec![0; size],
+            fate: Fate::Delivered,
+        };
+        let mut datagrams = vec![datagram(Client, 1250)];
+        datagrams.extend(sizes.iter().map(|&size| datagram(Server, size)));
+        amplification(&datagrams)
+    }
+
+    #[test]
+    fn only_the_datagram_that_crosses_the_amplification_limit_is_put_down_to_quinn() {
+        assert!(matches!(answering_with(&[1200; 2]), Ok(Finding::Missed(_))));
+        assert!(matches!(answering_with(&[1250; 3]), Ok(Finding::Shown)));
+        assert!(matches!(
+            answering_with(&[1200; 4]),
+            Ok(Finding::QuinnLacks(_))
+        ));
+        assert!(answering_with(&[1250, 1250, 1250, 1]).is_err());
+    }
+}

@@ -16,7 +16,6 @@ const FLAGS: &[&str] = &[
     "--disable-gpu",
     "--disable-software-rasterizer",
     "--no-proxy-server",
-    "--user-data-dir=profile",
     "--enable-logging=stderr",
     "--enable-quic",
 ];

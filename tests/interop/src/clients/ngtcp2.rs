@@ -15,9 +15,10 @@ pub(super) fn fetch(fetch: &Fetch<'_>) -> Result<()> {
         Behaviour::Chacha20 => {
             &["--ciphers=NORMAL:-VERS-ALL:+VERS-TLS1.3:-CIPHER-ALL:+CHACHA20-POLY1305"]
         }
-        Behaviour::UpdateKeys => &["--key-update=100ms", "--delay-stream=200ms"],
+        // Neither this nor migration is allowed before the handshake is confirmed.
+        Behaviour::UpdateKeys => &["--key-update=1s", "--delay-stream=1100ms"],
         Behaviour::OtherVersion => &["--version=0x1a2a3a4a", "--preferred-versions=v1"],
-        Behaviour::Migrate => &["--change-local-addr=100ms", "--delay-stream=200ms"],
+        Behaviour::Migrate => &["--change-local-addr=1s", "--delay-stream=1100ms"],
     };
     let per_connection = match fetch.behaviour {
         Behaviour::Resume | Behaviour::EarlyData => 1,
