@@ -162,7 +162,7 @@ impl<'a> Connection<'a> {
         let client_hello = self.crypto_stream(Side::Client, Kind::Initial);
         let random = tls::client_random(&client_hello)?;
         for line in key_log.lines() {
-            let [label, owner, secret] = Vec::from_iter(line.split(' '))[..] else {
+            let [label, owner, secret] = Vec::from_iter(line.split_whitespace())[..] else {
                 continue;
             };
             let purpose = match label {
