@@ -49,7 +49,7 @@ struct Args {
     #[arg(long, value_delimiter = ',')]
     backend: Vec<Backend>,
     /// How many cells run at a time
-    #[arg(long, default_value_t = 8, value_parser = clap::value_parser!(u16).range(1..))]
+    #[arg(long, default_value_t = 12, value_parser = clap::value_parser!(u16).range(1..))]
     jobs: u16,
     /// The program to test
     #[arg(long, value_name = "FILE", default_value = "target/release/quicpath")]
