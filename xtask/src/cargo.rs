@@ -12,6 +12,13 @@ use serde_json::Value;
 pub(crate) const WORKSPACE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 
 pub(crate) fn command(subcommand: &str) -> Command {
+    let mut command = anywhere(subcommand);
+    command.current_dir(WORKSPACE).arg("--locked");
+    command
+}
+
+/// For a project other than this one.
+pub(crate) fn anywhere(subcommand: &str) -> Command {
     let mut command = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
     // `cargo run` describes xtask in these. Build scripts that watch them would run again.
     for (name, _) in env::vars_os() {
@@ -21,9 +28,7 @@ pub(crate) fn command(subcommand: &str) -> Command {
             command.env_remove(name);
         }
     }
-    command
-        .current_dir(WORKSPACE)
-        .args([subcommand, "--locked"]);
+    command.arg(subcommand);
     command
 }
 

@@ -4,6 +4,7 @@ mod bench;
 mod cargo;
 mod debian;
 mod demo;
+mod install;
 mod interop;
 mod packages;
 mod peers;
@@ -36,6 +37,8 @@ enum Task {
     Interop(Forwarded),
     /// Test zero-copy mode and old kernels in QEMU, and boot the appliance
     Vm(vm::Args),
+    /// Install from git and from the packaged crates, and build the README's example elsewhere
+    InstallTest,
     /// Check formatting, lints and documentation
     Lint,
     /// The part of `run` that needs root.
@@ -62,6 +65,7 @@ fn main() -> ExitCode {
         Task::Bench(Forwarded { args }) => bench::run(&args),
         Task::Interop(Forwarded { args }) => interop::run(&args),
         Task::Vm(args) => vm::run(&args),
+        Task::InstallTest => install::run(),
         Task::Lint => lint(),
         Task::Demo { quicpath } => demo::run(&quicpath),
         Task::AsRoot(Forwarded { args }) => (args.split_first().context("no program was given"))
@@ -101,6 +105,9 @@ fn run_demo() -> Result<()> {
 
 fn test(args: &[OsString]) -> Result<()> {
     packages::ensure(&[Purpose::Build, Purpose::Lab, Purpose::Test])?;
+    // Installing its package would start a Prometheus server.
+    let prometheus = cargo::target_folder()?.join("prometheus");
+    debian::unpack("bookworm", &["prometheus"], false, &prometheus)?;
     // Not this program's own file, which cargo replaces when it builds the workspace.
     let runner = tempfile::tempdir_in(cargo::this_program()?.parent().context("no folder")?)?;
     let runner = runner.path().join("xtask");

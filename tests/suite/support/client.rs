@@ -77,9 +77,21 @@ pub(crate) struct Reply {
 
 impl Http3 {
     pub(crate) async fn request(&self, method: Method, path: &str) -> Reply {
+        self.request_with(method, path, &[]).await
+    }
+
+    pub(crate) async fn request_with(
+        &self,
+        method: Method,
+        path: &str,
+        headers: &[(&str, &str)],
+    ) -> Reply {
         let request = Request::builder()
             .method(method)
             .uri(format!("https://localhost{path}"));
+        let request = (headers.iter()).fold(request, |request, &(name, value)| {
+            request.header(name, value)
+        });
         let mut stream = self
             .requests
             .clone()

@@ -16,7 +16,7 @@ use quicpath_lab::{Lab, Profile, SERVER_V4, SERVER_V6};
 pub(crate) use client::{Client, Http3};
 pub(crate) use raw::{Datagram, Raw};
 pub(crate) use relay::Relay;
-pub(crate) use served::{AS_NOBODY, Served, public_copy};
+pub(crate) use served::{AS_NOBODY, Served, public_copy, public_folder};
 
 /// Far more than anything takes. No test asserts a speed.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
@@ -36,6 +36,13 @@ pub(crate) const URING: &str = "--backend uring";
 pub(crate) const UDP: &str = "--backend udp";
 pub(crate) const XDP: &str = "--backend xdp --iface eth0";
 pub(crate) const XDP_RING: &str = "--backend xdp --iface eth0 --tx xdp";
+
+/// What a command that must fail says.
+pub(crate) fn complaint(command: &mut std::process::Command) -> String {
+    let output = command.output().unwrap();
+    assert!(!output.status.success(), "{command:?} succeeded");
+    String::from_utf8(output.stderr).unwrap()
+}
 
 pub(crate) fn lab() -> Lab {
     Lab::new(Profile::Wire).unwrap()

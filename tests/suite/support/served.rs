@@ -30,7 +30,7 @@ pub(crate) fn public_copy() -> (TempDir, PathBuf) {
     (folder, program)
 }
 
-fn public_folder() -> TempDir {
+pub(crate) fn public_folder() -> TempDir {
     let folder = tempfile::tempdir().unwrap();
     fs::set_permissions(&folder, fs::Permissions::from_mode(0o755)).unwrap();
     folder
@@ -85,6 +85,26 @@ impl Served {
         }
     }
 
+    /// Another `quicpath serve` for the same root, which takes over.
+    pub(crate) fn successor(&self, mut command: Command, flags: &str) -> Command {
+        command
+            .args(["serve", "--perf", "--takeover", "--root"])
+            .arg(self.root())
+            .args(flags.split_whitespace());
+        command
+    }
+
+    /// `quicpath` with these arguments, on the server's host.
+    pub(crate) fn quicpath(&self, args: &str) -> Command {
+        let mut command = self.lab.server.command(built("quicpath"));
+        command.args(args.split_whitespace());
+        command
+    }
+
+    pub(crate) async fn await_log(&self, text: &str) {
+        super::eventually(text, || self.process.log().contains(text)).await;
+    }
+
     pub(crate) fn root(&self) -> PathBuf {
         self.folder.path().join("root")
     }
@@ -111,9 +131,7 @@ impl Served {
     }
 
     pub(crate) fn stats_command(&self) -> Command {
-        let mut command = self.lab.server.command(built("quicpath"));
-        command.arg("stats");
-        command
+        self.quicpath("stats")
     }
 
     pub(crate) fn stats(&self) -> Value {

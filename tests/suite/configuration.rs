@@ -1,0 +1,193 @@
+//! The configuration file, and certificates in all their forms.
+
+use std::{fs, path::Path, process::Command};
+
+use quicpath_lab::{Process, output};
+use rustix::process::Signal;
+use rustls::pki_types::CertificateDer;
+
+use crate::support::*;
+
+fn check(folder: &Path, flags: &str) -> Command {
+    let mut command = Command::new(built("quicpath"));
+    command
+        .current_dir(folder)
+        .args(["serve", "--check"])
+        .args(flags.split_whitespace());
+    command
+}
+
+fn shell(folder: &Path, script: &str) {
+    output(Command::new("sh").current_dir(folder).args(["-ec", script])).unwrap();
+}
+
+#[tokio::test]
+async fn a_file_sets_flags_however_it_was_saved_and_the_command_line_overrides_it() {
+    let (lab, folder) = (lab(), tempfile::tempdir().unwrap());
+    let (config, text) = (
+        folder.path().join("a.toml"),
+        "\u{feff}# Café\r\nroot = 'site'\r\nworkers = 3\r\nbackend = \"udp\"\r\n\
+        listen = [\r\n'10.77.0.1:4433',\r\n'[::1]:4434']\r\ndot_files = true\r\nperf = false\r\nmetrics = true\r\nlb-config = 1",
+    );
+    fs::write(&config, text).unwrap();
+    shell(folder.path(), "mkdir site; printf hidden > site/.file");
+    let mut command = lab.server.command(built("quicpath"));
+    let server = Process::serve(
+        command
+            .args(["serve", "--workers=1", "--server-id", "07", "--config"])
+            .arg(config),
+    )
+    .unwrap();
+    assert_eq!(
+        server.ready_line(),
+        "ready backend=udp zero_copy=false workers=1 listen=10.77.0.1:4433,[::1]:4434 metrics=127.0.0.1:9464"
+    );
+    assert_eq!(
+        Client::on(&lab.client)
+            .http3(V4)
+            .await
+            .get("/.file")
+            .await
+            .body,
+        b"hidden"
+    );
+}
+
+#[test]
+fn a_mistake_in_the_file_is_told_with_its_line() {
+    let folder = tempfile::tempdir().unwrap();
+    for (text, message) in [
+        (
+            &b"\r\n\r\nwokrers = 2"[..],
+            "line 3: there is no key \"wokrers\"; the nearest is \"workers\"",
+        ),
+        (b"workers = 'many'", "line 1: workers cannot be \"many\""),
+        (
+            b"deny = [\n'10.0.0.0/8',\n'10/8']",
+            "line 3: deny cannot be \"10/8\": give an address or a prefix",
+        ),
+        (b"backend = 'dpdk'", "choose among auto, xdp, uring, udp"),
+        (b"perf = 'yes'", "line 1: perf is a switch"),
+        (b"root = ['a', 'b']", "line 1: root cannot be of type array"),
+        (b"root = ''", "line 1: root cannot be \"\""),
+        (
+            b"max-burst = 1\nmax_burst = 2",
+            "line 2: max-burst is set twice",
+        ),
+        (b"\nroot = /srv", "line 2: "),
+        (b"\xff\xfer\0", "line 1: this is not UTF-8"),
+        (b"iface = 'missing0'", "there is no interface named"),
+        (b"user = 'no one'", "there is no user"),
+        (b"server-id = 'aabbccdd'", "give 1 to 3"),
+    ] {
+        fs::write(folder.path().join("a.toml"), text).unwrap();
+        let said = complaint(&mut check(folder.path(), "--config a.toml"));
+        assert!(
+            said.contains(message) && said.lines().count() == 1,
+            "{said}"
+        );
+    }
+}
+
+#[test]
+fn every_flag_is_a_key_and_is_documented() {
+    let (folder, manual) = (
+        tempfile::tempdir().unwrap(),
+        include_str!("../../docs/server.md"),
+    );
+    let help = output(Command::new(built("quicpath")).args(["serve", "-h"])).unwrap();
+    let names = help
+        .lines()
+        .filter_map(|line| line.trim().strip_prefix("--")?.split([' ', '[']).next());
+    let names: Vec<_> = names.chain(["verbose"]).collect();
+    assert!(names.len() > 30, "{help}");
+    for name in names {
+        assert!(manual.contains(&format!("--{name}")), "{name}");
+        fs::write(folder.path().join("a.toml"), format!("{name} = 1979-05-27")).unwrap();
+        let said = complaint(&mut check(folder.path(), "--config a.toml"));
+        assert_eq!(
+            said.contains("there is no key"),
+            ["config", "check"].contains(&name),
+            "{said}"
+        );
+    }
+}
+
+#[test]
+fn every_usual_key_type_and_encoding_is_read_or_refused_by_name() {
+    let folder = tempfile::tempdir().unwrap();
+    let folder = folder.path();
+    for kind in [
+        "rsa:2048",
+        "ec -pkeyopt ec_paramgen_curve:P-256",
+        "ec -pkeyopt ec_paramgen_curve:P-384",
+        "ec -pkeyopt ec_paramgen_curve:P-521",
+        "ed25519",
+    ] {
+        shell(
+            folder,
+            &format!(
+                "openssl req -x509 -newkey {kind} -nodes -subj /CN=a -keyout key.pem -out cert.pem
+             openssl pkey -in key.pem -traditional -out old.pem || cp key.pem old.pem
+             openssl pkey -in key.pem -outform DER -out old.der
+             openssl pkcs8 -topk8 -nocrypt -in key.pem -outform DER -out key.der
+             openssl x509 -in cert.pem -outform DER -out cert.der
+             cat cert.der cert.der > chain.der
+             (openssl x509 -text -in cert.pem; cat key.pem cert.pem) | sed 's/$/\\r/' > all.pem"
+            ),
+        );
+        for (cert, key) in [
+            ("cert.pem", "old.pem"),
+            ("cert.der", "key.der"),
+            ("chain.der", "old.der"),
+            ("all.pem", "all.pem"),
+        ] {
+            assert_eq!(
+                output(&mut check(folder, &format!("--cert {cert} --key {key}"))).unwrap(),
+                "ok\n"
+            );
+        }
+    }
+    shell(
+        folder,
+        "openssl pkcs8 -topk8 -passout pass:x -in key.pem -outform DER -out locked.der
+        openssl pkcs12 -export -passout pass:x -in cert.pem -inkey key.pem -out all.p12
+        openssl crl2pkcs7 -nocrl -certfile cert.pem -outform DER -out all.p7b",
+    );
+    for (cert, key, cause) in [
+        ("cert.pem", "locked.der", "is encrypted"),
+        ("all.p12", "key.pem", "PKCS #12"),
+        ("cert.pem", "all.p12", "PKCS #12"),
+        ("all.p7b", "key.pem", "PKCS #7"),
+        ("key.der", "cert.der", "no intact certificate"),
+        ("cert.der", "cert.der", "no intact private key"),
+    ] {
+        let said = complaint(&mut check(folder, &format!("--cert {cert} --key {key}")));
+        assert!(said.contains(cause), "{said}");
+    }
+}
+
+#[tokio::test]
+async fn sighup_brings_a_new_certificate_and_a_bad_one_leaves_the_old() {
+    let folder = tempfile::tempdir().unwrap();
+    let [cert, key] = ["cert.pem", "key.pem"].map(|name| folder.path().join(name));
+    let [old, new] =
+        [0; 2].map(|_| rcgen::generate_simple_self_signed(["localhost".into()]).unwrap());
+    fs::write(&cert, old.cert.pem()).unwrap();
+    fs::write(&key, old.signing_key.serialize_pem()).unwrap();
+    let served = Served::new(
+        lab(),
+        &format!("--cert {} --key {}", cert.display(), key.display()),
+    );
+    let shown = async || {
+        let chain = served.client().perf(V4).await.peer_identity().unwrap();
+        chain.downcast::<Vec<CertificateDer>>().unwrap().remove(0)
+    };
+    fs::write(&cert, new.cert.pem()).unwrap();
+    served.process.signal(Signal::HUP).unwrap();
+    served.await_log("does not match").await;
+    assert_eq!(shown().await, *old.cert.der());
+    fs::write(&key, new.signing_key.serialize_pem()).unwrap();
+    served.process.signal(Signal::HUP).unwrap();
+    soon(async { while shown().await != *new.cert.der() {} }).await;
+}

@@ -1,0 +1,131 @@
+//! Junk, blocked sources, and more clients than there is room for.
+
+use std::time::Duration;
+
+use quicpath_app::perf::{ALPN, request};
+use quicpath_lab::{Junk, output};
+use quinn::{ConnectionError, TransportErrorCode};
+use tokio::time::timeout;
+
+use crate::support::*;
+
+const SILENCE: Duration = Duration::from_millis(500);
+
+#[tokio::test]
+async fn allow_and_deny_hold_on_every_back_end_and_change_at_run_time() {
+    for flags in [XDP, URING, UDP] {
+        let served = Served::new(lab(), &format!("{flags} --deny fd77::/16"));
+        let denied = || {
+            served.total("drop_rx_denied")
+                + served.stats()["steering"]["drop_denied"]
+                    .as_u64()
+                    .unwrap_or(0)
+        };
+        let sources = |args| output(&mut served.quicpath(&format!("sources {args}"))).unwrap();
+        let (client, connection) = (served.client(), served.client().perf(V4).await);
+        let mut shut_out = client.dial(V6, &[ALPN]);
+        eventually("a denial", || denied() > 0).await;
+        timeout(SILENCE, &mut shut_out).await.unwrap_err();
+
+        assert_eq!(
+            sources("--remove fd77::/16 --allow fd77::2"),
+            "allow fd77::2/128\n"
+        );
+        soon(shut_out).await.unwrap();
+        timeout(SILENCE, request(&connection, 0, 1))
+            .await
+            .unwrap_err();
+        assert_eq!(sources("--remove fd77::2"), "");
+        soon(request(&connection, 0, 1)).await.unwrap();
+        assert_eq!(
+            served.total("drop_rx_denied") == 0,
+            flags == XDP,
+            "XDP drops them first"
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_source_that_the_firewall_blocks_is_warned_of_and_can_be_blocked_in_xdp() {
+    let served = Served::new(lab(), XDP);
+    served
+        .await_log("AF_XDP bypasses the host's firewall")
+        .await;
+    let rule =
+        "table ip f { chain in { type filter hook input priority 0; ip saddr 10.77.0.2 drop; }; }";
+    served.lab.server.run(&format!("nft 'add {rule}'")).unwrap();
+    let connection = served.client().perf(V4).await;
+    soon(request(&connection, 0, 1)).await.unwrap();
+
+    let (_folder, program) = public_copy();
+    let mut as_stranger = served.lab.server.command_with(&AS_NOBODY, program);
+    assert!(complaint(as_stranger.args(["sources", "--deny", "10.77.0.2"])).contains("use sudo"));
+    output(&mut served.quicpath("sources --deny 10.77.0.2")).unwrap();
+    timeout(SILENCE, request(&connection, 0, 1))
+        .await
+        .unwrap_err();
+    assert!(served.outcome("drop_denied") > 0);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn under_junk_connections_go_on_and_new_ones_get_in() {
+    let served = Served::new(lab(), &format!("{XDP} --workers 1"));
+    let (contents, old) = (served.put_file(2_000_000), served.http3(V4).await);
+    let junk = Junk::start(&served.lab, 4433, 7, 3 * PATIENCE).unwrap();
+    let kinds = [
+        "drop_runt",
+        "drop_short_initial",
+        "drop_initial_rate",
+        "drop_unknown_id_rate",
+        "drop_early_rate",
+    ];
+    soon(async {
+        while served.outcome("drop_initial_rate") < 1000 {
+            tokio::time::sleep(SILENCE).await;
+        }
+    })
+    .await;
+    old.expect_file(&contents).await;
+    for new in futures_util::future::join_all((0..10).map(|_| served.http3(V4))).await {
+        new.expect_file(&contents).await;
+    }
+    let sent = junk.stop().unwrap();
+    let dropped: u64 = kinds.map(|kind| served.outcome(kind)).iter().sum();
+    assert!(kinds[..3].iter().all(|kind| served.outcome(kind) > 0) && dropped <= sent);
+    assert_eq!(served.total("connections_accepted"), 11);
+}
+
+#[tokio::test]
+async fn unfinished_handshakes_turn_retry_on() {
+    let served = Served::new(lab(), &format!("{XDP} --workers 1"));
+    served.client().perf(V4).await;
+    assert_eq!(served.total("retries_sent"), 0);
+    let rule =
+        "table ip f { chain in { type filter hook input priority 0; udp sport 4433 drop; }; }";
+    served.lab.client.run(&format!("nft 'add {rule}'")).unwrap();
+    let deaf = served.client();
+    let _unanswered = Vec::from_iter((0..300).map(|_| deaf.dial(V4, &[ALPN])));
+    eventually("retries", || served.total("retries_sent") >= 44).await;
+    assert!(served.total("handshakes_open") <= 256);
+    soon(request(&served.client().perf(V6).await, 0, 1))
+        .await
+        .unwrap();
+}
+
+#[tokio::test]
+async fn a_connection_past_the_limit_is_refused_until_another_ends() {
+    let served = Served::new(lab(), "--max-connections 2 --workers 2");
+    let (first, _second) = (
+        served.client().perf(V4).await,
+        served.client().perf(V6).await,
+    );
+    let refusal = soon(served.client().dial(V4, &[ALPN])).await.unwrap_err();
+    assert!(
+        matches!(&refusal, ConnectionError::ConnectionClosed(close) if close.error_code == TransportErrorCode::CONNECTION_REFUSED),
+        "{refusal}"
+    );
+    assert!(served.total("connections_refused") > 0);
+    first.close(0u32.into(), b"");
+    eventually("room", || served.total("connections_open") == 1).await;
+    served.client().perf(V4).await;
+}

@@ -1,0 +1,218 @@
+//! Takeovers, and restarts with a key file.
+
+use std::{
+    process::Command,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU64, Ordering::SeqCst},
+    },
+};
+
+use http::Method;
+use quicpath_app::perf::request;
+use quicpath_lab::{Lab, Process, Profile};
+use quinn::ConnectionError;
+use rustix::process::Signal;
+
+use crate::support::*;
+
+const UPGRADES: usize = 20;
+
+/// Every process keeps a connection to the end, and one download spans them all.
+async fn upgrade_under_load(mut served: Served, flags: &str, program: impl Fn(&Lab) -> Command) {
+    let (contents, small) = (served.put_file(42_000_000), Arc::new(random_bytes(30_000)));
+    served.put("small", &*small);
+    let (is_over, handshakes) = (
+        Arc::new(AtomicBool::new(false)),
+        Arc::new(AtomicU64::new(0)),
+    );
+    let load = [V4, V6, V4].map(|address| {
+        let (host, small, is_over, handshakes) = (
+            served.lab.client.clone(),
+            small.clone(),
+            is_over.clone(),
+            handshakes.clone(),
+        );
+        tokio::spawn(async move {
+            while !is_over.load(SeqCst) {
+                let http3 = Client::on(&host).http3(address).await;
+                assert!(http3.get("/small").await.body == *small);
+                http3.quic.close(0x100u32.into(), b"");
+                handshakes.fetch_add(1, SeqCst);
+            }
+        })
+    });
+    let long = served.http3(V4).await;
+    let mut download = long.request(Method::GET, "/file").await;
+    let (mut old, mut kept, backend) = (
+        Vec::new(),
+        Vec::new(),
+        served.process.ready_field("backend").unwrap().to_owned(),
+    );
+    for upgrade in 1..=UPGRADES {
+        kept.push(served.client().perf(V6).await);
+        let new = Process::serve(&mut served.successor(program(&served.lab), flags)).unwrap();
+        assert_eq!(new.ready_field("backend"), Some(&*backend));
+        old.push(std::mem::replace(&mut served.process, new));
+        download.read_to(upgrade * 2_000_000).await.unwrap();
+        let before = handshakes.load(SeqCst);
+        eventually("more handshakes", || {
+            handshakes.load(SeqCst) > before + 3 || load.iter().any(|task| task.is_finished())
+        })
+        .await;
+        soon(request(&kept[upgrade / 2], 100_000, 100_000))
+            .await
+            .unwrap();
+    }
+    download.read_to(usize::MAX).await.unwrap();
+    assert!(download.body == contents);
+    is_over.store(true, SeqCst);
+    for task in load {
+        soon(task).await.unwrap();
+    }
+    for connection in kept.iter().chain([&long.quic]) {
+        assert_eq!(connection.close_reason(), None);
+    }
+    for connection in kept {
+        soon(request(&connection, 1000, 1000)).await.unwrap();
+        connection.close(0u32.into(), b"");
+    }
+    long.quic.close(0x100u32.into(), b"");
+    for mut process in old {
+        assert!(process.wait().unwrap().success());
+    }
+    assert_eq!(served.stats()["pid"], served.process.id());
+    if backend == "xdp" {
+        served
+            .expect_fast_path(&served.client().perf(V4).await)
+            .await;
+    }
+}
+
+fn as_root(lab: &Lab) -> Command {
+    lab.server.command(built("quicpath"))
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn twenty_upgrades_on_xdp_lose_no_connection_and_fail_no_handshake() {
+    let flags = format!("{XDP} --workers 2 --user nobody");
+    let lab = Lab::with_queues(Profile::Wire, 2, 2).unwrap();
+    upgrade_under_load(Served::new(lab, &flags), &flags, as_root).await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn twenty_upgrades_on_uring_do_the_same_without_privileges_and_with_retries() {
+    let (flags, (_folder, program)) =
+        (format!("{URING} --workers 2 --retry always"), public_copy());
+    let as_nobody = |lab: &Lab| lab.server.command_with(&AS_NOBODY, &program);
+    upgrade_under_load(Served::as_nobody(lab(), &flags, &[]), &flags, as_nobody).await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_successor_that_fails_or_may_not_leaves_the_old_server_serving() {
+    let served = Served::new(lab(), &format!("{XDP} --workers 2"));
+    let (connection, (_folder, program)) = (served.client().perf(V4).await, public_copy());
+    let stranger = served.lab.server.command_with(&AS_NOBODY, program);
+    let root = || as_root(&served.lab);
+    for (command, flags, cause) in [
+        (stranger, "", "admits only root"),
+        (root(), "--workers 3", "has 2 workers"),
+        (root(), "--listen [::]:4433 --listen [::]:443", "listens on"),
+        (root(), "--cert /missing --key /missing", "cannot read"),
+        // These two fail when the old server has let go of the interface.
+        (root(), "--iface eth0 --zero-copy on", "no zero-copy mode"),
+        (
+            root(),
+            "--iface eth0 --capture /missing/file",
+            "cannot write the capture",
+        ),
+    ] {
+        let said = complaint(&mut served.successor(command, flags));
+        assert!(said.contains(cause), "{said}");
+        served.expect_fast_path(&connection).await;
+        served.client().perf(V6).await;
+    }
+    assert_eq!(served.stats()["pid"], served.process.id());
+    assert!(!served.process.log().contains("steering in user space"));
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn tcp_and_metrics_pass_to_a_successor_on_another_back_end_and_clients_are_asked_to_follow() {
+    let flags = "--https --metrics --retire-time 1s";
+    let mut served = Served::new(lab(), &format!("{UDP} {flags}"));
+    let (contents, idle) = (served.put_file(3_000_000), served.http3(V4).await);
+    idle.expect_file(&contents).await;
+    let copy = served.root().with_file_name("copy");
+    let mut slow = served.lab.client.command("curl");
+    slow.args([
+        "--noproxy",
+        "*",
+        "-sSk",
+        "--limit-rate",
+        "1M",
+        "https://10.77.0.1:4433/file",
+        "-o",
+    ])
+    .arg(&copy);
+    let mut slow = slow.spawn().unwrap();
+    eventually("the download's start", || copy.exists()).await;
+
+    let new =
+        Process::serve(&mut served.successor(as_root(&served.lab), &format!("{XDP} {flags}")))
+            .unwrap();
+    assert!(matches!(
+        soon(idle.quic.closed()).await,
+        ConnectionError::ApplicationClosed(_)
+    ));
+    assert!(slow.wait().unwrap().success() && std::fs::read(copy).unwrap() == contents);
+    assert!(
+        std::mem::replace(&mut served.process, new)
+            .wait()
+            .unwrap()
+            .success()
+    );
+    let curl = |url| {
+        served
+            .lab
+            .server
+            .run(&format!("curl --noproxy '*' -sSkm 50 {url}"))
+            .unwrap()
+    };
+    assert!(curl("127.0.0.1:9464/metrics").contains("backend=\"xdp\""));
+    assert!(curl("-I https://10.77.0.1:4433/file").starts_with("HTTP/1.1 200"));
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn with_a_key_file_the_clients_of_a_crashed_server_are_reset() {
+    let folder = tempfile::tempdir().unwrap();
+    for backend in [XDP, URING] {
+        let flags = format!("{backend} --key-file {}/keys", folder.path().display());
+        let mut served = Served::new(lab(), &format!("{flags} --workers 1"));
+        let connection = served.client().perf(V4).await;
+        served.process.stop(Signal::KILL).unwrap();
+        // The kernel frees the port of a killed process's ring a moment later.
+        eventually("a restart", || {
+            let restarted = Process::serve(
+                &mut served.successor(as_root(&served.lab), &format!("{flags} --workers 1")),
+            );
+            restarted.map(|process| served.process = process).is_ok()
+        })
+        .await;
+        soon(request(&connection, 1000, 1)).await.unwrap_err();
+        assert_eq!(connection.close_reason(), Some(ConnectionError::Reset));
+    }
+}
+
+#[tokio::test]
+async fn sigterm_cuts_a_download_off_at_the_deadline() {
+    let mut served = Served::new(lab(), "--drain-time 200ms");
+    served.put_file(30_000_000);
+    let http3 = served.http3(V4).await;
+    let _unread = http3.request(Method::GET, "/file").await;
+    served.process.signal(Signal::TERM).unwrap();
+    assert!(matches!(
+        soon(http3.quic.closed()).await,
+        ConnectionError::ApplicationClosed(_)
+    ));
+    assert!(served.process.wait().unwrap().success());
+}
