@@ -14,7 +14,7 @@ pub(crate) struct Case {
     pub(crate) baseline: Contender,
     pub(crate) contenders: Vec<Contender>,
     pub(crate) steps: Vec<Step>,
-    /// No further pairs of one step start after this.
+    /// No further pairs of one step start after this, once it has its fewest.
     pub(crate) budget: Duration,
 }
 
@@ -53,6 +53,7 @@ pub(crate) enum Path {
 pub(crate) struct Step {
     pub(crate) label: Label,
     pub(crate) probe: Probe,
+    pub(crate) fewest_pairs: u16,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

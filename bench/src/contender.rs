@@ -5,13 +5,15 @@ use std::fmt;
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
-use crate::case::Speech;
+use crate::case::{Setup, Speech};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub(crate) enum Contender {
     /// Stock quinn with GSO and GRO: the baseline, and against itself the control
     Quinn,
+    /// Stock quinn with fewer ACKs, an 8 MiB stream window, 8 one-way streams and no tokens
+    QuinnTuned,
     /// Stock quinn with one datagram for each system call
     Sendmsg,
     /// Stock quinn with sendmmsg and recvmmsg, without GSO or GRO
@@ -36,6 +38,16 @@ pub(crate) enum Contender {
     XdpClient,
     /// Server and client on AF_XDP
     XdpBoth,
+    /// xdp, asked for files over HTTP/3
+    XdpFiles,
+    /// uring, asked for files over HTTP/3
+    UringFiles,
+    /// xdp with ten times the connections
+    XdpCrowd,
+    /// xdp under a flood of junk
+    XdpJunk,
+    /// uring under a flood of junk
+    UringJunk,
     /// s2n-quic on sockets
     S2nQuic,
     /// s2n-quic on its XDP provider
@@ -64,11 +76,14 @@ impl Contender {
         use Program::{Baseline, Peer, Quicpath};
         match self {
             Self::Quinn | Self::XdpClient => (Baseline, ""),
+            Self::QuinnTuned => (Baseline, "--tuned"),
             Self::Sendmsg => (Baseline, "--rung sendmsg"),
             Self::Sendmmsg => (Baseline, "--rung sendmmsg"),
-            Self::Xdp | Self::XdpBoth => (Quicpath, "--backend xdp --iface IFACE"),
+            Self::Xdp | Self::XdpBoth | Self::XdpFiles | Self::XdpCrowd | Self::XdpJunk => {
+                (Quicpath, "--backend xdp --iface IFACE")
+            }
             Self::XdpRing => (Quicpath, "--backend xdp --iface IFACE --tx xdp"),
-            Self::Uring => (Quicpath, "--backend uring"),
+            Self::Uring | Self::UringFiles | Self::UringJunk => (Quicpath, "--backend uring"),
             Self::UringZc => (Quicpath, "--uring-zero-copy"),
             Self::UringSqpoll => (Quicpath, "--uring-sqpoll"),
             Self::XdpBusy => (Quicpath, "--backend xdp --iface IFACE --busy-poll"),
@@ -95,6 +110,28 @@ impl Contender {
 
     pub(crate) fn has_xdp_client(self) -> bool {
         matches!(self, Self::XdpClient | Self::XdpBoth)
+    }
+
+    pub(crate) fn attaches_xdp(self) -> bool {
+        self.program().1.contains(IFACE)
+    }
+
+    pub(crate) fn is_flooded(self) -> bool {
+        matches!(self, Self::XdpJunk | Self::UringJunk)
+    }
+
+    /// It differs from another in what it is asked, and so fits only the scenario made for it.
+    pub(crate) fn has_own_load(self) -> bool {
+        self.is_flooded() || matches!(self, Self::XdpFiles | Self::UringFiles | Self::XdpCrowd)
+    }
+
+    pub(crate) fn adapt(self, mut setup: Setup) -> Setup {
+        match self {
+            Self::XdpFiles | Self::UringFiles => setup.speech = Speech::Http,
+            Self::XdpCrowd => setup.connections *= 10,
+            _ => {}
+        }
+        setup
     }
 
     pub(crate) fn speaks(self, speech: Speech) -> bool {

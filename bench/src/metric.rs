@@ -23,6 +23,8 @@ pub(crate) struct Sample {
     pub(crate) syscalls: Option<u64>,
     pub(crate) resumed: Option<f64>,
     pub(crate) bursts: Option<Bursts>,
+    /// Datagrams a second.
+    pub(crate) junk_rate: Option<f64>,
 }
 
 /// What a bottleneck saw.
@@ -47,6 +49,7 @@ pub(crate) enum Metric {
     TypicalBurst,
     LargestBurst,
     Loss,
+    JunkRate,
 }
 
 impl Metric {
@@ -64,6 +67,7 @@ impl Metric {
             Self::TypicalBurst => "Burst of the median frame",
             Self::LargestBurst => "Largest burst",
             Self::Loss => "Loss",
+            Self::JunkRate => "Junk datagrams a second",
         }
     }
 
@@ -82,6 +86,7 @@ impl Metric {
             Self::TypicalBurst => sample.bursts?.typical as f64,
             Self::LargestBurst => sample.bursts?.largest as f64,
             Self::Loss => sample.bursts?.loss,
+            Self::JunkRate => sample.junk_rate?,
         })
     }
 
@@ -105,11 +110,16 @@ impl Metric {
         }
     }
 
-    /// Counts do not drift with the machine's speed, and are shown as they are.
+    /// These are shown as they are: they do not drift with the machine's speed, or have no baseline.
     pub(crate) fn is_count(self) -> bool {
         matches!(
             self,
-            Self::Syscalls | Self::Resumed | Self::TypicalBurst | Self::LargestBurst | Self::Loss
+            Self::Syscalls
+                | Self::Resumed
+                | Self::TypicalBurst
+                | Self::LargestBurst
+                | Self::Loss
+                | Self::JunkRate
         )
     }
 

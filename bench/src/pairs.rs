@@ -10,13 +10,12 @@ use crate::{
     side::Side,
 };
 
-const FEWEST_PAIRS: u16 = 3;
 const MOST_PAIRS: u16 = 30;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Rounds {
     Exactly(u16),
-    Within(Duration),
+    Within { budget: Duration, fewest: u16 },
 }
 
 /// One or two contenders take turns before and after a run of the baseline, so that each run has
@@ -43,8 +42,8 @@ pub(crate) async fn compare(
     let start = Instant::now();
     let goes_on = |&round: &u16| match rounds {
         Rounds::Exactly(count) => round < count,
-        Rounds::Within(budget) => {
-            round < FEWEST_PAIRS || (round < MOST_PAIRS && start.elapsed() < budget)
+        Rounds::Within { budget, fewest } => {
+            round < fewest || (round < MOST_PAIRS && start.elapsed() < budget)
         }
     };
     for round in (0..).take_while(goes_on) {

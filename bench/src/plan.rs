@@ -48,7 +48,7 @@ pub(crate) struct Flags {
     #[arg(long, value_parser = ["wire", "veth"])]
     profile: Option<String>,
 
-    /// How many pairs of runs each comparison has [default: 3 to 30, as time allows]
+    /// How many pairs of runs each comparison has [default: 2 to 30, as time allows]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
     pairs: Option<u16>,
 
@@ -111,15 +111,19 @@ impl Flags {
             if !self.contenders.is_empty() {
                 let own = std::mem::replace(&mut case.contenders, self.contenders.clone());
                 // These two look inside quicpath.
-                if matches!(case.steps[0].probe, Probe::Migration(_) | Probe::XdpProgram) {
-                    case.contenders.retain(|contender| own.contains(contender));
-                }
+                let is_closed =
+                    matches!(case.steps[0].probe, Probe::Migration(_) | Probe::XdpProgram);
+                case.contenders
+                    .retain(|it| own.contains(it) || !(is_closed || it.has_own_load()));
             }
-            let setup = case.setup;
+            let (setup, is_remote) = (case.setup, venue.remote.is_some());
+            let hook_is_taken = is_remote && case.baseline.attaches_xdp();
             case.contenders.retain(|contender| {
                 let gap = match () {
-                    () if setup.path == Path::Bottleneck && venue.remote.is_some() => {
-                        "its router is in the lab"
+                    () if setup.path == Path::Bottleneck && is_remote => "its router is in the lab",
+                    () if contender.is_flooded() && is_remote => "its flood comes from the lab",
+                    () if contender.attaches_xdp() && hook_is_taken => {
+                        "the baseline has the interface's one XDP hook"
                     }
                     () if contender.has_xdp_client() && venue.client_iface.is_none() => {
                         "it needs --client-iface"
@@ -224,10 +228,11 @@ impl Job {
         for &contender in group {
             sides.push(self.start(venue, case, contender, CONTENDER_PORT).await?);
         }
-        let rounds = self
-            .pairs
-            .map_or(Rounds::Within(case.budget), Rounds::Exactly);
         for step in &case.steps {
+            let (budget, fewest) = (case.budget, step.fewest_pairs);
+            let rounds = self
+                .pairs
+                .map_or(Rounds::Within { budget, fewest }, Rounds::Exactly);
             let load = step.load().context("this step has no load")?;
             section.comparisons.extend(
                 pairs::compare(&mut baseline, &mut sides, &step.label, load, rounds).await?,

@@ -29,6 +29,12 @@ pub(crate) enum Scenario {
     Sizes,
     /// HTTP/3 files with one request per connection outstanding, up to 135 MB in all
     Concurrency,
+    /// The 50 MB download as an HTTP/3 file, against the perf protocol on the same back end
+    Files,
+    /// 1 KB replies, 64 outstanding, going round 10,000 connections against going round 1,000
+    Crowd,
+    /// 64 connections ask for 1 KB under a flood of junk, against the same server without one
+    Junk,
     /// The server's CPU time for each packet that crosses the link, by what it goes to
     Breakdown,
     /// Client and server each on AF_XDP or on sockets; the client has one socket
@@ -78,14 +84,17 @@ impl Scenario {
     pub(crate) fn metrics(self) -> &'static [Metric] {
         use Metric::*;
         match self {
-            Self::Download | Self::Upload => &[PerServerCpu, Goodput, PerMachineCpu],
-            Self::Rpc | Self::Packets | Self::UringOptions => &[PerServerCpu, Rate, PerMachineCpu],
+            Self::Download | Self::Upload | Self::Files => &[PerServerCpu, Goodput, PerMachineCpu],
+            Self::Rpc | Self::Crowd | Self::Packets | Self::UringOptions => {
+                &[PerServerCpu, Rate, PerMachineCpu]
+            }
             Self::Latency => &[P50, P99, P999],
             Self::Handshakes => &[PerServerCpu, Rate, P50, Resumed],
             Self::Ladder => &[Goodput, PerServerCpu, Syscalls],
             Self::Ttlb => &[P50, Syscalls],
             Self::Sizes => &[Goodput],
             Self::Concurrency => &[Rate, P99],
+            Self::Junk => &[PerServerCpu, Rate, PerMachineCpu, JunkRate],
             Self::Matrix => &[Rate, PerMachineCpu],
             Self::Lossy => &[Goodput],
             Self::Bottleneck => &[Goodput, TypicalBurst, LargestBurst, Loss],

@@ -9,7 +9,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::{
     case::{Case, Load, Path},
-    client::{Bottleneck, Client, LossyLink, Place},
+    client::{Bottleneck, Client, Flood, LossyLink, Place},
     contender::Contender,
     metric::Sample,
     server::{Handle, Launch, Meters, Ready, Request, seconds},
@@ -33,7 +33,8 @@ pub(crate) struct Side {
     cores: [f64; 2],
     shares_a_core: bool,
     bottleneck: Option<Bottleneck>,
-    _lossy: Option<LossyLink>,
+    lossy: Option<LossyLink>,
+    flood: Option<Flood>,
     lab: Option<Lab>,
 }
 
@@ -46,7 +47,7 @@ impl Side {
         contender: Contender,
         port: u16,
     ) -> Result<Self> {
-        let setup = &case.setup;
+        let setup = &contender.adapt(case.setup);
         let lab = venue.lab(profile, setup.workers)?;
         let mut server = venue.server_half(lab.as_ref())?;
         let loads = case.steps.iter().filter_map(|step| step.load());
@@ -90,13 +91,17 @@ impl Side {
                 .map(|cores| cores as f64),
             shares_a_core: venue.shares_a_core(setup.workers),
             bottleneck,
-            _lossy: lossy,
+            lossy,
+            flood: contender.is_flooded().then(|| Flood::new(port)),
             lab,
         })
     }
 
     /// Lets connections find their MTU and window, and clients their tickets.
     pub(crate) async fn warm_up(&mut self, load: Load) -> Result<()> {
+        if let Some((flood, lab)) = self.flood.as_mut().zip(self.lab.as_ref()) {
+            flood.spend_burst(lab).await?;
+        }
         self.sample(load.within(WARM_UP_BYTES)).await.map(drop)
     }
 
@@ -106,6 +111,11 @@ impl Side {
     }
 
     async fn measure(&mut self, load: Load) -> Result<Sample> {
+        self.lossy.iter().for_each(LossyLink::next_seed);
+        let wave = match self.flood.as_mut().zip(self.lab.as_ref()) {
+            Some((flood, lab)) => Some(flood.start(lab).await?),
+            None => None,
+        };
         let client_clock = || seconds(ClockId::CLOCK_PROCESS_CPUTIME_ID);
         let (before, client_before): (Meters, _) =
             (self.server.ask(&Request::Meters)?, client_clock()?);
@@ -113,6 +123,7 @@ impl Side {
             .await
             .context("a run does not end")??;
         let client_after = client_clock()?;
+        let junk_rate = wave.map(|wave| wave.rate()).transpose()?;
         sleep(PAUSE).await;
         let after: Meters = self.server.ask(&Request::Meters)?;
 
@@ -159,6 +170,7 @@ impl Side {
             bursts: bottleneck
                 .map(|(bottleneck, lab)| bottleneck.read(lab))
                 .transpose()?,
+            junk_rate,
         })
     }
 }

@@ -28,17 +28,22 @@ fn from_client(lab: &Lab, scenarios: &str, address: &str, out: &Path) -> Command
 #[tokio::test]
 async fn the_halves_run_on_two_hosts_and_the_report_can_be_made_again() {
     let (lab, out) = (lab(), tempfile::tempdir().unwrap());
-    let mut command = from_client(&lab, "matrix bottleneck", "fd77::1", out.path());
+    let mut command = from_client(&lab, "matrix bottleneck junk", "fd77::1", out.path());
     let printed = output(command.args(["--client-iface", "eth0"])).unwrap();
-    assert!(
-        printed.contains("did not run: its router is in the lab"),
-        "{printed}"
-    );
+    for gap in [
+        "xdp did not run: its router is in the lab",
+        "xdp-junk did not run: its flood comes from the lab",
+        "xdp did not run: the baseline has the interface's one XDP hook",
+    ] {
+        assert!(printed.contains(gap), "{printed}");
+    }
     expect_no_program(&lab).await;
 
     let file = out.path().join("results.json");
     let results: Value = serde_json::from_slice(&fs::read(&file).unwrap()).unwrap();
-    let comparisons = results["sections"][0]["comparisons"].as_array().unwrap();
+    let mut sections = results["sections"].as_array().unwrap().iter();
+    let matrix = sections.find(|it| it["scenario"] == "matrix").unwrap();
+    let comparisons = matrix["comparisons"].as_array().unwrap();
     let names: Vec<_> = comparisons.iter().map(|it| &it["contender"]).collect();
     assert_eq!(names, ["quinn", "xdp", "xdp-client", "xdp-both"]);
     assert!(

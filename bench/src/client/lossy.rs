@@ -1,7 +1,15 @@
-//! A long, slow and lossy link, as a relay beside the client. It needs no netem, and gives every
-//! contender the same sequence of losses.
+//! A long, slow and lossy link, as a relay beside the client. It needs no netem. Each run has
+//! its own sequence of losses, which is the same for every contender.
 
-use std::{collections::VecDeque, net::SocketAddr, time::Duration};
+use std::{
+    collections::VecDeque,
+    net::SocketAddr,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use anyhow::Result;
 use tokio::{
@@ -19,6 +27,7 @@ const QUEUE: Duration = Duration::from_millis(20);
 
 /// Relays for one client socket until it is dropped.
 pub(crate) struct LossyLink {
+    runs: Arc<AtomicU64>,
     _relay: JoinSet<Result<()>>,
 }
 
@@ -36,28 +45,43 @@ impl LossyLink {
         };
         let entrance = SocketAddr::new(loopback.parse()?, near.local_addr()?.port());
         let server = std::mem::replace(&mut place.server, entrance);
-        let mut relay = JoinSet::new();
+        let (mut relay, runs) = (JoinSet::new(), Arc::new(AtomicU64::new(0)));
+        let run = runs.clone();
         relay.spawn(async move {
             let client = near.peek_sender().await?;
             near.connect(client).await?;
             far.connect(server).await?;
             tokio::try_join!(
-                carry(&near, &far, Direction::new(loss, 1)),
-                carry(&far, &near, Direction::new(loss, 2))
+                carry(&near, &far, &run, Direction::new(loss, 1)),
+                carry(&far, &near, &run, Direction::new(loss, 2))
             )?;
             Ok(())
         });
-        Ok(Self { _relay: relay })
+        Ok(Self {
+            runs,
+            _relay: relay,
+        })
+    }
+
+    /// Both sides of a pair have had as many runs, and so get the same seed.
+    pub(crate) fn next_seed(&self) {
+        self.runs.fetch_add(1, Relaxed);
     }
 }
 
-async fn carry(from: &UdpSocket, to: &UdpSocket, mut direction: Direction) -> Result<()> {
+async fn carry(
+    from: &UdpSocket,
+    to: &UdpSocket,
+    run: &AtomicU64,
+    mut direction: Direction,
+) -> Result<()> {
     let (mut buffer, mut in_flight) = ([0; 2048], VecDeque::<(Instant, Vec<u8>)>::new());
     loop {
         let next_arrival = in_flight.front().map(|(arrival, _)| *arrival);
         tokio::select! {
             len = from.recv(&mut buffer) => {
                 let datagram = &buffer[..len?];
+                direction.enter(run.load(Relaxed));
                 let arrival = direction.arrival(Instant::now(), datagram.len());
                 in_flight.extend(arrival.map(|arrival| (arrival, datagram.into())));
             }
@@ -72,6 +96,8 @@ async fn carry(from: &UdpSocket, to: &UdpSocket, mut direction: Direction) -> Re
 
 struct Direction {
     loss: f64,
+    seed: u64,
+    run: u64,
     dice: fastrand::Rng,
     busy_until: Instant,
 }
@@ -80,8 +106,16 @@ impl Direction {
     fn new(loss: f64, seed: u64) -> Self {
         Self {
             loss,
+            seed,
+            run: 0,
             dice: fastrand::Rng::with_seed(seed),
             busy_until: Instant::now(),
+        }
+    }
+
+    fn enter(&mut self, run: u64) {
+        if std::mem::replace(&mut self.run, run) != run {
+            self.dice.seed(run << 32 | self.seed);
         }
     }
 
@@ -108,6 +142,23 @@ mod tests {
         assert_eq!(arrivals.len(), 101);
         assert_eq!(arrivals[0] - now, Duration::from_micros(10_200));
         assert_eq!(arrivals[1] - arrivals[0], Duration::from_micros(200));
+    }
+
+    #[test]
+    fn a_run_has_its_own_losses_whatever_came_before() {
+        let losses = |direction: &mut Direction, run, count| {
+            let lost = |_: &usize| {
+                direction.enter(run);
+                direction.arrival(Instant::now(), 0).is_none()
+            };
+            Vec::from_iter((0..count).filter(lost))
+        };
+        let [mut one, mut other] = [(); 2].map(|()| Direction::new(0.1, 1));
+        let first = losses(&mut one, 1, 500);
+        losses(&mut other, 1, 7);
+        let second = losses(&mut one, 2, 500);
+        assert_ne!(first, second);
+        assert_eq!(losses(&mut other, 2, 500), second);
     }
 
     #[test]

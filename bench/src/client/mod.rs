@@ -1,6 +1,7 @@
 //! The client that every contender faces: stock quinn, with one cipher, MTU and set of windows.
 
 mod bottleneck;
+mod flood;
 mod lossy;
 mod session;
 mod tcp;
@@ -28,6 +29,7 @@ use quinn::{
 };
 
 pub(crate) use bottleneck::Bottleneck;
+pub(crate) use flood::Flood;
 pub(crate) use lossy::LossyLink;
 
 use crate::{
@@ -141,9 +143,14 @@ impl Client {
 
     /// Opens connections until there are this many, and has each new one make this request.
     pub(crate) async fn connect(&mut self, total: usize, download: Option<u64>) -> Result<()> {
-        let dialer = &self.dialer;
+        let (dialer, sockets) = (&self.dialer, self.dialer.endpoints.len().max(1));
         let open = |number| async move {
-            let session = dialer.session(number).await?;
+            // Resuming sets up thousands sooner. Where memory is measured, each is a new client.
+            let session = match download {
+                None => dialer.session(number % sockets, Handshake::Resumed),
+                Some(_) => dialer.session(number, Handshake::Full),
+            };
+            let session = session.await?;
             if let Some(download) = download {
                 session.request(0, download).await?;
             }
@@ -200,15 +207,17 @@ impl Client {
 }
 
 impl Dialer {
-    async fn session(&self, number: usize) -> Result<Session> {
+    async fn session(&self, number: usize, handshake: Handshake) -> Result<Session> {
         Ok(match self.speech {
-            Speech::Perf => Session::Perf(self.dial(number, Handshake::Full).await?),
+            Speech::Perf => Session::Perf(self.dial(number, handshake).await?),
             Speech::Http if self.over_tcp => Session::Tcp(Box::new(
                 tcp::Http1::connect(&self.place, self.tls.for_tcp())
                     .await?
                     .into(),
             )),
-            Speech::Http => Session::Http3(Fetcher::new(self.dial_for_http3(number).await?).await?),
+            Speech::Http => {
+                Session::Http3(Fetcher::new(self.dial_for_http3(number, handshake).await?).await?)
+            }
             Speech::Echo => {
                 let socket = tokio::net::UdpSocket::from_std(self.place.socket()?)?;
                 socket.connect(self.place.server).await?;
@@ -219,9 +228,9 @@ impl Dialer {
 
     /// nginx cuts the ID of quinn's random reserved transport parameter to 16 bits. Now and then
     /// it mistakes that for a real one, and refuses the handshake.
-    async fn dial_for_http3(&self, client: usize) -> Result<Connection> {
+    async fn dial_for_http3(&self, client: usize, handshake: Handshake) -> Result<Connection> {
         loop {
-            let dialled = self.dial(client, Handshake::Full).await;
+            let dialled = self.dial(client, handshake).await;
             let cause = dialled.as_ref().err().and_then(anyhow::Error::downcast_ref);
             let is_mistaken = matches!(cause, Some(ConnectionError::ConnectionClosed(close))
                 if close.error_code == TransportErrorCode::TRANSPORT_PARAMETER_ERROR);

@@ -7,17 +7,27 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use aya::programs::{TestRun, TestRunOptions, Xdp, loaded_programs};
+use aya::{
+    maps::{Array, Map, MapData, MapInfo},
+    programs::{ProgramInfo, TestRun, TestRunOptions, Xdp, loaded_programs},
+};
 use aya_obj::programs::XdpAttachType;
 use etherparse::PacketBuilder;
+use quicpath_ebpf::{QP_CID_LEN, QP_CID_PREFIX_LEN, QP_LANE_BITS, qp_config};
 use quicpath_lab::output;
 use serde_json::Value;
+use siphasher::sip::SipHasher24;
 
 use crate::{metric::median, results::Readings};
 
+const XDP_DROP: u32 = 1;
 const XDP_PASS: u32 = 2;
 const XDP_REDIRECT: u32 = 4;
 const REPEATS: u32 = 100_000;
+const ROUNDS: usize = 15;
+/// The two headers, up to their destination IDs.
+const SHORT: &[u8] = &[0x40];
+const HANDSHAKE: &[u8] = &[0xe0, 0, 0, 0, 1, QP_CID_LEN as u8];
 
 pub(super) fn measure(iface: &str, server: SocketAddr) -> Result<Readings> {
     let link = output(Command::new("ip").args(["-json", "link", "show", iface]))?;
@@ -31,47 +41,76 @@ pub(super) fn measure(iface: &str, server: SocketAddr) -> Result<Readings> {
         .find(|info| link["xdp"]["prog"]["id"] == info.id())
         .context("this contender attaches no XDP program")?;
     let (verified, translated) = (info.verified_instruction_count(), info.size_translated());
+    let id = valid_id(&info)?;
     let program = Xdp::from_program_info(info, "xdp".into(), XdpAttachType::Interface)?;
 
-    let nanos = |port, verdict| {
-        let frame = frame(mac, server.ip(), port)?;
+    let nanos = |ports, head: &[&[u8]], verdict| {
+        let frame = frame(mac, server.ip(), ports, &head.concat())?;
         let round = |_| {
-            let run = program.test_run(TestRunOptions {
+            program.test_run(TestRunOptions {
                 data_in: Some(&frame),
                 repeat: REPEATS,
                 ..TestRunOptions::default()
-            })?;
-            ensure!(
-                run.return_value == verdict,
-                "the program's verdict was {}",
-                run.return_value
-            );
-            Ok(run.duration.as_nanos() as f64)
+            })
         };
-        anyhow::Ok(median((0..15).map(round).collect::<Result<Vec<_>>>()?))
+        let mut runs = (0..ROUNDS).map(round).collect::<Result<Vec<_>, _>>()?;
+        // A round's verdict is its last frame's, and now and then the budget lets junk through.
+        runs.retain(|run| run.return_value == verdict);
+        ensure!(
+            runs.len() > ROUNDS / 2,
+            "the program's verdict was not {verdict}"
+        );
+        Ok(median(
+            runs.iter().map(|run| run.duration.as_nanos() as f64),
+        ))
     };
     let (Some(verified), Some(translated)) = (verified, translated) else {
         bail!("the kernel does not tell the program's size");
     };
-    Ok(vec![
+    let (flow, stranger) = ([5000, server.port()], [5001, server.port()]);
+    let readings = [
         (
-            "ns to steer a packet".into(),
-            nanos(server.port(), XDP_REDIRECT)?,
+            "ns to steer a known flow",
+            nanos(flow, &[SHORT, &id], XDP_REDIRECT)?,
         ),
-        ("ns to pass another port's".into(), nanos(9, XDP_PASS)?),
-        ("instructions".into(), f64::from(translated / 8)),
-        ("instructions verified".into(), verified.into()),
-    ])
+        (
+            "ns to steer a Handshake packet: ID hashed, budgets refunded",
+            nanos(flow, &[HANDSHAKE, &id], XDP_REDIRECT)?,
+        ),
+        (
+            "ns to drop an unknown ID",
+            nanos(stranger, &[SHORT], XDP_DROP)?,
+        ),
+        (
+            "ns to pass another port's",
+            nanos([5000, 9], &[SHORT], XDP_PASS)?,
+        ),
+        ("instructions", f64::from(translated / 8)),
+        ("instructions verified", verified.into()),
+    ];
+    Ok(readings.map(|(name, value)| (name.into(), value)).into())
 }
 
-/// A short header. Its ID is unknown, which takes the same hash and look-ups as a valid one.
-fn frame(mac: [u8; 6], server: IpAddr, port: u16) -> Result<Vec<u8>> {
+/// One that the server could have issued for its first lane.
+fn valid_id(program: &ProgramInfo) -> Result<Vec<u8>> {
+    let is_config = |&id: &u32| MapInfo::from_id(id).is_ok_and(|map| map.name() == b"qp_config");
+    let map = program.map_ids()?.into_iter().flatten().find(is_config);
+    let map = MapData::from_id(map.context("the program has no qp_config")?)?;
+    let config: qp_config = Array::try_from(Map::Array(map))?.get(&0, 0)?;
+    let prefix = [7; QP_CID_PREFIX_LEN as usize];
+    let hash = SipHasher24::new_with_keys(config.cid_key[0], config.cid_key[1]).hash(&prefix);
+    let tag = (config.generation << QP_LANE_BITS) ^ hash as u32;
+    Ok([&prefix[..], &tag.to_le_bytes()].concat())
+}
+
+fn frame(mac: [u8; 6], server: IpAddr, [from, to]: [u16; 2], head: &[u8]) -> Result<Vec<u8>> {
     let ethernet = PacketBuilder::ethernet2([2; 6], mac);
     let ip = match server {
         IpAddr::V4(ip) => ethernet.ipv4([198, 51, 100, 7], ip.octets(), 64),
         IpAddr::V6(ip) => ethernet.ipv6([0x20; 16], ip.octets(), 64),
     };
-    let mut frame = Vec::new();
-    ip.udp(5000, port).write(&mut frame, &[0x40; 1200])?;
+    let (mut frame, mut payload) = (Vec::new(), head.to_vec());
+    payload.resize(1200, 0);
+    ip.udp(from, to).write(&mut frame, &payload)?;
     Ok(frame)
 }

@@ -20,7 +20,9 @@ use anyhow::Result;
 use clap::Parser;
 use quicpath_app::Service;
 use quicpath_bench::{allowed_cpus, pin_to, raise_open_file_limit, socket};
-use quinn::{Endpoint, EndpointConfig, TokioRuntime};
+use quinn::{
+    AckFrequencyConfig, Endpoint, EndpointConfig, ServerConfig, TokioRuntime, TransportConfig,
+};
 
 use rungs::Rung;
 
@@ -41,6 +43,8 @@ struct Args {
     workers: usize,
     #[arg(long, default_value = "gso")]
     rung: Rung,
+    #[arg(long)]
+    tuned: bool,
     #[command(flatten)]
     echo: echo::Args,
 }
@@ -62,9 +66,15 @@ fn main() -> Result<()> {
     for worker in 0..args.workers {
         let socket = socket(address, args.workers > 1)?;
         let (service, ended, cpu) = (service.clone(), ended.clone(), cpus[worker % cpus.len()]);
-        thread::spawn(move || ended.send(block_on(serve(socket, args.rung, service, cpu))));
+        thread::spawn(move || {
+            ended.send(block_on(serve(socket, args.rung, args.tuned, service, cpu)))
+        });
     }
-    println!("ready backend=quinn-{} workers={}", args.rung, args.workers);
+    let tuned = if args.tuned { "-tuned" } else { "" };
+    println!(
+        "ready backend=quinn-{}{tuned} workers={}",
+        args.rung, args.workers
+    );
     ends.recv()?
 }
 
@@ -76,11 +86,33 @@ fn block_on(work: impl Future<Output = Result<()>>) -> Result<()> {
         .block_on(work)
 }
 
-async fn serve(socket: UdpSocket, rung: Rung, service: Service, cpu: usize) -> Result<()> {
+/// What any user of quinn can have from settings alone.
+fn tune(config: &mut ServerConfig) {
+    let (mut transport, mut acks) = (TransportConfig::default(), AckFrequencyConfig::default());
+    acks.ack_eliciting_threshold(20u32.into());
+    transport
+        .ack_frequency_config(Some(acks))
+        .stream_receive_window((8u32 << 20).into())
+        .max_concurrent_uni_streams(8u32.into());
+    config.transport_config(transport.into());
+    config.validation_token.sent(0);
+}
+
+async fn serve(
+    socket: UdpSocket,
+    rung: Rung,
+    tuned: bool,
+    service: Service,
+    cpu: usize,
+) -> Result<()> {
     pin_to(&[cpu])?;
+    let mut config = service.config();
+    if tuned {
+        tune(&mut config);
+    }
     let endpoint = Endpoint::new_with_abstract_socket(
         EndpointConfig::default(),
-        Some(service.config()),
+        Some(config),
         rung.wrap(socket)?,
         Arc::new(TokioRuntime),
     )?;

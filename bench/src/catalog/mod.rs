@@ -1,20 +1,20 @@
 //! The cases of each scenario.
 
+mod terms;
+
 use std::time::Duration;
 
 use quicpath_app::load::{Pace, Until};
 
 use crate::{
-    case::{Case, Handshake, Label, Load, Path, Probe, Setup, Speech, Step},
+    case::{Case, Handshake, Load, Path, Probe, Speech},
     contender::Contender::{self, *},
     scenario::Scenario,
 };
+use terms::{FEWEST_PAIRS, MOST_SOCKETS, RUN_TIME, compare, once, point, repeated, step};
 
-/// Less than the machine needs to change its speed.
-const RUN_TIME: Duration = Duration::from_millis(100);
 const MB: u64 = 1_000_000;
 const REPLY: u64 = 1024;
-const MOST_SOCKETS: usize = 256;
 /// A server buffers about a megabyte of each long response.
 const MOST_OUTSTANDING_BYTES: u64 = 135 * MB;
 
@@ -24,8 +24,8 @@ const WITH_PEERS: [Contender; 8] = [Quinn, Xdp, Uring, Udp, S2nQuic, S2nQuicXdp,
 /// `cores` is how many the server's host has.
 pub(crate) fn cases(scenario: Scenario, cores: usize) -> Vec<Case> {
     let headline = |connections, load| {
-        let contenders = [&WITH_PEERS[..], &[XdpRing]].concat();
-        Case::new(connections, &contenders, [compare("", load)]).budget(10)
+        let contenders = [&WITH_PEERS[..], &[XdpRing, QuinnTuned]].concat();
+        Case::new(connections, &contenders, [compare("", load).pairs(12)]).budget(6)
     };
     match scenario {
         Scenario::Download => vec![headline(1, download())],
@@ -37,9 +37,12 @@ pub(crate) fn cases(scenario: Scenario, cores: usize) -> Vec<Case> {
         Scenario::Ttlb => ttlb(),
         Scenario::Sizes => vec![sizes()],
         Scenario::Concurrency => [1, 64, 1024, 8192].map(concurrency).into(),
+        Scenario::Files => [(Xdp, XdpFiles), (Uring, UringFiles)].map(files).into(),
+        Scenario::Crowd => vec![crowd()],
+        Scenario::Junk => [(Xdp, XdpJunk), (Uring, UringJunk)].map(junk).into(),
         Scenario::Breakdown => breakdown(),
         Scenario::Matrix => matrix(),
-        Scenario::Lossy => [0.0, 0.1, 1.0].map(lossy).into(),
+        Scenario::Lossy => [(0.0, 3), (0.1, 7), (1.0, 25)].map(lossy).into(),
         Scenario::Bottleneck => vec![bottleneck()],
         Scenario::Packets => packets(),
         Scenario::Scaling => scaling(cores),
@@ -60,7 +63,8 @@ fn latency() -> Case {
         compare("one outstanding", rpc(1)),
         compare("5,000 a second", fixed_rate),
     ];
-    Case::new(1, &[&WITH_PEERS[..], &[XdpBusy, UringBusy]].concat(), steps).budget(6)
+    let contenders = [&WITH_PEERS[..], &[XdpBusy, UringBusy, QuinnTuned]].concat();
+    Case::new(1, &contenders, steps).budget(4)
 }
 
 fn handshakes() -> Case {
@@ -69,15 +73,20 @@ fn handshakes() -> Case {
         compare("resumed", repeated(1, 16).after(Handshake::Resumed)),
         compare("144 at once", once(0, 144).after(Handshake::Full)),
     ];
-    Case::new(0, &WITH_PEERS, steps).with(|setup| setup.sockets = 144)
+    Case::new(0, &[&WITH_PEERS[..], &[QuinnTuned]].concat(), steps)
+        .with(|setup| setup.sockets = 144)
 }
 
 fn ladder() -> Case {
     let rungs = [
         Quinn, Sendmsg, Sendmmsg, Udp, Uring, Xdp, XdpRing, Nginx, NginxTcp,
     ];
-    Case::new(1, &rungs, [compare("", once(100 * MB, 10))])
-        .with(|setup| (setup.speech, setup.counts_syscalls) = (Speech::Http, true))
+    Case::new(
+        1,
+        &rungs,
+        [compare("", once(100 * MB, 10)).pairs(pairs_for(1000 * MB))],
+    )
+    .with(|setup| (setup.speech, setup.counts_syscalls) = (Speech::Http, true))
 }
 
 fn ttlb() -> Vec<Case> {
@@ -91,10 +100,12 @@ fn ttlb() -> Vec<Case> {
                     &format!("× {clients}"),
                     load,
                 )
+                .pairs(pairs_for(megabytes * MB * clients as u64))
             })
         });
         Case::new(0, contenders, steps)
             .with(|setup| (setup.sockets, setup.counts_syscalls) = (51, true))
+            .budget(2)
     };
     // The control leaves out the runs that take minutes.
     vec![
@@ -107,9 +118,9 @@ fn sizes() -> Case {
     let steps = ["2 KB", "20 KB", "200 KB", "2 MB", "20 MB", "200 MB", "2 GB"];
     let steps = (3..).zip(steps).map(|(exponent, name)| {
         let size = 2 * 10u64.pow(exponent);
-        point("", size, name, repeated(size, 1))
+        point("", size, name, repeated(size, 1)).pairs(pairs_for(size))
     });
-    Case::new(1, &OURS, steps)
+    Case::new(1, &OURS, steps).budget(2)
 }
 
 fn concurrency(connections: usize) -> Case {
@@ -122,7 +133,34 @@ fn concurrency(connections: usize) -> Case {
         point(name, connections as u64, &text, repeated(size, outstanding))
     });
     let contenders = [Quinn, Xdp, Uring, UringSqpoll, Nginx, NginxTcp];
-    Case::new(connections, &contenders, steps).with(|setup| setup.speech = Speech::Http)
+    Case::new(connections, &contenders, steps)
+        .with(|setup| setup.speech = Speech::Http)
+        .budget(2)
+}
+
+fn files((plain, files): (Contender, Contender)) -> Case {
+    let step = compare(&plain.to_string(), download()).pairs(12);
+    Case::new(1, &[plain, files], [step]).against(plain)
+}
+
+fn crowd() -> Case {
+    // So that the warm-up and each run reach every connection.
+    let round = Load {
+        until: Until::Requests(10_000),
+        ..rpc(64)
+    };
+    Case::new(1_000, &[Xdp, XdpCrowd], [compare("", round).pairs(10)]).against(Xdp)
+}
+
+fn junk((calm, flooded): (Contender, Contender)) -> Case {
+    let fixed_rate = Load {
+        pace: Pace::Open(Duration::from_micros(500)),
+        until: Until::Time(5 * RUN_TIME),
+        ..rpc(64)
+    };
+    let steps = [("2,000 a second", fixed_rate), ("rpc", rpc(64))]
+        .map(|(name, load)| compare(&format!("{calm}, {name}"), load).pairs(6));
+    Case::new(64, &[calm, flooded], steps).against(calm)
 }
 
 fn breakdown() -> Vec<Case> {
@@ -149,15 +187,14 @@ fn matrix() -> Vec<Case> {
     staples().map(case).into()
 }
 
-fn lossy(percent: f64) -> Case {
+fn lossy((percent, pairs): (f64, u16)) -> Case {
     let size = if percent < 1.0 { 2 * MB } else { MB / 2 };
     Case::new(
         1,
         &OURS,
-        [compare(&format!("{percent}% loss"), once(size, 1))],
+        [compare(&format!("{percent}% loss"), once(size, 1)).pairs(pairs)],
     )
     .with(|setup| setup.path = Path::Lossy(percent / 100.0))
-    .budget(15)
 }
 
 fn bottleneck() -> Case {
@@ -216,18 +253,21 @@ fn unbatched() -> Case {
         compare("a connection for 80 MB", fetch(80 * MB)),
         compare("two downloads of 50 MB", once(50 * MB, 2)),
     ];
-    Case {
-        baseline: Sendmsg,
-        ..Case::new(2, &[Sendmsg, Uring], steps).with(|setup| setup.counts_syscalls = true)
-    }
+    Case::new(2, &[Sendmsg, Uring], steps)
+        .with(|setup| setup.counts_syscalls = true)
+        .against(Sendmsg)
 }
 
 fn uring_options() -> Vec<Case> {
-    let case = |(name, connections, load)| Case {
-        baseline: Uring,
-        ..Case::new(connections, &[UringZc, UringSqpoll], [compare(name, load)])
+    let case = |(name, connections, load)| {
+        Case::new(connections, &[UringZc, UringSqpoll], [compare(name, load)]).against(Uring)
     };
     staples().map(case).into()
+}
+
+/// Runs of a gigabyte take seconds, and get one pair in each order.
+fn pairs_for(bytes: u64) -> u16 {
+    if bytes < 1000 * MB { FEWEST_PAIRS } else { 2 }
 }
 
 /// Each with its name and its number of connections.
@@ -252,79 +292,4 @@ fn upload() -> Load {
 
 fn rpc(outstanding: usize) -> Load {
     repeated(REPLY, outstanding)
-}
-
-fn repeated(download: u64, outstanding: usize) -> Load {
-    Load {
-        upload: 0,
-        download,
-        pace: Pace::Closed(outstanding),
-        until: Until::Time(RUN_TIME),
-        handshake: Handshake::None,
-    }
-}
-
-fn once(download: u64, together: usize) -> Load {
-    Load {
-        until: Until::Requests(together),
-        ..repeated(download, together)
-    }
-}
-
-fn step(text: &str, probe: Probe) -> Step {
-    let label = Label {
-        text: text.into(),
-        point: None,
-    };
-    Step { label, probe }
-}
-
-fn compare(text: &str, load: Load) -> Step {
-    step(text, Probe::Compare(load))
-}
-
-fn point(curve: &str, x: u64, text: &str, load: Load) -> Step {
-    let mut step = compare(format!("{curve} {text}").trim(), load);
-    step.label.point = Some((curve.into(), x as f64));
-    step
-}
-
-impl Load {
-    fn after(self, handshake: Handshake) -> Self {
-        Self { handshake, ..self }
-    }
-}
-
-impl Case {
-    fn new(
-        connections: usize,
-        contenders: &[Contender],
-        steps: impl IntoIterator<Item = Step>,
-    ) -> Self {
-        Self {
-            setup: Setup {
-                speech: Speech::Perf,
-                connections,
-                // With a shared socket, replies to several connections can merge into one train.
-                sockets: connections.clamp(1, MOST_SOCKETS),
-                workers: 1,
-                path: Path::Direct,
-                counts_syscalls: false,
-            },
-            baseline: Quinn,
-            contenders: contenders.into(),
-            steps: steps.into_iter().collect(),
-            budget: Duration::from_secs(4),
-        }
-    }
-
-    fn with(mut self, change: impl FnOnce(&mut Setup)) -> Self {
-        change(&mut self.setup);
-        self
-    }
-
-    fn budget(self, seconds: u64) -> Self {
-        let budget = Duration::from_secs(seconds);
-        Self { budget, ..self }
-    }
 }
