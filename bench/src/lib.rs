@@ -7,7 +7,6 @@ use std::{
 
 use rustix::{
     net::sockopt,
-    process::{Resource, getrlimit, setrlimit},
     thread::{CpuSet, sched_getaffinity, sched_setaffinity},
 };
 use socket2::{Domain, Socket, Type};
@@ -44,11 +43,4 @@ pub fn pin_to(cpus: &[usize]) -> io::Result<()> {
     let mut mask = CpuSet::new();
     cpus.iter().for_each(|&cpu| mask.set(cpu));
     Ok(sched_setaffinity(None, &mask)?)
-}
-
-/// Thousands of connections or open files exceed the usual soft limit.
-pub fn raise_open_file_limit() -> io::Result<()> {
-    let mut limit = getrlimit(Resource::Nofile);
-    limit.current = limit.maximum;
-    Ok(setrlimit(Resource::Nofile, limit)?)
 }

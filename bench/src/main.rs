@@ -101,7 +101,7 @@ fn main() -> ExitCode {
 }
 
 fn run(cli: &Cli) -> Result<()> {
-    quicpath_bench::raise_open_file_limit()?;
+    quicpath_app::raise_open_file_limit()?;
     match cli {
         Cli { half: Some(_), .. } => return server::run(),
         Cli { needs: true, .. } => needs(cli)?.iter().for_each(|need| println!("{need}")),

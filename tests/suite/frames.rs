@@ -280,6 +280,6 @@ async fn the_fast_path_delivers_what_a_socket_does() {
         .filter(|&(name, count)| count == 0 && name.starts_with("pass_"));
     assert_eq!(
         BTreeSet::from_iter(unseen.map(|(name, _)| name)),
-        ["pass_other_queue", "pass_too_long"].into()
+        ["pass_older_process", "pass_other_queue", "pass_too_long"].into()
     );
 }

@@ -183,13 +183,18 @@ async fn keys_are_read_as_people_save_them_or_refused_by_name() {
             "give the key it was issued for",
         ),
         (&cert, None, "cannot read", "permissions"),
-        (&cert, Some(&cert), "no intact private key", "give --key"),
+        (
+            &cert,
+            Some(&cert),
+            "no intact private key",
+            "BEGIN PRIVATE KEY",
+        ),
         (&cert, Some(&encrypted), "is encrypted", "openssl pkey"),
         (
             &cert[..200],
             Some(&key),
             "no intact certificate",
-            "give --cert",
+            "BEGIN CERTIFICATE",
         ),
     ] {
         assert_refused(

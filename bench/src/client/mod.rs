@@ -143,14 +143,9 @@ impl Client {
 
     /// Opens connections until there are this many, and has each new one make this request.
     pub(crate) async fn connect(&mut self, total: usize, download: Option<u64>) -> Result<()> {
-        let (dialer, sockets) = (&self.dialer, self.dialer.endpoints.len().max(1));
+        let dialer = &self.dialer;
         let open = |number| async move {
-            // Resuming sets up thousands sooner. Where memory is measured, each is a new client.
-            let session = match download {
-                None => dialer.session(number % sockets, Handshake::Resumed),
-                Some(_) => dialer.session(number, Handshake::Full),
-            };
-            let session = session.await?;
+            let session = dialer.session(number).await?;
             if let Some(download) = download {
                 session.request(0, download).await?;
             }
@@ -207,17 +202,15 @@ impl Client {
 }
 
 impl Dialer {
-    async fn session(&self, number: usize, handshake: Handshake) -> Result<Session> {
+    async fn session(&self, number: usize) -> Result<Session> {
         Ok(match self.speech {
-            Speech::Perf => Session::Perf(self.dial(number, handshake).await?),
+            Speech::Perf => Session::Perf(self.dial(number, Handshake::Full).await?),
             Speech::Http if self.over_tcp => Session::Tcp(Box::new(
                 tcp::Http1::connect(&self.place, self.tls.for_tcp())
                     .await?
                     .into(),
             )),
-            Speech::Http => {
-                Session::Http3(Fetcher::new(self.dial_for_http3(number, handshake).await?).await?)
-            }
+            Speech::Http => Session::Http3(Fetcher::new(self.dial_for_http3(number).await?).await?),
             Speech::Echo => {
                 let socket = tokio::net::UdpSocket::from_std(self.place.socket()?)?;
                 socket.connect(self.place.server).await?;
@@ -228,9 +221,9 @@ impl Dialer {
 
     /// nginx cuts the ID of quinn's random reserved transport parameter to 16 bits. Now and then
     /// it mistakes that for a real one, and refuses the handshake.
-    async fn dial_for_http3(&self, client: usize, handshake: Handshake) -> Result<Connection> {
+    async fn dial_for_http3(&self, client: usize) -> Result<Connection> {
         loop {
-            let dialled = self.dial(client, handshake).await;
+            let dialled = self.dial(client, Handshake::Full).await;
             let cause = dialled.as_ref().err().and_then(anyhow::Error::downcast_ref);
             let is_mistaken = matches!(cause, Some(ConnectionError::ConnectionClosed(close))
                 if close.error_code == TransportErrorCode::TRANSPORT_PARAMETER_ERROR);

@@ -19,7 +19,7 @@ use std::{
 use anyhow::Result;
 use clap::Parser;
 use quicpath_app::Service;
-use quicpath_bench::{allowed_cpus, pin_to, raise_open_file_limit, socket};
+use quicpath_bench::{allowed_cpus, pin_to, socket};
 use quinn::{
     AckFrequencyConfig, Endpoint, EndpointConfig, ServerConfig, TokioRuntime, TransportConfig,
 };
@@ -55,7 +55,7 @@ fn main() -> Result<()> {
     if args.echo.echo {
         return block_on(echo::serve(&args.echo, address));
     }
-    raise_open_file_limit()?;
+    quicpath_app::raise_open_file_limit()?;
     let service = Service::new(quicpath_app::Settings {
         root: args.root,
         identity: Some((args.cert, args.key)),

@@ -22,13 +22,14 @@ use rustix::{
 };
 use serde::{Deserialize, Serialize};
 
+use super::envelope;
 use crate::keys::Secret;
 
 /// Rises when an older release could no longer be followed.
 pub(super) const VERSION: u32 = 1;
 /// For one step, which may include a NIC's reset.
 const PATIENCE: Duration = Duration::from_secs(30);
-const MAX_MESSAGE_LEN: usize = 4096;
+pub(super) const MAX_MESSAGE_LEN: usize = envelope::LEN + u16::MAX as usize;
 
 /// In the order of a takeover.
 #[derive(Serialize, Deserialize)]
@@ -39,6 +40,9 @@ pub(crate) enum Message {
     /// The new process wants the XDP hook, the queues and the sockets' slots.
     Release,
     Released,
+    /// Its workers may forward some before it says the next.
+    #[serde(skip)]
+    Datagrams(Vec<u8>),
     /// The new process serves.
     Commit,
     /// The old one reads the sockets no more. From here on, the channel carries datagrams to it.
@@ -150,7 +154,7 @@ impl Channel {
             return Err(io::ErrorKind::TimedOut.into());
         }
         let (mut bytes, mut space) = (
-            [0; MAX_MESSAGE_LEN],
+            vec![0; MAX_MESSAGE_LEN],
             [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))],
         );
         let mut control = RecvAncillaryBuffer::new(&mut space);
@@ -167,6 +171,7 @@ impl Channel {
         });
         match len {
             0 => Err(io::Error::new(io::ErrorKind::UnexpectedEof, "it has ended")),
+            _ if bytes[0] == envelope::MARK => Ok((Message::Datagrams(bytes[..len].into()), None)),
             _ => match serde_json::from_slice(&bytes[..len])? {
                 Message::Refused(reason) => {
                     Err(io::Error::new(io::ErrorKind::ConnectionRefused, reason))

@@ -4,8 +4,10 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr, SocketAddrV6};
 
 use quinn::udp::{EcnCodepoint, RecvMeta};
 
-/// The lane, the stride, the peer's port and scope, ECN, and two addresses.
-pub(crate) const LEN: usize = 4 + 2 + 2 + 4 + 1 + 2 * ADDRESS_LEN;
+/// No JSON starts with it, so an envelope can come among a takeover's messages.
+pub(crate) const MARK: u8 = 0;
+/// The mark, the lane, the stride, the peer's port and scope, ECN, and two addresses.
+pub(crate) const LEN: usize = 1 + 4 + 2 + 2 + 4 + 1 + 2 * ADDRESS_LEN;
 /// The version of IP, or zero for none, and the address.
 const ADDRESS_LEN: usize = 17;
 
@@ -14,7 +16,8 @@ pub(crate) fn seal(lane: u32, meta: &RecvMeta) -> [u8; LEN] {
         SocketAddr::V4(_) => 0,
         SocketAddr::V6(peer) => peer.scope_id(),
     };
-    let fields: [&[u8]; 7] = [
+    let fields: [&[u8]; 8] = [
+        &[MARK],
         &lane.to_le_bytes(),
         &(meta.stride as u16).to_le_bytes(),
         &meta.addr.port().to_le_bytes(),
@@ -29,6 +32,7 @@ pub(crate) fn seal(lane: u32, meta: &RecvMeta) -> [u8; LEN] {
 
 /// The lane, and the datagrams with what is known of them.
 pub(crate) fn open(mut message: &[u8]) -> Option<(u32, RecvMeta, &[u8])> {
+    take(&mut message).filter(|&mark| mark == [MARK])?;
     let lane = u32::from_le_bytes(take(&mut message)?);
     let stride = u16::from_le_bytes(take(&mut message)?).into();
     let port = u16::from_le_bytes(take(&mut message)?);

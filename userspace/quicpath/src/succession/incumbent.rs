@@ -189,8 +189,13 @@ impl Estate {
             .iter()
             .for_each(|steering| steering.release_sockets());
         heir.send(&Message::Released, None)?;
-        heir.expect(&Message::Commit, Some(interruption.as_fd()))?;
-        heir.send(&Message::Retired, None)
+        loop {
+            match heir.receive(Some(interruption.as_fd()))?.0 {
+                Message::Datagrams(message) => self.deliver(&message),
+                Message::Commit => return heir.send(&Message::Retired, None),
+                _ => return Err(channel::out_of_turn()),
+            }
+        }
     }
 
     fn offer(&self, heir: &Channel) -> io::Result<()> {
@@ -255,7 +260,7 @@ impl Estate {
 
     /// Returns whether it was the successor that ended this.
     fn take_forwarded(&self, heir: &Channel, interruption: &OwnedFd) -> bool {
-        let mut buffer = vec![0; envelope::LEN + usize::from(u16::MAX)];
+        let mut buffer = vec![0; channel::MAX_MESSAGE_LEN];
         loop {
             let mut watched = [interruption, &heir.0].map(|fd| PollFd::new(fd, PollFlags::IN));
             let _ = poll(&mut watched, None);
@@ -265,14 +270,16 @@ impl Estate {
             match recv(&heir.0, &mut buffer[..], RecvFlags::DONTWAIT) {
                 Err(Errno::AGAIN | Errno::INTR) => {}
                 Ok((0, _)) | Err(_) => return true,
-                Ok((len, _)) => {
-                    if let Some((lane, meta, bytes)) = envelope::open(&buffer[..len])
-                        && let Some(inbox) = self.inboxes.get(lane as usize)
-                    {
-                        inbox.deliver(meta, bytes);
-                    }
-                }
+                Ok((len, _)) => self.deliver(&buffer[..len]),
             }
+        }
+    }
+
+    fn deliver(&self, message: &[u8]) {
+        if let Some((lane, meta, bytes)) = envelope::open(message)
+            && let Some(inbox) = self.inboxes.get(lane as usize)
+        {
+            inbox.deliver(meta, bytes);
         }
     }
 }
