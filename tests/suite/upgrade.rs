@@ -42,6 +42,7 @@ async fn upgrade_under_load(mut served: Served, flags: &str, program: impl Fn(&L
             }
         })
     });
+    let mut load = Vec::from(load);
     let long = served.http3(V4).await;
     let mut download = long.request(Method::GET, "/file").await;
     let (mut old, mut kept, backend) = (
@@ -50,7 +51,14 @@ async fn upgrade_under_load(mut served: Served, flags: &str, program: impl Fn(&L
         served.process.ready_field("backend").unwrap().to_owned(),
     );
     for upgrade in 1..=UPGRADES {
-        kept.push(served.client().perf(V6).await);
+        let (connection, is_over) = (served.client().perf(V6).await, is_over.clone());
+        kept.push(connection.clone());
+        load.push(tokio::spawn(async move {
+            while !is_over.load(SeqCst) {
+                soon(request(&connection, 1000, 1000)).await.unwrap();
+                tokio::time::sleep(std::time::Duration::from_millis(500)).await;
+            }
+        }));
         let new = Process::serve(&mut served.successor(program(&served.lab), flags)).unwrap();
         assert_eq!(new.ready_field("backend"), Some(&*backend));
         old.push(std::mem::replace(&mut served.process, new));
@@ -74,7 +82,6 @@ async fn upgrade_under_load(mut served: Served, flags: &str, program: impl Fn(&L
         assert_eq!(connection.close_reason(), None);
     }
     for connection in kept {
-        soon(request(&connection, 1000, 1000)).await.unwrap();
         connection.close(0u32.into(), b"");
     }
     long.quic.close(0x100u32.into(), b"");
