@@ -9,6 +9,7 @@ mod interop;
 mod packages;
 mod peers;
 mod root;
+mod soak;
 mod vm;
 
 use std::{
@@ -39,6 +40,8 @@ enum Task {
     Vm(vm::Args),
     /// Install from git and from the packaged crates, and build the README's example elsewhere
     InstallTest,
+    /// Verify transfers under faults for 20 minutes, and look for leaks; --help tells more
+    Soak(Forwarded),
     /// Check formatting, lints and documentation
     Lint,
     /// The part of `run` that needs root.
@@ -66,6 +69,7 @@ fn main() -> ExitCode {
         Task::Interop(Forwarded { args }) => interop::run(&args),
         Task::Vm(args) => vm::run(&args),
         Task::InstallTest => install::run(),
+        Task::Soak(Forwarded { args }) => soak::run(&args),
         Task::Lint => lint(),
         Task::Demo { quicpath } => demo::run(&quicpath),
         Task::AsRoot(Forwarded { args }) => (args.split_first().context("no program was given"))

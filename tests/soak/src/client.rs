@@ -1,0 +1,198 @@
+//! A stock quinn client that makes one connection after another, and checks every byte it gets.
+
+use std::{
+    net::{IpAddr, SocketAddr, UdpSocket},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+use fastrand::Rng;
+use futures_util::future::try_join_all;
+use quicpath_app::{
+    Trust,
+    fetch::{self, Fetcher},
+    perf,
+};
+use quicpath_lab::{SERVER_V4, SERVER_V6};
+use quinn::{Connection, Endpoint, TokioRuntime, crypto::rustls::QuicClientConfig};
+use tokio::time::{sleep, timeout};
+
+use crate::{Soak, faults::millis, site::File, tally::Event};
+
+pub(crate) const PORT: u16 = 4433;
+/// For one connection. Faults delay it by seconds.
+const PATIENCE: Duration = Duration::from_secs(90);
+
+#[derive(Debug, Clone, Copy)]
+enum Visit {
+    Download,
+    MigrateInDownload,
+    AbandonDownload,
+    Upload,
+}
+
+pub(crate) struct Client<'a> {
+    soak: Soak<'a>,
+    rng: Rng,
+}
+
+impl<'a> Client<'a> {
+    pub(crate) fn new(soak: Soak<'a>, rng: Rng) -> Self {
+        Self { soak, rng }
+    }
+
+    pub(crate) async fn run(mut self, is_over: &AtomicBool) -> Result<()> {
+        let endpoint = Endpoint::new(
+            Default::default(),
+            None,
+            self.socket()?,
+            Arc::new(TokioRuntime),
+        )?;
+        let mut visits = [
+            Visit::Download,
+            Visit::MigrateInDownload,
+            Visit::AbandonDownload,
+            Visit::Upload,
+        ];
+        while !is_over.load(Relaxed) {
+            self.rng.shuffle(&mut visits);
+            for visit in visits {
+                let address: IpAddr = match self.rng.bool() {
+                    true => SERVER_V4.into(),
+                    false => SERVER_V6.into(),
+                };
+                (timeout(PATIENCE, self.visit(&endpoint, address, visit)).await)
+                    .unwrap_or_else(|elapsed| Err(elapsed.into()))
+                    .with_context(|| format!("{visit:?} at {address} failed"))?;
+                sleep(millis(&mut self.rng, 0..300)).await;
+            }
+        }
+        endpoint.wait_idle().await;
+        Ok(())
+    }
+
+    async fn visit(&mut self, endpoint: &Endpoint, address: IpAddr, visit: Visit) -> Result<()> {
+        let protocol = match visit {
+            Visit::Upload => perf::ALPN,
+            _ => fetch::ALPN,
+        };
+        let server = SocketAddr::new(address, PORT);
+        let connecting = endpoint.connect_with(config(protocol)?, server, "localhost")?;
+        let connection = connecting.await.context("the handshake failed")?;
+        self.soak.tally.add(Event::Connection, 1);
+        match visit {
+            Visit::Upload => self.upload(&connection).await?,
+            _ => self.browse(endpoint, &connection, visit).await?,
+        }
+        connection.close(0x100u32.into(), b"");
+        Ok(())
+    }
+
+    async fn browse(&mut self, endpoint: &Endpoint, quic: &Connection, visit: Visit) -> Result<()> {
+        let (soak, fetcher) = (self.soak, Fetcher::new(quic.clone()).await?);
+        if let Visit::MigrateInDownload | Visit::AbandonDownload = visit {
+            let file = soak.site.long_file();
+            let mut download = Download::start(soak, fetcher.clone(), file).await?;
+            download.read_to(self.rng.usize(1..1 << 20)).await?;
+            if let Visit::MigrateInDownload = visit {
+                // A new port is as likely to hash to the other queue as to the same one.
+                endpoint.rebind(self.socket()?)?;
+                download.finish().await?;
+                soak.tally.add(Event::Migration, 1);
+            } else {
+                soak.tally.add(Event::AbandonedDownload, 1);
+            }
+        }
+        let downloads = (0..self.rng.u8(1..=8)).map(|_| {
+            let download =
+                Download::start(soak, fetcher.clone(), soak.site.any_file(&mut self.rng));
+            async { download.await?.finish().await }
+        });
+        try_join_all(downloads).await.map(drop)
+    }
+
+    /// The perf protocol discards an upload, and answers with as many zeros as were asked for.
+    async fn upload(&mut self, connection: &Connection) -> Result<()> {
+        let upload = &self.soak.site.long_file().contents;
+        let upload = &upload[..self.rng.usize(1..upload.len())];
+        let expected = vec![0; self.rng.usize(..100_000)];
+        let (mut send, mut receive) = connection.open_bi().await?;
+        send.write_all(&(expected.len() as u64).to_be_bytes())
+            .await?;
+        send.write_all(upload).await?;
+        send.finish()?;
+        let reply = receive.read_to_end(expected.len()).await?;
+        ensure!(reply == expected, "wrong bytes in the reply to an upload");
+        let tally = self.soak.tally;
+        tally.add(Event::Upload, 1);
+        tally.add(Event::ByteUploaded, upload.len() as u64);
+        tally.add(Event::ByteCompared, reply.len() as u64);
+        Ok(())
+    }
+
+    fn socket(&self) -> Result<UdpSocket> {
+        let _there = self.soak.lab.client.enter()?;
+        Ok(UdpSocket::bind("[::]:0")?)
+    }
+}
+
+fn config(protocol: &[u8]) -> Result<quinn::ClientConfig> {
+    let tls = Trust::Anyone.client_config(protocol)?;
+    let mut config = quinn::ClientConfig::new(Arc::new(QuicClientConfig::try_from(tls)?));
+    let mut transport = quinn::TransportConfig::default();
+    // A server that could not validate a new path returns to the old one, until it hears again.
+    transport.keep_alive_interval(Some(Duration::from_secs(1)));
+    config.transport_config(transport.into());
+    Ok(config)
+}
+
+struct Download<'a> {
+    soak: Soak<'a>,
+    file: &'a File,
+    response: fetch::Response,
+    offset: usize,
+}
+
+impl<'a> Download<'a> {
+    async fn start(soak: Soak<'a>, mut fetcher: Fetcher, file: &'a File) -> Result<Self> {
+        let uri = format!("https://localhost/{}", file.name).parse()?;
+        let response = fetcher.get(uri).await?;
+        let status = response.head.status;
+        ensure!(status == 200, "{} got {status}", file.name);
+        Ok(Self {
+            soak,
+            file,
+            response,
+            offset: 0,
+        })
+    }
+
+    /// Reads and compares until it has at least `len` bytes, or the body ends.
+    async fn read_to(&mut self, len: usize) -> Result<()> {
+        while self.offset < len
+            && let Some(chunk) = self.response.next_chunk().await?
+        {
+            let range = self.offset..self.offset + chunk.len();
+            ensure!(
+                self.file.contents.get(range.clone()) == Some(&chunk),
+                "wrong bytes in {range:?} of {}",
+                self.file.name
+            );
+            self.offset = range.end;
+            self.soak.tally.add(Event::ByteCompared, chunk.len() as u64);
+        }
+        Ok(())
+    }
+
+    async fn finish(mut self) -> Result<()> {
+        self.read_to(usize::MAX).await?;
+        let (name, got) = (&self.file.name, self.offset);
+        ensure!(got == self.file.contents.len(), "{name} ended at {got}");
+        self.soak.tally.add(Event::Download, 1);
+        Ok(())
+    }
+}

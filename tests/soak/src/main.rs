@@ -1,0 +1,134 @@
+//! `cargo xtask soak`: rounds of verified transfers under faults, each followed by a rest in which
+//! the server must have given everything back.
+
+mod client;
+mod faults;
+mod memory;
+mod server;
+mod site;
+mod tally;
+
+use std::{
+    path::PathBuf,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use clap::Parser;
+use fastrand::Rng;
+use futures_util::future::try_join_all;
+use quicpath_lab::{Lab, Profile};
+
+use client::Client;
+use faults::Faults;
+use server::{Backend, Server};
+use site::Site;
+use tally::{Event, Tally};
+
+const CLIENTS: usize = 4;
+const LONGEST_ROUND: Duration = Duration::from_secs(30);
+
+/// Serves verified transfers through migration, loss, junk, link flaps and stalls
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask soak", args_override_self = true)]
+struct Args {
+    /// How long to go on
+    #[arg(long, default_value = "20m", value_parser = humantime::parse_duration)]
+    time: Duration,
+
+    /// Decides the files, the requests and the faults [default: a random one]
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
+
+    /// How the server moves packets
+    #[arg(long, value_enum, default_value = "xdp")]
+    backend: Backend,
+
+    /// The quicpath program [default: the one beside this]
+    #[arg(long, value_name = "FILE")]
+    server: Option<PathBuf>,
+}
+
+fn main() -> Result<()> {
+    let args = Args::parse();
+    let seed = args.seed.unwrap_or_else(|| fastrand::u32(..).into());
+    let program = match args.server {
+        Some(program) => program,
+        None => std::env::current_exe()?.with_file_name("quicpath"),
+    };
+    let mut rng = Rng::with_seed(seed);
+    let lab = Lab::with_queues(Profile::Wire, 2, 2)?;
+    let site = Site::new(&mut rng)?;
+    let mut server = Server::start(&lab, program, args.backend, site.folder())?;
+    println!("seed {seed}: {}", server.process.ready_line());
+
+    let tally = Tally::default();
+    let soak = Soak {
+        lab: &lab,
+        site: &site,
+        server: &server,
+        tally: &tally,
+    };
+    let outcome = soak.run(args.time, &mut rng);
+    print!("\n{tally}");
+    let outcome = outcome.and_then(|()| server.stop());
+    if outcome.is_err() {
+        eprintln!("the server's log:\n{}", server.process.log());
+    }
+    outcome.with_context(|| format!("the soak failed with --seed {seed}"))?;
+    println!("\npassed: no wrong byte, no failed transfer, no leaked frame or descriptor");
+    Ok(())
+}
+
+#[derive(Clone, Copy)]
+struct Soak<'a> {
+    lab: &'a Lab,
+    site: &'a Site,
+    server: &'a Server,
+    tally: &'a Tally,
+}
+
+impl Soak<'_> {
+    fn run(self, time: Duration, rng: &mut Rng) -> Result<()> {
+        let faults = Faults::new(self)?;
+        let (start, mut resident) = (Instant::now(), Vec::new());
+        while resident.is_empty() || start.elapsed() < time {
+            let left = time.saturating_sub(start.elapsed());
+            self.round(&faults, left.min(LONGEST_ROUND), rng)?;
+            let rest = self.server.await_rest()?;
+            println!("{:>5} s  {rest}", start.elapsed().as_secs());
+            resident.push(rest.resident_kib);
+        }
+        faults.count_losses()?;
+        println!("\n{}", self.server.counters()?);
+        self.server.expect_backend_used()?;
+        for event in Event::ALL {
+            ensure!(self.tally.get(event) > 0, "no {}", event.name());
+        }
+        println!("{}", memory::judge(&resident)?);
+        Ok(())
+    }
+
+    /// The clients go on for as long as the faults do, and then finish what they began.
+    fn round(self, faults: &Faults, time: Duration, rng: &mut Rng) -> Result<()> {
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()?;
+        let (is_over, mut fault_rng) = (AtomicBool::new(false), rng.fork());
+        let clients = (0..CLIENTS).map(|_| Client::new(self, rng.fork()).run(&is_over));
+        let clients = try_join_all(clients);
+        thread::scope(|scope| {
+            let injector = scope.spawn(|| {
+                let outcome = faults.inject(time, &mut fault_rng, &is_over);
+                is_over.store(true, Relaxed);
+                outcome
+            });
+            let transfers = runtime.block_on(clients);
+            is_over.store(true, Relaxed);
+            let injected = injector.join().map_err(|_| anyhow!("a thread panicked"))?;
+            injected.and(transfers.map(drop))
+        })
+    }
+}

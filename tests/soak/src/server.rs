@@ -1,0 +1,170 @@
+//! `quicpath serve`, and what it holds when nothing is going on.
+
+use std::{
+    fmt, fs,
+    path::{Path, PathBuf},
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, ensure};
+use quicpath_lab::{Host, Lab, Process, output};
+use rustix::process::Signal;
+use serde_json::Value;
+
+/// Longer than the idle timeout, which ends a connection whose close was lost.
+const REST_PATIENCE: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub(crate) enum Backend {
+    Xdp,
+    Uring,
+    Udp,
+}
+
+pub(crate) struct Server {
+    pub(crate) process: Process,
+    host: Host,
+    program: PathBuf,
+    backend: Backend,
+    descriptors_at_start: usize,
+}
+
+/// What the server holds at one moment.
+pub(crate) struct Holdings {
+    pub(crate) resident_kib: u64,
+    descriptors: usize,
+    queues: usize,
+    rx_frames: u64,
+    rx_frames_in_fill_ring: u64,
+    tx_frames_in_flight: u64,
+}
+
+impl Server {
+    pub(crate) fn start(
+        lab: &Lab,
+        program: PathBuf,
+        backend: Backend,
+        root: &Path,
+    ) -> Result<Self> {
+        let flags: &[&str] = match backend {
+            Backend::Xdp => &["xdp", "--iface", "eth0"],
+            Backend::Uring => &["uring"],
+            Backend::Udp => &["udp"],
+        };
+        let process = Process::serve(
+            (lab.server.command(&program))
+                .args(["serve", "--perf", "--workers", "2", "--root"])
+                .arg(root)
+                .arg("--backend")
+                .args(flags),
+        )?;
+        let mut server = Self {
+            process,
+            host: lab.server.clone(),
+            program,
+            backend,
+            descriptors_at_start: 0,
+        };
+        // The workers may still be registering their sockets.
+        thread::sleep(Duration::from_millis(500));
+        server.descriptors_at_start = server.holdings()?.descriptors;
+        Ok(server)
+    }
+
+    /// Waits until every frame is back, and no more descriptors are open than at the start.
+    pub(crate) fn await_rest(&self) -> Result<Holdings> {
+        let deadline = Instant::now() + REST_PATIENCE;
+        let queues = if self.backend == Backend::Xdp { 2 } else { 0 };
+        loop {
+            thread::sleep(Duration::from_millis(250));
+            let held = self.holdings()?;
+            if held.queues == queues
+                && held.rx_frames_in_fill_ring == held.rx_frames
+                && held.tx_frames_in_flight == 0
+                && held.descriptors <= self.descriptors_at_start
+            {
+                return Ok(held);
+            }
+            ensure!(
+                Instant::now() < deadline,
+                "the server does not come to rest: {held}; it began with {} descriptors",
+                self.descriptors_at_start
+            );
+        }
+    }
+
+    /// A server that fell back to its sockets would pass every other check.
+    pub(crate) fn expect_backend_used(&self) -> Result<()> {
+        let names: &[&str] = match self.backend {
+            Backend::Xdp => &["rx_xsk", "tx_ring"],
+            Backend::Uring => &["rx_socket", "uring_enters"],
+            Backend::Udp => &["rx_socket", "tx_socket"],
+        };
+        let stats = self.stats()?;
+        for name in names {
+            ensure!(sum(&stats["workers"], name)? > 0, "{name} stayed at zero");
+        }
+        Ok(())
+    }
+
+    /// The tables of `quicpath stats`.
+    pub(crate) fn counters(&self) -> Result<String> {
+        output(self.host.command(&self.program).arg("stats"))
+    }
+
+    pub(crate) fn stop(&mut self) -> Result<()> {
+        let status = self.process.stop(Signal::TERM)?;
+        ensure!(status.success(), "the server ended with {status}");
+        ensure!(!self.process.log().contains("panicked"), "a task panicked");
+        Ok(())
+    }
+
+    fn stats(&self) -> Result<Value> {
+        let report = output(self.host.command(&self.program).args(["stats", "--json"]))?;
+        Ok(serde_json::from_str(&report)?)
+    }
+
+    fn holdings(&self) -> Result<Holdings> {
+        let process = PathBuf::from(format!("/proc/{}", self.process.id()));
+        // Before asking for the gauges, which takes a descriptor.
+        let descriptors = fs::read_dir(process.join("fd"))?.count();
+        let status = fs::read_to_string(process.join("status"))?;
+        let resident = (status.lines())
+            .find_map(|line| line.strip_prefix("VmRSS:")?.strip_suffix("kB"))
+            .context("the server has ended")?;
+        let queues = &self.stats()?["queues"];
+        Ok(Holdings {
+            resident_kib: resident.trim().parse()?,
+            descriptors,
+            queues: queues.as_array().map_or(0, Vec::len),
+            rx_frames: sum(queues, "rx_frames")?,
+            rx_frames_in_fill_ring: sum(queues, "rx_frames_in_fill_ring")?,
+            tx_frames_in_flight: sum(queues, "tx_frames_in_flight")?,
+        })
+    }
+}
+
+fn sum(objects: &Value, name: &str) -> Result<u64> {
+    (objects.as_array().into_iter().flatten())
+        .map(|object| object[name].as_u64().with_context(|| format!("no {name}")))
+        .sum()
+}
+
+impl fmt::Display for Holdings {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "{} KiB resident, {} descriptors",
+            self.resident_kib, self.descriptors
+        )?;
+        if self.queues > 0 {
+            write!(
+                f,
+                ", {} of {} RX frames in {} fill rings, {} TX frames in flight",
+                self.rx_frames_in_fill_ring, self.rx_frames, self.queues, self.tx_frames_in_flight
+            )?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,51 @@
+//! The files that are served, and what they must contain.
+
+use std::{fs, path::Path};
+
+use anyhow::Result;
+use fastrand::Rng;
+use tempfile::TempDir;
+
+/// Files up to 4 MiB, two for each power of two.
+const SIZE_BITS: u32 = 22;
+/// More than a stream's window, so the server is still sending when the first bytes have come.
+const LONG_FILE: usize = 3 << 20;
+
+pub(crate) struct File {
+    pub(crate) name: String,
+    pub(crate) contents: Vec<u8>,
+}
+
+pub(crate) struct Site {
+    folder: TempDir,
+    /// The long one is first.
+    files: Vec<File>,
+}
+
+impl Site {
+    pub(crate) fn new(rng: &mut Rng) -> Result<Self> {
+        let folder = tempfile::tempdir()?;
+        let mut sizes = vec![LONG_FILE, 0];
+        sizes.extend((0..SIZE_BITS).flat_map(|bits| [1 << bits, rng.usize(1 << bits..2 << bits)]));
+        let mut files = Vec::new();
+        for (index, size) in sizes.into_iter().enumerate() {
+            let (name, mut contents) = (format!("{index}-{size}"), vec![0; size]);
+            rng.fill(&mut contents);
+            fs::write(folder.path().join(&name), &contents)?;
+            files.push(File { name, contents });
+        }
+        Ok(Self { folder, files })
+    }
+
+    pub(crate) fn folder(&self) -> &Path {
+        self.folder.path()
+    }
+
+    pub(crate) fn any_file(&self, rng: &mut Rng) -> &File {
+        &self.files[rng.usize(..self.files.len())]
+    }
+
+    pub(crate) fn long_file(&self) -> &File {
+        &self.files[0]
+    }
+}
