@@ -1,6 +1,7 @@
 //! quicpath against the real kernel, in labs of its own. Run with `cargo xtask test`.
 
 mod balancer;
+mod allocations;
 mod benchmark;
 mod capture;
 mod changes;

@@ -15,9 +15,11 @@ use serde_json::Value;
 /// Longer than the idle timeout, which ends a connection whose close was lost.
 const REST_PATIENCE: Duration = Duration::from_secs(60);
 
-#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, clap::ValueEnum)]
 pub(crate) enum Backend {
     Xdp,
+    /// With `--tx xdp`, so that long trains take the TX ring too
+    XdpRing,
     Uring,
     Udp,
 }
@@ -49,6 +51,7 @@ impl Server {
     ) -> Result<Self> {
         let flags: &[&str] = match backend {
             Backend::Xdp => &["xdp", "--iface", "eth0"],
+            Backend::XdpRing => &["xdp", "--iface", "eth0", "--tx", "xdp"],
             Backend::Uring => &["uring"],
             Backend::Udp => &["udp"],
         };
@@ -75,7 +78,10 @@ impl Server {
     /// Waits until every frame is back, and no more descriptors are open than at the start.
     pub(crate) fn await_rest(&self) -> Result<Holdings> {
         let deadline = Instant::now() + REST_PATIENCE;
-        let queues = if self.backend == Backend::Xdp { 2 } else { 0 };
+        let queues = match self.backend {
+            Backend::Xdp | Backend::XdpRing => 2,
+            Backend::Uring | Backend::Udp => 0,
+        };
         loop {
             thread::sleep(Duration::from_millis(250));
             let held = self.holdings()?;
@@ -97,7 +103,7 @@ impl Server {
     /// A server that fell back to its sockets would pass every other check.
     pub(crate) fn expect_backend_used(&self) -> Result<()> {
         let names: &[&str] = match self.backend {
-            Backend::Xdp => &["rx_xsk", "tx_ring"],
+            Backend::Xdp | Backend::XdpRing => &["rx_xsk", "tx_ring"],
             Backend::Uring => &["rx_socket", "uring_enters"],
             Backend::Udp => &["rx_socket", "tx_socket"],
         };

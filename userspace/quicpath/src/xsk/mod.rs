@@ -3,6 +3,8 @@
 mod frames;
 mod layout;
 mod memory;
+#[cfg(test)]
+mod model;
 mod queue;
 mod rx;
 mod tx;
