@@ -5,7 +5,9 @@ mod cargo;
 mod debian;
 mod demo;
 mod install;
+mod fuzz;
 mod interop;
+mod memcheck;
 mod packages;
 mod peers;
 mod root;
@@ -42,6 +44,10 @@ enum Task {
     InstallTest,
     /// Verify transfers under faults for 20 minutes, and look for leaks; --help tells more
     Soak(Forwarded),
+    /// Run the tests that exercise unsafe code under valgrind
+    Memcheck,
+    /// Fuzz the parsers, side by side
+    Fuzz(fuzz::Args),
     /// Check formatting, lints and documentation
     Lint,
     /// The part of `run` that needs root.
@@ -70,6 +76,8 @@ fn main() -> ExitCode {
         Task::Vm(args) => vm::run(&args),
         Task::InstallTest => install::run(),
         Task::Soak(Forwarded { args }) => soak::run(&args),
+        Task::Memcheck => memcheck::run(),
+        Task::Fuzz(args) => fuzz::run(&args),
         Task::Lint => lint(),
         Task::Demo { quicpath } => demo::run(&quicpath),
         Task::AsRoot(Forwarded { args }) => (args.split_first().context("no program was given"))
@@ -148,6 +156,7 @@ fn lint() -> Result<()> {
             .env("RUSTDOCFLAGS", "--deny warnings"),
     )?;
     interop::lint()?;
+    fuzz::lint()?;
     peers::lint(&cargo::target_folder()?.join("peers"))
 }
 

@@ -18,6 +18,8 @@ pub(crate) enum Purpose {
     Lab,
     Test,
     Lint,
+    Memcheck,
+    Fuzz,
     Profile,
     Vm,
     /// Unpacking the packages of another Debian release.
@@ -69,6 +71,8 @@ const PACKAGES: &[(Purpose, &str, &str)] = &[
     (Purpose::Test, "systemd", "command -v systemd-analyze"),
     (Purpose::Test, "nftables", "command -v nft"),
     (Purpose::Test, "tshark", "command -v tshark"),
+    (Purpose::Memcheck, "valgrind", "command -v valgrind"),
+    (Purpose::Fuzz, "g++", "command -v c++"),
     (Purpose::Profile, "linux-perf", "perf version"),
     (
         Purpose::Vm,

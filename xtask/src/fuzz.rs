@@ -1,0 +1,135 @@
+//! `cargo xtask fuzz`: builds `tests/fuzz` for libFuzzer, and runs its targets side by side.
+
+use std::{
+    fs::{self, File},
+    path::{Path, PathBuf},
+    process::{Child, Command},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::{
+    cargo, complete,
+    packages::{self, Purpose},
+};
+
+/// Stable Rust has these. They apply to the targets' crate, which includes the parsers' files.
+const COVERAGE: [&str; 5] = [
+    "-Cpasses=sancov-module",
+    "-Cllvm-args=-sanitizer-coverage-level=4",
+    "-Cllvm-args=-sanitizer-coverage-inline-8bit-counters",
+    "-Cllvm-args=-sanitizer-coverage-pc-table",
+    "-Cllvm-args=-sanitizer-coverage-trace-compares",
+];
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// How long each target runs
+    #[arg(long, default_value = "10m", value_parser = humantime::parse_duration)]
+    time: Duration,
+
+    /// The name of a file in tests/fuzz/src/targets [default: all of them]
+    target: Option<String>,
+}
+
+pub(crate) fn run(args: &Args) -> Result<()> {
+    let known = targets()?;
+    let is_chosen = |name: &&String| args.target.as_ref().is_none_or(|target| target == *name);
+    let chosen: Vec<_> = known.iter().filter(is_chosen).collect();
+    ensure!(!chosen.is_empty(), "choose among {}", known.join(", "));
+    packages::ensure(&[Purpose::Build, Purpose::Fuzz])?;
+    complete(
+        cargo_here("rustc")?
+            .args(["--features=engine", "--"])
+            .args(COVERAGE),
+    )?;
+
+    let runs = chosen.iter().map(|target| start(target, args.time));
+    let runs = runs.collect::<Result<Vec<_>>>()?;
+    let mut all_passed = true;
+    println!("{:<12}{:>14}{:>8}", "target", "executions", "edges");
+    for (target, (mut fuzzer, log)) in chosen.into_iter().zip(runs) {
+        let passed = fuzzer.wait()?.success();
+        let report = String::from_utf8_lossy(&fs::read(&log)?).into_owned();
+        let last = |label| report.rsplit_once(label)?.1.split_whitespace().next();
+        let [executions, edges] = ["number_of_executed_units:", " cov:"].map(last);
+        let (executions, edges) = (executions.unwrap_or("?"), edges.unwrap_or("?"));
+        match passed {
+            true => println!("{target:<12}{executions:>14}{edges:>8}"),
+            false => println!("{target:<12}failed: see {}", log.display()),
+        }
+        all_passed &= passed;
+    }
+    ensure!(all_passed, "a target failed; its input is beside its log");
+    Ok(())
+}
+
+pub(crate) fn lint() -> Result<()> {
+    complete(
+        Command::new("cargo")
+            .current_dir(sources())
+            .args(["fmt", "--check"]),
+    )?;
+    complete(cargo_here("clippy")?.args(["--", "--deny", "warnings"]))
+}
+
+/// Returns the fuzzer and its log. A target's corpus stays for its next run.
+fn start(target: &str, time: Duration) -> Result<(Child, PathBuf)> {
+    let folder = output_folder()?.join("runs").join(target);
+    fs::create_dir_all(folder.join("corpus"))?;
+    let log = folder.join("log");
+    let fuzzer = Command::new("nice")
+        .args(["-n", "19"])
+        .arg(output_folder()?.join("debug/quicpath-fuzz"))
+        // Zero would mean for ever.
+        .arg(format!("-max_total_time={}", time.as_secs().max(1)))
+        .arg(format!("-dict={}", sources().join("words.dict").display()))
+        .args([
+            "-max_len=2048",
+            "-timeout=60",
+            "-print_final_stats=1",
+            "corpus",
+        ])
+        .env("QUICPATH_FUZZ_TARGET", target)
+        .current_dir(folder)
+        .stderr(File::create(&log)?)
+        .spawn()
+        .context("cannot start the fuzzer")?;
+    Ok((fuzzer, log))
+}
+
+fn targets() -> Result<Vec<String>> {
+    let mut names: Vec<String> = fs::read_dir(sources().join("src/targets"))?
+        .filter_map(|entry| {
+            Some(
+                entry
+                    .ok()?
+                    .file_name()
+                    .to_str()?
+                    .strip_suffix(".rs")?
+                    .into(),
+            )
+        })
+        .filter(|name| name != "mod")
+        .collect();
+    names.sort();
+    Ok(names)
+}
+
+fn cargo_here(subcommand: &str) -> Result<Command> {
+    let mut command = cargo::command(subcommand);
+    command
+        .current_dir(sources())
+        .arg("--target-dir")
+        .arg(output_folder()?);
+    Ok(command)
+}
+
+fn sources() -> PathBuf {
+    Path::new(cargo::WORKSPACE).join("tests/fuzz")
+}
+
+fn output_folder() -> Result<PathBuf> {
+    Ok(cargo::target_folder()?.join("fuzz"))
+}

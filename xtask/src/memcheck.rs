@@ -1,0 +1,75 @@
+//! `cargo xtask memcheck`: the tests that exercise `unsafe` code, under valgrind.
+
+use std::{
+    path::{Path, PathBuf},
+    process::{Child, Stdio},
+};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+use crate::{
+    cargo,
+    packages::{self, Purpose},
+    root,
+};
+
+/// A test program and its filters. valgrind uses one core, so each line gets a process.
+const RUNS: [(&str, &[&str]); 4] = [
+    ("quicpath", &["kernel::tests::", "xsk::model::a_short_walk"]),
+    ("suite", &["rings::queued_frames", "rings::a_long_train"]),
+    ("suite", &["uring::"]),
+    ("suite", &["conformance::trains_keep"]),
+];
+
+pub(crate) fn run() -> Result<()> {
+    packages::ensure(&[
+        Purpose::Build,
+        Purpose::Lab,
+        Purpose::Test,
+        Purpose::Memcheck,
+    ])?;
+    let built = (cargo::command("test"))
+        .args(["--no-run", "--lib", "--test", "suite"])
+        .arg("--message-format=json-render-diagnostics")
+        .stderr(Stdio::inherit())
+        .output()?;
+    ensure!(built.status.success(), "the build failed");
+    let runs = RUNS.map(|(name, filters)| start(&test_program(&built.stdout, name)?, filters));
+
+    let mut all_passed = true;
+    for run in runs {
+        let output = run?.wait_with_output()?;
+        let report = String::from_utf8_lossy(&output.stdout);
+        print!("{report}");
+        all_passed &= output.status.success() && !report.contains(" 0 passed");
+    }
+    ensure!(
+        all_passed,
+        "valgrind found an error, or a test failed or is gone"
+    );
+    println!("valgrind found no error");
+    Ok(())
+}
+
+fn start(program: &Path, filters: &[&str]) -> Result<Child> {
+    let suppressions = Path::new(cargo::WORKSPACE).join("tests/valgrind.supp");
+    root::command("valgrind")
+        .args(["--quiet", "--error-exitcode=1", "--fair-sched=yes"])
+        .args(["--leak-check=full", "--show-leak-kinds=definite"])
+        .args(["--errors-for-leak-kinds=definite", "--read-inline-info=no"])
+        .arg(format!("--suppressions={}", suppressions.display()))
+        .arg(program)
+        .args(filters)
+        .stdout(Stdio::piped())
+        .spawn()
+        .context("cannot run valgrind")
+}
+
+fn test_program(cargos_messages: &[u8], name: &str) -> Result<PathBuf> {
+    (serde_json::Deserializer::from_slice(cargos_messages).into_iter::<Value>())
+        .map_while(Result::ok)
+        .filter(|message| message["target"]["name"] == name && message["profile"]["test"] == true)
+        .find_map(|message| Some(message["executable"].as_str()?.into()))
+        .with_context(|| format!("cargo did not say where the tests of {name} are"))
+}
