@@ -1,7 +1,7 @@
 //! quicpath against the real kernel, in labs of its own. Run with `cargo xtask test`.
 
-mod balancer;
 mod allocations;
+mod balancer;
 mod benchmark;
 mod capture;
 mod changes;
