@@ -12,7 +12,7 @@
 #include "maps.h"
 
 #define HASHED_BUDGETS 4096
-#define REFUSED_BITS 19
+#define SEEN_BITS 19
 /* What a client that has heard us earns back, in packets. */
 #define REFUND 4
 /* Repeats and resets are seldom junk, so their budgets are this many times larger. */
@@ -21,16 +21,18 @@
 #define REPEAT_INTERVAL_NS 100000000
 #define REPEAT_BURST 4
 
-enum budget_slot {
+enum budget {
 	BUDGET_INITIAL,
 	BUDGET_REPEAT,
 	BUDGET_EARLY,
 	BUDGET_UNKNOWN_ID,
 	BUDGET_RESET,
-	BUDGETS_BY_SOURCE,
-	BUDGETS_BY_INITIAL = BUDGETS_BY_SOURCE + HASHED_BUDGETS,
-	BUDGET_SLOTS = BUDGETS_BY_INITIAL + HASHED_BUDGETS,
+	BUDGETS,
 };
+
+/* After the budgets come each one's shares by source, and then those of single Initials. */
+#define SLOTS_BY_INITIAL (BUDGETS + BUDGETS * HASHED_BUDGETS)
+#define BUDGET_SLOTS (SLOTS_BY_INITIAL + HASHED_BUDGETS)
 
 struct {
 	__uint(type, BPF_MAP_TYPE_ARRAY);
@@ -39,13 +41,13 @@ struct {
 	__type(value, __u64);
 } qp_budgets SEC(".maps");
 
-/* Each word has the 16-bit marks of the last four refused Initials that hash to it. */
+/* Each word has the 16-bit marks of the last four refused or rewarded IDs that hash to it. */
 struct {
 	__uint(type, BPF_MAP_TYPE_ARRAY);
-	__uint(max_entries, 1 << REFUSED_BITS);
+	__uint(max_entries, 1 << SEEN_BITS);
 	__type(key, __u32);
 	__type(value, __u64);
-} qp_refused SEC(".maps");
+} qp_seen SEC(".maps");
 
 static __always_inline bool has_credit(__u32 slot, __u64 now, __u64 allowance)
 {
@@ -74,18 +76,21 @@ static __always_inline void give_back(__u32 slot, __u64 amount)
 }
 
 /* By IPv4 address, or by /64. */
-static __always_inline __u32 source_slot(const struct qp_config *config, const struct address *ip)
+static __always_inline __u32 hash_source(const struct qp_config *config, const struct address *ip)
 {
-	__u64 network = is_mapped(ip) ? second_half(ip) : first_half(ip);
-
-	return BUDGETS_BY_SOURCE + (siphash_word(config->cid_key, network) >> 32) % HASHED_BUDGETS;
+	return siphash_word(config->cid_key, is_mapped(ip) ? second_half(ip) : first_half(ip));
 }
 
-/* A real client sends a refused Initial again, and random junk never does. */
-static __always_inline bool was_refused(struct claim claim)
+static __always_inline __u32 share_of(enum budget budget, __u32 source_hash)
 {
-	__u64 *marks = lookup_number(&qp_refused, claim.value >> (32 - REFUSED_BITS));
-	__u64 mark = (claim.mask & 0xffff) | 1;
+	return BUDGETS + budget * HASHED_BUDGETS + source_hash % HASHED_BUDGETS;
+}
+
+/* Takes two hashes of an ID, and notes it if it is new. */
+static __always_inline bool was_seen(__u32 place, __u32 hash)
+{
+	__u64 *marks = lookup_number(&qp_seen, place >> (32 - SEEN_BITS));
+	__u64 mark = (hash & 0xffff) | 1;
 
 	if (!marks)
 		return false;
@@ -99,35 +104,45 @@ static __always_inline bool was_refused(struct claim claim)
 	return false;
 }
 
-static __always_inline bool admit(const struct qp_config *config, __u32 slot)
+/* One source gets half of a budget at most. */
+static __always_inline bool admit(const struct qp_config *config, enum budget budget,
+                                  const struct address *source, __u64 now)
 {
-	__u64 cost = config->junk_interval / (slot == BUDGET_RESET ? LENIENCE : 1);
+	bool is_lenient = budget == BUDGET_REPEAT || budget == BUDGET_RESET;
+	__u64 cost = config->junk_interval / (is_lenient ? LENIENCE : 1);
 
-	return spend(slot, bpf_ktime_get_coarse_ns(), cost, QP_JUNK_BURST);
+	return has_credit(budget, now, cost * QP_JUNK_BURST) &&
+	       spend(share_of(budget, hash_source(config, source)), now, 2 * cost,
+	             QP_JUNK_BURST / 2) &&
+	       spend(budget, now, cost, QP_JUNK_BURST);
 }
 
-/* One source gets half of the budget at most. */
+/* A real client sends a refused Initial again, and random junk never does. */
 static __always_inline bool admit_initial(const struct qp_config *config,
-                                          const struct address *source, struct claim claim)
+                                          const struct address *source, struct claim claim,
+                                          __u64 now)
 {
-	__u64 now = bpf_ktime_get_coarse_ns(), cost = config->junk_interval;
-
-	if (has_credit(BUDGET_INITIAL, now, cost * QP_JUNK_BURST) &&
-	    spend(source_slot(config, source), now, 2 * cost, QP_JUNK_BURST / 2))
-		return spend(BUDGET_INITIAL, now, cost, QP_JUNK_BURST);
-	return was_refused(claim) &&
-	       spend(BUDGETS_BY_INITIAL + claim.value % HASHED_BUDGETS, now, REPEAT_INTERVAL_NS,
+	if (admit(config, BUDGET_INITIAL, source, now))
+		return true;
+	return was_seen(claim.value, claim.mask) &&
+	       spend(SLOTS_BY_INITIAL + claim.value % HASHED_BUDGETS, now, REPEAT_INTERVAL_NS,
 	             REPEAT_BURST) &&
-	       spend(BUDGET_REPEAT, now, cost / LENIENCE, QP_JUNK_BURST);
+	       admit(config, BUDGET_REPEAT, source, now);
 }
 
 /* Real handshakes pay for themselves, so the budgets limit junk and not the rate of clients. */
 static __always_inline void reward_handshake(const struct qp_config *config,
-                                             const struct address *source)
+                                             const struct address *source, struct id id)
 {
+	/* An ID stays valid for as long as the process runs, and must not earn for ever. */
+	if (was_seen(id.tag, id.prefix >> 32))
+		return;
+
 	__u64 amount = REFUND * config->junk_interval;
+	__u32 source_hash = hash_source(config, source);
 
 	give_back(BUDGET_INITIAL, amount);
 	give_back(BUDGET_EARLY, amount);
-	give_back(source_slot(config, source), 2 * amount);
+	give_back(share_of(BUDGET_INITIAL, source_hash), 2 * amount);
+	give_back(share_of(BUDGET_EARLY, source_hash), 2 * amount);
 }

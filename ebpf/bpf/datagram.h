@@ -105,34 +105,41 @@ static __always_inline int redirect(const struct frame *frame, struct qp_listene
 }
 
 static __always_inline int shed(const struct frame *frame, const struct envelope *ip,
-                                __u8 first_byte, struct claim claim, bool is_known_flow)
+                                __u8 first_byte, struct id id, struct claim claim,
+                                bool is_known_flow)
 {
 	const struct qp_config *config = frame->config;
+	const struct address *source = &ip->source;
 	struct qp_stats *stats = frame->stats;
-	bool is_long = first_byte & QUIC_LONG_HEADER;
-	bool is_initial = is_long && !(first_byte & QUIC_LONG_TYPE);
+	bool is_initial = id.is_long && !(first_byte & QUIC_LONG_TYPE);
 
 	/* RFC 9000 section 14.1. */
 	if (is_initial && ip->udp_len < sizeof(struct udphdr) + QUIC_LEAST_INITIAL)
 		return OUTCOME(stats->drop_short_initial, XDP_DROP);
 	if (claim.kind == CLAIM_WORKER || claim.kind == CLAIM_ELDER) {
-		if (is_long)
-			reward_handshake(config, &ip->source);
+		if (id.is_long)
+			reward_handshake(config, source, id);
 		return UNDECIDED;
 	}
+
+	__u64 now = bpf_ktime_get_coarse_ns();
+
 	if (is_initial && claim.kind == CLAIM_FIRST_PACKET)
-		return admit_initial(config, &ip->source, claim)
+		return admit_initial(config, source, claim, now)
 		               ? UNDECIDED
 		               : OUTCOME(stats->drop_initial_rate, XDP_DROP);
-	if (is_long)
-		return admit(config, BUDGET_EARLY) ? UNDECIDED
-		                                   : OUTCOME(stats->drop_early_rate, XDP_DROP);
+	if (id.is_long)
+		return admit(config, BUDGET_EARLY, source, now)
+		               ? UNDECIDED
+		               : OUTCOME(stats->drop_early_rate, XDP_DROP);
 	/* A peer's stateless reset has a random ID, but comes from where its other packets did. */
 	if (claim.kind == CLAIM_DEAD_ID || is_known_flow)
-		return admit(config, BUDGET_RESET) ? UNDECIDED
-		                                   : OUTCOME(stats->drop_reset_rate, XDP_DROP);
-	return admit(config, BUDGET_UNKNOWN_ID) ? UNDECIDED
-	                                        : OUTCOME(stats->drop_unknown_id_rate, XDP_DROP);
+		return admit(config, BUDGET_RESET, source, now)
+		               ? UNDECIDED
+		               : OUTCOME(stats->drop_reset_rate, XDP_DROP);
+	return admit(config, BUDGET_UNKNOWN_ID, source, now)
+	               ? UNDECIDED
+	               : OUTCOME(stats->drop_unknown_id_rate, XDP_DROP);
 }
 
 /* Undecided if a socket would plainly get the datagram. */
@@ -210,6 +217,6 @@ static __always_inline int handle_udp(const struct frame *frame, const struct en
 
 	if (claim.kind == CLAIM_WORKER)
 		*flow = (struct flow){key, id.prefix, id.tag, port.listener, claim.value};
-	verdict = sheds ? shed(frame, ip, head[0], claim, is_known) : UNDECIDED;
+	verdict = sheds ? shed(frame, ip, head[0], id, claim, is_known) : UNDECIDED;
 	return verdict == UNDECIDED ? redirect(frame, port, claim) : verdict;
 }

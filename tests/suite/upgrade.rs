@@ -10,7 +10,7 @@ use std::{
 
 use http::Method;
 use quicpath_app::perf::request;
-use quicpath_lab::{Lab, Process, Profile};
+use quicpath_lab::{Lab, Process, Profile, output};
 use quinn::ConnectionError;
 use rustix::process::Signal;
 
@@ -222,4 +222,43 @@ async fn sigterm_cuts_a_download_off_at_the_deadline() {
         ConnectionError::ApplicationClosed(_)
     ));
     assert!(served.process.wait().unwrap().success());
+}
+
+#[tokio::test]
+async fn a_successor_keeps_changed_sources_and_the_old_capture_and_needs_no_standard_output() {
+    let folder = tempfile::tempdir().unwrap();
+    let capture = folder.path().join("traffic.pcapng");
+    let flags = |denied: &str| {
+        let denied = denied.replace('+', " --deny 192.0.2.");
+        format!("{UDP} --capture {} {denied}", capture.display())
+    };
+    let mut served = Served::new(lab(), &flags("+1+2+3"));
+    served.client().perf(V4).await.close(0u32.into(), b"");
+    output(&mut served.quicpath("sources --remove 192.0.2.1 --deny 192.0.2.4")).unwrap();
+
+    let mut second =
+        Process::serve(&mut served.successor(as_root(&served.lab), &flags("+1+2+5"))).unwrap();
+    assert!(served.process.wait().unwrap().success());
+    let old = std::fs::metadata(capture.with_added_extension("old")).unwrap();
+    assert!(old.len() > 2400, "it has the handshake");
+
+    let mut third = served.successor(as_root(&served.lab), &flags("+1+2+5"));
+    let full = std::fs::File::create("/dev/full").unwrap();
+    let mut third = third.stdout(full).spawn().unwrap();
+    assert!(second.wait().unwrap().success());
+    let lists = output(&mut served.quicpath("sources"));
+    third.kill().unwrap();
+    third.wait().unwrap();
+    assert_eq!(
+        Vec::from_iter(lists.unwrap().lines()),
+        [2, 4, 5].map(|host| format!("deny 192.0.2.{host}/32"))
+    );
+}
+
+#[tokio::test]
+async fn another_users_takeover_socket_does_not_keep_a_server_from_starting() {
+    let served = Served::as_nobody(lab(), UDP, &[]);
+    let said = complaint(&mut served.successor(as_root(&served.lab), UDP));
+    assert!(said.contains("belongs to user 65534"), "{said}");
+    assert!(said.contains("in use"), "only the port stops it: {said}");
 }

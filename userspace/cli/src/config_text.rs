@@ -134,6 +134,8 @@ fn word(
         .map(|choice| choice.get_name().to_owned())
         .collect();
     Err(match error.source() {
+        // It may be the real key but for one digit, and errors end up in logs.
+        Some(reason) if name == "lb-key" => format!("is no key: {reason}"),
         Some(reason) => format!("cannot be {text:?}: {reason}"),
         None if choices.is_empty() => {
             format!("cannot be {text:?}; give a value, or remove the line")

@@ -46,7 +46,7 @@ pub(crate) async fn answer(
         () if request.is_empty() => status.report(),
         () if is_trusted => serde_json::from_slice(&request)
             .map_err(Into::into)
-            .and_then(|change| lists.apply(change)),
+            .and_then(|change| lists.apply(&change)),
         () => Err(anyhow!("the sources are for root and user {own}; use sudo")),
     };
     let reply = reply.unwrap_or_else(|error| json!({ "error": error.to_string() }));

@@ -18,7 +18,7 @@ use crate::{
     listeners::{Listeners, attend},
     metrics,
     serve_flags::Args,
-    sources::Lists,
+    sources::{self, Lists},
     status::Status,
     supervisor::{Ending, Signals, notify, supervise},
 };
@@ -41,11 +41,13 @@ pub(crate) async fn run(args: Args) -> Result<()> {
 
     let mut predecessor = find_predecessor(&args, user.map(|user| user.uid.into()))?;
     let mut listeners = Listeners::open(&args, predecessor.as_mut())?;
+    let journal = (predecessor.as_mut()).and_then(|old| old.descriptor(sources::JOURNAL));
     let mut datapath = match predecessor {
         Some(predecessor) => builder.take_over(predecessor)?,
         None => builder.bind()?,
     };
     listeners.join(&mut datapath)?;
+    let lists = Arc::new(Lists::new(&args.allow, &args.deny, &mut datapath, journal)?);
     for path in args
         .cert
         .iter()
@@ -63,6 +65,10 @@ pub(crate) async fn run(args: Args) -> Result<()> {
         Arc::new(Status::new(&datapath)),
         datapath.sources(),
     );
+    let https = listeners.https.into_iter().map(TcpListener::from_std);
+    let https = https.collect::<Result<_, _>>()?;
+    let control = listeners.control.map(UnixListener::from_std).transpose()?;
+    let metrics = listeners.metrics.map(TcpListener::from_std).transpose()?;
     let (served, watched) = (service.clone(), status.clone());
     let server = datapath.serve(service.config(), move |endpoint, worker| {
         accept(
@@ -73,13 +79,13 @@ pub(crate) async fn run(args: Args) -> Result<()> {
             args.retire_time,
         )
     })?;
-    crate::print(&ready)?;
+    // A predecessor has retired by now, so no failure may end this process.
+    if let Err(error) = crate::print(&ready) {
+        tracing::warn!("{error:#}");
+    }
     notify(NotifyState::Ready);
 
-    let https = serve_https(listeners.https, &service, &sources, &status)?;
-    let lists = Arc::new(Lists::new(&args.allow, &args.deny, sources));
-    let control = listeners.control.map(UnixListener::from_std).transpose()?;
-    let metrics = listeners.metrics.map(TcpListener::from_std).transpose()?;
+    let https = serve_https(https, &service, &sources, &status);
     // They also answer while it drains, but not in a successor's stead.
     let observers = async {
         let (status, lists) = (&status, &lists);
@@ -123,9 +129,7 @@ fn find_predecessor(args: &Args, user: Option<u32>) -> Result<Option<Predecessor
     let address = args.addresses()[0];
     let found = Predecessor::find(address, user)?;
     if found.is_none() {
-        tracing::info!(
-            "no server has {address} as its first address, so there is nothing to take over"
-        );
+        tracing::info!("there is no server to take over with {address} as its first address");
     }
     Ok(found)
 }
@@ -152,16 +156,15 @@ fn ready_line(datapath: &Datapath, listeners: &Listeners) -> String {
 
 /// The result resolves when the last response has ended, once the server is closing.
 fn serve_https(
-    listeners: Vec<std::net::TcpListener>,
+    listeners: Vec<TcpListener>,
     service: &Service,
     sources: &Sources,
     status: &Status,
-) -> Result<impl Future + use<>> {
+) -> impl Future + use<> {
     let mut tasks = Vec::new();
     for listener in listeners {
         let (sources, closing) = (sources.clone(), status.closing.subscribe());
         let admits = move |source| sources.admits(source);
-        let listener = TcpListener::from_std(listener)?;
         tasks.push(tokio::spawn(service.clone().serve_https(
             listener,
             admits,
@@ -169,7 +172,7 @@ fn serve_https(
             closing,
         )));
     }
-    Ok(join_all(tasks))
+    join_all(tasks)
 }
 
 async fn accept(

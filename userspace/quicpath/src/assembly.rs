@@ -27,6 +27,7 @@ use crate::{
     steer::Steering,
     succession::Estate,
     topology::Topology,
+    user::User,
 };
 
 struct Assembly<'a> {
@@ -57,6 +58,7 @@ pub(crate) fn bind(
             privilege::require(privilege::FOR_XDP, "AF_XDP")?;
             fast_path::check_kind(link, &Nic::named(&link.name))?;
         }
+        settings.user.iter().try_for_each(User::check)?;
         predecessor.ask_for_interface()?;
     }
     let mut fast_path = match (&settings.interface, &settings.addresses[..]) {
@@ -68,7 +70,7 @@ pub(crate) fn bind(
     assembly.check_sockets()?;
 
     // Threads and rings keep the privileges that they are made with.
-    settings.user.iter().try_for_each(|user| user.assume())?;
+    settings.user.iter().try_for_each(User::assume)?;
     let rings = match &mut fast_path {
         // Beside AF_XDP the kernel socket mostly carries long trains, where a ring gains nothing.
         Some(FastPath {
@@ -81,10 +83,8 @@ pub(crate) fn bind(
         }
         None => assembly.rung(Backend::Uring, "io_uring", Assembly::make_rings)?,
     };
-    let capture = settings
-        .capture
-        .as_deref()
-        .map(Capture::create)
+    let capture = (settings.capture.as_deref())
+        .map(|path| Capture::create(path, assembly.predecessor.is_some()))
         .transpose()?;
     assembly.finish(fast_path, rings, steering, capture)
 }
@@ -258,7 +258,7 @@ impl<'a> Assembly<'a> {
         } = &self.identity;
         let endpoint_config = self
             .identity
-            .endpoint_config(settings, self.listeners[0].address.port());
+            .endpoint_config(settings, self.listeners[0].address);
         let mut strays = (0..topology.listeners).flat_map(|listener| {
             Strays::exchange(codec, relatives.clone(), listener, steering.is_some())
         });

@@ -1,7 +1,7 @@
 //! Writes datagrams to a pcapng file, on a thread of its own so that no worker waits for a disk.
 
 use std::{
-    fs::{File, OpenOptions},
+    fs::{self, File, OpenOptions},
     io::{BufWriter, Write},
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     os::unix::fs::OpenOptionsExt,
@@ -68,14 +68,15 @@ impl Drop for AwaitedOnDrop {
 }
 
 impl Capture {
-    pub(crate) fn create(path: &Path) -> Result<Arc<Self>, Error> {
-        let file = OpenOptions::new()
-            .write(true)
-            .create(true)
-            .truncate(true)
-            .mode(0o600)
-            .open(path);
-        let writer = file
+    /// A predecessor may still be writing to the file, which is then moved aside.
+    pub(crate) fn create(path: &Path, has_predecessor: bool) -> Result<Arc<Self>, Error> {
+        let moved = match has_predecessor && path.is_file() {
+            true => fs::rename(path, path.with_added_extension("old")),
+            false => Ok(()),
+        };
+        let mut options = OpenOptions::new();
+        options.write(true).create(true).truncate(true).mode(0o600);
+        let writer = (moved.and_then(|()| options.open(path)))
             .map_err(Into::into)
             .and_then(start_file)
             .map_err(|cause| {

@@ -95,9 +95,10 @@ impl Datapath {
             config.token_key(key);
         }
         let mut server = Server::start(by_worker, config, self.timing, application)?;
-        self.predecessor.iter().try_for_each(Predecessor::commit)?;
         self.estate
             .map_or(Ok(()), |estate| server.await_successor(estate))?;
+        // Last, because a failure after it would leave nobody serving.
+        self.predecessor.iter().try_for_each(Predecessor::commit)?;
         Ok(server)
     }
 

@@ -1,6 +1,6 @@
 //! What makes a server the same one to its clients, across restarts and takeovers.
 
-use std::sync::Arc;
+use std::{net::SocketAddr, sync::Arc};
 
 use quinn::{EndpointConfig, crypto::HandshakeTokenKey};
 
@@ -62,14 +62,14 @@ impl Identity {
         })
     }
 
-    pub(crate) fn endpoint_config(&self, settings: &Builder, first_port: u16) -> EndpointConfig {
+    pub(crate) fn endpoint_config(&self, settings: &Builder, first: SocketAddr) -> EndpointConfig {
         let mut config = settings.endpoint_config.clone();
         if self.outlives_process {
             let server_id = settings
                 .quic_lb
                 .as_ref()
                 .map_or(&[][..], |lb| &lb.server_id);
-            config.reset_key(self.secret.reset_key(first_port, server_id));
+            config.reset_key(self.secret.reset_key(first, server_id));
         }
         config
     }

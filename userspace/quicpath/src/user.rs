@@ -2,12 +2,15 @@
 
 use std::fs;
 
-use nix::unistd::{Gid, Uid, geteuid, setgroups, setresgid, setresuid};
+use nix::{
+    errno::Errno,
+    unistd::{Gid, Uid, geteuid, setgroups, setresgid, setresuid},
+};
 use rustix::{
     process::{parent_process_death_signal, set_parent_process_death_signal},
     thread::{
-        CapabilitySet, CapabilitySets, remove_capability_from_bounding_set, set_capabilities,
-        set_no_new_privs,
+        CapabilitySet, CapabilitySets, capabilities, remove_capability_from_bounding_set,
+        set_capabilities, set_no_new_privs,
     },
 };
 
@@ -21,6 +24,23 @@ pub(crate) struct User {
 }
 
 impl User {
+    /// Foresees the usual reason for [`Self::assume`] to fail.
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        let held = capabilities(None).during("read capabilities")?.effective;
+        let may_change = held.contains(CapabilitySet::SETUID | CapabilitySet::SETGID);
+        match may_change || geteuid().as_raw() == self.uid {
+            true => Ok(()),
+            false => Err(self.refusal(Errno::EPERM)),
+        }
+    }
+
+    fn refusal(&self, errno: Errno) -> Error {
+        Error::unavailable(
+            format!("cannot become user {}: {errno}", self.uid),
+            "start as root, or as that user",
+        )
+    }
+
     /// The C library changes the IDs of all threads. Capabilities change only in this one, and in
     /// those that it starts from now on.
     pub(crate) fn assume(&self) -> Result<(), Error> {
@@ -29,12 +49,7 @@ impl User {
             let _ = remove_capability_from_bounding_set(CapabilitySet::from_bits_retain(1 << bit));
         }
         let death_signal = parent_process_death_signal().during("read the death signal")?;
-        self.change_ids().map_err(|errno| {
-            Error::unavailable(
-                format!("cannot become user {}: {errno}", self.uid),
-                "start as root, or as that user",
-            )
-        })?;
+        self.change_ids().map_err(|errno| self.refusal(errno))?;
         // A change of user clears it.
         set_parent_process_death_signal(death_signal).during("keep the death signal")?;
         let none = CapabilitySet::empty();

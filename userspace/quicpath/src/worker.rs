@@ -160,9 +160,17 @@ impl Job {
         };
         let mut applications: FuturesUnordered<_> = endpoints.iter().map(run).collect();
 
+        // Without any configuration, quinn would answer a new client with a stateless reset.
+        config.max_incoming(0);
+        let ignore_new_clients = || {
+            for endpoint in &endpoints {
+                endpoint.set_server_config(Some(config.clone()));
+            }
+        };
         let retirement = async {
             worker.retiring().await;
             sleep(SETTLING_TIME).await;
+            ignore_new_clients();
             all_idle(&endpoints).await;
             self.all_done.wait().await;
         };
@@ -179,11 +187,7 @@ impl Job {
         };
         drop(stop_all);
 
-        // Without any configuration, quinn would answer a new client with a stateless reset.
-        config.max_incoming(0);
-        for endpoint in &endpoints {
-            endpoint.set_server_config(Some(config.clone()));
-        }
+        ignore_new_clients();
         if result.is_ok() {
             let mut failures = applications
                 .by_ref()

@@ -72,11 +72,16 @@ pub(crate) async fn serve(
 /// Closing discards what the peer has not acknowledged, and h3 cannot tell when it has. quinn
 /// keeps sending until then, so this waits for it to fall silent, or for the peer to close.
 async fn linger(quic: &quinn::Connection) {
+    // Not acknowledgements, with which a peer could keep this waiting for ever.
+    let data_and_probes = || {
+        let frames = quic.stats().frame_tx;
+        frames.stream + frames.ping + frames.immediate_ack
+    };
     loop {
-        let sent = quic.stats().udp_tx.datagrams;
+        let sent = data_and_probes();
         let silence = (quic.rtt() * 8).max(Duration::from_millis(500));
         let is_closed = timeout(silence, quic.closed()).await.is_ok();
-        if is_closed || quic.stats().udp_tx.datagrams == sent {
+        if is_closed || data_and_probes() == sent {
             return;
         }
     }

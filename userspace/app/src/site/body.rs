@@ -13,7 +13,9 @@ use rustix::io::{ReadWriteFlags, preadv2};
 
 use super::disk::Disk;
 
-const CHUNK_LEN: u64 = 256 * 1024;
+/// Chunks double, so that a client which takes nothing holds little.
+const FIRST_CHUNK_LEN: u64 = 32 * 1024;
+const MAX_CHUNK_LEN: u64 = 256 * 1024;
 /// Up to here, a copy from the page cache is quicker than a hand-over to another thread.
 const INLINE_LEN: u64 = 64 * 1024;
 
@@ -27,6 +29,7 @@ pub(crate) struct OpenFile {
     file: Option<Arc<File>>,
     offset: u64,
     end: u64,
+    chunk_len: u64,
     disk: Disk,
 }
 
@@ -36,6 +39,7 @@ impl Body {
             file: Some(Arc::new(file)),
             offset: 0,
             end: len,
+            chunk_len: FIRST_CHUNK_LEN,
             disk,
         })
     }
@@ -73,11 +77,12 @@ impl From<&'static str> for Body {
 impl OpenFile {
     /// A file that has shrunk since it was opened is an error.
     async fn next_chunk(&mut self) -> io::Result<Option<Bytes>> {
-        let (offset, len) = (self.offset, CHUNK_LEN.min(self.end - self.offset));
+        let (offset, len) = (self.offset, self.chunk_len.min(self.end - self.offset));
         let Some(file) = self.file.as_ref().filter(|_| len > 0) else {
             return Ok(None);
         };
         self.offset += len;
+        self.chunk_len = MAX_CHUNK_LEN.min(2 * self.chunk_len);
         let mut chunk = vec![0; len as usize];
         if self.disk == Disk::Local && len <= INLINE_LEN {
             let buffers = &mut [IoSliceMut::new(&mut chunk)];

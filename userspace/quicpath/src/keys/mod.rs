@@ -7,7 +7,10 @@
 
 pub(crate) mod file;
 
-use std::sync::Arc;
+use std::{
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+};
 
 use aws_lc_rs::{aead, hmac};
 use quinn::crypto::{AeadKey, CryptoError, HandshakeTokenKey, HmacKey};
@@ -27,8 +30,13 @@ impl Secret {
     }
 
     /// Servers that share a secret by mistake must not be able to reset each other's connections.
-    pub(crate) fn reset_key(self, port: u16, server_id: &[u8]) -> Arc<dyn HmacKey> {
-        Arc::new(self.derive(&[b"reset", &port.to_be_bytes(), server_id]))
+    pub(crate) fn reset_key(self, address: SocketAddr, server_id: &[u8]) -> Arc<dyn HmacKey> {
+        let ip = match address.ip() {
+            IpAddr::V4(ip) => ip.to_ipv6_mapped(),
+            IpAddr::V6(ip) => ip,
+        };
+        let port = address.port().to_be_bytes();
+        Arc::new(self.derive(&[b"reset", &ip.octets(), &port, server_id]))
     }
 
     pub(crate) fn token_key(self) -> Arc<dyn HandshakeTokenKey> {
@@ -105,10 +113,12 @@ mod tests {
             secret.cid_key(),
             [0xa55a_1782_01e2_f746, 0x36ef_e24c_e701_572d]
         );
-        secret.reset_key(443, &[7]).sign(b"id", &mut token);
+        secret
+            .reset_key(([192, 0, 2, 1], 443).into(), &[7])
+            .sign(b"id", &mut token);
         assert_eq!(
             hex::encode(&token[..16]),
-            "281530acfba20b91fe28ea008c806cf2"
+            "961afd9301083d4b46acce8b71d6b9a5"
         );
     }
 

@@ -56,7 +56,7 @@ impl Steering {
             // Only the XDP program uses these.
             loader
                 .map_max_entries("qp_flows", 1)
-                .map_max_entries("qp_refused", 1);
+                .map_max_entries("qp_seen", 1);
         }
         let object = loader
             .btf(None)

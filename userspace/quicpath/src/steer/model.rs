@@ -210,13 +210,27 @@ fn a_flood_of_initials_leaves_room_for_other_sources_repeats_and_real_handshakes
 
     let handshake = v4(&padded(long_packet(&rig.codec.issue(0))));
     assert_eq!(rig.run(&handshake, 0).0, "redirect_by_id");
-    assert_eq!((10..30).filter(|&host| is_admitted(host, host)).count(), 4);
+    spend_budget(&rig, &handshake, 100);
+    assert_eq!(
+        (10..30).filter(|&host| is_admitted(host, host)).count(),
+        4,
+        "an ID earns once"
+    );
 }
 
 #[test]
 fn unknown_ids_starve_neither_resets_nor_connections_nor_client_ports() {
     let rig = stingy_rig();
-    let stranger = |packet: &[u8]| frame(Ipv4Addr::new(198, 18, 0, 1), (SERVER_V4, 4433), packet);
+    let stranger =
+        |host: u8, packet: &[u8]| frame(Ipv4Addr::new(198, 18, 0, host), (SERVER_V4, 4433), packet);
+    let exhaust = |packet: &[u8], counter: &str| {
+        let outcome = |host| rig.run(&stranger(host, packet), 0).0;
+        spend_budget(&rig, &stranger(1, packet), QP_JUNK_BURST);
+        assert_eq!(outcome(1), counter, "one source gets half");
+        assert!((2..4).any(|host| outcome(host).starts_with("redirect")));
+        (2..6).for_each(|host| spend_budget(&rig, &stranger(host, packet), QP_JUNK_BURST));
+        assert_eq!(outcome(9), counter);
+    };
     let (unknown, own) = (
         short_packet(&rig.codec.issue(99)),
         short_packet(&rig.codec.issue(0)),
@@ -229,15 +243,8 @@ fn unknown_ids_starve_neither_resets_nor_connections_nor_client_ports() {
         .issue(0),
     );
     let early = [&[0xd0], &long_packet(&[7; 8])[1..]].concat();
-    for (packet, counter) in [
-        (&unknown, "drop_unknown_id_rate"),
-        (&early, "drop_early_rate"),
-    ] {
-        spend_budget(&rig, &stranger(packet), QP_JUNK_BURST - 1);
-        assert!(rig.run(&stranger(packet), 0).0.starts_with("redirect"));
-        spend_budget(&rig, &stranger(packet), 1);
-        assert_eq!(rig.run(&stranger(packet), 0).0, counter);
-    }
+    exhaust(&unknown, "drop_unknown_id_rate");
+    exhaust(&early, "drop_early_rate");
     assert_eq!(rig.run(&v4(&own), 0).0, "redirect_by_id");
     assert_eq!(
         rig.run(&v4(&unknown), 0).0,
@@ -245,12 +252,11 @@ fn unknown_ids_starve_neither_resets_nor_connections_nor_client_ports() {
         "a peer's reset"
     );
     assert_eq!(
-        rig.run(&stranger(&dead), 0).0,
+        rig.run(&stranger(1, &dead), 0).0,
         "redirect_unknown_id",
         "it calls for a reset"
     );
     let to_client = frame(CLIENT_V4, (SERVER_V4, FIRST_CLIENT_PORT), &unknown);
     assert_eq!(rig.run(&to_client, 0).0, "redirect_by_port");
-    spend_budget(&rig, &stranger(&dead), QP_JUNK_BURST);
-    assert_eq!(rig.run(&stranger(&dead), 0).0, "drop_reset_rate");
+    exhaust(&dead, "drop_reset_rate");
 }

@@ -150,8 +150,10 @@ impl Channel {
             .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN))
             .collect();
         retry_on_intr(|| poll(&mut watched, PATIENCE.try_into().ok().as_ref()))?;
-        if watched[0].revents().is_empty() {
-            return Err(io::ErrorKind::TimedOut.into());
+        match watched.iter().position(|fd| !fd.revents().is_empty()) {
+            Some(0) => {}
+            Some(_) => return Err(io::ErrorKind::Interrupted.into()),
+            None => return Err(io::ErrorKind::TimedOut.into()),
         }
         let (mut bytes, mut space) = (
             vec![0; MAX_MESSAGE_LEN],
@@ -197,4 +199,8 @@ impl Channel {
 
 pub(super) fn out_of_turn() -> io::Error {
     io::Error::other("it spoke out of turn")
+}
+
+pub(super) fn is_trusted(user: u32) -> bool {
+    [0, rustix::process::geteuid().as_raw()].contains(&user)
 }

@@ -148,11 +148,8 @@ impl Estate {
 
     /// Returns whether the caller has taken over. If not, all is as it was.
     fn admit(&self, caller: &Channel, interruption: &OwnedFd) -> bool {
-        let own = rustix::process::geteuid().as_raw();
-        if !caller
-            .peer_user()
-            .is_ok_and(|user| [0, own].contains(&user))
-        {
+        if !caller.peer_user().is_ok_and(channel::is_trusted) {
+            let own = rustix::process::geteuid().as_raw();
             let _ = caller.send(
                 &Message::Refused(format!("it admits only root and user {own}")),
                 None,
@@ -163,6 +160,10 @@ impl Estate {
         let Err(error) = self.hand_over(caller, interruption, &mut has_released) else {
             return true;
         };
+        // This process has stopped serving, and the caller goes on without it.
+        if error.kind() == io::ErrorKind::Interrupted {
+            return false;
+        }
         let _ = caller.send(&Message::Refused(error.to_string()), None);
         tracing::warn!(
             "a takeover failed, and this process goes on serving: {error}; look at the other's log"

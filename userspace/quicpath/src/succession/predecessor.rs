@@ -9,7 +9,7 @@ use std::{
 
 use super::{
     Relatives,
-    channel::{Channel, Message, Offer, Role, VERSION, out_of_turn},
+    channel::{Channel, Message, Offer, Role, VERSION, is_trusted, out_of_turn},
 };
 use crate::{Error, cid::GENERATIONS, error::During, kernel};
 
@@ -29,21 +29,25 @@ impl Predecessor {
     /// Calls the [upgradable](crate::Builder::upgradable) server in this network namespace whose
     /// first address is `address`, if there is one.
     ///
-    /// It must have been started by root, by this process's user, or by `user`.
+    /// One that was not started by root, by this process's user, or by `user` is passed over with
+    /// a warning, because anyone could pose as it.
     pub fn find(address: SocketAddr, user: Option<u32>) -> Result<Option<Self>, Error> {
         let channel = match Channel::connect(address) {
             Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => return Ok(None),
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                tracing::warn!(
+                    "not taking over {address}: nobody answers at its takeover socket; `ss -xlp` shows who has it"
+                );
+                return Ok(None);
+            }
             channel => channel.map_err(failed)?,
         };
-        let (owner, own) = (
-            channel.peer_user().map_err(failed)?,
-            rustix::process::geteuid().as_raw(),
-        );
-        if ![0, own].contains(&owner) && user != Some(owner) {
-            return Err(Error::unavailable(
-                format!("the server on {address} belongs to user {owner}"),
-                "take over as that user, or name it as the one to run as",
-            ));
+        let owner = channel.peer_user().map_err(failed)?;
+        if !is_trusted(owner) && user != Some(owner) {
+            tracing::warn!(
+                "not taking over {address}: its takeover socket belongs to user {owner}; if that is the server, run as that user"
+            );
+            return Ok(None);
         }
         Self::receive(channel).map(Some).map_err(failed)
     }

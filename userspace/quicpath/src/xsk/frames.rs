@@ -72,7 +72,10 @@ impl Frames {
     ) -> io::Result<BoundSocket> {
         let inhibit = xsk_rs::config::LibxdpFlags::XSK_LIBXDP_FLAGS_INHIBIT_PROG_LOAD;
         assert!(config.libxdp_flags().contains(inhibit));
-        let interface = Interface::new(CString::new(interface)?);
+        // libxdp reads 15 bytes of any name. The kernel ignores what follows a colon.
+        let mut name = Vec::from(interface);
+        name.resize(name.len().max(libc::IFNAMSIZ - 1), b':');
+        let interface = Interface::new(CString::new(name)?);
         // SAFETY: sockets may share a UMEM and a queue as long as libxdp loads no program of its
         // own, which it would detach once for each of them.
         let bound = unsafe { Socket::new(config, &self.umem, &interface, queue) };
