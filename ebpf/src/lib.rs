@@ -1,4 +1,4 @@
-//! The BPF object of [quicpath](https://docs.rs/quicpath), and the layouts of its maps.
+//! The BPF object of quicpath, and the layouts of its maps.
 //!
 //! This crate is a part of quicpath's implementation and makes no promise of stability.
 

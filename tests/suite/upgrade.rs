@@ -239,7 +239,12 @@ async fn a_successor_keeps_changed_sources_and_the_old_capture_and_needs_no_stan
     let mut second =
         Process::serve(&mut served.successor(as_root(&served.lab), &flags("+1+2+5"))).unwrap();
     assert!(served.process.wait().unwrap().success());
-    let old = std::fs::metadata(capture.with_added_extension("old")).unwrap();
+    assert!(
+        capture
+            .with_added_extension(second.id().to_string())
+            .exists()
+    );
+    let old = std::fs::metadata(&capture).unwrap();
     assert!(old.len() > 2400, "it has the handshake");
 
     let mut third = served.successor(as_root(&served.lab), &flags("+1+2+5"));

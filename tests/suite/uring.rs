@@ -99,7 +99,7 @@ async fn sockets_serve_on_the_callers_multi_threaded_runtime() {
             .unwrap();
         drop(there);
         let monitor = datapath.monitor();
-        for socket in datapath.into_sockets() {
+        for socket in datapath.into_sockets().unwrap() {
             let ((socket, config), runtime) =
                 (socket.open().unwrap(), Arc::new(quinn::TokioRuntime));
             let endpoint = quinn::Endpoint::new_with_abstract_socket(

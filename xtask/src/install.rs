@@ -18,6 +18,11 @@ const LIBRARIES: [&str; 3] = ["quicpath", "quicpath-app", "quicpath-ebpf"];
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 const USERS_PROGRAM: &str = "
+fn main() {
+    // It panics if quicpath has brought a second provider.
+    quinn::rustls::ServerConfig::builder();
+}
+
 pub fn start(config: quinn::ServerConfig, address: std::net::SocketAddr) -> Result<(), quicpath::Error> {
     EXAMPLE
     Ok(())
@@ -127,14 +132,14 @@ impl Outside {
         let (project, url) = (self.folder.join("user"), &self.url);
         fs::create_dir_all(project.join("src"))?;
         fs::write(
-            project.join("src/lib.rs"),
+            project.join("src/main.rs"),
             USERS_PROGRAM.replace("EXAMPLE", example.context("there is none")?),
         )?;
         let manifest = format!(
             "package = {{ name = 'user', edition = '2024' }}
             [dependencies]
             quicpath.git = '{url}'
-            quinn = {{ version = '0.11', default-features = false }}"
+            quinn = {{ version = '0.11', default-features = false, features = ['rustls-ring'] }}"
         );
         fs::write(project.join("Cargo.toml"), manifest)?;
         // As a start, so that it picks the versions that are built already.
@@ -142,6 +147,6 @@ impl Outside {
             Path::new(cargo::WORKSPACE).join("Cargo.lock"),
             project.join("Cargo.lock"),
         )?;
-        complete(self.cargo("build").current_dir(project))
+        complete(self.cargo("run").current_dir(project))
     }
 }

@@ -69,7 +69,7 @@ impl Raw {
         let _there = host.enter().unwrap();
         let datapath = builder.workers(workers).junk_rate(None).bind().unwrap();
         let monitor = datapath.monitor();
-        let sockets = datapath.into_sockets().into_iter();
+        let sockets = datapath.into_sockets().unwrap().into_iter();
         Self::over(
             sockets.map(|socket| socket.open().unwrap().0).collect(),
             Some(monitor),

@@ -31,7 +31,7 @@ pub(crate) struct BackendFlags {
     #[arg(long)]
     uring_sqpoll: bool,
 
-    /// Keep polling for a time after each packet before sleeping, such as 200us [default: 1ms]
+    /// Keep polling for a time after each packet before sleeping, such as 200us [default: off; 1ms without a value]
     #[arg(long, value_name = "TIME", num_args = 0..=1, require_equals = true, default_missing_value = "1ms", value_parser = humantime::parse_duration)]
     busy_poll: Option<Duration>,
 

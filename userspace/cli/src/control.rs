@@ -20,10 +20,7 @@ use tokio::{
     net::UnixStream,
 };
 
-use crate::{
-    sources::{Change, Lists},
-    status::Status,
-};
+use crate::{lists::Lists, sources::Change, status::Status};
 
 const NAME_PREFIX: &str = "quicpath/";
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -46,7 +43,7 @@ pub(crate) async fn answer(
         () if request.is_empty() => status.report(),
         () if is_trusted => serde_json::from_slice(&request)
             .map_err(Into::into)
-            .and_then(|change| lists.apply(&change)),
+            .and_then(|change| Ok(json!(lists.change(|current| current.after(&change))?))),
         () => Err(anyhow!("the sources are for root and user {own}; use sudo")),
     };
     let reply = reply.unwrap_or_else(|error| json!({ "error": error.to_string() }));

@@ -10,6 +10,7 @@ mod doctor;
 mod generate;
 mod get;
 mod listeners;
+mod lists;
 mod log;
 mod metrics;
 mod output;

@@ -111,8 +111,8 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     let (backend, zero_copy) = (datapath.backend(), datapath.is_zero_copy());
 
     let connecting = watch::Sender::new(());
+    let sockets = datapath.into_sockets()?.into_iter();
     let outcomes = thread::scope(|scope| {
-        let sockets = datapath.into_sockets().into_iter();
         let jobs: Vec<_> = sockets
             .map(|socket| (socket, connecting.subscribe()))
             .collect();

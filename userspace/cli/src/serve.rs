@@ -16,9 +16,9 @@ use tokio::{
 use crate::{
     control,
     listeners::{Listeners, attend},
+    lists::{Journal, Lists},
     metrics,
     serve_flags::Args,
-    sources::{self, Lists},
     status::Status,
     supervisor::{Ending, Signals, notify, supervise},
 };
@@ -27,7 +27,8 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     // Files first: a mistake in one must not cost the interface an attach.
     let (service, user) = (Service::new(args.service())?, args.user()?);
     let builder = args.builder(user.as_ref())?;
-    builder.clone().check()?;
+    let configured = args.prefixes();
+    configured.enforced_by(builder.clone()).check()?;
     if args.check {
         return crate::print("ok\n");
     }
@@ -41,13 +42,16 @@ pub(crate) async fn run(args: Args) -> Result<()> {
 
     let mut predecessor = find_predecessor(&args, user.map(|user| user.uid.into()))?;
     let mut listeners = Listeners::open(&args, predecessor.as_mut())?;
-    let journal = (predecessor.as_mut()).and_then(|old| old.descriptor(sources::JOURNAL));
+    let journal = predecessor.as_mut().and_then(Journal::of);
+    let inherited = journal.as_ref().map(Journal::read).transpose()?;
+    let prefixes = inherited.unwrap_or_default().applied_to(&configured);
+    let builder = prefixes.enforced_by(builder);
     let mut datapath = match predecessor {
         Some(predecessor) => builder.take_over(predecessor)?,
         None => builder.bind()?,
     };
     listeners.join(&mut datapath)?;
-    let lists = Arc::new(Lists::new(&args.allow, &args.deny, &mut datapath, journal)?);
+    let lists = Arc::new(Lists::new(configured, prefixes, &mut datapath)?);
     for path in args
         .cert
         .iter()
@@ -80,6 +84,9 @@ pub(crate) async fn run(args: Args) -> Result<()> {
         )
     })?;
     // A predecessor has retired by now, so no failure may end this process.
+    if let Some(Err(error)) = journal.map(|journal| lists.catch_up(&journal)) {
+        tracing::warn!("the last change to the sources may be lost: {error:#}");
+    }
     if let Err(error) = crate::print(&ready) {
         tracing::warn!("{error:#}");
     }

@@ -95,13 +95,13 @@ pub(crate) struct Args {
 
     /// Let in only these sources; may be repeated
     #[arg(long, value_name = "PREFIX", value_parser = values::parse_prefix, help_heading = "Defence")]
-    pub(crate) allow: Vec<IpNet>,
+    allow: Vec<IpNet>,
 
     /// Drop the packets of these sources; may be repeated
     #[arg(long, value_name = "PREFIX", value_parser = values::parse_prefix, help_heading = "Defence")]
-    pub(crate) deny: Vec<IpNet>,
+    deny: Vec<IpNet>,
 
-    /// Packets a second of each kind of junk that XDP lets through to a worker, or off [default: 250]
+    /// Packets a second of each kind of junk that XDP lets through, times the workers, or off [default: 250]
     #[arg(long, value_name = "N", value_parser = values::parse_junk_rate, help_heading = "Defence")]
     junk_rate: Option<JunkRate>,
 
@@ -133,7 +133,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "FILE", help_heading = "Operations")]
     key_file: Option<PathBuf>,
 
-    /// Serve /metrics and /healthz on this port of loopback, or this address [default: 9464]
+    /// Serve /metrics and /healthz on this port of loopback, or this address [default: off; 9464 without a value]
     #[arg(long, value_name = "ADDR", num_args = 0..=1, default_missing_value = "9464", value_parser = values::parse_local_address, help_heading = "Operations")]
     pub(crate) metrics: Option<SocketAddr>,
 
@@ -172,6 +172,11 @@ pub(crate) struct Args {
 }
 
 impl Args {
+    pub(crate) fn prefixes(&self) -> crate::sources::Prefixes {
+        let [allow, deny] = [&self.allow, &self.deny].map(|list| list.iter().copied().collect());
+        crate::sources::Prefixes { allow, deny }
+    }
+
     pub(crate) fn addresses(&self) -> Vec<SocketAddr> {
         match &self.listen[..] {
             [] => vec![(Ipv6Addr::UNSPECIFIED, DEFAULT_PORT).into()],
@@ -220,8 +225,6 @@ impl Args {
             .max_peer_rate
             .into_iter()
             .fold(builder, Builder::max_peer_rate);
-        builder = self.allow.iter().copied().fold(builder, Builder::allow);
-        builder = self.deny.iter().copied().fold(builder, Builder::deny);
         builder = self
             .junk_rate
             .map(|rate| rate.0)

@@ -212,8 +212,8 @@ impl Builder {
         self
     }
 
-    /// How many packets without one of our IDs the XDP program lets through, each second, for
-    /// each worker and kind. 250 by default. Real handshakes earn theirs back.
+    /// How many packets without one of our IDs the XDP program lets through, each second and of
+    /// each kind, times the number of workers. 250 by default. Real handshakes earn theirs back.
     ///
     /// With `None` it also stops dropping what cannot be QUIC.
     pub fn junk_rate(mut self, per_second: Option<NonZeroU32>) -> Self {
@@ -290,8 +290,8 @@ impl Builder {
     }
 
     /// Looks for mistakes in the settings, and changes nothing.
-    pub fn check(self) -> Result<(), Error> {
-        let settings = self.resolve()?;
+    pub fn check(&self) -> Result<(), Error> {
+        let settings = self.clone().resolve()?;
         Rules::new(&settings.allow, &settings.deny)?;
         settings
             .interface
@@ -306,8 +306,8 @@ impl Builder {
 
     /// Reports what the host offers for the interface, addresses and workers. It changes nothing,
     /// and is safe beside a running server.
-    pub fn diagnose(self) -> Result<Diagnosis, Error> {
-        Diagnosis::of(&self.resolve()?)
+    pub fn diagnose(&self) -> Result<Diagnosis, Error> {
+        Diagnosis::of(&self.clone().resolve()?)
     }
 
     /// As yet without queues.

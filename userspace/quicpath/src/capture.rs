@@ -1,7 +1,7 @@
 //! Writes datagrams to a pcapng file, on a thread of its own so that no worker waits for a disk.
 
 use std::{
-    fs::{self, File, OpenOptions},
+    fs::{File, OpenOptions},
     io::{BufWriter, Write},
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     os::unix::fs::OpenOptionsExt,
@@ -68,15 +68,16 @@ impl Drop for AwaitedOnDrop {
 }
 
 impl Capture {
-    /// A predecessor may still be writing to the file, which is then moved aside.
+    /// A predecessor may still be writing to the file, so this process then takes another.
     pub(crate) fn create(path: &Path, has_predecessor: bool) -> Result<Arc<Self>, Error> {
-        let moved = match has_predecessor && path.is_file() {
-            true => fs::rename(path, path.with_added_extension("old")),
-            false => Ok(()),
-        };
+        let mut path = path.to_owned();
+        if has_predecessor && path.is_file() {
+            path.add_extension(std::process::id().to_string());
+            tracing::info!("capturing to {path:?}");
+        }
         let mut options = OpenOptions::new();
         options.write(true).create(true).truncate(true).mode(0o600);
-        let writer = (moved.and_then(|()| options.open(path)))
+        let writer = (options.open(&path))
             .map_err(Into::into)
             .and_then(start_file)
             .map_err(|cause| {

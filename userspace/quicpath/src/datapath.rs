@@ -73,6 +73,9 @@ impl Datapath {
     ///
     /// When one of these futures ends, fails or panics, the whole server shuts down, because
     /// nobody would answer that worker's share of the clients.
+    ///
+    /// With a [key file](crate::Builder::key_file), or if [upgradable](crate::Builder::upgradable),
+    /// the datapath's own keys replace those for tokens and stateless resets.
     pub fn serve<A, F>(
         self,
         mut config: quinn::ServerConfig,
@@ -121,12 +124,11 @@ impl Datapath {
 
     /// One socket for each address and worker, then the client sockets, for those who bring their own threads.
     ///
-    /// Nobody can take over from those.
-    pub fn into_sockets(self) -> Vec<Socket> {
-        if let Some(Err(error)) = self.predecessor.map(|predecessor| predecessor.commit()) {
-            tracing::error!("{error}");
-        }
-        self.sockets
+    /// Nobody can take over from those, and their tokens have the key of the caller's own
+    /// [`quinn::ServerConfig`]. Only the end of a takeover can fail here.
+    pub fn into_sockets(self) -> Result<Vec<Socket>, Error> {
+        self.predecessor.iter().try_for_each(Predecessor::commit)?;
+        Ok(self.sockets)
     }
 }
 

@@ -27,6 +27,8 @@ const CLOSING_TIME: Duration = Duration::from_secs(1);
 
 /// After a takeover, a client that was sent a Retry still comes back to this process.
 const SETTLING_TIME: Duration = Duration::from_secs(1);
+/// A process that still has connections waits for those clients as long as quinn's tokens last.
+const RETRY_LIFETIME: Duration = Duration::from_secs(15);
 
 /// Tells an application which worker it runs on, and when to wind down.
 #[derive(Debug, Clone)]
@@ -170,6 +172,7 @@ impl Job {
         let retirement = async {
             worker.retiring().await;
             sleep(SETTLING_TIME).await;
+            let _ = timeout(RETRY_LIFETIME, all_idle(&endpoints)).await;
             ignore_new_clients();
             all_idle(&endpoints).await;
             self.all_done.wait().await;

@@ -88,5 +88,5 @@ fn open(args: &Args, address: SocketAddr) -> Result<Arc<dyn AsyncUdpSocket>> {
         "ready backend={backend} zero_copy={} workers=1",
         datapath.is_zero_copy()
     );
-    Ok(datapath.into_sockets().remove(0).open()?.0)
+    Ok(datapath.into_sockets()?.remove(0).open()?.0)
 }

@@ -5,7 +5,7 @@ mod guard;
 use std::{
     pin::pin,
     sync::{Arc, atomic::Ordering::Relaxed},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use anyhow::Result;
@@ -19,6 +19,7 @@ pub(crate) const MAX_HEADER_BYTES: u64 = 32 * 1024;
 pub(crate) const REQUEST_PATIENCE: Duration = Duration::from_secs(30);
 /// How long a client may take over one chunk of a body, and keep its file open meanwhile.
 pub(crate) const CHUNK_PATIENCE: Duration = Duration::from_secs(120);
+const PROBE_PATIENCE: Duration = Duration::from_secs(30);
 
 /// A file server reads only headers, so it need not buffer what quinn would allow an upload.
 pub(crate) fn transport() -> quinn::TransportConfig {
@@ -72,17 +73,20 @@ pub(crate) async fn serve(
 /// Closing discards what the peer has not acknowledged, and h3 cannot tell when it has. quinn
 /// keeps sending until then, so this waits for it to fall silent, or for the peer to close.
 async fn linger(quic: &quinn::Connection) {
-    // Not acknowledgements, with which a peer could keep this waiting for ever.
+    // Not acknowledgements, and not probes for long: a peer can call both forth for ever.
     let data_and_probes = || {
         let frames = quic.stats().frame_tx;
-        frames.stream + frames.ping + frames.immediate_ack
+        (frames.stream, frames.ping + frames.immediate_ack)
     };
-    loop {
-        let sent = data_and_probes();
+    let mut last_data = Instant::now();
+    while last_data.elapsed() < PROBE_PATIENCE {
+        let before = data_and_probes();
         let silence = (quic.rtt() * 8).max(Duration::from_millis(500));
         let is_closed = timeout(silence, quic.closed()).await.is_ok();
-        if is_closed || data_and_probes() == sent {
-            return;
+        match data_and_probes() {
+            after if is_closed || after == before => return,
+            after if after.0 != before.0 => last_data = Instant::now(),
+            _ => {}
         }
     }
 }

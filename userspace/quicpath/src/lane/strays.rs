@@ -44,7 +44,9 @@ impl Inbox {
             })
             .is_err()
         {
-            self.counters.drop_from_successor.add(datagrams_in(&meta));
+            self.counters
+                .drop_from_newer_process
+                .add(datagrams_in(&meta));
         }
     }
 
@@ -175,7 +177,7 @@ impl Strays {
         if generation != self.codec.generation {
             let lane = self.listener * self.codec.workers + worker;
             let counter = match self.relatives.forward(generation, lane, &meta, bytes) {
-                true => &counters.to_other_process,
+                true => &counters.to_older_process,
                 false => &counters.drop_to_other_process,
             };
             return counter.add(datagrams_in(&meta));

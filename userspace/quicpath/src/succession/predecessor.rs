@@ -29,7 +29,7 @@ impl Predecessor {
     /// Calls the [upgradable](crate::Builder::upgradable) server in this network namespace whose
     /// first address is `address`, if there is one.
     ///
-    /// One that was not started by root, by this process's user, or by `user` is passed over with
+    /// One that serves as neither root, this process's user nor `user` is passed over with
     /// a warning, because anyone could pose as it.
     pub fn find(address: SocketAddr, user: Option<u32>) -> Result<Option<Self>, Error> {
         let channel = match Channel::connect(address) {
