@@ -31,7 +31,7 @@ pub(crate) enum Scenario {
     Concurrency,
     /// The 50 MB download as an HTTP/3 file, against the perf protocol on the same back end
     Files,
-    /// 1 KB replies, 64 outstanding, going round 10,000 connections against going round 1,000
+    /// 1 KB replies, going round 10,000 connections against going round 1,000
     Crowd,
     /// 64 connections ask for 1 KB under a flood of junk, against the same server without one
     Junk,

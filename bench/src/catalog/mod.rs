@@ -149,7 +149,14 @@ fn crowd() -> Case {
         until: Until::Requests(10_000),
         ..rpc(64)
     };
-    Case::new(1_000, &[Xdp, XdpCrowd], [compare("", round).pairs(10)]).against(Xdp)
+    // A connection that is asked again within 25 ms saves an ACK. At this rate none is.
+    let fixed_rate = Load {
+        pace: Pace::Open(Duration::from_micros(100)),
+        ..round
+    };
+    let steps = [("10,000 a second", fixed_rate), ("64 outstanding", round)]
+        .map(|(name, load)| compare(name, load).pairs(8));
+    Case::new(1_000, &[Xdp, XdpCrowd], steps).against(Xdp)
 }
 
 fn junk((calm, flooded): (Contender, Contender)) -> Case {
