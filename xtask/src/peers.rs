@@ -18,7 +18,8 @@ const OLDEST_GO_MINOR: u32 = 21;
 /// No optimising and no inlining.
 const QUICK_GO: &str = "-gcflags=all=-N -l";
 
-/// Makes `folder/name` that peer's executable. A `quick` one is unoptimised: never measure it.
+/// Makes `folder/name.profile` that peer's executable. A `quick` one is unoptimised, and must never
+/// take the place of one that is measured.
 pub(crate) fn install(name: &str, quick: bool, folder: &Path) -> Result<()> {
     let folder = &prepare(folder)?;
     let program = match name {
@@ -30,7 +31,8 @@ pub(crate) fn install(name: &str, quick: bool, folder: &Path) -> Result<()> {
         "nginx" => unpack_nginx(folder),
         _ => bail!("there is no peer {name}; choose s2n-quic, msquic, quic-go or nginx"),
     };
-    (program.and_then(|program| replace(&program, &folder.join(name))))
+    let installed = folder.join(name).with_extension(profile(quick));
+    (program.and_then(|program| replace(&program, &installed)))
         .with_context(|| format!("cannot install {name}"))
 }
 
@@ -87,8 +89,11 @@ fn build_rust(name: &str, quick: bool, folder: &Path) -> Result<PathBuf> {
     })?;
     let program = format!("peer-{name}");
     complete(cargo_build(quick, folder).args(["--bin", &program]))?;
-    let profile = if quick { "debug" } else { "release" };
-    Ok(folder.join("cargo").join(profile).join(program))
+    Ok(folder.join("cargo").join(profile(quick)).join(program))
+}
+
+fn profile(quick: bool) -> &'static str {
+    if quick { "debug" } else { "release" }
 }
 
 fn cargo_build(quick: bool, folder: &Path) -> Command {

@@ -106,9 +106,7 @@ impl Launch {
                 .arg(built("baseline")?)
                 .args(["--echo", "--port", &port]),
             Program::Baseline => command.arg(built("baseline")?).args(["--port", &port]),
-            Program::Peer(name) => command
-                .arg(built(Path::new("../peers").join(name))?)
-                .args(["--port", &port]),
+            Program::Peer(name) => command.arg(peer(name)?).args(["--port", &port]),
             Program::Quicpath => (command.arg(built("quicpath")?))
                 .args(["serve", "--perf", "--listen", &self.listen_address()])
                 .args(self.flags.split_whitespace()),
@@ -147,6 +145,13 @@ impl Running {
             Command::new(built("quicpath")?).args(flags),
         )?)?)
     }
+}
+
+/// The build of a peer that has this program's profile, so an optimised run never gets a slow one.
+fn peer(name: &str) -> Result<PathBuf> {
+    let program = env::current_exe()?;
+    let profile = program.parent().and_then(Path::file_name);
+    built((Path::new("../peers").join(name)).with_extension(profile.unwrap_or_default()))
 }
 
 /// A program beside this one.
