@@ -12,7 +12,9 @@ use std::{
 use lru::LruCache;
 use rustls::server::StoresServerSessions;
 
-const CAPACITY: NonZeroUsize = NonZeroUsize::new(16 * 1024).unwrap();
+/// Just under half of what 32,768 buckets hold. With more, removals make hashbrown double the table
+/// long after it filled.
+const CAPACITY: NonZeroUsize = NonZeroUsize::new(14_000).unwrap();
 
 type Table = LruCache<Vec<u8>, Vec<u8>>;
 
@@ -66,5 +68,17 @@ mod tests {
         }
         let take = |number: usize| sessions.take(&number.to_be_bytes());
         assert_eq!([take(0), take(1), take(1)], [None, Some(vec![1]), None]);
+    }
+
+    #[test]
+    fn a_full_store_does_not_grow_however_many_sessions_come_and_go() {
+        let (sessions, mut tickets) = (Sessions::new(), 0u32..);
+        let mut put = |stores: usize| {
+            for ticket in tickets.by_ref().take(stores * CAPACITY.get()) {
+                sessions.put(ticket.to_be_bytes().into(), vec![0; 100]);
+            }
+        };
+        put(3);
+        assert_eq!(allocation_counter::measure(|| put(100)).bytes_current, 0);
     }
 }

@@ -17,7 +17,10 @@ use crate::{
 };
 
 /// A peer that is forgotten is served by the kernel socket until its next packet.
-const MAX_PEERS: NonZeroUsize = NonZeroUsize::new(32 * 1024).unwrap();
+///
+/// Removals leave marks in a hash table, which hashbrown clears by doubling it, unless it is at most
+/// half full. This many are, in 65,536 buckets, so the table does not double long after it filled.
+const MAX_PEERS: NonZeroUsize = NonZeroUsize::new(28_000).unwrap();
 
 /// In copy mode, GSO is cheaper than the ring from this many datagrams on.
 pub(super) const LONG_TRAIN: usize = 3;
@@ -155,5 +158,17 @@ mod tests {
         assert!(peers.get(address(u16::MAX)).is_some());
         peers.heard_by_socket(address(u16::MAX));
         assert!(peers.get(address(u16::MAX)).is_none());
+    }
+
+    #[test]
+    fn a_full_table_does_not_grow_however_many_peers_come_and_go() {
+        let (mut peers, mut rng) = (Peers::new(), fastrand::Rng::with_seed(1));
+        let mut hear = |tables: usize| {
+            for _ in 0..tables * MAX_PEERS.get() {
+                peers.heard_by_xsk((rng.u128(..).to_be_bytes(), rng.u16(..)).into());
+            }
+        };
+        hear(3);
+        assert_eq!(allocation_counter::measure(|| hear(100)).bytes_current, 0);
     }
 }
