@@ -49,6 +49,12 @@ struct {
 	__type(value, __u64);
 } qp_seen SEC(".maps");
 
+struct bill {
+	const struct address *source;
+	__u64 packets;
+	__u64 now;
+};
+
 static __always_inline bool has_credit(__u32 slot, __u64 now, __u64 allowance)
 {
 	const __u64 *paid_until = lookup_number(&qp_budgets, slot);
@@ -56,11 +62,11 @@ static __always_inline bool has_credit(__u32 slot, __u64 now, __u64 allowance)
 	return paid_until && *paid_until < now + allowance;
 }
 
-static __always_inline bool spend(__u32 slot, __u64 now, __u64 cost, __u64 burst)
+static __always_inline bool spend(__u32 slot, __u64 now, __u64 cost, __u64 allowance)
 {
 	__u64 *paid_until = lookup_number(&qp_budgets, slot);
 
-	if (!paid_until || *paid_until >= now + cost * burst)
+	if (!paid_until || *paid_until >= now + allowance)
 		return false;
 	*paid_until = (*paid_until > now ? *paid_until : now) + cost;
 	return true;
@@ -106,28 +112,28 @@ static __always_inline bool was_seen(__u32 place, __u32 hash)
 
 /* One source gets half of a budget at most. */
 static __always_inline bool admit(const struct qp_config *config, enum budget budget,
-                                  const struct address *source, __u64 now)
+                                  struct bill bill)
 {
 	bool is_lenient = budget == BUDGET_REPEAT || budget == BUDGET_RESET;
-	__u64 cost = config->junk_interval / (is_lenient ? LENIENCE : 1);
+	__u64 interval = config->junk_interval / (is_lenient ? LENIENCE : 1);
+	__u64 cost = interval * bill.packets, allowance = interval * QP_JUNK_BURST;
 
-	return has_credit(budget, now, cost * QP_JUNK_BURST) &&
-	       spend(share_of(budget, hash_source(config, source)), now, 2 * cost,
-	             QP_JUNK_BURST / 2) &&
-	       spend(budget, now, cost, QP_JUNK_BURST);
+	return has_credit(budget, bill.now, allowance) &&
+	       spend(share_of(budget, hash_source(config, bill.source)), bill.now, 2 * cost,
+	             allowance) &&
+	       spend(budget, bill.now, cost, allowance);
 }
 
 /* A real client sends a refused Initial again, and random junk never does. */
-static __always_inline bool admit_initial(const struct qp_config *config,
-                                          const struct address *source, struct claim claim,
-                                          __u64 now)
+static __always_inline bool admit_initial(const struct qp_config *config, struct bill bill,
+                                          struct claim claim)
 {
-	if (admit(config, BUDGET_INITIAL, source, now))
+	if (admit(config, BUDGET_INITIAL, bill))
 		return true;
 	return was_seen(claim.value, claim.mask) &&
-	       spend(SLOTS_BY_INITIAL + claim.value % HASHED_BUDGETS, now, REPEAT_INTERVAL_NS,
-	             REPEAT_BURST) &&
-	       admit(config, BUDGET_REPEAT, source, now);
+	       spend(SLOTS_BY_INITIAL + claim.value % HASHED_BUDGETS, bill.now, REPEAT_INTERVAL_NS,
+	             REPEAT_INTERVAL_NS * REPEAT_BURST) &&
+	       admit(config, BUDGET_REPEAT, bill);
 }
 
 /* Real handshakes pay for themselves, so the budgets limit junk and not the rate of clients. */

@@ -20,6 +20,7 @@
 
 /* Every packet that a server can act on is longer than this. */
 #define QUIC_HEAD_LEN (QUIC_LONG_ID_AT + QP_CID_LEN)
+#define QUIC_HEAD_WORDS ((QUIC_HEAD_LEN + 7) / 8)
 
 enum claim_kind {
 	/* The ID is ours, and `value` is its worker. */
@@ -40,6 +41,11 @@ struct claim {
 	/* More bits of that hash. */
 	__u32 mask;
 };
+
+static __always_inline bool is_ours(struct claim claim)
+{
+	return claim.kind == CLAIM_WORKER || claim.kind == CLAIM_ELDER;
+}
 
 /* Byte by byte, because an ID is not aligned. */
 static __always_inline __u32 load_le32(const __u8 *at)

@@ -6,6 +6,7 @@
 #include "cid.h"
 #include "flows.h"
 #include "headers.h"
+#include "junk.h"
 #include "maps.h"
 
 /* No XDP action has this number. */
@@ -60,16 +61,6 @@ static __always_inline bool is_own_address(const struct address *ip)
 	return bpf_map_lookup_elem(&qp_addresses, key);
 }
 
-static __always_inline bool is_denied(const struct address *ip)
-{
-	const __be32 *words = ip->words;
-	__u64 key[] = {word_of(128, words[0]), word_of(words[1], words[2]), word_of(words[3], 0)};
-	const __u32 *is_allowed = bpf_map_lookup_elem(&qp_sources, key);
-
-	_Static_assert(__builtin_offsetof(struct qp_prefix, address) == sizeof(*words), "key");
-	return is_allowed && !*is_allowed;
-}
-
 static __always_inline int redirect(const struct frame *frame, struct qp_listener port,
                                     struct claim claim)
 {
@@ -108,38 +99,15 @@ static __always_inline int shed(const struct frame *frame, const struct envelope
                                 __u8 first_byte, struct id id, struct claim claim,
                                 bool is_known_flow)
 {
-	const struct qp_config *config = frame->config;
-	const struct address *source = &ip->source;
-	struct qp_stats *stats = frame->stats;
-	bool is_initial = id.is_long && !(first_byte & QUIC_LONG_TYPE);
+	struct stranger stranger = {&ip->source, claim, first_byte, 1, is_known_flow};
 
-	/* RFC 9000 section 14.1. */
-	if (is_initial && ip->udp_len < sizeof(struct udphdr) + QUIC_LEAST_INITIAL)
-		return OUTCOME(stats->drop_short_initial, XDP_DROP);
-	if (claim.kind == CLAIM_WORKER || claim.kind == CLAIM_ELDER) {
-		if (id.is_long)
-			reward_handshake(config, source, id);
-		return UNDECIDED;
-	}
-
-	__u64 now = bpf_ktime_get_coarse_ns();
-
-	if (is_initial && claim.kind == CLAIM_FIRST_PACKET)
-		return admit_initial(config, source, claim, now)
-		               ? UNDECIDED
-		               : OUTCOME(stats->drop_initial_rate, XDP_DROP);
+	if (is_short_initial(first_byte, ip->udp_len - sizeof(struct udphdr)))
+		return OUTCOME(frame->stats->drop_short_initial, XDP_DROP);
+	if (!is_ours(claim))
+		return is_over_budget(frame->config, frame->stats, stranger) ? XDP_DROP : UNDECIDED;
 	if (id.is_long)
-		return admit(config, BUDGET_EARLY, source, now)
-		               ? UNDECIDED
-		               : OUTCOME(stats->drop_early_rate, XDP_DROP);
-	/* A peer's stateless reset has a random ID, but comes from where its other packets did. */
-	if (claim.kind == CLAIM_DEAD_ID || is_known_flow)
-		return admit(config, BUDGET_RESET, source, now)
-		               ? UNDECIDED
-		               : OUTCOME(stats->drop_reset_rate, XDP_DROP);
-	return admit(config, BUDGET_UNKNOWN_ID, source, now)
-	               ? UNDECIDED
-	               : OUTCOME(stats->drop_unknown_id_rate, XDP_DROP);
+		reward_handshake(frame->config, &ip->source, id);
+	return UNDECIDED;
 }
 
 /* Undecided if a socket would plainly get the datagram. */

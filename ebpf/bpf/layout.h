@@ -173,4 +173,9 @@ struct qp_stats {
 	__u64 socket_no_id;
 	/** Left to the kernel's own hash: the worker's socket is closed. */
 	__u64 socket_closed;
+
+	/** Kept by the socket filter: a datagram has one of our IDs. */
+	__u64 keep_own_id;
+	/** Kept by the socket filter: none has, and the budget has room. */
+	__u64 keep_in_budget;
 };

@@ -78,6 +78,14 @@ struct {
 	__type(value, __u32);
 } qp_sockets SEC(".maps");
 
+/* By a socket's cookie, how often the filter has dropped something for it. */
+struct {
+	__uint(type, BPF_MAP_TYPE_PERCPU_HASH);
+	__uint(max_entries, 1);
+	__type(key, __u64);
+	__type(value, __u64);
+} qp_shed SEC(".maps");
+
 struct {
 	__uint(type, BPF_MAP_TYPE_PERCPU_ARRAY);
 	__uint(max_entries, 1);

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
-/* Both programs in one object, so that they share their maps. */
+/* All three programs in one object, so that they share their maps. */
 
+#include "filter.h"
 #include "reuseport.h"
 #include "xdp.h"
 

@@ -25,7 +25,7 @@ int qp_reuseport(struct sk_reuseport_md *ctx)
 {
 	const struct qp_config *config = only_entry(&qp_config);
 	struct qp_stats *stats = only_entry(&qp_stats);
-	__u64 head[(QUIC_HEAD_LEN + 7) / 8] = {};
+	__u64 head[QUIC_HEAD_WORDS] = {};
 
 	/* For the verifier: these arrays have their entry. */
 	if (!config || !stats)
@@ -47,7 +47,7 @@ int qp_reuseport(struct sk_reuseport_md *ctx)
 
 	if (steered)
 		steered->to_socket++;
-	if (claim.kind == CLAIM_WORKER || claim.kind == CLAIM_ELDER)
+	if (is_ours(claim))
 		return OUTCOME(stats->socket_by_id, SK_PASS);
 	if (claim.kind == CLAIM_FIRST_PACKET)
 		return OUTCOME(stats->socket_first_packet, SK_PASS);

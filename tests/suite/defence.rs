@@ -1,9 +1,9 @@
 //! Junk, blocked sources, and more clients than there is room for.
 
-use std::time::Duration;
+use std::{net::UdpSocket, time::Duration};
 
 use quicpath_app::perf::{ALPN, request};
-use quicpath_lab::{Junk, output};
+use quicpath_lab::{Junk, Process, output};
 use quinn::{ConnectionError, TransportErrorCode};
 use tokio::time::timeout;
 
@@ -13,7 +13,8 @@ const SILENCE: Duration = Duration::from_millis(500);
 
 #[tokio::test]
 async fn allow_and_deny_hold_on_every_back_end_and_change_at_run_time() {
-    for flags in [XDP, URING, UDP] {
+    let without_filter = format!("{URING} --junk-rate off");
+    for flags in [XDP, URING, UDP, &without_filter] {
         let served = Served::new(lab(), &format!("{flags} --deny fd77::/16"));
         let denied = || {
             served.total("drop_rx_denied")
@@ -38,9 +39,9 @@ async fn allow_and_deny_hold_on_every_back_end_and_change_at_run_time() {
         assert_eq!(sources("--remove fd77::2"), "");
         soon(request(&connection, 0, 1)).await.unwrap();
         assert_eq!(
-            served.total("drop_rx_denied") == 0,
-            flags == XDP,
-            "XDP drops them first"
+            served.total("drop_rx_denied") > 0,
+            flags == without_filter,
+            "a BPF program drops them first"
         );
     }
 }
@@ -69,7 +70,12 @@ async fn a_source_that_the_firewall_blocks_is_warned_of_and_can_be_blocked_in_xd
 
 #[tokio::test(flavor = "multi_thread")]
 async fn under_junk_connections_go_on_and_new_ones_get_in() {
-    let served = Served::new(lab(), &format!("{XDP} --workers 1"));
+    for flags in [XDP, URING, UDP] {
+        serve_under_junk(Served::new(lab(), &format!("{flags} --workers 1"))).await;
+    }
+}
+
+async fn serve_under_junk(served: Served) {
     let (contents, old) = (served.put_file(2_000_000), served.http3(V4).await);
     let junk = Junk::start(&served.lab, 4433, 7, 3 * PATIENCE).unwrap();
     let kinds = [
@@ -93,6 +99,61 @@ async fn under_junk_connections_go_on_and_new_ones_get_in() {
     let dropped: u64 = kinds.map(|kind| served.outcome(kind)).iter().sum();
     assert!(kinds[..3].iter().all(|kind| served.outcome(kind) > 0) && dropped <= sent);
     assert_eq!(served.total("connections_accepted"), 11);
+}
+
+/// An Initial of this length, with an ID that nobody issued.
+fn send_initial(served: &Served, len: usize) {
+    let _there = served.lab.client.enter().unwrap();
+    let mut packet = [0xc0, 0, 0, 0, 1, 8].to_vec();
+    packet.resize(len, 7);
+    let socket = UdpSocket::bind("0.0.0.0:0").unwrap();
+    socket.send_to(&packet, V4).unwrap();
+}
+
+#[tokio::test]
+async fn fragments_that_xdp_passes_are_shed_at_the_socket() {
+    let served = Served::new(lab(), XDP);
+    let narrow = "ip route add 10.77.0.1 dev eth0 mtu 600";
+    served.lab.client.run(narrow).unwrap();
+    send_initial(&served, 1199);
+    eventually("a drop", || served.outcome("drop_short_initial") == 1).await;
+    assert!(served.outcome("pass_fragment") > 1);
+    assert_eq!(
+        served.total("rx_socket") + served.total("drop_rx_socket"),
+        0
+    );
+}
+
+#[tokio::test]
+async fn the_filter_is_that_of_the_process_that_serves() {
+    let (sheds, keeps) = (URING.to_owned(), format!("{URING} --junk-rate off"));
+    let expect = async |served: &Served, flags: &str| {
+        let count = || match flags == sheds {
+            true => served.outcome("drop_short_initial"),
+            false => served.total("rx_socket"),
+        };
+        let before = count();
+        eventually(flags, || {
+            send_initial(served, 1199);
+            count() > before
+        })
+        .await;
+    };
+    for (old, new) in [(&sheds, &keeps), (&keeps, &sheds), (&sheds, &sheds)] {
+        let mut served = Served::new(lab(), &format!("{old} --workers 1"));
+        let successor = |served: &Served, flags| {
+            served.successor(served.lab.server.command(built("quicpath")), flags)
+        };
+        // This one fails after it has replaced the filter.
+        let failing = format!("{new} --capture /missing/file");
+        assert!(complaint(&mut successor(&served, &failing)).contains("cannot write"));
+        served.await_log("a takeover failed").await;
+        expect(&served, old).await;
+
+        served.process = Process::serve(&mut successor(&served, new)).unwrap();
+        expect(&served, new).await;
+        assert_eq!(served.total("drop_rx_socket"), 0);
+    }
 }
 
 #[tokio::test]

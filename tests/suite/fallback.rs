@@ -117,7 +117,7 @@ async fn nobody_gets_io_uring_and_keeps_migrating_connections() {
     served.process.stop(Signal::KILL).unwrap();
     for announced in [
         "not using AF_XDP: AF_XDP needs CAP_",
-        "steering in user space",
+        "steering in user space and shedding no junk",
     ] {
         assert!(served.process.log().contains(announced), "{announced}");
     }

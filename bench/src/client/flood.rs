@@ -1,4 +1,4 @@
-//! Junk at a server for the length of a run, with the XDP program's allowance for it used up.
+//! Junk at a server for the length of a run, with its allowance for it used up.
 
 use std::time::{Duration, Instant};
 

@@ -38,6 +38,8 @@ async fn zero_copy_is_refused_with_the_reason_and_the_least_privilege_suffices()
     served
         .expect_fast_path(&served.client().perf(V4).await)
         .await;
+    let log = served.process.log();
+    assert!(!log.contains("shedding no junk"), "{log}");
 }
 
 #[tokio::test]

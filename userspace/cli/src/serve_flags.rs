@@ -101,7 +101,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "PREFIX", value_parser = values::parse_prefix, help_heading = "Defence")]
     deny: Vec<IpNet>,
 
-    /// Packets a second of each kind of junk that XDP lets through, times the workers, or off [default: 250]
+    /// Packets a second of each kind of junk that the kernel lets through, times the workers, or off [default: 250]
     #[arg(long, value_name = "N", value_parser = values::parse_junk_rate, help_heading = "Defence")]
     junk_rate: Option<JunkRate>,
 

@@ -15,7 +15,7 @@ use crate::{
     capture::Capture,
     cid::Generator,
     error::During,
-    fast_path::{self, Defence, FastPath},
+    fast_path::{self, FastPath},
     identity::Identity,
     kernel::{self, Features, IdleRing, KernelSocket, Listener},
     lane::{Strays, Wiring},
@@ -24,7 +24,7 @@ use crate::{
     route::{self, Link},
     sources::Rules,
     stats::LaneProbe,
-    steer::Steering,
+    steer::{self, Defence, Losses, Steering},
     succession::Estate,
     topology::Topology,
     user::User,
@@ -178,29 +178,38 @@ impl<'a> Assembly<'a> {
             .collect()
     }
 
-    /// Attaches the `SO_REUSEPORT` program where there are workers to choose from.
+    /// Attaches the programs of the listeners' sockets, as far as they are wanted and allowed.
     fn steer(&mut self, fast_path: Option<&FastPath>) -> Result<Option<Arc<Steering>>, Error> {
-        let loaded = fast_path.map(|fast_path| fast_path.steering.clone());
         let Topology {
             listeners, workers, ..
         } = self.topology;
-        if workers == 1 || listeners == 0 {
-            return Ok(loaded);
-        }
-        let shared = &self.udp[..(listeners * workers) as usize];
-        let attach = |steering: Arc<Steering>| steering.attach_reuseport(shared).map(|()| steering);
-        if loaded.is_some() {
-            return loaded.map(attach).transpose();
-        }
-        let steering = privilege::require(privilege::FOR_STEERING, "the SO_REUSEPORT program")
-            .and_then(|()| Steering::load(self.topology, &self.identity.codec))
-            .and_then(|steering| attach(Arc::new(steering)));
-        Ok(steering
-            .map_err(|reason| {
-                self.fallbacks
-                    .push(format!("steering in user space: {reason}"))
-            })
-            .ok())
+        let sockets = &self.udp[..(listeners * workers) as usize];
+        let attach =
+            |steering: Arc<Steering>| steering.attach_reuseport(sockets).map(|()| steering);
+        let without_programs = match (workers > 1, self.defence.junk_rate) {
+            _ if sockets.is_empty() => None,
+            (true, Some(_)) => Some("steering in user space and shedding no junk"),
+            (true, None) => Some("steering in user space"),
+            (false, Some(_)) => Some("shedding no junk"),
+            (false, None) => None,
+        };
+        let steering = match (fast_path, without_programs) {
+            (Some(fast_path), _) => Some(attach(fast_path.steering.clone())?),
+            (None, Some(fallback)) => (self.load_programs().and_then(attach))
+                .map_err(|reason| self.fallbacks.push(format!("{fallback}: {reason}")))
+                .ok(),
+            (None, None) => None,
+        };
+        self.fallbacks
+            .extend(steer::replace_filter(steering.as_deref(), sockets).err());
+        Ok(steering)
+    }
+
+    fn load_programs(&self) -> Result<Arc<Steering>, Error> {
+        privilege::require(privilege::FOR_STEERING, "a socket's BPF program")?;
+        let steering = Steering::load(self.topology, &self.identity.codec)?;
+        steering.defend(&self.defence)?;
+        Ok(steering.into())
     }
 
     fn check_sockets(&mut self) -> Result<(), Error> {
@@ -246,13 +255,8 @@ impl<'a> Assembly<'a> {
             .as_ref()
             .is_some_and(|fast_path| fast_path.zero_copy);
 
-        let xdp = fast_path
-            .as_ref()
-            .map(|fast_path| Arc::downgrade(&fast_path.steering));
-        let sources = Sources::new(
-            std::mem::take(&mut self.defence.rules),
-            xdp.unwrap_or_default(),
-        );
+        let programs = steering.as_ref().map_or_else(Weak::new, Arc::downgrade);
+        let sources = Sources::new(std::mem::take(&mut self.defence.rules), programs.clone());
         let Identity {
             relatives, quic_lb, ..
         } = &self.identity;
@@ -296,10 +300,9 @@ impl<'a> Assembly<'a> {
             });
         }
 
-        let steering = steering.as_ref().map_or_else(Weak::new, Arc::downgrade);
         let estate = settings
             .is_upgradable
-            .then(|| self.estate(&sockets, &steering, fast_path.as_ref()));
+            .then(|| self.estate(&sockets, &programs, fast_path.as_ref()));
         self.fallbacks
             .iter()
             .for_each(|line| tracing::warn!("{line}"));
@@ -319,7 +322,7 @@ impl<'a> Assembly<'a> {
                 queues: fast_path
                     .map(|fast_path| fast_path.queues)
                     .unwrap_or_default(),
-                steering,
+                steering: programs,
             },
             sockets,
             timing: settings.timing,
@@ -370,6 +373,6 @@ fn probe(socket: &Socket) -> LaneProbe {
     LaneProbe {
         worker: socket.worker,
         counters: socket.counters.clone(),
-        udp: Arc::downgrade(&socket.udp),
+        losses: Losses::from_now(&socket.udp, socket.steering.as_ref()),
     }
 }

@@ -212,10 +212,10 @@ impl Builder {
         self
     }
 
-    /// How many packets without one of our IDs the XDP program lets through, each second and of
+    /// How many packets without one of our IDs the BPF programs let through, each second and of
     /// each kind, times the number of workers. 250 by default. Real handshakes earn theirs back.
     ///
-    /// With `None` it also stops dropping what cannot be QUIC.
+    /// With `None` they also stop dropping what cannot be QUIC.
     pub fn junk_rate(mut self, per_second: Option<NonZeroU32>) -> Self {
         self.junk_rate = per_second;
         self

@@ -1,5 +1,5 @@
-//! Which sources may reach the listeners. XDP enforces it for the fast path, and each lane for
-//! its kernel socket.
+//! Which sources may reach the listeners. The BPF programs enforce it where they run, and each
+//! lane for whatever its kernel socket delivers.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -28,22 +28,22 @@ struct Shared {
     has_rules: AtomicBool,
     rules: RwLock<Arc<Rules>>,
     /// Held during a change, so that the map and `rules` end up the same.
-    xdp: Mutex<Weak<Steering>>,
+    steering: Mutex<Weak<Steering>>,
 }
 
 impl Sources {
-    pub(crate) fn new(rules: Rules, xdp: Weak<Steering>) -> Self {
+    pub(crate) fn new(rules: Rules, steering: Weak<Steering>) -> Self {
         Self(Arc::new(Shared {
             has_rules: (!rules.is_empty()).into(),
             rules: Arc::new(rules).into(),
-            xdp: xdp.into(),
+            steering: steering.into(),
         }))
     }
 
     /// Replaces both lists, for established connections too. Together they hold up to 65,536.
     pub fn set(&self, allow: &[IpNet], deny: &[IpNet]) -> Result<(), Error> {
-        let (rules, xdp) = (Rules::new(allow, deny)?, lock(&self.0.xdp));
-        if let Some(steering) = xdp.upgrade() {
+        let (rules, steering) = (Rules::new(allow, deny)?, lock(&self.0.steering));
+        if let Some(steering) = steering.upgrade() {
             steering.set_rules(&rules)?;
         }
         let has_rules = !rules.is_empty();

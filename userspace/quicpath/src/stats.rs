@@ -2,7 +2,6 @@
 
 use std::{
     fmt,
-    net::UdpSocket,
     os::fd::OwnedFd,
     sync::{
         Arc, Mutex, Weak,
@@ -12,7 +11,13 @@ use std::{
 
 use serde::{Serialize, Serializer};
 
-use crate::{Error, fast_path::QueueList, lock, steer::Steering, sys};
+use crate::{
+    Error,
+    fast_path::QueueList,
+    lock,
+    steer::{Losses, Steering},
+    sys,
+};
 
 /// Written only under its lane's lock, so adding needs no atomic instruction.
 #[derive(Default)]
@@ -180,7 +185,7 @@ pub struct Monitor {
 pub(crate) struct LaneProbe {
     pub(crate) worker: u32,
     pub(crate) counters: Arc<LaneCounters>,
-    pub(crate) udp: Weak<UdpSocket>,
+    pub(crate) losses: Losses,
 }
 
 impl Monitor {
@@ -216,10 +221,8 @@ impl fmt::Debug for Monitor {
 impl LaneProbe {
     fn copy_kernel_drops(&self) {
         let counters = &self.counters;
-        if let Some(Ok(memory)) = self.udp.upgrade().map(sys::socket_memory) {
-            counters
-                .drop_rx_socket
-                .raise_to(memory.receive_drops.into());
+        if let Some(lost) = self.losses.count() {
+            counters.drop_rx_socket.raise_to(lost);
         }
         counters.copy_xsk_drops();
     }

@@ -3,10 +3,7 @@
 mod binder;
 mod mailbox;
 
-use std::{
-    num::NonZeroU32,
-    sync::{Arc, Mutex, Weak},
-};
+use std::sync::{Arc, Mutex, Weak};
 
 pub(crate) use binder::QueueList;
 pub(crate) use mailbox::{Mailbox, Rings};
@@ -19,8 +16,7 @@ use crate::{
     nic::Nic,
     privilege,
     route::{Link, Resolver, Routing},
-    sources::Rules,
-    steer::Steering,
+    steer::{Defence, Steering},
     topology::Topology,
     wire::{ETHERNET_LEN, VLAN_TAG_LEN},
     xsk::{FrameSize, LONGEST_FRAME},
@@ -37,13 +33,6 @@ pub(crate) struct Settings {
     pub(crate) busy_poll: bool,
     /// Each worker's.
     pub(crate) cpus: Vec<usize>,
-}
-
-/// What the program drops from its first packet on.
-#[derive(Default)]
-pub(crate) struct Defence {
-    pub(crate) junk_rate: Option<NonZeroU32>,
-    pub(crate) rules: Rules,
 }
 
 /// Gives the interface up for a takeover, and has it back if that fails.
@@ -100,8 +89,7 @@ impl FastPath {
             ..settings.topology
         };
         let steering = Arc::new(Steering::load(capacity, codec)?);
-        steering.shed_above(defence.junk_rate)?;
-        steering.set_rules(&defence.rules)?;
+        steering.defend(defence)?;
         let mailboxes: Vec<_> = capacity.lanes().map(|_| Arc::default()).collect();
         let mut binder = Binder::new(settings, capacity.queues, steering.clone(), &mailboxes);
         let zero_copy = binder.bind(link, fallbacks)?;

@@ -1,15 +1,31 @@
-//! Tells the XDP program what to drop.
+//! Tells the XDP program and the socket filter what to drop.
 
 use std::{collections::HashMap, num::NonZeroU32};
 
-use aya::maps::lpm_trie::{Key, LpmTrie};
+use aya::maps::{
+    Array,
+    lpm_trie::{Key, LpmTrie},
+};
+use quicpath_ebpf::qp_config;
 
 use super::Steering;
 use crate::{Error, sources::Rules};
 
+/// What the programs drop from their first packet on.
+#[derive(Default)]
+pub(crate) struct Defence {
+    pub(crate) junk_rate: Option<NonZeroU32>,
+    pub(crate) rules: Rules,
+}
+
 impl Steering {
+    pub(crate) fn defend(&self, defence: &Defence) -> Result<(), Error> {
+        self.shed_above(defence.junk_rate)?;
+        self.set_rules(&defence.rules)
+    }
+
     /// The rate is for each worker and kind of junk.
-    pub(crate) fn shed_above(&self, rate: Option<NonZeroU32>) -> Result<(), Error> {
+    pub(super) fn shed_above(&self, rate: Option<NonZeroU32>) -> Result<(), Error> {
         let workers = u64::from(self.topology.workers);
         let interval = |rate: NonZeroU32| {
             1_000_000_000u64
@@ -17,6 +33,13 @@ impl Steering {
                 .max(8)
         };
         self.configure(|config| config.junk_interval = rate.map_or(0, interval))
+    }
+
+    pub(super) fn sheds(&self) -> Result<bool, Error> {
+        self.with_map("qp_config", |map| {
+            let config = Array::<_, qp_config>::try_from(map)?.get(&0, 0)?;
+            Ok(config.junk_interval > 0)
+        })
     }
 
     /// Changes that shut sources out come first.

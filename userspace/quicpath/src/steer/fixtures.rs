@@ -1,4 +1,4 @@
-//! Runs every branch of both programs in the kernel, and compares them with their Rust twins.
+//! Runs every branch of the two steering programs in the kernel, and compares them with their Rust twins.
 
 use std::{
     collections::BTreeSet,
@@ -34,7 +34,7 @@ const UDP_V4: usize = IP + 20;
 const UDP_V6: usize = IP + 40;
 
 /// The one counter that `run` raised by one, and the worker that it steered to, if any.
-fn observe(steering: &Steering, run: impl FnOnce()) -> (&'static str, Option<u32>) {
+pub(super) fn observe(steering: &Steering, run: impl FnOnce()) -> (&'static str, Option<u32>) {
     let read = || {
         let steered =
             (0..steering.topology.workers).map(|worker| steering.steered_to(worker).unwrap());
@@ -273,7 +273,7 @@ fn every_xdp_branch_ends_in_its_counter() {
         assert_eq!(rig.run(frame, 0).0, *counter, "{what}");
     }
     let covered: BTreeSet<_> = fixtures.iter().map(|(counter, ..)| *counter).chain(super::model::DEFENCE_OUTCOMES).collect();
-    assert_eq!(covered, counters_where(|name| !name.starts_with("socket_")));
+    assert_eq!(covered, counters_where(|name| !name.starts_with("socket_") && !name.starts_with("keep_")));
 }
 
 #[test]

@@ -2,6 +2,9 @@
 
 mod addresses;
 mod defence;
+mod filter;
+#[cfg(test)]
+mod filter_fixtures;
 #[cfg(test)]
 mod fixtures;
 #[cfg(test)]
@@ -22,6 +25,8 @@ use aya::{
 use quicpath_ebpf::{qp_binding, qp_config, qp_stats, qp_steered};
 
 pub(crate) use addresses::HostAddress;
+pub(crate) use defence::Defence;
+pub(crate) use filter::{Losses, replace_filter};
 
 use crate::{
     Counters, Error,
@@ -53,16 +58,15 @@ impl Steering {
         let xsk_slots = lanes * topology.queues.max(1);
         let mut loader = EbpfLoader::new();
         if topology.queues == 0 {
-            // Only the XDP program uses these.
-            loader
-                .map_max_entries("qp_flows", 1)
-                .map_max_entries("qp_seen", 1);
+            // Only the XDP program uses it.
+            loader.map_max_entries("qp_flows", 1);
         }
         let object = loader
             .btf(None)
             .map_max_entries("qp_xsks", xsk_slots)
             .map_max_entries("qp_workers", xsk_slots)
             .map_max_entries("qp_sockets", lanes)
+            .map_max_entries("qp_shed", lanes)
             .map_max_entries("qp_steered", topology.workers)
             .load(quicpath_ebpf::OBJECT)
             .during("create the BPF maps")?;
@@ -125,6 +129,9 @@ impl Steering {
 
     /// `sockets` are the listeners', in the order of [`Topology::lanes`], and bound.
     pub(crate) fn attach_reuseport(&self, sockets: &[impl AsFd]) -> Result<(), Error> {
+        if self.topology.workers == 1 || sockets.is_empty() {
+            return Ok(());
+        }
         // First, because that lets go of any earlier program and of its map.
         {
             let mut object = lock(&self.object);

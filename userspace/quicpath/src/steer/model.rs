@@ -176,7 +176,7 @@ fn spend_budget(rig: &Rig, frame: &[u8], repeat: u32) {
         .unwrap();
 }
 
-fn padded(mut packet: Vec<u8>) -> Vec<u8> {
+pub(super) fn padded(mut packet: Vec<u8>) -> Vec<u8> {
     packet.resize(1200, 0);
     packet
 }

@@ -28,7 +28,7 @@ use crate::{
     fast_path::Switch,
     keys::Secret,
     lane::Inbox,
-    steer::Steering,
+    steer::{Steering, replace_filter},
 };
 
 /// All that a takeover touches. It keeps no port or program alive.
@@ -242,11 +242,15 @@ impl Estate {
     }
 
     fn reclaim(&self) {
-        let steering = self.steering.upgrade().filter(|_| self.codec.workers > 1);
-        if let Some((steering, sockets)) = steering.zip(self.live_sockets())
+        let steering = self.steering.upgrade();
+        let sockets = self.live_sockets().unwrap_or_default();
+        if let Some(steering) = &steering
             && let Err(reason) = steering.attach_reuseport(&sockets)
         {
             tracing::warn!("steering in user space: {reason}");
+        }
+        if let Err(fallback) = replace_filter(steering.as_deref(), &sockets) {
+            tracing::warn!("{fallback}");
         }
         self.fast_path.iter().for_each(Switch::resume);
     }

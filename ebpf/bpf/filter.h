@@ -1,0 +1,145 @@
+/* SPDX-License-Identifier: MIT OR Apache-2.0 */
+/*
+ * The socket filter: the same shedding for datagrams that take the kernel's UDP stack.
+ *
+ * It runs once for a whole GRO batch, and keeps or drops all of it. The datagrams of a batch have
+ * the same addresses and ports, and all but the last have the same size.
+ */
+#pragma once
+
+#include "budgets.h"
+#include "cid.h"
+#include "flows.h"
+#include "headers.h"
+#include "junk.h"
+#include "maps.h"
+
+/* A filter answers with the number of bytes to keep. */
+#define FILTER_DROP 0
+#define FILTER_KEEP -1
+
+/* By a hash of the source and ports, that hash: flows that have lately had one of our IDs. */
+struct {
+	__uint(type, BPF_MAP_TYPE_PERCPU_ARRAY);
+	__uint(max_entries, 1 << FLOW_BITS);
+	__type(key, __u32);
+	__type(value, __u64);
+} qp_heard SEC(".maps");
+
+/* The data of `skb` starts at the UDP header. Whole words, for the reason in `stack.h`. */
+struct batch {
+	struct __sk_buff *skb;
+	const struct qp_config *config;
+	struct address source __attribute__((aligned(8)));
+	__u64 datagram_len;
+	__u64 has_own_id;
+};
+
+static __always_inline struct address load_source(const struct __sk_buff *skb)
+{
+	bool is_ipv4 = skb->protocol == bpf_htons(ETH_P_IP);
+	__u64 words[2] = {};
+
+	if (is_ipv4) {
+		bpf_skb_load_bytes_relative(skb, __builtin_offsetof(struct iphdr, saddr), words,
+		                            sizeof(__be32), BPF_HDR_START_NET);
+		return from_ipv4(*(const __be32 *)words);
+	}
+	bpf_skb_load_bytes_relative(skb, __builtin_offsetof(struct ipv6hdr, saddr), words,
+	                            sizeof(words), BPF_HDR_START_NET);
+	return from_ipv6((const struct in6_addr *)words);
+}
+
+static __always_inline __u64 hash_flow(const struct batch *batch)
+{
+	__u64 ports = 0;
+
+	bpf_skb_load_bytes(batch->skb, 0, &ports, 2 * sizeof(__be16));
+	return (first_half(&batch->source) ^ second_half(&batch->source) ^ ports) * FIBONACCI;
+}
+
+static __always_inline bool load_head(const struct batch *batch, __u64 index, __u64 *head)
+{
+	__u32 at = sizeof(struct udphdr) + index * batch->datagram_len;
+
+	return bpf_skb_load_bytes(batch->skb, at, head, QUIC_HEAD_LEN) == 0;
+}
+
+/* For bpf_loop(), which stops at 1. It goes on past a handshake, because each has its reward. */
+static long look_for_own_id(__u64 index, struct batch *batch)
+{
+	__u64 head[QUIC_HEAD_WORDS] = {};
+
+	if (!load_head(batch, index, head))
+		return 1;
+
+	struct id id = read_id((const __u8 *)head);
+
+	if (!is_ours(read_claim(batch->config, id)))
+		return 0;
+	batch->has_own_id = true;
+	if (!id.is_long)
+		return 1;
+	reward_handshake(batch->config, &batch->source, id);
+	return 0;
+}
+
+static __always_inline int filter(struct batch *batch, struct qp_stats *stats)
+{
+	const struct qp_config *config = batch->config;
+	__u32 len = batch->skb->len - sizeof(struct udphdr), stride = batch->skb->gso_size;
+
+	if (!stride || stride > len)
+		stride = len;
+	if (config->has_rules && is_denied(&batch->source))
+		return OUTCOME(stats->drop_denied, FILTER_DROP);
+	if (stride < QUIC_LEAST_PACKET)
+		return OUTCOME(stats->drop_runt, FILTER_DROP);
+
+	__u32 datagrams = (len + stride - 1) / stride;
+	__u64 flow = hash_flow(batch), head[QUIC_HEAD_WORDS] = {};
+	__u64 *heard = lookup_number(&qp_heard, flow >> (64 - FLOW_BITS));
+
+	/* Not only the first counts: GRO joins a peer's packet to junk that forges its address. */
+	batch->datagram_len = stride;
+	bpf_loop(datagrams, look_for_own_id, batch, 0);
+	if (batch->has_own_id) {
+		if (heard)
+			*heard = flow;
+		return OUTCOME(stats->keep_own_id, FILTER_KEEP);
+	}
+	load_head(batch, 0, head);
+
+	struct id id = read_id((const __u8 *)head);
+	struct stranger stranger = {
+		.source = &batch->source,
+		.claim = read_claim(config, id),
+		.first_byte = *(const __u8 *)head,
+		.datagrams = datagrams,
+		.is_known_flow = heard && *heard == flow,
+	};
+
+	if (is_short_initial(stranger.first_byte, stride))
+		return OUTCOME(stats->drop_short_initial, FILTER_DROP);
+	if (is_over_budget(config, stats, stranger))
+		return FILTER_DROP;
+	return OUTCOME(stats->keep_in_budget, FILTER_KEEP);
+}
+
+SEC("socket")
+int qp_filter(struct __sk_buff *skb)
+{
+	struct batch batch = {skb, only_entry(&qp_config), load_source(skb), 0, false};
+	struct qp_stats *stats = only_entry(&qp_stats);
+
+	/* For the verifier: these arrays have their entry. */
+	if (!batch.config || !stats || filter(&batch, stats) == FILTER_KEEP)
+		return FILTER_KEEP;
+
+	__u64 cookie = bpf_get_socket_cookie(skb);
+	__u64 *shed = bpf_map_lookup_elem(&qp_shed, &cookie);
+
+	if (shed)
+		++*shed;
+	return FILTER_DROP;
+}
