@@ -81,10 +81,16 @@ static __always_inline void give_back(__u32 slot, __u64 amount)
 		*paid_until = before - amount;
 }
 
+/* Not inlined, to keep the socket filter small. */
+static __noinline __u32 hash_word(const struct qp_config *config, __u64 word)
+{
+	return siphash_word(config->cid_key, word);
+}
+
 /* By IPv4 address, or by /64. */
 static __always_inline __u32 hash_source(const struct qp_config *config, const struct address *ip)
 {
-	return siphash_word(config->cid_key, is_mapped(ip) ? second_half(ip) : first_half(ip));
+	return hash_word(config, is_mapped(ip) ? second_half(ip) : first_half(ip));
 }
 
 static __always_inline __u32 share_of(enum budget budget, __u32 source_hash)

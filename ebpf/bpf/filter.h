@@ -4,6 +4,9 @@
  *
  * It runs once for a whole GRO batch, and keeps or drops all of it. The datagrams of a batch have
  * the same addresses and ports, and all but the last have the same size.
+ *
+ * Its code counts against the socket's net.core.optmem_max, which is 20 KiB on Linux 6.1 and must
+ * also hold the control messages of a send.
  */
 #pragma once
 
@@ -33,6 +36,8 @@ struct batch {
 	struct address source __attribute__((aligned(8)));
 	__u64 datagram_len;
 	__u64 has_own_id;
+	/* Of the first datagram. */
+	__u64 first_byte, claim_kind, claim_value, claim_mask;
 };
 
 static __always_inline struct address load_source(const struct __sk_buff *skb)
@@ -58,24 +63,25 @@ static __always_inline __u64 hash_flow(const struct batch *batch)
 	return (first_half(&batch->source) ^ second_half(&batch->source) ^ ports) * FIBONACCI;
 }
 
-static __always_inline bool load_head(const struct batch *batch, __u64 index, __u64 *head)
-{
-	__u32 at = sizeof(struct udphdr) + index * batch->datagram_len;
-
-	return bpf_skb_load_bytes(batch->skb, at, head, QUIC_HEAD_LEN) == 0;
-}
-
 /* For bpf_loop(), which stops at 1. It goes on past a handshake, because each has its reward. */
 static long look_for_own_id(__u64 index, struct batch *batch)
 {
+	__u32 at = sizeof(struct udphdr) + index * batch->datagram_len;
 	__u64 head[QUIC_HEAD_WORDS] = {};
 
-	if (!load_head(batch, index, head))
+	if (bpf_skb_load_bytes(batch->skb, at, head, QUIC_HEAD_LEN) != 0)
 		return 1;
 
 	struct id id = read_id((const __u8 *)head);
+	struct claim claim = read_claim(batch->config, id);
 
-	if (!is_ours(read_claim(batch->config, id)))
+	if (index == 0) {
+		batch->first_byte = *(const __u8 *)head;
+		batch->claim_kind = claim.kind;
+		batch->claim_value = claim.value;
+		batch->claim_mask = claim.mask;
+	}
+	if (!is_ours(claim))
 		return 0;
 	batch->has_own_id = true;
 	if (!id.is_long)
@@ -97,7 +103,7 @@ static __always_inline int filter(struct batch *batch, struct qp_stats *stats)
 		return OUTCOME(stats->drop_runt, FILTER_DROP);
 
 	__u32 datagrams = (len + stride - 1) / stride;
-	__u64 flow = hash_flow(batch), head[QUIC_HEAD_WORDS] = {};
+	__u64 flow = hash_flow(batch);
 	__u64 *heard = lookup_number(&qp_heard, flow >> (64 - FLOW_BITS));
 
 	/* Not only the first counts: GRO joins a peer's packet to junk that forges its address. */
@@ -108,13 +114,11 @@ static __always_inline int filter(struct batch *batch, struct qp_stats *stats)
 			*heard = flow;
 		return OUTCOME(stats->keep_own_id, FILTER_KEEP);
 	}
-	load_head(batch, 0, head);
 
-	struct id id = read_id((const __u8 *)head);
 	struct stranger stranger = {
 		.source = &batch->source,
-		.claim = read_claim(config, id),
-		.first_byte = *(const __u8 *)head,
+		.claim = {batch->claim_kind, batch->claim_value, batch->claim_mask},
+		.first_byte = batch->first_byte,
 		.datagrams = datagrams,
 		.is_known_flow = heard && *heard == flow,
 	};
@@ -129,7 +133,11 @@ static __always_inline int filter(struct batch *batch, struct qp_stats *stats)
 SEC("socket")
 int qp_filter(struct __sk_buff *skb)
 {
-	struct batch batch = {skb, only_entry(&qp_config), load_source(skb), 0, false};
+	struct batch batch = {
+		.skb = skb,
+		.config = only_entry(&qp_config),
+		.source = load_source(skb),
+	};
 	struct qp_stats *stats = only_entry(&qp_stats);
 
 	/* For the verifier: these arrays have their entry. */

@@ -1,6 +1,6 @@
 //! Junk, blocked sources, and more clients than there is room for.
 
-use std::{net::UdpSocket, time::Duration};
+use std::time::Duration;
 
 use quicpath_app::perf::{ALPN, request};
 use quicpath_lab::{Junk, Process, output};
@@ -101,21 +101,12 @@ async fn serve_under_junk(served: Served) {
     assert_eq!(served.total("connections_accepted"), 11);
 }
 
-/// An Initial of this length, with an ID that nobody issued.
-fn send_initial(served: &Served, len: usize) {
-    let _there = served.lab.client.enter().unwrap();
-    let mut packet = [0xc0, 0, 0, 0, 1, 8].to_vec();
-    packet.resize(len, 7);
-    let socket = UdpSocket::bind("0.0.0.0:0").unwrap();
-    socket.send_to(&packet, V4).unwrap();
-}
-
 #[tokio::test]
 async fn fragments_that_xdp_passes_are_shed_at_the_socket() {
     let served = Served::new(lab(), XDP);
     let narrow = "ip route add 10.77.0.1 dev eth0 mtu 600";
     served.lab.client.run(narrow).unwrap();
-    send_initial(&served, 1199);
+    served.send_short_initial();
     eventually("a drop", || served.outcome("drop_short_initial") == 1).await;
     assert!(served.outcome("pass_fragment") > 1);
     assert_eq!(
@@ -134,7 +125,7 @@ async fn the_filter_is_that_of_the_process_that_serves() {
         };
         let before = count();
         eventually(flags, || {
-            send_initial(served, 1199);
+            served.send_short_initial();
             count() > before
         })
         .await;

@@ -324,3 +324,14 @@ fn queues_that_only_xdp_turns_on_rule_out_zero_copy() {
             .unwrap();
     }
 }
+
+#[tokio::test]
+#[ignore = "runs in `cargo xtask vm`"]
+async fn a_socket_without_room_for_the_filter_serves_and_names_the_remedy() {
+    let lab = virtio(1);
+    let shrink = "echo 2048 > /proc/sys/net/core/optmem_max";
+    lab.server.run(shrink).unwrap();
+    let served = Served::new(lab, &format!("{UDP} --workers 1"));
+    served.await_log("sysctl -w net.core.optmem_max").await;
+    served.client().perf(V4).await;
+}

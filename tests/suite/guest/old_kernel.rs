@@ -44,7 +44,7 @@ async fn zero_copy_is_refused_with_the_reason_and_the_least_privilege_suffices()
 
 #[tokio::test]
 #[ignore = "runs in `cargo xtask vm`"]
-async fn every_back_end_carries_http3_and_uploads() {
+async fn every_back_end_carries_http3_and_uploads_and_sheds_junk() {
     for flags in BACKENDS {
         let served = Served::new(virtio(2), &format!("{flags} --workers 2"));
         served
@@ -55,5 +55,7 @@ async fn every_back_end_carries_http3_and_uploads() {
         soon(request(&served.client().perf(V4).await, 1_000_000, 0))
             .await
             .unwrap();
+        served.send_short_initial();
+        eventually("a drop", || served.outcome("drop_short_initial") == 1).await;
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{
     fs,
-    net::SocketAddr,
+    net::{SocketAddr, UdpSocket},
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
     process::Command,
@@ -13,7 +13,7 @@ use quicpath_lab::{Lab, Process, output};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::{Client, Http3, built, random_bytes, soon};
+use super::{Client, Http3, V4, built, random_bytes, soon};
 
 pub(crate) const AS_NOBODY: [&str; 3] = ["--reuid=65534", "--regid=65534", "--clear-groups"];
 
@@ -128,6 +128,15 @@ impl Served {
 
     pub(crate) async fn http3(&self, server: SocketAddr) -> Http3 {
         self.client().http3(server).await
+    }
+
+    /// One byte less than a client must send, with an ID that nobody issued.
+    pub(crate) fn send_short_initial(&self) {
+        let _there = self.lab.client.enter().unwrap();
+        let mut packet = vec![0xc0, 0, 0, 0, 1, 8];
+        packet.resize(1199, 7);
+        let socket = UdpSocket::bind("0.0.0.0:0").unwrap();
+        socket.send_to(&packet, V4).unwrap();
     }
 
     pub(crate) fn stats_command(&self) -> Command {

@@ -1,6 +1,7 @@
 //! The socket filter, and what a socket has lost apart from the filter's drops.
 
 use std::{
+    io::ErrorKind,
     net::UdpSocket,
     os::fd::AsFd,
     sync::{Arc, Weak},
@@ -25,25 +26,18 @@ pub(crate) fn replace_filter(
     steering: Option<&Steering>,
     sockets: &[impl AsFd],
 ) -> Result<(), String> {
-    let is_attached = steering.map_or(Ok(false), |steering| steering.attach_filter(sockets));
-    if !matches!(is_attached, Ok(true)) {
-        // It fails for a socket that has none.
-        sockets
-            .iter()
-            .for_each(|socket| _ = SocketFilter::detach(socket));
-    }
-    (is_attached.map(drop))
+    // First, because a socket may have no room for two. It fails for one that has none.
+    (sockets.iter()).for_each(|socket| _ = SocketFilter::detach(socket));
+    (steering.map_or(Ok(()), |steering| steering.attach_filter(sockets)))
         .map_err(|reason| format!("shedding no junk on the kernel sockets: {reason}"))
 }
 
 impl Steering {
-    /// Returns whether shedding is on.
-    fn attach_filter(&self, sockets: &[impl AsFd]) -> Result<bool, Error> {
-        if !self.sheds()? {
-            return Ok(false);
+    fn attach_filter(&self, sockets: &[impl AsFd]) -> Result<(), Error> {
+        match self.sheds()? {
+            true => sockets.iter().try_for_each(|socket| self.filter(socket)),
+            false => Ok(()),
         }
-        sockets.iter().try_for_each(|socket| self.filter(socket))?;
-        Ok(true)
     }
 
     fn filter(&self, socket: impl AsFd) -> Result<(), Error> {
@@ -60,7 +54,15 @@ impl Steering {
         if program.fd().is_err() {
             program.load().map_err(refused(FILTER_PROGRAM))?;
         }
-        program.attach(socket).during("attach the socket filter")
+        (program.attach(socket).during("attach the socket filter")).map_err(|error| match error {
+            Error::System { cause, .. } if cause.kind() == ErrorKind::OutOfMemory => {
+                Error::unavailable(
+                    "a socket has no room for the filter",
+                    "run `sysctl -w net.core.optmem_max=131072`",
+                )
+            }
+            other => other,
+        })
     }
 
     fn shed_from(&self, cookie: u64) -> Result<u64, Error> {
