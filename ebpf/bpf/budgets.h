@@ -137,8 +137,8 @@ static __always_inline bool admit_initial(const struct qp_config *config, struct
 	if (admit(config, BUDGET_INITIAL, bill))
 		return true;
 	return was_seen(claim.value, claim.mask) &&
-	       spend(SLOTS_BY_INITIAL + claim.value % HASHED_BUDGETS, bill.now, REPEAT_INTERVAL_NS,
-	             REPEAT_INTERVAL_NS * REPEAT_BURST) &&
+	       spend(SLOTS_BY_INITIAL + claim.value % HASHED_BUDGETS, bill.now,
+	             REPEAT_INTERVAL_NS * bill.packets, REPEAT_INTERVAL_NS * REPEAT_BURST) &&
 	       admit(config, BUDGET_REPEAT, bill);
 }
 

@@ -44,14 +44,18 @@ static __always_inline bool is_over_budget(const struct qp_config *config, struc
 {
 	struct bill bill = {packet.source, packet.datagrams, bpf_ktime_get_coarse_ns()};
 
-	if (is_initial(packet.first_byte) && packet.claim.kind == CLAIM_FIRST_PACKET)
-		return !admit_initial(config, bill, packet.claim) &&
-		       OUTCOME(stats->drop_initial_rate, true);
-	if (packet.first_byte & QUIC_LONG_HEADER)
-		return !admit(config, BUDGET_EARLY, bill) && OUTCOME(stats->drop_early_rate, true);
-	/* A peer's stateless reset has a random ID, but comes from where its other packets did. */
-	if (packet.claim.kind == CLAIM_DEAD_ID || packet.is_known_flow)
-		return !admit(config, BUDGET_RESET, bill) && OUTCOME(stats->drop_reset_rate, true);
-	return !admit(config, BUDGET_UNKNOWN_ID, bill) &&
-	       OUTCOME(stats->drop_unknown_id_rate, true);
+	if (is_initial(packet.first_byte) && packet.claim.kind == CLAIM_FIRST_PACKET) {
+		if (!admit_initial(config, bill, packet.claim))
+			return OUTCOME(stats->drop_initial_rate, true);
+	} else if (packet.first_byte & QUIC_LONG_HEADER) {
+		if (!admit(config, BUDGET_EARLY, bill))
+			return OUTCOME(stats->drop_early_rate, true);
+	} else if (packet.claim.kind == CLAIM_DEAD_ID || packet.is_known_flow) {
+		/* A peer's stateless reset has a random ID, but comes from a known flow. */
+		if (!admit(config, BUDGET_RESET, bill))
+			return OUTCOME(stats->drop_reset_rate, true);
+	} else if (!admit(config, BUDGET_UNKNOWN_ID, bill)) {
+		return OUTCOME(stats->drop_unknown_id_rate, true);
+	}
+	return false;
 }

@@ -66,6 +66,7 @@ pub(crate) fn bind(
         (None, []) => None,
         _ => assembly.rung(Backend::Xdp, "AF_XDP", Assembly::start_xdp)?,
     };
+    (assembly.predecessor.iter()).try_for_each(Predecessor::check_still_waits)?;
     let steering = assembly.steer(fast_path.as_ref())?;
     assembly.check_sockets()?;
 
@@ -186,19 +187,18 @@ impl<'a> Assembly<'a> {
         let sockets = &self.udp[..(listeners * workers) as usize];
         let attach =
             |steering: Arc<Steering>| steering.attach_reuseport(sockets).map(|()| steering);
-        let without_programs = match (workers > 1, self.defence.junk_rate) {
-            _ if sockets.is_empty() => None,
-            (true, Some(_)) => Some("steering in user space and shedding no junk"),
-            (true, None) => Some("steering in user space"),
-            (false, Some(_)) => Some("shedding no junk"),
-            (false, None) => None,
+        let (steers, sheds) = (workers > 1, self.defence.junk_rate.is_some());
+        let fallback = match (steers, sheds) {
+            (true, true) => "steering in user space and shedding no junk",
+            (true, false) => "steering in user space",
+            (false, _) => "shedding no junk",
         };
-        let steering = match (fast_path, without_programs) {
-            (Some(fast_path), _) => Some(attach(fast_path.steering.clone())?),
-            (None, Some(fallback)) => (self.load_programs().and_then(attach))
+        let steering = match fast_path {
+            Some(fast_path) => Some(attach(fast_path.steering.clone())?),
+            None if listeners > 0 && (steers || sheds) => (self.load_programs().and_then(attach))
                 .map_err(|reason| self.fallbacks.push(format!("{fallback}: {reason}")))
                 .ok(),
-            (None, None) => None,
+            None => None,
         };
         self.fallbacks
             .extend(steer::replace_filter(steering.as_deref(), sockets).err());

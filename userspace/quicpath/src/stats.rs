@@ -221,9 +221,7 @@ impl fmt::Debug for Monitor {
 impl LaneProbe {
     fn copy_kernel_drops(&self) {
         let counters = &self.counters;
-        if let Some(lost) = self.losses.count() {
-            counters.drop_rx_socket.raise_to(lost);
-        }
+        counters.drop_rx_socket.raise_to(self.losses.count());
         counters.copy_xsk_drops();
     }
 }

@@ -4,7 +4,7 @@ use std::{
     io::ErrorKind,
     net::UdpSocket,
     os::fd::AsFd,
-    sync::{Arc, Weak},
+    sync::{Arc, Mutex, Weak},
 };
 
 use aya::{
@@ -78,29 +78,42 @@ pub(crate) struct Losses {
     udp: Weak<UdpSocket>,
     /// With the socket's cookie.
     filter: Option<(Weak<Steering>, u64)>,
-    /// An inherited socket comes with those of older processes, and with what they shed.
-    at_start: u32,
+    tally: Mutex<Tally>,
+}
+
+#[derive(Default)]
+struct Tally {
+    /// An inherited socket starts with the drops of older processes, and with what they shed.
+    last_reading: u32,
+    total: u64,
 }
 
 impl Losses {
     pub(crate) fn from_now(udp: &Arc<UdpSocket>, steering: Option<&Arc<Steering>>) -> Self {
         let filter = steering.zip(socket_cookie(udp).ok());
-        let mut losses = Self {
+        let losses = Self {
             udp: Arc::downgrade(udp),
             filter: filter
                 .filter(|(steering, cookie)| steering.shed_from(*cookie).is_ok())
                 .map(|(steering, cookie)| (Arc::downgrade(steering), cookie)),
-            at_start: 0,
+            tally: Mutex::default(),
         };
         let shed = losses.shed().unwrap_or(0);
-        losses.at_start = losses.drops().unwrap_or(0).wrapping_sub(shed);
+        lock(&losses.tally).last_reading = losses.drops().unwrap_or(0).wrapping_sub(shed);
         losses
     }
 
     /// A flood goes on between two reads. Their order, here and at the start, errs on the low side.
-    pub(crate) fn count(&self) -> Option<u64> {
-        let lost = self.drops()?.wrapping_sub(self.shed()?);
-        u64::try_from(lost.wrapping_sub(self.at_start).cast_signed()).ok()
+    pub(crate) fn count(&self) -> u64 {
+        let mut tally = lock(&self.tally);
+        if let Some((drops, shed)) = self.drops().zip(self.shed()) {
+            let reading = drops.wrapping_sub(shed);
+            if let Ok(rise) = u64::try_from(reading.wrapping_sub(tally.last_reading).cast_signed())
+            {
+                (tally.last_reading, tally.total) = (reading, tally.total + rise);
+            }
+        }
+        tally.total
     }
 
     fn drops(&self) -> Option<u32> {

@@ -161,6 +161,14 @@ fn a_batch_pays_for_each_initial_and_each_handshake_in_one_earns() {
         "a client tries again"
     );
 
+    let (replayer, replayed) = (rig.stranger(8), initial(&[8; 8]));
+    let replays = [(); 3].map(|()| rig.outcome(&replayer, &[&replayed[..]; 50]));
+    assert_eq!(
+        replays,
+        ["drop_initial_rate", "keep_in_budget", "drop_initial_rate"],
+        "fifty repeats take five seconds to pay for"
+    );
+
     let mut hosts = 10..;
     let mut earned_by = |handshakes| {
         let batch = Vec::from_iter((0..handshakes).map(|_| initial(&rig.codec.issue(0))));
@@ -220,9 +228,9 @@ fn a_sockets_losses_leave_out_what_was_shed_and_what_came_before() {
     assert!(overflow() > 0);
     let losses = Losses::from_now(&rig.server, Some(&rig.steering));
     shed();
-    assert_eq!(losses.count(), Some(0));
+    assert_eq!(losses.count(), 0);
     let lost = overflow();
-    assert_eq!(losses.count(), Some(lost));
+    assert_eq!(losses.count(), lost);
 }
 
 #[test]

@@ -140,6 +140,12 @@ impl Channel {
         Ok(())
     }
 
+    /// Whether a message or the other's end is there to be received.
+    pub(super) fn has_news(&self) -> bool {
+        let mut watched = [PollFd::new(&self.0, PollFlags::IN)];
+        retry_on_intr(|| poll(&mut watched, Some(&Default::default()))) == Ok(1)
+    }
+
     /// Gives up early if `interruption` becomes readable.
     pub(super) fn receive(
         &self,

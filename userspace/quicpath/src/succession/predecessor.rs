@@ -130,18 +130,34 @@ impl Predecessor {
         self.exchange(&Message::Commit, &Message::Retired)
     }
 
-    /// A predecessor that has ended meanwhile has let go of everything.
-    fn exchange(&self, request: &Message, answer: &Message) -> Result<(), Error> {
-        use io::ErrorKind::{ConnectionReset, UnexpectedEof};
+    /// One that has given up on this process has the sockets back, and their programs must stay.
+    pub(crate) fn check_still_waits(&self) -> Result<(), Error> {
+        check_silence(&self.channel)
+    }
 
+    fn exchange(&self, request: &Message, answer: &Message) -> Result<(), Error> {
         // If this fails, the answer says why.
         let _ = self.channel.send(request, None);
-        match self.channel.expect(answer, None) {
-            Err(error) if !matches!(error.kind(), UnexpectedEof | ConnectionReset) => {
-                Err(failed(error))
-            }
-            _ => Ok(()),
+        unless_ended(self.channel.expect(answer, None))
+    }
+}
+
+fn check_silence(channel: &Channel) -> Result<(), Error> {
+    match channel.has_news() {
+        true => unless_ended(channel.receive(None).and_then(|_| Err(out_of_turn()))),
+        false => Ok(()),
+    }
+}
+
+/// A predecessor that has ended meanwhile has let go of everything.
+fn unless_ended(heard: io::Result<()>) -> Result<(), Error> {
+    use io::ErrorKind::{ConnectionReset, UnexpectedEof};
+
+    match heard {
+        Err(error) if !matches!(error.kind(), UnexpectedEof | ConnectionReset) => {
+            Err(failed(error))
         }
+        _ => Ok(()),
     }
 }
 
@@ -157,5 +173,30 @@ impl fmt::Debug for Predecessor {
         f.debug_struct("Predecessor")
             .field("addresses", &self.offer.addresses)
             .finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
+
+    use super::*;
+
+    #[test]
+    fn a_successor_goes_on_unless_the_old_process_has_given_up_on_it() {
+        let (family, flags) = (AddressFamily::UNIX, SocketFlags::CLOEXEC);
+        let (old, new) = socketpair(family, SocketType::SEQPACKET, flags, None).unwrap();
+        let (old, new) = (Channel(old), Channel(new));
+        check_silence(&new).unwrap();
+        old.send(&Message::Refused("timed out".into()), None)
+            .unwrap();
+        drop(old);
+        assert!(
+            check_silence(&new)
+                .unwrap_err()
+                .to_string()
+                .contains("timed out")
+        );
+        check_silence(&new).expect("one that has ended is in nobody's way");
     }
 }
