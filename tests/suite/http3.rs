@@ -102,9 +102,9 @@ async fn without_flags_there_is_a_page_and_no_perf_and_no_xdp() {
         assert!(http3.get("/").await.body.starts_with(b"<!doctype html>"));
         assert_eq!(http3.get("/other").await.status, 404);
     }
-    soon(client.dial(V4, &[quicpath_app::perf::ALPN]))
-        .await
-        .unwrap_err();
+    for protocol in [quicpath_app::perf::ALPN, quicpath_app::digest::ALPN] {
+        soon(client.dial(V4, &[protocol])).await.unwrap_err();
+    }
 }
 
 #[tokio::test]

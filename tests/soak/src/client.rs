@@ -1,4 +1,4 @@
-//! A stock quinn client that makes one connection after another, and checks every byte it gets.
+//! A stock quinn client that makes one connection after another, and checks every byte in both directions.
 
 use std::{
     net::{IpAddr, SocketAddr, UdpSocket},
@@ -10,12 +10,12 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use aws_lc_rs::digest::SHA256;
 use fastrand::Rng;
 use futures_util::future::try_join_all;
 use quicpath_app::{
-    Trust,
+    Trust, digest,
     fetch::{self, Fetcher},
-    perf,
 };
 use quicpath_lab::{SERVER_V4, SERVER_V6};
 use quinn::{Connection, Endpoint, TokioRuntime, crypto::rustls::QuicClientConfig};
@@ -77,7 +77,7 @@ impl<'a> Client<'a> {
 
     async fn visit(&mut self, endpoint: &Endpoint, address: IpAddr, visit: Visit) -> Result<()> {
         let protocol = match visit {
-            Visit::Upload => perf::ALPN,
+            Visit::Upload => digest::ALPN,
             _ => fetch::ALPN,
         };
         let server = SocketAddr::new(address, PORT);
@@ -115,22 +115,18 @@ impl<'a> Client<'a> {
         try_join_all(downloads).await.map(drop)
     }
 
-    /// The perf protocol discards an upload, and answers with as many zeros as were asked for.
     async fn upload(&mut self, connection: &Connection) -> Result<()> {
         let upload = &self.soak.site.long_file().contents;
         let upload = &upload[..self.rng.usize(1..upload.len())];
-        let expected = vec![0; self.rng.usize(..100_000)];
+        let expected = aws_lc_rs::digest::digest(&SHA256, upload);
         let (mut send, mut receive) = connection.open_bi().await?;
-        send.write_all(&(expected.len() as u64).to_be_bytes())
-            .await?;
         send.write_all(upload).await?;
         send.finish()?;
-        let reply = receive.read_to_end(expected.len()).await?;
-        ensure!(reply == expected, "wrong bytes in the reply to an upload");
+        let reply = receive.read_to_end(SHA256.output_len()).await?;
+        ensure!(reply == expected.as_ref(), "wrong bytes in an upload");
         let tally = self.soak.tally;
         tally.add(Event::Upload, 1);
         tally.add(Event::ByteUploaded, upload.len() as u64);
-        tally.add(Event::ByteCompared, reply.len() as u64);
         Ok(())
     }
 

@@ -6,6 +6,7 @@
 mod access;
 mod admission;
 mod certificate;
+pub mod digest;
 pub mod fetch;
 mod http3;
 mod https;

@@ -14,7 +14,7 @@ use crate::{
     Tally,
     admission::{Admission, Gauge, Verdict, count},
     certificate::Certificate,
-    fetch, http3, perf,
+    digest, fetch, http3, perf,
     qlog::Qlog,
     site::Site,
     tls,
@@ -30,7 +30,7 @@ pub struct Settings {
     pub root: Option<PathBuf>,
     /// A certificate chain and its key, or else a self-signed certificate.
     pub identity: Option<(PathBuf, PathBuf)>,
-    /// Whether the perf protocol is served.
+    /// Whether the perf and digest protocols are served.
     pub perf: bool,
     /// Whether names that start with a dot are served.
     pub dot_files: bool,
@@ -62,7 +62,9 @@ impl Service {
         let site = Arc::new(Site::open(settings.root.as_deref(), settings.dot_files)?);
         let certificate = Arc::new(Certificate::load(settings.identity)?);
         let mut protocols = vec![fetch::ALPN];
-        protocols.extend(settings.perf.then_some(perf::ALPN));
+        if settings.perf {
+            protocols.extend([perf::ALPN, digest::ALPN]);
+        }
         let (mut config, tcp_tls) = tls::server_configs(certificate.clone(), &protocols)?;
         config.transport_config(transport(settings.perf).into());
         // They wait only until the worker's next turn.
@@ -196,13 +198,11 @@ async fn converse(
         count(&tally.handshakes_failed);
         bail!("no acceptable ClientHello came");
     };
-    let (is_perf, (dismissal, dismissed)) = (
-        hello.protocol.as_deref() == Some(perf::ALPN),
-        oneshot::channel::<()>(),
-    );
-    let mut serving = match is_perf {
-        true => tokio::spawn(perf::serve(connection.clone()).map(Ok)),
-        false => tokio::spawn(http3::serve(
+    let (protocol, (dismissal, dismissed)) = (hello.protocol.as_deref(), oneshot::channel::<()>());
+    let mut serving = match protocol {
+        Some(perf::ALPN) => tokio::spawn(perf::serve(connection.clone()).map(Ok)),
+        Some(digest::ALPN) => tokio::spawn(digest::serve(connection.clone()).map(Ok)),
+        _ => tokio::spawn(http3::serve(
             connection.clone(),
             dismissed.map(drop),
             site,
@@ -223,8 +223,8 @@ async fn converse(
         ended = &mut serving => return ended?,
         () = leaving => drop(dismissal),
     }
-    // A perf client has no way to be told to finish.
-    if is_perf {
+    // Only an HTTP/3 client can be told to finish.
+    if protocol != Some(fetch::ALPN) {
         connection.close(0u32.into(), b"shutting down");
     }
     serving.await?
