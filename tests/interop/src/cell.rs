@@ -12,7 +12,7 @@ use crate::{
     case::Case,
     checks::{self, Finding},
     clients::{Client, Fetch, Kit},
-    relay,
+    endings, relay,
     venue::{Backend, PORT, Venue},
     wire,
 };
@@ -73,9 +73,13 @@ impl Cell {
         };
         let directly = |server: IpAddr| fetch((server, PORT).into()).map(|()| Finding::Shown);
         let observed = || {
-            let datagrams = relay::record(&venue.lab.client, self.case.fault(), fetch)?;
+            let (datagrams, fetched) = relay::record(&venue.lab.client, self.case.fault(), fetch)?;
             let connections = wire::decrypt(&datagrams, &venue.key_log()?);
-            checks::check(self, &datagrams, &connections)
+            let packets = connections.iter().flat_map(|it| &it.packets);
+            match fetched {
+                Ok(()) => checks::check(self, &datagrams, &connections),
+                Err(failure) => endings::explain(failure, &Vec::from_iter(packets)),
+            }
         };
         match self.case {
             // Without the relay, the clients' own GSO batches reach the link.

@@ -4,6 +4,7 @@ mod case;
 mod cell;
 mod checks;
 mod clients;
+mod endings;
 mod faults;
 mod get;
 mod matrix;

@@ -22,12 +22,13 @@ use crate::{
 
 const LONGEST_SLEEP: Duration = Duration::from_millis(20);
 
-/// Gives `client` an address that leads to the server, and returns what crossed meanwhile.
+/// Gives `client` an address that leads to the server, and returns what crossed meanwhile, with
+/// how the client fared.
 pub(crate) fn record(
     host: &Host,
     fault: Fault,
     client: impl FnOnce(SocketAddr) -> Result<()>,
-) -> Result<Vec<Datagram>> {
+) -> Result<(Vec<Datagram>, Result<()>)> {
     let _here = host.enter()?;
     let relay = Relay {
         front: Socket::bind(Ipv4Addr::LOCALHOST)?,
@@ -42,7 +43,7 @@ pub(crate) fn record(
         let outcome = client(address);
         is_over.store(true, Ordering::Relaxed);
         let record = relaying.join().map_err(|_| anyhow!("the relay panicked"))?;
-        record.and_then(|record| outcome.map(|()| record))
+        Ok((record?, outcome))
     })
 }
 

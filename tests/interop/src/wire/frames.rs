@@ -23,6 +23,11 @@ pub(crate) enum Frame {
     },
     PathChallenge(u64),
     PathResponse(u64),
+    Close {
+        code: u64,
+        reason: String,
+    },
+    HandshakeDone,
     Other,
 }
 
@@ -53,6 +58,13 @@ fn next(reader: &mut Reader<'_>) -> Option<Frame> {
         }
         0x1a => Frame::PathChallenge(reader.number(8)?),
         0x1b => Frame::PathResponse(reader.number(8)?),
+        kind @ (0x1c | 0x1d) => {
+            let code = reader.varint()?;
+            reader.skip_varints((kind == 0x1c).into())?;
+            let reason = String::from_utf8_lossy(reader.varint_vector()?).into();
+            Frame::Close { code, reason }
+        }
+        0x1e => Frame::HandshakeDone,
         code => skip(reader, code).map(|()| Frame::Other)?,
     })
 }
@@ -76,8 +88,8 @@ fn ack(reader: &mut Reader<'_>, has_counts: bool) -> Option<Frame> {
 
 fn skip(reader: &mut Reader<'_>, code: u64) -> Option<()> {
     match code {
-        // PADDING, PING, HANDSHAKE_DONE, IMMEDIATE_ACK
-        0x00 | 0x01 | 0x1e | 0x1f => Some(()),
+        // PADDING, PING, IMMEDIATE_ACK
+        0x00 | 0x01 | 0x1f => Some(()),
         // MAX_DATA, MAX_STREAMS, DATA_BLOCKED, STREAMS_BLOCKED, RETIRE_CONNECTION_ID
         0x10 | 0x12..=0x14 | 0x16 | 0x17 | 0x19 => reader.skip_varints(1),
         // STOP_SENDING, MAX_STREAM_DATA, STREAM_DATA_BLOCKED
