@@ -121,6 +121,21 @@ async fn an_upload_with_default_offloads_is_intact() {
 }
 
 #[tokio::test]
+async fn the_memory_of_a_crowd_goes_back_to_the_system_when_it_leaves() {
+    let served = Served::new(lab(), &format!("{UDP} --workers 1"));
+    let resident_kib = || served.thread_status("VmRSS")[0];
+    let (client, idle) = (served.client(), resident_kib());
+    let mut crowd = Vec::new();
+    for _ in 0..1000 {
+        crowd.push(client.perf(V4).await);
+    }
+    let taken = resident_kib() - idle;
+    assert!(taken > 20_000, "{taken} KiB");
+    drop(crowd);
+    eventually("its return", || resident_kib() < idle + taken / 3).await;
+}
+
+#[tokio::test]
 async fn without_traffic_no_thread_wakes() {
     for flags in BACKENDS {
         let served = Served::new(lab(), flags);

@@ -15,6 +15,9 @@ use serde_json::Value;
 /// Longer than the idle timeout, which ends a connection whose close was lost.
 const REST_PATIENCE: Duration = Duration::from_secs(60);
 
+/// The server returns freed memory a second after its last connection has ended.
+const SETTLING: Duration = Duration::from_secs(2);
+
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub(crate) enum Backend {
     Xdp,
@@ -82,8 +85,8 @@ impl Server {
             Backend::Xdp | Backend::XdpRing => 2,
             Backend::Uring | Backend::Udp => 0,
         };
+        thread::sleep(SETTLING);
         loop {
-            thread::sleep(Duration::from_millis(250));
             let held = self.holdings()?;
             if held.queues == queues
                 && held.rx_frames_in_fill_ring == held.rx_frames
@@ -97,6 +100,7 @@ impl Server {
                 "the server does not come to rest: {held}; it began with {} descriptors",
                 self.descriptors_at_start
             );
+            thread::sleep(Duration::from_millis(250));
         }
     }
 

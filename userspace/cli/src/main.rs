@@ -15,6 +15,7 @@ mod log;
 mod metrics;
 mod output;
 mod perf;
+mod reclaim;
 mod serve;
 mod serve_flags;
 mod sources;

@@ -18,12 +18,14 @@ use crate::{
     listeners::{Listeners, attend},
     lists::{Journal, Lists},
     metrics,
+    reclaim::{self, Reclaimer},
     serve_flags::Args,
     status::Status,
     supervisor::{Ending, Signals, notify, supervise},
 };
 
 pub(crate) async fn run(args: Args) -> Result<()> {
+    reclaim::use_small_pages();
     // Files first: a mistake in one must not cost the interface an attach.
     let (service, user) = (Service::new(args.service())?, args.user()?);
     let builder = args.builder(user.as_ref())?;
@@ -190,9 +192,12 @@ async fn accept(
     retire_time: Duration,
 ) -> Result<(), BoxError> {
     tokio::spawn(status.clone().answer_roll_calls(worker.index()));
+    let reclaimer = Reclaimer::start();
     while let Some(incoming) = endpoint.accept().await {
         let (tally, worker) = (&status.tallies[worker.index()], worker.clone());
+        let reclaimer = reclaimer.clone();
         service.admit(incoming, tally, async move {
+            let _lease = reclaimer.lease();
             let retired = async {
                 worker.retiring().await;
                 sleep(retire_time).await;
