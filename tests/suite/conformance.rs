@@ -285,6 +285,9 @@ async fn a_reply_has_the_source_that_was_dialled_or_else_the_kernels_choice() {
             let second =
                 "ip address add 10.77.0.9/24 dev eth0; ip address add fd77::9/64 dev eth0 nodad";
             bench.lab.server.run(second).unwrap();
+            // Even without DAD, a work queue adds an IPv6 address's route after `ip` has returned.
+            let local_routes = || bench.lab.server.run("ip -6 route show table local");
+            eventually("its route", || local_routes().unwrap().contains("fd77::9 ")).await;
             let address = if bench.address.is_ipv4() {
                 "10.77.0.9:4433"
             } else {
