@@ -139,9 +139,10 @@ async fn four_capabilities_are_enough() {
         &format!("{XDP_RING} --workers 2"),
         &NETWORK_CAPABILITIES,
     );
-    soon(request(&served.client().perf(V4).await, 0, 1_000_000))
-        .await
-        .unwrap();
+    // Until the next hop is known, replies take the kernel socket.
+    let connection = served.client().perf(V4).await;
+    served.expect_fast_path(&connection).await;
+    soon(request(&connection, 0, 1_000_000)).await.unwrap();
     assert!(served.total("tx_ring") > 500);
 }
 
