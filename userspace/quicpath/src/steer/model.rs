@@ -167,13 +167,17 @@ fn stingy_rig() -> Rig {
 fn spend_budget(rig: &Rig, frame: &[u8], repeat: u32) {
     let mut object = lock(&rig.fast_path.steering.object);
     let program: &mut Xdp = program(&mut object, XDP_PROGRAM).unwrap();
-    program
-        .test_run(TestRunOptions {
+    let run = |repeat| {
+        program.test_run(TestRunOptions {
             data_in: Some(frame),
             repeat,
             ..TestRunOptions::default()
         })
-        .unwrap();
+    };
+    run(repeat).unwrap();
+    // A budget that was spent within one tick of the coarse clock has credit again at the next.
+    thread::sleep(Duration::from_millis(20));
+    run(1).unwrap();
 }
 
 pub(super) fn padded(mut packet: Vec<u8>) -> Vec<u8> {
