@@ -12,16 +12,19 @@ use nix::sys::socket::{
 use quicpath_ebpf::QP_JUNK_BURST;
 use quicpath_lab::Host;
 
-use super::{fixtures::observe, model::padded, *};
+use super::{
+    fixtures::observe,
+    model::{make_stingy, padded},
+    *,
+};
 use crate::{
     cid::tests::{long_packet, short_packet},
-    placement,
     sources::Rules,
 };
 
 const BATCH: usize = 32;
 
-/// A dual-stack socket whose budgets grow by less than a packet in any test's time.
+/// A dual-stack socket with stingy budgets.
 struct Filtered {
     steering: Arc<Steering>,
     codec: CidCodec,
@@ -31,8 +34,6 @@ struct Filtered {
 
 impl Filtered {
     fn new() -> Self {
-        // Each CPU has its own memory of flows.
-        placement::pin_to(&placement::allowed_cpus().unwrap()[..1]).unwrap();
         let (host, codec) = (Host::new().unwrap(), CidCodec::random(1, 1));
         let _there = host.enter().unwrap();
         let topology = Topology {
@@ -42,7 +43,7 @@ impl Filtered {
             queues: 0,
         };
         let steering = Arc::new(Steering::load(topology, &codec).unwrap());
-        (steering.configure(|config| config.junk_interval = 1 << 44)).unwrap();
+        make_stingy(&steering);
         let server = Arc::new(UdpSocket::bind("[::]:4433").unwrap());
         server.set_nonblocking(true).unwrap();
         setsockopt(&server, UdpGroSegment, &true).unwrap();

@@ -7,6 +7,7 @@ mod filter;
 mod filter_fixtures;
 #[cfg(test)]
 mod fixtures;
+mod losses;
 #[cfg(test)]
 mod model;
 
@@ -26,7 +27,8 @@ use quicpath_ebpf::{qp_binding, qp_config, qp_stats, qp_steered};
 
 pub(crate) use addresses::HostAddress;
 pub(crate) use defence::Defence;
-pub(crate) use filter::{Losses, replace_filter};
+pub(crate) use filter::replace_filter;
+pub(crate) use losses::Losses;
 
 use crate::{
     Counters, Error,

@@ -152,15 +152,16 @@ fn the_xdp_program_agrees_with_its_model_while_the_settings_change() {
     assert!(DEFENCE_OUTCOMES[..4].iter().all(|name| seen.contains(name)));
 }
 
-/// Its budgets grow by less than a packet in any test's time, and it stays on one CPU, whose
-/// memory of flows is its own.
-fn stingy_rig() -> Rig {
+/// The budgets then grow by less than a packet in any test's time, and the test stays on one CPU,
+/// whose memory of flows is its own.
+pub(super) fn make_stingy(steering: &Steering) {
     crate::placement::pin_to(&crate::placement::allowed_cpus().unwrap()[..1]).unwrap();
+    (steering.configure(|config| config.junk_interval = 1 << 44)).unwrap();
+}
+
+fn stingy_rig() -> Rig {
     let rig = Rig::new(1, 1);
-    rig.fast_path
-        .steering
-        .configure(|config| config.junk_interval = 1 << 44)
-        .unwrap();
+    make_stingy(&rig.fast_path.steering);
     rig
 }
 
