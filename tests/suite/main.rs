@@ -13,6 +13,7 @@ mod fallback;
 mod files;
 mod frames;
 mod guest;
+mod handshakes;
 mod host_network;
 mod http3;
 mod inspection;

@@ -1,0 +1,1 @@
+//! Key exchange, the choice of protocol, and resumption.
