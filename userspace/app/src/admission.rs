@@ -1,12 +1,22 @@
 //! Decides what becomes of a client's first packet, and counts connections.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicU64, Ordering::Relaxed},
+use std::{
+    net::IpAddr,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+};
+
+use crate::{
+    budget::{Account, Budget, Resource, Source},
+    input,
 };
 
 /// From this many unfinished handshakes on one worker, new clients must prove their address.
 const PRESSURE: u64 = 256;
+/// quinn, rustls and h3 take about 45 KB for a quiet connection.
+const CONNECTION_MEMORY: u64 = 64 << 10;
 
 /// What one worker has done, and has in hand.
 #[derive(Debug, Default, serde::Serialize)]
@@ -36,36 +46,41 @@ impl Gauge {
     }
 
     /// It is one higher until the result is dropped.
-    pub(crate) fn raise(&self) -> impl Send + use<> {
-        self.0.clone()
+    pub(crate) fn raise(&self) -> Raised {
+        Raised {
+            _handle: self.0.clone(),
+        }
     }
 }
 
-#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct Raised {
+    _handle: Arc<()>,
+}
+
 pub(crate) enum Verdict {
-    Accept,
+    Accept(Account),
     Retry,
     Refuse,
 }
 
 pub(crate) struct Admission {
-    pub(crate) max_connections: u64,
+    pub(crate) budget: Budget,
     pub(crate) always_retries: bool,
-    /// Of all workers.
-    pub(crate) open: Gauge,
 }
 
 impl Admission {
-    /// Only validated clients can take the last places, so forged addresses cannot fill them.
-    pub(crate) fn judge(&self, is_validated: bool, tally: &Tally) -> Verdict {
-        let open = self.open.get();
-        let is_pressed =
-            tally.handshakes_open.get() >= PRESSURE || open >= self.max_connections / 4 * 3;
-        match () {
-            () if open >= self.max_connections => Verdict::Refuse,
-            () if !is_validated && (self.always_retries || is_pressed) => Verdict::Retry,
-            () => Verdict::Accept,
+    /// Only clients with a `proved` address can take the last places, so forged ones cannot.
+    pub(crate) fn judge(&self, proved: Option<IpAddr>, tally: &Tally) -> Verdict {
+        let is_pressed = || tally.handshakes_open.get() >= PRESSURE || self.budget.is_pressed();
+        if proved.is_none() && (self.always_retries || is_pressed()) {
+            return Verdict::Retry;
         }
+        let costs = [
+            (Resource::Connections, 1),
+            (Resource::Memory, CONNECTION_MEMORY + input::FIRST_CHARGE),
+        ];
+        let source = proved.map_or(Source::Unproved, Source::from);
+        (self.budget.open(source, costs)).map_or(Verdict::Refuse, Verdict::Accept)
     }
 }
 
@@ -75,25 +90,30 @@ pub(crate) fn count(counter: &AtomicU64) {
 
 #[cfg(test)]
 mod tests {
-    use super::{Verdict::*, *};
+    use super::*;
 
     #[test]
     fn pressure_brings_retries_and_the_limit_refusals() {
-        let admission = Admission {
-            max_connections: 1000,
-            always_retries: false,
-            open: Gauge::default(),
-        };
+        let client = Some([192, 0, 2, 1].into());
         let verdicts = |handshakes, open| {
+            let admission = Admission {
+                budget: Budget::default(),
+                always_retries: false,
+            };
+            admission.budget.set_limit(Resource::Connections, 1000);
             let tally = Tally::default();
+            let _open = Vec::from_iter((0..open).map(|_| admission.judge(client, &tally)));
             let _handshakes =
                 Vec::from_iter((0..handshakes).map(|_| tally.handshakes_open.raise()));
-            let _open = Vec::from_iter((0..open).map(|_| admission.open.raise()));
-            [false, true].map(|is_validated| admission.judge(is_validated, &tally))
+            [None, client].map(|proved| match admission.judge(proved, &tally) {
+                Verdict::Accept(_) => "accept",
+                Verdict::Retry => "retry",
+                Verdict::Refuse => "refuse",
+            })
         };
-        assert_eq!(verdicts(255, 749), [Accept, Accept]);
-        assert_eq!(verdicts(256, 256), [Retry, Accept]);
-        assert_eq!(verdicts(0, 999), [Retry, Accept]);
-        assert_eq!(verdicts(0, 1000), [Refuse, Refuse]);
+        assert_eq!(verdicts(255, 749), ["accept", "accept"]);
+        assert_eq!(verdicts(256, 256), ["retry", "accept"]);
+        assert_eq!(verdicts(0, 999), ["retry", "accept"]);
+        assert_eq!(verdicts(0, 1000), ["retry", "refuse"]);
     }
 }

@@ -6,15 +6,15 @@ use std::{
     pin::pin,
     sync::{
         Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
     time::Duration,
 };
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use bytes::Bytes;
 use futures_util::{Stream, stream};
-use http::{Request, Response, header, uri::Authority};
+use http::{Request, Response, StatusCode, Version, header, uri::Authority};
 use http_body_util::StreamBody;
 use hyper::{body::Frame, server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
@@ -29,12 +29,19 @@ use tokio_rustls::TlsAcceptor;
 use crate::{
     Service,
     access::Entry,
-    http3::{CHUNK_PATIENCE, MAX_HEADER_BYTES, REQUEST_PATIENCE},
-    service::HANDSHAKE_PATIENCE,
-    site::{Body, Site, with_header},
+    admission::count,
+    budget::{Account, Charge, Need, Resource},
+    conversation::HANDSHAKE_PATIENCE,
+    http3::{MAX_HEADER_BYTES, REQUEST_PATIENCE, STALL_PATIENCE},
+    site::{Body, Site, refusal, with_header},
 };
 
-const MAX_CONNECTIONS: usize = 4096;
+/// The most that hyper buffers each way, that the kernel holds unsent, and that a chunk has.
+const BUFFER_LEN: u64 = 64 << 10;
+/// The input buffers of the kernel, rustls and hyper.
+const CONNECTION_MEMORY: u64 = 4 * BUFFER_LEN;
+/// From the first request on: the output buffers of those three, and the chunk that waits for them.
+const OUTPUT_MEMORY: u64 = 5 * BUFFER_LEN;
 const ALT_SVC_SECONDS: u32 = 86_400;
 
 /// What the TCP listeners have done.
@@ -66,25 +73,30 @@ impl Service {
                 sleep(Duration::from_millis(100)).await;
                 continue;
             };
-            let counter = match () {
-                () if !admits(peer.ip()) => &tally.connections_denied,
-                () if connections.len() >= MAX_CONNECTIONS => &tally.connections_refused,
-                () => {
-                    let served =
-                        self.clone()
-                            .converse_over_tcp(tcp, peer, admits.clone(), closing.clone());
-                    connections.spawn(async move {
-                        if let Err(error) = served.await {
-                            tracing::debug!(
-                                "TCP connection from {peer} failed: {:?}",
-                                error.to_string()
-                            );
-                        }
-                    });
-                    &tally.connections_accepted
-                }
+            if !admits(peer.ip()) {
+                count(&tally.connections_denied);
+                continue;
+            }
+            // TCP's own handshake has proved the address.
+            let costs = [
+                (Resource::Descriptors, 1),
+                (Resource::Memory, CONNECTION_MEMORY),
+            ];
+            let Some(account) = self.budget().open(peer.ip().into(), costs) else {
+                count(&tally.connections_refused);
+                continue;
             };
-            counter.fetch_add(1, Relaxed);
+            count(&tally.connections_accepted);
+            let (service, admits, closing) = (self.clone(), admits.clone(), closing.clone());
+            connections.spawn(async move {
+                let ended = tokio::select! {
+                    ended = service.converse_over_tcp(tcp, peer, &account, admits, closing) => ended,
+                    () = account.evicted() => Err(anyhow!("the server is full, and its address holds the most")),
+                };
+                if let Err(error) = ended {
+                    tracing::debug!("TCP connection from {peer} failed: {:?}", error.to_string());
+                }
+            });
         }
         drop(listener);
         while connections.join_next().await.is_some() {}
@@ -94,26 +106,38 @@ impl Service {
         self,
         tcp: TcpStream,
         peer: SocketAddr,
+        account: &Account,
         admits: impl Fn(IpAddr) -> bool,
         mut closing: watch::Receiver<bool>,
     ) -> Result<()> {
         tcp.set_nodelay(true)?;
+        let options = socket2::SockRef::from(&tcp);
         // This also ends a client that stops reading.
-        rustix::net::sockopt::set_tcp_user_timeout(&tcp, CHUNK_PATIENCE.as_millis() as u32)?;
+        options.set_tcp_user_timeout(Some(STALL_PATIENCE))?;
+        // The kernel would take megabytes each way, which count against a cgroup's limit.
+        options.set_tcp_notsent_lowat(BUFFER_LEN as u32)?;
+        options.set_recv_buffer_size(BUFFER_LEN as usize)?;
         let tls = timeout(
             HANDSHAKE_PATIENCE,
             TlsAcceptor::from(self.0.tcp_tls.clone()).accept(tcp),
         )
         .await??;
-        let was_asked = tokio::sync::Notify::new();
+        let (was_asked, has_paid) = (tokio::sync::Notify::new(), AtomicBool::new(false));
         let answer = service_fn(|request: Request<_>| {
             was_asked.notify_one();
-            let (is_admitted, site) = (admits(peer.ip()), self.0.site.clone());
+            let is_admitted = admits(peer.ip());
+            let has_room = has_paid.load(Relaxed)
+                || account.take_for_good(Resource::Memory, OUTPUT_MEMORY, Need::Essential);
+            has_paid.store(has_room, Relaxed);
+            let (site, account) = (self.0.site.clone(), account.clone());
             async move {
-                match is_admitted {
-                    true => Ok(respond(&site, request.map(drop), peer).await),
-                    false => Err("its address is denied by now"),
+                if !is_admitted {
+                    return Err("its address is denied by now");
                 }
+                if !has_room {
+                    return Err("there is no memory for a response");
+                }
+                Ok(respond(&site, request.map(drop), peer, &account).await)
             }
         });
         let mut connection = pin!(
@@ -121,6 +145,7 @@ impl Service {
                 .timer(TokioTimer::new())
                 .header_read_timeout(REQUEST_PATIENCE)
                 .max_header_size(MAX_HEADER_BYTES as usize)
+                .max_buf_size(BUFFER_LEN as usize)
                 .serve_connection(TokioIo::new(tls), answer)
         );
         // A client does not try again if a new connection closes before its first request.
@@ -140,32 +165,48 @@ async fn respond(
     site: &Site,
     request: Request<()>,
     peer: SocketAddr,
+    account: &Account,
 ) -> Response<StreamBody<impl Frames + use<>>> {
-    let response = site.respond(&request).await;
+    let host = host(&request);
+    let (response, charge) = match host {
+        Ok(_) => site.respond(&request, account).await,
+        Err(code) => (refusal(&request, code), None),
+    };
     let mut logged = Entry::new(|| peer, &request, response.status());
-    logged
-        .iter_mut()
-        .for_each(|entry| entry.is_complete = response.body().len() == 0);
+    if let Some(entry) = &mut logged {
+        entry.is_complete = response.body().len() == 0;
+    }
     // The port that the client dialled, which a NAT rule may have changed on the way.
-    let host = request
-        .headers()
-        .get(header::HOST)
-        .and_then(|host| Authority::try_from(host.as_bytes()).ok());
-    let port = host.and_then(|host| host.port_u16()).unwrap_or(443);
-    let advice = format!("h3=\":{port}\"; ma={ALT_SVC_SECONDS}");
+    let port = host.ok().flatten().and_then(|host| host.port_u16());
+    let advice = format!("h3=\":{}\"; ma={ALT_SVC_SECONDS}", port.unwrap_or(443));
     with_header(response, header::ALT_SVC, &advice)
-        .map(|body| StreamBody::new(frames(body, logged)))
+        .map(|body| StreamBody::new(frames(body, logged, charge)))
+}
+
+/// RFC 9112, section 3.2: there is exactly one, and it is valid or empty. HTTP/1.0 may have none.
+fn host(request: &Request<()>) -> Result<Option<Authority>, StatusCode> {
+    let mut hosts = request.headers().get_all(header::HOST).iter();
+    match (hosts.next(), hosts.next()) {
+        (None, _) if request.version() == Version::HTTP_10 => Ok(None),
+        (Some(host), None) if host.is_empty() => Ok(None),
+        (Some(host), None) if !host.as_bytes().contains(&b'@') => {
+            let host = Authority::try_from(host.as_bytes());
+            host.map(Some).map_err(|_| StatusCode::BAD_REQUEST)
+        }
+        _ => Err(StatusCode::BAD_REQUEST),
+    }
 }
 
 trait Frames: Stream<Item = io::Result<Frame<Bytes>>> + Send {}
 impl<T: Stream<Item = io::Result<Frame<Bytes>>> + Send> Frames for T {}
 
-fn frames(body: Body, logged: Option<Entry>) -> impl Frames {
-    stream::try_unfold((body, logged), |(mut body, mut logged)| async move {
-        let chunk = body.next_chunk().await?;
+fn frames(body: Body, logged: Option<Entry>, charge: Option<Charge>) -> impl Frames {
+    let state = (body, logged, charge);
+    stream::try_unfold(state, |(mut body, mut logged, charge)| async move {
+        let chunk = body.next_chunk(BUFFER_LEN).await?;
         if let Some((entry, chunk)) = logged.as_mut().zip(chunk.as_ref()) {
             (entry.bytes, entry.is_complete) = (entry.bytes + chunk.len() as u64, body.len() == 0);
         }
-        Ok(chunk.map(|chunk| (Frame::data(chunk), (body, logged))))
+        Ok(chunk.map(|chunk| (Frame::data(chunk), (body, logged, charge))))
     })
 }

@@ -5,11 +5,15 @@
 
 mod access;
 mod admission;
+mod budget;
 mod certificate;
+mod conversation;
 pub mod digest;
 pub mod fetch;
 mod http3;
 mod https;
+mod input;
+mod lifetime;
 pub mod load;
 mod pem;
 pub mod perf;
@@ -22,16 +26,24 @@ mod trust;
 
 pub use access::ACCESS_LOG;
 pub use admission::Tally;
+pub use budget::{Budget, Resource};
 pub use https::HttpsTally;
 pub use service::{Service, Settings};
 pub use tls::provider;
 pub use trust::Trust;
 
-use rustix::process::{Resource, getrlimit, setrlimit};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use rustix::process::{Resource::Nofile, getrlimit, setrlimit};
 
 /// Each response in progress has a file open, and the usual soft limit is only 1,024.
 pub fn raise_open_file_limit() -> std::io::Result<()> {
-    let mut limit = getrlimit(Resource::Nofile);
+    let mut limit = getrlimit(Nofile);
     limit.current = limit.maximum;
-    Ok(setrlimit(Resource::Nofile, limit)?)
+    Ok(setrlimit(Nofile, limit)?)
+}
+
+/// Locks through poison, so that one task's panic does not spread to all clients.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -3,13 +3,35 @@
 //! A request is a bidirectional stream: the size of the response as eight big-endian bytes, any
 //! upload, and FIN. The server then sends that many bytes and FIN.
 
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering::Relaxed},
+};
+
 use bytes::Bytes;
 use quinn::{Connection, RecvStream, SendStream};
+
+use crate::{
+    budget::{Need, Resource},
+    input::Input,
+};
 
 /// The protocol's name in the TLS handshake.
 pub const ALPN: &[u8] = b"perf";
 
 static FILLER: [u8; 1 << 20] = [0; _];
+
+/// The filler takes no memory, but quinn's record of each packet in flight takes an eighth as much.
+const SENT_BYTES_PER_RECORD_BYTE: u64 = 8;
+const FIRST_SEND_WINDOW: u64 = 128 << 10;
+/// quinn's default.
+const FULL_SEND_WINDOW: u64 = 10_000_000;
+/// A hundred such responses fit in the first window.
+const SMALL_RESPONSE: u64 = FIRST_SEND_WINDOW / 100;
+/// For a task and quinn's two halves of a stream, each of the hundred times.
+const REQUESTS_MEMORY: u64 = 100 << 10;
+/// The connection's own charge covers this many requests at once.
+const FEW_REQUESTS: usize = 8;
 
 /// Why a request did not complete.
 #[derive(Debug, thiserror::Error)]
@@ -34,7 +56,46 @@ pub enum Error {
 pub async fn serve(connection: Connection) {
     while let Ok((send, receive)) = connection.accept_bi().await {
         // Whatever goes wrong with a stream is the client's to report.
-        tokio::spawn(respond(send, receive));
+        tokio::spawn(respond(send, receive, None));
+    }
+}
+
+pub(crate) async fn serve_within_budget(input: Arc<Input>) {
+    input.quic.set_send_window(FIRST_SEND_WINDOW);
+    let meter = Arc::new(Meter {
+        input,
+        has_full_window: AtomicBool::new(false),
+    });
+    let mut has_paid_for_many = false;
+    while let Ok((send, receive)) = meter.input.quic.accept_bi().await {
+        if !has_paid_for_many && Arc::strong_count(&meter) > FEW_REQUESTS {
+            let account = &meter.input.account;
+            has_paid_for_many =
+                account.take_for_good(Resource::Memory, REQUESTS_MEMORY, Need::Essential);
+            if !has_paid_for_many {
+                continue;
+            }
+        }
+        tokio::spawn(respond(send, receive, Some(meter.clone())));
+    }
+}
+
+/// Charges for a connection's windows. A request itself touches no lock that workers share.
+struct Meter {
+    input: Arc<Input>,
+    has_full_window: AtomicBool,
+}
+
+impl Meter {
+    fn prepare_to_send(&self, len: u64) {
+        let cost = FULL_SEND_WINDOW / SENT_BYTES_PER_RECORD_BYTE;
+        if len > SMALL_RESPONSE
+            && !self.has_full_window.load(Relaxed)
+            && (self.input.account).take_for_good(Resource::Memory, cost, Need::Speed)
+        {
+            self.has_full_window.store(true, Relaxed);
+            self.input.quic.set_send_window(FULL_SEND_WINDOW);
+        }
     }
 }
 
@@ -43,7 +104,7 @@ pub async fn request(connection: &Connection, upload: u64, download: u64) -> Res
     let (mut send, mut receive) = connection.open_bi().await?;
     send.write_all(&download.to_be_bytes()).await?;
     fill(&mut send, upload).await?;
-    match drain(&mut receive).await? {
+    match drain(&mut receive, None).await? {
         got if got == download => Ok(()),
         got => Err(Error::WrongSize {
             asked: download,
@@ -52,11 +113,22 @@ pub async fn request(connection: &Connection, upload: u64, download: u64) -> Res
     }
 }
 
-async fn respond(mut send: SendStream, mut receive: RecvStream) -> Option<()> {
+async fn respond(
+    mut send: SendStream,
+    mut receive: RecvStream,
+    meter: Option<Arc<Meter>>,
+) -> Option<()> {
     let mut size = [0; 8];
     receive.read_exact(&mut size).await.ok()?;
-    drain(&mut receive).await.ok()?;
-    fill(&mut send, u64::from_be_bytes(size)).await.ok()
+    let size = u64::from_be_bytes(size);
+    let input = meter.as_ref().map(|meter| &*meter.input);
+    drain(&mut receive, input).await.ok()?;
+    if let Some(meter) = &meter {
+        // The size, and a FIN that may have had a frame of its own.
+        meter.input.note_read(2, 0);
+        meter.prepare_to_send(size);
+    }
+    fill(&mut send, size).await.ok()
 }
 
 async fn fill(send: &mut SendStream, mut left: u64) -> Result<(), quinn::WriteError> {
@@ -69,11 +141,15 @@ async fn fill(send: &mut SendStream, mut left: u64) -> Result<(), quinn::WriteEr
     Ok(send.finish()?)
 }
 
-async fn drain(receive: &mut RecvStream) -> Result<u64, quinn::ReadError> {
+async fn drain(receive: &mut RecvStream, input: Option<&Input>) -> Result<u64, quinn::ReadError> {
     let (mut chunks, mut total) = ([const { Bytes::new() }; 16], 0);
     while let Some(count) = receive.read_chunks(&mut chunks).await? {
         let taken = chunks[..count].iter_mut().map(std::mem::take);
-        total += taken.map(|chunk| chunk.len() as u64).sum::<u64>();
+        let len: usize = taken.map(|chunk| chunk.len()).sum();
+        total += len as u64;
+        if let Some(input) = input {
+            input.note_read(count, len);
+        }
     }
     Ok(total)
 }

@@ -1,27 +1,26 @@
-//! Accepts connections, and gives each to the protocol that it asked for.
+//! The server's settings, and the acceptance of QUIC connections.
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{path::PathBuf, sync::Arc};
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use futures_util::FutureExt;
-use quinn::{Connecting, Incoming, ServerConfig, TransportConfig, crypto::rustls::HandshakeData};
-use tokio::{
-    sync::oneshot,
-    time::{Instant, timeout_at},
-};
+use quinn::{Incoming, ServerConfig, TransportConfig};
 
 use crate::{
-    Tally,
-    admission::{Admission, Gauge, Verdict, count},
+    Budget, Tally,
+    admission::{Admission, Verdict, count},
+    budget::Account,
     certificate::Certificate,
-    digest, fetch, http3, perf,
+    conversation::Conversation,
+    digest, fetch, input, lifetime, perf,
     qlog::Qlog,
     site::Site,
     tls,
 };
 
-const DEFAULT_MAX_CONNECTIONS: u64 = 65_536;
-pub(crate) const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(20);
+/// The memory of one datagram, and of a batch of them as GRO makes it.
+const DATAGRAM_BUFFER_LEN: u64 = 2 << 10;
+const BATCH_BUFFER_LEN: u64 = 64 << 10;
 
 /// What a [`Service`] offers.
 #[derive(Debug, Default)]
@@ -34,8 +33,8 @@ pub struct Settings {
     pub perf: bool,
     /// Whether names that start with a dot are served.
     pub dot_files: bool,
-    /// For all workers together.
-    pub max_connections: Option<u64>,
+    /// Whether the endpoints give each datagram a buffer of its own, and not one to a batch.
+    pub separate_datagrams: bool,
     /// Whether every client must prove its address, and not only under pressure.
     pub always_retries: bool,
     /// The folder for qlog files.
@@ -49,6 +48,8 @@ pub struct Service(pub(crate) Arc<Shared>);
 pub(crate) struct Shared {
     pub(crate) site: Arc<Site>,
     pub(crate) tcp_tls: Arc<rustls::ServerConfig>,
+    /// The most that one received frame keeps alive.
+    pub(crate) receive_buffer_len: u64,
     certificate: Arc<Certificate>,
     config: ServerConfig,
     admission: Admission,
@@ -67,6 +68,7 @@ impl Service {
         }
         let (mut config, tcp_tls) = tls::server_configs(certificate.clone(), &protocols)?;
         config.transport_config(transport(settings.perf).into());
+        lifetime::prepare(&mut config);
         // They wait only until the worker's next turn.
         config
             .max_incoming(4096)
@@ -74,9 +76,13 @@ impl Service {
             .incoming_buffer_size_total(16 << 20);
         Ok(Self(Arc::new(Shared {
             admission: Admission {
-                max_connections: settings.max_connections.unwrap_or(DEFAULT_MAX_CONNECTIONS),
+                budget: Budget::default(),
                 always_retries: settings.always_retries,
-                open: Gauge::default(),
+            },
+            receive_buffer_len: if settings.separate_datagrams {
+                DATAGRAM_BUFFER_LEN
+            } else {
+                BATCH_BUFFER_LEN
             },
             qlog: settings.qlog.map(Qlog::new).transpose()?,
             perf: settings.perf,
@@ -92,6 +98,17 @@ impl Service {
         self.0.config.clone()
     }
 
+    /// What its clients may hold.
+    pub fn budget(&self) -> &Budget {
+        &self.0.admission.budget
+    }
+
+    /// Looks the root's path up again, which may lead elsewhere by now. After an error the old
+    /// folder stays in service.
+    pub fn reopen_root(&self) -> Result<()> {
+        self.0.site.reopen()
+    }
+
     /// Reads the certificate and key again. After an error the old ones stay in service.
     pub fn reload(&self) -> Result<()> {
         self.0.certificate.reload()
@@ -105,11 +122,8 @@ impl Service {
         tally: &Arc<Tally>,
         leaving: impl Future<Output = ()> + Send + 'static,
     ) {
-        match self
-            .0
-            .admission
-            .judge(incoming.remote_address_validated(), tally)
-        {
+        let proved = (incoming.remote_address_validated()).then(|| incoming.remote_address().ip());
+        match self.0.admission.judge(proved, tally) {
             Verdict::Refuse => {
                 count(&tally.connections_refused);
                 incoming.refuse();
@@ -119,13 +133,14 @@ impl Service {
                 // It fails only for a validated address.
                 let _ = incoming.retry();
             }
-            Verdict::Accept => self.accept(incoming, tally.clone(), leaving),
+            Verdict::Accept(account) => self.accept(incoming, account, tally.clone(), leaving),
         }
     }
 
     fn accept(
         &self,
         incoming: Incoming,
+        account: Account,
         tally: Arc<Tally>,
         leaving: impl Future<Output = ()> + Send + 'static,
     ) {
@@ -155,77 +170,29 @@ impl Service {
             }
         };
         count(&tally.connections_accepted);
-        let places = (
-            self.0.admission.open.raise(),
-            tally.connections_open.raise(),
-        );
-        let conversation = converse(
-            connecting,
-            tally.handshakes_open.raise(),
-            leaving,
-            self.0.site.clone(),
+        let place = tally.connections_open.raise();
+        let conversation = Conversation {
+            service: self.clone(),
+            account,
+            handshaking: Some(tally.handshakes_open.raise()),
             tally,
-        );
-        tokio::spawn(conversation.map(move |ended| {
-            drop(places);
+        };
+        tokio::spawn(conversation.run(connecting, leaving).map(move |ended| {
+            drop(place);
             ended.unwrap_or_else(failed);
         }));
     }
 }
 
 fn transport(perf: bool) -> TransportConfig {
-    match perf {
-        true => TransportConfig::default(),
-        false => http3::transport(),
+    let mut transport = TransportConfig::default();
+    transport
+        .receive_window(input::FIRST_WINDOW.into())
+        .max_concurrent_uni_streams(16u32.into())
+        .datagram_receive_buffer_size(None);
+    if !perf {
+        // A file server reads only headers, so it need not allow what quinn would for an upload.
+        transport.stream_receive_window((128u32 << 10).into());
     }
-}
-
-/// Serving starts before the handshake ends, to answer 0-RTT. It is a task of its own, so that
-/// `leaving` is not polled for each request.
-async fn converse(
-    mut connecting: Connecting,
-    handshaking: impl Send,
-    leaving: impl Future<Output = ()>,
-    site: Arc<Site>,
-    tally: Arc<Tally>,
-) -> Result<()> {
-    let deadline = Instant::now() + HANDSHAKE_PATIENCE;
-    let hello = timeout_at(deadline, connecting.handshake_data()).await;
-    let hello = hello
-        .ok()
-        .and_then(|data| data.ok()?.downcast::<HandshakeData>().ok());
-    let (Some(hello), Ok((connection, handshake))) = (hello, connecting.into_0rtt()) else {
-        count(&tally.handshakes_failed);
-        bail!("no acceptable ClientHello came");
-    };
-    let (protocol, (dismissal, dismissed)) = (hello.protocol.as_deref(), oneshot::channel::<()>());
-    let mut serving = match protocol {
-        Some(perf::ALPN) => tokio::spawn(perf::serve(connection.clone()).map(Ok)),
-        Some(digest::ALPN) => tokio::spawn(digest::serve(connection.clone()).map(Ok)),
-        _ => tokio::spawn(http3::serve(
-            connection.clone(),
-            dismissed.map(drop),
-            site,
-            tally.clone(),
-        )),
-    };
-    if timeout_at(deadline, handshake).await.is_err() {
-        connection.close(0u32.into(), b"the handshake took too long");
-    }
-    if connection
-        .close_reason()
-        .is_some_and(|reason| !matches!(reason, quinn::ConnectionError::ApplicationClosed(_)))
-    {
-        count(&tally.handshakes_failed);
-    }
-    drop(handshaking);
-    tokio::select! {
-        ended = &mut serving => return ended?,
-        () = leaving => drop(dismissal),
-    }
-    // Only an HTTP/3 client can be told to finish.
-    if protocol != Some(fetch::ALPN) {
-        connection.close(0u32.into(), b"shutting down");
-    }
-    serving.await?
+    transport
 }

@@ -92,6 +92,23 @@ fn exposition(report: &Value) -> Result<String> {
         values(&report[section])
             .for_each(|(name, value)| metric.with_label_values(&[name]).inc_by(value));
     }
+    let budget_events = counter(
+        "budget_events_total",
+        "Clients and requests that were refused or closed to stay within the limits.",
+        &["event"],
+    )?;
+    let budget = gauge(
+        "budget",
+        "What all clients hold, and what they may.",
+        &["name"],
+    )?;
+    for (name, value) in values(&report["budget"]) {
+        if is_gauge(name) {
+            budget.with_label_values(&[name]).set(value as i64);
+        } else {
+            budget_events.with_label_values(&[name]).inc_by(value);
+        }
+    }
     let events = counter(
         "worker_events_total",
         "What each worker received, sent and decided.",

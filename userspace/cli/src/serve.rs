@@ -17,20 +17,21 @@ use crate::{
     control,
     listeners::{Listeners, attend},
     lists::{Journal, Lists},
+    memory::{self, Reclaimer},
     metrics,
-    reclaim::{self, Reclaimer},
     serve_flags::Args,
     status::Status,
     supervisor::{Ending, Signals, notify, supervise},
 };
 
 pub(crate) async fn run(args: Args) -> Result<()> {
-    reclaim::use_small_pages();
+    memory::use_small_pages();
     // Files first: a mistake in one must not cost the interface an attach.
     let (service, user) = (Service::new(args.service())?, args.user()?);
     let builder = args.builder(user.as_ref())?;
     let configured = args.prefixes();
     configured.enforced_by(builder.clone()).check()?;
+    args.limits.check()?;
     if args.check {
         return crate::print("ok\n");
     }
@@ -66,9 +67,16 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     }
     crate::log::detach()?;
 
+    let (budget, workers) = (service.budget(), datapath.workers());
+    args.limits.apply(budget, workers, args.qlog.is_some());
+    let reclaimer = Reclaimer::default();
+    tokio::spawn(reclaimer.clone().run(budget.clone()));
+    tokio::spawn(reclaimer.clone().obey());
+    tokio::spawn(memory::guard(budget.clone(), args.limits.memory(), workers));
+
     let (ready, status, sources) = (
         ready_line(&datapath, &listeners),
-        Arc::new(Status::new(&datapath)),
+        Arc::new(Status::new(&datapath, budget.clone())),
         datapath.sources(),
     );
     let https = listeners.https.into_iter().map(TcpListener::from_std);
@@ -77,6 +85,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     let metrics = listeners.metrics.map(TcpListener::from_std).transpose()?;
     let (served, watched) = (service.clone(), status.clone());
     let server = datapath.serve(service.config(), move |endpoint, worker| {
+        tokio::spawn(reclaimer.clone().obey());
         accept(
             endpoint,
             worker,
@@ -192,12 +201,9 @@ async fn accept(
     retire_time: Duration,
 ) -> Result<(), BoxError> {
     tokio::spawn(status.clone().answer_roll_calls(worker.index()));
-    let reclaimer = Reclaimer::start();
     while let Some(incoming) = endpoint.accept().await {
         let (tally, worker) = (&status.tallies[worker.index()], worker.clone());
-        let reclaimer = reclaimer.clone();
         service.admit(incoming, tally, async move {
-            let _lease = reclaimer.lease();
             let retired = async {
                 worker.retiring().await;
                 sleep(retire_time).await;

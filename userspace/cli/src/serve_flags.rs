@@ -17,6 +17,7 @@ use quicpath_app::Settings;
 
 use crate::{
     backend_flags::BackendFlags,
+    limits::LimitFlags,
     values::{self, JunkRate},
 };
 
@@ -109,9 +110,8 @@ pub(crate) struct Args {
     #[arg(long, default_value = "auto", help_heading = "Defence")]
     retry: Retry,
 
-    /// Refuse QUIC connections beyond this many [default: 65536]
-    #[arg(long, value_name = "N", help_heading = "Defence")]
-    max_connections: Option<NonZeroU64>,
+    #[command(flatten, next_help_heading = "Defence")]
+    pub(crate) limits: LimitFlags,
 
     /// Become this user, without capabilities, once set up
     #[arg(long, value_name = "NAME", help_heading = "Operations")]
@@ -147,7 +147,7 @@ pub(crate) struct Args {
 
     /// Write a qlog file into this folder for each of the first 1,000 connections
     #[arg(long, value_name = "DIR", help_heading = "Operations")]
-    qlog: Option<PathBuf>,
+    pub(crate) qlog: Option<PathBuf>,
 
     /// As a machine's process 1: stop at the power button, and power off at the end
     #[arg(long, conflicts_with = "user", help_heading = "Operations")]
@@ -204,7 +204,7 @@ impl Args {
             identity: self.cert.clone().zip(self.key.clone()),
             perf: self.perf,
             dot_files: self.dot_files,
-            max_connections: self.max_connections.map(NonZeroU64::get),
+            separate_datagrams: false,
             always_retries: self.retry == Retry::Always,
             qlog: self.qlog.clone(),
         }

@@ -63,7 +63,7 @@ fn watch(address: Option<SocketAddr>, mut before: Value) -> Result<()> {
             before = Value::Null;
         }
         let mut shown = now.clone();
-        for section in ["steering", "workers", "https", "log"] {
+        for section in ["steering", "workers", "budget", "https", "log"] {
             to_rates(&mut shown[section], &before[section], seconds);
         }
         let text = tables(&shown, &now);
@@ -97,6 +97,7 @@ fn tables(shown: &Value, totals: &Value) -> String {
         ("steering", None),
         ("workers", Some("worker")),
         ("queues", Some("queue")),
+        ("budget", None),
         ("https", None),
         ("log", None),
     ];

@@ -11,7 +11,7 @@ use std::{
 
 use anyhow::Result;
 use quicpath::{Backend, Datapath, Monitor};
-use quicpath_app::{HttpsTally, Tally};
+use quicpath_app::{Budget, HttpsTally, Tally};
 use serde_json::{Value, json};
 use tokio::{
     sync::watch,
@@ -24,6 +24,7 @@ pub(crate) struct Status {
     backend: Backend,
     addresses: Vec<SocketAddr>,
     monitor: Monitor,
+    budget: Budget,
     pub(crate) tallies: Vec<Arc<Tally>>,
     pub(crate) https: Arc<HttpsTally>,
     /// Set once it takes no new clients.
@@ -34,12 +35,13 @@ pub(crate) struct Status {
 }
 
 impl Status {
-    pub(crate) fn new(datapath: &Datapath) -> Self {
+    pub(crate) fn new(datapath: &Datapath, budget: Budget) -> Self {
         let workers = 0..datapath.workers();
         Self {
             backend: datapath.backend(),
             addresses: datapath.local_addrs().into(),
             monitor: datapath.monitor(),
+            budget,
             tallies: workers.clone().map(|_| Arc::default()).collect(),
             https: Arc::default(),
             closing: watch::Sender::new(false),
@@ -67,6 +69,7 @@ impl Status {
             "steering": stats.steering,
             "workers": workers,
             "queues": stats.queues,
+            "budget": Value::from_iter(self.budget.report()),
             "https": *self.https,
             "log": { "lines_dropped": crate::log::lines_dropped() },
         }))
@@ -105,7 +108,9 @@ impl Status {
     }
 }
 
-/// Whether a worker's value can fall.
+/// Whether a value of a worker or of the budget is a level, and not a count of events.
 pub(crate) fn is_gauge(name: &str) -> bool {
-    name.ends_with("_open")
+    ["_open", "_held", "_limit"]
+        .iter()
+        .any(|ending| name.ends_with(ending))
 }

@@ -25,18 +25,25 @@ impl Signals {
         })
     }
 
-    /// Resolves at SIGINT or SIGTERM, and reloads the certificate at each SIGHUP until then.
+    /// Resolves at SIGINT or SIGTERM, and reloads the root and the certificate at each SIGHUP until then.
     async fn stop(&mut self, service: &Service) {
         loop {
             tokio::select! {
                 _ = self.interrupt.recv() => return,
                 _ = self.terminate.recv() => return,
-                _ = self.hang_up.recv() => match service.reload() {
-                    Ok(()) => tracing::info!("the certificate is reloaded"),
-                    Err(error) => tracing::error!("the old certificate stays in service: {error:#}"),
-                },
+                _ = self.hang_up.recv() => reload(service),
             }
         }
+    }
+}
+
+fn reload(service: &Service) {
+    if let Err(error) = service.reopen_root() {
+        tracing::error!("the old root stays in service: {error:#}");
+    }
+    match service.reload() {
+        Ok(()) => tracing::info!("the certificate is reloaded"),
+        Err(error) => tracing::error!("the old certificate stays in service: {error:#}"),
     }
 }
 

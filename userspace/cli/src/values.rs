@@ -5,6 +5,7 @@ use std::{
     num::{NonZeroU32, NonZeroU64},
 };
 
+use bytesize::ByteSize;
 use ipnet::IpNet;
 
 /// An address stands for itself alone.
@@ -26,6 +27,13 @@ pub(crate) fn parse_local_address(text: &str) -> Result<SocketAddr, &'static str
     text.parse()
         .or_else(on_loopback)
         .map_err(|_| "give a port, or an address with one, such as 0.0.0.0:9464")
+}
+
+/// A bare `512` is more likely a missing unit than a wish to serve nobody.
+pub(crate) fn parse_memory(text: &str) -> Result<ByteSize, &'static str> {
+    (text.trim().parse().ok())
+        .filter(|&size| size >= ByteSize::mb(4))
+        .ok_or("give a size from 4MB up, such as 512MiB or 2GB")
 }
 
 #[derive(Clone, Copy)]

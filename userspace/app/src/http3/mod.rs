@@ -1,54 +1,59 @@
 //! The server's side of one HTTP/3 connection.
 
-mod guard;
+mod output;
+mod receive;
+mod request;
+mod send;
+mod transport;
+mod turns;
 
 use std::{
     pin::pin,
-    sync::{Arc, atomic::Ordering::Relaxed},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
 use anyhow::Result;
-use bytes::Bytes;
-use h3::{error::Code, server::RequestResolver};
+use h3::error::Code;
 use tokio::{task::JoinSet, time::timeout};
 
-use crate::{Tally, access::Entry, site::Site};
+use crate::{Tally, admission::count, input::Input, site::Site};
+use output::Output;
+pub(crate) use output::STALL_PATIENCE;
+pub(crate) use request::REQUEST_PATIENCE;
+use turns::Turns;
 
 pub(crate) const MAX_HEADER_BYTES: u64 = 32 * 1024;
-pub(crate) const REQUEST_PATIENCE: Duration = Duration::from_secs(30);
-/// How long a client may take over one chunk of a body, and keep its file open meanwhile.
-pub(crate) const CHUNK_PATIENCE: Duration = Duration::from_secs(120);
 const PROBE_PATIENCE: Duration = Duration::from_secs(30);
 
-/// A file server reads only headers, so it need not buffer what quinn would allow an upload.
-pub(crate) fn transport() -> quinn::TransportConfig {
-    let mut transport = quinn::TransportConfig::default();
-    transport
-        .stream_receive_window((128u32 << 10).into())
-        .receive_window((1u32 << 20).into())
-        .max_concurrent_uni_streams(16u32.into())
-        .datagram_receive_buffer_size(None);
-    transport
+pub(crate) fn close_for_load(quic: &quinn::Connection, reason: &str) {
+    let code = transport::var_int(Code::H3_EXCESSIVE_LOAD.value());
+    quic.close(code, reason.as_bytes());
 }
 
 pub(crate) async fn serve(
-    quic: quinn::Connection,
+    input: Arc<Input>,
     stopping: impl Future<Output = ()>,
     site: Arc<Site>,
     tally: Arc<Tally>,
 ) -> Result<()> {
+    let (quic, turns) = (&input.quic, Arc::<Turns>::default());
+    let output = Output::new(input.clone(), turns.clone());
     let mut connection = h3::server::builder()
         .max_field_section_size(MAX_HEADER_BYTES)
-        .build(guard::Connection::new(quic.clone()))
+        .build(transport::Connection::new(input.clone(), turns))
         .await?;
     let (mut requests, mut stopping, mut is_stopping) = (JoinSet::new(), pin!(stopping), false);
     while !(is_stopping && requests.is_empty()) {
         tokio::select! {
             accepted = connection.accept() => match accepted {
                 Ok(Some(request)) => {
-                    tally.requests.fetch_add(1, Relaxed);
-                    requests.spawn(respond(request, site.clone(), quic.clone()));
+                    count(&tally.requests);
+                    if let Some(response) = output.begin() {
+                        requests.spawn(request::respond(request, response, output.clone(), site.clone()));
+                    } else {
+                        request::abandon(request, Code::H3_REQUEST_REJECTED);
+                    }
                 }
                 Ok(None) => break,
                 Err(error) if error.is_h3_no_error() => return Ok(()),
@@ -66,7 +71,7 @@ pub(crate) async fn serve(
             }
         }
     }
-    linger(&quic).await;
+    linger(quic).await;
     Ok(())
 }
 
@@ -89,31 +94,4 @@ async fn linger(quic: &quinn::Connection) {
             _ => {}
         }
     }
-}
-
-async fn respond(
-    request: RequestResolver<guard::Connection, Bytes>,
-    site: Arc<Site>,
-    quic: quinn::Connection,
-) -> Result<()> {
-    let (request, mut stream) = timeout(REQUEST_PATIENCE, request.resolve_request()).await??;
-    let (head, mut body) = site.respond(&request).await.into_parts();
-    let mut logged = Entry::new(|| quic.remote_address(), &request, head.status);
-    let sent = async {
-        timeout(
-            CHUNK_PATIENCE,
-            stream.send_response(http::Response::from_parts(head, ())),
-        )
-        .await??;
-        while let Some(chunk) = body.next_chunk().await? {
-            let len = chunk.len() as u64;
-            timeout(CHUNK_PATIENCE, stream.send_data(chunk)).await??;
-            logged.iter_mut().for_each(|entry| entry.bytes += len);
-        }
-        logged.iter_mut().for_each(|entry| entry.is_complete = true);
-        Ok(timeout(CHUNK_PATIENCE, stream.finish()).await??)
-    };
-    // A clean end would pass a cut-off file for a whole one.
-    sent.await
-        .inspect_err(|_| stream.stop_stream(Code::H3_INTERNAL_ERROR))
 }

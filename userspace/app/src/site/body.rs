@@ -8,10 +8,11 @@ use std::{
     sync::Arc,
 };
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 use rustix::io::{ReadWriteFlags, preadv2};
 
 use super::disk::Disk;
+use crate::budget::Charge;
 
 /// Chunks double, so that a client which takes nothing holds little.
 const FIRST_CHUNK_LEN: u64 = 32 * 1024;
@@ -31,6 +32,7 @@ pub(crate) struct OpenFile {
     end: u64,
     chunk_len: u64,
     disk: Disk,
+    descriptor: Option<Charge>,
 }
 
 impl Body {
@@ -41,7 +43,15 @@ impl Body {
             end: len,
             chunk_len: FIRST_CHUNK_LEN,
             disk,
+            descriptor: None,
         })
+    }
+
+    /// Keeps the charge for its descriptor until the file is closed.
+    pub(super) fn hold(&mut self, descriptor: Charge) {
+        if let Self::File(file) = self {
+            file.descriptor = Some(descriptor);
+        }
     }
 
     /// What is still to be read.
@@ -60,11 +70,34 @@ impl Body {
         }
     }
 
-    pub(crate) async fn next_chunk(&mut self) -> io::Result<Option<Bytes>> {
+    /// The length that the next chunk should have, if there is room.
+    pub(crate) fn next_len(&self) -> u64 {
         match self {
-            Self::Bytes(bytes) => Ok(Some(std::mem::take(bytes)).filter(|bytes| !bytes.is_empty())),
-            Self::File(file) => file.next_chunk().await,
+            Self::Bytes(_) => self.len(),
+            Self::File(file) => self.len().min(file.chunk_len),
         }
+    }
+
+    /// Up to `max_len` bytes of what comes next, which stay unread. A file that has shrunk since it
+    /// was opened is an error.
+    pub(super) async fn peek(&self, max_len: u64) -> io::Result<Bytes> {
+        let len = self.next_len().min(max_len);
+        match self {
+            Self::Bytes(bytes) => Ok(bytes.slice(..len as usize)),
+            Self::File(file) => file.read(len).await,
+        }
+    }
+
+    pub(crate) async fn next_chunk(&mut self, max_len: u64) -> io::Result<Option<Bytes>> {
+        let chunk = self.peek(max_len).await?;
+        match self {
+            Self::Bytes(bytes) => bytes.advance(chunk.len()),
+            Self::File(file) => {
+                file.offset += chunk.len() as u64;
+                file.chunk_len = MAX_CHUNK_LEN.min(2 * file.chunk_len);
+            }
+        }
+        Ok(Some(chunk).filter(|chunk| !chunk.is_empty()))
     }
 }
 
@@ -75,35 +108,30 @@ impl From<&'static str> for Body {
 }
 
 impl OpenFile {
-    /// A file that has shrunk since it was opened is an error.
-    async fn next_chunk(&mut self) -> io::Result<Option<Bytes>> {
-        let (offset, len) = (self.offset, self.chunk_len.min(self.end - self.offset));
+    async fn read(&self, len: u64) -> io::Result<Bytes> {
         let Some(file) = self.file.as_ref().filter(|_| len > 0) else {
-            return Ok(None);
+            return Ok(Bytes::new());
         };
-        self.offset += len;
-        self.chunk_len = MAX_CHUNK_LEN.min(2 * self.chunk_len);
-        let mut chunk = vec![0; len as usize];
+        let (offset, mut chunk) = (self.offset, vec![0; len as usize]);
         if self.disk == Disk::Local && len <= INLINE_LEN {
             let buffers = &mut [IoSliceMut::new(&mut chunk)];
             if preadv2(file, buffers, offset, ReadWriteFlags::NOWAIT) == Ok(len as usize) {
-                return Ok(Some(chunk.into()));
+                return Ok(chunk.into());
             }
         }
         let file = file.clone();
-        self.disk
-            .wait_for(move || {
-                file.read_exact_at(&mut chunk, offset)
-                    .map(|()| Some(chunk.into()))
-            })
-            .await
+        let read = move || {
+            file.read_exact_at(&mut chunk, offset)
+                .map(|()| chunk.into())
+        };
+        self.disk.wait_for(read).await
     }
 }
 
 impl Drop for OpenFile {
     fn drop(&mut self) {
         if let (Disk::Other, Ok(runtime)) = (self.disk, tokio::runtime::Handle::try_current()) {
-            let file = self.file.take();
+            let file = (self.file.take(), self.descriptor.take());
             runtime.spawn_blocking(move || drop(file));
         }
     }

@@ -3,17 +3,27 @@
 mod body;
 mod conditions;
 mod disk;
+mod media_type;
 mod range;
 mod root;
 mod target;
 
-use std::{io, path::Path, time::SystemTime};
+use std::{
+    io,
+    path::{Path, PathBuf},
+    sync::{Arc, Mutex},
+    time::SystemTime,
+};
 
 use anyhow::Result;
 use bytes::Bytes;
 use headers::{Date, HeaderMapExt};
 use http::{HeaderValue, Method, Request, Response, StatusCode, header};
 
+use crate::{
+    budget::{Account, Charge, Need, Resource},
+    lock,
+};
 pub(crate) use body::Body;
 use conditions::Version;
 use range::Selection;
@@ -22,44 +32,73 @@ use target::Target;
 
 const WELCOME_PAGE: &str = include_str!("welcome.html");
 
+/// The charge for a request covers headers of this weight.
+const PREPAID_HEADERS: u64 = 4 << 10;
+/// What a map of headers takes for one field, beside its name and value.
+const FIELD_OVERHEAD: usize = 128;
+
 pub(crate) struct Site {
-    root: Option<Root>,
+    root: Option<(PathBuf, Mutex<Arc<Root>>)>,
     shows_dot_files: bool,
 }
 
 impl Site {
     /// Without a root, the site is a single built-in page.
     pub(crate) fn open(root: Option<&Path>, shows_dot_files: bool) -> Result<Self> {
-        let root = root.map(Root::open).transpose()?;
+        let open = |path: &Path| anyhow::Ok((path.into(), Mutex::new(Root::open(path)?.into())));
+        let root = root.map(open).transpose()?;
         Ok(Self {
             root,
             shows_dot_files,
         })
     }
 
-    pub(crate) async fn respond(&self, request: &Request<()>) -> Response<Body> {
-        let mut response = match *request.method() {
-            Method::GET => self.get(request).await,
-            Method::HEAD => self.get(request).await.map(|_| Body::Bytes(Bytes::new())),
+    pub(crate) fn reopen(&self) -> Result<()> {
+        if let Some((path, root)) = &self.root {
+            let reopened = Root::open(path)?.into();
+            *lock(root) = reopened;
+        }
+        Ok(())
+    }
+
+    /// The charge is for unusually large headers, which the response and the log may repeat.
+    pub(crate) async fn respond(
+        &self,
+        request: &Request<()>,
+        account: &Account,
+    ) -> (Response<Body>, Option<Charge>) {
+        let excess = weight(request).saturating_sub(PREPAID_HEADERS);
+        let charge = (excess > 0).then(|| account.take(Resource::Memory, excess, Need::Essential));
+        let response = match *request.method() {
+            _ if matches!(charge, Some(None)) => status(StatusCode::SERVICE_UNAVAILABLE),
+            Method::GET | Method::HEAD => self.get(request, account).await,
             _ => with_header(
                 status(StatusCode::METHOD_NOT_ALLOWED),
                 header::ALLOW,
                 "GET, HEAD",
             ),
         };
-        response
-            .headers_mut()
-            .typed_insert(Date::from(SystemTime::now()));
-        response
+        (finish(request, response), charge.flatten())
     }
 
-    async fn get(&self, request: &Request<()>) -> Response<Body> {
+    async fn get(&self, request: &Request<()>, account: &Account) -> Response<Body> {
         let uri = request.uri();
         let Some(target) = Target::parse(uri.path(), self.shows_dot_files) else {
             return status(StatusCode::NOT_FOUND);
         };
         let found = match &self.root {
-            Some(root) => root.find(&target.path).await,
+            Some((_, root)) => {
+                let Some(descriptor) = account.take(Resource::Descriptors, 1, Need::Essential)
+                else {
+                    return status(StatusCode::SERVICE_UNAVAILABLE);
+                };
+                let root = lock(root).clone();
+                let mut found = root.find(&target.path).await;
+                if let Ok(Entry::File(body, _)) = &mut found {
+                    body.hold(descriptor);
+                }
+                found
+            }
             None if target.path == Path::new(target::INDEX) => {
                 Ok(Entry::File(WELCOME_PAGE.into(), None))
             }
@@ -67,7 +106,8 @@ impl Site {
         };
         match found {
             Ok(Entry::File(body, version)) => {
-                file(request, &content_type(&target.path), body, version)
+                let content_type = media_type::of(&target.path, &body).await;
+                file(request, &content_type, body, version)
             }
             Ok(Entry::Folder) if !target.is_index => {
                 let moved = status(StatusCode::MOVED_PERMANENTLY);
@@ -138,11 +178,26 @@ fn file(
     response
 }
 
-fn content_type(path: &Path) -> String {
-    match mime_guess::from_path(path).first_or_octet_stream() {
-        mime if mime.type_() == mime_guess::mime::TEXT => format!("{mime}; charset=utf-8"),
-        mime => mime.to_string(),
+fn weight(request: &Request<()>) -> u64 {
+    let fields = request.headers().iter();
+    let fields = fields.map(|(name, value)| name.as_str().len() + value.len() + FIELD_OVERHEAD);
+    let uri = request.uri();
+    let path = uri.path_and_query().map_or(0, |path| path.as_str().len());
+    let host = uri.authority().map_or(0, |host| host.as_str().len());
+    (fields.sum::<usize>() + request.method().as_str().len() + host + 3 * path) as u64
+}
+
+/// A response with nothing but a status.
+pub(crate) fn refusal(request: &Request<()>, code: StatusCode) -> Response<Body> {
+    finish(request, status(code))
+}
+
+fn finish(request: &Request<()>, mut response: Response<Body>) -> Response<Body> {
+    if request.method() == Method::HEAD {
+        *response.body_mut() = Body::Bytes(Bytes::new());
     }
+    (response.headers_mut()).typed_insert(Date::from(SystemTime::now()));
+    response
 }
 
 fn status(status: StatusCode) -> Response<Body> {

@@ -1,0 +1,248 @@
+//! One budget for the memory, descriptors and connections of all clients, over QUIC and TCP.
+//!
+//! Each connection has an [`Account`], which is charged before anything is allocated, opened or
+//! promised to the client. `ledger` has the rules. Nothing here knows a QUIC stack.
+
+mod ledger;
+
+use std::{
+    sync::{Arc, Mutex},
+    time::{Duration, Instant},
+};
+
+use tokio::sync::Notify;
+
+use crate::lock;
+pub use ledger::Resource;
+use ledger::{AccountId, Ledger, PerResource};
+pub(crate) use ledger::{Need, Source};
+
+const WARNING_INTERVAL: Duration = Duration::from_secs(10);
+
+/// What all clients together may hold. It starts without limits.
+#[derive(Clone)]
+pub struct Budget(Arc<Shared>);
+
+struct Shared {
+    books: Mutex<Books>,
+    first_account: Notify,
+    audit: Notify,
+}
+
+struct Books {
+    ledger: Ledger<Arc<Notify>>,
+    refused: PerResource<u64>,
+    evicted: PerResource<u64>,
+    failed_audits: u64,
+    memory_given_back: u64,
+    last_warning: Option<Instant>,
+}
+
+impl Books {
+    fn may_warn(&mut self) -> bool {
+        let is_due = (self.last_warning).is_none_or(|last| last.elapsed() >= WARNING_INTERVAL);
+        if is_due {
+            self.last_warning = Some(Instant::now());
+        }
+        is_due
+    }
+}
+
+impl Default for Budget {
+    fn default() -> Self {
+        let books = Books {
+            ledger: Ledger::unlimited(),
+            refused: PerResource::default(),
+            evicted: PerResource::default(),
+            failed_audits: 0,
+            memory_given_back: 0,
+            last_warning: None,
+        };
+        Self(Arc::new(Shared {
+            books: Mutex::new(books),
+            first_account: Notify::new(),
+            audit: Notify::new(),
+        }))
+    }
+}
+
+impl Budget {
+    /// Sets the total for all clients.
+    pub fn set_limit(&self, resource: Resource, limit: u64) {
+        lock(&self.0.books).ledger.limits[resource] = limit;
+    }
+
+    /// Resolves when some client holds memory.
+    pub async fn in_use(&self) {
+        while lock(&self.0.books).ledger.held(Resource::Memory) == 0 {
+            self.0.first_account.notified().await;
+        }
+    }
+
+    /// The bytes that clients have given back so far. It wraps.
+    pub fn memory_given_back(&self) -> u64 {
+        lock(&self.0.books).memory_given_back
+    }
+
+    /// Has each connection close itself if it may hold more memory than it was charged for.
+    pub fn audit(&self) {
+        self.0.audit.notify_waiters();
+    }
+
+    /// Gauges end in `_held` or `_limit`. The others are counters.
+    pub fn report(&self) -> Vec<(String, u64)> {
+        let books = lock(&self.0.books);
+        let mut report = Vec::new();
+        for resource in Resource::ALL {
+            let name = resource.name();
+            report.extend([
+                (format!("{name}_limit"), books.ledger.limits[resource]),
+                (format!("{name}_held"), books.ledger.held(resource)),
+                (format!("refused_for_{name}"), books.refused[resource]),
+                (format!("evicted_for_{name}"), books.evicted[resource]),
+            ]);
+        }
+        report.push(("evicted_by_audit".into(), books.failed_audits));
+        report
+    }
+
+    /// Whether there is so little room that a new client should prove its address first.
+    pub(crate) fn is_pressed(&self) -> bool {
+        let ledger = &lock(&self.0.books).ledger;
+        ledger.is_pressed(Resource::Memory) || ledger.is_pressed(Resource::Connections)
+    }
+
+    /// An account for a new connection, which holds `costs` for as long as it exists.
+    pub(crate) fn open(&self, source: Source, costs: [(Resource, u64); 2]) -> Option<Account> {
+        let eviction = Arc::new(Notify::new());
+        let mut books = lock(&self.0.books);
+        let is_first = books.ledger.source_count() == 0;
+        let id = books.ledger.open(source, eviction.clone());
+        drop(books);
+        let account = Account(Arc::new(AccountState {
+            budget: self.clone(),
+            id,
+            eviction,
+        }));
+        let is_paid = (costs.into_iter())
+            .all(|(resource, amount)| account.take_for_good(resource, amount, Need::Essential));
+        if is_first {
+            self.0.first_account.notify_one();
+        }
+        is_paid.then_some(account)
+    }
+}
+
+/// What one connection holds. It is settled when the last clone and the last [`Charge`] are gone.
+#[derive(Clone)]
+pub(crate) struct Account(Arc<AccountState>);
+
+struct AccountState {
+    budget: Budget,
+    id: AccountId,
+    eviction: Arc<Notify>,
+}
+
+impl Account {
+    fn books(&self) -> std::sync::MutexGuard<'_, Books> {
+        lock(&self.0.budget.0.books)
+    }
+
+    /// Holds `amount` until the result is dropped.
+    pub(crate) fn take(&self, resource: Resource, amount: u64, need: Need) -> Option<Charge> {
+        self.take_for_good(resource, amount, need).then(|| Charge {
+            account: self.clone(),
+            resource,
+            amount,
+        })
+    }
+
+    /// For what cannot be taken back from the client, such as flow-control credit.
+    pub(crate) fn take_for_good(&self, resource: Resource, amount: u64, need: Need) -> bool {
+        let (mut books, mut evictions) = (self.books(), Vec::new());
+        let is_granted = (books.ledger).take(self.0.id, resource, amount, need, &mut evictions);
+        let is_refusal = !is_granted && need == Need::Essential && books.ledger.is_open(self.0.id);
+        if !is_refusal && evictions.is_empty() {
+            return is_granted;
+        }
+        books.refused[resource] += u64::from(is_refusal);
+        books.evicted[resource] += evictions.len() as u64;
+        let evicted = evictions.first().map(|eviction| eviction.source);
+        let greediest = evicted.or(books.ledger.greediest(resource));
+        let (limit, may_warn) = (books.ledger.limits[resource], books.may_warn());
+        drop(books);
+        for eviction in evictions {
+            eviction.evictor.notify_one();
+        }
+        if may_warn {
+            let name = resource.name();
+            let most = greediest.map_or(String::new(), |source| format!(", most of all {source}"));
+            tracing::warn!(
+                "clients have used up the limit on {name} ({limit}){most}, so some are refused or \
+                 closed; raise --max-{name}, or block a source with `quicpath sources --deny`"
+            );
+        }
+        is_granted
+    }
+
+    /// From now on `source` pays.
+    pub(crate) fn prove(&self, source: Source) {
+        self.books().ledger.transfer(self.0.id, source);
+    }
+
+    /// The connection is closed, though its memory may not be free yet.
+    pub(crate) fn close(&self) {
+        self.books().ledger.begin_closing(self.0.id);
+    }
+
+    /// Resolves when the connection must close to make room for others. Only one task may wait.
+    pub(crate) async fn evicted(&self) {
+        self.0.eviction.notified().await;
+    }
+
+    /// Resolves at the first [audit](Budget::audit) at which `is_overdrawn` says so.
+    pub(crate) async fn failed_audit(&self, is_overdrawn: impl Fn() -> bool) {
+        loop {
+            self.0.budget.0.audit.notified().await;
+            if is_overdrawn() {
+                break;
+            }
+        }
+        let mut books = self.books();
+        books.failed_audits += 1;
+        if books.may_warn() {
+            drop(books);
+            tracing::warn!(
+                "memory is past its limit, so connections that send data which cannot be read are \
+                 closed; raise --max-memory, or find their addresses with --verbose"
+            );
+        }
+    }
+}
+
+impl Drop for AccountState {
+    fn drop(&mut self) {
+        let mut books = lock(&self.budget.0.books);
+        let before = books.ledger.held(Resource::Memory);
+        books.ledger.remove(self.id);
+        let freed = before - books.ledger.held(Resource::Memory);
+        books.memory_given_back = books.memory_given_back.wrapping_add(freed);
+    }
+}
+
+/// A part of an account, given back when it is dropped.
+pub(crate) struct Charge {
+    account: Account,
+    resource: Resource,
+    amount: u64,
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        let mut books = self.account.books();
+        (books.ledger).give_back(self.account.0.id, self.resource, self.amount);
+        if self.resource == Resource::Memory {
+            books.memory_given_back = books.memory_given_back.wrapping_add(self.amount);
+        }
+    }
+}

@@ -1,0 +1,129 @@
+//! The life of one QUIC connection: its handshake, the protocol that it asked for, and its end.
+
+use std::{pin::pin, sync::Arc, time::Duration};
+
+use anyhow::{Result, bail};
+use futures_util::FutureExt;
+use quinn::{Connecting, Connection, ConnectionError, crypto::rustls::HandshakeData};
+use tokio::{
+    sync::oneshot,
+    time::{Instant, timeout_at},
+};
+
+use crate::{
+    Service, Tally,
+    admission::{Raised, count},
+    budget::Account,
+    digest, fetch, http3,
+    input::Input,
+    lifetime, perf,
+};
+
+pub(crate) const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(20);
+
+pub(crate) struct Conversation {
+    pub(crate) service: Service,
+    pub(crate) account: Account,
+    pub(crate) tally: Arc<Tally>,
+    pub(crate) handshaking: Option<Raised>,
+}
+
+impl Conversation {
+    /// Winds down when `leaving` resolves.
+    pub(crate) async fn run(
+        mut self,
+        mut connecting: Connecting,
+        leaving: impl Future<Output = ()>,
+    ) -> Result<()> {
+        let (account, buffer_len) = (self.account.clone(), self.service.0.receive_buffer_len);
+        let (peer, deadline) = (
+            connecting.remote_address(),
+            Instant::now() + HANDSHAKE_PATIENCE,
+        );
+        let mut evicted = pin!(account.evicted());
+        let has_hello = tokio::select! {
+            hello = timeout_at(deadline, connecting.handshake_data()) => matches!(hello, Ok(Ok(_))),
+            () = &mut evicted => false,
+        };
+        // This always works on a server.
+        let Ok((quic, handshake)) = connecting.into_0rtt() else {
+            bail!("the connection is a client's");
+        };
+        lifetime::attach(account.clone(), &quic);
+        if !has_hello {
+            count(&self.tally.handshakes_failed);
+            bail!("no acceptable ClientHello came");
+        }
+        let tally = self.tally.clone();
+        let handshake = async {
+            if timeout_at(deadline, handshake).await.is_err() {
+                quic.close(0u32.into(), b"the handshake took too long");
+            }
+            match quic.close_reason() {
+                None | Some(ConnectionError::ApplicationClosed(_)) => {
+                    account.prove(peer.ip().into())
+                }
+                Some(_) => count(&tally.handshakes_failed),
+            }
+        };
+        let input = Arc::new(Input::new(quic.clone(), account.clone()));
+        let reason = tokio::select! {
+            ended = self.serve(&input, handshake, leaving) => return ended,
+            () = evicted => "the server is full, and this address holds the most",
+            () = account.failed_audit(|| input.may_be_overdrawn(buffer_len)) => {
+                "too much of what was sent cannot be read"
+            }
+        };
+        http3::close_for_load(&quic, reason);
+        bail!(reason)
+    }
+
+    /// Serving starts before the handshake ends, to answer 0-RTT. It is a task of its own, so that
+    /// `leaving` is not polled for each request.
+    async fn serve(
+        &mut self,
+        input: &Arc<Input>,
+        handshake: impl Future<Output = ()>,
+        leaving: impl Future<Output = ()>,
+    ) -> Result<()> {
+        let mut handshake = pin!(futures_util::future::maybe_done(handshake));
+        // After a HelloRetryRequest, only the second hello settles the protocol. That rules out 0-RTT.
+        if protocol(&input.quic).is_none() {
+            handshake.as_mut().await;
+        }
+        let (protocol, (dismissal, dismissed)) = (protocol(&input.quic), oneshot::channel::<()>());
+        let mut serving = match protocol.as_deref() {
+            Some(perf::ALPN) => tokio::spawn(perf::serve_within_budget(input.clone()).map(Ok)),
+            Some(digest::ALPN) => tokio::spawn(digest::serve(input.clone()).map(Ok)),
+            Some(fetch::ALPN) => tokio::spawn(http3::serve(
+                input.clone(),
+                dismissed.map(drop),
+                self.service.0.site.clone(),
+                self.tally.clone(),
+            )),
+            _ => bail!("the handshake ended without a protocol"),
+        };
+        handshake.await;
+        self.handshaking = None;
+        tokio::select! {
+            ended = &mut serving => return ended?,
+            () = leaving => drop(dismissal),
+        }
+        // Only an HTTP/3 client can be told to finish.
+        if protocol.as_deref() != Some(fetch::ALPN) {
+            input.quic.close(0u32.into(), b"shutting down");
+        }
+        serving.await?
+    }
+}
+
+impl Drop for Conversation {
+    fn drop(&mut self) {
+        self.account.close();
+    }
+}
+
+fn protocol(quic: &Connection) -> Option<Vec<u8>> {
+    let hello = quic.handshake_data()?.downcast::<HandshakeData>().ok()?;
+    hello.protocol
+}

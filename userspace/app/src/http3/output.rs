@@ -1,0 +1,172 @@
+//! Decides how far each response is read ahead of the client, and charges for that.
+//!
+//! The responses of a connection share a window equally, so none waits for another, and quinn takes
+//! turns among them on the wire. A chunk is charged from before it is read until it is acknowledged.
+
+use std::{
+    io,
+    pin::pin,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use bytes::Bytes;
+use tokio::{
+    sync::Notify,
+    time::{error::Elapsed, timeout},
+};
+
+use super::turns::Turns;
+use crate::{
+    admission::{Gauge, Raised},
+    budget::{Charge, Need, Resource},
+    input::Input,
+    site::Body,
+};
+
+/// How long a client may take nothing at all, and keep its files open meanwhile.
+pub(crate) const STALL_PATIENCE: Duration = Duration::from_secs(120);
+
+/// The window is this many congestion windows, within these bounds.
+const CONGESTION_WINDOWS: u64 = 4;
+const SMALLEST_WINDOW: u64 = 1 << 20;
+const LARGEST_WINDOW: u64 = 10_000_000;
+
+const SMALLEST_CHUNK: u64 = 8 << 10;
+/// Each request pays for this much output at its start. So it can always go on, if slowly.
+const PREPAID_OUTPUT: u64 = 2 * SMALLEST_CHUNK;
+/// A task, the headers both ways, and the stream's state in h3 and quinn.
+const REQUEST_MEMORY: u64 = 8 << 10;
+
+/// Of one connection.
+pub(super) struct Output {
+    pub(super) input: Arc<Input>,
+    turns: Arc<Turns>,
+    responses: Gauge,
+    chunks_taken: Arc<AtomicU64>,
+}
+
+pub(super) struct Response {
+    output: Arc<Output>,
+    backlog: Arc<Backlog>,
+    _counted: Raised,
+}
+
+/// What a response has read, and the client has not acknowledged. quinn owns it in the end, so it
+/// must hold no handle of the connection.
+struct Backlog {
+    bytes: AtomicU64,
+    shrank: Notify,
+    chunks_taken: Arc<AtomicU64>,
+    _charge: Charge,
+}
+
+struct Chunk {
+    bytes: Bytes,
+    backlog: Arc<Backlog>,
+    _charge: Option<Charge>,
+}
+
+impl AsRef<[u8]> for Chunk {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+impl Drop for Chunk {
+    fn drop(&mut self) {
+        (self.backlog.bytes).fetch_sub(self.bytes.len() as u64, Relaxed);
+        self.backlog.chunks_taken.fetch_add(1, Relaxed);
+        self.backlog.shrank.notify_one();
+    }
+}
+
+impl Output {
+    pub(super) fn new(input: Arc<Input>, turns: Arc<Turns>) -> Arc<Self> {
+        // quinn's own limit would make the streams compete again.
+        input.quic.set_send_window(u64::MAX);
+        Arc::new(Self {
+            input,
+            turns,
+            responses: Gauge::default(),
+            chunks_taken: Arc::default(),
+        })
+    }
+
+    /// `None` if there is no memory for another request.
+    pub(super) fn begin(self: &Arc<Self>) -> Option<Response> {
+        let cost = REQUEST_MEMORY + PREPAID_OUTPUT;
+        let backlog = Backlog {
+            bytes: AtomicU64::new(0),
+            shrank: Notify::new(),
+            chunks_taken: self.chunks_taken.clone(),
+            _charge: (self.input.account).take(Resource::Memory, cost, Need::Essential)?,
+        };
+        Some(Response {
+            output: self.clone(),
+            backlog: Arc::new(backlog),
+            _counted: self.responses.raise(),
+        })
+    }
+
+    /// Gives up only if the client takes nothing of any response, since they share its link.
+    pub(super) async fn unless_stalled<F: Future>(&self, work: F) -> Result<F::Output, Elapsed> {
+        let mut work = pin!(work);
+        loop {
+            let before = self.chunks_taken.load(Relaxed);
+            let outcome = timeout(STALL_PATIENCE, &mut work).await;
+            if outcome.is_ok() || self.chunks_taken.load(Relaxed) == before {
+                return outcome;
+            }
+        }
+    }
+}
+
+impl Response {
+    /// Waits until there is room for more of `body`, and reads that.
+    pub(super) async fn next_chunk(&self, body: &mut Body) -> io::Result<Option<Bytes>> {
+        let (len, charge) = loop {
+            match self.room(body.next_len()) {
+                Some(room) => break room,
+                None => self.backlog.shrank.notified().await,
+            }
+        };
+        let Some(bytes) = body.next_chunk(len).await? else {
+            return Ok(None);
+        };
+        self.backlog.bytes.fetch_add(bytes.len() as u64, Relaxed);
+        Ok(Some(Bytes::from_owner(Chunk {
+            bytes,
+            backlog: self.backlog.clone(),
+            _charge: charge,
+        })))
+    }
+
+    fn room(&self, wanted: u64) -> Option<(u64, Option<Charge>)> {
+        let (Output { input, .. }, backlog) = (&*self.output, self.backlog.bytes.load(Relaxed));
+        if wanted == 0 || backlog + wanted <= PREPAID_OUTPUT {
+            return Some((wanted, None));
+        }
+        let window = (input
+            .quic
+            .stats()
+            .path
+            .cwnd
+            .saturating_mul(CONGESTION_WINDOWS))
+        .clamp(SMALLEST_WINDOW, LARGEST_WINDOW);
+        let responses = self.output.responses.get();
+        // A stream that the client has paused leaves its share to the others.
+        let flowing = responses.saturating_sub(self.output.turns.waiting() as u64);
+        let len = wanted.min(SMALLEST_CHUNK.max(window / responses.max(1) / 4));
+        if backlog + len <= window / flowing.max(1)
+            && let Some(charge) = input.account.take(Resource::Memory, len, Need::Speed)
+        {
+            return Some((len, Some(charge)));
+        }
+        let len = wanted.min(SMALLEST_CHUNK);
+        (backlog + len <= PREPAID_OUTPUT).then_some((len, None))
+    }
+}

@@ -1,0 +1,200 @@
+//! Reads a stream for h3, limits what h3 holds of it, and reads on where h3 stops.
+//!
+//! h3 buffers a frame whole, whatever length it declares, and for ever if it is malformed in
+//! certain ways. So this counts the pieces that h3 has yet to drop, and trusts no parser.
+
+use std::{
+    pin::pin,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use futures_util::FutureExt;
+use h3::{
+    error::Code,
+    quic::{self, StreamErrorIncoming, StreamId},
+};
+use quinn::{Dir, ReadError};
+use tokio::{runtime::Handle, time::timeout};
+
+use super::transport::{Polled, connection_lost, stream_id, var_int};
+use crate::{
+    budget::{Charge, Need, Resource},
+    input::Input,
+};
+
+const MAX_HELD_BYTES: usize = 64 << 10;
+const MAX_PIECE_LEN: usize = 16 << 10;
+/// h3 walks all pieces each time one is added, so even the smallest has a price.
+const LEAST_COST: usize = 128;
+/// The charge for a request or a connection covers this much.
+const PREPAID_BYTES: usize = 2 << 10;
+
+/// How much of a request's unwanted rest is read, and for how long, before the client is stopped.
+const MAX_REST_LEN: usize = 1 << 20;
+const REST_PATIENCE: Duration = Duration::from_secs(10);
+const REST_READER_MEMORY: u64 = 2 << 10;
+
+/// The types of QPACK's encoder and decoder streams (RFC 9204, section 4.2).
+const QPACK_STREAMS: [u8; 2] = [0x02, 0x03];
+
+pub(super) struct RecvStream {
+    /// `None` once it has ended, or another task reads it.
+    stream: Option<quinn::RecvStream>,
+    id: quinn::StreamId,
+    input: Arc<Input>,
+    held: Arc<AtomicUsize>,
+    paid: usize,
+    charges: Vec<Charge>,
+}
+
+/// A copy, because quinn's own piece keeps the whole buffer that it arrived in.
+struct Piece {
+    bytes: Box<[u8]>,
+    held: Arc<AtomicUsize>,
+}
+
+impl AsRef<[u8]> for Piece {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+impl Drop for Piece {
+    fn drop(&mut self) {
+        (self.held).fetch_sub(self.bytes.len().max(LEAST_COST), Relaxed);
+    }
+}
+
+impl RecvStream {
+    pub(super) fn new(stream: quinn::RecvStream, input: Arc<Input>) -> Self {
+        Self {
+            id: stream.id(),
+            stream: Some(stream),
+            input,
+            held: Arc::default(),
+            paid: PREPAID_BYTES,
+            charges: Vec::new(),
+        }
+    }
+
+    fn lend(&mut self, bytes: &[u8]) -> Result<Bytes, StreamErrorIncoming> {
+        let cost = bytes.len().max(LEAST_COST);
+        let held = self.held.fetch_add(cost, Relaxed) + cost;
+        let piece = Piece {
+            bytes: bytes.into(),
+            held: self.held.clone(),
+        };
+        if held > self.paid {
+            let more = held.next_power_of_two() - self.paid;
+            // Twice, for what h3 and the allocator add to each piece.
+            let charge =
+                (self.input.account).take(Resource::Memory, 2 * more as u64, Need::Essential);
+            let full = || StreamErrorIncoming::Unknown("there is no memory for it".into());
+            self.charges.push(charge.ok_or_else(full)?);
+            self.paid += more;
+        }
+        Ok(Bytes::from_owner(piece))
+    }
+}
+
+impl quic::RecvStream for RecvStream {
+    type Buf = Bytes;
+
+    fn poll_data(&mut self, cx: &mut Context<'_>) -> Polled<Option<Bytes>> {
+        if self.held.load(Relaxed) > MAX_HELD_BYTES {
+            const REASON: &str = "a frame is too long, or in too many pieces";
+            super::close_for_load(&self.input.quic, REASON);
+            return Poll::Ready(Err(StreamErrorIncoming::Unknown(REASON.into())));
+        }
+        let Some(stream) = &mut self.stream else {
+            return Poll::Ready(Ok(None));
+        };
+        let read = ready!(pin!(stream.read_chunk(MAX_PIECE_LEN, true)).poll(cx));
+        let Ok(Some(chunk)) = read else {
+            self.stream = None;
+            self.input.note_read(1, 0);
+            return Poll::Ready(read.map(|_| None).map_err(read_error));
+        };
+        self.input.note_read(1, chunk.bytes.len());
+        // h3 never reads these past their type, so they would use up the connection's window.
+        if (self.id.dir(), chunk.offset) == (Dir::Uni, 0)
+            && (chunk.bytes.first()).is_some_and(|kind| QPACK_STREAMS.contains(kind))
+            && let Some(mut stream) = self.stream.take()
+        {
+            let input = self.input.clone();
+            tokio::spawn(async move { discard(&mut stream, usize::MAX, &input).await });
+        }
+        Poll::Ready(self.lend(&chunk.bytes).map(Some))
+    }
+
+    fn stop_sending(&mut self, code: u64) {
+        if let Some(mut stream) = self.stream.take() {
+            let _ = stream.stop(var_int(code));
+        }
+    }
+
+    fn recv_id(&self) -> StreamId {
+        stream_id(self.id)
+    }
+}
+
+/// quinn would send STOP_SENDING with code 0 for a stream whose FIN was not read, and clients take
+/// that for a failed request. So the rest is read, and only a long or slow one is stopped, with the
+/// code of RFC 9114, section 4.1.
+impl Drop for RecvStream {
+    fn drop(&mut self) {
+        let Some(stream) = self.stream.take() else {
+            return;
+        };
+        let mut rest = Rest(stream);
+        if discard(&mut rest.0, MAX_REST_LEN, &self.input)
+            .now_or_never()
+            .is_some()
+        {
+            return;
+        }
+        let input = self.input.clone();
+        let charge = (input.account).take(Resource::Memory, REST_READER_MEMORY, Need::Speed);
+        if let (Some(charge), Ok(runtime)) = (charge, Handle::try_current()) {
+            runtime.spawn(async move {
+                let _ = timeout(REST_PATIENCE, discard(&mut rest.0, MAX_REST_LEN, &input)).await;
+                drop((rest, charge));
+            });
+        }
+    }
+}
+
+struct Rest(quinn::RecvStream);
+
+impl Drop for Rest {
+    fn drop(&mut self) {
+        // It does nothing to a stream that was read to its end.
+        let _ = self.0.stop(var_int(Code::H3_NO_ERROR.value()));
+    }
+}
+
+async fn discard(stream: &mut quinn::RecvStream, mut left: usize, input: &Input) {
+    while left > 0 {
+        let Ok(Some(chunk)) = stream.read_chunk(left, true).await else {
+            return input.note_read(1, 0);
+        };
+        input.note_read(1, chunk.bytes.len());
+        left -= chunk.bytes.len();
+    }
+}
+
+fn read_error(error: ReadError) -> StreamErrorIncoming {
+    match error {
+        ReadError::Reset(code) => StreamErrorIncoming::StreamTerminated {
+            error_code: code.into(),
+        },
+        ReadError::ConnectionLost(error) => connection_lost(error),
+        other => StreamErrorIncoming::Unknown(other.into()),
+    }
+}

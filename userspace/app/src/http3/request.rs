@@ -1,0 +1,87 @@
+//! One HTTP/3 request, from its first byte to the end of its response.
+
+use std::{future::poll_fn, sync::Arc, time::Duration};
+
+use anyhow::{Result, bail};
+use bytes::Bytes;
+use h3::{
+    error::{Code, StreamError},
+    frame::FrameStreamError,
+    proto::frame::Frame,
+    quic::{SendStream, StreamErrorIncoming},
+};
+use tokio::time::timeout;
+
+use super::{
+    output::{Output, Response},
+    transport::Connection,
+};
+use crate::{access::Entry, site::Site};
+
+pub(crate) const REQUEST_PATIENCE: Duration = Duration::from_secs(30);
+
+pub(super) type Resolver = h3::server::RequestResolver<Connection, Bytes>;
+
+/// Resets a request whose headers were not read.
+///
+/// h3 forgets a stream only if it has been given the stream's headers, and would otherwise remember
+/// its ID until the connection ends. So it gets an empty list of them.
+pub(super) fn abandon(mut request: Resolver, code: Code) {
+    const NO_FIELDS: Bytes = Bytes::from_static(&[0, 0]);
+    request.frame_stream.reset(code.value());
+    let _ = request.accept_with_frame(Ok(Some(Frame::Headers(NO_FIELDS))));
+}
+
+pub(super) async fn respond(
+    mut request: Resolver,
+    response: Response,
+    output: Arc<Output>,
+    site: Arc<Site>,
+) -> Result<()> {
+    let first_frame = poll_fn(|cx| request.frame_stream.poll_next(cx));
+    let resolved = match timeout(REQUEST_PATIENCE, first_frame).await {
+        Ok(Err(FrameStreamError::Quic(StreamErrorIncoming::Unknown(error)))) => {
+            abandon(request, Code::H3_REQUEST_REJECTED);
+            bail!("{error}");
+        }
+        Err(_) | Ok(Ok(None) | Err(FrameStreamError::Quic(_))) => {
+            abandon(request, Code::H3_REQUEST_INCOMPLETE);
+            bail!("its headers did not come");
+        }
+        // Anything but headers ends the connection.
+        Ok(frame) => request.accept_with_frame(frame)?,
+    };
+    let (request, stream) = timeout(REQUEST_PATIENCE, resolved.resolve()).await??;
+    // Dropping the other half reads the rest of the request.
+    let (mut stream, _) = stream.split();
+
+    let input = &output.input;
+    let (reply, _charge) = site.respond(&request, &input.account).await;
+    let (head, mut body) = reply.into_parts();
+    let mut logged = Entry::new(|| input.quic.remote_address(), &request, head.status);
+    drop(request);
+    let send = async {
+        let head = http::Response::from_parts(head, ());
+        stream.send_response(head).await?;
+        while let Some(chunk) = response.next_chunk(&mut body).await? {
+            let len = chunk.len() as u64;
+            stream.send_data(chunk).await?;
+            if let Some(entry) = &mut logged {
+                entry.bytes += len;
+            }
+        }
+        if let Some(entry) = &mut logged {
+            entry.is_complete = true;
+        }
+        anyhow::Ok(stream.finish().await?)
+    };
+    let (error, code) = match output.unless_stalled(send).await {
+        Ok(Ok(())) => return Ok(()),
+        Ok(Err(error)) if error.is::<StreamError>() => (error, Code::H3_REQUEST_CANCELLED),
+        Ok(Err(error)) => (error, Code::H3_INTERNAL_ERROR),
+        Err(stalled) => (stalled.into(), Code::H3_REQUEST_CANCELLED),
+    };
+    // A clean end would pass a cut-off file for a whole one.
+    stream.stop_stream(code);
+    Err(error)
+}

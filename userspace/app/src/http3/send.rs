@@ -1,0 +1,93 @@
+//! Writes h3's frames to a stream without copying them, so that a payload is dropped exactly when
+//! quinn has no more use for it.
+
+use std::{
+    pin::pin,
+    sync::Arc,
+    task::{Context, Poll, ready},
+};
+
+use bytes::{Buf, Bytes};
+use h3::quic::{self, StreamErrorIncoming, StreamId, WriteBuf};
+use quinn::WriteError;
+
+use super::{
+    transport::{Polled, connection_lost, stream_id, var_int},
+    turns::{Turns, Writer},
+};
+
+pub(super) struct SendStream {
+    stream: quinn::SendStream,
+    writer: Writer,
+    /// What quinn has yet to take of a frame's header and payload.
+    frame: [Bytes; 2],
+}
+
+/// A frame that was read up to its payload.
+struct Payload(WriteBuf<Bytes>);
+
+impl AsRef<[u8]> for Payload {
+    fn as_ref(&self) -> &[u8] {
+        self.0.chunk()
+    }
+}
+
+impl SendStream {
+    pub(super) fn new(stream: quinn::SendStream, turns: Arc<Turns>) -> Self {
+        Self {
+            stream,
+            writer: Writer::new(turns),
+            frame: Default::default(),
+        }
+    }
+
+    fn is_writing(&self) -> bool {
+        self.frame.iter().any(|part| !part.is_empty())
+    }
+}
+
+impl quic::SendStream<Bytes> for SendStream {
+    fn send_data<T: Into<WriteBuf<Bytes>>>(&mut self, data: T) -> Result<(), StreamErrorIncoming> {
+        if self.is_writing() {
+            return Err(StreamErrorIncoming::Unknown("a frame is unfinished".into()));
+        }
+        let mut frame = data.into();
+        let header = frame.copy_to_bytes(frame.chunk().len());
+        self.frame = [header, Bytes::from_owner(Payload(frame))];
+        Ok(())
+    }
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Polled<()> {
+        while self.is_writing() {
+            let write =
+                |cx: &mut Context<'_>| pin!(self.stream.write_chunks(&mut self.frame)).poll(cx);
+            ready!(self.writer.poll(cx, write)).map_err(write_error)?;
+        }
+        self.frame = Default::default();
+        self.writer.leave_queue();
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_finish(&mut self, _: &mut Context<'_>) -> Polled<()> {
+        let finished = self.stream.finish();
+        Poll::Ready(finished.map_err(|error| StreamErrorIncoming::Unknown(error.into())))
+    }
+
+    fn reset(&mut self, code: u64) {
+        let _ = self.stream.reset(var_int(code));
+    }
+
+    fn send_id(&self) -> StreamId {
+        stream_id(self.stream.id())
+    }
+}
+
+fn write_error(error: WriteError) -> StreamErrorIncoming {
+    match error {
+        WriteError::Stopped(code) => StreamErrorIncoming::StreamTerminated {
+            error_code: code.into(),
+        },
+        WriteError::ConnectionLost(error) => connection_lost(error),
+        other => StreamErrorIncoming::Unknown(other.into()),
+    }
+}

@@ -1,0 +1,190 @@
+//! h3's view of a quinn connection. h3-quinn's would copy all output, hide when quinn frees it, and
+//! end unread streams with a code that HTTP/3 does not have.
+
+use std::{
+    sync::Arc,
+    task::{Context, Poll, ready},
+};
+
+use bytes::Bytes;
+use futures_util::{FutureExt, future::BoxFuture};
+use h3::{
+    error::Code,
+    quic::{self, ConnectionErrorIncoming, StreamErrorIncoming, StreamId, WriteBuf},
+};
+use quinn::{ConnectionError, VarInt};
+
+use super::{receive::RecvStream, send::SendStream, turns::Turns};
+use crate::input::Input;
+
+pub(super) type Polled<T, E = StreamErrorIncoming> = Poll<Result<T, E>>;
+
+/// A call to quinn that lasts from one poll to the next.
+struct Call<T>(Option<BoxFuture<'static, Result<T, ConnectionError>>>);
+
+impl<T> Call<T> {
+    fn poll<F>(
+        &mut self,
+        cx: &mut Context<'_>,
+        quic: &quinn::Connection,
+        start: impl FnOnce(quinn::Connection) -> F,
+    ) -> Polled<T, ConnectionErrorIncoming>
+    where
+        F: Future<Output = Result<T, ConnectionError>> + Send + 'static,
+    {
+        let call = self.0.get_or_insert_with(|| start(quic.clone()).boxed());
+        let result = ready!(call.poll_unpin(cx));
+        self.0 = None;
+        Poll::Ready(result.map_err(connection_error))
+    }
+}
+
+pub(super) struct Connection {
+    input: Arc<Input>,
+    turns: Arc<Turns>,
+    accept_bidi: Call<(quinn::SendStream, quinn::RecvStream)>,
+    accept_uni: Call<quinn::RecvStream>,
+    open_uni: Call<quinn::SendStream>,
+}
+
+impl Connection {
+    pub(super) fn new(input: Arc<Input>, turns: Arc<Turns>) -> Self {
+        Self {
+            input,
+            turns,
+            accept_bidi: Call(None),
+            accept_uni: Call(None),
+            open_uni: Call(None),
+        }
+    }
+}
+
+impl quic::Connection<Bytes> for Connection {
+    type RecvStream = RecvStream;
+    type OpenStreams = Self;
+
+    fn poll_accept_recv(
+        &mut self,
+        cx: &mut Context<'_>,
+    ) -> Polled<RecvStream, ConnectionErrorIncoming> {
+        let accept = async |quic: quinn::Connection| quic.accept_uni().await;
+        let accepted = self.accept_uni.poll(cx, &self.input.quic, accept);
+        accepted.map_ok(|stream| RecvStream::new(stream, self.input.clone()))
+    }
+
+    fn poll_accept_bidi(
+        &mut self,
+        cx: &mut Context<'_>,
+    ) -> Polled<BidiStream, ConnectionErrorIncoming> {
+        let accept = async |quic: quinn::Connection| quic.accept_bi().await;
+        let accepted = self.accept_bidi.poll(cx, &self.input.quic, accept);
+        accepted.map_ok(|(send, receive)| BidiStream {
+            send: SendStream::new(send, self.turns.clone()),
+            receive: RecvStream::new(receive, self.input.clone()),
+        })
+    }
+
+    fn opener(&self) -> Self {
+        Self::new(self.input.clone(), self.turns.clone())
+    }
+}
+
+impl quic::OpenStreams<Bytes> for Connection {
+    type BidiStream = BidiStream;
+    type SendStream = SendStream;
+
+    fn poll_open_bidi(&mut self, _: &mut Context<'_>) -> Polled<BidiStream> {
+        let reason = "an HTTP/3 server opens no bidirectional stream";
+        Poll::Ready(Err(StreamErrorIncoming::Unknown(reason.into())))
+    }
+
+    fn poll_open_send(&mut self, cx: &mut Context<'_>) -> Polled<SendStream> {
+        let open = async |quic: quinn::Connection| quic.open_uni().await;
+        (self.open_uni.poll(cx, &self.input.quic, open))
+            .map_ok(|stream| SendStream::new(stream, self.turns.clone()))
+            .map_err(
+                |connection_error| StreamErrorIncoming::ConnectionErrorIncoming {
+                    connection_error,
+                },
+            )
+    }
+
+    fn close(&mut self, code: Code, reason: &[u8]) {
+        self.input.quic.close(var_int(code.value()), reason);
+    }
+}
+
+pub(super) struct BidiStream {
+    send: SendStream,
+    receive: RecvStream,
+}
+
+impl quic::BidiStream<Bytes> for BidiStream {
+    type SendStream = SendStream;
+    type RecvStream = RecvStream;
+
+    fn split(self) -> (SendStream, RecvStream) {
+        (self.send, self.receive)
+    }
+}
+
+impl quic::RecvStream for BidiStream {
+    type Buf = Bytes;
+
+    fn poll_data(&mut self, cx: &mut Context<'_>) -> Polled<Option<Bytes>> {
+        self.receive.poll_data(cx)
+    }
+
+    fn stop_sending(&mut self, code: u64) {
+        self.receive.stop_sending(code);
+    }
+
+    fn recv_id(&self) -> StreamId {
+        self.receive.recv_id()
+    }
+}
+
+impl quic::SendStream<Bytes> for BidiStream {
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Polled<()> {
+        self.send.poll_ready(cx)
+    }
+
+    fn send_data<T: Into<WriteBuf<Bytes>>>(&mut self, data: T) -> Result<(), StreamErrorIncoming> {
+        self.send.send_data(data)
+    }
+
+    fn poll_finish(&mut self, cx: &mut Context<'_>) -> Polled<()> {
+        self.send.poll_finish(cx)
+    }
+
+    fn reset(&mut self, code: u64) {
+        self.send.reset(code);
+    }
+
+    fn send_id(&self) -> StreamId {
+        self.send.send_id()
+    }
+}
+
+pub(super) fn var_int(code: u64) -> VarInt {
+    VarInt::from_u64(code).unwrap_or(VarInt::MAX)
+}
+
+pub(super) fn stream_id(id: quinn::StreamId) -> StreamId {
+    StreamId::try_from(u64::from(id)).expect("both crates take any 62 bits")
+}
+
+pub(super) fn connection_lost(error: ConnectionError) -> StreamErrorIncoming {
+    let connection_error = connection_error(error);
+    StreamErrorIncoming::ConnectionErrorIncoming { connection_error }
+}
+
+fn connection_error(error: ConnectionError) -> ConnectionErrorIncoming {
+    match error {
+        ConnectionError::ApplicationClosed(close) => ConnectionErrorIncoming::ApplicationClose {
+            error_code: close.error_code.into(),
+        },
+        ConnectionError::TimedOut => ConnectionErrorIncoming::Timeout,
+        other => ConnectionErrorIncoming::Undefined(Arc::new(other)),
+    }
+}

@@ -1,0 +1,88 @@
+//! What a QUIC client may send before we have read it, and what that costs.
+//!
+//! quinn does not say what it buffers, and credit cannot be taken back. So a connection starts with
+//! a small receive window, which grows only for a client that is held up by it, and is charged when
+//! it is granted.
+
+use std::{
+    sync::Mutex,
+    time::{Duration, Instant},
+};
+
+use quinn::Connection;
+
+use crate::{
+    budget::{Account, Need, Resource},
+    lock,
+};
+
+pub(crate) const FIRST_WINDOW: u32 = 32 << 10;
+const LARGEST_WINDOW: u32 = 8 << 20;
+/// Faster than the sender's slow start, so that the window stays ahead of it.
+const GROWTH: u32 = 4;
+/// quinn compacts a stream only once its packets take 2.5 times as much as the data in them.
+const MEMORY_PER_BYTE: u64 = 3;
+pub(crate) const FIRST_CHARGE: u64 = FIRST_WINDOW as u64 * MEMORY_PER_BYTE;
+
+/// On a short path, the turns of two busy processes take longer than the round trip.
+const SHORTEST_PERIOD: Duration = Duration::from_millis(25);
+/// A handshake's CRYPTO frames, with some repeats.
+const HANDSHAKE_FRAMES: u64 = 16;
+
+pub(crate) struct Input {
+    pub(crate) quic: Connection,
+    pub(crate) account: Account,
+    state: Mutex<State>,
+}
+
+struct State {
+    window: u32,
+    period_start: Instant,
+    bytes_in_period: u64,
+    pieces_read: u64,
+}
+
+impl Input {
+    pub(crate) fn new(quic: Connection, account: Account) -> Self {
+        let state = Mutex::new(State {
+            window: FIRST_WINDOW,
+            period_start: Instant::now(),
+            bytes_in_period: 0,
+            pieces_read: 0,
+        });
+        Self {
+            quic,
+            account,
+            state,
+        }
+    }
+
+    /// Call it for all that is read from any stream. A piece is what one STREAM frame brought.
+    pub(crate) fn note_read(&self, pieces: usize, bytes: usize) {
+        let mut state = lock(&self.state);
+        state.pieces_read += pieces as u64;
+        state.bytes_in_period += bytes as u64;
+        if state.bytes_in_period < u64::from(state.window / 2) || state.window >= LARGEST_WINDOW {
+            return;
+        }
+        let period = std::mem::replace(&mut state.period_start, Instant::now()).elapsed();
+        state.bytes_in_period = 0;
+        let added = u64::from(state.window * (GROWTH - 1)) * MEMORY_PER_BYTE;
+        if period <= SHORTEST_PERIOD.max(4 * self.quic.rtt())
+            && (self.account).take_for_good(Resource::Memory, added, Need::Speed)
+        {
+            state.window *= GROWTH;
+            self.quic.set_receive_window(state.window.into());
+        }
+    }
+
+    /// Whether quinn may hold more than the window was charged. However little a frame carries,
+    /// it keeps the whole buffer that it came in, of up to `buffer_len` bytes, until it is read.
+    pub(crate) fn may_be_overdrawn(&self, buffer_len: u64) -> bool {
+        let frames = self.quic.stats().frame_rx;
+        let state = lock(&self.state);
+        let unread = frames.stream.saturating_sub(state.pieces_read)
+            + frames.crypto.saturating_sub(HANDSHAKE_FRAMES);
+        unread * buffer_len > u64::from(state.window) * MEMORY_PER_BYTE
+    }
+}
