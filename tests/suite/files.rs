@@ -7,6 +7,7 @@ use std::{
 };
 
 use http::Method;
+use rustix::process::Signal;
 use serde_json::Value;
 
 use crate::support::*;
@@ -169,4 +170,86 @@ async fn tcp_serves_the_same_files_with_alt_svc_to_the_same_sources() {
     quicpath_lab::output(&mut served.quicpath("sources --deny 10.77.0.2")).unwrap();
     curl("https://10.77.0.1:4433/").unwrap_err();
     assert_eq!(served.stats()["https"]["connections_denied"], 1);
+}
+
+#[tokio::test]
+async fn http_1_1_needs_one_valid_host() {
+    let served = Served::new(lab(), "--https");
+    served.put("index.html", "home");
+    for (head, status) in [
+        (r"HTTP/1.1\r\nHost: example.com", "200"),
+        (r"HTTP/1.1\r\nHost:", "200"),
+        (r"HTTP/1.0", "200"),
+        (r"HTTP/1.1", "400"),
+        (r"HTTP/1.1\r\nHost: a\r\nHost: b", "400"),
+        (r"HTTP/1.1\r\nHost: a b", "400"),
+        (r"HTTP/1.1\r\nHost: user@example.com", "400"),
+    ] {
+        let script = format!(
+            r"printf 'GET / {head}\r\nConnection: close\r\n\r\n' |
+              timeout 50 openssl s_client -quiet -connect {V4}"
+        );
+        let reply = served.lab.client.run(&script).unwrap();
+        assert_eq!(reply.split(' ').nth(1), Some(status), "{head}");
+    }
+}
+
+#[tokio::test]
+async fn types_are_the_registered_ones_and_a_file_may_name_its_own_encoding() {
+    let served = Served::new(lab(), UDP);
+    let http3 = served.http3(V4).await;
+    let files: [(&str, &[u8], &str); _] = [
+        ("a.html", b"<META Charset=latin1>caf\xe9", "text/html"),
+        (
+            "b.html",
+            b"<meta http-equiv=content-type content='text/html; charset=koi8-r'>",
+            "text/html",
+        ),
+        (
+            "c.html",
+            "<meta name=a>On the charset of a café</p>".as_bytes(),
+            "text/html; charset=utf-8",
+        ),
+        ("a.css", b"@charset \"latin1\";", "text/css"),
+        ("a.xml", b"<?xml encoding='latin1'?>", "text/xml"),
+        ("a.mjs", b"", "text/javascript; charset=utf-8"),
+        ("a.m4s", b"", "video/iso.segment"),
+        ("A.M4A", b"", "audio/mp4"),
+        ("a.m3u8", b"", "application/vnd.apple.mpegurl"),
+        ("a.ts", b"", "video/mp2t"),
+        ("a.woff", b"", "font/woff"),
+    ];
+    for (name, contents, content_type) in files {
+        served.put(name, contents);
+        for method in [Method::GET, Method::HEAD] {
+            let reply = http3.request(method, &format!("/{name}")).await;
+            assert_eq!(reply.headers["content-type"], content_type, "{name}");
+        }
+        assert_eq!(http3.get(&format!("/{name}")).await.body, contents);
+    }
+}
+
+#[tokio::test]
+async fn sighup_follows_a_root_that_was_pointed_elsewhere_or_replaced() {
+    let served = Served::launched(lab(), UDP, |lab, root| {
+        let script = format!("cd {root:?}/..; mv root one; echo one >one/file; ln -s one root");
+        lab.server.run(&script).unwrap();
+        lab.server.command(built("quicpath"))
+    });
+    let (http3, root) = (served.http3(V4).await, served.root());
+    let deploy = |script: &str| {
+        let script = format!("cd {:?}; {script}", root.parent().unwrap());
+        served.lab.server.run(&script).unwrap();
+        served.process.signal(Signal::HUP).unwrap();
+    };
+    for (script, contents) in [
+        ("mkdir two; echo two >two/file; ln -sfn two root", "two\n"),
+        ("mv two old; mkdir two; echo new >two/file", "new\n"),
+    ] {
+        deploy(script);
+        soon(async { while http3.get("/file").await.body != contents.as_bytes() {} }).await;
+    }
+    deploy("ln -sfn missing root");
+    served.await_log("the old root stays in service").await;
+    assert_eq!(http3.get("/file").await.body, b"new\n");
 }

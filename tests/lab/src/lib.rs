@@ -4,6 +4,7 @@
 //! `kill -9` leaves one behind. Making one needs root.
 
 mod host;
+mod http3;
 mod junk;
 mod nics;
 mod process;
@@ -16,6 +17,7 @@ use std::{
 use anyhow::Result;
 
 pub use host::{Entered, Host, UdpCounters};
+pub use http3::{UNFINISHED_HEADERS, get_request};
 pub use junk::Junk;
 pub use nics::in_vm;
 pub use process::{Process, output};

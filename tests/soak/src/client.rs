@@ -136,7 +136,7 @@ impl<'a> Client<'a> {
     }
 }
 
-fn config(protocol: &[u8]) -> Result<quinn::ClientConfig> {
+pub(crate) fn config(protocol: &[u8]) -> Result<quinn::ClientConfig> {
     let tls = Trust::Anyone.client_config(protocol)?;
     let mut config = quinn::ClientConfig::new(Arc::new(QuicClientConfig::try_from(tls)?));
     let mut transport = quinn::TransportConfig::default();

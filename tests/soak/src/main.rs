@@ -3,6 +3,7 @@
 
 mod client;
 mod faults;
+mod greed;
 mod memory;
 mod server;
 mod site;
@@ -30,7 +31,7 @@ use tally::{Event, Tally};
 const CLIENTS: usize = 4;
 const LONGEST_ROUND: Duration = Duration::from_secs(30);
 
-/// Serves verified transfers through migration, loss, junk, link flaps and stalls
+/// Serves verified transfers through migration, loss, junk, link flaps, stalls and greedy clients
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask soak", args_override_self = true)]
 struct Args {
@@ -93,6 +94,7 @@ struct Soak<'a> {
 impl Soak<'_> {
     fn run(self, time: Duration, rng: &mut Rng) -> Result<()> {
         let faults = Faults::new(self)?;
+        greed::add_address(&self.lab.client)?;
         let (start, mut resident) = (Instant::now(), Vec::new());
         while resident.is_empty() || start.elapsed() < time {
             let left = time.saturating_sub(start.elapsed());
@@ -104,6 +106,7 @@ impl Soak<'_> {
         faults.count_losses()?;
         println!("\n{}", self.server.counters()?);
         self.server.expect_backend_used()?;
+        self.server.expect_limits_reached()?;
         for event in Event::ALL {
             ensure!(self.tally.get(event) > 0, "no {}", event.name());
         }
@@ -117,6 +120,7 @@ impl Soak<'_> {
             .enable_all()
             .build()?;
         let (is_over, mut fault_rng) = (AtomicBool::new(false), rng.fork());
+        let mut greedy_rng = rng.fork();
         let clients = (0..CLIENTS).map(|_| Client::new(self, rng.fork()).run(&is_over));
         let clients = try_join_all(clients);
         thread::scope(|scope| {
@@ -125,10 +129,12 @@ impl Soak<'_> {
                 is_over.store(true, Relaxed);
                 outcome
             });
+            let greedy = scope.spawn(|| greed::run(self, &mut greedy_rng, &is_over));
             let transfers = runtime.block_on(clients);
             is_over.store(true, Relaxed);
             let injected = injector.join().map_err(|_| anyhow!("a thread panicked"))?;
-            injected.and(transfers.map(drop))
+            let hoarded = greedy.join().map_err(|_| anyhow!("a thread panicked"))?;
+            injected.and(hoarded).and(transfers.map(drop))
         })
     }
 }

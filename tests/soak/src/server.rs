@@ -15,7 +15,7 @@ use serde_json::Value;
 /// Longer than the idle timeout, which ends a connection whose close was lost.
 const REST_PATIENCE: Duration = Duration::from_secs(60);
 
-/// The server returns freed memory a second after its last connection has ended.
+/// The server returns freed memory within a second after its last connection has ended.
 const SETTLING: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -39,6 +39,7 @@ pub(crate) struct Server {
 pub(crate) struct Holdings {
     pub(crate) resident_kib: u64,
     descriptors: usize,
+    charged_bytes: u64,
     queues: usize,
     rx_frames: u64,
     rx_frames_in_fill_ring: u64,
@@ -62,6 +63,7 @@ impl Server {
             (lab.server.command(&program))
                 .args(["serve", "--perf", "--workers", "2", "--root"])
                 .arg(root)
+                .args(["--max-memory", "256MiB", "--max-descriptors", "8000"])
                 .arg("--backend")
                 .args(flags),
         )?;
@@ -78,22 +80,24 @@ impl Server {
         Ok(server)
     }
 
-    /// Waits until every frame is back, and no more descriptors are open than at the start.
+    /// Waits until every frame is back, no client is charged for anything, and no more descriptors
+    /// are open than at the start.
     pub(crate) fn await_rest(&self) -> Result<Holdings> {
         let deadline = Instant::now() + REST_PATIENCE;
         let queues = match self.backend {
             Backend::Xdp | Backend::XdpRing => 2,
             Backend::Uring | Backend::Udp => 0,
         };
-        thread::sleep(SETTLING);
         loop {
             let held = self.holdings()?;
             if held.queues == queues
                 && held.rx_frames_in_fill_ring == held.rx_frames
                 && held.tx_frames_in_flight == 0
+                && held.charged_bytes == 0
                 && held.descriptors <= self.descriptors_at_start
             {
-                return Ok(held);
+                thread::sleep(SETTLING);
+                return self.holdings();
             }
             ensure!(
                 Instant::now() < deadline,
@@ -115,6 +119,13 @@ impl Server {
         for name in names {
             ensure!(sum(&stats["workers"], name)? > 0, "{name} stayed at zero");
         }
+        Ok(())
+    }
+
+    /// Greedy clients that never reach a limit test nothing.
+    pub(crate) fn expect_limits_reached(&self) -> Result<()> {
+        let refused = &self.stats()?["budget"]["refused_for_memory"];
+        ensure!(refused.as_u64() > Some(0), "no limit was reached");
         Ok(())
     }
 
@@ -143,10 +154,12 @@ impl Server {
         let resident = (status.lines())
             .find_map(|line| line.strip_prefix("VmRSS:")?.strip_suffix("kB"))
             .context("the server has ended")?;
-        let queues = &self.stats()?["queues"];
+        let stats = self.stats()?;
+        let (queues, charged) = (&stats["queues"], &stats["budget"]["memory_held"]);
         Ok(Holdings {
             resident_kib: resident.trim().parse()?,
             descriptors,
+            charged_bytes: charged.as_u64().context("no memory_held")?,
             queues: queues.as_array().map_or(0, Vec::len),
             rx_frames: sum(queues, "rx_frames")?,
             rx_frames_in_fill_ring: sum(queues, "rx_frames_in_fill_ring")?,
@@ -165,8 +178,8 @@ impl fmt::Display for Holdings {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(
             f,
-            "{} KiB resident, {} descriptors",
-            self.resident_kib, self.descriptors
+            "{} KiB resident, {} descriptors, {} bytes charged",
+            self.resident_kib, self.descriptors, self.charged_bytes
         )?;
         if self.queues > 0 {
             write!(

@@ -22,10 +22,12 @@ pub(crate) enum Event {
     JunkDatagram,
     LinkFlap,
     Stall,
+    GreedyConnection,
+    SilentConnection,
 }
 
 impl Event {
-    pub(crate) const ALL: [Self; 14] = [
+    pub(crate) const ALL: [Self; 16] = [
         Self::Connection,
         Self::Download,
         Self::AbandonedDownload,
@@ -40,6 +42,8 @@ impl Event {
         Self::JunkDatagram,
         Self::LinkFlap,
         Self::Stall,
+        Self::GreedyConnection,
+        Self::SilentConnection,
     ];
 
     pub(crate) fn name(self) -> &'static str {
@@ -58,6 +62,8 @@ impl Event {
             Self::JunkDatagram => "datagrams of junk",
             Self::LinkFlap => "link flaps",
             Self::Stall => "stalls",
+            Self::GreedyConnection => "greedy connections",
+            Self::SilentConnection => "of those, fallen silent",
         }
     }
 }

@@ -10,7 +10,10 @@ use h3::error::StreamError;
 use http::{HeaderMap, Method, Request};
 use quicpath_app::Trust;
 use quicpath_lab::Host;
-use quinn::{Connecting, Connection, Endpoint, TokioRuntime, crypto::rustls::QuicClientConfig};
+use quinn::{
+    Connecting, Connection, Endpoint, TokioRuntime, TransportConfig,
+    crypto::rustls::QuicClientConfig,
+};
 
 use super::soon;
 
@@ -34,9 +37,17 @@ impl Client {
     }
 
     pub(crate) fn dial(&self, server: SocketAddr, protocols: &[&[u8]]) -> Connecting {
-        let mut tls = Trust::Anyone.client_config(b"").unwrap();
-        tls.alpn_protocols = protocols.iter().map(|name| name.to_vec()).collect();
-        let config = quinn::ClientConfig::new(Arc::new(QuicClientConfig::try_from(tls).unwrap()));
+        let config = config(protocols, TransportConfig::default());
+        self.0.connect_with(config, server, "localhost").unwrap()
+    }
+
+    /// An HTTP/3 connection on which the test writes the frames itself.
+    pub(crate) fn dial_h3_with(
+        &self,
+        server: SocketAddr,
+        transport: TransportConfig,
+    ) -> Connecting {
+        let config = config(&[b"h3"], transport);
         self.0.connect_with(config, server, "localhost").unwrap()
     }
 
@@ -54,6 +65,14 @@ impl Client {
         tokio::spawn(async move { driver.wait_idle().await });
         Http3 { quic, requests }
     }
+}
+
+pub(super) fn config(protocols: &[&[u8]], transport: TransportConfig) -> quinn::ClientConfig {
+    let mut tls = Trust::Anyone.client_config(b"").unwrap();
+    tls.alpn_protocols = protocols.iter().map(|name| name.to_vec()).collect();
+    let mut config = quinn::ClientConfig::new(Arc::new(QuicClientConfig::try_from(tls).unwrap()));
+    config.transport_config(transport.into());
+    config
 }
 
 fn socket(host: &Host) -> UdpSocket {

@@ -1,6 +1,7 @@
 //! What the tests share. Everything here panics where a test cannot go on.
 
 mod client;
+mod deaf;
 mod raw;
 mod relay;
 mod served;
@@ -14,6 +15,7 @@ use std::{
 use quicpath_lab::{Lab, Profile, SERVER_V4, SERVER_V6};
 
 pub(crate) use client::{Client, Http3};
+pub(crate) use deaf::DeafClient;
 pub(crate) use raw::{Datagram, Raw};
 pub(crate) use relay::Relay;
 pub(crate) use served::{AS_NOBODY, Served, public_copy, public_folder};

@@ -172,9 +172,9 @@ impl<E> Ledger<E> {
         (self.accounts.get(&id)).is_some_and(|account| account.evictor.is_some())
     }
 
-    /// Anyone gets what fits under the limit. Past it, a source that holds at least twice as much
-    /// as the asker gives way. What its connections free takes a moment to come back, so the asker
-    /// may overdraw by an eighth of the limit meanwhile.
+    /// Anyone gets what fits under the limit. Past it, a greedier source gives way. What its
+    /// connections free takes a moment to come back, so the asker may overdraw by an eighth
+    /// of the limit meanwhile.
     pub(super) fn take(
         &mut self,
         id: AccountId,
@@ -250,9 +250,12 @@ impl<E> Ledger<E> {
         self.accounts.remove(&id);
     }
 
+    /// Those that hold twice as much, or more and a quarter of the limit. In a crowd of small
+    /// sources, near equals would otherwise keep closing each other's connections.
     fn greedier_than(&self, own: u64, resource: Resource) -> impl Iterator<Item = Source> {
+        let quarter = self.limits[resource] / 4;
         (self.ranking[resource].iter().rev().take(CANDIDATES))
-            .take_while(move |&&(held, _)| held / 2 >= own)
+            .take_while(move |&&(held, _)| held / 2 >= own || held > own.max(quarter))
             .map(|&(_, source)| source)
     }
 
@@ -368,6 +371,16 @@ mod tests {
         });
         assert_eq!(taken, [true, true, true, false]);
         assert!(books.evicted().is_empty());
+    }
+
+    #[test]
+    fn of_two_large_sources_the_larger_gives_way() {
+        let mut books = Books::with_limit(800);
+        let (larger, large) = (books.open(1, "larger"), books.open(2, "large"));
+        assert!(books.take(larger, Memory, 450, Essential));
+        assert!(books.take(large, Memory, 350, Essential));
+        assert!(books.take(large, Memory, 10, Essential));
+        assert_eq!(books.evicted(), ["larger"]);
     }
 
     #[test]

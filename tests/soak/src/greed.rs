@@ -1,0 +1,117 @@
+//! Clients at an address of their own that take all they can, and then close or fall silent.
+
+use std::{
+    net::{Ipv4Addr, UdpSocket},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use anyhow::Result;
+use fastrand::Rng;
+use futures_util::future::join_all;
+use quicpath_app::fetch;
+use quicpath_lab::{Host, SERVER_V4, UNFINISHED_HEADERS, get_request};
+use quinn::{Connecting, Connection, Endpoint, RecvStream, SendStream, TokioRuntime};
+use tokio::time::{sleep, timeout};
+
+use crate::{
+    Soak,
+    client::{self, PORT},
+    faults::millis,
+    tally::Event,
+};
+
+const ADDRESS: Ipv4Addr = Ipv4Addr::new(10, 77, 0, 3);
+/// Their requests would take more than the server's limits on memory and descriptors.
+const CONNECTIONS: usize = 130;
+const REQUESTS: usize = 100;
+/// The server heeds the client's, so a rest need not wait for its own 30 s.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(4);
+const PATIENCE: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Copy)]
+enum Habit {
+    /// Asks for a long file, and grants this much credit for it.
+    Hoard(u32),
+    UnfinishedHeaders,
+}
+
+pub(crate) fn add_address(host: &Host) -> Result<()> {
+    host.run(&format!("ip address add {ADDRESS}/24 dev eth0"))
+        .map(drop)
+}
+
+/// Sends one wave after another. A refusal or a closed connection is no failure here.
+pub(crate) fn run(soak: Soak<'_>, rng: &mut Rng, is_over: &AtomicBool) -> Result<()> {
+    let mut falls_silent = true;
+    loop {
+        // Dropping the runtime stops its connections without a word.
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()?;
+        let _kept = runtime.block_on(wave(soak, rng, falls_silent))?;
+        drop(runtime);
+        std::thread::sleep(millis(rng, 3000..8000));
+        if is_over.load(Relaxed) {
+            return Ok(());
+        }
+        falls_silent = rng.bool();
+    }
+}
+
+async fn wave(soak: Soak<'_>, rng: &mut Rng, falls_silent: bool) -> Result<Vec<Hoard>> {
+    let socket = {
+        let _there = soak.lab.client.enter()?;
+        UdpSocket::bind((ADDRESS, 0))?
+    };
+    let endpoint = Endpoint::new(Default::default(), None, socket, Arc::new(TokioRuntime))?;
+    let request = get_request(&format!("/{}", soak.site.long_file().name));
+    let mut visits = Vec::new();
+    for _ in 0..CONNECTIONS {
+        let habit = match rng.u8(..16) {
+            0 => Habit::Hoard(50_000),
+            1..3 => Habit::UnfinishedHeaders,
+            _ => Habit::Hoard(0),
+        };
+        let (mut config, mut transport) = (
+            client::config(fetch::ALPN)?,
+            quinn::TransportConfig::default(),
+        );
+        transport.max_idle_timeout(Some(IDLE_TIMEOUT.try_into()?));
+        let bytes = match habit {
+            Habit::Hoard(credit) => {
+                transport.stream_receive_window(credit.max(100).into());
+                request.clone()
+            }
+            Habit::UnfinishedHeaders => [&UNFINISHED_HEADERS[..], &[0; 5000]].concat(),
+        };
+        config.transport_config(transport.into());
+        let connecting = endpoint.connect_with(config, (SERVER_V4, PORT).into(), "localhost")?;
+        visits.push(timeout(PATIENCE, hoard(connecting, bytes)));
+    }
+    let hoards = Vec::from_iter(join_all(visits).await.into_iter().flatten().flatten());
+    soak.tally.add(Event::GreedyConnection, hoards.len() as u64);
+    sleep(millis(rng, 500..3000)).await;
+    if falls_silent {
+        soak.tally.add(Event::SilentConnection, hoards.len() as u64);
+    } else {
+        endpoint.close(0x100u32.into(), b"");
+        let _ = timeout(PATIENCE, endpoint.wait_idle()).await;
+    }
+    Ok(hoards)
+}
+
+type Hoard = (Connection, Vec<(SendStream, RecvStream)>);
+
+async fn hoard(connecting: Connecting, request: Vec<u8>) -> Option<Hoard> {
+    let (connection, mut streams) = (connecting.await.ok()?, Vec::new());
+    for _ in 0..REQUESTS {
+        let (mut send, receive) = connection.open_bi().await.ok()?;
+        let _ = send.write_all(&request).await;
+        streams.push((send, receive));
+    }
+    Some((connection, streams))
+}

@@ -1,0 +1,342 @@
+//! The budget for all clients together. Every server here runs under caps that it must find itself.
+//!
+//! The client's IPv4 address is the greedy source, and its IPv6 address is another client.
+
+use std::{net::TcpStream, time::Duration};
+
+use futures_util::{StreamExt, future::join_all, stream};
+use quicpath_app::perf;
+use quicpath_lab::{Lab, Process, Profile, UNFINISHED_HEADERS, get_request, output};
+use quinn::{Connection, ConnectionError, RecvStream, SendStream, TransportConfig};
+use tokio::time::sleep;
+
+use crate::support::*;
+
+const MB: u64 = 1_000_000;
+const H3_EXCESSIVE_LOAD: u32 = 0x107;
+
+fn capped(lab: Lab, caps: &str, flags: &str) -> Served {
+    Served::launched(lab, flags, |lab, _| under(lab, caps))
+}
+
+fn under(lab: &Lab, caps: &str) -> std::process::Command {
+    let mut command = lab.server.command("prlimit");
+    command.args(caps.split(' ')).arg(built("quicpath"));
+    command
+}
+
+fn memory(process: &Process, field: &str) -> u64 {
+    let status = std::fs::read_to_string(format!("/proc/{}/status", process.id())).unwrap();
+    let line = status.lines().find(|line| line.starts_with(field));
+    let kib = line
+        .expect("the server has ended")
+        .split_whitespace()
+        .nth(1);
+    kib.unwrap().parse::<u64>().unwrap() * 1024
+}
+
+fn budget(served: &Served, name: &str) -> u64 {
+    served.stats()["budget"][name].as_u64().unwrap()
+}
+
+type Hoard = (Connection, Vec<(SendStream, RecvStream)>);
+
+/// Asks for `/file` a hundred times, and reads nothing. `None` if the server refuses.
+async fn hoard(client: &Client, stream_window: u32) -> Option<Hoard> {
+    let mut transport = TransportConfig::default();
+    transport.stream_receive_window(stream_window.into());
+    let quic = soon(client.dial_h3_with(V4, transport)).await.ok()?;
+    let mut streams = Vec::new();
+    for _ in 0..100 {
+        let (mut send, receive) = quic.open_bi().await.ok()?;
+        send.write_all(&get_request("/file")).await.ok()?;
+        send.finish().ok()?;
+        streams.push((send, receive));
+    }
+    Some((quic, streams))
+}
+
+/// Sends 100 requests a byte at a time, each byte in a train of 60 KB.
+async fn send_tiny_pieces(lab: &Lab, rounds: usize, leaves_gaps: bool) {
+    let mut client = DeafClient::connect(&lab.client, V4).await;
+    let streams = [0; 100].map(|_| client.open());
+    for round in 0..rounds {
+        let bytes: &[u8] = if round == 0 {
+            &UNFINISHED_HEADERS
+        } else {
+            &[0]
+        };
+        for (index, stream) in streams.into_iter().enumerate() {
+            let packet = client.packet_with(stream, bytes);
+            if !(leaves_gaps && round == 0) {
+                client.send_in_train(packet).await;
+            }
+            // The server's socket would drop most of a faster flood.
+            if index % 4 == 0 {
+                sleep(Duration::from_millis(1)).await;
+            }
+        }
+    }
+}
+
+#[tokio::test]
+async fn tiny_pieces_do_not_keep_their_batches() {
+    for leaves_gaps in [false, true] {
+        let lab = Lab::new(Profile::Veth).unwrap();
+        let mut command = under(&lab, "--as=1500000000");
+        let server = Process::serve(command.args(["serve", "--workers", "1"])).unwrap();
+        let before = memory(&server, "VmRSS");
+        send_tiny_pieces(&lab, 30, leaves_gaps).await;
+        let other = Client::on(&lab.client).http3(V6).await;
+        assert_eq!(other.get("/").await.status, 200);
+        let growth = memory(&server, "VmHWM") - before;
+        assert!(growth < 30 * MB, "{growth} bytes, gaps: {leaves_gaps}");
+    }
+}
+
+/// `--perf` keeps batches whole.
+#[tokio::test]
+async fn a_connection_that_holds_more_than_its_charge_is_closed() {
+    let lab = Lab::new(Profile::Veth).unwrap();
+    let served = capped(lab, "--as=1500000000", "--workers 1 --max-memory 20MB");
+    let (before, other) = (memory(&served.process, "VmRSS"), served.http3(V6).await);
+    send_tiny_pieces(&served.lab, 60, true).await;
+    assert_eq!(other.get("/").await.status, 404);
+    let growth = memory(&served.process, "VmHWM") - before;
+    assert!(growth < 150 * MB, "{growth} bytes");
+    assert_eq!(budget(&served, "evicted_by_audit"), 1);
+}
+
+#[tokio::test]
+async fn clients_that_ask_for_much_and_take_nothing_stay_within_the_memory() {
+    let served = capped(lab(), "--as=1500000000", &format!("{XDP} --workers 2"));
+    let (contents, before) = (served.put_file(3_000_000), memory(&served.process, "VmRSS"));
+    let (client, mut hoards) = (served.client(), Vec::new());
+    // The client sends its requests, and hears nothing more once it has left its port.
+    for _ in 0..250 {
+        let silent = served.client();
+        hoards.extend(hoard(&silent, 1 << 30).await);
+        sleep(Duration::from_millis(5)).await;
+        let _there = served.lab.client.enter().unwrap();
+        let nowhere = std::net::UdpSocket::bind("[::1]:0").unwrap();
+        silent.0.rebind(nowhere).unwrap();
+    }
+    client.http3(V6).await.expect_file(&contents).await;
+    let growth = memory(&served.process, "VmHWM") - before;
+    assert!(growth < 500 * MB, "{growth} bytes");
+    assert_eq!(budget(&served, "memory_limit"), 500 * MB);
+}
+
+#[tokio::test]
+async fn the_greediest_source_gives_way_when_memory_runs_out() {
+    let served = capped(lab(), "--as=1500000000", "--workers 2 --max-memory 30MB");
+    let (contents, client) = (served.put_file(3_000_000), served.client());
+    let (before, early) = (memory(&served.process, "VmRSS"), client.http3(V6).await);
+    let hoards = join_all((0..30).map(|_| hoard(&client, 100))).await;
+    eventually("a refusal", || budget(&served, "refused_for_memory") > 0).await;
+    // There is room, so one source gets far more than its share.
+    assert!(budget(&served, "memory_held") > 29 * MB);
+    early.expect_file(&contents).await;
+    client.http3(V6).await.expect_file(&contents).await;
+
+    assert!(budget(&served, "evicted_for_memory") > 0);
+    let is_evicted = |(quic, _): &Hoard| matches!(quic.close_reason(), Some(ConnectionError::ApplicationClosed(close)) if close.error_code == H3_EXCESSIVE_LOAD.into());
+    soon(async {
+        while !hoards.iter().flatten().any(is_evicted) {
+            sleep(Duration::from_millis(5)).await;
+        }
+    })
+    .await;
+    let growth = memory(&served.process, "VmHWM") - before;
+    assert!(growth < 55 * MB, "{growth} bytes");
+    served.await_log("most of all 10.77.0.2").await;
+    let warnings = served.process.log().matches("--max-memory").count();
+    assert!(warnings < 10, "{warnings} lines");
+
+    client.0.close(0u32.into(), b"");
+    eventually("settled accounts", || budget(&served, "memory_held") == 0).await;
+    assert_eq!(budget(&served, "descriptors_held"), 0);
+}
+
+#[tokio::test]
+async fn the_operator_and_others_are_served_when_one_source_wants_every_descriptor() {
+    let served = capped(
+        lab(),
+        "--nofile=4096",
+        &format!("{XDP} --metrics --workers 2"),
+    );
+    let (contents, client) = (served.put_file(3_000_000), served.client());
+    let hoards = join_all((0..45).map(|_| hoard(&client, 100))).await;
+    // Each has its answer begun, so the server has tried to open each file.
+    for (_, streams) in hoards
+        .into_iter()
+        .flatten()
+        .map(|it| Box::leak(Box::new(it)))
+    {
+        for (_, receive) in streams {
+            soon(receive.read_exact(&mut [0])).await.unwrap();
+        }
+    }
+    let health = "curl --noproxy '*' -sSm 20 127.0.0.1:9464/healthz";
+    assert_eq!(served.lab.server.run(health).unwrap(), "ok\n");
+    assert!(budget(&served, "refused_for_descriptors") > 0);
+    served.await_log("raise --max-descriptors").await;
+    client.http3(V6).await.expect_file(&contents).await;
+    assert!(budget(&served, "evicted_for_descriptors") > 0);
+    let metrics = served.lab.server.run(&health.replace("healthz", "metrics"));
+    assert!(
+        metrics
+            .unwrap()
+            .contains(r#"quicpath_budget_events_total{event="evicted_for_descriptors"} 1"#)
+    );
+
+    output(&mut served.quicpath("sources --deny 192.0.2.1")).unwrap();
+    let mut successor = served.successor(served.quicpath(""), &format!("{XDP} --workers 2"));
+    let _successor = Process::serve(&mut successor).unwrap();
+    client.http3(V6).await.expect_file(&contents).await;
+}
+
+fn silent_tcp_connections(lab: &Lab, count: usize) -> Vec<TcpStream> {
+    quicpath_app::raise_open_file_limit().unwrap();
+    let _there = lab.client.enter().unwrap();
+    (0..count)
+        .map(|_| TcpStream::connect(V4).unwrap())
+        .collect()
+}
+
+#[test]
+fn silent_tcp_connections_of_one_source_keep_nobody_else_out() {
+    if passed_alone() {
+        return;
+    }
+    for caps in ["--nofile=4096", "--nofile=8192 --as=1500000000"] {
+        let served = capped(lab(), caps, "--https --workers 2");
+        served.put("file", "served");
+        let _silent = silent_tcp_connections(&served.lab, 4100);
+        let curl = format!("curl --noproxy '*' -sSgkm 15 https://{V6}/file");
+        assert_eq!(served.lab.client.run(&curl).unwrap(), "served");
+        assert!(served.stats()["https"]["connections_refused"].as_u64() > Some(0));
+    }
+}
+
+#[tokio::test]
+async fn one_source_cannot_keep_all_the_connections() {
+    let served = Served::new(lab(), "--max-connections 4 --workers 2");
+    let client = served.client();
+    let mut own = Vec::new();
+    for _ in 0..4 {
+        own.push(client.perf(V4).await);
+        soon(perf::request(own.last().unwrap(), 0, 1))
+            .await
+            .unwrap();
+    }
+    soon(client.dial(V4, &[perf::ALPN])).await.unwrap_err();
+    let other = client.perf(V6).await;
+    soon(perf::request(&other, 0, 1)).await.unwrap();
+    soon(own[0].closed()).await;
+    assert!(own[1..].iter().all(|quic| quic.close_reason().is_none()));
+}
+
+#[tokio::test]
+async fn streams_that_end_before_their_headers_leave_nothing_behind() {
+    let served = capped(lab(), "--as=1500000000", &format!("{UDP} --workers 1"));
+    let quic = soon(served.client().dial(V4, &[b"h3"])).await.unwrap();
+    let end_early = async |number: usize| {
+        let (mut send, mut receive) = quic.open_bi().await.unwrap();
+        if number.is_multiple_of(2) {
+            send.finish().unwrap();
+        } else {
+            send.reset(0x10cu32.into()).unwrap();
+        }
+        let _ = receive.read_to_end(100).await;
+    };
+    let peak_after = async |count| {
+        let streams = stream::iter(0..count);
+        streams
+            .for_each_concurrent(100, |number| soon(end_early(number)))
+            .await;
+        memory(&served.process, "VmHWM")
+    };
+    // A set of that many IDs takes 4.7 MB, and half as much again while it grows.
+    let (early, late) = (peak_after(20_000).await, peak_after(230_000).await);
+    assert!(late < early + 3 * MB, "{early} bytes, then {late}");
+}
+
+/// Waits for the memory of a peak to be returned, while clients keep coming and going.
+async fn expect_return(served: &Served, before: u64) {
+    let peak = memory(&served.process, "VmHWM") - before;
+    assert!(peak > 30 * MB, "{peak} bytes are no peak");
+    let client = served.client();
+    soon(async {
+        while memory(&served.process, "VmRSS") > before + peak / 2 {
+            client.perf(V6).await.close(0u32.into(), b"");
+            sleep(Duration::from_millis(100)).await;
+        }
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn the_memory_of_a_peak_over_quic_is_returned_during_a_trickle() {
+    let served = capped(lab(), "--as=1500000000", &format!("{UDP} --workers 1"));
+    let (before, client) = (memory(&served.process, "VmRSS"), served.client());
+    let crowd = stream::iter(0..1500).map(|_| client.http3(V4));
+    let crowd: Vec<_> = crowd.buffer_unordered(20).collect().await;
+    for visitor in crowd {
+        visitor.quic.close(0x100u32.into(), b"");
+        tokio::task::yield_now().await;
+    }
+    expect_return(&served, before).await;
+}
+
+#[tokio::test]
+async fn the_memory_of_a_peak_over_tcp_is_returned_during_a_trickle() {
+    use std::io::Write;
+    if passed_alone() {
+        return;
+    }
+    let served = capped(
+        lab(),
+        "--as=1500000000",
+        &format!("{UDP} --workers 1 --https"),
+    );
+    let before = memory(&served.process, "VmRSS");
+    let mut crowd = silent_tcp_connections(&served.lab, 1500);
+    // Three full TLS records, with most of a ClientHello that declares 60,000 bytes.
+    let mut record = [&[22, 3, 1, 0x40, 0][..], &[0; 0x4000]].concat();
+    let rest = record.repeat(2);
+    record[5..9].copy_from_slice(&[1, 0, 0xea, 0x60]);
+    for tcp in &mut crowd {
+        tcp.write_all(&[&record[..], &rest].concat()).unwrap();
+    }
+    eventually("the peak", || {
+        memory(&served.process, "VmRSS") > before + 60 * MB
+    })
+    .await;
+    drop(crowd);
+    expect_return(&served, before).await;
+}
+
+#[test]
+fn the_defaults_follow_a_cgroup_and_impossible_limits_are_refused() {
+    // A stand-in for the cgroup file system, which only the server can see.
+    let script = "mount -t tmpfs none /sys/fs/cgroup; mkdir /sys/fs/cgroup/memory
+        echo 600000000 | tee /sys/fs/cgroup/memory.max >/sys/fs/cgroup/memory/memory.limit_in_bytes
+        exec \"$@\"";
+    let served = Served::launched(lab(), UDP, |lab, _| {
+        let mut command = lab.server.command("unshare");
+        command.args(["--mount", "sh", "-ec", script, "sh"]);
+        command.arg(built("quicpath"));
+        command
+    });
+    assert_eq!(budget(&served, "memory_limit"), 200 * MB);
+    for (flags, remedy) in [
+        ("--max-memory 512", "such as 512MiB"),
+        ("--max-memory 2GB", "may use only 1.4 GiB"),
+        ("--max-descriptors 5000", "raise `ulimit -Hn`"),
+    ] {
+        let mut command = under(&served.lab, "--as=1500000000 --nofile=4096");
+        let said = complaint(command.args(["serve", "--check"]).args(flags.split(' ')));
+        assert!(said.contains(remedy), "{said}");
+    }
+}

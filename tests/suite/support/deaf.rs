@@ -1,0 +1,87 @@
+//! A QUIC client that stops listening after its handshake, and sends packets one by one as a test
+//! shapes them. Its clock stands still, so it never sends anything again.
+
+use std::{
+    net::SocketAddr,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use quicpath_lab::Host;
+use quinn_proto::{
+    Connection, DatagramEvent, Dir, Endpoint, StreamId, TransportConfig, congestion::CubicConfig,
+};
+use tokio::time::timeout;
+
+use super::{Datagram, Raw, client, soon};
+
+const FULL_DATAGRAM: usize = 1400;
+
+pub(crate) struct DeafClient {
+    connection: Connection,
+    socket: Raw,
+    server: SocketAddr,
+    now: Instant,
+}
+
+impl DeafClient {
+    pub(crate) async fn connect(host: &Host, server: SocketAddr) -> Self {
+        let (mut transport, mut cubic) = (TransportConfig::default(), CubicConfig::default());
+        cubic.initial_window(1 << 40);
+        (transport.congestion_controller_factory(Arc::new(cubic))).mtu_discovery_config(None);
+        let (config, now) = (client::config(&[b"h3"], transport), Instant::now());
+        let mut endpoint = Endpoint::new(Default::default(), None, false, None);
+        let (_, connection) = endpoint.connect(now, config, server, "localhost").unwrap();
+        let mut client = Self {
+            connection,
+            socket: Raw::plain(host, "0.0.0.0:0"),
+            server,
+            now,
+        };
+        soon(async {
+            while client.connection.stats().frame_rx.handshake_done == 0 {
+                while let Some(packet) = client.next_packet() {
+                    client.socket.send(&Datagram::to(server, packet)).await;
+                }
+                let waiting = timeout(Duration::from_millis(100), client.socket.receive()).await;
+                client.now = Instant::now();
+                client.connection.handle_timeout(client.now);
+                let Ok(reply) = waiting else { continue };
+                let bytes = reply.payload[..].into();
+                let event = endpoint.handle(client.now, server, None, None, bytes, &mut Vec::new());
+                if let Some(DatagramEvent::ConnectionEvent(_, event)) = event {
+                    client.connection.handle_event(event);
+                }
+            }
+        })
+        .await;
+        while let Some(packet) = client.next_packet() {
+            client.socket.send(&Datagram::to(server, packet)).await;
+        }
+        client
+    }
+
+    pub(crate) fn open(&mut self) -> StreamId {
+        self.connection.streams().open(Dir::Bi).unwrap()
+    }
+
+    /// The packet that carries `bytes` and nothing else.
+    pub(crate) fn packet_with(&mut self, stream: StreamId, bytes: &[u8]) -> Vec<u8> {
+        self.connection.send_stream(stream).write(bytes).unwrap();
+        self.next_packet().unwrap()
+    }
+
+    /// Sends it as the last of a GSO train of 44 datagrams, of which the others do not decrypt.
+    pub(crate) async fn send_in_train(&self, packet: Vec<u8>) {
+        let mut filler = packet.clone();
+        filler.resize(FULL_DATAGRAM, 0);
+        let train = Datagram::to(self.server, [filler.repeat(43), packet].concat());
+        self.socket.send_train(&train, Some(FULL_DATAGRAM)).await;
+    }
+
+    fn next_packet(&mut self) -> Option<Vec<u8>> {
+        let mut packet = Vec::new();
+        let transmit = self.connection.poll_transmit(self.now, 1, &mut packet);
+        transmit.map(|_| packet)
+    }
+}
