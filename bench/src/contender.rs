@@ -48,6 +48,10 @@ pub(crate) enum Contender {
     XdpJunk,
     /// uring under a flood of junk
     UringJunk,
+    /// xdp of another build, which is named quicpath-other and lies beside this one
+    XdpOther,
+    /// uring of that other build
+    UringOther,
     /// s2n-quic on sockets
     S2nQuic,
     /// s2n-quic on its XDP provider
@@ -68,12 +72,13 @@ pub(crate) const IFACE: &str = "IFACE";
 pub(crate) enum Program {
     Baseline,
     Quicpath,
+    OtherQuicpath,
     Peer(&'static str),
 }
 
 impl Contender {
     pub(crate) fn program(self) -> (Program, &'static str) {
-        use Program::{Baseline, Peer, Quicpath};
+        use Program::{Baseline, OtherQuicpath, Peer, Quicpath};
         match self {
             Self::Quinn | Self::XdpClient => (Baseline, ""),
             Self::QuinnTuned => (Baseline, "--tuned"),
@@ -89,6 +94,8 @@ impl Contender {
             Self::XdpBusy => (Quicpath, "--backend xdp --iface IFACE --busy-poll"),
             Self::UringBusy => (Quicpath, "--backend uring --busy-poll"),
             Self::Udp => (Quicpath, "--backend udp"),
+            Self::XdpOther => (OtherQuicpath, "--backend xdp --iface IFACE"),
+            Self::UringOther => (OtherQuicpath, "--backend uring"),
             Self::S2nQuic => (Peer("s2n-quic"), ""),
             Self::S2nQuicXdp => (Peer("s2n-quic"), "--xdp IFACE"),
             Self::Msquic => (Peer("msquic"), ""),

@@ -101,6 +101,7 @@ impl Launch {
             &cpus.join(","),
         ]);
         let (port, (program, flags)) = (self.port.to_string(), self.contender.program());
+        let serve = ["serve", "--perf", "--listen", &self.listen_address()];
         match program {
             _ if self.speech == Speech::Echo => command
                 .arg(built("baseline")?)
@@ -108,8 +109,9 @@ impl Launch {
             Program::Baseline => command.arg(built("baseline")?).args(["--port", &port]),
             Program::Peer(name) => command.arg(peer(name)?).args(["--port", &port]),
             Program::Quicpath => (command.arg(built("quicpath")?))
-                .args(["serve", "--perf", "--listen", &self.listen_address()])
+                .args(serve)
                 .args(self.flags.split_whitespace()),
+            Program::OtherQuicpath => command.arg(other_build()?).args(serve),
         };
         command.args(
             flags
@@ -152,6 +154,15 @@ fn peer(name: &str) -> Result<PathBuf> {
     let program = env::current_exe()?;
     let profile = program.parent().and_then(Path::file_name);
     built((Path::new("../peers").join(name)).with_extension(profile.unwrap_or_default()))
+}
+
+fn other_build() -> Result<PathBuf> {
+    let path = env::current_exe()?.with_file_name("quicpath-other");
+    ensure!(
+        path.exists(),
+        "{path:?} is missing; copy the `quicpath` that you want to compare with there"
+    );
+    Ok(path)
 }
 
 /// A program beside this one.

@@ -72,10 +72,11 @@ impl Budget {
         lock(&self.0.books).ledger.limits[resource] = limit;
     }
 
-    /// Resolves when some client holds memory.
+    /// Resolves when there is a client.
     pub async fn in_use(&self) {
-        while lock(&self.0.books).ledger.held(Resource::Memory) == 0 {
-            self.0.first_account.notified().await;
+        let opened = self.0.first_account.notified();
+        if lock(&self.0.books).ledger.source_count() == 0 {
+            opened.await;
         }
     }
 
@@ -127,7 +128,7 @@ impl Budget {
         let is_paid = (costs.into_iter())
             .all(|(resource, amount)| account.take_for_good(resource, amount, Need::Essential));
         if is_first {
-            self.0.first_account.notify_one();
+            self.0.first_account.notify_waiters();
         }
         is_paid.then_some(account)
     }
