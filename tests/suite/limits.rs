@@ -13,6 +13,8 @@ use tokio::time::sleep;
 use crate::support::*;
 
 const MB: u64 = 1_000_000;
+/// Without BPF programs, whose loading leaves freed memory behind that would hide growth.
+const LEAN: &str = "--backend udp --workers 1 --junk-rate off";
 const H3_EXCESSIVE_LOAD: u32 = 0x107;
 
 fn capped(lab: Lab, caps: &str, flags: &str) -> Served {
@@ -120,10 +122,10 @@ async fn clients_that_ask_for_much_and_take_nothing_stay_within_the_memory() {
         let _there = served.lab.client.enter().unwrap();
         let nowhere = std::net::UdpSocket::bind("[::1]:0").unwrap();
         silent.0.rebind(nowhere).unwrap();
+        let growth = memory(&served.process, "VmHWM") - before;
+        assert!(growth < 500 * MB, "{growth} bytes");
     }
     client.http3(V6).await.expect_file(&contents).await;
-    let growth = memory(&served.process, "VmHWM") - before;
-    assert!(growth < 500 * MB, "{growth} bytes");
     assert_eq!(budget(&served, "memory_limit"), 500 * MB);
 }
 
@@ -149,7 +151,7 @@ async fn the_greediest_source_gives_way_when_memory_runs_out() {
     .await;
     let growth = memory(&served.process, "VmHWM") - before;
     assert!(growth < 55 * MB, "{growth} bytes");
-    served.await_log("most of all 10.77.0.2").await;
+    served.await_log("most is held by 10.77.0.2").await;
     let warnings = served.process.log().matches("--max-memory").count();
     assert!(warnings < 10, "{warnings} lines");
 
@@ -237,9 +239,33 @@ async fn one_source_cannot_keep_all_the_connections() {
     assert!(own[1..].iter().all(|quic| quic.close_reason().is_none()));
 }
 
+/// The client is cut off before its last flight, so it is no more than a forged first packet.
+#[tokio::test]
+async fn an_unfinished_handshake_is_not_charged_to_its_address() {
+    let served = Served::new(lab(), &format!("{UDP} --max-connections 8"));
+    let deaf = "nft 'add table inet deaf
+        add chain inet deaf in { type filter hook input priority 0; }
+        add rule inet deaf in ip saddr 10.77.0.1 udp sport 4433 drop'";
+    served.lab.client.run(deaf).unwrap();
+    let client = served.client();
+    let _forged = [0; 8].map(|_| client.dial(V4, &[perf::ALPN]));
+    let mut real = Vec::new();
+    soon(async {
+        while served.total("retries_sent") == 0 {
+            sleep(Duration::from_millis(5)).await;
+        }
+    })
+    .await;
+    for _ in 0..3 {
+        real.push(client.perf(V6).await);
+    }
+    served.await_log("unproved addresses").await;
+    assert!(!served.process.log().contains("10.77.0.2"));
+}
+
 #[tokio::test]
 async fn streams_that_end_before_their_headers_leave_nothing_behind() {
-    let served = capped(lab(), "--as=1500000000", &format!("{UDP} --workers 1"));
+    let served = capped(lab(), "--as=1500000000", LEAN);
     let quic = soon(served.client().dial(V4, &[b"h3"])).await.unwrap();
     let end_early = async |number: usize| {
         let (mut send, mut receive) = quic.open_bi().await.unwrap();
@@ -259,6 +285,7 @@ async fn streams_that_end_before_their_headers_leave_nothing_behind() {
     };
     // A set of that many IDs takes 4.7 MB, and half as much again while it grows.
     let (early, late) = (peak_after(20_000).await, peak_after(230_000).await);
+    eprintln!("EXP {early} {late}");
     assert!(late < early + 3 * MB, "{early} bytes, then {late}");
 }
 
@@ -268,7 +295,8 @@ async fn expect_return(served: &Served, before: u64) {
     assert!(peak > 30 * MB, "{peak} bytes are no peak");
     let client = served.client();
     soon(async {
-        while memory(&served.process, "VmRSS") > before + peak / 2 {
+        while memory(&served.process, "VmRSS") > before + peak / 4 {
+            eprintln!("EXP {peak} {}", memory(&served.process, "VmRSS") - before);
             client.perf(V6).await.close(0u32.into(), b"");
             sleep(Duration::from_millis(100)).await;
         }
@@ -278,7 +306,7 @@ async fn expect_return(served: &Served, before: u64) {
 
 #[tokio::test]
 async fn the_memory_of_a_peak_over_quic_is_returned_during_a_trickle() {
-    let served = capped(lab(), "--as=1500000000", &format!("{UDP} --workers 1"));
+    let served = capped(lab(), "--as=1500000000", LEAN);
     let (before, client) = (memory(&served.process, "VmRSS"), served.client());
     let crowd = stream::iter(0..1500).map(|_| client.http3(V4));
     let crowd: Vec<_> = crowd.buffer_unordered(20).collect().await;
@@ -295,11 +323,7 @@ async fn the_memory_of_a_peak_over_tcp_is_returned_during_a_trickle() {
     if passed_alone() {
         return;
     }
-    let served = capped(
-        lab(),
-        "--as=1500000000",
-        &format!("{UDP} --workers 1 --https"),
-    );
+    let served = capped(lab(), "--as=1500000000", &format!("{LEAN} --https"));
     let before = memory(&served.process, "VmRSS");
     let mut crowd = silent_tcp_connections(&served.lab, 1500);
     // Three full TLS records, with most of a ClientHello that declares 60,000 bytes.

@@ -4,7 +4,7 @@ use std::{pin::pin, sync::Arc, time::Duration};
 
 use anyhow::{Result, bail};
 use futures_util::FutureExt;
-use quinn::{Connecting, Connection, ConnectionError, crypto::rustls::HandshakeData};
+use quinn::{Connecting, Connection, crypto::rustls::HandshakeData};
 use tokio::{
     sync::oneshot,
     time::{Instant, timeout_at},
@@ -49,7 +49,8 @@ impl Conversation {
         let Ok((quic, handshake)) = connecting.into_0rtt() else {
             bail!("the connection is a client's");
         };
-        lifetime::attach(account.clone(), &quic);
+        let session = lifetime::attach(account.clone(), &quic);
+        let input = Arc::new(Input::new(quic.clone(), account.clone(), buffer_len));
         if !has_hello {
             count(&self.tally.handshakes_failed);
             bail!("no acceptable ClientHello came");
@@ -59,18 +60,16 @@ impl Conversation {
             if timeout_at(deadline, handshake).await.is_err() {
                 quic.close(0u32.into(), b"the handshake took too long");
             }
-            match quic.close_reason() {
-                None | Some(ConnectionError::ApplicationClosed(_)) => {
-                    account.prove(peer.ip().into())
-                }
-                Some(_) => count(&tally.handshakes_failed),
+            if session.is_some_and(|session| session.is_established()) {
+                account.prove(peer.ip().into());
+            } else {
+                count(&tally.handshakes_failed);
             }
         };
-        let input = Arc::new(Input::new(quic.clone(), account.clone()));
         let reason = tokio::select! {
             ended = self.serve(&input, handshake, leaving) => return ended,
             () = evicted => "the server is full, and this address holds the most",
-            () = account.failed_audit(|| input.may_be_overdrawn(buffer_len)) => {
+            () = account.failed_audit(|| input.may_be_overdrawn()) => {
                 "too much of what was sent cannot be read"
             }
         };

@@ -19,6 +19,7 @@ const REQUEST_MEMORY: u64 = 2 << 10;
 
 /// Answers requests until the connection ends.
 pub(crate) async fn serve(input: Arc<Input>) {
+    input.expect_uploads();
     while let Ok((send, receive)) = input.quic.accept_bi().await {
         // Whatever goes wrong with a stream is the client's to report.
         tokio::spawn(respond(send, receive, input.clone()));

@@ -17,7 +17,8 @@ use crate::{
 };
 
 pub(crate) const FIRST_WINDOW: u32 = 32 << 10;
-const LARGEST_WINDOW: u32 = 8 << 20;
+const LARGEST_WINDOW_FOR_HEADERS: u32 = 512 << 10;
+const LARGEST_WINDOW_FOR_UPLOADS: u32 = 8 << 20;
 /// Faster than the sender's slow start, so that the window stays ahead of it.
 const GROWTH: u32 = 4;
 /// quinn compacts a stream only once its packets take 2.5 times as much as the data in them.
@@ -32,20 +33,24 @@ const HANDSHAKE_FRAMES: u64 = 16;
 pub(crate) struct Input {
     pub(crate) quic: Connection,
     pub(crate) account: Account,
+    /// However little a frame carries, it keeps its whole buffer of up to this size until it is read.
+    buffer_len: u64,
     state: Mutex<State>,
 }
 
 struct State {
     window: u32,
+    largest_window: u32,
     period_start: Instant,
     bytes_in_period: u64,
     pieces_read: u64,
 }
 
 impl Input {
-    pub(crate) fn new(quic: Connection, account: Account) -> Self {
+    pub(crate) fn new(quic: Connection, account: Account, buffer_len: u64) -> Self {
         let state = Mutex::new(State {
             window: FIRST_WINDOW,
+            largest_window: LARGEST_WINDOW_FOR_HEADERS,
             period_start: Instant::now(),
             bytes_in_period: 0,
             pieces_read: 0,
@@ -53,8 +58,13 @@ impl Input {
         Self {
             quic,
             account,
+            buffer_len,
             state,
         }
+    }
+
+    pub(crate) fn expect_uploads(&self) {
+        lock(&self.state).largest_window = LARGEST_WINDOW_FOR_UPLOADS;
     }
 
     /// Call it for all that is read from any stream. A piece is what one STREAM frame brought.
@@ -62,7 +72,9 @@ impl Input {
         let mut state = lock(&self.state);
         state.pieces_read += pieces as u64;
         state.bytes_in_period += bytes as u64;
-        if state.bytes_in_period < u64::from(state.window / 2) || state.window >= LARGEST_WINDOW {
+        if state.bytes_in_period < u64::from(state.window / 2)
+            || state.window >= state.largest_window
+        {
             return;
         }
         let period = std::mem::replace(&mut state.period_start, Instant::now()).elapsed();
@@ -76,13 +88,28 @@ impl Input {
         }
     }
 
-    /// Whether quinn may hold more than the window was charged. However little a frame carries,
-    /// it keeps the whole buffer that it came in, of up to `buffer_len` bytes, until it is read.
-    pub(crate) fn may_be_overdrawn(&self, buffer_len: u64) -> bool {
+    /// Whether quinn may hold more than the window was charged.
+    pub(crate) fn may_be_overdrawn(&self) -> bool {
+        self.most_held() > self.charged()
+    }
+
+    fn charged(&self) -> u64 {
+        u64::from(lock(&self.state).window) * MEMORY_PER_BYTE
+    }
+
+    /// It errs on the high side: a repeated frame, or one with only a FIN, is never read.
+    fn most_held(&self) -> u64 {
         let frames = self.quic.stats().frame_rx;
-        let state = lock(&self.state);
-        let unread = frames.stream.saturating_sub(state.pieces_read)
+        let unread = frames.stream.saturating_sub(lock(&self.state).pieces_read)
             + frames.crypto.saturating_sub(HANDSHAKE_FRAMES);
-        unread * buffer_len > u64::from(state.window) * MEMORY_PER_BYTE
+        unread * self.buffer_len
+    }
+}
+
+/// The connection closes with this, and a closed one takes no more input.
+impl Drop for Input {
+    fn drop(&mut self) {
+        let unused = self.charged().saturating_sub(self.most_held());
+        self.account.give_back(Resource::Memory, unused);
     }
 }

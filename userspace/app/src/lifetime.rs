@@ -6,7 +6,10 @@
 
 use std::{
     any::Any,
-    sync::{Arc, OnceLock},
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
 };
 
 use quinn::{
@@ -20,20 +23,30 @@ use quinn_proto::{TransportError, transport_parameters::TransportParameters};
 
 use crate::budget::Account;
 
-type Slot = Arc<OnceLock<Account>>;
+#[derive(Default)]
+pub(crate) struct Slot {
+    account: OnceLock<Account>,
+    is_established: AtomicBool,
+}
+
+impl Slot {
+    /// Whether the client has finished the TLS handshake, which proves its address. quinn cannot
+    /// tell that from a forged close in an Initial packet, once the connection has ended.
+    pub(crate) fn is_established(&self) -> bool {
+        self.is_established.load(Relaxed)
+    }
+}
 
 /// Gives each session of `config` a place for an account.
 pub(crate) fn prepare(config: &mut quinn::ServerConfig) {
     config.crypto = Arc::new(WithSlots(config.crypto.clone()));
 }
 
-pub(crate) fn attach(account: Account, connection: &quinn::Connection) {
-    if let Some(Ok(slot)) = connection
-        .peer_identity()
-        .map(Box::<dyn Any>::downcast::<Slot>)
-    {
-        slot.get_or_init(|| account);
-    }
+/// `None` if the endpoint's configuration was not prepared.
+pub(crate) fn attach(account: Account, connection: &quinn::Connection) -> Option<Arc<Slot>> {
+    let slot = *connection.peer_identity()?.downcast::<Arc<Slot>>().ok()?;
+    slot.account.get_or_init(|| account);
+    Some(slot)
 }
 
 struct WithSlots(Arc<dyn ServerConfig>);
@@ -50,14 +63,14 @@ impl ServerConfig for WithSlots {
     fn start_session(self: Arc<Self>, version: u32, own: &TransportParameters) -> Box<dyn Session> {
         Box::new(WithSlot {
             tls: self.0.clone().start_session(version, own),
-            slot: Slot::default(),
+            slot: Arc::default(),
         })
     }
 }
 
 struct WithSlot {
     tls: Box<dyn Session>,
-    slot: Slot,
+    slot: Arc<Slot>,
 }
 
 impl Session for WithSlot {
@@ -87,7 +100,9 @@ impl Session for WithSlot {
     }
 
     fn read_handshake(&mut self, bytes: &[u8]) -> Result<bool, TransportError> {
-        self.tls.read_handshake(bytes)
+        let has_hello = self.tls.read_handshake(bytes)?;
+        (self.slot.is_established).store(!self.tls.is_handshaking(), Relaxed);
+        Ok(has_hello)
     }
 
     fn transport_parameters(&self) -> Result<Option<TransportParameters>, TransportError> {

@@ -61,6 +61,7 @@ pub async fn serve(connection: Connection) {
 }
 
 pub(crate) async fn serve_within_budget(input: Arc<Input>) {
+    input.expect_uploads();
     input.quic.set_send_window(FIRST_SEND_WINDOW);
     let meter = Arc::new(Meter {
         input,
@@ -122,10 +123,10 @@ async fn respond(
     receive.read_exact(&mut size).await.ok()?;
     let size = u64::from_be_bytes(size);
     let input = meter.as_ref().map(|meter| &*meter.input);
-    drain(&mut receive, input).await.ok()?;
+    let upload = drain(&mut receive, input).await.ok()?;
     if let Some(meter) = &meter {
-        // The size, and a FIN that may have had a frame of its own.
-        meter.input.note_read(2, 0);
+        // With an upload, the rest of the size's frame is counted as a piece.
+        meter.input.note_read(usize::from(upload == 0), 0);
         meter.prepare_to_send(size);
     }
     fill(&mut send, size).await.ok()

@@ -1,6 +1,7 @@
 //! The budget's books and its rules. There is no clock, lock or socket here.
 
 use std::{
+    cmp::Reverse,
     collections::{BTreeMap, BTreeSet},
     net::{IpAddr, Ipv4Addr},
     ops::{Index, IndexMut},
@@ -8,6 +9,8 @@ use std::{
 
 /// How many of the greediest sources are asked to give way. Some may have left already.
 const CANDIDATES: usize = 16;
+/// However many sources there are, one may hold this much for speed until seven eighths are taken.
+const LEAST_SHARE: u64 = 2 << 20;
 
 /// What clients use up.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -100,13 +103,6 @@ struct Account<E> {
     evictor: Option<E>,
 }
 
-#[derive(Default)]
-struct Holdings {
-    held: PerResource<u64>,
-    /// The accounts that are not closing.
-    open: BTreeSet<AccountId>,
-}
-
 /// A connection that must close, so that another source can be served.
 pub(super) struct Eviction<E> {
     pub(super) source: Source,
@@ -120,7 +116,9 @@ pub(super) struct Ledger<E> {
     /// The part of `held` that closing connections have yet to give back.
     closing: PerResource<u64>,
     accounts: BTreeMap<AccountId, Account<E>>,
-    sources: BTreeMap<Source, Holdings>,
+    /// The accounts that are not closing, with each source's largest and oldest last.
+    open: PerResource<BTreeSet<(Source, u64, Reverse<AccountId>)>>,
+    sources: BTreeMap<Source, PerResource<u64>>,
     ranking: PerResource<BTreeSet<(u64, Source)>>,
     next_id: AccountId,
 }
@@ -132,6 +130,7 @@ impl<E> Ledger<E> {
             held: PerResource::default(),
             closing: PerResource::default(),
             accounts: BTreeMap::new(),
+            open: PerResource::default(),
             sources: BTreeMap::new(),
             ranking: PerResource::default(),
             next_id: 0,
@@ -142,8 +141,8 @@ impl<E> Ledger<E> {
         self.held[resource]
     }
 
-    pub(super) fn source_count(&self) -> usize {
-        self.sources.len()
+    pub(super) fn is_empty(&self) -> bool {
+        self.accounts.is_empty()
     }
 
     pub(super) fn greediest(&self, resource: Resource) -> Option<Source> {
@@ -164,7 +163,6 @@ impl<E> Ledger<E> {
             evictor: Some(evictor),
         };
         self.accounts.insert(id, account);
-        self.sources.entry(source).or_default().open.insert(id);
         id
     }
 
@@ -173,7 +171,7 @@ impl<E> Ledger<E> {
     }
 
     /// Anyone gets what fits under the limit. Past it, a greedier source gives way. What its
-    /// connections free takes a moment to come back, so the asker may overdraw by an eighth
+    /// connections free takes a moment to come back, so the asker may overdraw by up to an eighth
     /// of the limit meanwhile.
     pub(super) fn take(
         &mut self,
@@ -187,9 +185,8 @@ impl<E> Ledger<E> {
             return false;
         };
         let (source, limit) = (account.source, self.limits[resource]);
-        let own = amount + self.sources.get(&source).map_or(0, |it| it.held[resource]);
-        let modest_share = limit / 2 / self.sources.len().max(1) as u64;
-        if need == Need::Speed && self.is_pressed(resource) && own > modest_share {
+        let own = amount + self.sources.get(&source).map_or(0, |held| held[resource]);
+        if need == Need::Speed && self.is_pressed(resource) && own > self.modest_share(resource) {
             return false;
         }
         if self.held[resource] + amount > limit {
@@ -202,7 +199,13 @@ impl<E> Ledger<E> {
                 };
                 evictions.push(eviction);
             }
-            if self.held[resource] + amount > limit.saturating_add(limit / 8) {
+            // A client can delay the end of its connections, so some is kept for the smallest.
+            let overdraft = match need {
+                Need::Speed => limit / 32,
+                Need::Essential if own > limit / 32 => limit / 16,
+                Need::Essential => limit / 8,
+            };
+            if self.held[resource] + amount > limit.saturating_add(overdraft) {
                 return false;
             }
         }
@@ -216,38 +219,31 @@ impl<E> Ledger<E> {
 
     /// Moves an open account to the source that has proved to be its client.
     pub(super) fn transfer(&mut self, id: AccountId, to: Source) {
-        let Some(account) = self.accounts.get_mut(&id).filter(|it| it.evictor.is_some()) else {
-            return;
-        };
-        let (from, moved) = (std::mem::replace(&mut account.source, to), account.held);
-        self.sources.entry(from).or_default().open.remove(&id);
-        self.sources.entry(to).or_default().open.insert(id);
-        for resource in Resource::ALL {
-            self.rank(from, resource, |held| held - moved[resource]);
-            self.rank(to, resource, |held| held + moved[resource]);
+        if self.is_open(id) {
+            self.amend(id, |account| account.source = to);
         }
     }
 
     /// Its place among the connections is free at once. The rest stays charged until it is freed.
     pub(super) fn begin_closing(&mut self, id: AccountId) -> Option<E> {
         self.book(id, Resource::Connections, |_| 0);
-        let account = self.accounts.get_mut(&id)?;
-        let evictor = account.evictor.take()?;
-        let source = account.source;
-        for resource in Resource::ALL {
-            self.closing[resource] += account.held[resource];
-        }
-        self.sources.entry(source).or_default().open.remove(&id);
-        self.forget_if_empty(source);
-        Some(evictor)
+        self.amend(id, |account| account.evictor.take())?
     }
 
     pub(super) fn remove(&mut self, id: AccountId) {
-        self.begin_closing(id);
         for resource in Resource::ALL {
             self.book(id, resource, |_| 0);
         }
         self.accounts.remove(&id);
+    }
+
+    fn modest_share(&self, resource: Resource) -> u64 {
+        let limit = self.limits[resource];
+        let share = limit / 2 / self.sources.len().max(1) as u64;
+        if self.held[resource] < limit / 8 * 7 {
+            return share.max(LEAST_SHARE.min(limit / 16));
+        }
+        share
     }
 
     /// Those that hold twice as much, or more and a quarter of the limit. In a crowd of small
@@ -261,17 +257,28 @@ impl<E> Ledger<E> {
 
     /// Picks the greediest source's largest connection, and of equal ones the oldest.
     fn evict_for(&mut self, own: u64, resource: Resource) -> Option<Eviction<E>> {
-        let held_by = |id: &AccountId| self.accounts.get(id).map_or(0, |it| it.held[resource]);
-        let (source, id) = self.greedier_than(own, resource).find_map(|source| {
-            let open = self.sources.get(&source)?.open.iter().copied();
-            let largest = open.rev().max_by_key(held_by)?;
-            (held_by(&largest) > 0).then_some((source, largest))
+        let (source, _, Reverse(id)) = self.greedier_than(own, resource).find_map(|source| {
+            let accounts = (source, 0, Reverse(AccountId::MAX))..=(source, u64::MAX, Reverse(0));
+            self.open[resource].range(accounts).next_back().copied()
         })?;
         let evictor = self.begin_closing(id)?;
         Some(Eviction { source, evictor })
     }
 
-    /// Changes what an account holds, and every sum that includes it.
+    /// Takes an account out of every sum, changes it, and puts it back.
+    fn amend<T>(&mut self, id: AccountId, change: impl FnOnce(&mut Account<E>) -> T) -> Option<T> {
+        let held = self.accounts.get(&id)?.held;
+        for resource in Resource::ALL {
+            self.book(id, resource, |_| 0);
+        }
+        let outcome = change(self.accounts.get_mut(&id)?);
+        for resource in Resource::ALL {
+            self.book(id, resource, |_| held[resource]);
+        }
+        Some(outcome)
+    }
+
+    /// Changes what an account holds, and every sum and order that includes it. None has a zero.
     fn book(&mut self, id: AccountId, resource: Resource, change: impl FnOnce(u64) -> u64) {
         let Some(account) = self.accounts.get_mut(&id) else {
             return;
@@ -285,24 +292,19 @@ impl<E> Ledger<E> {
         self.held[resource] = self.held[resource] - before + after;
         if account.evictor.is_none() {
             self.closing[resource] = self.closing[resource] - before + after;
-        }
-        self.rank(source, resource, |held| held - before + after);
-    }
-
-    fn rank(&mut self, source: Source, resource: Resource, change: impl FnOnce(u64) -> u64) {
-        let held = &mut self.sources.entry(source).or_default().held[resource];
-        self.ranking[resource].remove(&(*held, source));
-        *held = change(*held);
-        if *held > 0 {
-            self.ranking[resource].insert((*held, source));
         } else {
-            self.forget_if_empty(source);
+            self.open[resource].remove(&(source, before, Reverse(id)));
+            if after > 0 {
+                self.open[resource].insert((source, after, Reverse(id)));
+            }
         }
-    }
 
-    fn forget_if_empty(&mut self, source: Source) {
-        let is_empty = |it: &Holdings| it.open.is_empty() && it.held == PerResource::default();
-        if self.sources.get(&source).is_some_and(is_empty) {
+        let held = self.sources.entry(source).or_default();
+        self.ranking[resource].remove(&(held[resource], source));
+        held[resource] = held[resource] - before + after;
+        if held[resource] > 0 {
+            self.ranking[resource].insert((held[resource], source));
+        } else if *held == PerResource::default() {
             self.sources.remove(&source);
         }
     }
@@ -352,10 +354,12 @@ mod tests {
         assert!(books.evicted().is_empty());
 
         let guest = books.open(2, "guest");
-        assert!(books.take(guest, Memory, 100, Essential));
+        assert!(books.take(guest, Memory, 50, Essential));
         assert_eq!(books.evicted(), ["large"]);
-        // Until the evicted memory is back, the overdraft is all there is.
+        // Until the evicted memory is back, the rest of the overdraft is for smaller sources.
         assert!(!books.take(guest, Memory, 1, Essential));
+        let newcomer = books.open(3, "newcomer");
+        assert!(books.take(newcomer, Memory, 25, Essential));
         assert!(!books.take(small, Memory, 1, Essential));
         books.0.remove(large);
         assert!(books.take(guest, Memory, 600, Essential));
@@ -406,6 +410,17 @@ mod tests {
     }
 
     #[test]
+    fn a_crowd_of_idle_sources_does_not_slow_every_transfer() {
+        let mut books = Books::with_limit(800);
+        let crowd = Vec::from_iter((0..200).map(|host| books.open(host, "idle")));
+        for &id in &crowd {
+            assert!(books.take(id, Memory, 3, Essential));
+        }
+        assert!(books.take(crowd[0], Memory, 40, Speed));
+        assert!(!books.take(crowd[0], Memory, 40, Speed));
+    }
+
+    #[test]
     fn a_forged_address_is_never_charged() {
         let mut books = Books::with_limit(800);
         let id = books.0.open(Source::Unproved, "new");
@@ -413,7 +428,7 @@ mod tests {
         assert_eq!(books.0.greediest(Memory), Some(Source::Unproved));
         books.0.transfer(id, Source::V6Prefix(7));
         assert_eq!(books.0.greediest(Memory), Some(Source::V6Prefix(7)));
-        assert_eq!(books.0.source_count(), 1);
+        assert_eq!(books.0.sources.len(), 1);
     }
 
     #[test]
@@ -449,7 +464,7 @@ mod tests {
                 books.0.remove(id);
             }
             assert_eq!((books.0.held, books.0.closing), Default::default());
-            assert_eq!(books.0.source_count(), 0);
+            assert!(books.0.sources.is_empty() && books.0.open[Memory].is_empty());
         }
     }
 }

@@ -33,7 +33,9 @@ struct Books {
     ledger: Ledger<Arc<Notify>>,
     refused: PerResource<u64>,
     evicted: PerResource<u64>,
+    slowed: u64,
     failed_audits: u64,
+    long_frames: u64,
     memory_given_back: u64,
     last_warning: Option<Instant>,
 }
@@ -54,7 +56,9 @@ impl Default for Budget {
             ledger: Ledger::unlimited(),
             refused: PerResource::default(),
             evicted: PerResource::default(),
+            slowed: 0,
             failed_audits: 0,
+            long_frames: 0,
             memory_given_back: 0,
             last_warning: None,
         };
@@ -75,7 +79,7 @@ impl Budget {
     /// Resolves when there is a client.
     pub async fn in_use(&self) {
         let opened = self.0.first_account.notified();
-        if lock(&self.0.books).ledger.source_count() == 0 {
+        if lock(&self.0.books).ledger.is_empty() {
             opened.await;
         }
     }
@@ -103,7 +107,11 @@ impl Budget {
                 (format!("evicted_for_{name}"), books.evicted[resource]),
             ]);
         }
-        report.push(("evicted_by_audit".into(), books.failed_audits));
+        report.extend([
+            ("slowed_for_memory".into(), books.slowed),
+            ("evicted_by_audit".into(), books.failed_audits),
+            ("evicted_for_long_frame".into(), books.long_frames),
+        ]);
         report
     }
 
@@ -117,7 +125,7 @@ impl Budget {
     pub(crate) fn open(&self, source: Source, costs: [(Resource, u64); 2]) -> Option<Account> {
         let eviction = Arc::new(Notify::new());
         let mut books = lock(&self.0.books);
-        let is_first = books.ledger.source_count() == 0;
+        let is_first = books.ledger.is_empty();
         let id = books.ledger.open(source, eviction.clone());
         drop(books);
         let account = Account(Arc::new(AccountState {
@@ -162,11 +170,14 @@ impl Account {
     pub(crate) fn take_for_good(&self, resource: Resource, amount: u64, need: Need) -> bool {
         let (mut books, mut evictions) = (self.books(), Vec::new());
         let is_granted = (books.ledger).take(self.0.id, resource, amount, need, &mut evictions);
-        let is_refusal = !is_granted && need == Need::Essential && books.ledger.is_open(self.0.id);
+        let is_refusal = !is_granted && books.ledger.is_open(self.0.id);
         if !is_refusal && evictions.is_empty() {
             return is_granted;
         }
-        books.refused[resource] += u64::from(is_refusal);
+        match need {
+            Need::Essential => books.refused[resource] += u64::from(is_refusal),
+            Need::Speed => books.slowed += u64::from(is_refusal),
+        }
         books.evicted[resource] += evictions.len() as u64;
         let evicted = evictions.first().map(|eviction| eviction.source);
         let greediest = evicted.or(books.ledger.greediest(resource));
@@ -177,13 +188,41 @@ impl Account {
         }
         if may_warn {
             let name = resource.name();
-            let most = greediest.map_or(String::new(), |source| format!(", most of all {source}"));
+            let most = greediest.map_or(String::new(), |source| {
+                format!(", and most is held by {source}")
+            });
             tracing::warn!(
-                "clients have used up the limit on {name} ({limit}){most}, so some are refused or \
-                 closed; raise --max-{name}, or block a source with `quicpath sources --deny`"
+                "clients are short of {name} (the limit is {limit}{most}), so some are slowed, refused \
+                 or closed; raise --max-{name}, or block a source with `quicpath sources --deny`"
             );
         }
         is_granted
+    }
+
+    /// For a part of what was taken for good, once it is certain that it will never be used.
+    pub(crate) fn give_back(&self, resource: Resource, amount: u64) {
+        let mut books = self.books();
+        books.ledger.give_back(self.0.id, resource, amount);
+        if resource == Resource::Memory {
+            books.memory_given_back = books.memory_given_back.wrapping_add(amount);
+        }
+    }
+
+    pub(crate) fn is_closed(&self) -> bool {
+        !self.books().ledger.is_open(self.0.id)
+    }
+
+    /// Notes that the connection is closed for a frame that no budget would hold.
+    pub(crate) fn note_long_frame(&self) {
+        let mut books = self.books();
+        books.long_frames += 1;
+        if books.may_warn() {
+            drop(books);
+            tracing::warn!(
+                "a client's HTTP/3 frame is too long or in too many pieces, so its connection is \
+                 closed; --verbose shows the addresses of such clients"
+            );
+        }
     }
 
     /// From now on `source` pays.
@@ -240,10 +279,6 @@ pub(crate) struct Charge {
 
 impl Drop for Charge {
     fn drop(&mut self) {
-        let mut books = self.account.books();
-        (books.ledger).give_back(self.account.0.id, self.resource, self.amount);
-        if self.resource == Resource::Memory {
-            books.memory_given_back = books.memory_given_back.wrapping_add(self.amount);
-        }
+        self.account.give_back(self.resource, self.amount);
     }
 }

@@ -109,6 +109,7 @@ impl quic::RecvStream for RecvStream {
     fn poll_data(&mut self, cx: &mut Context<'_>) -> Polled<Option<Bytes>> {
         if self.held.load(Relaxed) > MAX_HELD_BYTES {
             const REASON: &str = "a frame is too long, or in too many pieces";
+            self.input.account.note_long_frame();
             super::close_for_load(&self.input.quic, REASON);
             return Poll::Ready(Err(StreamErrorIncoming::Unknown(REASON.into())));
         }
@@ -118,7 +119,6 @@ impl quic::RecvStream for RecvStream {
         let read = ready!(pin!(stream.read_chunk(MAX_PIECE_LEN, true)).poll(cx));
         let Ok(Some(chunk)) = read else {
             self.stream = None;
-            self.input.note_read(1, 0);
             return Poll::Ready(read.map(|_| None).map_err(read_error));
         };
         self.input.note_read(1, chunk.bytes.len());
@@ -182,7 +182,7 @@ impl Drop for Rest {
 async fn discard(stream: &mut quinn::RecvStream, mut left: usize, input: &Input) {
     while left > 0 {
         let Ok(Some(chunk)) = stream.read_chunk(left, true).await else {
-            return input.note_read(1, 0);
+            return;
         };
         input.note_read(1, chunk.bytes.len());
         left -= chunk.bytes.len();

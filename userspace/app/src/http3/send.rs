@@ -15,28 +15,38 @@ use super::{
     transport::{Polled, connection_lost, stream_id, var_int},
     turns::{Turns, Writer},
 };
+use crate::budget::{Account, Charge, Need, Resource};
+
+const HEADERS_FRAME: u8 = 0x01;
+/// A connection's own charge covers headers of this length on each of its streams.
+const USUAL_HEADERS_LEN: usize = 256;
 
 pub(super) struct SendStream {
     stream: quinn::SendStream,
     writer: Writer,
+    account: Account,
     /// What quinn has yet to take of a frame's header and payload.
     frame: [Bytes; 2],
 }
 
 /// A frame that was read up to its payload.
-struct Payload(WriteBuf<Bytes>);
+struct Payload {
+    frame: WriteBuf<Bytes>,
+    _charge: Option<Charge>,
+}
 
 impl AsRef<[u8]> for Payload {
     fn as_ref(&self) -> &[u8] {
-        self.0.chunk()
+        self.frame.chunk()
     }
 }
 
 impl SendStream {
-    pub(super) fn new(stream: quinn::SendStream, turns: Arc<Turns>) -> Self {
+    pub(super) fn new(stream: quinn::SendStream, turns: Arc<Turns>, account: Account) -> Self {
         Self {
             stream,
             writer: Writer::new(turns),
+            account,
             frame: Default::default(),
         }
     }
@@ -53,7 +63,21 @@ impl quic::SendStream<Bytes> for SendStream {
         }
         let mut frame = data.into();
         let header = frame.copy_to_bytes(frame.chunk().len());
-        self.frame = [header, Bytes::from_owner(Payload(frame))];
+        // A redirect repeats the request's query, and may stay in quinn after the request has ended.
+        let mut charge = None;
+        if header.first() == Some(&HEADERS_FRAME) && frame.remaining() > USUAL_HEADERS_LEN {
+            let len = frame.remaining() as u64;
+            let full = || StreamErrorIncoming::Unknown("there is no memory for its headers".into());
+            charge =
+                Some((self.account.take(Resource::Memory, len, Need::Essential)).ok_or_else(full)?);
+        }
+        self.frame = [
+            header,
+            Bytes::from_owner(Payload {
+                frame,
+                _charge: charge,
+            }),
+        ];
         Ok(())
     }
 

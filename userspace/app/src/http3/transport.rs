@@ -57,6 +57,10 @@ impl Connection {
             open_uni: Call(None),
         }
     }
+
+    fn send_stream(&self, stream: quinn::SendStream) -> SendStream {
+        SendStream::new(stream, self.turns.clone(), self.input.account.clone())
+    }
 }
 
 impl quic::Connection<Bytes> for Connection {
@@ -79,7 +83,7 @@ impl quic::Connection<Bytes> for Connection {
         let accept = async |quic: quinn::Connection| quic.accept_bi().await;
         let accepted = self.accept_bidi.poll(cx, &self.input.quic, accept);
         accepted.map_ok(|(send, receive)| BidiStream {
-            send: SendStream::new(send, self.turns.clone()),
+            send: self.send_stream(send),
             receive: RecvStream::new(receive, self.input.clone()),
         })
     }
@@ -101,7 +105,7 @@ impl quic::OpenStreams<Bytes> for Connection {
     fn poll_open_send(&mut self, cx: &mut Context<'_>) -> Polled<SendStream> {
         let open = async |quic: quinn::Connection| quic.open_uni().await;
         (self.open_uni.poll(cx, &self.input.quic, open))
-            .map_ok(|stream| SendStream::new(stream, self.turns.clone()))
+            .map_ok(|stream| self.send_stream(stream))
             .map_err(
                 |connection_error| StreamErrorIncoming::ConnectionErrorIncoming {
                     connection_error,

@@ -1,5 +1,7 @@
 //! The same files over HTTP/1.1, TLS and TCP, which is where browsers learn of HTTP/3.
 
+mod socket;
+
 use std::{
     io,
     net::{IpAddr, SocketAddr},
@@ -32,16 +34,17 @@ use crate::{
     admission::count,
     budget::{Account, Charge, Need, Resource},
     conversation::HANDSHAKE_PATIENCE,
-    http3::{MAX_HEADER_BYTES, REQUEST_PATIENCE, STALL_PATIENCE},
+    http3::{MAX_HEADER_BYTES, REQUEST_PATIENCE},
     site::{Body, Site, refusal, with_header},
 };
+use socket::Socket;
 
-/// The most that hyper buffers each way, that the kernel holds unsent, and that a chunk has.
+/// The most that hyper buffers each way, and that a chunk has. The kernel's buffers are twice that.
 const BUFFER_LEN: u64 = 64 << 10;
 /// The input buffers of the kernel, rustls and hyper.
 const CONNECTION_MEMORY: u64 = 4 * BUFFER_LEN;
 /// From the first request on: the output buffers of those three, and the chunk that waits for them.
-const OUTPUT_MEMORY: u64 = 5 * BUFFER_LEN;
+const OUTPUT_MEMORY: u64 = 6 * BUFFER_LEN;
 const ALT_SVC_SECONDS: u32 = 86_400;
 
 /// What the TCP listeners have done.
@@ -110,13 +113,7 @@ impl Service {
         admits: impl Fn(IpAddr) -> bool,
         mut closing: watch::Receiver<bool>,
     ) -> Result<()> {
-        tcp.set_nodelay(true)?;
-        let options = socket2::SockRef::from(&tcp);
-        // This also ends a client that stops reading.
-        options.set_tcp_user_timeout(Some(STALL_PATIENCE))?;
-        // The kernel would take megabytes each way, which count against a cgroup's limit.
-        options.set_tcp_notsent_lowat(BUFFER_LEN as u32)?;
-        options.set_recv_buffer_size(BUFFER_LEN as usize)?;
+        let tcp = Socket::new(tcp, account.clone())?;
         let tls = timeout(
             HANDSHAKE_PATIENCE,
             TlsAcceptor::from(self.0.tcp_tls.clone()).accept(tcp),
