@@ -1,9 +1,17 @@
 //! io_uring under pressure.
 
-use std::sync::Arc;
+use std::{
+    fs,
+    net::UdpSocket,
+    sync::{Arc, mpsc},
+    thread,
+    time::{Duration, Instant},
+};
 
 use quicpath::{Backend, Builder};
 use quicpath_app::perf::request;
+use quicpath_lab::Lab;
+use rustix::thread::{gettid, sched_getcpu};
 
 use crate::{library::server_config, support::*};
 
@@ -25,7 +33,7 @@ async fn receiving_resumes_after_a_burst_empties_the_buffer_ring() {
         for number in 0..BURST {
             assert_eq!(server.receive().await.payload, number.to_be_bytes());
         }
-        let idle = tokio::time::timeout(std::time::Duration::from_millis(200), server.receive());
+        let idle = tokio::time::timeout(Duration::from_millis(200), server.receive());
         idle.await.unwrap_err();
         assert!((2..=2 + BURST / BUFFERS).contains(&server.count("uring_receives_armed")));
         let enters = server.count("uring_enters");
@@ -36,7 +44,7 @@ async fn receiving_resumes_after_a_burst_empties_the_buffer_ring() {
 
 #[tokio::test]
 async fn order_holds_as_long_batches_take_recvmmsg_and_short_ones_the_ring_again() {
-    let lab = quicpath_lab::Lab::new(quicpath_lab::Profile::Veth).unwrap();
+    let lab = Lab::new(quicpath_lab::Profile::Veth).unwrap();
     let mut server = Raw::quicpath(&lab.server, Builder::new().backend(Backend::Uring));
     let (client, mut rng) = (
         Raw::plain(&lab.client, "0.0.0.0:0"),
@@ -127,5 +135,78 @@ async fn sockets_serve_on_the_callers_multi_threaded_runtime() {
             .await
             .unwrap();
         assert_eq!(total(&monitor, "rx_xsk") > 0, backend == Backend::Xdp);
+    }
+}
+
+fn expect_a_free_port_after_the_drop(lab: &Lab, server: Raw) {
+    let _there = lab.server.enter().unwrap();
+    drop(server);
+    UdpSocket::bind("[::]:4433").unwrap();
+}
+
+#[tokio::test]
+async fn a_drop_frees_the_port_even_if_the_poller_gets_no_cpu_for_a_while() {
+    if passed_alone() {
+        return;
+    }
+    let lab = lab();
+    let mut server = Raw::quicpath(&lab.server, Builder::new().uring_sqpoll(true));
+    let mut client = Raw::plain(&lab.client, "0.0.0.0:0");
+    server.meet(&mut client, V4).await;
+    let pollers = || {
+        let threads = fs::read_dir("/proc/self/task").unwrap().flatten();
+        let is_poller = |thread: &fs::DirEntry| {
+            fs::read_to_string(thread.path().join("comm")).is_ok_and(|name| name.contains("sqp"))
+        };
+        Vec::from_iter(threads.filter(is_poller))
+    };
+    eventually("the end of the probe's poller", || pollers().len() == 1).await;
+    let (poller, cpu) = (pollers()[0].file_name(), sched_getcpu());
+    let run = |script: String| lab.server.run(&script).unwrap();
+    run(format!(
+        "taskset -pc {cpu} {poller:?}; chrt --idle -p 0 {poller:?}"
+    ));
+
+    let (hogging, is_hogging) = mpsc::channel();
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            let (own, end) = (gettid().as_raw_nonzero(), Duration::from_secs(2));
+            run(format!("taskset -pc {cpu} {own}; renice -n -15 -p {own}"));
+            let start = Instant::now();
+            while start.elapsed() < end / 10 {}
+            hogging.send(()).unwrap();
+            while start.elapsed() < end {}
+            run(format!("chrt --other -p 0 {poller:?} || true"));
+        });
+        // Work uses up the little time that the scheduler still owes the poller.
+        let sender = {
+            let _there = lab.client.enter().unwrap();
+            UdpSocket::bind("0.0.0.0:0").unwrap()
+        };
+        while is_hogging.recv_timeout(Duration::from_millis(10)).is_err() {
+            sender.send_to(&[0x40; 30], V4).unwrap();
+        }
+        expect_a_free_port_after_the_drop(&lab, server);
+    });
+}
+
+#[tokio::test]
+async fn a_drop_frees_the_port_even_if_a_zero_copy_send_is_stuck_in_a_qdisc() {
+    if passed_alone() {
+        return;
+    }
+    for sqpoll in [false, true] {
+        let lab = lab();
+        let builder = Builder::new().uring_zero_copy(true).uring_sqpoll(sqpoll);
+        let mut server = Raw::quicpath(&lab.server, builder);
+        let mut client = Raw::plain(&lab.client, "0.0.0.0:0");
+        let hello = server.meet(&mut client, V4).await;
+        let trickle = "tc qdisc add dev eth0 root tbf rate 8kbit burst 2000 limit 100000";
+        lab.server.run(trickle).unwrap();
+        server
+            .send_train(&hello.reply([7; 48_000]), Some(1200))
+            .await;
+        client.receive().await;
+        expect_a_free_port_after_the_drop(&lab, server);
     }
 }

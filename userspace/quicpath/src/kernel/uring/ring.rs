@@ -29,6 +29,8 @@ const CANCEL: u64 = u64::MAX - 1;
 
 const POLLER_IDLE_MS: u32 = 10;
 const CLOSING_PATIENCE: Duration = Duration::from_secs(1);
+/// Only the poller can end its requests, and on a busy host it may wait long for a CPU.
+const POLLER_PATIENCE: Duration = Duration::from_secs(30);
 /// Below this, pinning pages costs more than copying them.
 const ZERO_COPY_FROM: usize = 16 * 1024;
 
@@ -284,14 +286,24 @@ impl Ring {
         }
     }
 
+    /// Whether a request refers to the socket. A zero-copy send that has its result does not.
+    fn uses_socket(&self) -> bool {
+        self.is_armed || self.unanswered > 0
+    }
+
     /// Returns once the kernel uses none of our memory.
     fn quiesce(&mut self) -> io::Result<()> {
-        let deadline = Instant::now() + CLOSING_PATIENCE;
+        let start = Instant::now();
         self.collect();
         while self.is_armed || self.is_sending() {
             self.cancel_receive();
             self.wait(Duration::from_millis(10))?;
-            if Instant::now() > deadline {
+            let is_overdue = if self.uses_socket() && self.ring.params().is_setup_sqpoll() {
+                start.elapsed() > POLLER_PATIENCE
+            } else {
+                (self.is_armed || self.is_sending()) && start.elapsed() > CLOSING_PATIENCE
+            };
+            if is_overdue {
                 return Err(io::ErrorKind::TimedOut.into());
             }
         }
@@ -335,18 +347,22 @@ impl AsFd for Ring {
 impl Drop for Ring {
     /// The kernel tears a closed ring down in the background, and would keep the port until then.
     fn drop(&mut self) {
-        match self.quiesce() {
-            Ok(()) => _ = self.ring.submitter().unregister_files(),
-            Err(error) => {
-                tracing::warn!(
-                    "io_uring's buffers are leaked: {error}; drop a socket on the thread that opened it"
-                );
-                mem::forget((
-                    self.buffers.take(),
-                    mem::take(&mut self.messages),
-                    mem::take(&mut self.batch),
-                ));
-            }
+        let quiet = self.quiesce();
+        if !self.uses_socket() {
+            let _ = self.ring.submitter().unregister_files();
+        }
+        if let Err(error) = quiet {
+            let remedy = if error.kind() == io::ErrorKind::TimedOut {
+                "look for a stalled device or qdisc, or an overloaded host"
+            } else {
+                "drop a socket on the thread that opened it"
+            };
+            tracing::warn!("io_uring's buffers are leaked: {error}; {remedy}");
+            mem::forget((
+                self.buffers.take(),
+                mem::take(&mut self.messages),
+                mem::take(&mut self.batch),
+            ));
         }
     }
 }
