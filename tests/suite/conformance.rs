@@ -4,7 +4,7 @@
 use std::net::SocketAddr;
 
 use quicpath::{Backend, Builder, Tx, ZeroCopy};
-use quicpath_lab::{Lab, Profile, in_vm};
+use quicpath_lab::{Host, Lab, Profile, in_vm};
 use quinn::udp::EcnCodepoint::{Ce, Ect0, Ect1};
 
 use crate::support::*;
@@ -147,16 +147,28 @@ async fn observe(
     case(&mut bench).await;
     let seen = std::mem::take(&mut bench.seen);
     drop(bench);
-    // A process that another test is starting holds every descriptor for a moment.
+    // A process that another test is starting holds every descriptor for a moment. That goes for
+    // a socket that tries the port too, so this only looks.
     eventually("free ports", || {
-        let is_free = |host: &quicpath_lab::Host, port| {
-            let _there = host.enter().unwrap();
-            std::net::UdpSocket::bind(("::", port)).is_ok()
-        };
-        is_free(&lab.server, 4433) && is_free(&lab.client, 5000) && is_free(&lab.client, 5001)
+        !has_udp_sockets(&lab.server) && !has_udp_sockets(&lab.client)
     })
     .await;
     seen
+}
+
+fn has_udp_sockets(host: &Host) -> bool {
+    let _there = host.enter().unwrap();
+    ["udp", "udp6"].iter().any(|table| {
+        let table = std::fs::read_to_string(format!("/proc/thread-self/net/{table}")).unwrap();
+        table.lines().count() > 1
+    })
+}
+
+/// Even without DAD, a work queue adds an IPv6 address's route after `ip` has returned. Until then
+/// the kernel drops what comes for the address, and counts it in `Ip6InAddrErrors`.
+async fn await_local_route(host: &Host, ip: &str) {
+    let routes = || host.run("ip -6 route show table local").unwrap();
+    eventually("its route", || routes().contains(&format!("local {ip} "))).await;
 }
 
 #[tokio::test]
@@ -285,9 +297,7 @@ async fn a_reply_has_the_source_that_was_dialled_or_else_the_kernels_choice() {
             let second =
                 "ip address add 10.77.0.9/24 dev eth0; ip address add fd77::9/64 dev eth0 nodad";
             bench.lab.server.run(second).unwrap();
-            // Even without DAD, a work queue adds an IPv6 address's route after `ip` has returned.
-            let local_routes = || bench.lab.server.run("ip -6 route show table local");
-            eventually("its route", || local_routes().unwrap().contains("fd77::9 ")).await;
+            await_local_route(&bench.lab.server, "fd77::9").await;
             let address = if bench.address.is_ipv4() {
                 "10.77.0.9:4433"
             } else {
@@ -329,6 +339,8 @@ async fn a_link_local_address_keeps_its_scope() {
         client
             .run("ip address replace fe80::2/64 dev eth0 nodad")
             .unwrap();
+        await_local_route(server, "fe80::1").await;
+        await_local_route(client, "fe80::2").await;
         let address = format!("[fe80::1%{}]:4433", client.link("eth0").unwrap()["ifindex"]);
         bench
             .echo(Datagram::to(address.parse().unwrap(), [0x40; 50]))
