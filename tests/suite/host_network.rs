@@ -192,3 +192,64 @@ async fn an_address_added_later_joins_the_fast_path() {
     })
     .await;
 }
+
+fn lab_with_local_routes() -> Lab {
+    let lab = lab();
+    let local = "ip route add local 2001:db8:a::/64 dev lo; ip route add local 192.0.2.0/24 dev lo";
+    lab.server.run(local).unwrap();
+    let routes = format!(
+        "ip route add 2001:db8:a::/64 via {SERVER_V6}; ip route add 192.0.2.0/24 via {SERVER_V4}"
+    );
+    lab.client.run(&routes).unwrap();
+    lab
+}
+
+#[tokio::test]
+async fn every_address_of_a_local_route_is_served() {
+    for flags in BACKENDS {
+        let served = Served::new(lab_with_local_routes(), flags);
+        let contents = served.put_file(300_000);
+        for address in ["192.0.2.5:4433", "[2001:db8:a::5]:4433"] {
+            let http3 = served.http3(address.parse().unwrap()).await;
+            http3.expect_file(&contents).await;
+        }
+        assert_eq!(served.total("drop_tx_refused"), 0);
+        assert!(!served.process.log().contains("GSO"));
+    }
+}
+
+#[tokio::test]
+async fn an_address_of_a_local_route_or_a_tentative_one_can_be_listened_on() {
+    let lab = lab_with_local_routes();
+    // With that many probes, it stays tentative until it is added again.
+    let tentative = "echo 1000 > /proc/sys/net/ipv6/conf/eth0/dad_transmits
+        ip address add fd77::9/64 dev eth0";
+    lab.server.run(tentative).unwrap();
+    let addresses = ["192.0.2.5:4433", "[2001:db8:a::5]:4433", "[fd77::9]:4433"];
+    let listen = addresses.join(" --listen ");
+    let flags = format!("{XDP} --https --metrics [fd77::9]:9464 --listen {listen}");
+    let served = Served::new(lab, &flags);
+    let settled = "ip address delete fd77::9/64 dev eth0; ip address add fd77::9/64 dev eth0 nodad";
+    served.lab.server.run(settled).unwrap();
+    for address in addresses {
+        let address = address.parse().unwrap();
+        served.client().perf(address).await;
+        let _there = served.lab.client.enter().unwrap();
+        TcpStream::connect_timeout(&address, PATIENCE).unwrap();
+    }
+    for foreign in ["--listen [fd77::8]:1443", "--metrics [fd77::8]:9464"] {
+        let said = complaint(&mut served.quicpath(&format!("serve {foreign}")));
+        assert!(said.contains("cannot listen on"), "{said}");
+    }
+}
+
+#[tokio::test]
+async fn nothing_is_sent_from_a_multicast_address() {
+    let lab = lab();
+    let mut server = Raw::quicpath(&lab.server, Builder::new().backend(Backend::Udp));
+    let mut client = Raw::plain(&lab.client, "[::]:0");
+    let mut reply = server.meet(&mut client, V6).await;
+    reply.local = "ff0e::1".parse().ok();
+    server.send(&reply).await;
+    server.await_count("drop_tx_refused", 1).await;
+}

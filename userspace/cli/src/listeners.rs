@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::{Result, anyhow, ensure};
-use quicpath::{Datapath, Predecessor};
+use quicpath::{Builder, Datapath, Predecessor};
 use socket2::{Domain, Socket, Type};
 use tokio::{
     task::JoinSet,
@@ -31,18 +31,24 @@ pub(crate) struct Listeners {
 }
 
 impl Listeners {
+    /// Foresees what [`Self::open`] would refuse whoever has the ports.
+    pub(crate) fn check(args: &Args) -> Result<()> {
+        ensure!(
+            !args.https || args.addresses().iter().all(|address| address.port() != 0),
+            "--https needs the same port for TCP and UDP; name one"
+        );
+        Ok(())
+    }
+
     /// Before privileges are dropped, since a low port needs them.
     pub(crate) fn open(args: &Args, mut predecessor: Option<&mut Predecessor>) -> Result<Self> {
+        Self::check(args)?;
         let mut inherit = |name: &str| predecessor.as_mut()?.descriptor(name);
         let addresses = if args.https {
             args.addresses()
         } else {
             Vec::new()
         };
-        ensure!(
-            addresses.iter().all(|address| address.port() != 0),
-            "--https needs the same port for TCP and UDP; name one"
-        );
         let mut tcp = |address: SocketAddr| {
             let only_v6 = addresses
                 .iter()
@@ -98,7 +104,18 @@ fn listen(address: SocketAddr, only_v6: bool) -> io::Result<TcpListener> {
         socket.set_only_v6(only_v6)?;
     }
     socket.set_reuse_address(true)?;
-    socket.bind(&address.into())?;
+    match socket.bind(&address.into()) {
+        // The datapath also takes an IPv6 address that is tentative, or the host's by a route.
+        Err(error)
+            if error.kind() == io::ErrorKind::AddrNotAvailable
+                && address.is_ipv6()
+                && Builder::new().listen(address).check().is_ok() =>
+        {
+            socket.set_freebind_v6(true)?;
+            socket.bind(&address.into())?;
+        }
+        bound => bound?,
+    }
     socket.listen(BACKLOG)?;
     Ok(socket.into())
 }

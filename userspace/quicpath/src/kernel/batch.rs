@@ -71,6 +71,8 @@ pub(crate) struct Train {
     pub(super) departure: Option<Duration>,
     /// What the kernel said, once it has been asked.
     pub(super) outcome: Option<Result<(), Errno>>,
+    /// Whether it is one datagram of a train that the kernel refused, and not for its size.
+    pub(super) was_refused_whole: bool,
 }
 
 impl Train {
@@ -106,6 +108,7 @@ impl Train {
             .step_by(self.segment_size)
             .map(|start| Self {
                 bytes: start..self.bytes.end.min(start + self.segment_size),
+                was_refused_whole: self.outcome != Some(Err(Errno::MSGSIZE)),
                 ..self.retry()
             })
     }
@@ -157,6 +160,7 @@ impl Batch {
                 bytes,
                 departure: spacing.departure,
                 outcome: None,
+                was_refused_whole: false,
             });
             if start == end {
                 return;

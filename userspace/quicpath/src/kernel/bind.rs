@@ -9,7 +9,7 @@ use std::{
 use rustix::net::sockopt;
 use socket2::{Domain, Socket, Type};
 
-use crate::Error;
+use crate::{Error, route};
 
 /// Holds about 10 ms of one worker's traffic.
 pub(crate) const BUFFER_SIZE: usize = 4 << 20;
@@ -59,6 +59,22 @@ impl Listener {
             })
     }
 
+    /// Foresees a refusal of the address, or of the privilege for its port. Whether the port is
+    /// free does not count.
+    pub(crate) fn check(mut self) -> Result<(), Error> {
+        const FIRST_UNPRIVILEGED_PORT: u16 = 1024;
+        let address = self.address;
+        if address.port() >= FIRST_UNPRIVILEGED_PORT {
+            self.address.set_port(0);
+        }
+        match self.bind_one(false) {
+            Err(cause) if cause.kind() != io::ErrorKind::AddrInUse => {
+                Err(Error::Listen { address, cause })
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// The first socket binds without `SO_REUSEPORT` and turns it on afterwards. So it fails if
     /// the port is taken, where it would otherwise join another server's group.
     fn bind_group(&mut self, workers: u32) -> io::Result<Vec<UdpSocket>> {
@@ -76,7 +92,17 @@ impl Listener {
         }
         socket.set_reuse_port(reuse_port)?;
         raise_buffers(&socket)?;
-        socket.bind(&self.address.into())?;
+        match (socket.bind(&self.address.into()), self.address.ip()) {
+            // IPv6, unlike IPv4, binds only to an address that an interface has and has tested.
+            (Err(cause), IpAddr::V6(ip))
+                if cause.kind() == io::ErrorKind::AddrNotAvailable
+                    && route::is_or_will_be_local(ip).unwrap_or(false) =>
+            {
+                socket.set_freebind_v6(true)?;
+                socket.bind(&self.address.into())?;
+            }
+            (bound, _) => bound?,
+        }
         Ok(socket.into())
     }
 }

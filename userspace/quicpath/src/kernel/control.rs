@@ -53,10 +53,17 @@ impl Control {
                 control.push(libc::IPPROTO_IP, libc::IP_PKTINFO, &fields);
             }
             Some(IpAddr::V6(ip)) => {
+                // With IPV6_FREEBIND the kernel takes any source, but RFC 4291 §2.7 forbids a
+                // multicast one. An interface that does not exist has it refuse the send.
+                let interface = if ip.is_multicast() {
+                    &[0xff; 4]
+                } else {
+                    ANY_INTERFACE
+                };
                 control.push(
                     libc::IPPROTO_IPV6,
                     libc::IPV6_PKTINFO,
-                    &[&ip.octets(), ANY_INTERFACE],
+                    &[&ip.octets(), interface],
                 );
             }
             None => {}

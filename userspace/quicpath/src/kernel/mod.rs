@@ -18,7 +18,7 @@ use std::{
 };
 
 use quinn::udp::{RecvMeta, Transmit, UdpSocketState};
-use rustix::io::Errno;
+use rustix::{io::Errno, net::sockopt};
 use tokio::io::{Interest, unix::AsyncFd};
 
 pub(crate) use batch::{MAX_SEGMENTS, Spacing, TRAIN_SPAN, datagram_count, segment_size};
@@ -55,6 +55,10 @@ pub(crate) struct KernelSocket {
 impl KernelSocket {
     /// Turns on GRO, ECN and destination addresses, before any datagram can come without them.
     pub(crate) fn prepare(socket: &UdpSocket) -> io::Result<UdpSocketState> {
+        // Without it, IPv6 cannot answer from an address that only a `local` route makes the host's.
+        if socket.local_addr()?.is_ipv6() {
+            sockopt::set_ipv6_freebind(socket, true)?;
+        }
         UdpSocketState::new(socket.into())
     }
 
@@ -194,6 +198,9 @@ impl KernelSocket {
                 Some(Ok(())) => {
                     counters.tx_socket.add(datagrams);
                     counters.tx_socket_trains.add(1);
+                    if train.was_refused_whole {
+                        announce_refused_gso();
+                    }
                 }
                 None | Some(Err(Errno::AGAIN | Errno::INTR | Errno::CANCELED)) => {
                     self.is_full |= train.outcome == Some(Err(Errno::AGAIN));
@@ -201,14 +208,7 @@ impl KernelSocket {
                 }
                 // Whether GSO works depends on the route, so it is never turned off for good. An
                 // MTU probe may also have shorter datagrams behind it, which do fit.
-                Some(Err(errno @ (Errno::IO | Errno::INVAL | Errno::MSGSIZE))) if datagrams > 1 => {
-                    static ANNOUNCED: Once = Once::new();
-                    if errno != Errno::MSGSIZE {
-                        ANNOUNCED.call_once(|| tracing::warn!(
-                            "a route or device refuses GSO, so its datagrams are sent one by one; \
-                             check that `ethtool -k` shows tx-checksumming on"
-                        ));
-                    }
+                Some(Err(Errno::IO | Errno::INVAL | Errno::MSGSIZE)) if datagrams > 1 => {
                     counters.tx_unsegmented.add(datagrams);
                     self.unsettled.extend(train.uncouple());
                 }
@@ -222,6 +222,18 @@ impl KernelSocket {
         }
         self.sending.keep(&mut self.unsettled);
     }
+}
+
+/// Only a datagram that gets through alone shows that GSO was the reason for its train's refusal.
+#[cold]
+fn announce_refused_gso() {
+    static ANNOUNCED: Once = Once::new();
+    ANNOUNCED.call_once(|| {
+        tracing::warn!(
+            "a route or device refuses GSO, so its datagrams are sent one by one; \
+             check that `ethtool -k` shows tx-checksumming on"
+        );
+    });
 }
 
 /// As a socket does with a datagram that is longer than the buffer.

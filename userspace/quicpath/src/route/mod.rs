@@ -12,6 +12,7 @@ mod watcher;
 
 pub(crate) use cache::CachedHop;
 pub(crate) use link::{Link, has_fq};
+pub(crate) use lookup::is_or_will_be_local;
 pub(crate) use resolver::{Resolver, Routing};
 pub(crate) use watcher::Follower;
 
