@@ -139,11 +139,16 @@ async fn four_capabilities_are_enough() {
         &format!("{XDP_RING} --workers 2"),
         &NETWORK_CAPABILITIES,
     );
-    // Until the next hop is known, replies take the kernel socket.
+    // Until the routing thread has found the next hop, replies take the kernel socket. On a busy
+    // host that can last a whole download, at the start and after any change to the routes.
     let connection = served.client().perf(V4).await;
     served.expect_fast_path(&connection).await;
-    soon(request(&connection, 0, 1_000_000)).await.unwrap();
-    assert!(served.total("tx_ring") > 500);
+    soon(async {
+        while served.total("tx_ring") <= 500 {
+            request(&connection, 0, 1_000_000).await.unwrap();
+        }
+    })
+    .await;
 }
 
 #[tokio::test]
@@ -257,4 +262,29 @@ async fn a_hundred_restarts_each_get_the_fast_path_and_leave_nothing_attached() 
         }
     }
     assert_eq!(lab.server.xdp_program().unwrap(), None);
+}
+
+#[test]
+fn a_user_who_matches_already_gets_the_groups_too_or_an_error() {
+    let (lab, (_folder, program)) = (lab(), public_copy());
+    for groups in [
+        ["--regid=1", "--clear-groups"],
+        ["--regid=65534", "--groups=2"],
+    ] {
+        let start = |capabilities: &[&str]| {
+            let options = [&["--reuid=65534"], &groups[..], capabilities].concat();
+            let mut command = lab.server.command_with(&options, &program);
+            command.args(["serve", "--backend", "udp", "--user", "65534"]);
+            command
+        };
+        let may_change = ["--inh-caps=+setgid", "--ambient-caps=+setgid"];
+        let server = Process::serve(&mut start(&may_change)).unwrap();
+        let status = fs::read_to_string(format!("/proc/{}/status", server.id())).unwrap();
+        let mut ids = (status.lines())
+            .filter(|line| line.starts_with("Gid:") || line.starts_with("Groups:"))
+            .flat_map(|line| line.split_whitespace().skip(1));
+        assert!(ids.all(|id| id == "65534"), "{status}");
+        drop(server);
+        assert_refused(&lab, &mut start(&[]), "groups", "start as root");
+    }
 }

@@ -1,20 +1,30 @@
 //! Becomes an ordinary user without capabilities, for good.
 
-use std::fs;
+use std::{collections::BTreeSet, fs, thread};
 
 use nix::{
     errno::Errno,
-    unistd::{Gid, Uid, geteuid, setgroups, setresgid, setresuid},
+    unistd::{Gid, Uid, geteuid, getgroups, getresgid, getresuid, setgroups, setresgid, setresuid},
 };
 use rustix::{
-    process::{parent_process_death_signal, set_parent_process_death_signal},
+    process::{
+        self, dumpable_behavior, parent_process_death_signal, set_dumpable_behavior,
+        set_parent_process_death_signal,
+    },
     thread::{
         CapabilitySet, CapabilitySets, capabilities, remove_capability_from_bounding_set,
-        set_capabilities, set_no_new_privs,
+        set_capabilities, set_no_new_privs, set_thread_groups, set_thread_res_gid,
+        set_thread_res_uid,
     },
 };
 
 use crate::{Error, error::During};
+
+const NO_CAPABILITIES: CapabilitySets = CapabilitySets {
+    effective: CapabilitySet::empty(),
+    permitted: CapabilitySet::empty(),
+    inheritable: CapabilitySet::empty(),
+};
 
 #[derive(Debug, Clone)]
 pub(crate) struct User {
@@ -27,16 +37,61 @@ impl User {
     /// Foresees the usual reason for [`Self::assume`] to fail.
     pub(crate) fn check(&self) -> Result<(), Error> {
         let held = capabilities(None).during("read capabilities")?.effective;
-        let may_change = held.contains(CapabilitySet::SETUID | CapabilitySet::SETGID);
-        match may_change || geteuid().as_raw() == self.uid {
-            true => Ok(()),
-            false => Err(self.refusal(Errno::EPERM)),
+        let uids = getresuid().during("read the user IDs")?;
+        let gids = getresgid().during("read the group IDs")?;
+        let has_uid = [uids.real, uids.effective, uids.saved].contains(&self.uid.into());
+        let has_gid = [gids.real, gids.effective, gids.saved].contains(&self.gid.into());
+        if (has_uid || held.contains(CapabilitySet::SETUID))
+            && (has_gid && self.has_groups() || held.contains(CapabilitySet::SETGID))
+        {
+            return Ok(());
         }
+        Err(self.refusal(Errno::EPERM))
+    }
+
+    /// Runs `trial` on a thread that alone has become this user.
+    pub(crate) fn rehearse(
+        &self,
+        trial: impl FnOnce() -> Result<(), Error> + Send,
+    ) -> Result<(), Error> {
+        self.check()?;
+        let as_user = || {
+            self.change_ids_of_thread()
+                .map_err(|errno| self.refusal(Errno::from_raw(errno.raw_os_error())))?;
+            trial()
+        };
+        // The kernel clears it for the whole process when any thread changes its user.
+        let dumpable = dumpable_behavior().during("read whether core dumps are allowed")?;
+        let ended = thread::scope(|scope| {
+            let thread = thread::Builder::new().spawn_scoped(scope, as_user);
+            thread.map(thread::ScopedJoinHandle::join)
+        });
+        let _ = set_dumpable_behavior(dumpable);
+        (ended.during("start a thread")?).unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    }
+
+    /// The primary group counts whether or not it is listed among the others.
+    fn has_groups(&self) -> bool {
+        let with_primary =
+            |groups: Vec<u32>| BTreeSet::from_iter(groups.into_iter().chain([self.gid]));
+        getgroups().is_ok_and(|held| {
+            with_primary(held.into_iter().map(Gid::as_raw).collect())
+                == with_primary(self.groups.clone())
+        })
     }
 
     fn refusal(&self, errno: Errno) -> Error {
+        let Self { uid, gid, groups } = self;
+        if geteuid().as_raw() == *uid {
+            return Error::unavailable(
+                format!(
+                    "cannot give user {uid} the group {gid} and the groups {groups:?}: {errno}"
+                ),
+                "start as root, or with exactly those groups",
+            );
+        }
         Error::unavailable(
-            format!("cannot become user {}: {errno}", self.uid),
+            format!("cannot become user {uid}: {errno}"),
             "start as root, or as that user",
         )
     }
@@ -52,13 +107,8 @@ impl User {
         self.change_ids().map_err(|errno| self.refusal(errno))?;
         // A change of user clears it.
         set_parent_process_death_signal(death_signal).during("keep the death signal")?;
-        let none = CapabilitySet::empty();
-        let sets = CapabilitySets {
-            effective: none,
-            permitted: none,
-            inheritable: none,
-        };
-        (set_capabilities(None, sets).and(set_no_new_privs(true))).during("drop capabilities")?;
+        (set_capabilities(None, NO_CAPABILITIES).and(set_no_new_privs(true)))
+            .during("drop capabilities")?;
         match some_thread_has_capabilities().during("check the threads' capabilities")? {
             true => Err(Error::unavailable(
                 "another thread still has capabilities",
@@ -70,13 +120,31 @@ impl User {
 
     fn change_ids(&self) -> nix::Result<()> {
         let (uid, gid) = (Uid::from_raw(self.uid), Gid::from_raw(self.gid));
-        if geteuid() != uid {
+        if !self.has_groups() {
             setgroups(&Vec::from_iter(
                 self.groups.iter().copied().map(Gid::from_raw),
             ))?;
-            setresgid(gid, gid, gid)?;
         }
+        setresgid(gid, gid, gid)?;
         setresuid(uid, uid, uid)
+    }
+
+    fn change_ids_of_thread(&self) -> rustix::io::Result<()> {
+        let (uid, gid) = (
+            process::Uid::from_raw(self.uid),
+            process::Gid::from_raw(self.gid),
+        );
+        if !self.has_groups() {
+            let groups = self
+                .groups
+                .iter()
+                .copied()
+                .map(process::Gid::from_raw_unchecked);
+            set_thread_groups(&Vec::from_iter(groups))?;
+        }
+        set_thread_res_gid(gid, gid, gid)?;
+        set_thread_res_uid(uid, uid, uid)?;
+        set_capabilities(None, NO_CAPABILITIES)
     }
 }
 
@@ -96,7 +164,7 @@ fn some_thread_has_capabilities() -> std::io::Result<bool> {
         {
             return Ok(false);
         }
-        std::thread::sleep(std::time::Duration::from_millis(5));
+        thread::sleep(std::time::Duration::from_millis(5));
     }
     Ok(true)
 }
