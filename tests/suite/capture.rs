@@ -1,4 +1,4 @@
-//! `--capture` and `SSLKEYLOGFILE`, as tshark reads them.
+//! `--capture` and `SSLKEYLOGFILE`, as tshark reads them, and files that cannot be written.
 
 use std::{fs, os::unix::fs::PermissionsExt, process::Command};
 
@@ -87,11 +87,81 @@ async fn a_capture_that_cannot_keep_up_is_counted_and_stalls_nobody() {
         .unwrap();
     assert!(served.total("drop_capture") > 1000);
     assert!(served.process.stop(Signal::TERM).unwrap().success());
+}
 
-    let mut refused = served.lab.server.command(built("quicpath"));
-    let complaint = output(refused.args(["serve", "--capture", "/dev/full"])).unwrap_err();
+/// A server in a folder of its own, which has `out/`. `setup` is a script for its shell.
+fn serve_after(setup: &str, flags: &str) -> Served {
+    Served::launched(lab(), &format!("{UDP} {flags}"), |lab, root| {
+        let mut command = lab.server.command("unshare");
+        let script = format!("mkdir out; {setup}; exec \"$0\" \"$@\"");
+        command.current_dir(root);
+        command.args(["--mount", "sh", "-ec", &script]);
+        command.arg(built("quicpath"));
+        command
+    })
+}
+
+/// Serving goes on, and the log has one line on the file, with the cause and its remedy.
+async fn expect_one_line(mut served: Served, file: &str, [cause, remedy]: [&str; 2]) {
+    for _ in 0..3 {
+        let connection = served.client().perf(V4).await;
+        soon(request(&connection, 0, 1_000_000)).await.unwrap();
+    }
+    assert!(served.process.stop(Signal::TERM).unwrap().success());
+    let log = served.process.log();
+    let lines: Vec<_> = log.lines().filter(|line| line.contains(file)).collect();
     assert!(
-        complaint.to_string().contains("cannot write the capture"),
-        "{complaint}"
+        matches!(lines[..], [line] if line.contains(cause) && line.contains(remedy)),
+        "{log}"
     );
+}
+
+/// Each flag, with what the log calls its file.
+const CAPTURE: [&str; 2] = ["--capture out/file", "capture"];
+const QLOG: [&str; 2] = ["--qlog out", "qlog"];
+const KEY_FILE: [&str; 2] = ["--key-file out/file", "key file"];
+
+#[tokio::test]
+async fn a_full_disk_costs_one_line() {
+    let small = "mount -t tmpfs -o size=16k none out";
+    let full = format!("{small}; head -c 16384 /dev/zero > out/filler");
+    let no_inodes = "mount -t tmpfs -o nr_inodes=1 none out";
+    for (setup, [flag, file]) in [
+        (small, CAPTURE),
+        (small, QLOG),
+        (&full, CAPTURE),
+        (&full, KEY_FILE),
+        (no_inodes, CAPTURE),
+        (no_inodes, QLOG),
+    ] {
+        let said = ["No space left", "free some space"];
+        expect_one_line(serve_after(setup, flag), file, said).await;
+    }
+}
+
+#[tokio::test]
+async fn a_limit_on_the_size_of_files_costs_one_line() {
+    for (bytes, [flag, file]) in [(72, KEY_FILE), (4096, CAPTURE), (4096, QLOG)] {
+        let served = serve_after(&format!("prlimit --pid $$ --fsize={bytes}"), flag);
+        expect_one_line(served, file, ["File too large", "ulimit -f"]).await;
+    }
+}
+
+#[tokio::test]
+async fn a_removed_folder_costs_one_line() {
+    for ([flag, file], said) in [
+        (QLOG, ["No such file", "make its folder"]),
+        (CAPTURE, ["was removed", "take over"]),
+    ] {
+        let served = serve_after("true", flag);
+        fs::remove_dir_all(served.root().join("out")).unwrap();
+        expect_one_line(served, file, said).await;
+    }
+}
+
+#[tokio::test]
+async fn a_pipe_whose_reader_has_left_costs_one_line() {
+    let setup = "mkfifo out/file; (head -c 100 out/file > /dev/null 2>&1 &)";
+    let [flag, file] = CAPTURE;
+    expect_one_line(serve_after(setup, flag), file, ["Broken pipe", "reader"]).await;
 }

@@ -191,3 +191,96 @@ async fn sighup_brings_a_new_certificate_and_a_bad_one_leaves_the_old() {
     served.process.signal(Signal::HUP).unwrap();
     soon(async { while shown().await != *new.cert.der() {} }).await;
 }
+
+#[test]
+fn check_foresees_what_the_start_refuses_and_changes_nothing() {
+    let (lab, folder) = (lab(), public_folder());
+    lab.server
+        .run("ip link add jumbo mtu 9000 type veth; ip link set jumbo up")
+        .unwrap();
+    let serve = |flags: &str| {
+        let mut command = crate::start_up::serve(&lab, flags);
+        command.current_dir(&folder);
+        command
+    };
+    let mut missed = Vec::new();
+    for (flags, cause) in [
+        ("--key-file missing/keys", "make its folder"),
+        ("--key-file /dev/null/keys", "Not a directory"),
+        ("--capture missing/capture", "make its folder"),
+        ("--capture .", "Is a directory"),
+        ("--capture capture --user nobody", "Permission denied"),
+        ("--iface lo --backend xdp", "not an Ethernet interface"),
+        ("--iface jumbo --backend xdp", "the MTU of jumbo"),
+        ("--iface eth0 --zero-copy on", "no zero-copy mode"),
+        ("--listen 10.77.0.3:4433", "cannot listen on"),
+    ] {
+        let checked = serve(flags).arg("--check").output().unwrap();
+        let said = String::from_utf8(checked.stderr).unwrap();
+        if checked.status.success() || !said.contains(cause) {
+            missed.push(format!("{flags}: {said}"));
+        } else {
+            assert_eq!(said, complaint(&mut serve(flags)));
+        }
+    }
+    assert!(missed.is_empty(), "{missed:#?}");
+
+    let good = format!("{XDP} --key-file keys --capture capture");
+    assert_eq!(output(serve(&good).arg("--check")).unwrap(), "ok\n");
+    assert_eq!(fs::read_dir(&folder).unwrap().count(), 0);
+    let _running = Process::serve(&mut serve(&good)).unwrap();
+    let program = lab.server.xdp_program().unwrap();
+    assert_eq!(output(serve(&good).arg("--check")).unwrap(), "ok\n");
+    assert_eq!(lab.server.xdp_program().unwrap(), program);
+}
+
+#[test]
+fn check_foresees_missing_privileges() {
+    let (lab, (_folder, program)) = (lab(), public_copy());
+    for (flags, cause) in [
+        (XDP, "CAP_BPF"),
+        ("--listen [::]:443", "CAP_NET_BIND_SERVICE"),
+        ("--user daemon", "cannot become user"),
+    ] {
+        let mut command = lab.server.command_with(&AS_NOBODY, &program);
+        let said = complaint(command.args(["serve", "--check"]).args(flags.split(' ')));
+        assert!(said.contains(cause), "{said}");
+    }
+}
+
+#[tokio::test]
+async fn check_start_and_reload_warn_of_a_certificate_that_is_out_of_date() {
+    let (folder, key) = (
+        tempfile::tempdir().unwrap(),
+        rcgen::KeyPair::generate().unwrap(),
+    );
+    let issue = |first_year, last_year| {
+        let mut params = rcgen::CertificateParams::new(["localhost".into()]).unwrap();
+        params.not_before = rcgen::date_time_ymd(first_year, 1, 1);
+        params.not_after = rcgen::date_time_ymd(last_year, 1, 1);
+        params.self_signed(&key).unwrap().pem()
+    };
+    let path = folder.path().join("all.pem");
+    let save = |chain: &str| fs::write(&path, key.serialize_pem() + chain).unwrap();
+    let flags = format!("--cert {0} --key {0}", path.display());
+    let (valid, expired) = (issue(2000, 4000), issue(2000, 2001));
+    for (chain, warning) in [
+        (expired.clone(), Some("certificate 1 in")),
+        (valid.clone() + &expired, Some("certificate 2 in")),
+        (issue(3000, 4000), Some("is not valid for another")),
+        (valid, None),
+    ] {
+        save(&chain);
+        let checked = check(folder.path(), &flags).output().unwrap();
+        let said = String::from_utf8(checked.stderr).unwrap();
+        assert_eq!(checked.stdout, b"ok\n");
+        assert_eq!(said.lines().count(), warning.iter().count(), "{said}");
+        assert!(warning.is_none_or(|text| said.contains(text)), "{said}");
+    }
+    save(&expired);
+    let served = Served::new(lab(), &flags);
+    served.await_log("has expired").await;
+    save(&issue(3000, 4000));
+    served.process.signal(Signal::HUP).unwrap();
+    served.await_log("is not valid for another").await;
+}

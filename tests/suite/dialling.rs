@@ -3,7 +3,7 @@
 use std::{
     collections::BTreeSet,
     fs,
-    net::{IpAddr, Ipv6Addr},
+    net::{IpAddr, Ipv6Addr, SocketAddr},
     os::unix::fs::{PermissionsExt, symlink},
     path::Path,
     process::{Command, Stdio},
@@ -355,4 +355,89 @@ async fn get_reads_past_empty_frames_and_refuses_a_short_body() {
         assert_eq!(output(&mut get(query)).unwrap(), "abcd");
     }
     assert!(complaint(&mut get("?5")).contains("announced 5 bytes and sent 4"));
+}
+
+/// quinn answers an Initial with a stateless reset wherever it has no server configuration.
+#[tokio::test]
+async fn no_port_reveals_the_reset_token_of_another() {
+    let folder = tempfile::tempdir().unwrap();
+    let closed = SocketAddr::new(V4.ip(), 4434);
+    let builder = Builder::new().listen(V4).listen(closed).dial_from(ANY);
+    for builder in [
+        builder.clone(),
+        builder.key_file(folder.path().join("keys")),
+    ] {
+        let lab = lab();
+        let datapath = {
+            let _there = lab.server.enter().unwrap();
+            builder.workers(1).bind().unwrap()
+        };
+        let (noted, mut ports) = tokio::sync::mpsc::unbounded_channel();
+        let server = datapath.serve(server_config(), move |endpoint, worker| {
+            let noted = noted.clone();
+            async move {
+                if endpoint.local_addr()? == closed {
+                    endpoint.set_server_config(None);
+                    noted.send([worker.client().unwrap().local_addr()?.port(), closed.port()])?;
+                }
+                while let Some(incoming) = endpoint.accept().await {
+                    tokio::spawn(perf::serve(incoming.await?));
+                }
+                Ok(())
+            }
+        });
+        let _server = server.unwrap();
+
+        // The client's packets pass through here, so that their connection ID can be read.
+        let (client, mut path) = (
+            Client::on(&lab.client),
+            Raw::plain(&lab.client, "0.0.0.0:5000"),
+        );
+        let client_address = (CLIENT_V4, client.0.local_addr().unwrap().port()).into();
+        let mut id = Vec::new();
+        let connection = tokio::select! {
+            never = carry(&mut path, client_address, &mut id) => never,
+            connection = async {
+                let connection = client.perf((CLIENT_V4, 5000).into()).await;
+                soon(perf::request(&connection, 1, 1)).await.unwrap();
+                connection
+            } => connection,
+        };
+        for port in soon(ports.recv()).await.unwrap() {
+            let mut initial = [&[0xc0, 0, 0, 0, 1, 12], &id[..], &[0, 0, 0x44, 0]].concat();
+            initial.resize(1200, 0);
+            let mut asker = Raw::plain(&lab.client, "0.0.0.0:0");
+            asker
+                .send(&Datagram::to((V4.ip(), port).into(), initial))
+                .await;
+            let answer = asker.receive().await.payload;
+            path.send(&Datagram::to(client_address, answer)).await;
+            tokio::select! {
+                never = carry(&mut path, client_address, &mut id) => never,
+                answered = soon(perf::request(&connection, 1, 1)) => {
+                    assert!(answered.is_ok(), "port {port}: {:?}", connection.close_reason());
+                }
+            }
+        }
+        let stopped = async {
+            connection.close(0u32.into(), b"");
+            soon(client.0.wait_idle()).await;
+        };
+        tokio::select! {
+            never = carry(&mut path, client_address, &mut id) => never,
+            () = stopped => {}
+        }
+    }
+}
+
+/// Passes datagrams between a client and the server, and notes the server's connection ID.
+async fn carry<T>(path: &mut Raw, client: SocketAddr, id: &mut Vec<u8>) -> T {
+    loop {
+        let Datagram { peer, payload, .. } = path.receive().await;
+        if peer == client && payload[0] & 0x80 == 0 {
+            *id = payload[1..13].into();
+        }
+        let to = if peer == client { V4 } else { client };
+        path.send(&Datagram::to(to, payload)).await;
+    }
 }

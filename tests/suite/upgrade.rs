@@ -121,18 +121,18 @@ async fn a_successor_that_fails_or_may_not_leaves_the_old_server_serving() {
     let (connection, (_folder, program)) = (served.client().perf(V4).await, public_copy());
     let stranger = served.lab.server.command_with(&AS_NOBODY, program);
     let root = || as_root(&served.lab);
+    // Its permissions allow writing, so only opening it fails.
+    let socket = served.root().join("socket");
+    std::os::unix::net::UnixDatagram::bind(&socket).unwrap();
+    let late_failure = format!("--iface eth0 --capture {}", socket.display());
     for (command, flags, cause) in [
         (stranger, "", "admits only root"),
         (root(), "--workers 3", "has 2 workers"),
         (root(), "--listen [::]:4433 --listen [::]:443", "listens on"),
         (root(), "--cert /missing --key /missing", "cannot read"),
-        // These two fail when the old server has let go of the interface.
         (root(), "--iface eth0 --zero-copy on", "no zero-copy mode"),
-        (
-            root(),
-            "--iface eth0 --capture /missing/file",
-            "cannot write the capture",
-        ),
+        // This one fails when the old server has let go of the interface.
+        (root(), &late_failure, "cannot write the capture"),
     ] {
         let said = complaint(&mut served.successor(command, flags));
         assert!(said.contains(cause), "{said}");
@@ -197,14 +197,8 @@ async fn with_a_key_file_the_clients_of_a_crashed_server_are_reset() {
         let mut served = Served::new(lab(), &format!("{flags} --workers 1"));
         let connection = served.client().perf(V4).await;
         served.process.stop(Signal::KILL).unwrap();
-        // The kernel frees the port of a killed process's ring a moment later.
-        eventually("a restart", || {
-            let restarted = Process::serve(
-                &mut served.successor(as_root(&served.lab), &format!("{flags} --workers 1")),
-            );
-            restarted.map(|process| served.process = process).is_ok()
-        })
-        .await;
+        let mut restart = served.successor(as_root(&served.lab), &format!("{flags} --workers 1"));
+        served.process = Process::serve(&mut restart).unwrap();
         soon(request(&connection, 1000, 1)).await.unwrap_err();
         assert_eq!(connection.close_reason(), Some(ConnectionError::Reset));
     }
@@ -266,4 +260,68 @@ async fn another_users_takeover_socket_does_not_keep_a_server_from_starting() {
     let said = complaint(&mut served.successor(as_root(&served.lab), UDP));
     assert!(said.contains("belongs to user 65534"), "{said}");
     assert!(said.contains("in use"), "only the port stops it: {said}");
+}
+
+/// Leaves three old processes with a download each, and kills the one that took over last.
+async fn kill_the_newest(
+    served: &mut Served,
+    flags: &str,
+) -> (Vec<Process>, Vec<impl Future<Output = Vec<u8>> + use<>>) {
+    let (mut old, mut downloads) = (Vec::new(), Vec::new());
+    for _ in 0..3 {
+        let http3 = served.http3(V4).await;
+        let mut download = http3.request(Method::GET, "/file").await;
+        downloads.push(async move {
+            download.read_to(usize::MAX).await.unwrap();
+            drop(http3);
+            download.body
+        });
+        let new = Process::serve(&mut served.successor(as_root(&served.lab), flags)).unwrap();
+        old.push(std::mem::replace(&mut served.process, new));
+    }
+    served.process.stop(Signal::KILL).unwrap();
+    (old, downloads)
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_restart_serves_while_old_processes_finish_their_downloads() {
+    for (backend, restart) in [(XDP, "--takeover"), (URING, "")] {
+        let flags =
+            format!("{backend} --workers 2 --drain-time 1h --user nobody --https --metrics");
+        let mut served = Served::new(lab(), &flags);
+        let contents = served.put_file(3_000_000);
+        let (_old, downloads) = kill_the_newest(&mut served, &flags).await;
+        let mut command = served.quicpath(&format!("serve --perf {flags} {restart}"));
+        served.process = Process::serve(&mut command).unwrap();
+        let connection = served.client().perf(V4).await;
+        if backend == XDP {
+            served.expect_fast_path(&connection).await;
+        }
+        assert_eq!(served.total("connections_accepted"), 1);
+        assert!(!served.process.log().contains("steering in user space"));
+        for download in downloads {
+            assert!(download.await == contents);
+        }
+        let mut next = served.successor(as_root(&served.lab), &flags);
+        Process::serve(&mut next).expect("it can be taken over in turn");
+    }
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_restart_with_other_workers_or_keys_has_old_processes_make_way() {
+    let folder = tempfile::tempdir().unwrap();
+    let new_keys = format!("--workers 2 --key-file {}/keys", folder.path().display());
+    for change in ["--workers 1", &new_keys] {
+        let flags = "--workers 2 --drain-time 1h";
+        let mut served = Served::new(lab(), flags);
+        served.put_file(3_000_000);
+        let (old, _downloads) = kill_the_newest(&mut served, flags).await;
+        let mut restart = served.successor(as_root(&served.lab), change);
+        served.process = Process::serve(&mut restart).unwrap();
+        served.client().perf(V4).await;
+        assert!(!served.process.log().contains("not using the keys"));
+        for mut process in old {
+            assert!(process.wait().unwrap().success());
+        }
+    }
 }

@@ -7,6 +7,9 @@ use std::{
 
 use anyhow::{Result, anyhow, ensure};
 use rustls::{
+    CertificateError, RootCertStore,
+    client::verify_server_cert_signed_by_trust_anchor,
+    pki_types::{CertificateDer, UnixTime},
     server::{ClientHello, ResolvesServerCert},
     sign::CertifiedKey,
 };
@@ -58,12 +61,51 @@ fn read(files: Option<&(PathBuf, PathBuf)>) -> Result<CertifiedKey> {
             &provider(),
         )?);
     };
-    CertifiedKey::from_der(
+    let certified = CertifiedKey::from_der(
         pem::read_chain(chain, "--cert")?,
         pem::read_key(key)?,
         &provider(),
     )
-    .map_err(|error| explain(&error, chain, key))
+    .map_err(|error| explain(&error, chain, key))?;
+    for (number, certificate) in (1..).zip(&certified.cert) {
+        if let Some(problem) = problem_with_dates(certificate) {
+            tracing::warn!("certificate {number} in {chain:?} {problem}");
+        }
+    }
+    Ok(certified)
+}
+
+/// A client's verifier looks at the dates before anything else, so it needs no authority to tell.
+fn problem_with_dates(certificate: &CertificateDer<'_>) -> Option<String> {
+    let verdict = verify_server_cert_signed_by_trust_anchor(
+        &certificate.try_into().ok()?,
+        &RootCertStore::empty(),
+        &[],
+        UnixTime::now(),
+        &[],
+    );
+    let Err(rustls::Error::InvalidCertificate(cause)) = verdict else {
+        return None;
+    };
+    let span = |from: UnixTime, to: UnixTime| {
+        let hours = to.as_secs().saturating_sub(from.as_secs()).div_ceil(3600);
+        if hours < 48 {
+            format!("{hours} h")
+        } else {
+            format!("{} days", hours / 24)
+        }
+    };
+    match cause {
+        CertificateError::ExpiredContext { time, not_after } => Some(format!(
+            "has expired, {} ago, so clients may refuse it; renew it, and send SIGHUP",
+            span(not_after, time)
+        )),
+        CertificateError::NotValidYetContext { time, not_before } => Some(format!(
+            "is not valid for another {}, so clients may refuse it; check this host's clock",
+            span(time, not_before)
+        )),
+        _ => None,
+    }
 }
 
 fn explain(error: &rustls::Error, chain: &Path, key: &Path) -> anyhow::Error {

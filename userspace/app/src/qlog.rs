@@ -1,13 +1,19 @@
 //! A qlog file for each connection.
 
 use std::{
+    collections::HashSet,
     fs::File,
-    io::BufWriter,
-    path::PathBuf,
-    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    io::{self, BufWriter, ErrorKind, Write},
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+    sync::{
+        Arc, Mutex, PoisonError,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
 };
 
 use anyhow::{Result, ensure};
+use nix::sys::signal::{SigSet, Signal};
 use quinn::{ConnectionId, QlogConfig, QlogStream};
 
 /// Anyone can make a connection, and so a file.
@@ -16,6 +22,7 @@ const MAX_FILES: usize = 1000;
 pub(crate) struct Qlog {
     folder: PathBuf,
     files: AtomicUsize,
+    failures: Arc<Failures>,
 }
 
 impl Qlog {
@@ -27,6 +34,7 @@ impl Qlog {
         Ok(Self {
             folder,
             files: 0.into(),
+            failures: Arc::default(),
         })
     }
 
@@ -43,13 +51,72 @@ impl Qlog {
             _ => return None,
         }
         let path = self.folder.join(format!("{id}.sqlog"));
-        let file = File::create_new(&path).inspect_err(|error| {
-            tracing::warn!("cannot write {path:?}: {error}; check its folder's permissions")
-        });
+        let file = File::create_new(&path).inspect_err(|error| self.failures.report(&path, error));
+        let writer = Writer {
+            file: Some(file.ok()?),
+            path,
+            failures: self.failures.clone(),
+        };
         let mut config = QlogConfig::default();
         config
-            .writer(Box::new(BufWriter::new(file.ok()?)))
+            .writer(Box::new(BufWriter::new(writer)))
             .title(Some("quicpath".into()));
         config.into_stream()
     }
+}
+
+/// The causes that have been logged. Each would otherwise come up for every connection.
+#[derive(Default)]
+struct Failures(Mutex<HashSet<ErrorKind>>);
+
+impl Failures {
+    fn report(&self, path: &Path, error: &io::Error) {
+        let mut seen = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if !seen.insert(error.kind()) {
+            return;
+        }
+        let remedy = match error.kind() {
+            ErrorKind::StorageFull | ErrorKind::QuotaExceeded => {
+                "free some space, or choose another disk"
+            }
+            ErrorKind::FileTooLarge => "raise `ulimit -f`",
+            ErrorKind::NotFound => "make its folder again, if that is gone too",
+            ErrorKind::PermissionDenied | ErrorKind::ReadOnlyFilesystem => {
+                "choose a folder that this user may write"
+            }
+            ErrorKind::AlreadyExists => "a client has used its ID twice, so read the first file",
+            _ => "check the disk and `ulimit -n`",
+        };
+        tracing::warn!("cannot write the qlog {path:?}, and perhaps later ones: {error}; {remedy}");
+    }
+}
+
+/// Reports its first failure and discards what follows, where quinn would try again for each event.
+struct Writer {
+    file: Option<File>,
+    path: PathBuf,
+    failures: Arc<Failures>,
+}
+
+impl Write for Writer {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if let Some(Err(error)) = self.file.as_mut().map(|file| append(file, bytes)) {
+            self.failures.report(&self.path, &error);
+            self.file = None;
+        }
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+fn append(file: &mut File, bytes: &[u8]) -> io::Result<()> {
+    // At the limit on a file's size, the signal would end the process.
+    SigSet::from(Signal::SIGXFSZ).thread_block()?;
+    if file.metadata()?.nlink() == 0 {
+        return Err(io::Error::new(ErrorKind::NotFound, "it was removed"));
+    }
+    file.write_all(bytes)
 }

@@ -84,9 +84,11 @@ pub(crate) fn bind(
         }
         None => assembly.rung(Backend::Uring, "io_uring", Assembly::make_rings)?,
     };
-    let capture = (settings.capture.as_deref())
-        .map(|path| Capture::create(path, assembly.predecessor.is_some()))
-        .transpose()?;
+    let has_predecessor = assembly.predecessor.is_some();
+    let capture = match &settings.capture {
+        Some(path) => Capture::create(path, has_predecessor, &mut assembly.fallbacks)?,
+        None => None,
+    };
     assembly.finish(fast_path, rings, steering, capture)
 }
 
@@ -260,26 +262,25 @@ impl<'a> Assembly<'a> {
         let Identity {
             relatives, quic_lb, ..
         } = &self.identity;
-        let endpoint_config = self
-            .identity
-            .endpoint_config(settings, self.listeners[0].address);
         let mut strays = (0..topology.listeners).flat_map(|listener| {
             Strays::exchange(codec, relatives.clone(), listener, steering.is_some())
         });
         let (mut rings, mut sockets) = (rings.into_iter().flatten(), Vec::new());
         for (lane, udp) in topology.lanes().zip(std::mem::take(&mut self.udp)) {
+            let generator = Generator {
+                codec,
+                lane: topology.lane_index(lane),
+                relatives: relatives.clone(),
+                quic_lb: quic_lb.clone(),
+            };
+            let first = (!topology.is_client(lane)).then(|| self.listeners[0].address);
             sockets.push(Socket {
                 worker: lane.worker,
                 is_client: topology.is_client(lane),
                 local_addr: udp.local_addr().during("read a socket's address")?,
-                generator: Generator {
-                    codec,
-                    lane: topology.lane_index(lane),
-                    relatives: relatives.clone(),
-                    quic_lb: quic_lb.clone(),
-                },
                 sources: (!topology.is_client(lane)).then(|| sources.clone()),
-                endpoint_config: endpoint_config.clone(),
+                endpoint_config: self.identity.endpoint_config(settings, &generator, first),
+                generator,
                 udp_state: KernelSocket::prepare(&udp).during("set a UDP socket's options")?,
                 udp: Arc::new(udp),
                 uring: rings.next(),
@@ -365,6 +366,7 @@ impl<'a> Assembly<'a> {
             fast_path: fast_path.map(|fast_path| fast_path.switch.clone()),
             door,
             bequests: Vec::new(),
+            is_orphan: false,
         }
     }
 }

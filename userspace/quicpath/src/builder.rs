@@ -1,5 +1,7 @@
 //! The settings of a datapath.
 
+mod foresight;
+
 use std::{
     net::{IpAddr, Ipv6Addr, SocketAddr},
     num::{NonZeroU32, NonZeroU64},
@@ -11,15 +13,8 @@ use quicpath_ebpf::QP_MAX_LISTENERS;
 use quinn::EndpointConfig;
 
 use crate::{
-    Backend, Datapath, Diagnosis, Error, IpNet, Predecessor, Tx, ZeroCopy, assembly,
-    keys::{self, Secret},
-    lane::Pacing,
-    placement, quic_lb,
-    route::Link,
-    sources::Rules,
-    topology::Topology,
-    user::User,
-    worker::Timing,
+    Backend, Datapath, Diagnosis, Error, IpNet, Predecessor, Tx, ZeroCopy, assembly, lane::Pacing,
+    placement, quic_lb, succession::restart, topology::Topology, user::User, worker::Timing,
 };
 
 const DEFAULT_ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V6(Ipv6Addr::UNSPECIFIED), 4433);
@@ -198,8 +193,8 @@ impl Builder {
         self
     }
 
-    /// quinn's settings for every endpoint. The connection ID generator is replaced, and so is the
-    /// reset key with [`Self::key_file`] or [`Self::upgradable`].
+    /// quinn's settings for every endpoint. The connection ID generator and the reset key are
+    /// replaced. For resets after a crash, see [`Self::key_file`].
     pub fn endpoint_config(mut self, config: EndpointConfig) -> Self {
         self.endpoint_config = config;
         self
@@ -255,7 +250,8 @@ impl Builder {
     }
 
     /// Has [`Self::bind`] turn the whole process into this user, without capabilities, once XDP is
-    /// set up. Call that before any other thread is started.
+    /// set up. Call that before any other thread is started. A process that is this user already
+    /// gets the group and the groups too, or fails if it may not change them.
     ///
     /// A fast path that is lost afterwards returns only by a [takeover](Self::take_over).
     pub fn run_as(mut self, uid: u32, gid: u32, groups: &[u32]) -> Self {
@@ -272,8 +268,15 @@ impl Builder {
     }
 
     /// Takes the ports and sets up the back end, in the calling thread's network namespace.
+    ///
+    /// An [upgradable](Self::upgradable) server also gets its ports from old processes whose
+    /// successor has ended, and waits up to three seconds for a port to come free.
     pub fn bind(self) -> Result<Datapath, Error> {
-        assembly::bind(&self.resolve()?, None)
+        let settings = self.resolve()?;
+        if settings.is_upgradable {
+            return restart::bind(&settings);
+        }
+        assembly::bind(&settings, None)
     }
 
     /// As [`Self::bind`], with the ports of a running server, which has the same addresses and
@@ -289,19 +292,11 @@ impl Builder {
         )
     }
 
-    /// Looks for mistakes in the settings, and changes nothing.
+    /// Looks for what [`Self::bind`] would refuse: in the settings, the files that they name, the
+    /// addresses, the privileges and the interface. It changes nothing, and passes beside a
+    /// running server, so it does not tell whether a port or the XDP hook is free.
     pub fn check(&self) -> Result<(), Error> {
-        let settings = self.clone().resolve()?;
-        Rules::new(&settings.allow, &settings.deny)?;
-        settings
-            .interface
-            .as_deref()
-            .map(Link::carrier)
-            .transpose()?;
-        let existing = settings.key_file.filter(|path| path.exists());
-        existing.map_or(Ok(()), |path| {
-            keys::file::read_or_create(&path, Secret::random()).map(drop)
-        })
+        foresight::check(&self.clone().resolve()?)
     }
 
     /// Reports what the host offers for the interface, addresses and workers. It changes nothing,
@@ -347,6 +342,13 @@ impl Builder {
         self.quic_lb.iter().try_for_each(quic_lb::Settings::check)?;
         if self.user.as_ref().is_some_and(|user| user.uid == 0) {
             return invalid("root cannot do without its privileges; name an ordinary user".into());
+        }
+        // To the kernel, this number means "leave it as it is".
+        if (self.user.as_ref()).is_some_and(|user| [user.uid, user.gid].contains(&u32::MAX)) {
+            return invalid(format!(
+                "{} is no user or group; name an ordinary one",
+                u32::MAX
+            ));
         }
         if self.timing.nap > MAX_NAP {
             return invalid("packets cannot be coalesced for more than 1 ms; choose less".into());

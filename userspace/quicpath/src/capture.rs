@@ -2,13 +2,13 @@
 
 use std::{
     fs::{File, OpenOptions},
-    io::{BufWriter, Write},
+    io::{self, BufWriter, Write},
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
-    os::unix::fs::OpenOptionsExt,
+    os::unix::fs::{MetadataExt, OpenOptionsExt},
     path::Path,
     sync::{
         Arc, Mutex,
-        mpsc::{Receiver, SyncSender, sync_channel},
+        mpsc::{Receiver, RecvTimeoutError, SyncSender, sync_channel},
     },
     thread,
     time::{Duration, UNIX_EPOCH},
@@ -28,9 +28,10 @@ use quinn::udp::EcnCodepoint;
 
 use crate::{
     BoxError, Error,
-    error::During,
+    error::{During, is_disk_trouble, root_cause, write_remedy},
     lock,
     stats::LaneCounters,
+    sys,
     wire::{Headers, NextHop},
 };
 
@@ -63,13 +64,23 @@ struct AwaitedOnDrop(Mutex<Receiver<()>>);
 
 impl Drop for AwaitedOnDrop {
     fn drop(&mut self) {
-        let _ = lock(&self.0).recv_timeout(PATIENCE);
+        if lock(&self.0).recv_timeout(PATIENCE) == Err(RecvTimeoutError::Timeout) {
+            tracing::warn!(
+                "the capture may lack its end: writing it is too slow; choose a faster disk or reader"
+            );
+        }
     }
 }
 
 impl Capture {
     /// A predecessor may still be writing to the file, so this process then takes another.
-    pub(crate) fn create(path: &Path, has_predecessor: bool) -> Result<Arc<Self>, Error> {
+    ///
+    /// Only a mistake in the path is an error. Trouble with the disk ends the capture alone.
+    pub(crate) fn create(
+        path: &Path,
+        has_predecessor: bool,
+        fallbacks: &mut Vec<String>,
+    ) -> Result<Option<Arc<Self>>, Error> {
         let mut path = path.to_owned();
         if has_predecessor && path.is_file() {
             path.add_extension(std::process::id().to_string());
@@ -77,29 +88,36 @@ impl Capture {
         }
         let mut options = OpenOptions::new();
         options.write(true).create(true).truncate(true).mode(0o600);
-        let writer = (options.open(&path))
-            .map_err(Into::into)
-            .and_then(start_file)
-            .map_err(|cause| {
-                Error::unavailable(
-                    format!("cannot write the capture to {path:?}: {cause}"),
-                    "check its folder and permissions",
-                )
-            })?;
+        let file = match options.open(&path) {
+            Ok(file) => file,
+            Err(cause) if is_disk_trouble(&cause) => {
+                fallbacks.push(unwritable(&path, &cause).to_string());
+                return Ok(None);
+            }
+            Err(cause) => return Err(unwritable(&path, &cause)),
+        };
         let ((packets, queue), (running, ended)) = (sync_channel(QUEUE_LEN), sync_channel(0));
         let thread = thread::Builder::new()
             .name("quicpath-pcap".into())
             .spawn(move || {
                 let _running = running;
-                if let Err(error) = write_all(writer, queue) {
-                    tracing::warn!("the capture ends here: {error}; check the free space");
+                sys::block_write_signals();
+                match write_all(&file, queue) {
+                    Ok(Ending::Complete) => {}
+                    Ok(Ending::Removed) => tracing::warn!(
+                        "the capture ends here: {path:?} was removed; restart or take over for a new one"
+                    ),
+                    Err(error) => {
+                        let reason = unwritable(&path, &root_cause(&*error));
+                        tracing::warn!("the capture ends here: {reason}");
+                    }
                 }
             });
         thread.during("start the capture's thread")?;
-        Ok(Arc::new(Self {
+        Ok(Some(Arc::new(Self {
             packets,
             _thread: AwaitedOnDrop(ended.into()),
-        }))
+        })))
     }
 
     pub(crate) fn frame(&self, frame: &[u8], counters: &LaneCounters) {
@@ -164,7 +182,14 @@ impl Capture {
     }
 }
 
-fn start_file(file: File) -> Result<PcapNgWriter<BufWriter<File>>, BoxError> {
+pub(crate) fn unwritable(path: &Path, cause: &io::Error) -> Error {
+    Error::unavailable(
+        format!("cannot write the capture to {path:?}: {cause}"),
+        write_remedy(cause),
+    )
+}
+
+fn start_file(file: &File) -> Result<PcapNgWriter<BufWriter<&File>>, BoxError> {
     let mut writer = PcapNgWriter::new(BufWriter::with_capacity(1 << 18, file))?;
     for name in INTERFACES {
         let mut interface = InterfaceDescriptionBlock::new(DataLink::ETHERNET, SNAP_LEN as u32);
@@ -177,16 +202,26 @@ fn start_file(file: File) -> Result<PcapNgWriter<BufWriter<File>>, BoxError> {
     Ok(writer)
 }
 
+enum Ending {
+    Complete,
+    /// Writes would still succeed, and fill the disk with what nobody can read.
+    Removed,
+}
+
 /// Flushes whenever the queue is empty, so that the file can be read while it grows.
-fn write_all(
-    mut writer: PcapNgWriter<BufWriter<File>>,
-    queue: Receiver<Packet>,
-) -> Result<(), BoxError> {
+fn write_all(file: &File, queue: Receiver<Packet>) -> Result<Ending, BoxError> {
+    // A file in memory never had a name.
+    let had_name = file.metadata()?.nlink() > 0;
+    let mut writer = start_file(file)?;
     while let Ok(first) = queue.recv() {
-        for packet in [first].into_iter().chain(queue.try_iter()) {
+        for packet in [first].into_iter().chain(queue.try_iter().take(QUEUE_LEN)) {
             writer.write_pcapng_block(packet)?;
         }
         writer.get_mut().flush()?;
+        let now = file.metadata()?;
+        if had_name && now.is_file() && now.nlink() == 0 {
+            return Ok(Ending::Removed);
+        }
     }
-    Ok(())
+    Ok(Ending::Complete)
 }

@@ -75,7 +75,7 @@ impl Datapath {
     /// nobody would answer that worker's share of the clients.
     ///
     /// With a [key file](crate::Builder::key_file), or if [upgradable](crate::Builder::upgradable),
-    /// the datapath's own keys replace those for tokens and stateless resets.
+    /// the datapath's own key replaces the one for tokens.
     pub fn serve<A, F>(
         self,
         mut config: quinn::ServerConfig,

@@ -150,3 +150,25 @@ fn verdict(verifier_log: &str) -> &str {
         .find(|line| !is_statistics(line))
         .unwrap_or("no verifier log")
 }
+
+/// Whether a write failed for the state of the disk, and not for a mistake in the settings.
+pub(crate) fn is_disk_trouble(cause: &io::Error) -> bool {
+    matches!(
+        cause.raw_os_error(),
+        Some(libc::ENOSPC | libc::EDQUOT | libc::EFBIG | libc::EIO)
+    )
+}
+
+pub(crate) fn write_remedy(cause: &io::Error) -> &'static str {
+    match cause.raw_os_error() {
+        Some(libc::ENOSPC | libc::EDQUOT) => "free some space, or choose another disk",
+        Some(libc::EFBIG) => "raise `ulimit -f`, or choose a file system for larger files",
+        Some(libc::EPIPE) => "keep the pipe's reader running",
+        Some(libc::ENOENT) => "make its folder",
+        Some(libc::EACCES | libc::EPERM | libc::EROFS) => "choose a place that this user may write",
+        Some(libc::EISDIR | libc::ENOTDIR | libc::ELOOP | libc::ENAMETOOLONG | libc::ENXIO) => {
+            "check its path"
+        }
+        _ => system_remedy(cause),
+    }
+}

@@ -6,8 +6,8 @@ use quinn::{EndpointConfig, crypto::HandshakeTokenKey};
 
 use crate::{
     Builder, Error, Predecessor,
-    cid::{CidCodec, GENERATIONS},
-    keys::{self, Secret},
+    cid::{CidCodec, GENERATIONS, Generator},
+    keys::{self, ResetKey, Secret},
     quic_lb::Issuer,
     succession::Relatives,
     topology::Topology,
@@ -18,7 +18,7 @@ pub(crate) struct Identity {
     pub(crate) codec: CidCodec,
     pub(crate) relatives: Arc<Relatives>,
     pub(crate) quic_lb: Option<Arc<Issuer>>,
-    /// If not, quinn's own keys will do, or those that the application gave it.
+    /// If not, quinn's own key for tokens will do, or the one that the application gave it.
     outlives_process: bool,
 }
 
@@ -31,7 +31,7 @@ impl Identity {
     ) -> Result<Self, Error> {
         let mut secret = predecessor.map_or_else(Secret::random, |old| old.offer.secret);
         if let Some(path) = &settings.key_file {
-            match keys::file::read_or_create(path, secret)? {
+            match keys::read_or_create(path, secret, fallbacks)? {
                 stored if predecessor.is_none() => secret = stored,
                 stored if stored == secret => {}
                 _ => fallbacks.push(format!(
@@ -62,14 +62,24 @@ impl Identity {
         })
     }
 
-    pub(crate) fn endpoint_config(&self, settings: &Builder, first: SocketAddr) -> EndpointConfig {
+    /// For the lane of this generator. `first` is the first address, and `None` for a client's port.
+    pub(crate) fn endpoint_config(
+        &self,
+        settings: &Builder,
+        generator: &Generator,
+        first: Option<SocketAddr>,
+    ) -> EndpointConfig {
         let mut config = settings.endpoint_config.clone();
-        if self.outlives_process {
+        if let Some(first) = first {
             let server_id = settings
                 .quic_lb
                 .as_ref()
                 .map_or(&[][..], |lb| &lb.server_id);
-            config.reset_key(self.secret.reset_key(first, server_id));
+            let shared = self.secret.reset_key(first, server_id);
+            config.reset_key(Arc::new(ResetKey::new(shared, generator.clone())));
+        } else {
+            // No later process has this port, so nobody else needs its key.
+            config.reset_key(Arc::new(Secret::random()));
         }
         config
     }

@@ -11,7 +11,7 @@ use crate::{
     BoxError, Error, Socket, Worker,
     error::During,
     lock, placement,
-    succession::{Estate, Incumbent},
+    succession::{Estate, Incumbent, Orders},
     worker::{self, Job, Timing},
 };
 
@@ -23,6 +23,7 @@ use crate::{
 pub struct Server {
     stop: watch::Sender<bool>,
     retiring: watch::Sender<bool>,
+    dismissed: watch::Sender<bool>,
     incumbent: Mutex<Option<Incumbent>>,
     /// Each worker holds a receiver for as long as it runs.
     running: watch::Sender<()>,
@@ -65,12 +66,12 @@ impl Server {
     }
 
     pub(crate) fn await_successor(&mut self, estate: Estate) -> Result<(), Error> {
-        self.incumbent = Some(Incumbent::start(
-            estate,
-            self.retiring.clone(),
-            self.stop.clone(),
-        )?)
-        .into();
+        let orders = Orders {
+            retiring: self.retiring.clone(),
+            stop: self.stop.clone(),
+            dismissed: self.dismissed.clone(),
+        };
+        self.incumbent = Some(Incumbent::start(estate, orders)?).into();
         Ok(())
     }
 
@@ -88,11 +89,13 @@ impl Server {
         let server = Self {
             stop: watch::Sender::new(false),
             retiring: watch::Sender::new(false),
+            dismissed: watch::Sender::new(false),
             incumbent: Mutex::default(),
             running: watch::Sender::new(()),
             threads: Mutex::default(),
         };
         let all_done = Arc::new(Barrier::new(sockets_by_worker.len()));
+        let draining = watch::channel(());
         let (started, starts) = mpsc::channel();
         for (index, sockets) in sockets_by_worker.into_iter().enumerate() {
             let job = Job {
@@ -106,8 +109,10 @@ impl Server {
                 sockets,
                 config: config.clone(),
                 timing,
+                dismissed: server.dismissed.subscribe(),
                 started: started.clone(),
                 all_done: all_done.clone(),
+                draining: draining.clone(),
             };
             let (application, running) = (application.clone(), server.running.subscribe());
             let thread = thread::Builder::new().name(format!("quicpath-{index}"));
@@ -117,7 +122,7 @@ impl Server {
             });
             lock(&server.threads).push(thread.during("start a worker")?);
         }
-        drop(started);
+        drop((started, draining));
         // A worker that cannot start has stopped the others.
         if starts.iter().count() < lock(&server.threads).len() {
             server.wait()?;

@@ -10,6 +10,7 @@ use std::{
 };
 
 use libc::c_int;
+use nix::sys::signal::Signal;
 use tokio::io::{Interest, unix::AsyncFd};
 
 /// Keeps one descriptor open for as long as it lives.
@@ -21,6 +22,12 @@ impl Descriptor for UdpSocket {}
 pub(crate) fn watch<T: Descriptor>(fd: Arc<T>, interest: Interest) -> io::Result<AsyncFd<Arc<T>>> {
     // SAFETY: the `AsyncFd` shares ownership of a `Descriptor`, and nothing in this crate swaps it.
     Ok(unsafe { AsyncFd::register_with_interest(fd, interest) }?)
+}
+
+/// Has this thread's writes fail with `EFBIG` or `EPIPE`, where a signal would end the process.
+pub(crate) fn block_write_signals() {
+    // It fails only for a wrong argument.
+    let _ = (Signal::SIGXFSZ | Signal::SIGPIPE).thread_block();
 }
 
 /// Reads an option that consists of `N` integers. The kernel may fill fewer.

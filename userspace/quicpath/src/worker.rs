@@ -91,9 +91,13 @@ pub(crate) struct Job {
     pub(crate) sockets: Vec<Socket>,
     pub(crate) config: ServerConfig,
     pub(crate) timing: Timing,
+    /// Cuts the grace period short.
+    pub(crate) dismissed: watch::Receiver<bool>,
     pub(crate) started: mpsc::Sender<()>,
     /// Where retiring workers wait for each other.
     pub(crate) all_done: Arc<Barrier>,
+    /// The same once they are told to stop. Each holds its receiver until it has no connections.
+    pub(crate) draining: (watch::Sender<()>, watch::Receiver<()>),
 }
 
 impl Job {
@@ -133,6 +137,8 @@ impl Job {
         let Self {
             mut worker,
             mut config,
+            mut dismissed,
+            draining: (draining, has_connections),
             ..
         } = self;
         let (mut endpoints, mut flush_tasks) = (Vec::new(), Vec::new());
@@ -191,12 +197,23 @@ impl Job {
         drop(stop_all);
 
         ignore_new_clients();
-        if result.is_ok() {
+        let drained = async {
+            all_idle(&endpoints).await;
+            drop(has_connections);
+            // An old process may have to read for older ones, and to hand every socket to a restart.
+            if *worker.retiring.borrow() {
+                draining.closed().await;
+            }
+        };
+        if result.is_err() {
+            drop(drained);
+        } else {
             let mut failures = applications
                 .by_ref()
                 .filter(|result| std::future::ready(result.is_err()));
             tokio::select! {
-                _ = timeout(self.timing.grace, all_idle(&endpoints)) => {}
+                _ = timeout(self.timing.grace, drained) => {}
+                Ok(_) = dismissed.wait_for(|&is_dismissed| is_dismissed) => {}
                 Some(failure) = failures.next() => result = failure,
             }
         }

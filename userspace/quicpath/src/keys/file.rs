@@ -3,12 +3,11 @@
 use std::{
     fs::File,
     io::{self, Read, Write},
-    os::unix::fs::MetadataExt,
+    os::unix::fs::{MetadataExt, OpenOptionsExt},
     path::Path,
 };
 
 use hex::FromHex;
-use tempfile::NamedTempFile;
 
 use super::Secret;
 use crate::Error;
@@ -18,45 +17,51 @@ const VERSION: &str = "1";
 const MAX_LEN: u64 = 4096;
 const START_AFRESH: &str = "restore it, or delete it to get new keys";
 
-/// The file's secret. If there is no file, it is made with `fresh`.
-pub(crate) fn read_or_create(path: &Path, fresh: Secret) -> Result<Secret, Error> {
+/// The file's secret, or `None` if there is no file.
+pub(crate) fn read(path: &Path) -> Result<Option<Secret>, Error> {
     let refuse = |cause: String, remedy: &str| {
         Error::unavailable(format!("the key file {path:?} {cause}"), remedy)
     };
-    let inaccessible = |error| {
-        refuse(
-            format!("is out of reach: {error}"),
-            "check its folder and permissions",
-        )
-    };
-    if !path.try_exists().map_err(inaccessible)? {
-        match create(path, fresh) {
-            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
-            created => return created.map(|()| fresh).map_err(inaccessible),
+    let (mode, bytes) = match read_with_mode(path) {
+        Ok(found) => found,
+        Err(error) if error.kind() == io::ErrorKind::NotFound && !path.is_symlink() => {
+            return Ok(None);
         }
-    }
-    let (mode, bytes) = read(path).map_err(inaccessible)?;
+        Err(error) => {
+            return Err(refuse(
+                format!("cannot be read: {error}"),
+                "check its path and permissions",
+            ));
+        }
+    };
     if mode & 0o077 != 0 {
         return Err(refuse(
             "is open to other users".into(),
             "run `chmod 600` on it",
         ));
     }
-    parse(&bytes).map_err(|(cause, remedy)| refuse(cause.into(), remedy))
+    (parse(&bytes).map(Some)).map_err(|(cause, remedy)| refuse(cause.into(), remedy))
 }
 
-fn read(path: &Path) -> io::Result<(u32, Vec<u8>)> {
+fn read_with_mode(path: &Path) -> io::Result<(u32, Vec<u8>)> {
     let (file, mut bytes) = (File::open(path)?, Vec::new());
     (&file).take(MAX_LEN).read_to_end(&mut bytes)?;
     Ok((file.metadata()?.mode(), bytes))
 }
 
 /// The file appears whole or not at all, with mode 0600.
-fn create(path: &Path, secret: Secret) -> io::Result<()> {
+pub(super) fn create(path: &Path, secret: Secret) -> io::Result<()> {
     let path = std::path::absolute(path)?;
     let folder = path.parent().unwrap_or(&path);
-    let mut file = NamedTempFile::new_in(folder)?;
-    writeln!(file, "{TITLE} {VERSION}\n{}", hex::encode(secret.0))?;
+    // tempfile's own ways to open and write would hide the errno behind the temporary name.
+    let mut options = File::options();
+    options.write(true).create_new(true).mode(0o600);
+    let file = tempfile::Builder::new().make_in(folder, |name| options.open(name))?;
+    writeln!(
+        file.as_file(),
+        "{TITLE} {VERSION}\n{}",
+        hex::encode(secret.0)
+    )?;
     file.as_file().sync_all()?;
     file.persist_noclobber(&path)?;
     File::open(folder)?.sync_all()
@@ -93,6 +98,8 @@ mod tests {
 
     #[test]
     fn a_file_is_made_once_and_for_its_owner_alone() {
+        let read_or_create =
+            |path, fresh| crate::keys::read_or_create(path, fresh, &mut Vec::new());
         let folder = tempfile::tempdir().unwrap();
         let (path, first) = (folder.path().join("keys"), Secret::random());
         assert!(read_or_create(&path, first).unwrap() == first);

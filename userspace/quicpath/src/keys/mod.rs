@@ -6,15 +6,65 @@
 //! quinn's own implementations of these traits depend on which of its features a user turns on.
 
 pub(crate) mod file;
+mod reset;
 
 use std::{
+    io,
     net::{IpAddr, SocketAddr},
+    path::Path,
     sync::Arc,
+    thread,
 };
 
 use aws_lc_rs::{aead, hmac};
 use quinn::crypto::{AeadKey, CryptoError, HandshakeTokenKey, HmacKey};
 use serde::{Deserialize, Serialize};
+
+pub(crate) use reset::ResetKey;
+
+use crate::{
+    Error,
+    error::{is_disk_trouble, write_remedy},
+    sys,
+};
+
+/// The key file's secret. A missing file is made with `fresh`, which serves even if the disk fails.
+pub(crate) fn read_or_create(
+    path: &Path,
+    fresh: Secret,
+    fallbacks: &mut Vec<String>,
+) -> Result<Secret, Error> {
+    if let Some(stored) = file::read(path)? {
+        return Ok(stored);
+    }
+    // On a thread of its own, to leave the caller's signal mask alone.
+    let created = thread::scope(|scope| {
+        let writer = thread::Builder::new().spawn_scoped(scope, || {
+            sys::block_write_signals();
+            file::create(path, fresh)
+        })?;
+        writer.join().unwrap_or(Err(io::ErrorKind::Other.into()))
+    });
+    match created {
+        Ok(()) => Ok(fresh),
+        Err(cause) if cause.kind() == io::ErrorKind::AlreadyExists => {
+            file::read(path)?.ok_or_else(|| unwritable(path, &cause))
+        }
+        Err(cause) if is_disk_trouble(&cause) => {
+            let reason = unwritable(path, &cause);
+            fallbacks.push(format!("the keys will not outlast this server: {reason}"));
+            Ok(fresh)
+        }
+        Err(cause) => Err(unwritable(path, &cause)),
+    }
+}
+
+pub(crate) fn unwritable(path: &Path, cause: &io::Error) -> Error {
+    Error::unavailable(
+        format!("cannot write the key file {path:?}: {cause}"),
+        write_remedy(cause),
+    )
+}
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Secret([u8; 32]);
@@ -30,13 +80,13 @@ impl Secret {
     }
 
     /// Servers that share a secret by mistake must not be able to reset each other's connections.
-    pub(crate) fn reset_key(self, address: SocketAddr, server_id: &[u8]) -> Arc<dyn HmacKey> {
+    pub(crate) fn reset_key(self, address: SocketAddr, server_id: &[u8]) -> Self {
         let ip = match address.ip() {
             IpAddr::V4(ip) => ip.to_ipv6_mapped(),
             IpAddr::V6(ip) => ip,
         };
         let port = address.port().to_be_bytes();
-        Arc::new(self.derive(&[b"reset", &ip.octets(), &port, server_id]))
+        self.derive(&[b"reset", &ip.octets(), &port, server_id])
     }
 
     pub(crate) fn token_key(self) -> Arc<dyn HandshakeTokenKey> {

@@ -107,7 +107,7 @@ impl Socket {
     }
 
     /// Returns the arguments for [`quinn::Endpoint::new_with_abstract_socket`]. The configuration
-    /// may be changed, except for its connection ID generator.
+    /// may be changed, except for its connection ID generator and its reset key.
     ///
     /// On a current-thread runtime, the socket must be polled and dropped on the calling thread.
     ///

@@ -4,8 +4,9 @@
 //! listen or call there, so each side checks the other's user.
 
 use std::{
+    fs,
     io::{self, IoSlice, IoSliceMut},
-    mem::MaybeUninit,
+    mem::{self, MaybeUninit},
     net::SocketAddr,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     time::Duration,
@@ -48,6 +49,8 @@ pub(crate) enum Message {
     /// The old one reads the sockets no more. From here on, the channel carries datagrams to it.
     Retired,
     Refused(String),
+    /// To an orphan, in place of `Release`: the new process cannot use its sockets, and needs the ports.
+    Dismiss,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -72,11 +75,44 @@ pub(crate) enum Role {
     Application(String),
 }
 
-pub(super) fn listen(address: SocketAddr) -> io::Result<OwnedFd> {
-    let door = socket(SocketFlags::NONBLOCK)?;
-    net::bind(&door, &name(address)?)?;
-    net::listen(&door, 8)?;
-    Ok(door)
+/// Where a process listens for a successor.
+#[derive(Clone, Copy)]
+pub(super) enum Door {
+    /// The newest process has it, and passes it on.
+    Takeover,
+    /// An old process opens it when all newer ones have ended.
+    Orphan,
+}
+
+impl Door {
+    fn name(self, address: SocketAddr) -> String {
+        match self {
+            Self::Takeover => format!("quicpath-takeover/{address}"),
+            Self::Orphan => format!("quicpath-orphan/{address}"),
+        }
+    }
+
+    fn socket_address(self, address: SocketAddr) -> io::Result<SocketAddrUnix> {
+        Ok(SocketAddrUnix::new_abstract_name(
+            self.name(address).as_bytes(),
+        )?)
+    }
+
+    pub(super) fn open(self, address: SocketAddr) -> io::Result<OwnedFd> {
+        let door = socket(SocketFlags::NONBLOCK)?;
+        net::bind(&door, &self.socket_address(address)?)?;
+        net::listen(&door, 8)?;
+        Ok(door)
+    }
+}
+
+/// Whether an upgradable server has this first address. Calling it would start a takeover.
+pub(crate) fn server_runs(address: SocketAddr) -> bool {
+    const LISTENING: &str = " 00010000 ";
+    let name = format!(" @{}", Door::Takeover.name(address));
+    let table = fs::read("/proc/thread-self/net/unix").unwrap_or_default();
+    (String::from_utf8_lossy(&table).lines())
+        .any(|line| line.ends_with(&name) && line.contains(LISTENING))
 }
 
 fn socket(flags: SocketFlags) -> io::Result<OwnedFd> {
@@ -88,18 +124,12 @@ fn socket(flags: SocketFlags) -> io::Result<OwnedFd> {
     )?)
 }
 
-fn name(address: SocketAddr) -> io::Result<SocketAddrUnix> {
-    Ok(SocketAddrUnix::new_abstract_name(
-        format!("quicpath-takeover/{address}").as_bytes(),
-    )?)
-}
-
 pub(super) struct Channel(pub(super) OwnedFd);
 
 impl Channel {
-    pub(super) fn connect(address: SocketAddr) -> io::Result<Self> {
+    pub(super) fn connect(door: Door, address: SocketAddr) -> io::Result<Self> {
         let channel = Self::new(socket(SocketFlags::empty())?)?;
-        net::connect(&channel.0, &name(address)?)?;
+        net::connect(&channel.0, &door.socket_address(address)?)?;
         Ok(channel)
     }
 
@@ -189,17 +219,11 @@ impl Channel {
         }
     }
 
-    pub(super) fn expect(
-        &self,
-        wanted: &Message,
-        interruption: Option<BorrowedFd<'_>>,
-    ) -> io::Result<()> {
-        match std::mem::discriminant(&self.receive(interruption)?.0)
-            == std::mem::discriminant(wanted)
-        {
-            true => Ok(()),
-            false => Err(out_of_turn()),
+    pub(super) fn expect(&self, wanted: &Message) -> io::Result<()> {
+        if mem::discriminant(&self.receive(None)?.0) != mem::discriminant(wanted) {
+            return Err(out_of_turn());
         }
+        Ok(())
     }
 }
 

@@ -1,6 +1,8 @@
 //! The thread that waits for a successor, hands over to it, and then takes what it forwards.
+//! If the successor ends, this process is an orphan, and waits for a [restart](super::restart).
 
 use std::{
+    collections::HashMap,
     io,
     net::{SocketAddr, UdpSocket},
     os::fd::{AsFd, OwnedFd},
@@ -10,7 +12,7 @@ use std::{
 };
 
 use rustix::{
-    event::{EventfdFlags, PollFd, PollFlags, eventfd, poll},
+    event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll},
     io::Errno,
     net::{RecvFlags, recv},
 };
@@ -18,7 +20,7 @@ use tokio::sync::watch;
 
 use super::{
     Predecessor, Relatives,
-    channel::{self, Channel, Message, Offer, Role, VERSION},
+    channel::{self, Channel, Door, Message, Offer, Role, VERSION},
     envelope,
 };
 use crate::{
@@ -30,6 +32,22 @@ use crate::{
     lane::Inbox,
     steer::{Steering, replace_filter},
 };
+
+/// How often an orphan looks whether its workers have ended.
+const ORPHANS_TICK: Timespec = Timespec {
+    tv_sec: 0,
+    tv_nsec: 10_000_000,
+};
+
+/// What the thread tells the workers.
+pub(crate) struct Orders {
+    /// Another process has taken over.
+    pub(crate) retiring: watch::Sender<bool>,
+    /// That process has ended.
+    pub(crate) stop: watch::Sender<bool>,
+    /// A restart needs the ports, so the grace period is over.
+    pub(crate) dismissed: watch::Sender<bool>,
+}
 
 /// All that a takeover touches. It keeps no port or program alive.
 pub(crate) struct Estate {
@@ -44,6 +62,13 @@ pub(crate) struct Estate {
     pub(crate) fast_path: Option<Switch>,
     pub(crate) door: Option<OwnedFd>,
     pub(crate) bequests: Vec<(String, OwnedFd)>,
+    /// Whether a successor has taken over and then ended.
+    pub(crate) is_orphan: bool,
+}
+
+enum Outcome {
+    TakenOver,
+    Dismissed,
 }
 
 /// Dropping it ends the thread.
@@ -54,30 +79,12 @@ pub(crate) struct Incumbent {
 }
 
 impl Incumbent {
-    /// Sets `retiring` after a takeover, and `stop` if the successor then ends.
-    pub(crate) fn start(
-        estate: Estate,
-        retiring: watch::Sender<bool>,
-        stop: watch::Sender<bool>,
-    ) -> Result<Self, Error> {
+    pub(crate) fn start(estate: Estate, orders: Orders) -> Result<Self, Error> {
         let doorbell = Arc::new(eventfd(0, EventfdFlags::CLOEXEC).during("create an eventfd")?);
         let interruption = doorbell.clone();
         let thread = thread::Builder::new()
             .name("quicpath-heir".into())
-            .spawn(move || {
-                let mut estate = estate;
-                let Some(heir) = estate.await_heir(&interruption) else {
-                    return;
-                };
-                tracing::info!("a new process has taken over; finishing this one's connections");
-                estate.retire(true);
-                retiring.send_replace(true);
-                if estate.take_forwarded(&heir, &interruption) {
-                    tracing::warn!("the new process has ended, so this one shuts down too");
-                    stop.send_replace(true);
-                    estate.retire(false);
-                }
-            });
+            .spawn(move || estate.run(&orders, &interruption));
         Ok(Self {
             doorbell,
             thread: Some(thread.during("start the thread for takeovers")?),
@@ -98,12 +105,43 @@ impl Estate {
         predecessor: Option<&mut Predecessor>,
     ) -> io::Result<OwnedFd> {
         (predecessor.and_then(|predecessor| predecessor.door.take()))
-            .map_or_else(|| channel::listen(address), Ok)
+            .map_or_else(|| Door::Takeover.open(address), Ok)
     }
 
-    /// Meanwhile it notes the end of each older process. `None` once interrupted.
-    fn await_heir(&self, interruption: &OwnedFd) -> Option<Channel> {
+    fn run(mut self, orders: &Orders, interruption: &OwnedFd) {
+        while let Some(heir) = self.await_heir(orders, interruption) {
+            tracing::info!("a new process has taken over; finishing this one's connections");
+            self.retire(true);
+            orders.retiring.send_replace(true);
+            if !self.take_forwarded(&heir, interruption) {
+                break;
+            }
+            tracing::warn!("the new process has ended, so this one shuts down too");
+            orders.stop.send_replace(true);
+            self.retire(false);
+            self.is_orphan = true;
+        }
+        // The next older process may be an orphan now, and learns that when its channel closes.
+        self.door = None;
+        self.relatives.change_elders(HashMap::clear);
+    }
+
+    /// Meanwhile it notes the end of each older process. `None` once interrupted, and once an
+    /// orphan has no sockets left.
+    fn await_heir(&mut self, orders: &Orders, interruption: &OwnedFd) -> Option<Channel> {
         loop {
+            if self.is_orphan {
+                let is_closed = |socket: &Weak<UdpSocket>| socket.strong_count() == 0;
+                if self.sockets.iter().all(is_closed) {
+                    return None;
+                }
+                if *orders.dismissed.borrow() || self.sockets.iter().any(is_closed) {
+                    self.door = None;
+                } else if self.door.is_none() {
+                    // The orphan before this one may have the name for a moment longer.
+                    self.door = Door::Orphan.open(self.addresses[0]).ok();
+                }
+            }
             let elders: Vec<_> = self.relatives.elders().into_iter().collect();
             let mut watched = vec![PollFd::new(interruption, PollFlags::IN)];
             watched.extend(
@@ -116,7 +154,7 @@ impl Estate {
                     .iter()
                     .map(|door| PollFd::new(door, PollFlags::IN)),
             );
-            let _ = poll(&mut watched, None);
+            let _ = poll(&mut watched, self.is_orphan.then_some(&ORPHANS_TICK));
             if !watched[0].revents().is_empty() {
                 return None;
             }
@@ -126,7 +164,9 @@ impl Estate {
                 }
             }
             match self.door.as_ref().map(Channel::accept) {
-                Some(Ok(caller)) if self.admit(&caller, interruption) => return Some(caller),
+                Some(Ok(caller)) if self.admit(&caller, orders, interruption) => {
+                    return Some(caller);
+                }
                 // Out of descriptors, it fails again at once.
                 Some(Err(error)) if error.kind() != io::ErrorKind::WouldBlock => {
                     thread::sleep(Duration::from_millis(100))
@@ -147,7 +187,7 @@ impl Estate {
     }
 
     /// Returns whether the caller has taken over. If not, all is as it was.
-    fn admit(&self, caller: &Channel, interruption: &OwnedFd) -> bool {
+    fn admit(&self, caller: &Channel, orders: &Orders, interruption: &OwnedFd) -> bool {
         if !caller.peer_user().is_ok_and(channel::is_trusted) {
             let own = rustix::process::geteuid().as_raw();
             let _ = caller.send(
@@ -157,8 +197,14 @@ impl Estate {
             return false;
         }
         let mut has_released = false;
-        let Err(error) = self.hand_over(caller, interruption, &mut has_released) else {
-            return true;
+        let error = match self.hand_over(caller, interruption, &mut has_released) {
+            Ok(Outcome::TakenOver) => return true,
+            Ok(Outcome::Dismissed) => {
+                tracing::warn!("a new process needs the ports, so this one closes its connections");
+                orders.dismissed.send_replace(true);
+                return false;
+            }
+            Err(error) => error,
         };
         // This process has stopped serving, and the caller goes on without it.
         if error.kind() == io::ErrorKind::Interrupted {
@@ -180,9 +226,13 @@ impl Estate {
         heir: &Channel,
         interruption: &OwnedFd,
         has_released: &mut bool,
-    ) -> io::Result<()> {
+    ) -> io::Result<Outcome> {
         self.offer(heir)?;
-        heir.expect(&Message::Release, Some(interruption.as_fd()))?;
+        match heir.receive(Some(interruption.as_fd()))?.0 {
+            Message::Release => {}
+            Message::Dismiss if self.is_orphan => return Ok(Outcome::Dismissed),
+            _ => return Err(channel::out_of_turn()),
+        }
         *has_released = true;
         self.fast_path.iter().for_each(Switch::suspend);
         self.steering
@@ -193,7 +243,10 @@ impl Estate {
         loop {
             match heir.receive(Some(interruption.as_fd()))?.0 {
                 Message::Datagrams(message) => self.deliver(&message),
-                Message::Commit => return heir.send(&Message::Retired, None),
+                Message::Commit => {
+                    heir.send(&Message::Retired, None)?;
+                    return Ok(Outcome::TakenOver);
+                }
                 _ => return Err(channel::out_of_turn()),
             }
         }
@@ -208,8 +261,10 @@ impl Estate {
         let sockets = self
             .live_sockets()
             .ok_or_else(|| io::Error::other("it is shutting down"))?;
+        // A restart opens the usual door for itself.
+        let door = self.door.as_ref().filter(|_| !self.is_orphan);
         let descriptors: Vec<_> = (sockets.iter().map(|socket| (Role::Udp, socket.as_fd())))
-            .chain(self.door.iter().map(|door| (Role::Door, door.as_fd())))
+            .chain(door.map(|door| (Role::Door, door.as_fd())))
             .chain(
                 elders
                     .iter()
@@ -252,7 +307,9 @@ impl Estate {
         if let Err(fallback) = replace_filter(steering.as_deref(), &sockets) {
             tracing::warn!("{fallback}");
         }
-        self.fast_path.iter().for_each(Switch::resume);
+        if !self.is_orphan {
+            self.fast_path.iter().for_each(Switch::resume);
+        }
     }
 
     fn retire(&mut self, is_retired: bool) {

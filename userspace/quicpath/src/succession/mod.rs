@@ -9,6 +9,7 @@ mod channel;
 pub(crate) mod envelope;
 mod incumbent;
 mod predecessor;
+pub(crate) mod restart;
 
 use std::{
     collections::HashMap,
@@ -23,7 +24,8 @@ use std::{
 use quinn::udp::RecvMeta;
 use rustix::net::{SendFlags, sendmsg};
 
-pub(crate) use incumbent::{Estate, Incumbent};
+pub(crate) use channel::server_runs;
+pub(crate) use incumbent::{Estate, Incumbent, Orders};
 pub use predecessor::Predecessor;
 
 type Channels = HashMap<u32, Arc<OwnedFd>>;

@@ -9,7 +9,7 @@ use std::{
 
 use super::{
     Relatives,
-    channel::{Channel, Message, Offer, Role, VERSION, is_trusted, out_of_turn},
+    channel::{Channel, Door, Message, Offer, Role, VERSION, is_trusted, out_of_turn},
 };
 use crate::{Error, cid::GENERATIONS, error::During, kernel};
 
@@ -32,7 +32,7 @@ impl Predecessor {
     /// One that serves as neither root, this process's user nor `user` is passed over with
     /// a warning, because anyone could pose as it.
     pub fn find(address: SocketAddr, user: Option<u32>) -> Result<Option<Self>, Error> {
-        let channel = match Channel::connect(address) {
+        let channel = match Channel::connect(Door::Takeover, address) {
             Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => return Ok(None),
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
                 tracing::warn!(
@@ -50,6 +50,22 @@ impl Predecessor {
             return Ok(None);
         }
         Self::receive(channel).map(Some).map_err(failed)
+    }
+
+    /// An old process whose successor has ended. One that is just ending too counts as none.
+    pub(super) fn find_orphan(address: SocketAddr, user: Option<u32>) -> Option<Self> {
+        let channel = Channel::connect(Door::Orphan, address).ok()?;
+        let owner = channel.peer_user().ok()?;
+        if !is_trusted(owner) && user != Some(owner) {
+            return None;
+        }
+        Self::receive(channel).ok()
+    }
+
+    /// Has an orphan close its connections and sockets now.
+    pub(super) fn dismiss(self) {
+        // If this fails, it has ended already.
+        let _ = self.channel.send(&Message::Dismiss, None);
     }
 
     /// Takes one of the descriptors that the server [bequeathed](crate::Datapath::bequeath).
@@ -138,7 +154,7 @@ impl Predecessor {
     fn exchange(&self, request: &Message, answer: &Message) -> Result<(), Error> {
         // If this fails, the answer says why.
         let _ = self.channel.send(request, None);
-        unless_ended(self.channel.expect(answer, None))
+        unless_ended(self.channel.expect(answer))
     }
 }
 
