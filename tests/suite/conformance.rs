@@ -88,6 +88,12 @@ fn lab_with(queues: u32) -> Lab {
 
 /// A case leaves the lab as it found it.
 async fn conforms(case: impl AsyncFn(&mut Bench<'_>)) {
+    // libxdp opens its sockets inheritable, so another test's child could keep a queue busy for
+    // good. valgrind, which would not follow into a child, and the VM run no such test beside this.
+    let is_in_valgrind = std::env::var("LD_PRELOAD").is_ok_and(|list| list.contains("vgpreload"));
+    if !is_in_valgrind && !in_vm() && passed_alone() {
+        return;
+    }
     for queues in [1, 2]
         .into_iter()
         .filter(|&queues| !back_ends(queues).is_empty())

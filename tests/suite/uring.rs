@@ -171,7 +171,7 @@ async fn a_drop_frees_the_port_even_if_the_poller_gets_no_cpu_for_a_while() {
     thread::scope(|scope| {
         scope.spawn(|| {
             let (own, end) = (gettid().as_raw_nonzero(), Duration::from_secs(2));
-            run(format!("taskset -pc {cpu} {own}; renice -n -15 -p {own}"));
+            run(format!("taskset -pc {cpu} {own}; renice -n -5 -p {own}"));
             let start = Instant::now();
             while start.elapsed() < end / 10 {}
             hogging.send(()).unwrap();

@@ -142,8 +142,9 @@ impl User {
                 .map(process::Gid::from_raw_unchecked);
             set_thread_groups(&Vec::from_iter(groups))?;
         }
-        set_thread_res_gid(gid, gid, gid)?;
-        set_thread_res_uid(uid, uid, uid)?;
+        // Only the effective IDs, so that the user can neither signal nor trace this thread.
+        set_thread_res_gid(None, gid, None)?;
+        set_thread_res_uid(None, uid, None)?;
         set_capabilities(None, NO_CAPABILITIES)
     }
 }
