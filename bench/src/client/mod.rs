@@ -97,6 +97,7 @@ impl Place {
         }
         let _there = self.enter()?;
         let builder = Builder::new()
+            .whole_batches(true)
             .backend(Backend::Xdp)
             .endpoint_config(config)
             .dial_from(self.any_ip());

@@ -32,6 +32,7 @@ use std::{
 
 use anyhow::Context;
 use clap::{CommandFactory, Parser, Subcommand};
+use nix::sys::signal::{SigSet, Signal};
 
 use serve_flags::LogFormat;
 
@@ -70,6 +71,8 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    // A write past `ulimit -f` then fails like any other, where the signal would end the process.
+    let _ = SigSet::from(Signal::SIGXFSZ).thread_block();
     let mut words: Vec<_> = std::env::args_os().collect();
     let parsed = config::complete(Cli::command(), &mut words).map(|()| Cli::try_parse_from(&words));
     let status = match parsed {

@@ -106,7 +106,11 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     // Only zeros cross, so nobody gains by posing as the server.
     let dialer =
         (args.dial).dialer(host, dial::resolve(host, *port)?, Trust::Anyone, perf::ALPN)?;
-    let builder = args.backend.builder().dial_from(dialer.local_ip());
+    let builder = args
+        .backend
+        .builder()
+        .whole_batches(true)
+        .dial_from(dialer.local_ip());
     let datapath = builder.workers(args.workers as usize).bind()?;
     let (backend, zero_copy) = (datapath.backend(), datapath.is_zero_copy());
 

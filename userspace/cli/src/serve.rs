@@ -32,6 +32,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     let configured = args.prefixes();
     configured.enforced_by(builder.clone()).check()?;
     args.limits.check()?;
+    Listeners::check(&args)?;
     if args.check {
         return crate::print("ok\n");
     }

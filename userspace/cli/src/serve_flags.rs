@@ -75,6 +75,10 @@ pub(crate) struct Args {
     #[arg(long)]
     perf: bool,
 
+    /// Copy each received datagram out of its batch with --perf too, which is safer and slows uploads
+    #[arg(long)]
+    separate_datagrams: bool,
+
     /// The number of workers [default: one for each CPU in the affinity mask]
     #[arg(long, value_name = "N", help_heading = "Datapath")]
     workers: Option<usize>,
@@ -198,13 +202,17 @@ impl Args {
         self.user.as_ref().map(find).transpose()
     }
 
+    fn keeps_batches_whole(&self) -> bool {
+        self.perf && !self.separate_datagrams
+    }
+
     pub(crate) fn service(&self) -> Settings {
         Settings {
             root: self.root.clone(),
             identity: self.cert.clone().zip(self.key.clone()),
             perf: self.perf,
             dot_files: self.dot_files,
-            separate_datagrams: false,
+            separate_datagrams: !self.keeps_batches_whole(),
             always_retries: self.retry == Retry::Always,
             qlog: self.qlog.clone(),
         }
@@ -216,6 +224,7 @@ impl Args {
         let mut builder = (self.backend.builder())
             .endpoint_config(endpoint)
             .upgradable(true)
+            .whole_batches(self.keeps_batches_whole())
             .shutdown_grace(self.drain_time);
         builder = self.addresses().into_iter().fold(builder, Builder::listen);
         builder = self.workers.into_iter().fold(builder, Builder::workers);

@@ -294,6 +294,7 @@ impl<'a> Assembly<'a> {
                     last_doubt: None,
                 }),
                 busy_poll: settings.busy_poll,
+                whole_batches: settings.whole_batches,
                 capture: capture.clone(),
                 strays: strays.next(),
                 steering: steering.clone(),

@@ -40,6 +40,7 @@ pub struct Builder {
     pub(crate) uring_zero_copy: bool,
     pub(crate) uring_sqpoll: bool,
     pub(crate) busy_poll: Option<Duration>,
+    pub(crate) whole_batches: bool,
     pub(crate) capture: Option<PathBuf>,
     pub(crate) pacing: Pacing,
     pub(crate) endpoint_config: EndpointConfig,
@@ -73,6 +74,7 @@ impl Builder {
             uring_zero_copy: false,
             uring_sqpoll: false,
             busy_poll: None,
+            whole_batches: false,
             capture: None,
             pacing: Pacing {
                 max_burst: DEFAULT_BURST,
@@ -167,6 +169,14 @@ impl Builder {
     /// 100 µs by default, and at most 1 ms. Zero turns it off, and so does busy polling.
     pub fn coalesce(mut self, time: Duration) -> Self {
         self.timing.nap = time;
+        self
+    }
+
+    /// Hands quinn each received batch of datagrams whole, as a socket with GRO does. That saves
+    /// bulk uploads a copy, but lets a peer hold 64 KB of memory with each byte of a stream that it
+    /// sends out of order. Off by default; turn it on only for peers that you trust.
+    pub fn whole_batches(mut self, whole: bool) -> Self {
+        self.whole_batches = whole;
         self
     }
 

@@ -78,6 +78,7 @@ fn open(args: &Args, address: SocketAddr) -> Result<Arc<dyn AsyncUdpSocket>> {
     };
     let tx = if args.tx.is_some() { Tx::Xdp } else { Tx::Auto };
     let builder = Builder::new()
+        .whole_batches(true)
         .listen(address)
         .workers(1)
         .junk_rate(None)

@@ -24,6 +24,7 @@ use tokio::{
 use super::{
     Lane,
     backpressure::{Refusal, Seat},
+    separate::Separator,
 };
 use crate::{
     kernel::{MAX_SEGMENTS, datagram_count},
@@ -33,6 +34,7 @@ use crate::{
 pub(super) struct Adapter {
     /// quinn wants `Sync`. A worker has one thread, so this is never contended.
     pub(super) lane: Mutex<Lane>,
+    separator: Option<Mutex<Separator>>,
     /// `try_send` does not say whose datagrams it has, but a connection polls for writability
     /// just before it, and again just after a refusal. These hold a [`Poller::id`], or zero.
     polled_last: AtomicUsize,
@@ -45,10 +47,16 @@ pub(super) struct Adapter {
 }
 
 impl Adapter {
-    pub(super) fn new(lane: Lane, max_transmit_segments: usize, may_fragment: bool) -> Self {
+    pub(super) fn new(
+        lane: Lane,
+        separator: Option<Separator>,
+        max_transmit_segments: usize,
+        may_fragment: bool,
+    ) -> Self {
         Self {
             local_addr: lane.local_addr,
             lane: Mutex::new(lane),
+            separator: separator.map(Mutex::new),
             polled_last: AtomicUsize::new(0),
             refused: AtomicUsize::new(0),
             refusal: Mutex::new(Refusal::Full),
@@ -88,7 +96,14 @@ impl AsyncUdpSocket for Adapter {
         buffers: &mut [IoSliceMut<'_>],
         metas: &mut [RecvMeta],
     ) -> Poll<io::Result<usize>> {
-        match lock(&self.lane).unless_failed(|lane| lane.poll_receive(cx, buffers, metas)) {
+        let mut receive = |buffers: &mut [IoSliceMut<'_>], metas: &mut [RecvMeta]| {
+            lock(&self.lane).unless_failed(|lane| lane.poll_receive(cx, buffers, metas))
+        };
+        let received = match &self.separator {
+            Some(separator) => lock(separator).receive(buffers, metas, receive),
+            None => receive(buffers, metas),
+        };
+        match received {
             Ok(0) => Poll::Pending,
             result => Poll::Ready(result),
         }

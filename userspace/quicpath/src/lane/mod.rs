@@ -11,6 +11,7 @@ mod receive;
 mod rewire;
 mod ring_sender;
 mod send;
+mod separate;
 mod strays;
 
 use std::{
@@ -63,6 +64,7 @@ pub struct Socket {
     pub(crate) cpu: usize,
     pub(crate) wiring: Option<Wiring>,
     pub(crate) busy_poll: Option<Duration>,
+    pub(crate) whole_batches: bool,
     pub(crate) capture: Option<Arc<Capture>>,
     pub(crate) strays: Option<Strays>,
     pub(crate) steering: Option<Arc<Steering>>,
@@ -148,6 +150,7 @@ impl Socket {
         lane.rewire().during("watch an AF_XDP socket")?;
         let socket = Arc::new(Adapter::new(
             lane,
+            (!self.whole_batches).then(separate::Separator::new),
             self.pacing.max_transmit_segments(),
             may_fragment,
         ));
