@@ -285,20 +285,17 @@ async fn streams_that_end_before_their_headers_leave_nothing_behind() {
     };
     // A set of that many IDs takes 4.7 MB, and half as much again while it grows.
     let (early, late) = (peak_after(20_000).await, peak_after(230_000).await);
-    eprintln!("EXP {early} {late}");
     assert!(late < early + 3 * MB, "{early} bytes, then {late}");
 }
 
 /// Waits for the memory of a peak to be returned, while clients keep coming and going.
-async fn expect_return(served: &Served, before: u64) {
+async fn expect_return(served: &Served, before: u64, visit: impl AsyncFn()) {
     let peak = memory(&served.process, "VmHWM") - before;
     assert!(peak > 30 * MB, "{peak} bytes are no peak");
-    let client = served.client();
     soon(async {
         while memory(&served.process, "VmRSS") > before + peak / 4 {
-            eprintln!("EXP {peak} {}", memory(&served.process, "VmRSS") - before);
-            client.perf(V6).await.close(0u32.into(), b"");
-            sleep(Duration::from_millis(100)).await;
+            visit().await;
+            sleep(Duration::from_millis(600)).await;
         }
     })
     .await;
@@ -314,7 +311,8 @@ async fn the_memory_of_a_peak_over_quic_is_returned_during_a_trickle() {
         visitor.quic.close(0x100u32.into(), b"");
         tokio::task::yield_now().await;
     }
-    expect_return(&served, before).await;
+    let visit = async || client.perf(V6).await.close(0u32.into(), b"");
+    expect_return(&served, before, visit).await;
 }
 
 #[tokio::test]
@@ -338,7 +336,8 @@ async fn the_memory_of_a_peak_over_tcp_is_returned_during_a_trickle() {
     })
     .await;
     drop(crowd);
-    expect_return(&served, before).await;
+    let visit = async || drop(silent_tcp_connections(&served.lab, 1));
+    expect_return(&served, before, visit).await;
 }
 
 #[test]
