@@ -35,10 +35,10 @@ impl fmt::Display for Backend {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ZeroCopy {
-    /// Where the driver can.
+    /// On the drivers that quicpath is tested on in this mode: virtio_net and igb.
     #[default]
     Auto,
-    /// Always. It is an error if AF_XDP or the driver cannot.
+    /// On any driver. It is an error if AF_XDP or the driver cannot, or not at the interface's MTU.
     On,
     /// Never.
     Off,

@@ -5,21 +5,16 @@ use std::{fs, net::UdpSocket};
 use serde::Serialize;
 
 use crate::{
-    Backend, Builder, Error,
+    Backend, Builder, Error, ZeroCopy,
     error::During,
-    fast_path,
+    fast_path::{self, Modes},
     kernel::{self, Features, Mode},
-    nic::Nic,
+    nic::{self, Nic, XDP_BASIC_AND_REDIRECT, XDP_ZERO_COPY, kernel_is_at_least},
     placement, privilege,
     route::Link,
-    sys,
     topology::Topology,
     xsk,
 };
-
-/// Bits of `enum netdev_xdp_act`.
-const XDP_BASIC_AND_REDIRECT: u64 = 0b11;
-const XDP_ZERO_COPY: u64 = 1 << 3;
 
 /// What the host offers, and what [`Backend::Auto`] would make of it.
 #[derive(Debug, Clone, Serialize)]
@@ -76,21 +71,25 @@ impl Diagnosis {
     /// Returns whether the interface allows AF_XDP.
     fn examine(&mut self, link: &Link, settings: &Builder) -> Result<bool, Error> {
         let nic = Nic::named(&link.name);
-        let features = sys::xdp_features(link.index).filter(|_| kernel_is_at_least([6, 3]));
-        self.zero_copy = features.is_some_and(|features| features & XDP_ZERO_COPY != 0);
+        let features = nic::xdp_features(link);
         let topology = Topology {
             queues: nic.queues(),
             ..settings.topology()?
         };
-        let frame_size = fast_path::frame_size(link);
-        let plan = frame_size.as_ref().ok().map(|&frame_size| xsk::Plan {
+        let modes = Modes::of(settings.zero_copy, link, &nic);
+        let copy = modes.as_ref().ok().map(|modes| xsk::Plan {
             nic: &nic,
             topology,
             cpus: &[],
-            frame_size,
-            zero_copy: self.zero_copy,
+            frame_size: modes.copy,
+            zero_copy: false,
             busy_poll: false,
         });
+        let zero_copy = (modes.as_ref().ok().zip(copy))
+            .and_then(|(&modes, copy)| zero_copy_plan(settings.zero_copy, modes, link, copy));
+        // A start insists on room for copy mode, to have it to fall back on.
+        let plans = copy.iter().chain(zero_copy.iter().flatten());
+        let locked_bytes = plans.map(|plan| plan.locked_bytes()).max();
         let driver = format!("{} {}", nic.driver, nic.version);
         let needed = [
             self.note(
@@ -110,11 +109,12 @@ impl Diagnosis {
                 link.hook_is_free().map(|()| "none attached".into()),
             ),
             self.note("queues", queues(&nic)),
-            self.note("mtu", frame_size.map(|_| link.mtu.to_string())),
-            self.note("memlock", memlock(plan.map_or(0, xsk::Plan::locked_bytes))),
+            self.note("mtu", modes.map(|_| link.mtu.to_string())),
+            self.note("memlock", memlock(locked_bytes.unwrap_or(0))),
         ];
-        if self.zero_copy && nic.would_borrow_queues() {
-            self.zero_copy = self.note("zero_copy", Err(nic.borrowed_queues()));
+        if let Some(plan) = zero_copy {
+            let frames = |plan: xsk::Plan<'_>| format!("with frames of {}", plan.frame_size);
+            self.zero_copy = self.note("zero_copy", plan.map(frames));
         }
         self.note("udp_flow_hashing", flow_hashing(&nic));
         self.note("vlan_tags", vlan_tags(link, &nic));
@@ -150,13 +150,6 @@ fn release() -> String {
     rustix::system::uname().release().to_string_lossy().into()
 }
 
-fn kernel_is_at_least(version: [u32; 2]) -> bool {
-    release()
-        .split(['.', '-'])
-        .map_while(|number| number.parse::<u32>().ok())
-        .ge(version)
-}
-
 fn kernel_release() -> Result<String, Error> {
     match kernel_is_at_least([6, 1]) {
         true => Ok(release()),
@@ -180,6 +173,21 @@ fn xdp_features(nic: &Nic, features: Option<u64>) -> Result<String, Error> {
             "the driver offers no native XDP with redirection",
             nic.attach_remedy("not supported"),
         )),
+    }
+}
+
+/// `None` where nobody insists on zero-copy mode and nothing suggests that the driver has it.
+fn zero_copy_plan<'a>(
+    choice: ZeroCopy,
+    modes: Modes,
+    link: &Link,
+    copy: xsk::Plan<'a>,
+) -> Option<Result<xsk::Plan<'a>, Error>> {
+    match (choice, nic::offers_zero_copy(link)) {
+        (ZeroCopy::Off, _) | (ZeroCopy::Auto, None | Some(false)) => None,
+        (ZeroCopy::On, Some(false)) => Some(Err(copy.nic.lacks_zero_copy())),
+        _ if copy.nic.would_borrow_queues() => Some(Err(copy.nic.borrowed_queues())),
+        _ => Some(modes.zero_copy_plan(link, copy)),
     }
 }
 

@@ -4,8 +4,13 @@ use std::io;
 
 use crate::{
     Error,
+    route::Link,
     sys::{self, Ethtool},
 };
+
+/// Bits of `enum netdev_xdp_act`.
+pub(crate) const XDP_BASIC_AND_REDIRECT: u64 = 0b11;
+pub(crate) const XDP_ZERO_COPY: u64 = 1 << 3;
 
 /// Queue counts, as `ethtool -l` shows them.
 #[derive(Debug, Clone, Copy, Default)]
@@ -115,6 +120,13 @@ impl Nic {
         }
     }
 
+    pub(crate) fn lacks_zero_copy(&self) -> Error {
+        Error::unavailable(
+            format!("the driver of {} has no zero-copy mode", self.name),
+            "use copy mode, or a NIC whose driver has it",
+        )
+    }
+
     /// virtio_net turns on a queue for each CPU while it has an XDP program, if it has them to spare.
     pub(crate) fn would_borrow_queues(&self) -> bool {
         let cpus = aya::util::nr_cpus().unwrap_or(1) as u32;
@@ -167,6 +179,22 @@ impl Nic {
             "look for the driver's reason in `dmesg`, or use another back end".into()
         }
     }
+}
+
+/// What the driver advertises of XDP. Kernels before 6.3 do not tell.
+pub(crate) fn xdp_features(link: &Link) -> Option<u64> {
+    sys::xdp_features(link.index).filter(|_| kernel_is_at_least([6, 3]))
+}
+
+pub(crate) fn offers_zero_copy(link: &Link) -> Option<bool> {
+    xdp_features(link).map(|features| features & XDP_ZERO_COPY != 0)
+}
+
+pub(crate) fn kernel_is_at_least(version: [u32; 2]) -> bool {
+    let system = rustix::system::uname();
+    (system.release().to_string_lossy().split(['.', '-']))
+        .map_while(|number| number.parse::<u32>().ok())
+        .ge(version)
 }
 
 #[cfg(test)]

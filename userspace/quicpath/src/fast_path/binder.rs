@@ -8,7 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Mailbox, Rings, Settings, check_kind, frame_size};
+use super::{Mailbox, Modes, Rings, Settings, check_kind};
 use crate::{
     Error, ZeroCopy, lock,
     nic::Nic,
@@ -32,7 +32,7 @@ type BoundQueues = Vec<(Arc<Queue>, Vec<Xsk>)>;
 struct Shape {
     device: u32,
     queues: u32,
-    frame_size: FrameSize,
+    modes: Modes,
 }
 
 pub(super) struct Binder {
@@ -46,6 +46,8 @@ pub(super) struct Binder {
     /// After a failure: when it was, and how long to wait.
     retry: Option<(Instant, Duration)>,
     attached_to: Option<u32>,
+    /// The size of the frames that the NIC receives into, while it is bound in zero-copy mode.
+    zero_copy_frames: Option<FrameSize>,
     /// Whether the attach made queues appear, which will go again with the program.
     has_borrowed_queues: bool,
     /// While another process has the interface.
@@ -68,6 +70,7 @@ impl Binder {
             shape: None,
             retry: None,
             attached_to: None,
+            zero_copy_frames: None,
             has_borrowed_queues: false,
             is_suspended: false,
         }
@@ -121,13 +124,16 @@ impl Binder {
     /// Without privileges nothing can be bound again, so whatever still works is kept.
     fn make_do(&mut self, shape: Option<Shape>) {
         let device = |shape: Option<Shape>| shape.map(|shape| shape.device);
-        let what = match self.attached_to.is_some() && device(shape) == device(self.shape) {
-            true => "what the old queues and frames cannot",
-            false => {
-                let _ = self.release();
-                self.detach();
-                "all traffic"
-            }
+        let is_same_device = self.attached_to.is_some() && device(shape) == device(self.shape);
+        // In zero-copy mode a packet that outgrows the frames is lost, the host's own too.
+        let loses_nothing = (self.zero_copy_frames)
+            .is_none_or(|size| shape.is_some_and(|shape| shape.modes.can_keep(size)));
+        let what = if is_same_device && loses_nothing {
+            "what the old queues and frames cannot"
+        } else {
+            let _ = self.release();
+            self.detach();
+            "all traffic"
         };
         (self.shape, self.retry) = (shape, None);
         tracing::warn!(
@@ -149,10 +155,12 @@ impl Binder {
     /// Returns whether the kernel confirmed zero-copy mode for every socket.
     pub(super) fn bind(&mut self, link: &Link, fallbacks: &mut Vec<String>) -> Result<bool, Error> {
         let mut nic = Nic::named(&link.name);
-        privilege::require_locked_memory(
-            self.plan(&nic, self.shape_of(link, &nic)?, false)
-                .locked_bytes(),
-        )?;
+        // An attach can reset the NIC, so what can be foreseen comes first.
+        let shape = self.shape_of(link, &nic)?;
+        privilege::require_locked_memory(self.copy_plan(&nic, shape).locked_bytes())?;
+        if self.settings.zero_copy == ZeroCopy::On {
+            (shape.modes).zero_copy_plan(link, self.copy_plan(&nic, shape))?;
+        }
         if self.attached_to != Some(link.index) {
             self.detach();
             self.steering.attach_xdp(link)?;
@@ -163,24 +171,30 @@ impl Binder {
         }
         let shape = self.shape_of(link, &nic)?;
         self.shape = Some(shape);
-        let plan = |zero_copy| self.plan(&nic, shape, zero_copy);
-        let without_copies = || match self.has_borrowed_queues {
-            true => Err(nic.borrowed_queues()),
-            false => bind(plan(true)),
+        let copy = self.copy_plan(&nic, shape);
+        let without_copies = || {
+            let plan = shape.modes.zero_copy_plan(link, copy)?;
+            if self.has_borrowed_queues {
+                return Err(nic.borrowed_queues());
+            }
+            Ok((bind(plan)?, plan.frame_size))
         };
-        let bound = match self.settings.zero_copy {
+        let with_copies = || bind(copy).map(|bound| (bound, copy.frame_size));
+        let (bound, frame_size) = match self.settings.zero_copy {
             ZeroCopy::On => without_copies()?,
-            ZeroCopy::Off => bind(plan(false))?,
+            ZeroCopy::Off => with_copies()?,
             ZeroCopy::Auto => without_copies().or_else(|reason| {
-                let bound = bind(plan(false))?;
+                let bound = with_copies()?;
                 fallbacks.push(format!("not using AF_XDP in zero-copy mode: {reason}"));
                 Ok::<_, Error>(bound)
             })?,
         };
-        self.hand_out(bound, plan(false).topology, shape.frame_size)
+        let zero_copy = self.hand_out(bound, copy.topology, frame_size)?;
+        self.zero_copy_frames = zero_copy.then_some(frame_size);
+        Ok(zero_copy)
     }
 
-    fn plan<'a>(&'a self, nic: &'a Nic, shape: Shape, zero_copy: bool) -> Plan<'a> {
+    fn copy_plan<'a>(&'a self, nic: &'a Nic, shape: Shape) -> Plan<'a> {
         Plan {
             nic,
             topology: Topology {
@@ -188,8 +202,8 @@ impl Binder {
                 ..self.settings.topology
             },
             cpus: &self.settings.cpus,
-            frame_size: shape.frame_size,
-            zero_copy,
+            frame_size: shape.modes.copy,
+            zero_copy: false,
             busy_poll: self.settings.busy_poll,
         }
     }
@@ -232,12 +246,13 @@ impl Binder {
         Ok(Shape {
             device: link.index,
             queues: nic.queues().min(self.most_queues),
-            frame_size: frame_size(link)?,
+            modes: Modes::of(self.settings.zero_copy, link, nic)?,
         })
     }
 
     /// The queues come free as the workers read their mail, and binding waits a while for that.
-    fn release(&self) -> Result<(), Error> {
+    fn release(&mut self) -> Result<(), Error> {
+        self.zero_copy_frames = None;
         self.steering.close_queues()?;
         lock(&self.queues).clear();
         self.post(std::iter::repeat_with(Rings::default));
@@ -267,10 +282,7 @@ fn bind(plan: Plan<'_>) -> Result<BoundQueues, Error> {
 fn explain(plan: Plan<'_>, queue: u32, cause: io::Error) -> Error {
     let name = &plan.nic.name;
     match cause.raw_os_error() {
-        Some(libc::EOPNOTSUPP) if plan.zero_copy => Error::unavailable(
-            format!("the driver of {name} has no zero-copy mode"),
-            "use copy mode, or a NIC whose driver has it",
-        ),
+        Some(libc::EOPNOTSUPP) if plan.zero_copy => plan.nic.lacks_zero_copy(),
         Some(libc::EINVAL | libc::ENETDOWN) if plan.zero_copy => Error::unavailable(
             format!("the driver of {name} refused zero-copy mode on queue {queue}: {cause}"),
             "check that the link is up and look in `dmesg`, or use copy mode",

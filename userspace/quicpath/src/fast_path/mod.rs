@@ -2,11 +2,13 @@
 
 mod binder;
 mod mailbox;
+mod modes;
 
 use std::sync::{Arc, Mutex, Weak};
 
 pub(crate) use binder::QueueList;
 pub(crate) use mailbox::{Mailbox, Rings};
+pub(crate) use modes::Modes;
 
 use crate::{
     Error, ZeroCopy,
@@ -18,8 +20,7 @@ use crate::{
     route::{Link, Resolver, Routing},
     steer::{Defence, Steering},
     topology::Topology,
-    wire::{ETHERNET_LEN, VLAN_TAG_LEN},
-    xsk::{FrameSize, LONGEST_FRAME},
+    xsk::Driver,
 };
 use binder::Binder;
 
@@ -84,6 +85,9 @@ impl FastPath {
         fallbacks: &mut Vec<String>,
     ) -> Result<Self, Error> {
         privilege::require(privilege::FOR_XDP, "AF_XDP")?;
+        if let Some(driver) = Driver::posed() {
+            tracing::warn!("for a test, {} is taken for a NIC of {driver}", link.name);
+        }
         let capacity = Topology {
             queues: Nic::named(&link.name).queues().max(SPARE_QUEUES),
             ..settings.topology
@@ -154,16 +158,4 @@ pub(crate) fn check_vlan_tags(link: &Link, nic: &Nic) -> Result<(), Error> {
         )),
         false => Ok(()),
     }
-}
-
-pub(crate) fn frame_size(link: &Link) -> Result<FrameSize, Error> {
-    const LINK_HEADER: u32 = (ETHERNET_LEN + VLAN_TAG_LEN) as u32;
-    let Link { name, mtu, .. } = link;
-    FrameSize::holding(mtu.saturating_add(LINK_HEADER)).ok_or_else(|| {
-        let most = LONGEST_FRAME - LINK_HEADER;
-        Error::unavailable(
-            format!("the MTU of {name} is {mtu}, and AF_XDP frames hold at most {most}"),
-            format!("run `ip link set {name} mtu 1500`, or use another back end"),
-        )
-    })
 }

@@ -1,28 +1,34 @@
 //! How large a queue's UMEM and rings are.
 
+use std::fmt;
+
 /// The kernel keeps this much free at the start of each frame (`XDP_PACKET_HEADROOM`).
 const HEADROOM: u32 = 256;
-/// A frame cannot cross a page.
-const FRAME_SIZES: [u32; 2] = [2048, 4096];
 
 /// The most frames that a worker holds between its RX ring and the fill ring.
 pub(super) const RX_BATCH: u32 = 256;
 
-/// The longest Ethernet frame that a UMEM can hold at all.
-pub(crate) const LONGEST_FRAME: u32 = FRAME_SIZES[1] - HEADROOM;
-
 /// The size of a UMEM frame.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct FrameSize(pub(super) u32);
 
 impl FrameSize {
+    /// A frame cannot cross a page.
+    pub(crate) const LARGEST: Self = Self(4096);
+    pub(super) const ALL: [Self; 2] = [Self(2048), Self::LARGEST];
+
     pub(crate) fn holding(frame_len: u32) -> Option<Self> {
-        let fits = |size: &u32| frame_len <= size - HEADROOM;
-        FRAME_SIZES.into_iter().find(fits).map(Self)
+        (Self::ALL.into_iter()).find(|size| frame_len <= size.capacity().into())
     }
 
     pub(crate) fn capacity(self) -> u16 {
         (self.0 - HEADROOM) as u16
+    }
+}
+
+impl fmt::Display for FrameSize {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} KiB", self.0 / 1024)
     }
 }
 
@@ -83,7 +89,7 @@ mod tests {
         for (sockets, driver_frames) in (1..=8).flat_map(|sockets| [(sockets, 0), (sockets, 4096)])
         {
             let layout = Layout::new(sockets, sockets, driver_frames);
-            assert!((layout.rx_frames + layout.tx_frames) * FRAME_SIZES[0] <= 32 << 20);
+            assert!((layout.rx_frames + layout.tx_frames) * FrameSize::ALL[0].0 <= 32 << 20);
         }
     }
 

@@ -1,5 +1,6 @@
 //! AF_XDP: one UMEM for each queue, and one socket for each lane that is at home there.
 
+mod drivers;
 mod frames;
 mod layout;
 mod memory;
@@ -18,7 +19,8 @@ use std::{
 
 use xsk_rs::config::{BindFlags, LibxdpFlags, QueueSize, SocketConfig};
 
-pub(crate) use layout::{FrameSize, LONGEST_FRAME};
+pub(crate) use drivers::{Driver, Standing};
+pub(crate) use layout::FrameSize;
 pub(crate) use memory::free_huge_pages;
 pub(crate) use queue::Queue;
 pub(crate) use rx::{FrameSink, RxRing, WatchedRxRing};
