@@ -1,6 +1,8 @@
 //! What needs a real driver, another kernel or a machine-wide setting. `cargo xtask vm` runs these.
 
 mod any_kernel;
+mod host_traffic;
+mod igb;
 mod new_kernel;
 mod old_kernel;
 
@@ -23,4 +25,10 @@ fn virtio(queues: u32) -> Lab {
 fn set_machine_wide(file: &str, value: &str) {
     assert!(in_vm(), "this would change the machine");
     std::fs::write(file, value).unwrap();
+}
+
+fn set_mtu(lab: &Lab, mtu: u32) {
+    for host in [&lab.client, &lab.server] {
+        host.run(&format!("ip link set eth0 mtu {mtu}")).unwrap();
+    }
 }

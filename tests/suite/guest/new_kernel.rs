@@ -1,18 +1,16 @@
 //! Zero-copy mode on virtio_net, huge pages, NUMA and interrupts.
 
-use std::{
-    fs,
-    io::{Read, Write},
-    net::{TcpListener, TcpStream},
-    sync::Arc,
-};
+use std::{fs, sync::Arc};
 
 use quicpath::{Builder, ZeroCopy};
 use quicpath_app::perf::request;
 use quicpath_lab::{Process, SERVER_V4, output};
 use rustix::process::Signal;
 
-use super::{set_machine_wide, virtio};
+use super::{
+    host_traffic::{await_ping, expect_tcp},
+    set_machine_wide, set_mtu, virtio,
+};
 use crate::{library::server_config, support::*};
 
 const ZERO_COPY: &str = "--iface eth0 --zero-copy on";
@@ -172,19 +170,34 @@ async fn tcp_to_the_host_works_while_every_worker_stalls() {
     .await;
 
     lab.client.run("ip neighbour flush all").unwrap();
-    let listener = {
-        let _there = lab.server.enter().unwrap();
-        TcpListener::bind(V4).unwrap()
-    };
-    let _there = lab.client.enter().unwrap();
-    let mut sender = TcpStream::connect_timeout(&V4, PATIENCE).unwrap();
-    let sending = std::thread::spawn(move || sender.write_all(&random_bytes(3_000_000)).unwrap());
-    let (mut receiver, mut received) = (listener.accept().unwrap().0, Vec::new());
-    receiver.set_read_timeout(Some(PATIENCE)).unwrap();
-    receiver.read_to_end(&mut received).unwrap();
-    sending.join().unwrap();
-    assert!(received == random_bytes(3_000_000));
+    expect_tcp(&lab);
     assert_eq!(server.count("drop_rx_no_frame"), 0);
+}
+
+#[tokio::test]
+#[ignore = "runs in `cargo xtask vm`"]
+async fn zero_copy_frames_grow_with_the_mtu() {
+    let served = Served::new(virtio(2), "--iface eth0 --workers 1");
+    // The kernel refuses frames of 2 KiB from 1,767 on, where copy mode's still do.
+    for (mtu, binds) in [(1766, 0), (1767, 1), (3000, 2)] {
+        set_mtu(&served.lab, mtu);
+        let bound_again = || served.process.log().matches("with zero_copy=true").count();
+        eventually("new frames", || bound_again() == binds).await;
+        await_ping(&served.lab, mtu).await;
+        assert_eq!(served.per_queue("zero_copy"), [1, 1]);
+    }
+}
+
+#[tokio::test]
+#[ignore = "runs in `cargo xtask vm`"]
+async fn without_privileges_zero_copy_ends_when_the_mtu_outgrows_its_frames() {
+    let served = Served::new(virtio(2), "--iface eth0 --workers 1 --user nobody");
+    assert_eq!(served.process.ready_field("zero_copy"), Some("true"));
+    let connection = served.client().perf(V4).await;
+    set_mtu(&served.lab, 3000);
+    await_ping(&served.lab, 3000).await;
+    served.await_log("kernel sockets carry all traffic").await;
+    soon(request(&connection, 100_000, 100_000)).await.unwrap();
 }
 
 #[tokio::test]

@@ -8,17 +8,17 @@ use std::{
 use anyhow::{Result, ensure};
 use quicpath_lab::{CLIENT_V4, Host, SERVER_V4};
 
-use super::{image::Image, qemu::Guest};
+use super::{image::Image, machine::Machine, qemu::Guest};
 
 const PATIENCE: Duration = Duration::from_secs(120);
 
-pub(super) fn check(image: &Image, host: &Host) -> Result<()> {
+pub(super) fn check(image: &Image, machine: &Machine, host: &Host) -> Result<()> {
     host.run(&format!(
-        "ip tuntap add tap0 mode tap multi_queue; ip address add {CLIENT_V4}/24 dev tap0; ip link set tap0 up"
+        "ip address add {CLIENT_V4}/24 dev tap0; ip link set tap0 up"
     ))?;
     let (kernel, initramfs, start) = (image.kernel()?, image.appliance(), Instant::now());
     let words = format!("address={SERVER_V4}/24 gateway={CLIENT_V4} -- --zero-copy on --workers 3");
-    let mut guest = Guest::boot(host, &kernel, &initramfs, &["tap0"], &words)?;
+    let mut guest = Guest::boot(host, machine, &kernel, &initramfs, &words)?;
     let ready = guest.await_line("ready ", PATIENCE)?;
     let boot_time = start.elapsed();
     ensure!(

@@ -16,7 +16,9 @@ use quicpath_lab::output;
 use crate::{debian, root};
 
 const APPLIANCE_MODULES: [&str; 4] = ["virtio_pci", "virtio_net", "button", "evdev"];
-const TEST_MODULES: [&str; 6] = ["veth", "vrf", "8021q", "bonding", "sch_fq", "sch_tbf"];
+const TEST_MODULES: [&str; 7] = [
+    "igb", "veth", "vrf", "8021q", "bonding", "sch_fq", "sch_tbf",
+];
 /// busybox has too little of these, and its shell would prefer its own.
 const TEST_TOOLS: [&str; 7] = [
     "sh",
@@ -36,6 +38,8 @@ const SCRIPTS: [(&str, &str); 3] = [
 #[derive(Clone, Copy)]
 pub(super) enum Kernel {
     New,
+    /// The same version with drivers for physical NICs, which the cloud kernels leave out.
+    NewGeneric,
     Old,
 }
 
@@ -47,21 +51,31 @@ pub(super) struct Image {
 impl Image {
     /// Fetches the packages, unless they are there.
     pub(super) fn new(root: &Path, kernel: Kernel) -> Result<Self> {
-        // Whatever Debian's cloud kernel depends on at present.
+        // Whatever Debian's package for that kind of kernel depends on at present.
+        let backported = |package: &str| {
+            format!(
+                "?and(?or(?name(^linux-binary-),?name(^linux-modules-)),?reverse-depends(\
+                 ?reverse-depends(?and(?archive(backports),?exact-name({package})))))"
+            )
+        };
         let (name, suite, pattern) = match kernel {
             Kernel::Old => (
                 "old",
                 "bookworm",
-                "?reverse-depends(?exact-name(linux-image-cloud-amd64))",
+                "?reverse-depends(?exact-name(linux-image-cloud-amd64))".into(),
             ),
             Kernel::New => (
                 "new",
                 "trixie-backports",
-                "?and(?or(?name(^linux-binary-),?name(^linux-modules-)),?reverse-depends(\
-                 ?reverse-depends(?and(?archive(backports),?exact-name(linux-image-cloud-amd64)))))",
+                backported("linux-image-cloud-amd64"),
+            ),
+            Kernel::NewGeneric => (
+                "generic",
+                "trixie-backports",
+                backported("linux-image-amd64"),
             ),
         };
-        debian::unpack(suite, &[pattern], false, &root.join(name).join("kernel"))?;
+        debian::unpack(suite, &[&pattern], false, &root.join(name).join("kernel"))?;
         debian::unpack(
             "bookworm",
             &["busybox-static"],

@@ -3,6 +3,7 @@
 
 mod appliance;
 mod image;
+mod machine;
 mod qemu;
 
 use std::{
@@ -21,16 +22,20 @@ use crate::{
     replace_with, root,
 };
 use image::{Image, Kernel};
+use machine::{Machine, Nic, tap};
 use qemu::Guest;
 
 const TEST_PATIENCE: Duration = Duration::from_secs(900);
-/// The guest's two NICs, which a bridge joins to each other. It makes them its lab.
-const TAPS: [&str; 2] = ["tap0", "tap1"];
+const VIRTIO: Nic = Nic::Virtio { queues: 2 };
+/// It has enough queues to spare for virtio_net to take some for XDP.
+const WIDE_VIRTIO: Nic = Nic::Virtio { queues: 4 };
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub(crate) enum Run {
     /// The tests on Debian's newest kernel, whose virtio_net has zero-copy mode
     New,
+    /// The tests of zero-copy mode on Intel's igb driver
+    Igb,
     /// The tests on Linux 6.1, the oldest that is supported
     Old,
     /// quicpath as the guest's only process
@@ -40,7 +45,7 @@ pub(crate) enum Run {
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// What to boot
-    #[arg(default_values = ["new", "old", "appliance"])]
+    #[arg(default_values = ["new", "igb", "old", "appliance"])]
     runs: Vec<Run>,
 
     /// Run only the tests whose names contain this
@@ -54,16 +59,26 @@ pub(crate) struct Args {
 
 impl Run {
     fn kernel(self) -> Kernel {
-        if self == Self::Old {
-            Kernel::Old
-        } else {
-            Kernel::New
+        match self {
+            Self::New | Self::Appliance => Kernel::New,
+            Self::Igb => Kernel::NewGeneric,
+            Self::Old => Kernel::Old,
+        }
+    }
+
+    /// For the tests, a bridge joins two NICs to each other: the lab's server's and its client's.
+    fn nics(self) -> &'static [Nic] {
+        match self {
+            Self::New | Self::Old => &[VIRTIO, WIDE_VIRTIO],
+            Self::Igb => &[Nic::Igb, WIDE_VIRTIO],
+            Self::Appliance => &[VIRTIO],
         }
     }
 
     fn tests(self) -> &'static str {
         match self {
             Self::Old => "conformance:: guest::any_kernel::vlans guest::old_kernel",
+            Self::Igb => "conformance:: guest::igb",
             _ => "conformance:: guest::any_kernel guest::new_kernel",
         }
     }
@@ -84,6 +99,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     let folder = cargo::target_folder()?.join("vm");
     for &run in &args.runs {
         let image = Image::new(&folder, run.kernel())?;
+        Machine::new(&folder, run.nics())?;
         match run {
             Run::Appliance => image.build_appliance(&crate::build_server()?)?,
             _ => image.build_for_tests(&cargo::build_suite()?)?,
@@ -100,15 +116,28 @@ pub(crate) fn run(args: &Args) -> Result<()> {
 
 fn boot(run: Run, folder: &Path, filter: Option<&str>) -> Result<()> {
     let (image, host) = (Image::new(folder, run.kernel())?, Host::new()?);
+    let machine = Machine::new(folder, run.nics())?;
+    for (number, nic) in machine.nics.iter().enumerate() {
+        host.run(&nic.add_tap(&tap(number)))?;
+    }
     if run == Run::Appliance {
-        return appliance::check(&image, &host);
+        return appliance::check(&image, &machine, &host);
     }
     host.run("ip link add cable type bridge ageing_time 0 mcast_snooping 0; ip link set cable addrgenmode none up")?;
-    for tap in TAPS {
-        host.run(&format!("ip tuntap add {tap} mode tap multi_queue; ip link set {tap} addrgenmode none master cable up"))?;
+    for tap in (0..machine.nics.len()).map(tap) {
+        // Room for every MTU that the tests give the NICs.
+        host.run(&format!(
+            "ip link set {tap} addrgenmode none mtu 9000 master cable up"
+        ))?;
     }
     let words = format!("rdinit=/run-tests -- {}", filter.unwrap_or(run.tests()));
-    let mut guest = Guest::boot(&host, &image.kernel()?, &image.for_tests(), &TAPS, &words)?;
+    let mut guest = Guest::boot(
+        &host,
+        &machine,
+        &image.kernel()?,
+        &image.for_tests(),
+        &words,
+    )?;
     let summary = guest.await_line("test result: ", TEST_PATIENCE)?;
     guest.await_power_off()?;
     ensure!(

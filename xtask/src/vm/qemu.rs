@@ -12,11 +12,8 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use quicpath_lab::Host;
 
-/// Of each NIC. The second has enough to spare for virtio_net to take some for XDP.
-const QUEUES: [u32; 2] = [2, 4];
-/// Zero-copy mode wants the DMA API, and XDP wants the guest's offloads off.
-const NIC: &str = "virtio-net-pci,disable-legacy=on,iommu_platform=on,romfile=,guest_tso4=off,\
-                   guest_tso6=off,guest_ecn=off,guest_ufo=off,guest_csum=off,mq=on,rx_queue_size=1024";
+use super::machine::Machine;
+
 /// Two cores, each with a NUMA node of its own.
 const MACHINE: &str = "-accel tcg -machine q35 -cpu max,la57=off -smp 2,sockets=2 -m 1536M \
                        -object memory-backend-ram,id=m0,size=768M -numa node,cpus=0,memdev=m0 \
@@ -36,12 +33,12 @@ pub(super) struct Guest {
 impl Guest {
     pub(super) fn boot(
         host: &Host,
+        machine: &Machine,
         kernel: &Path,
         initramfs: &Path,
-        taps: &[&str],
         words: &str,
     ) -> Result<Self> {
-        let mut command = host.command("qemu-system-x86_64");
+        let mut command = machine.command(host);
         command.args(MACHINE.split_whitespace());
         command
             .arg("-kernel")
@@ -49,16 +46,6 @@ impl Guest {
             .arg("-initrd")
             .arg(initramfs);
         command.args(["-append", &format!("{KERNEL_WORDS} {words}")]);
-        for (tap, queues) in taps.iter().zip(QUEUES) {
-            let backend =
-                format!("tap,id={tap},ifname={tap},queues={queues},script=no,downscript=no");
-            command.args([
-                "-netdev",
-                &backend,
-                "-device",
-                &format!("{NIC},vectors={},netdev={tap}", 2 * queues + 2),
-            ]);
-        }
         let mut qemu = command
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())

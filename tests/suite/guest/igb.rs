@@ -1,0 +1,145 @@
+//! Zero-copy mode on Intel's igb driver. The lab's server has that NIC, and its client a virtio one.
+
+use std::{fs, process::Command};
+
+use quicpath_app::digest;
+use quicpath_lab::{Lab, SERVER_V4, output};
+
+use super::{
+    host_traffic::{answers_ping, await_ping, expect_pings_during, expect_tcp},
+    set_mtu, virtio,
+};
+use crate::support::*;
+
+const DEFAULT: &str = "--iface eth0";
+const LEN: usize = 50_000_000;
+
+fn igb(queues: u32) -> Lab {
+    let lab = virtio(queues);
+    let driver = lab.server.run("ethtool -i eth0").unwrap();
+    assert!(driver.starts_with("driver: igb\n"), "{driver}");
+    lab
+}
+
+/// `quicpath`, made to take the NIC for one of another driver.
+fn posing_as(lab: &Lab, driver: &str) -> Command {
+    let mut command = lab.server.command(built("quicpath"));
+    command.env("QUICPATH_TEST_DRIVER", driver);
+    command
+}
+
+fn doctor(mut quicpath: Command) -> String {
+    output(quicpath.args(["doctor", "--iface", "eth0"])).unwrap()
+}
+
+/// Waits until both queues are bound in that mode, and packets of the MTU arrive.
+async fn expect_mode(served: &Served, zero_copy: bool, mtu: u32) {
+    let gauges = [u64::from(zero_copy); 2];
+    eventually("the mode", || served.per_queue("zero_copy") == gauges).await;
+    await_ping(&served.lab, mtu).await;
+    served
+        .expect_fast_path(&served.client().perf(V4).await)
+        .await;
+}
+
+#[tokio::test]
+#[ignore = "runs in `cargo xtask vm`"]
+async fn the_default_command_moves_50_mb_each_way_and_the_host_stays_reachable() {
+    let lab = igb(2);
+    let report = doctor(lab.server.command(built("quicpath")));
+    assert!(report.ends_with("in zero-copy mode.\n"), "{report}");
+    let served = Served::new(lab, DEFAULT);
+    assert_eq!(served.process.ready_field("zero_copy"), Some("true"));
+    expect_mode(&served, true, 1500).await;
+    let (lab, contents) = (&served.lab, served.put_file(LEN));
+
+    let downloads = tempfile::tempdir().unwrap();
+    expect_pings_during(lab, async {
+        (lab.client
+            .download(SERVER_V4.into(), "file", downloads.path()))
+        .unwrap();
+    })
+    .await;
+    assert!(fs::read(downloads.path().join("file")).unwrap() == contents);
+    assert!(served.total("tx_ring") > LEN as u64 / 1500);
+
+    let expected = output(Command::new("sha256sum").arg(served.root().join("file"))).unwrap();
+    let before = served.total("rx_xsk");
+    expect_pings_during(lab, async {
+        let connection = soon(served.client().dial(V6, &[digest::ALPN])).await;
+        let (mut send, mut receive) = connection.unwrap().open_bi().await.unwrap();
+        for part in contents.chunks(1 << 20) {
+            soon(send.write_all(part)).await.unwrap();
+        }
+        send.finish().unwrap();
+        let sum = soon(receive.read_to_end(32)).await.unwrap();
+        let digits: Vec<_> = sum.iter().map(|byte| format!("{byte:02x}")).collect();
+        assert_eq!(digits.concat(), expected[..64]);
+    })
+    .await;
+    assert!(served.total("rx_xsk") - before > LEN as u64 / 1500);
+
+    expect_tcp(lab);
+    assert_eq!(served.per_queue("zero_copy"), [1, 1]);
+}
+
+#[tokio::test]
+#[ignore = "runs in `cargo xtask vm`"]
+async fn frames_sized_for_another_driver_lose_what_exceeds_1024_bytes() {
+    let served = Served::launched(igb(1), DEFAULT, |lab, _| posing_as(lab, "virtio_net"));
+    assert_eq!(served.process.ready_field("zero_copy"), Some("true"));
+    // With Ethernet's header, 1,024 bytes.
+    await_ping(&served.lab, 1010).await;
+    for len in [1011, 1500] {
+        assert!(!answers_ping(&served.lab.client, len), "{len} bytes arrive");
+    }
+    await_ping(&served.lab, 1010).await;
+}
+
+/// With an XDP program, the driver lets the MTU grow only as far as its present buffers allow.
+/// So this starts with large ones.
+#[tokio::test]
+#[ignore = "runs in `cargo xtask vm`"]
+async fn copy_mode_takes_over_while_the_mtu_is_too_large_for_zero_copy() {
+    let (lab, cause) = (igb(2), "zero-copy frames hold at most 3030");
+    set_mtu(&lab, 3030);
+    let served = Served::new(lab, DEFAULT);
+    expect_mode(&served, true, 3030).await;
+
+    set_mtu(&served.lab, 3031);
+    expect_mode(&served, false, 3031).await;
+    served.await_log(cause).await;
+    let report = doctor(served.quicpath(""));
+    assert!(report.contains(cause), "{report}");
+    let refusal =
+        complaint(&mut served.quicpath("serve --iface eth0 --zero-copy on --listen [::]:443"));
+    assert!(
+        refusal.contains(cause) && refusal.contains("ip link set eth0 mtu 1500"),
+        "{refusal}"
+    );
+
+    set_mtu(&served.lab, 1500);
+    expect_mode(&served, true, 1500).await;
+}
+
+#[tokio::test]
+#[ignore = "runs in `cargo xtask vm`"]
+async fn an_untested_driver_gets_zero_copy_only_on_request() {
+    let (lab, remedy) = (igb(2), "to try it, use `--zero-copy on`");
+    let unlisted = |lab: &Lab| posing_as(lab, "unlisted");
+    let report = doctor(unlisted(&lab));
+    assert!(
+        report.contains(remedy) && report.ends_with("in copy mode.\n"),
+        "{report}"
+    );
+
+    let served = Served::launched(lab, DEFAULT, |lab, _| unlisted(lab));
+    expect_mode(&served, false, 1500).await;
+    served.await_log(remedy).await;
+
+    let Served { process, lab, .. } = served;
+    drop(process);
+    let flags = format!("{DEFAULT} --zero-copy on");
+    let served = Served::launched(lab, &flags, |lab, _| unlisted(lab));
+    expect_mode(&served, true, 1500).await;
+}
