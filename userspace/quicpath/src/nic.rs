@@ -150,7 +150,7 @@ impl Nic {
     pub(crate) fn attach_remedy(&self, message: &str) -> String {
         let (name, message) = (&self.name, message.to_lowercase());
         let says = |words: &[&str]| words.iter().any(|word| message.contains(word));
-        if says(&["mtu"]) {
+        if says(&["mtu", "frame size"]) {
             let whose = if says(&["peer"]) {
                 " on the other end"
             } else {
@@ -210,6 +210,15 @@ mod tests {
             most: channels(most),
             ..Nic::default()
         }
+    }
+
+    #[test]
+    fn igb_speaks_of_the_frame_size_when_the_mtu_is_too_large() {
+        let message = "igb: The RX buffer size is too small for the frame size";
+        assert_eq!(
+            nic("igb", [0, 0, 2], [0, 0, 8]).attach_remedy(message),
+            "run `ip link set eth0 mtu 1500`"
+        );
     }
 
     #[test]
