@@ -70,6 +70,15 @@ impl Machine {
         Ok(Self { nics, unpacked })
     }
 
+    /// What marks its console's lines among those of another guest.
+    pub(super) fn label(&self) -> &'static str {
+        if self.nics.contains(&Nic::Igb) {
+            "igb| "
+        } else {
+            ""
+        }
+    }
+
     pub(super) fn command(&self, host: &Host) -> Command {
         let mut command = match &self.unpacked {
             Some(folder) => unpacked_qemu(host, folder),

@@ -9,10 +9,11 @@ mod qemu;
 use std::{
     env,
     path::{Path, PathBuf},
+    thread,
     time::Duration,
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use clap::ValueEnum;
 use quicpath_lab::Host;
 
@@ -25,7 +26,7 @@ use image::{Image, Kernel};
 use machine::{Machine, Nic, tap};
 use qemu::Guest;
 
-const TEST_PATIENCE: Duration = Duration::from_secs(900);
+const TEST_PATIENCE: Duration = Duration::from_secs(1500);
 const VIRTIO: Nic = Nic::Virtio { queues: 2 };
 /// It has enough queues to spare for virtio_net to take some for XDP.
 const WIDE_VIRTIO: Nic = Nic::Virtio { queues: 4 };
@@ -86,10 +87,7 @@ impl Run {
 
 pub(crate) fn run(args: &Args) -> Result<()> {
     if let Some(folder) = &args.built {
-        return args
-            .runs
-            .iter()
-            .try_for_each(|&run| boot(run, folder, args.filter.as_deref()));
+        return boot_all(args, folder);
     }
     ensure!(
         cfg!(target_arch = "x86_64"),
@@ -112,6 +110,22 @@ pub(crate) fn run(args: &Args) -> Result<()> {
             .arg("--built")
             .arg(folder),
     )
+}
+
+/// The igb guest mostly waits for its link to come back, so it runs beside the others.
+fn boot_all(args: &Args, folder: &Path) -> Result<()> {
+    let in_turn = |runs: Vec<Run>| {
+        runs.into_iter().try_for_each(|run| {
+            boot(run, folder, args.filter.as_deref())
+                .with_context(|| format!("the run {run:?} failed"))
+        })
+    };
+    let (igb, others) = args.runs.iter().partition(|&&run| run == Run::Igb);
+    thread::scope(|scope| {
+        let beside = scope.spawn(|| in_turn(igb));
+        let outcome = in_turn(others);
+        outcome.and(beside.join().map_err(|_| anyhow!("a thread panicked"))?)
+    })
 }
 
 fn boot(run: Run, folder: &Path, filter: Option<&str>) -> Result<()> {

@@ -28,6 +28,7 @@ const KERNEL_FAULTS: [&str; 4] = ["Kernel panic", "cut here", "BUG:", "Oops:"];
 pub(super) struct Guest {
     qemu: Child,
     console: Receiver<String>,
+    label: &'static str,
 }
 
 impl Guest {
@@ -59,7 +60,11 @@ impl Guest {
                 .map(|line| String::from_utf8_lossy(&line).trim_end().to_owned())
                 .try_for_each(|line| lines.send(line))
         });
-        Ok(Self { qemu, console })
+        Ok(Self {
+            qemu,
+            console,
+            label: machine.label(),
+        })
     }
 
     /// `None` once the machine is off.
@@ -74,12 +79,14 @@ impl Guest {
         };
         // Not the monitor's echo.
         if !line.contains("(qemu)") && !line.contains("monitor - type") {
-            println!("{line}");
+            println!("{}{line}", self.label);
         }
         if KERNEL_FAULTS.iter().any(|fault| line.contains(fault)) {
             let trace =
                 std::iter::from_fn(|| self.console.recv_timeout(Duration::from_secs(1)).ok());
-            trace.take(100).for_each(|line| println!("{line}"));
+            trace
+                .take(100)
+                .for_each(|line| println!("{}{line}", self.label));
             bail!("the guest's kernel failed");
         }
         Ok(Some(line))
