@@ -141,6 +141,8 @@ async fn observe(
             "[::]:5000"
         },
     );
+    // igb resets its link whenever an XDP program comes or goes.
+    lab.server.await_carrier("eth0").unwrap();
     let hello = server.meet(&mut client, address).await;
     let mut bench = Bench {
         server,
@@ -425,6 +427,7 @@ async fn a_dropped_socket_sends_its_last_datagram_and_frees_its_port_at_once() {
     let mut client = Raw::plain(&lab.client, "0.0.0.0:0");
     for (builder, _) in back_ends(1).iter().cycle().take(4 * back_ends(1).len()) {
         let mut server = Raw::quicpath(&lab.server, builder.clone());
+        lab.server.await_carrier("eth0").unwrap();
         let hello = server.meet(&mut client, V4).await;
         server.send(&hello.reply(END)).await;
         drop(server);

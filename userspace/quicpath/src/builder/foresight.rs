@@ -14,11 +14,11 @@ use crate::{
     Backend, Builder, Error, ZeroCopy, capture, fast_path,
     kernel::{Features, Listener},
     keys,
-    nic::Nic,
+    nic::{self, Nic},
     privilege,
     route::Link,
     sources::Rules,
-    succession, sys,
+    succession,
 };
 
 pub(super) fn check(settings: &Builder) -> Result<(), Error> {
@@ -58,17 +58,12 @@ fn check_addresses(settings: &Builder) -> Result<(), Error> {
 }
 
 fn check_xdp(link: &Link, zero_copy: ZeroCopy) -> Result<(), Error> {
-    const XDP_ZERO_COPY: u64 = 1 << 3;
     let nic = Nic::named(&link.name);
     privilege::require(privilege::FOR_XDP, "AF_XDP")?;
     fast_path::check_kind(link, &nic)?;
-    fast_path::frame_size(link)?;
-    let features = sys::xdp_features(link.index).unwrap_or(0);
-    if zero_copy == ZeroCopy::On && features != 0 && features & XDP_ZERO_COPY == 0 {
-        return Err(Error::unavailable(
-            format!("the driver of {} has no zero-copy mode", link.name),
-            "use copy mode, or a NIC whose driver has it",
-        ));
+    fast_path::Modes::of(zero_copy, link, &nic)?;
+    if zero_copy == ZeroCopy::On && nic::offers_zero_copy(link) == Some(false) {
+        return Err(nic.lacks_zero_copy());
     }
     Ok(())
 }
