@@ -121,8 +121,10 @@ static __always_inline bool admit(const struct qp_config *config, enum budget bu
                                   struct bill bill)
 {
 	bool is_lenient = budget == BUDGET_REPEAT || budget == BUDGET_RESET;
+	bool is_handshake = budget != BUDGET_UNKNOWN_ID && budget != BUDGET_RESET;
 	__u64 interval = config->junk_interval / (is_lenient ? LENIENCE : 1);
-	__u64 cost = interval * bill.packets, allowance = interval * QP_JUNK_BURST;
+	__u64 burst = is_handshake ? (__u64)config->workers * QP_HANDSHAKE_BURST : QP_JUNK_BURST;
+	__u64 cost = interval * bill.packets, allowance = interval * burst;
 
 	return has_credit(budget, bill.now, allowance) &&
 	       spend(share_of(budget, hash_source(config, bill.source)), bill.now, 2 * cost,

@@ -16,6 +16,9 @@
 #define QP_MAX_RULES 65536
 /* How many packets a rested budget lets through at once. */
 #define QP_JUNK_BURST 4096
+/* The same for the first packets of handshakes, and for each worker. A real client's are paid back
+ * only a round trip later. One source's half holds 4,096 hellos of two datagrams each. */
+#define QP_HANDSHAKE_BURST 16384
 
 #define QP_MAX_LISTENERS 8
 /* As the worker of a listener: the connection ID decides. */

@@ -101,6 +101,33 @@ async fn serve_under_junk(served: Served) {
     assert_eq!(served.total("connections_accepted"), 11);
 }
 
+/// None of them has heard the server yet, so none has earned its packets back.
+#[tokio::test]
+async fn a_crowd_behind_one_address_is_not_shed_and_more_workers_take_a_larger_one() {
+    for (flags, workers, admitted) in [
+        (XDP, 1, "redirect_first_packet"),
+        (URING, 1, "keep_in_budget"),
+        (UDP, 3, "keep_in_budget"),
+    ] {
+        let served = Served::new(lab(), &format!("{flags} --workers {workers} --junk-rate 1"));
+        let nat = Raw::plain(&served.lab.client, "0.0.0.0:0");
+        let clients: u64 = 4000 * workers;
+        for client in 0..clients {
+            let mut initial = [&[0xc0, 0, 0, 0, 1, 8][..], &client.to_be_bytes()].concat();
+            initial.resize(1200, 0);
+            // A post-quantum hello takes two.
+            for _ in 0..2 {
+                nat.send(&Datagram::to(V4, initial.clone())).await;
+            }
+        }
+        // The link of a busy machine may lose a few.
+        let shed = || served.outcome("drop_initial_rate");
+        let has_judged_most = || served.outcome(admitted) + shed() > clients * 3 / 2;
+        eventually("the crowd's arrival", has_judged_most).await;
+        assert_eq!(shed(), 0, "{flags}");
+    }
+}
+
 #[tokio::test]
 async fn fragments_that_xdp_passes_are_shed_at_the_socket() {
     let served = Served::new(lab(), XDP);

@@ -9,7 +9,7 @@ use nix::sys::socket::{
     setsockopt,
     sockopt::{UdpGroSegment, UdpGsoSegment},
 };
-use quicpath_ebpf::QP_JUNK_BURST;
+use quicpath_ebpf::QP_HANDSHAKE_BURST;
 use quicpath_lab::Host;
 
 use super::{
@@ -85,11 +85,11 @@ impl Filtered {
     }
 
     /// Returns how many datagrams get in, of batches that each have an ID of their own.
-    fn exhaust(&self, host: u8, packet: impl Fn(u8) -> Vec<u8>) -> u32 {
+    fn exhaust(&self, host: u8, packet: impl Fn(u16) -> Vec<u8>) -> u32 {
         let client = self.stranger(host);
         let is_kept =
-            |&id: &u8| self.outcome(&client, &[&packet(id)[..]; BATCH]) == "keep_in_budget";
-        (BATCH * (0..=u8::MAX).take_while(is_kept).count()) as u32
+            |&id: &u16| self.outcome(&client, &[&packet(id)[..]; BATCH]) == "keep_in_budget";
+        (BATCH * (0..=u16::MAX).take_while(is_kept).count()) as u32
     }
 }
 
@@ -148,12 +148,19 @@ fn what_cannot_be_quic_or_is_denied_is_dropped_over_both_families() {
 #[test]
 fn a_batch_pays_for_each_initial_and_each_handshake_in_one_earns() {
     let rig = Filtered::new();
-    let exhaust = |host| rig.exhaust(host, |id| initial(&[host, id, 0, 0, 0, 0, 0, 0]));
+    let exhaust = |host| {
+        rig.exhaust(host, |id| {
+            initial(&[&[host; 6][..], &id.to_be_bytes()].concat())
+        })
+    };
     // The last batch may overdraw a budget.
     let about = |packets| packets..=packets + BATCH as u32;
     let (one, others) = (exhaust(1), (2..6).map(exhaust).sum::<u32>());
-    assert!(about(QP_JUNK_BURST / 2).contains(&one), "{one}");
-    assert!(about(QP_JUNK_BURST).contains(&(one + others)), "{others}");
+    assert!(about(QP_HANDSHAKE_BURST / 2).contains(&one), "{one}");
+    assert!(
+        about(QP_HANDSHAKE_BURST).contains(&(one + others)),
+        "{others}"
+    );
 
     let outcome = |host| rig.outcome(&rig.stranger(host), &[&initial(&[host; 8])]);
     assert_eq!(

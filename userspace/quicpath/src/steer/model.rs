@@ -7,7 +7,7 @@ use std::{
 };
 
 use aya::programs::{TestRun, TestRunOptions};
-use quicpath_ebpf::QP_JUNK_BURST;
+use quicpath_ebpf::QP_HANDSHAKE_BURST;
 use quicpath_lab::{CLIENT_V4, CLIENT_V6, SERVER_V4, SERVER_V6};
 
 use super::{
@@ -165,20 +165,22 @@ fn stingy_rig() -> Rig {
     rig
 }
 
-fn spend_budget(rig: &Rig, frame: &[u8], repeat: u32) {
+fn run_often(rig: &Rig, frame: &[u8], repeat: u32) {
     let mut object = lock(&rig.fast_path.steering.object);
     let program: &mut Xdp = program(&mut object, XDP_PROGRAM).unwrap();
-    let run = |repeat| {
-        program.test_run(TestRunOptions {
-            data_in: Some(frame),
-            repeat,
-            ..TestRunOptions::default()
-        })
+    let options = TestRunOptions {
+        data_in: Some(frame),
+        repeat,
+        ..TestRunOptions::default()
     };
-    run(repeat).unwrap();
+    program.test_run(options).unwrap();
+}
+
+fn spend_budget(rig: &Rig, frame: &[u8], repeat: u32) {
+    run_often(rig, frame, repeat);
     // A budget that was spent within one tick of the coarse clock has credit again at the next.
     thread::sleep(Duration::from_millis(20));
-    run(1).unwrap();
+    run_often(rig, frame, 1);
 }
 
 pub(super) fn padded(mut packet: Vec<u8>) -> Vec<u8> {
@@ -200,13 +202,13 @@ fn a_flood_of_initials_leaves_room_for_other_sources_repeats_and_real_handshakes
         "drop_initial_rate" => false,
         other => other == "redirect_first_packet" || panic!("{other}"),
     };
-    spend_budget(&rig, &initial(1, 0), 2 * QP_JUNK_BURST);
+    spend_budget(&rig, &initial(1, 0), 2 * QP_HANDSHAKE_BURST);
     assert!(!is_admitted(1, 1), "one source gets half");
     assert!(
         is_admitted(2, 2) || is_admitted(3, 3),
         "two sources may share a budget"
     );
-    (2..6).for_each(|host| spend_budget(&rig, &initial(host, 0), QP_JUNK_BURST));
+    (2..6).for_each(|host| spend_budget(&rig, &initial(host, 0), QP_HANDSHAKE_BURST));
     assert_eq!(
         [is_admitted(9, 4), is_admitted(9, 4)],
         [false, true],
@@ -223,6 +225,30 @@ fn a_flood_of_initials_leaves_room_for_other_sources_repeats_and_real_handshakes
     );
 }
 
+/// At 200 ms, 2,000 of them are always under way, and have yet to earn anything back.
+#[test]
+fn ten_thousand_handshakes_a_second_from_one_distant_source_are_not_shed() {
+    const UNDER_WAY: u64 = 2000;
+    let rig = stingy_rig();
+    let steering = &rig.fast_path.steering;
+    let send = |packet: &[u8]| run_often(&rig, &v4(&padded(packet.into())), 1);
+    for client in 0..10 * UNDER_WAY {
+        // A post-quantum hello, and a request in 0-RTT.
+        let initial = long_packet(&client.to_be_bytes());
+        let early = [&[0xd0], &initial[1..]].concat();
+        for packet in [&initial, &initial, &early, &early] {
+            send(packet);
+        }
+        if client >= UNDER_WAY {
+            send(&long_packet(&rig.codec.issue(0)));
+        }
+    }
+    let outcomes = steering.outcomes().unwrap();
+    assert_eq!(outcomes.get("drop_initial_rate"), Some(0));
+    assert_eq!(outcomes.get("drop_early_rate"), Some(0));
+    assert_eq!(outcomes.get("redirect_first_packet"), Some(40 * UNDER_WAY));
+}
+
 #[test]
 fn unknown_ids_starve_neither_resets_nor_connections_nor_client_ports() {
     let rig = stingy_rig();
@@ -230,10 +256,10 @@ fn unknown_ids_starve_neither_resets_nor_connections_nor_client_ports() {
         |host: u8, packet: &[u8]| frame(Ipv4Addr::new(198, 18, 0, host), (SERVER_V4, 4433), packet);
     let exhaust = |packet: &[u8], counter: &str| {
         let outcome = |host| rig.run(&stranger(host, packet), 0).0;
-        spend_budget(&rig, &stranger(1, packet), QP_JUNK_BURST);
+        spend_budget(&rig, &stranger(1, packet), QP_HANDSHAKE_BURST);
         assert_eq!(outcome(1), counter, "one source gets half");
         assert!((2..4).any(|host| outcome(host).starts_with("redirect")));
-        (2..6).for_each(|host| spend_budget(&rig, &stranger(host, packet), QP_JUNK_BURST));
+        (2..6).for_each(|host| spend_budget(&rig, &stranger(host, packet), QP_HANDSHAKE_BURST));
         assert_eq!(outcome(9), counter);
     };
     let (unknown, own) = (
