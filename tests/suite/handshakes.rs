@@ -1,1 +1,342 @@
-//! Key exchange, the choice of protocol, and resumption.
+//! Key exchange, the choice of protocol, resumption, and the file of secrets.
+
+use std::{
+    fs,
+    io::{Read, Write},
+    net::{SocketAddr, TcpStream},
+    path::Path,
+    process::Command,
+    sync::{Arc, Mutex},
+};
+
+use futures_util::{StreamExt, stream};
+use quicpath_app::{digest, perf};
+use quicpath_lab::output;
+use quinn::{Connecting, Connection, crypto::rustls::QuicClientConfig};
+use rustix::process::Signal;
+use rustls::{
+    ClientConfig, NamedGroup, RootCertStore,
+    client::{
+        ClientSessionMemoryCache, ClientSessionStore, KeyShareSelection, KeyShareSelector,
+        Resumption,
+    },
+    crypto::{
+        ActiveKeyExchange, CryptoProvider, SharedSecret, SupportedKxGroup,
+        aws_lc_rs::{
+            default_provider,
+            kx_group::{SECP256R1, SECP256R1MLKEM768, SECP384R1, X25519, X25519MLKEM768},
+        },
+    },
+};
+use tempfile::TempDir;
+
+use crate::support::*;
+
+const NAME: &str = "localhost";
+
+/// The groups that a client names, and for how many of the first ones it sends a key share.
+#[derive(Debug, Clone, Copy)]
+struct Offer(&'static [&'static dyn SupportedKxGroup], usize);
+
+impl KeyShareSelector for Offer {
+    fn select_key_shares(
+        &self,
+        _: Option<usize>,
+        _: &[&'static dyn SupportedKxGroup],
+    ) -> KeyShareSelection {
+        (0..self.1).fold(KeyShareSelection::new(), KeyShareSelection::with)
+    }
+}
+
+/// With the group that each is to end up with.
+static OFFERS: [(Offer, &dyn SupportedKxGroup); 8] = [
+    // quinn's default, with ring.
+    (Offer(&[SECP384R1, X25519, SECP256R1], 1), SECP384R1),
+    (Offer(&[SECP384R1], 1), SECP384R1),
+    (Offer(&[X25519, X25519MLKEM768, SECP384R1], 1), X25519),
+    (Offer(&[SECP256R1, X25519, SECP384R1], 1), SECP256R1),
+    (Offer(&[X25519, X25519MLKEM768], 2), X25519MLKEM768),
+    (Offer(&[SECP256R1MLKEM768, X25519], 1), SECP256R1MLKEM768),
+    (Offer(&[X25519, X25519MLKEM768], 0), X25519MLKEM768),
+    (RETRIED, X25519),
+];
+const DIRECT: Offer = Offer(&[X25519], 1);
+const RETRIED: Offer = Offer(&[&Unknown, SECP384R1, X25519], 1);
+
+/// A group that no server has, so that a share for it calls for a HelloRetryRequest.
+#[derive(Debug)]
+struct Unknown;
+
+impl SupportedKxGroup for Unknown {
+    fn start(&self) -> Result<Box<dyn ActiveKeyExchange>, rustls::Error> {
+        Ok(Box::new(Self))
+    }
+
+    fn name(&self) -> NamedGroup {
+        NamedGroup::Unknown(0xfe00)
+    }
+}
+
+impl ActiveKeyExchange for Unknown {
+    fn complete(self: Box<Self>, _: &[u8]) -> Result<SharedSecret, rustls::Error> {
+        panic!("the server chose a group that does not exist")
+    }
+
+    fn pub_key(&self) -> &[u8] {
+        &[7; 32]
+    }
+
+    fn group(&self) -> NamedGroup {
+        self.name()
+    }
+}
+
+/// A server with a certificate that clients can trust, and a record of its secrets.
+struct Server {
+    served: Served,
+    client: Client,
+    roots: Arc<RootCertStore>,
+    folder: TempDir,
+}
+
+impl Server {
+    fn new(flags: &str) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let [cert, key, secrets] = ["cert", "key", "secrets"].map(|it| folder.path().join(it));
+        let made = rcgen::generate_simple_self_signed([NAME.into()]).unwrap();
+        fs::write(&cert, made.cert.pem()).unwrap();
+        fs::write(&key, made.signing_key.serialize_pem()).unwrap();
+        let mut roots = RootCertStore::empty();
+        roots.add(made.cert.into()).unwrap();
+        let flags = format!("{flags} --cert {} --key {}", cert.display(), key.display());
+        let served = logging_secrets(&secrets, &flags, "unlimited");
+        Self {
+            client: served.client(),
+            roots: roots.into(),
+            served,
+            folder,
+        }
+    }
+
+    fn tls(&self, offer: Offer, protocol: &[u8]) -> ClientConfig {
+        let provider = CryptoProvider {
+            kx_groups: offer.0.into(),
+            ..default_provider()
+        };
+        let mut tls = ClientConfig::builder_with_provider(provider.into())
+            .with_protocol_versions(&[&rustls::version::TLS13])
+            .unwrap()
+            .with_root_certificates(self.roots.clone())
+            .with_no_client_auth();
+        (tls.alpn_protocols, tls.enable_early_data) = (vec![protocol.into()], true);
+        tls.kx_selector = Arc::new(offer);
+        tls
+    }
+
+    fn dial(&self, tls: &ClientConfig, address: SocketAddr) -> Connecting {
+        let crypto = QuicClientConfig::try_from(tls.clone()).unwrap();
+        let config = quinn::ClientConfig::new(Arc::new(crypto));
+        self.client.0.connect_with(config, address, NAME).unwrap()
+    }
+
+    /// Also returns the group that was agreed on.
+    async fn connect(&self, offer: Offer, protocol: &[u8]) -> (Connection, Option<NamedGroup>) {
+        let memory = Arc::new(ClientSessionMemoryCache::new(256));
+        let mut tls = self.tls(offer, protocol);
+        tls.resumption = Resumption::store(memory.clone());
+        let connection = soon(self.dial(&tls, V4)).await.unwrap();
+        (connection, memory.kx_hint(&NAME.try_into().unwrap()))
+    }
+
+    /// Settings with which a client of the perf protocol has tickets.
+    async fn tls_with_tickets(&self) -> ClientConfig {
+        let tls = self.tls(DIRECT, perf::ALPN);
+        let connection = soon(self.dial(&tls, V4)).await.unwrap();
+        // The tickets come ahead of the response.
+        soon(perf::request(&connection, 0, 1)).await.unwrap();
+        tls
+    }
+
+    /// Makes a request in 0-RTT, which the server must accept.
+    async fn expect_early_data(&self, tls: &ClientConfig, address: SocketAddr) {
+        let (connection, is_accepted) = self.dial(tls, address).into_0rtt().unwrap();
+        let answered = soon(perf::request(&connection, 0, 1)).await;
+        assert!(soon(is_accepted).await, "the ticket was refused");
+        answered.unwrap();
+    }
+
+    fn count_secrets(&self, label: &str) -> usize {
+        let secrets = fs::read_to_string(self.folder.path().join("secrets")).unwrap();
+        secrets.matches(label).count()
+    }
+}
+
+fn logging_secrets(path: &Path, flags: &str, file_size_limit: &str) -> Served {
+    Served::launched(lab(), flags, |lab, _| {
+        let mut command = lab.server.command("prlimit");
+        (command.arg(format!("--fsize={file_size_limit}")))
+            .arg(built("quicpath"))
+            .env("SSLKEYLOGFILE", path);
+        command
+    })
+}
+
+#[tokio::test]
+async fn a_key_share_that_the_server_can_use_costs_no_round_trip() {
+    let server = Server::new("");
+    for (offer, expected) in OFFERS {
+        let (connection, group) = server.connect(offer, perf::ALPN).await;
+        assert_eq!(group, Some(expected.name()), "of {offer:?}");
+        soon(perf::request(&connection, 0, 1000)).await.unwrap();
+    }
+}
+
+#[test]
+fn ngtcp2_is_served_with_any_one_group() {
+    let served = Served::new(lab(), "");
+    let contents = served.put_file(1000);
+    for group in ["X25519", "SECP256R1", "SECP384R1"] {
+        let folder = tempfile::tempdir().unwrap();
+        let mut command = served.lab.client.command("gtlsclient");
+        command
+            .args(["--quiet", "--exit-on-all-streams-close", "--download=."])
+            .arg(format!("--groups=-GROUP-ALL:+GROUP-{group}"))
+            .args(["10.77.0.1", "4433", "https://localhost/file"]);
+        output(command.current_dir(&folder)).unwrap();
+        let download = fs::read(folder.path().join("file")).ok();
+        assert!(download.as_ref() == Some(&contents), "with {group}");
+    }
+}
+
+#[tokio::test]
+async fn every_protocol_is_served_with_and_without_a_hello_retry_request() {
+    let server = Server::new("");
+    let contents = server.served.put_file(1000);
+    for offer in [DIRECT, RETRIED] {
+        let (connection, _) = server.connect(offer, perf::ALPN).await;
+        soon(perf::request(&connection, 0, 1000)).await.unwrap();
+
+        let (connection, _) = server.connect(offer, digest::ALPN).await;
+        let (mut send, mut receive) = connection.open_bi().await.unwrap();
+        send.write_all(b"abc").await.unwrap();
+        send.finish().unwrap();
+        let sha256 = soon(receive.read_to_end(32)).await.unwrap();
+        // The example of FIPS 180.
+        assert_eq!(sha256[..8], 0xba78_16bf_8f01_cfea_u64.to_be_bytes());
+
+        let (connection, _) = server.connect(offer, b"h3").await;
+        let (mut driver, mut requests) =
+            (h3::client::new(h3_quinn::Connection::new(connection)).await).unwrap();
+        tokio::spawn(async move { driver.wait_idle().await });
+        let request = http::Request::get("https://localhost/file").body(());
+        let mut stream = requests.send_request(request.unwrap()).await.unwrap();
+        stream.finish().await.unwrap();
+        assert_eq!(soon(stream.recv_response()).await.unwrap().status(), 200);
+        let mut body = Vec::new();
+        while let Some(chunk) = soon(stream.recv_data()).await.unwrap() {
+            bytes::BufMut::put(&mut body, chunk);
+        }
+        assert!(body == contents);
+    }
+}
+
+#[tokio::test]
+async fn a_ticket_outlasts_thousands_of_other_handshakes() {
+    let server = Server::new("--workers 2");
+    let (tls, mut others) = (
+        server.tls_with_tickets().await,
+        server.tls(DIRECT, perf::ALPN),
+    );
+    others.resumption = Resumption::disabled();
+    let visit = async |_| {
+        let connection = soon(server.dial(&others, V4)).await.unwrap();
+        soon(perf::request(&connection, 0, 1)).await.unwrap();
+    };
+    stream::iter(0..7100).for_each_concurrent(32, visit).await;
+    server.expect_early_data(&tls, V4).await;
+}
+
+#[tokio::test]
+async fn a_first_flight_that_is_sent_again_resumes_nothing() {
+    let server = Server::new("--workers 2");
+    let (tls, record) = (
+        server.tls_with_tickets().await,
+        Arc::new(Mutex::new(Vec::new())),
+    );
+    let (host, recording) = (&server.served.lab.client, record.clone());
+    let relay = Relay::new(host, V4, move |datagram| {
+        recording.lock().unwrap().push(datagram.clone());
+        vec![vec![datagram]]
+    });
+    server.expect_early_data(&tls, relay.address).await;
+    let hellos = || server.count_secrets("SERVER_TRAFFIC_SECRET_0");
+    let early_keys = || server.count_secrets("CLIENT_EARLY_TRAFFIC_SECRET");
+    assert_eq!((hellos(), early_keys()), (2, 1));
+
+    // It passes for a new client's once the server has forgotten the connection.
+    let (copier, flight) = (
+        Raw::plain(host, "0.0.0.0:0"),
+        record.lock().unwrap().clone(),
+    );
+    soon(async {
+        while hellos() == 2 {
+            for datagram in &flight {
+                copier.send(&Datagram::to(V4, datagram.clone())).await;
+            }
+            tokio::time::sleep(std::time::Duration::from_millis(50)).await;
+        }
+    })
+    .await;
+    assert_eq!(early_keys(), 1);
+}
+
+/// Makes one request over TCP, and returns the state of TLS after it.
+fn over_tcp(server: &Server, tls: &ClientConfig) -> rustls::ClientConnection {
+    let _there = server.served.lab.client.enter().unwrap();
+    let mut tcp = TcpStream::connect(V4).unwrap();
+    tcp.set_read_timeout(Some(PATIENCE)).unwrap();
+    let mut client =
+        rustls::ClientConnection::new(tls.clone().into(), NAME.try_into().unwrap()).unwrap();
+    let (mut stream, mut status) = (rustls::Stream::new(&mut client, &mut tcp), [0; 12]);
+    (stream.write_all(b"GET /missing HTTP/1.1\r\nHost: localhost\r\n\r\n")).unwrap();
+    stream.read_exact(&mut status).unwrap();
+    assert_eq!(&status, b"HTTP/1.1 404");
+    client
+}
+
+#[tokio::test]
+async fn a_ticket_for_tcp_outlasts_hundreds_of_other_handshakes() {
+    let server = Server::new("--https");
+    let new_client = || server.tls(DIRECT, b"http/1.1");
+    let tls = new_client();
+    over_tcp(&server, &tls);
+    for _ in 0..300 {
+        over_tcp(&server, &new_client());
+    }
+    let kind = over_tcp(&server, &tls).handshake_kind();
+    assert_eq!(kind, Some(rustls::HandshakeKind::Resumed));
+}
+
+#[tokio::test]
+async fn a_failure_to_write_secrets_is_told_once_and_serving_goes_on() {
+    let folder = tempfile::tempdir().unwrap();
+    let [missing, pipe, file] = ["missing/file", "pipe", "file"].map(|it| folder.path().join(it));
+    output(Command::new("mkfifo").arg(&pipe)).unwrap();
+    for (path, file_size_limit, cause) in [
+        (Path::new("/dev/full"), "unlimited", "No space left"),
+        (&file, "1000", "File too large"),
+        (&missing, "unlimited", "No such file"),
+        (folder.path(), "unlimited", "Is a directory"),
+        (&pipe, "unlimited", "nothing reads it"),
+    ] {
+        let mut served = logging_secrets(path, "--workers 2", file_size_limit);
+        for _ in 0..4 {
+            let connection = served.client().perf(V4).await;
+            soon(perf::request(&connection, 0, 1)).await.unwrap();
+        }
+        assert!(served.process.stop(Signal::TERM).unwrap().success());
+        let log = served.process.log();
+        assert_eq!(log.matches("cannot write secrets").count(), 1, "{log}");
+        assert!(log.contains(cause), "{log}");
+    }
+}

@@ -1,47 +1,105 @@
-//! The TLS sessions that clients can resume, shared by all workers.
+//! The TLS sessions that QUIC clients can resume, once each, on any worker.
 //!
-//! rustls's own store searches all of its entries to take one out, under its lock, and at this
-//! size that shows in every resumed handshake.
+//! A ticket holds its own session and a serial number, sealed by rustls's ticketer. The server
+//! keeps only a bit that says whether the number was used (RFC 8446, section 8.1).
+//!
+//! rustls allows early data only with a session store, and then makes up the tickets itself. So
+//! three calls follow each other: rustls calls `put` with its ticket, `seal_tickets` swaps that for
+//! a sealed one on its way to the client, and rustls calls `take` when the client brings it back.
+
+mod ledger;
 
 use std::{
     fmt,
     num::NonZeroUsize,
-    sync::{Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
+use anyhow::Result;
 use lru::LruCache;
-use rustls::server::StoresServerSessions;
+use rustls::{
+    crypto::aws_lc_rs::Ticketer,
+    server::{ProducesTickets, StoresServerSessions},
+};
 
-/// Just under half of what 32,768 buckets hold. With more, removals make hashbrown double the table
-/// long after it filled.
-const CAPACITY: NonZeroUsize = NonZeroUsize::new(14_000).unwrap();
+use crate::tls::Reader;
+use ledger::Ledger;
 
-type Table = LruCache<Vec<u8>, Vec<u8>>;
+const NEW_SESSION_TICKET: u8 = 4;
+/// A worker has two at a time. More are left only by connections that fail in between.
+const MAX_UNSEALED: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 
-pub(crate) struct Sessions(Mutex<Table>);
+pub(crate) struct Sessions {
+    ticketer: Arc<dyn ProducesTickets>,
+    /// By rustls's own ticket.
+    unsealed: Mutex<LruCache<Vec<u8>, Vec<u8>>>,
+    ledger: Mutex<Ledger>,
+}
 
 impl Sessions {
-    pub(crate) fn new() -> Self {
-        Self(Mutex::new(Table::new(CAPACITY)))
+    pub(crate) fn new() -> Result<Self> {
+        Ok(Self {
+            ticketer: Ticketer::new()?,
+            unsealed: Mutex::new(LruCache::new(MAX_UNSEALED)),
+            ledger: Mutex::new(Ledger::new()),
+        })
     }
 
-    fn table(&self) -> MutexGuard<'_, Table> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    /// Rewrites a run of NewSessionTicket messages, which no transcript covers (RFC 8446, section
+    /// 4.6.1). After `None`, a ticket that is sent as it was costs its client a full handshake.
+    pub(crate) fn seal_tickets(&self, messages: &[u8]) -> Option<Vec<u8>> {
+        let (mut messages, mut rewritten) = (Reader(messages), Vec::new());
+        while let Some(kind) = messages.bytes(1) {
+            if kind != [NEW_SESSION_TICKET] {
+                return None;
+            }
+            let mut old = messages.vector(3)?;
+            let (_lifetime, age_add, nonce) = (old.bytes(4)?, old.bytes(4)?, old.vector(1)?.0);
+            let (ticket, extensions) = (self.seal(old.vector(2)?.0)?, old.0);
+            let body = [
+                &self.ticketer.lifetime().to_be_bytes(),
+                age_add,
+                &[u8::try_from(nonce.len()).ok()?],
+                nonce,
+                &u16::try_from(ticket.len()).ok()?.to_be_bytes(),
+                &ticket,
+                extensions,
+            ]
+            .concat();
+            rewritten.extend([NEW_SESSION_TICKET, 0]);
+            rewritten.extend(u16::try_from(body.len()).ok()?.to_be_bytes());
+            rewritten.extend(body);
+        }
+        Some(rewritten)
     }
+
+    fn seal(&self, ticket: &[u8]) -> Option<Vec<u8>> {
+        let mut session = lock(&self.unsealed).pop(ticket)?;
+        session.extend(lock(&self.ledger).issue().to_be_bytes());
+        self.ticketer.encrypt(&session)
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl StoresServerSessions for Sessions {
     fn put(&self, ticket: Vec<u8>, session: Vec<u8>) -> bool {
-        self.table().put(ticket, session);
+        lock(&self.unsealed).put(ticket, session);
         true
     }
 
-    fn get(&self, ticket: &[u8]) -> Option<Vec<u8>> {
-        self.table().peek(ticket).cloned()
+    /// Only TLS 1.2 looks at a session without using it up.
+    fn get(&self, _: &[u8]) -> Option<Vec<u8>> {
+        None
     }
 
     fn take(&self, ticket: &[u8]) -> Option<Vec<u8>> {
-        self.table().pop(ticket)
+        let opened = self.ticketer.decrypt(ticket)?;
+        let (session, &number) = opened.split_last_chunk()?;
+        let was_unused = lock(&self.ledger).redeem(u64::from_be_bytes(number));
+        was_unused.then(|| session.into())
     }
 
     fn can_cache(&self) -> bool {
@@ -49,7 +107,7 @@ impl StoresServerSessions for Sessions {
     }
 }
 
-/// The entries are secrets.
+/// The contents are secrets.
 impl fmt::Debug for Sessions {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Sessions").finish_non_exhaustive()
@@ -60,25 +118,36 @@ impl fmt::Debug for Sessions {
 mod tests {
     use super::*;
 
-    #[test]
-    fn a_ticket_works_once_and_the_oldest_makes_room() {
-        let sessions = Sessions::new();
-        for number in 0..=CAPACITY.get() {
-            sessions.put(number.to_be_bytes().into(), vec![number as u8]);
-        }
-        let take = |number: usize| sessions.take(&number.to_be_bytes());
-        assert_eq!([take(0), take(1), take(1)], [None, Some(vec![1]), None]);
+    fn issue(sessions: &Sessions, session: &[u8]) -> Vec<u8> {
+        sessions.put(vec![1], session.into());
+        sessions.seal(&[1]).unwrap()
     }
 
     #[test]
-    fn a_full_store_does_not_grow_however_many_sessions_come_and_go() {
-        let (sessions, mut tickets) = (Sessions::new(), 0u32..);
-        let mut put = |stores: usize| {
-            for ticket in tickets.by_ref().take(stores * CAPACITY.get()) {
-                sessions.put(ticket.to_be_bytes().into(), vec![0; 100]);
+    fn a_ticket_works_once_unchanged_and_where_it_was_issued() {
+        let [sessions, others] = [(); 2].map(|()| Sessions::new().unwrap());
+        let (ticket, _) = (issue(&sessions, b"secret"), issue(&others, b"secret"));
+        assert_eq!(others.take(&ticket), None);
+        for at in 0..ticket.len() {
+            let mut changed = ticket.clone();
+            changed[at] ^= 1;
+            assert_eq!(sessions.take(&changed), None);
+            assert_eq!(sessions.take(&ticket[..at]), None);
+        }
+        assert_eq!(sessions.take(&ticket), Some(b"secret".into()));
+        assert_eq!(sessions.take(&ticket), None);
+    }
+
+    #[test]
+    fn five_minutes_of_handshakes_take_no_memory_and_push_no_ticket_out() {
+        let sessions = Sessions::new().unwrap();
+        let first = issue(&sessions, b"first");
+        let memory = allocation_counter::measure(|| {
+            for _ in 0..2 * 1000 * 300 {
+                issue(&sessions, &[0; 100]);
             }
-        };
-        put(3);
-        assert_eq!(allocation_counter::measure(|| put(100)).bytes_current, 0);
+        });
+        assert_eq!(memory.bytes_current, 0);
+        assert_eq!(sessions.take(&first), Some(b"first".into()));
     }
 }

@@ -1,12 +1,21 @@
 //! TLS settings.
 
-use std::{env, fs::OpenOptions, os::unix::fs::OpenOptionsExt, sync::Arc};
+mod groups;
+mod key_log;
+mod quic;
+mod reader;
+
+use std::sync::Arc;
 
 use anyhow::Result;
 use quinn::crypto::rustls::QuicServerConfig;
-use rustls::crypto::{CryptoProvider, aws_lc_rs};
+use rustls::crypto::{CryptoProvider, SupportedKxGroup, aws_lc_rs};
+
+pub(crate) use key_log::key_log;
+pub(crate) use reader::Reader;
 
 use crate::{certificate::Certificate, sessions::Sessions};
+use groups::ByGroup;
 
 /// The faster library for each job. ring's AES-GCM uses VAES with AVX2, which aws-lc does only
 /// with AVX-512. aws-lc signs faster, and has post-quantum key exchange.
@@ -26,44 +35,39 @@ pub(crate) fn server_configs(
     certificate: Arc<Certificate>,
     protocols: &[&[u8]],
 ) -> Result<(quinn::ServerConfig, rustls::ServerConfig)> {
-    let mut provider = provider();
-    // rustls would spend a round trip, and early data, to move a client from X25519 up to this.
-    (provider.kx_groups).retain(|group| group.name() != rustls::NamedGroup::secp384r1);
+    let sessions = Arc::new(Sessions::new()?);
+    let configs = ByGroup::new(|group| {
+        let mut tls = server_config(&certificate, &[group])?;
+        tls.alpn_protocols = protocols.iter().map(|name| name.to_vec()).collect();
+        // A ticket works once, so early data cannot be replayed.
+        tls.session_storage = sessions.clone();
+        tls.max_early_data_size = u32::MAX;
+        Ok(QuicServerConfig::try_from(tls)?)
+    })?;
+    let quic = quinn::ServerConfig::with_crypto(Arc::new(quic::Config { configs, sessions }));
+
+    let mut groups = provider().kx_groups;
+    // rustls would spend a round trip to move a client from X25519 up to this.
+    groups.retain(|group| group.name() != rustls::NamedGroup::secp384r1);
+    let mut tcp = server_config(&certificate, &groups)?;
+    tcp.alpn_protocols = vec![b"http/1.1".into(), b"http/1.0".into()];
+    // There is no early data over TCP, so these tickets need no record.
+    tcp.ticketer = aws_lc_rs::Ticketer::new()?;
+    Ok((quic, tcp))
+}
+
+fn server_config(
+    certificate: &Arc<Certificate>,
+    groups: &[&'static dyn SupportedKxGroup],
+) -> Result<rustls::ServerConfig> {
+    let provider = CryptoProvider {
+        kx_groups: groups.into(),
+        ..provider()
+    };
     let mut tls = rustls::ServerConfig::builder_with_provider(provider.into())
         .with_protocol_versions(&[&rustls::version::TLS13])?
         .with_no_client_auth()
-        .with_cert_resolver(certificate);
+        .with_cert_resolver(certificate.clone());
     tls.key_log = key_log();
-    let mut tcp = tls.clone();
-    tcp.alpn_protocols = vec![b"http/1.1".into(), b"http/1.0".into()];
-    tls.alpn_protocols = protocols.iter().map(|name| name.to_vec()).collect();
-    // A ticket works once, so early data cannot be replayed.
-    tls.session_storage = Arc::new(Sessions::new());
-    tls.max_early_data_size = u32::MAX;
-    Ok((
-        quinn::ServerConfig::with_crypto(Arc::new(QuicServerConfig::try_from(tls)?)),
-        tcp,
-    ))
-}
-
-/// Writes each connection's secrets to the file that `SSLKEYLOGFILE` names, if it is set.
-pub(crate) fn key_log() -> Arc<dyn rustls::KeyLog> {
-    let Some(path) = env::var_os("SSLKEYLOGFILE").filter(|path| !path.is_empty()) else {
-        return Arc::new(rustls::NoKeyLog);
-    };
-    // rustls would say nothing of a failure.
-    match OpenOptions::new()
-        .append(true)
-        .create(true)
-        .mode(0o600)
-        .open(&path)
-    {
-        Ok(_) => tracing::warn!(
-            "whoever reads {path:?} can decrypt this traffic; unset SSLKEYLOGFILE to stop that"
-        ),
-        Err(error) => {
-            tracing::warn!("cannot write secrets to {path:?}: {error}; check SSLKEYLOGFILE")
-        }
-    }
-    Arc::new(rustls::KeyLogFile::new())
+    Ok(tls)
 }
