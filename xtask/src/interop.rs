@@ -46,9 +46,16 @@ pub(crate) fn run(args: &[OsString]) -> Result<()> {
     )
 }
 
-/// Checks the drivers for quic-go and aioquic, and the shell scripts.
+/// Checks the drivers for quinn, quic-go and aioquic, and the shell scripts.
 pub(crate) fn lint() -> Result<()> {
     let stacks = stacks_folder()?;
+    complete((cargo::anywhere("fmt").arg("--check")).current_dir(source("quinn")))?;
+    // `cargo clippy` would compile every dependency again, for its metadata alone.
+    complete(
+        cargo_build_quinn(&stacks)
+            .env("RUSTC_WORKSPACE_WRAPPER", "clippy-driver")
+            .env("CLIPPY_ARGS", "--deny=warnings"),
+    )?;
     peers::lint_go(&source("quic-go"))?;
     for script in ["curl", "src/certificates.sh"] {
         complete(Command::new("sh").arg("-n").arg(source(script)))?;
@@ -78,7 +85,10 @@ fn install(clients: &[&str], quick: bool, stacks: &Path) -> Result<()> {
     for &client in clients {
         match client {
             "ngtcp2" | "chromium" => Ok(()),
-            "curl" => unpack_curl(stacks),
+            // Debian 13's is the first with HTTP/3, and Debian 14's the first on ngtcp2.
+            "curl" => unpack_curl("trixie", &stacks.join(client)),
+            "curl-ngtcp2" => unpack_curl("forky", &stacks.join(client)),
+            "quinn" => build_quinn(stacks),
             "quic-go" => peers::build_go(&source("quic-go"), quick, &stacks.join("quic-go")),
             "aioquic" => install_aioquic(stacks),
             _ => bail!("there is no client {client}"),
@@ -96,10 +106,24 @@ fn stacks_folder() -> Result<PathBuf> {
     peers::prepare(&cargo::target_folder()?.join("interop"))
 }
 
-/// Debian 13's is the first with HTTP/3.
-fn unpack_curl(stacks: &Path) -> Result<()> {
-    debian::unpack("trixie", &["curl"], true, &stacks.join("curl-packages"))?;
-    peers::replace(&source("curl"), &stacks.join("curl"))
+fn unpack_curl(suite: &str, program: &Path) -> Result<()> {
+    let mut packages = program.as_os_str().to_owned();
+    packages.push("-packages");
+    debian::unpack(suite, &["curl"], true, packages.as_ref())?;
+    peers::replace(&source("curl"), program)
+}
+
+/// It moves little data, so it is never optimised.
+fn build_quinn(stacks: &Path) -> Result<()> {
+    complete(&mut cargo_build_quinn(stacks))?;
+    let program = stacks.join("quinn-build/debug/quinn-client");
+    peers::replace(&program, &stacks.join("quinn"))
+}
+
+fn cargo_build_quinn(stacks: &Path) -> Command {
+    let mut command = cargo::command("build");
+    (command.current_dir(source("quinn")).arg("--target-dir")).arg(stacks.join("quinn-build"));
+    command
 }
 
 fn install_aioquic(stacks: &Path) -> Result<()> {

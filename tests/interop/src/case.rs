@@ -9,7 +9,17 @@ pub(crate) enum Case {
     Handshake,
     Transfer,
     Multiplexing,
+    EmptyFile,
+    #[value(name = "304")]
+    NotModified,
+    #[value(name = "431")]
+    LongHeaders,
+    Post,
+    LongPost,
+    Perf,
     Retry,
+    HelloRetry,
+    P384,
     Resumption,
     #[value(name = "0rtt")]
     ZeroRtt,
@@ -50,12 +60,39 @@ pub(crate) enum Behaviour {
     Migrate,
     /// Begin over TCP, and fetch the second file over what `Alt-Svc` names.
     Discover,
+    /// Ask for the file only if it does not exist.
+    Revalidate,
+    /// Send more headers than the server takes.
+    LongHeaders,
+    /// Send ten bytes, which the server has no use for.
+    Post,
+    /// The same with 2 MB, which is more than the server lets it send.
+    LongPost,
+    /// Speak the perf protocol, and fetch no file.
+    Perf,
+    /// Send a key share only for P-521, which the server does not have.
+    OtherShare,
+    /// Offer P-384 alone.
+    P384,
+}
+
+impl Behaviour {
+    /// The status of the responses.
+    pub(crate) fn status(self) -> u16 {
+        match self {
+            Self::Revalidate => 304,
+            Self::Post | Self::LongPost => 405,
+            Self::LongHeaders => 431,
+            _ => 200,
+        }
+    }
 }
 
 impl Case {
     pub(crate) fn setup(self) -> Setup {
         match self {
             Self::Retry => Setup::Retry,
+            Self::Perf => Setup::Perf,
             Self::Amplification => Setup::LongChain,
             Self::ZeroRttOtherWorker | Self::AltSvc => Setup::Exclusive,
             _ => Setup::Plain,
@@ -71,6 +108,13 @@ impl Case {
             Self::VersionNegotiation => Behaviour::OtherVersion,
             Self::Migration => Behaviour::Migrate,
             Self::AltSvc => Behaviour::Discover,
+            Self::NotModified => Behaviour::Revalidate,
+            Self::LongHeaders => Behaviour::LongHeaders,
+            Self::Post => Behaviour::Post,
+            Self::LongPost => Behaviour::LongPost,
+            Self::Perf => Behaviour::Perf,
+            Self::HelloRetry => Behaviour::OtherShare,
+            Self::P384 => Behaviour::P384,
             _ => Behaviour::Plain,
         }
     }
@@ -78,7 +122,13 @@ impl Case {
     pub(crate) fn files(self) -> Files {
         match self {
             Self::Handshake
+            | Self::NotModified
+            | Self::LongHeaders
+            | Self::Post
+            | Self::LongPost
             | Self::Retry
+            | Self::HelloRetry
+            | Self::P384
             | Self::VersionNegotiation
             | Self::V2
             | Self::Amplification
@@ -87,6 +137,8 @@ impl Case {
             Self::Resumption | Self::ZeroRtt | Self::ZeroRttOtherWorker | Self::AltSvc => {
                 Files::TwoSmall
             }
+            Self::Perf => Files::None,
+            Self::EmptyFile => Files::Empty,
             Self::Multiplexing => Files::Many,
             Self::Transfer | Self::KeyUpdate | Self::Get => Files::Large,
             _ => Files::Medium,

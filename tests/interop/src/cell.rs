@@ -78,7 +78,7 @@ impl Cell {
             let packets = connections.iter().flat_map(|it| &it.packets);
             match fetched {
                 Ok(()) => checks::check(self, &datagrams, &connections),
-                Err(failure) => endings::explain(failure, &Vec::from_iter(packets)),
+                Err(failure) => endings::explain(self.client, failure, &Vec::from_iter(packets)),
             }
         };
         match self.case {

@@ -8,6 +8,7 @@ use quinn_udp::EcnCodepoint;
 use crate::{
     case::Case,
     cell::Cell,
+    codes,
     faults::Fault,
     wire::{
         self, Connection, Datagram, Fate, Frame, Kind, Packet, Sealed,
@@ -41,6 +42,14 @@ pub(crate) fn check(
         "the session was {}resumed",
         if resumes { "not " } else { "" }
     );
+    ensure!(
+        hello.was_retried == (case == Case::HelloRetry),
+        "the server sent {} HelloRetryRequest",
+        if hello.was_retried { "a" } else { "no" }
+    );
+    for connection in connections {
+        codes::check(&connection.packets, case == Case::Perf)?;
+    }
     match case {
         Case::Handshake => ensure!(
             sealed(datagrams, Server, Kind::Retry).next().is_none(),
@@ -48,7 +57,15 @@ pub(crate) fn check(
         ),
         Case::Multiplexing => multiplexing(connection, case.files().names().len())?,
         Case::Retry => retry(datagrams)?,
-        Case::Resumption => {}
+        Case::EmptyFile
+        | Case::NotModified
+        | Case::LongHeaders
+        | Case::Post
+        | Case::LongPost
+        | Case::Perf
+        | Case::HelloRetry
+        | Case::P384
+        | Case::Resumption => {}
         Case::ZeroRtt | Case::ZeroRttOtherWorker => return early_data(connection),
         Case::Chacha20 => ensure!(
             hello.suite == wire::CHACHA20_POLY1305,
@@ -108,10 +125,6 @@ fn retry(datagrams: &[Datagram]) -> Result<()> {
 }
 
 fn early_data(connection: &Connection<'_>) -> Result<Finding> {
-    ensure!(
-        !connection.server_hello().is_some_and(|it| it.was_retried),
-        "the server sent a HelloRetryRequest, which rules out early data"
-    );
     ensure!(
         connection.accepts_early_data(),
         "the server did not accept early data"

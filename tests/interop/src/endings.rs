@@ -4,21 +4,25 @@ use anyhow::{Error, Result};
 
 use crate::{
     checks::Finding,
+    clients::Client,
     wire::{Frame, Kind, Packet, Side},
 };
 
 const KEY_UPDATE_ERROR: u64 = 0x0e;
 
 /// Returns the failure with the first close, unless the packets show that quinn is the cause.
-pub(crate) fn explain(failure: Error, packets: &[&Packet<'_>]) -> Result<Finding> {
+/// That was shown only for OpenSSL's QUIC.
+pub(crate) fn explain(client: Client, failure: Error, packets: &[&Packet<'_>]) -> Result<Finding> {
     let close = packets.iter().find_map(|packet| {
         packet.frames.iter().find_map(|frame| match frame {
-            Frame::Close { code, reason } => Some((packet.datagram.sender, *code, reason)),
+            Frame::Close { code, reason, .. } => Some((packet.datagram.sender, *code, reason)),
             _ => None,
         })
     });
     match close {
-        Some((Side::Client, KEY_UPDATE_ERROR, _)) if new_keys_came_first(packets) => {
+        Some((Side::Client, KEY_UPDATE_ERROR, _))
+            if client == Client::Curl && new_keys_came_first(packets) =>
+        {
             Ok(Finding::QuinnLacks(
                 "it may update its keys before the client has read HANDSHAKE_DONE, and OpenSSL then \
                  ends the connection",
@@ -68,19 +72,25 @@ mod tests {
             key_phase,
             frames: vec![frame],
         };
-        let is_excused = |acknowledged, key_phase, code| {
+        let is_excused = |stack, acknowledged, key_phase, code| {
             let (ranges, ecn_counts, reason) = (vec![acknowledged], None, String::new());
+            let close = Frame::Close {
+                by_application: false,
+                code,
+                reason,
+            };
             let packets = [
                 &packet(&server, 1, 0, Frame::HandshakeDone),
                 &packet(&client, 0, 0, Frame::Ack { ranges, ecn_counts }),
                 &packet(&server, 2, key_phase, Frame::Other),
-                &packet(&client, 1, 0, Frame::Close { code, reason }),
+                &packet(&client, 1, 0, close),
             ];
-            explain(Error::msg("it failed"), &packets).is_ok()
+            explain(stack, Error::msg("it failed"), &packets).is_ok()
         };
-        assert!(is_excused(0..=0, 1, KEY_UPDATE_ERROR));
-        assert!(!is_excused(0..=1, 1, KEY_UPDATE_ERROR));
-        assert!(!is_excused(0..=0, 0, KEY_UPDATE_ERROR));
-        assert!(!is_excused(0..=0, 1, 0x0a));
+        assert!(is_excused(Client::Curl, 0..=0, 1, KEY_UPDATE_ERROR));
+        assert!(!is_excused(Client::Curl, 0..=1, 1, KEY_UPDATE_ERROR));
+        assert!(!is_excused(Client::Curl, 0..=0, 0, KEY_UPDATE_ERROR));
+        assert!(!is_excused(Client::Curl, 0..=0, 1, 0x0a));
+        assert!(!is_excused(Client::CurlNgtcp2, 0..=0, 1, KEY_UPDATE_ERROR));
     }
 }

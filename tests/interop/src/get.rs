@@ -13,8 +13,6 @@ use crate::{
     venue::PORT,
 };
 
-pub(crate) const SERVERS: [Client; 2] = [Client::Ngtcp2, Client::QuicGo];
-
 pub(crate) fn run(cell: Cell, kit: &Kit) -> Result<Outcome> {
     for address in [IpAddr::from(SERVER_V4), SERVER_V6.into()] {
         download(cell, kit, (address, PORT).into()).with_context(|| format!("from {address}"))?;

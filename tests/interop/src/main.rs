@@ -4,6 +4,7 @@ mod case;
 mod cell;
 mod checks;
 mod clients;
+mod codes;
 mod endings;
 mod faults;
 mod get;
@@ -55,7 +56,7 @@ struct Args {
     /// The program to test
     #[arg(long, value_name = "FILE", default_value = "target/release/quicpath")]
     quicpath: PathBuf,
-    /// The folder with curl, quic-go and aioquic
+    /// The folder with the stacks that are not the system's
     #[arg(long, value_name = "DIR", default_value = "target/interop")]
     stacks: PathBuf,
     /// Print the clients that these filters need, and run nothing
@@ -85,7 +86,7 @@ fn main() -> Result<ExitCode> {
         site,
         stacks,
     };
-    let exists = |cell: &Cell| cell.case != Case::Get || get::SERVERS.contains(&cell.client);
+    let exists = |cell: &Cell| cell.client.is_tried_in(cell.case);
     let outcomes = run(axes.cells().filter(exists).collect(), &kit, args.jobs);
     axes.print(&outcomes);
 

@@ -18,6 +18,8 @@ const MANY: usize = 120;
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Files {
+    None,
+    Empty,
     Small,
     TwoSmall,
     Many,
@@ -31,6 +33,8 @@ impl Files {
     pub(crate) fn names(self) -> Vec<String> {
         let small = |count| (0..count).map(|n| format!("small-{n}")).collect();
         match self {
+            Self::None => Vec::new(),
+            Self::Empty => vec!["empty".into()],
             Self::Small => small(1),
             Self::TwoSmall => small(2),
             Self::Many => small(MANY),
@@ -54,6 +58,7 @@ impl Site {
         fs::write(root.join("page.html"), include_str!("clients/page.html"))?;
         let mut random = fastrand::Rng::with_seed(1);
         for (files, size) in [
+            (Files::Empty, 0),
             (Files::Many, 1000),
             (Files::Medium, 300_000),
             (Files::Large, 2_000_000),

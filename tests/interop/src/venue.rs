@@ -39,6 +39,7 @@ pub(crate) enum Setup {
     Plain,
     Retry,
     LongChain,
+    Perf,
     /// Has TCP too. Its cells take turns, so that each can read the counters as its own.
     Exclusive,
 }
@@ -65,6 +66,7 @@ impl Venue {
             Setup::Plain => ("short.pem", &["--workers", "2"]),
             Setup::Retry => ("short.pem", &["--workers", "2", "--retry", "always"]),
             Setup::LongChain => ("long.pem", &["--workers", "2"]),
+            Setup::Perf => ("short.pem", &["--workers", "2", "--perf"]),
             Setup::Exclusive => ("short.pem", &["--workers", "8", "--https"]),
         };
         let key_log = site.scratch()?.join("keys");

@@ -23,7 +23,11 @@ use crate::{
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, ValueEnum)]
 pub(crate) enum Client {
     Ngtcp2,
+    /// Debian 13's, whose QUIC is OpenSSL's
     Curl,
+    /// Debian 14's, whose QUIC is ngtcp2's
+    CurlNgtcp2,
+    Quinn,
     QuicGo,
     Aioquic,
     Chromium,
@@ -49,6 +53,20 @@ pub(crate) struct Fetch<'a> {
 }
 
 impl Client {
+    /// Some cases need a server, or an option, that only a few of the stacks have.
+    pub(crate) fn is_tried_in(self, case: Case) -> bool {
+        use Client::*;
+        let clients: &[Self] = match case {
+            Case::Get => &[Ngtcp2, QuicGo],
+            Case::Perf => &[Quinn],
+            Case::NotModified | Case::Post | Case::LongPost => &[Curl, CurlNgtcp2, Quinn],
+            Case::LongHeaders => &[Curl, CurlNgtcp2],
+            Case::HelloRetry | Case::P384 => &[Ngtcp2, Curl, CurlNgtcp2],
+            _ => return true,
+        };
+        clients.contains(&self)
+    }
+
     pub(crate) fn lacks(self, case: Case) -> bool {
         use Case::*;
         let lacking: &[Case] = match self {
@@ -62,22 +80,32 @@ impl Client {
                 VersionNegotiation,
                 Migration,
             ],
+            Self::CurlNgtcp2 => &[Ecn, VersionNegotiation, Migration],
+            Self::Quinn => &[VersionNegotiation, AltSvc],
             Self::Chromium => &[VersionNegotiation, Migration],
         };
         lacking.contains(&case)
     }
 
     pub(crate) fn starts_key_updates(self) -> bool {
-        matches!(self, Self::Ngtcp2 | Self::QuicGo | Self::Aioquic)
+        matches!(
+            self,
+            Self::Ngtcp2 | Self::Quinn | Self::QuicGo | Self::Aioquic
+        )
     }
 
-    /// Succeeds if every file arrived over HTTP/3, and is the same as its original.
+    /// Succeeds if the client does, and every response came over HTTP/3 with the status that is
+    /// due. A file must be the same as its original.
     pub(crate) fn fetch(self, fetch: &Fetch<'_>) -> Result<()> {
         let stacks = &fetch.kit.stacks;
         match self {
             Self::Chromium => return chromium::fetch(fetch),
             Self::Ngtcp2 => ngtcp2::fetch(fetch)?,
-            Self::Curl => curl::fetch(fetch)?,
+            Self::Curl | Self::CurlNgtcp2 => curl::fetch(&stacks.join(label(&self)), fetch)?,
+            Self::Quinn => {
+                let mut command = fetch.host.command(stacks.join("quinn"));
+                fetch.run(command.args(fetch.driver_arguments()))?;
+            }
             Self::QuicGo => {
                 let mut command = fetch.host.command(stacks.join("quic-go"));
                 if fetch.behaviour == Behaviour::Chacha20 {
@@ -87,6 +115,9 @@ impl Client {
                 fetch.run(command.arg("fetch").args(fetch.driver_arguments()))?;
             }
             Self::Aioquic => aioquic::fetch(fetch)?,
+        }
+        if fetch.behaviour.status() != 200 {
+            return Ok(());
         }
         (fetch.names.iter()).try_for_each(|name| fetch.kit.site.compare(name, &fetch.folder))
     }
@@ -101,7 +132,7 @@ impl Fetch<'_> {
         Program::start(command, &self.folder)?.finish()
     }
 
-    /// The drivers for quic-go and aioquic take the same arguments.
+    /// The drivers for quinn, quic-go and aioquic take the same arguments.
     fn driver_arguments(&self) -> Vec<String> {
         let settings = [
             self.address.ip().to_string(),

@@ -19,11 +19,22 @@ pub(crate) enum Frame {
     },
     Stream {
         id: u64,
+        is_first: bool,
         is_last: bool,
+    },
+    ResetStream {
+        id: u64,
+        code: u64,
+    },
+    StopSending {
+        id: u64,
+        code: u64,
     },
     PathChallenge(u64),
     PathResponse(u64),
     Close {
+        /// Whether the code is the application's, and not one of QUIC's own.
+        by_application: bool,
         code: u64,
         reason: String,
     },
@@ -42,6 +53,14 @@ pub(super) fn parse(payload: &[u8]) -> Vec<Frame> {
 fn next(reader: &mut Reader<'_>) -> Option<Frame> {
     Some(match reader.varint()? {
         code @ (0x02 | 0x03) => ack(reader, code == 0x03)?,
+        0x04 => {
+            let (id, code, _final_size) = (reader.varint()?, reader.varint()?, reader.varint()?);
+            Frame::ResetStream { id, code }
+        }
+        0x05 => Frame::StopSending {
+            id: reader.varint()?,
+            code: reader.varint()?,
+        },
         0x06 => Frame::Crypto {
             offset: reader.varint()? as usize,
             data: reader.varint_vector()?.into(),
@@ -49,12 +68,16 @@ fn next(reader: &mut Reader<'_>) -> Option<Frame> {
         code @ 0x08..=0x0f => {
             let (has_offset, has_length, is_last) = (code & 4 != 0, code & 2 != 0, code & 1 != 0);
             let id = reader.varint()?;
-            reader.skip_varints(has_offset.into())?;
+            let is_first = !has_offset || reader.varint()? == 0;
             match has_length {
                 true => reader.varint_vector()?,
                 false => reader.bytes(reader.0.len())?,
             };
-            Frame::Stream { id, is_last }
+            Frame::Stream {
+                id,
+                is_first,
+                is_last,
+            }
         }
         0x1a => Frame::PathChallenge(reader.number(8)?),
         0x1b => Frame::PathResponse(reader.number(8)?),
@@ -62,7 +85,11 @@ fn next(reader: &mut Reader<'_>) -> Option<Frame> {
             let code = reader.varint()?;
             reader.skip_varints((kind == 0x1c).into())?;
             let reason = String::from_utf8_lossy(reader.varint_vector()?).into();
-            Frame::Close { code, reason }
+            Frame::Close {
+                by_application: kind == 0x1d,
+                code,
+                reason,
+            }
         }
         0x1e => Frame::HandshakeDone,
         code => skip(reader, code).map(|()| Frame::Other)?,
@@ -92,10 +119,8 @@ fn skip(reader: &mut Reader<'_>, code: u64) -> Option<()> {
         0x00 | 0x01 | 0x1f => Some(()),
         // MAX_DATA, MAX_STREAMS, DATA_BLOCKED, STREAMS_BLOCKED, RETIRE_CONNECTION_ID
         0x10 | 0x12..=0x14 | 0x16 | 0x17 | 0x19 => reader.skip_varints(1),
-        // STOP_SENDING, MAX_STREAM_DATA, STREAM_DATA_BLOCKED
-        0x05 | 0x11 | 0x15 => reader.skip_varints(2),
-        // RESET_STREAM
-        0x04 => reader.skip_varints(3),
+        // MAX_STREAM_DATA, STREAM_DATA_BLOCKED
+        0x11 | 0x15 => reader.skip_varints(2),
         // ACK_FREQUENCY
         0xaf => reader.skip_varints(4),
         // NEW_TOKEN

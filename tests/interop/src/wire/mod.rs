@@ -61,7 +61,7 @@ impl Packet<'_> {
     /// The request streams that it has data of, and whether that is their last.
     pub(crate) fn requests(&self) -> impl Iterator<Item = (u64, bool)> {
         self.frames.iter().filter_map(|frame| match *frame {
-            Frame::Stream { id, is_last } if id % 4 == 0 => Some((id, is_last)),
+            Frame::Stream { id, is_last, .. } if id % 4 == 0 => Some((id, is_last)),
             _ => None,
         })
     }
