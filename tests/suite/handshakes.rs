@@ -129,7 +129,7 @@ impl Server {
             .with_root_certificates(self.roots.clone())
             .with_no_client_auth();
         (tls.alpn_protocols, tls.enable_early_data) = (vec![protocol.into()], true);
-        tls.kx_selector = Arc::new(offer);
+        tls.kx_selector = Box::leak(Box::new(offer));
         tls
     }
 

@@ -6,6 +6,7 @@ mod perf;
 use std::{
     env,
     net::{SocketAddr, UdpSocket},
+    process::ExitCode,
     sync::Arc,
 };
 
@@ -23,7 +24,15 @@ use http3::Http3;
 
 const ANY_PORT: &str = "[::]:0";
 
-fn main() -> Result<()> {
+fn main() -> ExitCode {
+    if let Err(error) = run() {
+        eprintln!("{error:#}");
+        return ExitCode::FAILURE;
+    }
+    ExitCode::SUCCESS
+}
+
+fn run() -> Result<()> {
     let args = Vec::from_iter(env::args().skip(1));
     let [ip, port, name, authority, behaviour, files @ ..] = &args[..] else {
         bail!("give an address, a port, a name, an authority's file, a behaviour, and files");

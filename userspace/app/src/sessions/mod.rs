@@ -12,7 +12,7 @@ mod ledger;
 use std::{
     fmt,
     num::NonZeroUsize,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex},
 };
 
 use anyhow::Result;
@@ -22,7 +22,7 @@ use rustls::{
     server::{ProducesTickets, StoresServerSessions},
 };
 
-use crate::tls::Reader;
+use crate::{lock, tls::Reader};
 use ledger::Ledger;
 
 const NEW_SESSION_TICKET: u8 = 4;
@@ -78,10 +78,6 @@ impl Sessions {
         session.extend(lock(&self.ledger).issue().to_be_bytes());
         self.ticketer.encrypt(&session)
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl StoresServerSessions for Sessions {

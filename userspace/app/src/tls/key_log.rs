@@ -8,7 +8,7 @@ use std::{
     io::{self, Write},
     os::unix::fs::OpenOptionsExt,
     path::{Path, PathBuf},
-    sync::{Arc, LazyLock, Mutex, PoisonError},
+    sync::{Arc, LazyLock, Mutex},
 };
 
 use rustix::{
@@ -17,6 +17,8 @@ use rustix::{
     process::{Resource, getrlimit},
 };
 use rustls::{KeyLog, NoKeyLog};
+
+use crate::lock;
 
 /// The one for the whole process, so that a failure is told once.
 pub(crate) fn key_log() -> Arc<dyn KeyLog> {
@@ -68,7 +70,7 @@ struct KeyFile {
 
 impl KeyLog for KeyFile {
     fn log(&self, label: &str, client_random: &[u8], secret: &[u8]) {
-        let mut place = self.file.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut place = lock(&self.file);
         let Some(file) = place.as_mut() else {
             return;
         };
