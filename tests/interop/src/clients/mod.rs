@@ -80,7 +80,7 @@ impl Client {
                 VersionNegotiation,
                 Migration,
             ],
-            Self::CurlNgtcp2 => &[Ecn, VersionNegotiation, Migration],
+            Self::CurlNgtcp2 => &[VersionNegotiation, Migration],
             Self::Quinn => &[VersionNegotiation, AltSvc],
             Self::Chromium => &[VersionNegotiation, Migration],
         };
