@@ -1,0 +1,73 @@
+//! TLS settings.
+
+mod groups;
+mod key_log;
+mod quic;
+mod reader;
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use quinn::crypto::rustls::QuicServerConfig;
+use rustls::crypto::{CryptoProvider, SupportedKxGroup, aws_lc_rs};
+
+pub(crate) use key_log::key_log;
+pub(crate) use reader::Reader;
+
+use crate::{certificate::Certificate, sessions::Sessions};
+use groups::ByGroup;
+
+/// The faster library for each job. ring's AES-GCM uses VAES with AVX2, which aws-lc does only
+/// with AVX-512. aws-lc signs faster, and has post-quantum key exchange.
+pub fn provider() -> CryptoProvider {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("vaes") && !is_x86_feature_detected!("avx512f") {
+        return CryptoProvider {
+            cipher_suites: rustls::crypto::ring::DEFAULT_CIPHER_SUITES.into(),
+            ..aws_lc_rs::default_provider()
+        };
+    }
+    aws_lc_rs::default_provider()
+}
+
+/// For QUIC with these protocols, and for HTTP/1.1 over TCP.
+pub(crate) fn server_configs(
+    certificate: Arc<Certificate>,
+    protocols: &[&[u8]],
+) -> Result<(quinn::ServerConfig, rustls::ServerConfig)> {
+    let sessions = Arc::new(Sessions::new()?);
+    let configs = ByGroup::new(|group| {
+        let mut tls = server_config(&certificate, &[group])?;
+        tls.alpn_protocols = protocols.iter().map(|name| name.to_vec()).collect();
+        // A ticket works once, so early data cannot be replayed.
+        tls.session_storage = sessions.clone();
+        tls.max_early_data_size = u32::MAX;
+        Ok(QuicServerConfig::try_from(tls)?)
+    })?;
+    let quic = quinn::ServerConfig::with_crypto(Arc::new(quic::Config { configs, sessions }));
+
+    let mut groups = provider().kx_groups;
+    // rustls would spend a round trip to move a client from X25519 up to this.
+    groups.retain(|group| group.name() != rustls::NamedGroup::secp384r1);
+    let mut tcp = server_config(&certificate, &groups)?;
+    tcp.alpn_protocols = vec![b"http/1.1".into(), b"http/1.0".into()];
+    // There is no early data over TCP, so these tickets need no record.
+    tcp.ticketer = aws_lc_rs::Ticketer::new()?;
+    Ok((quic, tcp))
+}
+
+fn server_config(
+    certificate: &Arc<Certificate>,
+    groups: &[&'static dyn SupportedKxGroup],
+) -> Result<rustls::ServerConfig> {
+    let provider = CryptoProvider {
+        kx_groups: groups.into(),
+        ..provider()
+    };
+    let mut tls = rustls::ServerConfig::builder_with_provider(provider.into())
+        .with_protocol_versions(&[&rustls::version::TLS13])?
+        .with_no_client_auth()
+        .with_cert_resolver(certificate.clone());
+    tls.key_log = key_log();
+    Ok(tls)
+}
