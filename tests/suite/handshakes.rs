@@ -305,6 +305,24 @@ fn over_tcp(server: &Server, tls: &ClientConfig) -> rustls::ClientConnection {
 }
 
 #[tokio::test]
+async fn tcp_takes_the_same_key_shares_even_from_a_hello_in_many_records() {
+    let server = Server::new("--https");
+    for (offer, expected) in OFFERS {
+        let mut shares = offer.0[..offer.1].iter();
+        let is_shared = shares.any(|group| group.name() == expected.name());
+        for record_len in [None, Some(32)] {
+            let mut tls = server.tls(offer, b"http/1.1");
+            tls.max_fragment_size = record_len;
+            let client = over_tcp(&server, &tls);
+            let group = client.negotiated_key_exchange_group().unwrap();
+            assert_eq!(group.name(), expected.name(), "of {offer:?}");
+            let is_direct = client.handshake_kind() == Some(rustls::HandshakeKind::Full);
+            assert_eq!(is_direct, is_shared, "with {offer:?}");
+        }
+    }
+}
+
+#[tokio::test]
 async fn a_ticket_for_tcp_outlasts_hundreds_of_other_handshakes() {
     let server = Server::new("--https");
     let new_client = || server.tls(DIRECT, b"http/1.1");

@@ -3,14 +3,14 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use quicpath_ebpf::QP_JUNK_BURST;
+use quicpath_ebpf::{QP_HANDSHAKE_BURST, QP_JUNK_BURST};
 use quicpath_lab::{Junk, Lab};
 use tokio::time::sleep;
 
 /// Each kind of junk has a budget of its own, and is more than a sixteenth of the flood.
-const WHOLE_BURST: u64 = 16 * QP_JUNK_BURST as u64;
+const WHOLE_BURST: u64 = 16 * QP_HANDSHAKE_BURST as u64;
 /// For the credit that builds up while the other servers have their turn.
-const TOP_UP: u64 = WHOLE_BURST / 4;
+const TOP_UP: u64 = 4 * QP_JUNK_BURST as u64;
 const SLICE: Duration = Duration::from_millis(50);
 const LONGEST: Duration = Duration::from_secs(60);
 

@@ -47,7 +47,7 @@ pub struct Service(pub(crate) Arc<Shared>);
 
 pub(crate) struct Shared {
     pub(crate) site: Arc<Site>,
-    pub(crate) tcp_tls: Arc<rustls::ServerConfig>,
+    pub(crate) tcp_tls: tls::TcpTls,
     /// The most that one received frame keeps alive.
     pub(crate) receive_buffer_len: u64,
     certificate: Arc<Certificate>,
@@ -86,7 +86,7 @@ impl Service {
             },
             qlog: settings.qlog.map(Qlog::new).transpose()?,
             perf: settings.perf,
-            tcp_tls: tcp_tls.into(),
+            tcp_tls,
             site,
             certificate,
             config,

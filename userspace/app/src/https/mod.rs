@@ -26,7 +26,6 @@ use tokio::{
     task::JoinSet,
     time::{sleep, timeout},
 };
-use tokio_rustls::TlsAcceptor;
 
 use crate::{
     Service,
@@ -114,11 +113,7 @@ impl Service {
         mut closing: watch::Receiver<bool>,
     ) -> Result<()> {
         let tcp = Socket::new(tcp, account.clone())?;
-        let tls = timeout(
-            HANDSHAKE_PATIENCE,
-            TlsAcceptor::from(self.0.tcp_tls.clone()).accept(tcp),
-        )
-        .await??;
+        let tls = timeout(HANDSHAKE_PATIENCE, self.0.tcp_tls.accept(tcp)).await??;
         let (was_asked, has_paid) = (tokio::sync::Notify::new(), AtomicBool::new(false));
         let answer = service_fn(|request: Request<_>| {
             was_asked.notify_one();

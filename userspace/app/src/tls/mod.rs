@@ -4,6 +4,7 @@ mod groups;
 mod key_log;
 mod quic;
 mod reader;
+mod tcp;
 
 use std::sync::Arc;
 
@@ -13,9 +14,13 @@ use rustls::crypto::{CryptoProvider, SupportedKxGroup, aws_lc_rs};
 
 pub(crate) use key_log::key_log;
 pub(crate) use reader::Reader;
+pub(crate) use tcp::TcpTls;
 
 use crate::{certificate::Certificate, sessions::Sessions};
 use groups::ByGroup;
+
+/// rustls refuses a longer message as soon as it sees the length.
+const LONGEST_HELLO: usize = 0xffff;
 
 /// The faster library for each job. ring's AES-GCM uses VAES with AVX2, which aws-lc does only
 /// with AVX-512. aws-lc signs faster, and has post-quantum key exchange.
@@ -34,10 +39,10 @@ pub fn provider() -> CryptoProvider {
 pub(crate) fn server_configs(
     certificate: Arc<Certificate>,
     protocols: &[&[u8]],
-) -> Result<(quinn::ServerConfig, rustls::ServerConfig)> {
+) -> Result<(quinn::ServerConfig, TcpTls)> {
     let sessions = Arc::new(Sessions::new()?);
     let configs = ByGroup::new(|group| {
-        let mut tls = server_config(&certificate, &[group])?;
+        let mut tls = server_config(&certificate, group)?;
         tls.alpn_protocols = protocols.iter().map(|name| name.to_vec()).collect();
         // A ticket works once, so early data cannot be replayed.
         tls.session_storage = sessions.clone();
@@ -46,22 +51,23 @@ pub(crate) fn server_configs(
     })?;
     let quic = quinn::ServerConfig::with_crypto(Arc::new(quic::Config { configs, sessions }));
 
-    let mut groups = provider().kx_groups;
-    // rustls would spend a round trip to move a client from X25519 up to this.
-    groups.retain(|group| group.name() != rustls::NamedGroup::secp384r1);
-    let mut tcp = server_config(&certificate, &groups)?;
-    tcp.alpn_protocols = vec![b"http/1.1".into(), b"http/1.0".into()];
     // There is no early data over TCP, so these tickets need no record.
-    tcp.ticketer = aws_lc_rs::Ticketer::new()?;
-    Ok((quic, tcp))
+    let ticketer = aws_lc_rs::Ticketer::new()?;
+    let tcp = ByGroup::new(|group| {
+        let mut tls = server_config(&certificate, group)?;
+        tls.alpn_protocols = vec![b"http/1.1".into(), b"http/1.0".into()];
+        tls.ticketer = ticketer.clone();
+        Ok(tls)
+    })?;
+    Ok((quic, TcpTls(tcp)))
 }
 
 fn server_config(
     certificate: &Arc<Certificate>,
-    groups: &[&'static dyn SupportedKxGroup],
+    group: &'static dyn SupportedKxGroup,
 ) -> Result<rustls::ServerConfig> {
     let provider = CryptoProvider {
-        kx_groups: groups.into(),
+        kx_groups: vec![group],
         ..provider()
     };
     let mut tls = rustls::ServerConfig::builder_with_provider(provider.into())

@@ -12,12 +12,10 @@ use quinn::{
 };
 use quinn_proto::{TransportError, transport_parameters::TransportParameters};
 
-use super::{ByGroup, Reader};
+use super::{ByGroup, LONGEST_HELLO, Reader};
 use crate::sessions::Sessions;
 
 const CLIENT_HELLO: usize = 1;
-/// rustls refuses a longer message as soon as it sees the length.
-const LONGEST_HELLO: usize = 0xffff;
 
 pub(super) struct Config {
     pub(super) configs: ByGroup<QuicServerConfig>,
