@@ -16,7 +16,8 @@ use crate::{
     budget::Account,
     digest, fetch, http3,
     input::Input,
-    lifetime, perf,
+    lifetime::Slot,
+    perf,
 };
 
 pub(crate) const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(20);
@@ -49,7 +50,7 @@ impl Conversation {
         let Ok((quic, handshake)) = connecting.into_0rtt() else {
             bail!("the connection is a client's");
         };
-        let session = lifetime::attach(account.clone(), &quic);
+        let session = Slot::fill(&quic, account.clone());
         let input = Arc::new(Input::new(quic.clone(), account.clone(), buffer_len));
         if !has_hello {
             count(&self.tally.handshakes_failed);

@@ -12,7 +12,7 @@ use crate::{
     budget::Account,
     certificate::Certificate,
     conversation::Conversation,
-    digest, fetch, input, lifetime, perf,
+    digest, fetch, input, perf,
     qlog::Qlog,
     site::Site,
     tls,
@@ -68,7 +68,6 @@ impl Service {
         }
         let (mut config, tcp_tls) = tls::server_configs(certificate.clone(), &protocols)?;
         config.transport_config(transport(settings.perf).into());
-        lifetime::prepare(&mut config);
         // They wait only until the worker's next turn.
         config
             .max_incoming(4096)

@@ -34,6 +34,10 @@ pub(super) fn check(input: &[u8]) {
         );
         assert_eq!(parse_rate(&rate.to_string()), Ok(rate));
     }
+    if let Ok(size) = parse_memory(text) {
+        assert!(size.0 >= 4_000_000);
+        assert!(!text.contains('-'), "it may be negative");
+    }
     if let Ok(prefix) = parse_prefix(text) {
         assert_eq!(prefix.addr(), prefix.network());
         assert!(text.contains('/') || prefix.prefix_len() == prefix.max_prefix_len());

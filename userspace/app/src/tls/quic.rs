@@ -1,5 +1,5 @@
 //! Stands between quinn and rustls. It holds the ClientHello back until the group can be chosen,
-//! and seals the session tickets on their way out.
+//! seals the session tickets on their way out, and carries the connection's [`Slot`].
 
 use std::{any::Any, sync::Arc};
 
@@ -13,7 +13,7 @@ use quinn::{
 use quinn_proto::{TransportError, transport_parameters::TransportParameters};
 
 use super::{ByGroup, LONGEST_HELLO, Reader};
-use crate::sessions::Sessions;
+use crate::{lifetime::Slot, sessions::Sessions};
 
 const CLIENT_HELLO: usize = 1;
 
@@ -44,6 +44,7 @@ impl ServerConfig for Config {
                 hello: Vec::new(),
             })),
             config: self,
+            slot: Arc::default(),
         })
     }
 }
@@ -53,6 +54,7 @@ struct Session {
     tls: Box<dyn crypto::Session>,
     opening: Option<Box<Opening>>,
     config: Arc<Config>,
+    slot: Arc<Slot>,
 }
 
 struct Opening {
@@ -76,7 +78,11 @@ impl Opening {
 impl crypto::Session for Session {
     fn read_handshake(&mut self, bytes: &[u8]) -> Result<bool, TransportError> {
         let Some(mut opening) = self.opening.take() else {
-            return self.tls.read_handshake(bytes);
+            let has_hello = self.tls.read_handshake(bytes)?;
+            if !self.tls.is_handshaking() {
+                self.slot.establish();
+            }
+            return Ok(has_hello);
         };
         opening.hello.extend_from_slice(bytes);
         if !opening.is_over() {
@@ -107,8 +113,9 @@ impl crypto::Session for Session {
         self.tls.handshake_data()
     }
 
+    /// Our clients have no certificates, so this way out of the session is free.
     fn peer_identity(&self) -> Option<Box<dyn Any>> {
-        self.tls.peer_identity()
+        Some(Box::new(self.slot.clone()))
     }
 
     fn early_crypto(&self) -> Option<(Box<dyn HeaderKey>, Box<dyn PacketKey>)> {
