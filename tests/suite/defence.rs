@@ -162,8 +162,10 @@ async fn the_filter_is_that_of_the_process_that_serves() {
         let successor = |served: &Served, flags| {
             served.successor(served.lab.server.command(built("quicpath")), flags)
         };
-        // This one fails after it has replaced the filter.
-        let failing = format!("{new} --capture /missing/file");
+        // This one fails after it has replaced the filter, since only opening the link shows its fault.
+        let link = served.root().join("capture");
+        std::os::unix::fs::symlink("/missing/file", &link).unwrap();
+        let failing = format!("{new} --capture {}", link.display());
         assert!(complaint(&mut successor(&served, &failing)).contains("cannot write"));
         served.await_log("a takeover failed").await;
         expect(&served, old).await;

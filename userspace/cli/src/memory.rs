@@ -1,14 +1,21 @@
 //! Keeps the process's real memory in step with the clients' budget.
 
 use std::{
+    convert::Infallible,
     fs::File,
     io,
     os::unix::fs::FileExt,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
+use futures_util::FutureExt;
+use quicpath::Worker;
 use quicpath_app::Budget;
-use tokio::{sync::watch, time::sleep};
+use tokio::{
+    sync::{Notify, watch},
+    time::sleep,
+};
 
 const TICK: Duration = Duration::from_millis(100);
 /// While clients keep giving memory back, it is about to be used again.
@@ -40,17 +47,15 @@ impl Reclaimer {
         }
     }
 
-    /// Gives the order after clients have given memory back. It sleeps while there are no clients.
+    /// Gives the order after clients have given memory back.
     pub(crate) async fn run(self, budget: Budget) {
-        let mut reclaimed = budget.memory_given_back();
         loop {
-            while budget.memory_given_back() == reclaimed {
-                budget.in_use().await;
-                sleep(QUIET_SPELL).await;
-            }
+            budget.memory_returned().await;
             let start = Instant::now();
-            while budget.memory_given_back() != reclaimed && start.elapsed() < LONGEST_DELAY {
-                reclaimed = budget.memory_given_back();
+            sleep(QUIET_SPELL).await;
+            while start.elapsed() < LONGEST_DELAY
+                && budget.memory_returned().now_or_never().is_some()
+            {
                 sleep(QUIET_SPELL).await;
             }
             self.0.send_replace(());
@@ -61,25 +66,41 @@ impl Reclaimer {
 /// Has the budget audited while the process is larger than the budget explains, and still grows.
 ///
 /// A client can make quinn hold more than its window was charged, by sending tiny pieces out of order.
-pub(crate) async fn guard(budget: Budget, limit: u64, workers: usize) {
-    let watch = async {
-        let statm = File::open("/proc/self/statm")?;
-        let mut before = resident(&statm)?;
-        let ceiling = before + WORKER_MEMORY * workers as u64 + limit;
+#[derive(Clone, Default)]
+pub(crate) struct Guard {
+    traffic: Arc<Notify>,
+}
+
+impl Guard {
+    /// Runs on each worker, so that the guard sleeps while nothing comes.
+    pub(crate) async fn report_traffic(self, worker: Worker) {
         loop {
-            budget.in_use().await;
+            worker.next_datagram().await;
+            self.traffic.notify_one();
             sleep(TICK).await;
-            let now = resident(&statm)?;
-            if now > ceiling.max(before) {
-                budget.audit();
-            }
-            before = now;
         }
-    };
-    let Err(error): io::Result<std::convert::Infallible> = watch.await;
-    tracing::warn!(
-        "cannot read this process's size: {error}; mount /proc, or clients can pass --max-memory"
-    );
+    }
+
+    pub(crate) async fn run(self, budget: Budget, limit: u64, workers: usize) {
+        let watch = async {
+            let statm = File::open("/proc/self/statm")?;
+            let mut before = resident(&statm)?;
+            let ceiling = before + WORKER_MEMORY * workers as u64 + limit;
+            loop {
+                self.traffic.notified().await;
+                sleep(TICK).await;
+                let now = resident(&statm)?;
+                if now > ceiling.max(before) {
+                    budget.audit();
+                }
+                before = now;
+            }
+        };
+        let Err(error): io::Result<Infallible> = watch.await;
+        tracing::warn!(
+            "cannot read this process's size: {error}; mount /proc, or clients can pass --max-memory"
+        );
+    }
 }
 
 fn resident(statm: &File) -> io::Result<u64> {

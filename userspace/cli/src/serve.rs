@@ -17,7 +17,7 @@ use crate::{
     control,
     listeners::{Listeners, attend},
     lists::{Journal, Lists},
-    memory::{self, Reclaimer},
+    memory::{self, Guard, Reclaimer},
     metrics,
     serve_flags::Args,
     status::Status,
@@ -70,10 +70,14 @@ pub(crate) async fn run(args: Args) -> Result<()> {
 
     let (budget, workers) = (service.budget(), datapath.workers());
     args.limits.apply(budget, workers, args.qlog.is_some());
-    let reclaimer = Reclaimer::default();
+    let (reclaimer, guard) = (Reclaimer::default(), Guard::default());
     tokio::spawn(reclaimer.clone().run(budget.clone()));
     tokio::spawn(reclaimer.clone().obey());
-    tokio::spawn(memory::guard(budget.clone(), args.limits.memory(), workers));
+    tokio::spawn(
+        guard
+            .clone()
+            .run(budget.clone(), args.limits.memory(), workers),
+    );
 
     let (ready, status, sources) = (
         ready_line(&datapath, &listeners),
@@ -87,6 +91,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     let (served, watched) = (service.clone(), status.clone());
     let server = datapath.serve(service.config(), move |endpoint, worker| {
         tokio::spawn(reclaimer.clone().obey());
+        tokio::spawn(guard.clone().report_traffic(worker.clone()));
         accept(
             endpoint,
             worker,

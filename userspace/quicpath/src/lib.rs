@@ -23,6 +23,7 @@
 //!
 //! To bring your own threads and runtime, see [`Datapath::into_sockets`].
 
+mod arrivals;
 mod assembly;
 mod builder;
 mod capture;

@@ -51,6 +51,12 @@ impl Worker {
         self.client.as_ref()
     }
 
+    /// Resolves when the worker next receives a datagram, so that housekeeping can sleep while there
+    /// is no traffic. Await it on the worker's own thread.
+    pub async fn next_datagram(&self) {
+        crate::arrivals::next().await;
+    }
+
     /// Resolves once the server is shutting down: the time to tell peers, as with GOAWAY.
     pub async fn stopping(&self) {
         // It cannot fail while `self` holds a sender.

@@ -141,10 +141,6 @@ impl<E> Ledger<E> {
         self.held[resource]
     }
 
-    pub(super) fn is_empty(&self) -> bool {
-        self.accounts.is_empty()
-    }
-
     pub(super) fn greediest(&self, resource: Resource) -> Option<Source> {
         self.ranking[resource].last().map(|&(_, source)| source)
     }

@@ -6,7 +6,7 @@
 mod ledger;
 
 use std::{
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, MutexGuard},
     time::{Duration, Instant},
 };
 
@@ -25,7 +25,7 @@ pub struct Budget(Arc<Shared>);
 
 struct Shared {
     books: Mutex<Books>,
-    first_account: Notify,
+    memory_returns: Notify,
     audit: Notify,
 }
 
@@ -36,7 +36,7 @@ struct Books {
     slowed: u64,
     failed_audits: u64,
     long_frames: u64,
-    memory_given_back: u64,
+    has_memory_returned: bool,
     last_warning: Option<Instant>,
 }
 
@@ -59,12 +59,12 @@ impl Default for Budget {
             slowed: 0,
             failed_audits: 0,
             long_frames: 0,
-            memory_given_back: 0,
+            has_memory_returned: false,
             last_warning: None,
         };
         Self(Arc::new(Shared {
             books: Mutex::new(books),
-            first_account: Notify::new(),
+            memory_returns: Notify::new(),
             audit: Notify::new(),
         }))
     }
@@ -76,17 +76,18 @@ impl Budget {
         lock(&self.0.books).ledger.limits[resource] = limit;
     }
 
-    /// Resolves when there is a client.
-    pub async fn in_use(&self) {
-        let opened = self.0.first_account.notified();
-        if lock(&self.0.books).ledger.is_empty() {
-            opened.await;
+    /// Resolves if clients have given memory back since it last did. Only one task may wait.
+    pub async fn memory_returned(&self) {
+        while !std::mem::take(&mut lock(&self.0.books).has_memory_returned) {
+            self.0.memory_returns.notified().await;
         }
     }
 
-    /// The bytes that clients have given back so far. It wraps.
-    pub fn memory_given_back(&self) -> u64 {
-        lock(&self.0.books).memory_given_back
+    fn note_memory_returned(&self, mut books: MutexGuard<'_, Books>) {
+        if !std::mem::replace(&mut books.has_memory_returned, true) {
+            drop(books);
+            self.0.memory_returns.notify_one();
+        }
     }
 
     /// Has each connection close itself if it may hold more memory than it was charged for.
@@ -124,10 +125,7 @@ impl Budget {
     /// An account for a new connection, which holds `costs` for as long as it exists.
     pub(crate) fn open(&self, source: Source, costs: [(Resource, u64); 2]) -> Option<Account> {
         let eviction = Arc::new(Notify::new());
-        let mut books = lock(&self.0.books);
-        let is_first = books.ledger.is_empty();
-        let id = books.ledger.open(source, eviction.clone());
-        drop(books);
+        let id = lock(&self.0.books).ledger.open(source, eviction.clone());
         let account = Account(Arc::new(AccountState {
             budget: self.clone(),
             id,
@@ -135,9 +133,6 @@ impl Budget {
         }));
         let is_paid = (costs.into_iter())
             .all(|(resource, amount)| account.take_for_good(resource, amount, Need::Essential));
-        if is_first {
-            self.0.first_account.notify_waiters();
-        }
         is_paid.then_some(account)
     }
 }
@@ -153,7 +148,7 @@ struct AccountState {
 }
 
 impl Account {
-    fn books(&self) -> std::sync::MutexGuard<'_, Books> {
+    fn books(&self) -> MutexGuard<'_, Books> {
         lock(&self.0.budget.0.books)
     }
 
@@ -204,7 +199,7 @@ impl Account {
         let mut books = self.books();
         books.ledger.give_back(self.0.id, resource, amount);
         if resource == Resource::Memory {
-            books.memory_given_back = books.memory_given_back.wrapping_add(amount);
+            self.0.budget.note_memory_returned(books);
         }
     }
 
@@ -263,10 +258,8 @@ impl Account {
 impl Drop for AccountState {
     fn drop(&mut self) {
         let mut books = lock(&self.budget.0.books);
-        let before = books.ledger.held(Resource::Memory);
         books.ledger.remove(self.id);
-        let freed = before - books.ledger.held(Resource::Memory);
-        books.memory_given_back = books.memory_given_back.wrapping_add(freed);
+        self.budget.note_memory_returned(books);
     }
 }
 

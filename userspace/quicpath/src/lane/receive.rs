@@ -10,7 +10,7 @@ use quinn::udp::{EcnCodepoint, RecvMeta};
 
 use super::{Lane, peers::Peers, strays::datagrams_in};
 use crate::{
-    Sources,
+    Sources, arrivals,
     capture::Capture,
     kernel::{MAX_SEGMENTS, copy_truncating},
     naps,
@@ -43,8 +43,11 @@ impl Lane {
             };
         }
         naps::observe(&metas[..filled]);
-        if let Some(traffic) = self.traffic.as_ref().filter(|_| filled > 0) {
-            traffic.send_replace(());
+        if filled > 0 {
+            arrivals::announce();
+            if let Some(traffic) = &self.traffic {
+                traffic.send_replace(());
+            }
         }
         Ok(filled)
     }
