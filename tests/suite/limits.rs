@@ -58,8 +58,15 @@ async fn hoard(client: &Client, stream_window: u32) -> Option<Hoard> {
     Some((quic, streams))
 }
 
-/// Sends 100 requests a byte at a time, each byte in a train of 60 KB.
-async fn send_tiny_pieces(lab: &Lab, rounds: usize, leaves_gaps: bool) {
+#[derive(Debug, Clone, Copy)]
+enum Pieces {
+    TrainsInOrder,
+    TrainsAfterAGap,
+    LongDatagramsAfterAGap,
+}
+
+/// Sends 100 requests a byte at a time, each byte among 60 KB of filler.
+async fn send_tiny_pieces(lab: &Lab, rounds: usize, pieces: Pieces) {
     let mut client = DeafClient::connect(&lab.client, V4).await;
     let streams = [0; 100].map(|_| client.open());
     for round in 0..rounds {
@@ -70,8 +77,10 @@ async fn send_tiny_pieces(lab: &Lab, rounds: usize, leaves_gaps: bool) {
         };
         for (index, stream) in streams.into_iter().enumerate() {
             let packet = client.packet_with(stream, bytes);
-            if !(leaves_gaps && round == 0) {
-                client.send_in_train(packet).await;
+            match (pieces, round) {
+                (Pieces::TrainsAfterAGap | Pieces::LongDatagramsAfterAGap, 0) => {}
+                (Pieces::LongDatagramsAfterAGap, _) => client.send_in_long_datagram(packet).await,
+                _ => client.send_in_train(packet).await,
             }
             // The server's socket would drop most of a faster flood.
             if index % 4 == 0 {
@@ -83,16 +92,23 @@ async fn send_tiny_pieces(lab: &Lab, rounds: usize, leaves_gaps: bool) {
 
 #[tokio::test]
 async fn tiny_pieces_do_not_keep_their_batches() {
-    for leaves_gaps in [false, true] {
+    for pieces in [
+        Pieces::TrainsInOrder,
+        Pieces::TrainsAfterAGap,
+        Pieces::LongDatagramsAfterAGap,
+    ] {
         let lab = Lab::new(Profile::Veth).unwrap();
+        for host in [&lab.client, &lab.server] {
+            host.run("ip link set eth0 mtu 65000").unwrap();
+        }
         let mut command = under(&lab, "--as=1500000000");
         let server = Process::serve(command.args(["serve", "--workers", "1"])).unwrap();
         let before = memory(&server, "VmRSS");
-        send_tiny_pieces(&lab, 30, leaves_gaps).await;
+        send_tiny_pieces(&lab, 30, pieces).await;
         let other = Client::on(&lab.client).http3(V6).await;
         assert_eq!(other.get("/").await.status, 200);
         let growth = memory(&server, "VmHWM") - before;
-        assert!(growth < 30 * MB, "{growth} bytes, gaps: {leaves_gaps}");
+        assert!(growth < 30 * MB, "{growth} bytes with {pieces:?}");
     }
 }
 
@@ -102,7 +118,7 @@ async fn a_connection_that_holds_more_than_its_charge_is_closed() {
     let lab = Lab::new(Profile::Veth).unwrap();
     let served = capped(lab, "--as=1500000000", "--workers 1 --max-memory 20MB");
     let (before, other) = (memory(&served.process, "VmRSS"), served.http3(V6).await);
-    send_tiny_pieces(&served.lab, 60, true).await;
+    send_tiny_pieces(&served.lab, 60, Pieces::TrainsAfterAGap).await;
     assert_eq!(other.get("/").await.status, 404);
     let growth = memory(&served.process, "VmHWM") - before;
     assert!(growth < 150 * MB, "{growth} bytes");

@@ -79,6 +79,14 @@ impl DeafClient {
         self.socket.send_train(&train, Some(FULL_DATAGRAM)).await;
     }
 
+    /// Sends it at the end of one datagram of 60 KB, behind a Handshake packet that does not decrypt.
+    pub(crate) async fn send_in_long_datagram(&self, packet: Vec<u8>) {
+        let (id, no_source_id, len) = (&packet[1..13], [0], (2 << 30 | 60_000u32).to_be_bytes());
+        let header = [&[0xe0, 0, 0, 0, 1, 12], id, &no_source_id, &len].concat();
+        let datagram = [header, vec![0; 60_000], packet].concat();
+        self.socket.send(&Datagram::to(self.server, datagram)).await;
+    }
+
     fn next_packet(&mut self) -> Option<Vec<u8>> {
         let mut packet = Vec::new();
         let transmit = self.connection.poll_transmit(self.now, 1, &mut packet);

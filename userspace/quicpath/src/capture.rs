@@ -5,7 +5,7 @@ use std::{
     io::{self, BufWriter, Write},
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     os::unix::fs::{MetadataExt, OpenOptionsExt},
-    path::Path,
+    path::{Path, PathBuf},
     sync::{
         Arc, Mutex,
         mpsc::{Receiver, RecvTimeoutError, SyncSender, sync_channel},
@@ -73,17 +73,14 @@ impl Drop for AwaitedOnDrop {
 }
 
 impl Capture {
-    /// A predecessor may still be writing to the file, so this process then takes another.
-    ///
     /// Only a mistake in the path is an error. Trouble with the disk ends the capture alone.
     pub(crate) fn create(
         path: &Path,
         has_predecessor: bool,
         fallbacks: &mut Vec<String>,
     ) -> Result<Option<Arc<Self>>, Error> {
-        let mut path = path.to_owned();
-        if has_predecessor && path.is_file() {
-            path.add_extension(std::process::id().to_string());
+        let (asked, path) = (path, own_path(path, has_predecessor));
+        if path != asked {
             tracing::info!("capturing to {path:?}");
         }
         let mut options = OpenOptions::new();
@@ -180,6 +177,14 @@ impl Capture {
             counters.drop_capture.add(1);
         }
     }
+}
+
+/// A predecessor may still be writing to the file, so this process then takes another.
+pub(crate) fn own_path(path: &Path, has_predecessor: bool) -> PathBuf {
+    if has_predecessor && path.is_file() {
+        return path.with_added_extension(std::process::id().to_string());
+    }
+    path.into()
 }
 
 pub(crate) fn unwritable(path: &Path, cause: &io::Error) -> Error {

@@ -43,13 +43,13 @@ pub(super) fn check(settings: &Builder) -> Result<(), Error> {
     }
 }
 
+fn has_predecessor(settings: &Builder) -> bool {
+    (settings.addresses.first().copied()).is_some_and(succession::server_runs)
+}
+
 fn check_addresses(settings: &Builder) -> Result<(), Error> {
     let addresses = &settings.addresses;
-    if !addresses
-        .first()
-        .copied()
-        .is_some_and(succession::server_runs)
-    {
+    if !has_predecessor(settings) {
         for &address in addresses {
             Listener::new(address, addresses).check()?;
         }
@@ -75,7 +75,8 @@ fn check_as_serving_user(settings: &Builder) -> Result<(), Error> {
         Features::probe(false, settings.uring_zero_copy, &mut Vec::new())?;
     }
     if let Some(path) = &settings.capture {
-        check_writable(path).map_err(|cause| capture::unwritable(path, &cause))?;
+        let path = capture::own_path(path, has_predecessor(settings));
+        check_writable(&path).map_err(|cause| capture::unwritable(&path, &cause))?;
     }
     Ok(())
 }

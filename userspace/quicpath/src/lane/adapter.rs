@@ -117,8 +117,14 @@ impl AsyncUdpSocket for Adapter {
         self.max_transmit_segments
     }
 
+    /// quinn sizes its buffers by this and by the longest datagram that it allows a peer. So with
+    /// one segment a longer datagram is cut off, and cannot stand in for a batch.
     fn max_receive_segments(&self) -> usize {
-        MAX_SEGMENTS
+        if self.separator.is_some() {
+            1
+        } else {
+            MAX_SEGMENTS
+        }
     }
 
     fn may_fragment(&self) -> bool {

@@ -128,8 +128,14 @@ pub(super) struct Channel(pub(super) OwnedFd);
 
 impl Channel {
     pub(super) fn connect(door: Door, address: SocketAddr) -> io::Result<Self> {
-        let channel = Self::new(socket(SocketFlags::empty())?)?;
+        // Anyone can take an orphan's name and fill its backlog, which must not hold up a restart.
+        let flags = match door {
+            Door::Orphan => SocketFlags::NONBLOCK,
+            Door::Takeover => SocketFlags::empty(),
+        };
+        let channel = Self::new(socket(flags)?)?;
         net::connect(&channel.0, &door.socket_address(address)?)?;
+        rustix::io::ioctl_fionbio(&channel.0, false)?;
         Ok(channel)
     }
 
