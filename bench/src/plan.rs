@@ -119,19 +119,17 @@ impl Flags {
             let (setup, is_remote) = (case.setup, venue.remote.is_some());
             let hook_is_taken = is_remote && case.baseline.attaches_xdp();
             case.contenders.retain(|contender| {
-                let gap = match () {
-                    () if setup.path == Path::Bottleneck && is_remote => "its router is in the lab",
-                    () if contender.is_flooded() && is_remote => "its flood comes from the lab",
-                    () if contender.attaches_xdp() && hook_is_taken => {
-                        "the baseline has the interface's one XDP hook"
-                    }
-                    () if contender.has_xdp_client() && venue.client_iface.is_none() => {
-                        "it needs --client-iface"
-                    }
-                    () => {
-                        return contender.speaks(setup.speech)
-                            && !(self.no_peers && contender.peer().is_some());
-                    }
+                let gap = if setup.path == Path::Bottleneck && is_remote {
+                    "its router is in the lab"
+                } else if contender.is_flooded() && is_remote {
+                    "its flood comes from the lab"
+                } else if contender.attaches_xdp() && hook_is_taken {
+                    "the baseline has the interface's one XDP hook"
+                } else if contender.has_xdp_client() && venue.client_iface.is_none() {
+                    "it needs --client-iface"
+                } else {
+                    return contender.speaks(setup.speech)
+                        && !(self.no_peers && contender.peer().is_some());
                 };
                 gaps.push(format!("{contender} did not run: {gap}"));
                 false
@@ -188,17 +186,10 @@ impl Job {
                     names.join(", ")
                 ));
                 let runtime = venue.client_runtime(case.setup.workers)?;
-                let result = match is_paired {
-                    true => {
-                        runtime.block_on(self.compare(venue, case, group, &mut section, progress))
-                    }
-                    false => runtime.block_on(self.observe(
-                        venue,
-                        case,
-                        group[0],
-                        &mut section,
-                        progress,
-                    )),
+                let result = if is_paired {
+                    runtime.block_on(self.compare(venue, case, group, &mut section, progress))
+                } else {
+                    runtime.block_on(self.observe(venue, case, group[0], &mut section, progress))
                 };
                 if let Err(error) = result {
                     let what = progress.message();

@@ -87,9 +87,10 @@ impl Comparison {
     }
 
     pub(crate) fn name(&self) -> String {
-        match self.is_control() {
-            true => "control".into(),
-            false => self.contender.to_string(),
+        if self.is_control() {
+            "control".into()
+        } else {
+            self.contender.to_string()
         }
     }
 

@@ -146,9 +146,12 @@ async fn fragments_that_xdp_passes_are_shed_at_the_socket() {
 async fn the_filter_is_that_of_the_process_that_serves() {
     let (sheds, keeps) = (URING.to_owned(), format!("{URING} --junk-rate off"));
     let expect = async |served: &Served, flags: &str| {
-        let count = || match flags == sheds {
-            true => served.outcome("drop_short_initial"),
-            false => served.total("rx_socket"),
+        let count = || {
+            if flags == sheds {
+                served.outcome("drop_short_initial")
+            } else {
+                served.total("rx_socket")
+            }
         };
         let before = count();
         eventually(flags, || {

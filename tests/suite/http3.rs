@@ -4,6 +4,7 @@ use std::{fs, os::unix::fs::symlink};
 
 use http::Method;
 use quicpath_lab::Process;
+use quinn::Dir;
 use rustix::process::Signal;
 
 use crate::support::*;
@@ -164,16 +165,16 @@ async fn an_endless_frame_is_not_buffered() {
     let terabyte = (3u64 << 62 | 1 << 40).to_be_bytes();
     // HEADERS, an unknown frame, SETTINGS, and DATA behind a MAX_PUSH_ID that h3 never finishes.
     let starts = [
-        (true, &[0x01][..]),
-        (true, &[0x21]),
-        (false, &[0x00, 0x04]),
-        (true, &[0x0d, 0x00, 0x00]),
+        (Dir::Bi, &[0x01][..]),
+        (Dir::Bi, &[0x21]),
+        (Dir::Uni, &[0x00, 0x04]),
+        (Dir::Bi, &[0x0d, 0x00, 0x00]),
     ];
-    for (is_request, start) in starts {
+    for (direction, start) in starts {
         let quic = soon(served.client().dial(V4, &[b"h3"])).await.unwrap();
-        let mut stream = match is_request {
-            true => quic.open_bi().await.unwrap().0,
-            false => quic.open_uni().await.unwrap(),
+        let mut stream = match direction {
+            Dir::Bi => quic.open_bi().await.unwrap().0,
+            Dir::Uni => quic.open_uni().await.unwrap(),
         };
         let _ = stream
             .write_all(&[start, &terabyte, &[0; 300_000]].concat())

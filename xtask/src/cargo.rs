@@ -37,9 +37,10 @@ pub(crate) fn anywhere(subcommand: &str) -> Command {
 /// `quick` builds what the tests do, which takes no time after them.
 pub(crate) fn build(programs: &[&str], quick: bool) -> Result<PathBuf> {
     let bins = programs.iter().flat_map(|&name| ["--bin", name]);
-    let flags = match quick {
-        true => vec!["--all-targets"],
-        false => bins.chain(["--release"]).collect(),
+    let flags = if quick {
+        vec!["--all-targets"]
+    } else {
+        bins.chain(["--release"]).collect()
     };
     let is_wanted = |path: &PathBuf| programs.iter().any(|name| path.ends_with(name));
     (executables(&flags)?.into_iter().find(is_wanted))

@@ -143,9 +143,10 @@ fn configuration(suite: &str, folder: &Path) -> String {
 
 /// The host's own mirror if it has one of Debian, else the public one.
 fn mirror(suite: &str) -> String {
-    let label = match suite.ends_with("-security") {
-        true => "Debian-Security",
-        false => "Debian",
+    let label = if suite.ends_with("-security") {
+        "Debian-Security"
+    } else {
+        "Debian"
     };
     let output = Command::new("apt-get")
         .args(["indextargets", "--format", "$(REPO_URI)"])

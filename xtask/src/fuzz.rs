@@ -55,9 +55,10 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         let last = |label| report.rsplit_once(label)?.1.split_whitespace().next();
         let [executions, edges] = ["number_of_executed_units:", " cov:"].map(last);
         let (executions, edges) = (executions.unwrap_or("?"), edges.unwrap_or("?"));
-        match passed {
-            true => println!("{target:<12}{executions:>14}{edges:>8}"),
-            false => println!("{target:<12}failed: see {}", log.display()),
+        if passed {
+            println!("{target:<12}{executions:>14}{edges:>8}");
+        } else {
+            println!("{target:<12}failed: see {}", log.display());
         }
         all_passed &= passed;
     }

@@ -98,9 +98,10 @@ fn run_server(args: &[OsString]) -> Result<()> {
     let wants_xdp = args
         .iter()
         .any(|arg| arg.as_encoded_bytes().starts_with(b"--iface"));
-    let mut server = match wants_xdp {
-        true => root::with_network_capabilities(&quicpath),
-        false => Command::new(&quicpath),
+    let mut server = if wants_xdp {
+        root::with_network_capabilities(&quicpath)
+    } else {
+        Command::new(&quicpath)
     };
     replace_with(server.arg("serve").args(args))
 }

@@ -126,9 +126,10 @@ fn sizes() -> Case {
 fn concurrency(connections: usize) -> Case {
     let steps = [("9 B", 9), ("12 KB", 12_000), ("2.1 MB", 2_100_000)].map(|(name, size)| {
         let outstanding = connections.min((MOST_OUTSTANDING_BYTES / size) as usize);
-        let text = match outstanding < connections {
-            true => format!("× {connections}, {outstanding} at once"),
-            false => format!("× {connections}"),
+        let text = if outstanding < connections {
+            format!("× {connections}, {outstanding} at once")
+        } else {
+            format!("× {connections}")
         };
         point(name, connections as u64, &text, repeated(size, outstanding))
     });

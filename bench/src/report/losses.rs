@@ -20,12 +20,13 @@ pub(super) fn list(results: &Results) -> String {
         "Behind the baseline",
         "Ahead of both xdp and uring",
     ];
+    let summary = if rows.is_empty() {
+        "Nowhere by more than 5% in these scenarios.\n"
+    } else {
+        "Every figure that is more than 5% worse than the baseline's or a peer's.\n"
+    };
     format!(
-        "\n### Where quicpath loses\n\n{}{}",
-        match rows.is_empty() {
-            true => "Nowhere by more than 5% in these scenarios.\n",
-            false => "Every figure that is more than 5% worse than the baseline's or a peer's.\n",
-        },
+        "\n### Where quicpath loses\n\n{summary}{}",
         table(head.map(String::from), rows)
     )
 }

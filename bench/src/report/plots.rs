@@ -305,10 +305,12 @@ fn value(step: &[&Comparison], contender: Contender, metric: Metric) -> Option<f
         baseline_median(step, metric),
         step.iter().find(|it| it.contender == contender),
     );
-    let value = match () {
-        () if contender == step[0].baseline => baseline,
-        () if metric.is_count() => own?.median(metric),
-        () => baseline * own?.ratio(metric)?[1],
+    let value = if contender == step[0].baseline {
+        baseline
+    } else if metric.is_count() {
+        own?.median(metric)
+    } else {
+        baseline * own?.ratio(metric)?[1]
     };
     Some(value).filter(|value| value.is_finite() && *value > 0.0)
 }

@@ -40,12 +40,13 @@ pub(super) fn table(head: impl IntoIterator<Item = String>, rows: Vec<Vec<String
 
 pub(super) fn comparisons(section: &Section) -> String {
     let (steps, metrics) = (section.steps(), section.scenario.metrics());
-    match section.is_sweep() {
-        true => metrics
+    if section.is_sweep() {
+        metrics
             .iter()
             .map(|&metric| sweep(&steps, metric))
-            .collect(),
-        false => listing(&steps, metrics),
+            .collect()
+    } else {
+        listing(&steps, metrics)
     }
 }
 

@@ -78,9 +78,10 @@ fn main() -> Result<ExitCode> {
     let began = Instant::now();
     let (site, stacks) = (Site::new()?, path::absolute(args.stacks)?);
     let kit = Kit {
-        aioquic: match axes.clients.contains(&Client::Aioquic) {
-            true => Forker::start(&stacks, &site.scratch()?),
-            false => Err(anyhow!("aioquic was not asked for")),
+        aioquic: if axes.clients.contains(&Client::Aioquic) {
+            Forker::start(&stacks, &site.scratch()?)
+        } else {
+            Err(anyhow!("aioquic was not asked for"))
         },
         quicpath: path::absolute(args.quicpath)?,
         site,

@@ -109,9 +109,10 @@ impl Relay {
 
     fn admit(&mut self, sender: Side, mapping: usize, ecn: Option<EcnCodepoint>, bytes: Vec<u8>) {
         let now = Instant::now();
-        let fate = match self.mappings[mapping].is_forgotten {
-            true => Fate::Dropped,
-            false => self.network.fate(sender, &bytes, now),
+        let fate = if self.mappings[mapping].is_forgotten {
+            Fate::Dropped
+        } else {
+            self.network.fate(sender, &bytes, now)
         };
         if fate != Fate::Dropped {
             let due = now + self.network.latency();

@@ -61,9 +61,10 @@ impl<'a> Client<'a> {
         while !is_over.load(Relaxed) {
             self.rng.shuffle(&mut visits);
             for visit in visits {
-                let address: IpAddr = match self.rng.bool() {
-                    true => SERVER_V4.into(),
-                    false => SERVER_V6.into(),
+                let address: IpAddr = if self.rng.bool() {
+                    SERVER_V4.into()
+                } else {
+                    SERVER_V6.into()
                 };
                 (timeout(PATIENCE, self.visit(&endpoint, address, visit)).await)
                     .unwrap_or_else(|elapsed| Err(elapsed.into()))

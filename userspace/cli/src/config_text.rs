@@ -117,9 +117,10 @@ fn word(
         }
     };
     word.push("=");
-    match flag.get_value_parser().type_id() == TypeId::of::<PathBuf>() && !text.is_empty() {
-        true => word.push(folder.join(&text)),
-        false => word.push(&text),
+    if flag.get_value_parser().type_id() == TypeId::of::<PathBuf>() && !text.is_empty() {
+        word.push(folder.join(&text));
+    } else {
+        word.push(&text);
     }
     // Alone, so that a mistake can be told with its line.
     let alone = Command::new("")

@@ -39,12 +39,14 @@ pub(crate) async fn answer(
         .take(if is_trusted { MAX_MESSAGE_LEN } else { 4096 })
         .read_to_end(&mut request)
         .await?;
-    let reply = match () {
-        () if request.is_empty() => status.report(),
-        () if is_trusted => serde_json::from_slice(&request)
+    let reply = if request.is_empty() {
+        status.report()
+    } else if is_trusted {
+        serde_json::from_slice(&request)
             .map_err(Into::into)
-            .and_then(|change| Ok(json!(lists.change(|current| current.after(&change))?))),
-        () => Err(anyhow!("the sources are for root and user {own}; use sudo")),
+            .and_then(|change| Ok(json!(lists.change(|current| current.after(&change))?)))
+    } else {
+        Err(anyhow!("the sources are for root and user {own}; use sudo"))
     };
     let reply = reply.unwrap_or_else(|error| json!({ "error": error.to_string() }));
     Ok(client.write_all(reply.to_string().as_bytes()).await?)

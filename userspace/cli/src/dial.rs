@@ -87,9 +87,10 @@ impl Dialer {
     /// `::` reaches both families, but a host may have no IPv6.
     pub(crate) fn local_ip(&self) -> IpAddr {
         let has_ipv6 = || std::net::UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0)).is_ok();
-        match self.addresses.iter().any(SocketAddr::is_ipv6) && has_ipv6() {
-            true => Ipv6Addr::UNSPECIFIED.into(),
-            false => Ipv4Addr::UNSPECIFIED.into(),
+        if self.addresses.iter().any(SocketAddr::is_ipv6) && has_ipv6() {
+            Ipv6Addr::UNSPECIFIED.into()
+        } else {
+            Ipv4Addr::UNSPECIFIED.into()
         }
     }
 

@@ -20,10 +20,12 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         .iter()
         .fold(Builder::new(), Builder::interface)
         .diagnose()?;
-    crate::print(&match args.json {
-        true => serde_json::to_string_pretty(&diagnosis)? + "\n",
-        false => text(&diagnosis),
-    })
+    let report = if args.json {
+        serde_json::to_string_pretty(&diagnosis)? + "\n"
+    } else {
+        text(&diagnosis)
+    };
+    crate::print(&report)
 }
 
 fn text(diagnosis: &Diagnosis) -> String {

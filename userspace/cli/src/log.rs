@@ -37,9 +37,10 @@ pub(crate) fn start(verbose: bool, access: bool, json: bool) {
             level(access, LevelFilter::INFO, LevelFilter::OFF),
         );
     let lines = fmt::layer().with_writer(|| Stderr).with_target(false);
-    let lines = match json {
-        true => lines.json().flatten_event(true).boxed(),
-        false => lines.boxed(),
+    let lines = if json {
+        lines.json().flatten_event(true).boxed()
+    } else {
+        lines.boxed()
     };
     tracing_subscriber::registry()
         .with(lines)

@@ -35,9 +35,10 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     if args.watch {
         return watch(args.listen, report);
     }
-    let text = match args.json {
-        true => format!("{report:#}\n"),
-        false => tables(&report, &report),
+    let text = if args.json {
+        format!("{report:#}\n")
+    } else {
+        tables(&report, &report)
     };
     crate::print(&text)
 }

@@ -69,10 +69,11 @@ fn next(reader: &mut Reader<'_>) -> Option<Frame> {
             let (has_offset, has_length, is_last) = (code & 4 != 0, code & 2 != 0, code & 1 != 0);
             let id = reader.varint()?;
             let is_first = !has_offset || reader.varint()? == 0;
-            match has_length {
-                true => reader.varint_vector()?,
-                false => reader.bytes(reader.0.len())?,
-            };
+            if has_length {
+                reader.varint_vector()?;
+            } else {
+                reader.bytes(reader.0.len())?;
+            }
             Frame::Stream {
                 id,
                 is_first,
@@ -106,9 +107,10 @@ fn ack(reader: &mut Reader<'_>, has_counts: bool) -> Option<Frame> {
         smallest = largest.checked_sub(reader.varint()?)?;
         ranges.push(smallest..=largest);
     }
-    let ecn_counts = match has_counts {
-        true => Some([reader.varint()?, reader.varint()?, reader.varint()?]),
-        false => None,
+    let ecn_counts = if has_counts {
+        Some([reader.varint()?, reader.varint()?, reader.varint()?])
+    } else {
+        None
     };
     Some(Frame::Ack { ranges, ecn_counts })
 }
