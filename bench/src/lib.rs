@@ -41,6 +41,8 @@ pub fn allowed_cpus() -> io::Result<Vec<usize>> {
 /// Confines the calling thread, and whatever it starts from now on.
 pub fn pin_to(cpus: &[usize]) -> io::Result<()> {
     let mut mask = CpuSet::new();
-    cpus.iter().for_each(|&cpu| mask.set(cpu));
+    for &cpu in cpus {
+        mask.set(cpu);
+    }
     Ok(sched_setaffinity(None, &mask)?)
 }

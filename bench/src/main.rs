@@ -104,7 +104,11 @@ fn run(cli: &Cli) -> Result<()> {
     quicpath_app::raise_open_file_limit()?;
     match cli {
         Cli { half: Some(_), .. } => return server::run(),
-        Cli { needs: true, .. } => needs(cli)?.iter().for_each(|need| println!("{need}")),
+        Cli { needs: true, .. } => {
+            for need in needs(cli)? {
+                println!("{need}");
+            }
+        }
         Cli { list: true, .. } => list(),
         Cli { prepare: true, .. } => println!("{} server-half", env::current_exe()?.display()),
         _ if cli.from.is_empty() => measure(cli)?,
@@ -182,9 +186,9 @@ fn merge(files: &[PathBuf]) -> Result<Results> {
                 == (&merged.machine, merged.is_smoke, &merged.flags),
             "these results are from different machines or settings; report them apart"
         );
-        next.sections
-            .into_iter()
-            .for_each(|section| merged.add(section));
+        for section in next.sections {
+            merged.add(section);
+        }
         Ok(merged)
     })
 }
@@ -195,9 +199,9 @@ fn publish(cli: &Cli, results: &Results) -> Result<()> {
         out_folder(cli)?.join("report.md"),
     );
     report.write(&page, "# quicpath benchmark\n\n")?;
-    cli.into
-        .iter()
-        .try_for_each(|page| report.replace_figures(page))?;
+    if let Some(page) = &cli.into {
+        report.replace_figures(page)?;
+    }
     print!("{}", report.without_plots());
     eprintln!("\nThe report with its plots is {}", page.display());
     Ok(())

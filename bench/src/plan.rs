@@ -104,7 +104,9 @@ impl Flags {
                     std::mem::discriminant(&case.steps[0].probe),
                 )
             });
-            cases.iter_mut().for_each(Case::shrink);
+            for case in &mut cases {
+                case.shrink();
+            }
         }
         for case in &mut cases {
             case.baseline = self.baseline.unwrap_or(case.baseline);

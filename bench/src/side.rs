@@ -111,7 +111,9 @@ impl Side {
     }
 
     async fn measure(&mut self, load: Load) -> Result<Sample> {
-        self.lossy.iter().for_each(LossyLink::next_seed);
+        if let Some(link) = &self.lossy {
+            link.next_seed();
+        }
         let wave = match self.flood.as_mut().zip(self.lab.as_ref()) {
             Some((flood, lab)) => Some(flood.start(lab).await?),
             None => None,

@@ -84,9 +84,9 @@ async fn three_servers_share_an_address_while_clients_migrate_and_one_is_replace
     let mut replaced = std::mem::replace(&mut servers[1], start(1));
     let second = connect(40).await;
     migrate(&first).await;
-    first
-        .iter()
-        .for_each(|(connection, _)| connection.close(0u32.into(), b""));
+    for (connection, _) in &first {
+        connection.close(0u32.into(), b"");
+    }
     assert!(replaced.wait().unwrap().success());
     migrate(&second).await;
     assert!(accepted(&hosts[1]) > 0);

@@ -120,8 +120,9 @@ async fn conforms(case: impl AsyncFn(&mut Bench<'_>)) {
                 );
                 let seen = observe(&lab, server, address, &case).await;
                 assert_eq!(seen.len(), oracle.len(), "{what}");
-                (seen.iter().zip(&oracle))
-                    .for_each(|(seen, oracle)| assert_eq!(seen, oracle, "{what}"));
+                for (seen, oracle) in seen.iter().zip(&oracle) {
+                    assert_eq!(seen, oracle, "{what}");
+                }
             }
         }
     }
@@ -221,7 +222,8 @@ async fn trains_keep_their_boundaries_and_order() {
             let mut payload = random_bytes(len);
             // One connection ID, since order is kept only within a worker.
             for datagram in payload.chunks_mut(size) {
-                datagram.iter_mut().take(13).for_each(|byte| *byte = 0x40);
+                let header_len = datagram.len().min(13);
+                datagram[..header_len].fill(0x40);
             }
             bench
                 .server

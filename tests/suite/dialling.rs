@@ -334,10 +334,10 @@ async fn get_reads_past_empty_frames_and_refuses_a_short_body() {
             let mut connection = h3::server::Connection::new(quic).await.unwrap();
             let request = connection.accept().await.unwrap().unwrap();
             let (request, mut stream) = request.resolve_request().await.unwrap();
-            let announced = request.uri().query().into_iter();
-            let head = announced.fold(http::Response::builder(), |head, len| {
-                head.header("content-length", len)
-            });
+            let mut head = http::Response::builder();
+            if let Some(announced_len) = request.uri().query() {
+                head = head.header("content-length", announced_len);
+            }
             stream.send_response(head.body(()).unwrap()).await.unwrap();
             for part in ["ab", "", "", "cd"] {
                 stream.send_data(bytes::Bytes::from(part)).await.unwrap();

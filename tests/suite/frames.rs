@@ -204,9 +204,9 @@ async fn deliveries(
     one.set(rustix::thread::sched_getcpu());
     rustix::thread::sched_setaffinity(None, &one).unwrap();
     for batch in frames.chunks(BATCH) {
-        batch
-            .iter()
-            .for_each(|(frame, _)| wire.write_all(frame).unwrap());
+        for (frame, _) in batch {
+            wire.write_all(frame).unwrap();
+        }
         for marker in MARKERS {
             client.send(&Datagram::to(V4, marker)).await;
         }

@@ -257,7 +257,9 @@ async fn junk_does_not_disturb_a_worker() {
                     .unwrap()
             ];
             rng.fill(&mut junk);
-            if let (true, Some(head)) = (rng.bool(), junk.first_chunk_mut()) {
+            if rng.bool()
+                && let Some(head) = junk.first_chunk_mut()
+            {
                 *head = [0xc0 | rng.u8(..64), 0, 0, 0, rng.u8(..2), rng.u8(..24)];
             }
             sender.send(&Datagram::to([V4, V6][round % 2], junk)).await;

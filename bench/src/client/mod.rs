@@ -196,9 +196,10 @@ impl Client {
         let Dialer {
             endpoints, place, ..
         } = &*self.dialer;
-        endpoints
-            .iter()
-            .try_for_each(|endpoint| Ok(endpoint.rebind(place.socket()?)?))
+        for endpoint in endpoints {
+            endpoint.rebind(place.socket()?)?;
+        }
+        Ok(())
     }
 }
 

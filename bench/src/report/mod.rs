@@ -29,10 +29,9 @@ impl Report {
             text: format!("{HEADING}\n{}", conditions(results)),
             plots: Vec::new(),
         };
-        results
-            .sections
-            .iter()
-            .try_for_each(|section| report.add(section))?;
+        for section in &results.sections {
+            report.add(section)?;
+        }
         report.text += &losses::list(results);
         Ok(report)
     }
@@ -56,7 +55,10 @@ impl Report {
             Scenario::Memory => tables::by_contender(&section.observations),
             _ => tables::by_case(&section.observations, |_| true),
         };
-        (section.gaps.iter()).try_for_each(|gap| Ok(writeln!(self.text, "\n**Missing:** {gap}.")?))
+        for gap in &section.gaps {
+            writeln!(self.text, "\n**Missing:** {gap}.")?;
+        }
+        Ok(())
     }
 
     pub(crate) fn without_plots(&self) -> String {
@@ -68,14 +70,14 @@ impl Report {
 
     pub(crate) fn write(&self, page: &Path, preface: &str) -> Result<()> {
         let plots = page.with_file_name(PLOTS);
-        fs::create_dir_all(&plots)
-            .and_then(|()| {
-                self.plots
-                    .iter()
-                    .try_for_each(|(name, svg)| fs::write(plots.join(name), svg))
-            })
-            .and_then(|()| fs::write(page, [preface, &self.text].concat()))
-            .with_context(|| format!("cannot write {page:?} and its plots"))
+        let write_files = || {
+            fs::create_dir_all(&plots)?;
+            for (name, svg) in &self.plots {
+                fs::write(plots.join(name), svg)?;
+            }
+            fs::write(page, [preface, &self.text].concat())
+        };
+        write_files().with_context(|| format!("cannot write {page:?} and its plots"))
     }
 
     pub(crate) fn replace_figures(&self, page: &Path) -> Result<()> {

@@ -72,7 +72,9 @@ fn main() -> Result<ExitCode> {
         backends: chosen(&args.backend),
     };
     if args.needs {
-        (axes.clients.iter()).for_each(|client| println!("{}", label(client)));
+        for client in &axes.clients {
+            println!("{}", label(client));
+        }
         return Ok(ExitCode::SUCCESS);
     }
     let began = Instant::now();

@@ -62,7 +62,9 @@ impl Axes {
             }
         }
         println!();
-        notes.iter().for_each(|note| println!("{note}"));
+        for note in &notes {
+            println!("{note}");
+        }
     }
 }
 

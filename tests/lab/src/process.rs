@@ -128,12 +128,12 @@ impl Drop for Process {
 
 fn follow(
     pipe: Option<impl Read + Send + 'static>,
-    on_line: impl FnMut(String) + Send + 'static,
+    mut on_line: impl FnMut(String) + Send + 'static,
 ) -> JoinHandle<()> {
     thread::spawn(move || {
-        let lines = pipe
-            .into_iter()
-            .flat_map(|pipe| BufReader::new(pipe).lines());
-        lines.map_while(Result::ok).for_each(on_line);
+        let Some(pipe) = pipe else { return };
+        for line in BufReader::new(pipe).lines().map_while(Result::ok) {
+            on_line(line);
+        }
     })
 }

@@ -83,7 +83,9 @@ impl Tally {
 
 impl fmt::Display for Tally {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        (Event::ALL.into_iter())
-            .try_for_each(|event| writeln!(f, "{:<32}{:>14}", event.name(), self.get(event)))
+        for event in Event::ALL {
+            writeln!(f, "{:<32}{:>14}", event.name(), self.get(event))?;
+        }
+        Ok(())
     }
 }

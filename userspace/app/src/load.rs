@@ -94,7 +94,9 @@ where
     let (mut tasks, mut skipped) = (JoinSet::new(), 0);
     match pace {
         Pace::Closed(count) => {
-            (0..count).for_each(|first| _ = tasks.spawn(run.clone().repeat(first, count)))
+            for first in 0..count {
+                tasks.spawn(run.clone().repeat(first, count));
+            }
         }
         Pace::Open(interval) => skipped = run.clone().keep_starting(interval, &mut tasks).await?,
     }
@@ -164,11 +166,10 @@ where
                 ended??;
             }
             let run = self.clone();
-            match tasks.len() {
-                ..MAX_OUTSTANDING => {
-                    _ = tasks.spawn(async move { run.time(number, due).await.map(drop) })
-                }
-                _ => skipped += 1,
+            if tasks.len() < MAX_OUTSTANDING {
+                tasks.spawn(async move { run.time(number, due).await.map(drop) });
+            } else {
+                skipped += 1;
             }
             due += interval;
             tokio::task::consume_budget().await;

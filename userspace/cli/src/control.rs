@@ -64,8 +64,10 @@ pub(crate) fn ask(address: Option<SocketAddr>, change: Option<&Change>) -> Resul
         })?;
     server.set_read_timeout(Some(PATIENCE))?;
     server.set_write_timeout(Some(PATIENCE))?;
-    // If the server has stopped reading, its answer says why.
-    let _ = change.map(|change| serde_json::to_writer(io::BufWriter::new(&server), change));
+    if let Some(change) = change {
+        // If the server has stopped reading, its answer says why.
+        let _ = serde_json::to_writer(io::BufWriter::new(&server), change);
+    }
     let _ = server.shutdown(Shutdown::Write);
     let mut replies =
         serde_json::Deserializer::from_reader(io::BufReader::new(server.take(MAX_MESSAGE_LEN)))

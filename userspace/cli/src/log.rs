@@ -53,7 +53,11 @@ pub(crate) fn detach() -> io::Result<()> {
     let (queue, jobs) = sync_channel::<Job>(QUEUE_LEN);
     thread::Builder::new()
         .name("quicpath-log".into())
-        .spawn(|| jobs.into_iter().for_each(|job| job()))?;
+        .spawn(move || {
+            for job in jobs {
+                job();
+            }
+        })?;
     QUEUE.get_or_init(|| queue);
     Ok(())
 }
@@ -82,9 +86,9 @@ impl Write for Stderr {
         match QUEUE.get() {
             None => write(),
             Some(queue) => {
-                _ = queue
-                    .try_send(Box::new(write))
-                    .map_err(|_| DROPPED.fetch_add(1, Relaxed))
+                if queue.try_send(Box::new(write)).is_err() {
+                    DROPPED.fetch_add(1, Relaxed);
+                }
             }
         }
         Ok(line.len())

@@ -89,8 +89,9 @@ fn exposition(report: &Value) -> Result<String> {
         ),
     ] {
         let metric = counter(name, help, &[label])?;
-        values(&report[section])
-            .for_each(|(name, value)| metric.with_label_values(&[name]).inc_by(value));
+        for (name, value) in values(&report[section]) {
+            metric.with_label_values(&[name]).inc_by(value);
+        }
     }
     let budget_events = counter(
         "budget_events_total",

@@ -86,9 +86,9 @@ fn open_file(path: Option<&Path>) -> io::Result<(File, Option<(TempPath, PathBuf
 fn write_all(mut queue: mpsc::Receiver<Bytes>, file: File) -> io::Result<()> {
     let (mut file, mut chunks) = (BufWriter::with_capacity(BUFFER_LEN, file), Vec::new());
     while queue.blocking_recv_many(&mut chunks, QUEUE_LEN) > 0 {
-        chunks
-            .drain(..)
-            .try_for_each(|chunk| file.write_all(&chunk))?;
+        for chunk in chunks.drain(..) {
+            file.write_all(&chunk)?;
+        }
         file.flush()?;
     }
     Ok(())

@@ -77,10 +77,18 @@ fn watch(address: Option<SocketAddr>, mut before: Value) -> Result<()> {
 
 fn to_rates(now: &mut Value, before: &Value, seconds: f64) {
     match now {
-        Value::Array(workers) => (workers.iter_mut().enumerate())
-            .for_each(|(index, worker)| to_rates(worker, &before[index], seconds)),
-        Value::Object(counters) => (counters.iter_mut().filter(|(name, _)| !is_gauge(name)))
-            .for_each(|(name, value)| to_rates(value, &before[name], seconds)),
+        Value::Array(workers) => {
+            for (index, worker) in workers.iter_mut().enumerate() {
+                to_rates(worker, &before[index], seconds);
+            }
+        }
+        Value::Object(counters) => {
+            for (name, value) in counters {
+                if !is_gauge(name) {
+                    to_rates(value, &before[name], seconds);
+                }
+            }
+        }
         count => {
             let rise = count
                 .as_u64()

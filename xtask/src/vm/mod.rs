@@ -115,10 +115,11 @@ pub(crate) fn run(args: &Args) -> Result<()> {
 /// The igb guest mostly waits for its link to come back, so it runs beside the others.
 fn boot_all(args: &Args, folder: &Path) -> Result<()> {
     let in_turn = |runs: Vec<Run>| {
-        runs.into_iter().try_for_each(|run| {
+        for run in runs {
             boot(run, folder, args.filter.as_deref())
-                .with_context(|| format!("the run {run:?} failed"))
-        })
+                .with_context(|| format!("the run {run:?} failed"))?;
+        }
+        anyhow::Ok(())
     };
     let (igb, others) = args.runs.iter().partition(|&&run| run == Run::Igb);
     thread::scope(|scope| {

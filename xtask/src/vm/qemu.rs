@@ -55,10 +55,12 @@ impl Guest {
         let (output, (lines, console)) =
             (qemu.stdout.take().context("no console")?, mpsc::channel());
         thread::spawn(move || {
-            let bytes = BufReader::new(output).split(b'\n').map_while(Result::ok);
-            bytes
-                .map(|line| String::from_utf8_lossy(&line).trim_end().to_owned())
-                .try_for_each(|line| lines.send(line))
+            for line in BufReader::new(output).split(b'\n').map_while(Result::ok) {
+                let line = String::from_utf8_lossy(&line).trim_end().to_owned();
+                if lines.send(line).is_err() {
+                    break;
+                }
+            }
         });
         Ok(Self {
             qemu,
@@ -84,9 +86,9 @@ impl Guest {
         if KERNEL_FAULTS.iter().any(|fault| line.contains(fault)) {
             let trace =
                 std::iter::from_fn(|| self.console.recv_timeout(Duration::from_secs(1)).ok());
-            trace
-                .take(100)
-                .for_each(|line| println!("{}{line}", self.label));
+            for line in trace.take(100) {
+                println!("{}{line}", self.label);
+            }
             bail!("the guest's kernel failed");
         }
         Ok(Some(line))

@@ -119,7 +119,10 @@ impl Client {
         if fetch.behaviour.status() != 200 {
             return Ok(());
         }
-        (fetch.names.iter()).try_for_each(|name| fetch.kit.site.compare(name, &fetch.folder))
+        for name in &fetch.names {
+            fetch.kit.site.compare(name, &fetch.folder)?;
+        }
+        Ok(())
     }
 }
 

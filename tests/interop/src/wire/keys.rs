@@ -70,7 +70,9 @@ impl Keys {
         let (header, body) = packet.split_at(offset + width);
         let mut header = header.to_vec();
         header[0] = flags;
-        (header[offset..].iter_mut().zip(&mask[1..])).for_each(|(byte, mask)| *byte ^= mask);
+        for (byte, mask) in header[offset..].iter_mut().zip(&mask[1..]) {
+            *byte ^= mask;
+        }
         let number = self.widen(Reader(&header[offset..]).number(width)?, width);
 
         let phase_bit = usize::from(!is_long && flags & 4 != 0);
@@ -109,7 +111,9 @@ impl Keys {
         let key = expand(&secret, "quic key", self.cipher.key_len())?;
         let key = LessSafeKey::new(UnboundKey::new(self.cipher, &key).ok()?);
         let mut nonce = expand(&secret, "quic iv", aead::NONCE_LEN)?;
-        (nonce[4..].iter_mut().zip(number.to_be_bytes())).for_each(|(byte, with)| *byte ^= with);
+        for (byte, with) in nonce[4..].iter_mut().zip(number.to_be_bytes()) {
+            *byte ^= with;
+        }
         let nonce = Nonce::try_assume_unique_for_key(&nonce).ok()?;
         let mut body = body.to_vec();
         let plain = key.open_in_place(nonce, Aad::from(header), &mut body);

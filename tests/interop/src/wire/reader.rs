@@ -20,7 +20,10 @@ impl<'a> Reader<'a> {
     }
 
     pub(super) fn skip_varints(&mut self, count: usize) -> Option<()> {
-        (0..count).try_for_each(|_| self.varint().map(drop))
+        for _ in 0..count {
+            self.varint()?;
+        }
+        Some(())
     }
 
     /// Bytes that follow their length, which has `width` bytes.
