@@ -96,17 +96,15 @@ impl Place {
             )?);
         }
         let _there = self.enter()?;
-        let builder = Builder::new()
+        let mut builder = Builder::new()
             .whole_batches(true)
             .backend(Backend::Xdp)
             .endpoint_config(config)
             .dial_from(self.any_ip());
-        Ok(self
-            .iface
-            .iter()
-            .fold(builder, Builder::interface)
-            .bind()?
-            .into_client()?)
+        if let Some(name) = &self.iface {
+            builder = builder.interface(name);
+        }
+        Ok(builder.bind()?.into_client()?)
     }
 }
 

@@ -60,14 +60,21 @@ choices!(Tx: Auto, Xdp);
 
 impl BackendFlags {
     pub(crate) fn builder(&self) -> Builder {
-        let builder = Builder::new()
+        let mut builder = Builder::new()
             .backend(self.backend.into())
             .zero_copy(self.zero_copy.into())
             .tx(self.tx.into())
             .uring_zero_copy(self.uring_zero_copy)
             .uring_sqpoll(self.uring_sqpoll);
-        let builder = self.busy_poll.into_iter().fold(builder, Builder::busy_poll);
-        let builder = self.capture.iter().fold(builder, Builder::capture);
-        self.iface.iter().fold(builder, Builder::interface)
+        if let Some(time) = self.busy_poll {
+            builder = builder.busy_poll(time);
+        }
+        if let Some(path) = &self.capture {
+            builder = builder.capture(path);
+        }
+        if let Some(name) = &self.iface {
+            builder = builder.interface(name);
+        }
+        builder
     }
 }

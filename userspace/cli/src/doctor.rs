@@ -15,11 +15,11 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: &Args) -> Result<()> {
-    let diagnosis = args
-        .iface
-        .iter()
-        .fold(Builder::new(), Builder::interface)
-        .diagnose()?;
+    let mut builder = Builder::new();
+    if let Some(name) = &args.iface {
+        builder = builder.interface(name);
+    }
+    let diagnosis = builder.diagnose()?;
     let report = if args.json {
         serde_json::to_string_pretty(&diagnosis)? + "\n"
     } else {

@@ -226,20 +226,27 @@ impl Args {
             .upgradable(true)
             .whole_batches(self.keeps_batches_whole())
             .shutdown_grace(self.drain_time);
-        builder = self.addresses().into_iter().fold(builder, Builder::listen);
-        builder = self.workers.into_iter().fold(builder, Builder::workers);
-        builder = self.max_burst.into_iter().fold(builder, Builder::max_burst);
-        builder = self.coalesce.into_iter().fold(builder, Builder::coalesce);
-        builder = self
-            .max_peer_rate
-            .into_iter()
-            .fold(builder, Builder::max_peer_rate);
-        builder = self
-            .junk_rate
-            .map(|rate| rate.0)
-            .into_iter()
-            .fold(builder, Builder::junk_rate);
-        builder = self.key_file.iter().fold(builder, Builder::key_file);
+        for address in self.addresses() {
+            builder = builder.listen(address);
+        }
+        if let Some(workers) = self.workers {
+            builder = builder.workers(workers);
+        }
+        if let Some(max_burst) = self.max_burst {
+            builder = builder.max_burst(max_burst);
+        }
+        if let Some(coalesce) = self.coalesce {
+            builder = builder.coalesce(coalesce);
+        }
+        if let Some(max_peer_rate) = self.max_peer_rate {
+            builder = builder.max_peer_rate(max_peer_rate);
+        }
+        if let Some(JunkRate(rate)) = self.junk_rate {
+            builder = builder.junk_rate(rate);
+        }
+        if let Some(key_file) = &self.key_file {
+            builder = builder.key_file(key_file);
+        }
         if let Some(server_id) = &self.server_id {
             builder = builder.quic_lb(self.lb_config.unwrap_or(0), server_id, self.lb_key);
         }

@@ -41,9 +41,14 @@ pub(crate) struct Prefixes {
 }
 
 impl Prefixes {
-    pub(crate) fn enforced_by(&self, builder: Builder) -> Builder {
-        let builder = self.allow.iter().copied().fold(builder, Builder::allow);
-        self.deny.iter().copied().fold(builder, Builder::deny)
+    pub(crate) fn enforced_by(&self, mut builder: Builder) -> Builder {
+        for &prefix in &self.allow {
+            builder = builder.allow(prefix);
+        }
+        for &prefix in &self.deny {
+            builder = builder.deny(prefix);
+        }
+        builder
     }
 
     /// A prefix leaves the other list, and denial wins if the change names it for both.

@@ -77,14 +77,17 @@ fn open(args: &Args, address: SocketAddr) -> Result<Arc<dyn AsyncUdpSocket>> {
         Some(_) => Backend::Udp,
     };
     let tx = if args.tx.is_some() { Tx::Xdp } else { Tx::Auto };
-    let builder = Builder::new()
+    let mut builder = Builder::new()
         .whole_batches(true)
         .listen(address)
         .workers(1)
         .junk_rate(None)
         .backend(backend)
         .tx(tx);
-    let datapath = args.iface.iter().fold(builder, Builder::interface).bind()?;
+    if let Some(name) = &args.iface {
+        builder = builder.interface(name);
+    }
+    let datapath = builder.bind()?;
     println!(
         "ready backend={backend} zero_copy={} workers=1",
         datapath.is_zero_copy()
