@@ -14,14 +14,23 @@ use socket2::{Domain, Socket, Type};
 /// What quicpath gives its own sockets.
 const BUFFER_SIZE: usize = 4 << 20;
 
+/// Whether other sockets may bind a socket's port.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Port {
+    /// None may.
+    Exclusive,
+    /// They may, with `SO_REUSEPORT`.
+    Shared,
+}
+
 /// A non-blocking socket with raised buffers.
-pub fn socket(address: SocketAddr, reuse_port: bool) -> io::Result<UdpSocket> {
+pub fn socket(address: SocketAddr, port: Port) -> io::Result<UdpSocket> {
     let socket = Socket::new(
         Domain::for_address(address),
         Type::DGRAM.nonblocking(),
         None,
     )?;
-    socket.set_reuse_port(reuse_port)?;
+    socket.set_reuse_port(port == Port::Shared)?;
     sockopt::set_socket_recv_buffer_size_force(&socket, BUFFER_SIZE)
         .or_else(|_| sockopt::set_socket_recv_buffer_size(&socket, BUFFER_SIZE))?;
     sockopt::set_socket_send_buffer_size_force(&socket, BUFFER_SIZE)

@@ -23,6 +23,7 @@ use quicpath_app::{
     load::{self, Outcome, Pace},
     perf,
 };
+use quicpath_bench::Port;
 use quicpath_lab::{Entered, Host};
 use quinn::{
     Connection, ConnectionError, Endpoint, EndpointConfig, TokioRuntime, TransportErrorCode,
@@ -81,7 +82,10 @@ impl Place {
 
     fn socket(&self) -> Result<UdpSocket> {
         let _there = self.enter()?;
-        Ok(quicpath_bench::socket((self.any_ip(), 0).into(), false)?)
+        Ok(quicpath_bench::socket(
+            (self.any_ip(), 0).into(),
+            Port::Exclusive,
+        )?)
     }
 
     fn endpoint(&self, on_xdp: bool) -> Result<Endpoint> {

@@ -3,13 +3,19 @@
 use super::tables::table;
 use crate::{
     contender::Contender,
-    metric::{Metric, plain},
+    metric::plain,
     observe::RESIDENT,
     results::{Comparison, Observation, Results, Section},
 };
 
 /// The control is often this far from 1.
 const NOISE: f64 = 1.05;
+
+#[derive(Clone, Copy)]
+enum Better {
+    Higher,
+    Lower,
+}
 
 pub(super) fn list(results: &Results) -> String {
     let rows: Vec<_> = results.sections.iter().flat_map(rows).collect();
@@ -63,11 +69,12 @@ fn rows(section: &Section) -> Vec<Vec<String>> {
                 .filter(|it| !it.is_control())
                 .filter_map(ratio)
                 .collect();
-            add(
-                &step[0].label.text,
-                metric.title(),
-                judge(&ratios, Metric::is_time(metric)),
-            );
+            let better = if metric.is_time() {
+                Better::Lower
+            } else {
+                Better::Higher
+            };
+            add(&step[0].label.text, metric.title(), judge(&ratios, better));
         }
     }
     let sizes = || {
@@ -83,14 +90,17 @@ fn rows(section: &Section) -> Vec<Vec<String>> {
             .filter(|it| it.label == stock.label)
             .filter_map(ratio)
             .collect();
-        add(&stock.label.text, "Memory", judge(&ratios, true));
+        add(&stock.label.text, "Memory", judge(&ratios, Better::Lower));
     }
     rows
 }
 
 /// Ours that are behind the baseline, and the peers that are ahead of both default back ends.
-fn judge(ratios: &[(Contender, f64)], less_is_better: bool) -> [Vec<String>; 2] {
-    let merit = |ratio: f64| if less_is_better { 1.0 / ratio } else { ratio };
+fn judge(ratios: &[(Contender, f64)], better: Better) -> [Vec<String>; 2] {
+    let merit = |ratio: f64| match better {
+        Better::Higher => ratio,
+        Better::Lower => 1.0 / ratio,
+    };
     let defaults = ratios
         .iter()
         .filter(|(contender, _)| matches!(contender, Contender::Xdp | Contender::Uring));
@@ -114,7 +124,7 @@ fn judge(ratios: &[(Contender, f64)], less_is_better: bool) -> [Vec<String>; 2] 
 
 #[cfg(test)]
 mod tests {
-    use super::{Contender::*, judge};
+    use super::{Better, Contender::*, judge};
 
     #[test]
     fn a_loss_is_to_the_baseline_or_a_peer_and_depends_on_the_direction() {
@@ -126,7 +136,13 @@ mod tests {
             (S2nQuic, 1.22),
             (QuicGo, 0.5),
         ];
-        assert_eq!(judge(&ratios, false), [["uring 0.90×"], ["msquic 1.30×"]]);
-        assert_eq!(judge(&ratios, true), [["xdp 1.20×"], ["quic-go 0.50×"]]);
+        assert_eq!(
+            judge(&ratios, Better::Higher),
+            [["uring 0.90×"], ["msquic 1.30×"]]
+        );
+        assert_eq!(
+            judge(&ratios, Better::Lower),
+            [["xdp 1.20×"], ["quic-go 0.50×"]]
+        );
     }
 }

@@ -15,6 +15,8 @@ use quicpath_app::ACCESS_LOG;
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::{filter::Targets, fmt, prelude::*};
 
+use crate::serve_flags::LogFormat;
+
 const QUEUE_LEN: usize = 4096;
 const FLUSH_PATIENCE: Duration = Duration::from_secs(1);
 
@@ -23,7 +25,7 @@ type Job = Box<dyn FnOnce() + Send>;
 static QUEUE: OnceLock<SyncSender<Job>> = OnceLock::new();
 static DROPPED: AtomicU64 = AtomicU64::new(0);
 
-pub(crate) fn start(verbose: bool, access: bool, json: bool) {
+pub(crate) fn start(verbose: bool, access: bool, format: LogFormat) {
     let level = |is_on, on, off| if is_on { on } else { off };
     // Any peer can make the protocol libraries warn, and so could fill the disk.
     let targets = Targets::new()
@@ -37,10 +39,9 @@ pub(crate) fn start(verbose: bool, access: bool, json: bool) {
             level(access, LevelFilter::INFO, LevelFilter::OFF),
         );
     let lines = fmt::layer().with_writer(|| Stderr).with_target(false);
-    let lines = if json {
-        lines.json().flatten_event(true).boxed()
-    } else {
-        lines.boxed()
+    let lines = match format {
+        LogFormat::Json => lines.json().flatten_event(true).boxed(),
+        LogFormat::Text => lines.boxed(),
     };
     tracing_subscriber::registry()
         .with(lines)

@@ -92,11 +92,11 @@ fn main() -> ExitCode {
 }
 
 fn run(cli: Cli) -> u8 {
-    let (access, json) = match &cli.command {
-        Command::Serve(args) => (args.access_log, args.log_format == LogFormat::Json),
-        _ => (false, false),
+    let (access_log, format) = match &cli.command {
+        Command::Serve(args) => (args.access_log, args.log_format),
+        _ => (false, LogFormat::Text),
     };
-    log::start(cli.verbose, access, json);
+    log::start(cli.verbose, access_log, format);
     let result = match cli.command {
         Command::Serve(args) => block_on(serve::run(*args)),
         Command::Get(args) => block_on(get::run(&args)),
@@ -106,13 +106,15 @@ fn run(cli: Cli) -> u8 {
         Command::Doctor(args) => doctor::run(&args),
         Command::Generate(args) => generate::run(&args, Cli::command()),
     };
-    if let (Err(error), true) = (&result, json) {
+    if format == LogFormat::Json
+        && let Err(error) = &result
+    {
         tracing::error!("{error:#}");
     }
     log::flush();
     match result {
         Ok(()) => 0,
-        Err(_) if json => 1,
+        Err(_) if format == LogFormat::Json => 1,
         Err(error) => fail(&error),
     }
 }

@@ -9,6 +9,7 @@ use std::{
 
 use anyhow::Result;
 use quicpath::{Backend, Builder, Tx};
+use quicpath_bench::Port;
 use quinn::{
     AsyncUdpSocket,
     udp::{BATCH_SIZE, RecvMeta, Transmit},
@@ -68,7 +69,7 @@ pub(crate) async fn serve(args: &Args, address: SocketAddr) -> Result<()> {
 fn open(args: &Args, address: SocketAddr) -> Result<Arc<dyn AsyncUdpSocket>> {
     let backend = match args.backend.as_deref() {
         None => {
-            let socket = Rung::Gso.wrap(quicpath_bench::socket(address, false)?)?;
+            let socket = Rung::Gso.wrap(quicpath_bench::socket(address, Port::Exclusive)?)?;
             println!("ready backend=quinn-gso workers=1");
             return Ok(socket);
         }

@@ -19,7 +19,7 @@ use std::{
 use anyhow::Result;
 use clap::Parser;
 use quicpath_app::Service;
-use quicpath_bench::{allowed_cpus, pin_to, socket};
+use quicpath_bench::{Port, allowed_cpus, pin_to, socket};
 use quinn::{
     AckFrequencyConfig, Endpoint, EndpointConfig, ServerConfig, TokioRuntime, TransportConfig,
 };
@@ -63,8 +63,13 @@ fn main() -> Result<()> {
         ..Default::default()
     })?;
     let (cpus, (ended, ends)) = (allowed_cpus()?, mpsc::channel());
+    let port = if args.workers > 1 {
+        Port::Shared
+    } else {
+        Port::Exclusive
+    };
     for worker in 0..args.workers {
-        let socket = socket(address, args.workers > 1)?;
+        let socket = socket(address, port)?;
         let (service, ended, cpu) = (service.clone(), ended.clone(), cpus[worker % cpus.len()]);
         thread::spawn(move || {
             ended.send(block_on(serve(socket, args.rung, args.tuned, service, cpu)))
