@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT OR Apache-2.0 */
-/* From the first bytes of a QUIC packet to a worker. The twin of `cid.rs` in the library. */
+/* From the first bytes of a QUIC packet to a worker. The library decodes IDs the same way. */
 #pragma once
 
 #include <stdbool.h>
@@ -26,7 +26,7 @@ enum claim_kind {
 	/* The ID is ours, and `value` is its worker. */
 	CLAIM_WORKER,
 	/* An older process issued it, and `value` is its worker there. */
-	CLAIM_ELDER,
+	CLAIM_OLDER_PROCESS,
 	/* In these three, `value` is a keyed hash of the ID. */
 	CLAIM_FIRST_PACKET,
 	CLAIM_UNKNOWN_ID,
@@ -44,7 +44,7 @@ struct claim {
 
 static __always_inline bool is_ours(struct claim claim)
 {
-	return claim.kind == CLAIM_WORKER || claim.kind == CLAIM_ELDER;
+	return claim.kind == CLAIM_WORKER || claim.kind == CLAIM_OLDER_PROCESS;
 }
 
 /* Byte by byte, because an ID is not aligned. */
@@ -105,5 +105,5 @@ static __always_inline struct claim read_claim(const struct qp_config *config, s
 		return id.is_long ? foreign : (struct claim){CLAIM_DEAD_ID, foreign.value, 0};
 	if (lane >= config->lanes)
 		return foreign;
-	return (struct claim){is_own ? CLAIM_WORKER : CLAIM_ELDER, lane % config->workers, 0};
+	return (struct claim){is_own ? CLAIM_WORKER : CLAIM_OLDER_PROCESS, lane % config->workers, 0};
 }

@@ -25,7 +25,7 @@ struct frame {
 };
 
 /* What the IP header says about a UDP datagram. */
-struct envelope {
+struct ip_info {
 	struct address source, destination;
 	__u32 header_len;
 	__u32 udp_len;
@@ -35,15 +35,19 @@ struct envelope {
 	bool poses_as_ipv4;
 };
 
-/* Workers are dealt to queues in turn, or queues to workers, as in `topology.rs`. */
-static __always_inline __u32 home_worker(const struct qp_config *config, __u32 queue, __u32 hash)
+/*
+ * A worker that reads this queue. With 4 queues and 2 workers, each worker reads two queues. With
+ * 2 queues and 4 workers, two workers share each queue, and `hash` chooses between them. The
+ * library binds its AF_XDP sockets by the same rule.
+ */
+static __always_inline __u32 worker_for_queue(const struct qp_config *config, __u32 queue, __u32 hash)
 {
 	if (config->workers <= config->queues)
 		return queue % config->workers;
 
-	__u32 homes = (config->workers - queue + config->queues - 1) / config->queues;
+	__u32 readers = (config->workers - queue + config->queues - 1) / config->queues;
 
-	return queue + hash % homes * config->queues;
+	return queue + hash % readers * config->queues;
 }
 
 static __always_inline const struct qp_listener *find_listener(const struct address *ip, __u16 port)
@@ -69,13 +73,13 @@ static __always_inline int redirect(const struct frame *frame, struct qp_listene
 
 	if (claim.kind == CLAIM_NO_ID)
 		return OUTCOME(stats->pass_no_id, XDP_PASS);
-	if (claim.kind == CLAIM_ELDER)
+	if (claim.kind == CLAIM_OLDER_PROCESS)
 		return OUTCOME(stats->pass_older_process, XDP_PASS);
 	if (frame->queue >= config->queues)
 		return OUTCOME(stats->pass_other_queue, XDP_PASS);
 
 	__u32 worker = claim.kind == CLAIM_WORKER ? claim.value
-	                                          : home_worker(config, frame->queue, claim.value);
+	                                          : worker_for_queue(config, frame->queue, claim.value);
 	__u32 slot = (port.listener * config->workers + worker) * config->queues + frame->queue;
 
 	/* The kernel redirects only to a socket on the frame's own queue, so the slot has both. */
@@ -95,23 +99,23 @@ static __always_inline int redirect(const struct frame *frame, struct qp_listene
 	return OUTCOME(stats->redirect_unknown_id, XDP_REDIRECT);
 }
 
-static __always_inline int shed(const struct frame *frame, const struct envelope *ip,
+static __always_inline int shed(const struct frame *frame, const struct ip_info *ip,
                                 __u8 first_byte, struct id id, struct claim claim,
                                 bool is_known_flow)
 {
-	struct stranger stranger = {&ip->source, claim, first_byte, 1, is_known_flow};
+	struct foreign_packet packet = {&ip->source, claim, first_byte, 1, is_known_flow};
 
 	if (is_short_initial(first_byte, ip->udp_len - sizeof(struct udphdr)))
 		return OUTCOME(frame->stats->drop_short_initial, XDP_DROP);
 	if (!is_ours(claim))
-		return is_over_budget(frame->config, frame->stats, stranger) ? XDP_DROP : UNDECIDED;
+		return is_over_budget(frame->config, frame->stats, packet) ? XDP_DROP : UNDECIDED;
 	if (id.is_long)
 		reward_handshake(frame->config, &ip->source, id);
 	return UNDECIDED;
 }
 
 /* Undecided if a socket would plainly get the datagram. */
-static __always_inline int vet(const struct frame *frame, const struct envelope *ip,
+static __always_inline int check_deliverable(const struct frame *frame, const struct ip_info *ip,
                                const struct udphdr *udp, bool is_known_flow)
 {
 	struct qp_stats *stats = frame->stats;
@@ -135,15 +139,15 @@ static __always_inline int vet(const struct frame *frame, const struct envelope 
 	return UNDECIDED;
 }
 
-static __always_inline int handle_udp(const struct frame *frame, const struct envelope *ip,
+static __always_inline int handle_udp(const struct frame *frame, const struct ip_info *ip,
                                       const struct udphdr *udp)
 {
 	const struct qp_config *config = frame->config;
 	struct qp_stats *stats = frame->stats;
 	struct flow_key key = flow_key(&ip->source, &ip->destination, udp, config->epoch);
-	struct flow *flow = place_of(&key);
+	struct flow *flow = flow_slot(&key);
 
-	/* For the verifier: the array has every place. */
+	/* For the verifier: the array has every slot. */
 	if (!flow)
 		return XDP_PASS;
 
@@ -161,7 +165,7 @@ static __always_inline int handle_udp(const struct frame *frame, const struct en
 
 	const __u8 *head = (const __u8 *)(udp + 1);
 	bool is_server = port.worker == QP_ANY_WORKER, sheds = is_server && config->junk_interval;
-	int verdict = vet(frame, ip, udp, is_known);
+	int verdict = check_deliverable(frame, ip, udp, is_known);
 
 	if (verdict != UNDECIDED)
 		return verdict;

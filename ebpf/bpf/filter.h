@@ -115,7 +115,7 @@ static __always_inline int filter(struct batch *batch, struct qp_stats *stats)
 		return OUTCOME(stats->keep_own_id, FILTER_KEEP);
 	}
 
-	struct stranger stranger = {
+	struct foreign_packet packet = {
 		.source = &batch->source,
 		.claim = {batch->claim_kind, batch->claim_value, batch->claim_mask},
 		.first_byte = batch->first_byte,
@@ -123,9 +123,9 @@ static __always_inline int filter(struct batch *batch, struct qp_stats *stats)
 		.is_known_flow = heard && *heard == flow,
 	};
 
-	if (is_short_initial(stranger.first_byte, stride))
+	if (is_short_initial(packet.first_byte, stride))
 		return OUTCOME(stats->drop_short_initial, FILTER_DROP);
-	if (is_over_budget(config, stats, stranger))
+	if (is_over_budget(config, stats, packet))
 		return FILTER_DROP;
 	return OUTCOME(stats->keep_in_budget, FILTER_KEEP);
 }

@@ -42,8 +42,8 @@ static __always_inline struct flow_key flow_key(const struct address *source,
 	};
 }
 
-/* The one place where this flow can be, whoever has it now. */
-static __always_inline struct flow *place_of(const struct flow_key *key)
+/* The only slot that this flow can be in. Another flow may have it now. */
+static __always_inline struct flow *flow_slot(const struct flow_key *key)
 {
 	__u64 mixed = key->source[0] ^ key->source[1] ^ key->ports_and_epoch;
 

@@ -8,7 +8,7 @@
 #include "maps.h"
 
 /* A packet without one of our IDs. */
-struct stranger {
+struct foreign_packet {
 	const struct address *source;
 	struct claim claim;
 	__u8 first_byte;
@@ -40,7 +40,7 @@ static __always_inline bool is_short_initial(__u8 first_byte, __u32 datagram_len
 
 /* Pays for the packet from the budget of its kind, or else counts it as dropped. */
 static __always_inline bool is_over_budget(const struct qp_config *config, struct qp_stats *stats,
-                                           struct stranger packet)
+                                           struct foreign_packet packet)
 {
 	struct bill bill = {packet.source, packet.datagrams, bpf_ktime_get_coarse_ns()};
 

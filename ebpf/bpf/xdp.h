@@ -27,7 +27,7 @@ static __always_inline int handle_ipv4(const struct frame *frame, const struct i
 	    (const void *)(udp + 1) > frame->end)
 		return OUTCOME(stats->pass_malformed, XDP_PASS);
 
-	struct envelope envelope = {
+	struct ip_info ip_info = {
 		.source = from_ipv4(ip->saddr),
 		.destination = from_ipv4(ip->daddr),
 		.header_len = sizeof(*ip),
@@ -36,7 +36,7 @@ static __always_inline int handle_ipv4(const struct frame *frame, const struct i
 		.source_is_remote = is_remote_ipv4(ip->saddr),
 	};
 
-	return handle_udp(frame, &envelope, udp);
+	return handle_udp(frame, &ip_info, udp);
 }
 
 static __always_inline int handle_ipv6(const struct frame *frame, const struct ipv6hdr *ip)
@@ -51,7 +51,7 @@ static __always_inline int handle_ipv6(const struct frame *frame, const struct i
 	if ((const void *)(udp + 1) > frame->end)
 		return OUTCOME(stats->pass_malformed, XDP_PASS);
 
-	struct envelope envelope = {
+	struct ip_info ip_info = {
 		.source = from_ipv6(&ip->saddr),
 		.destination = from_ipv6(&ip->daddr),
 		.header_len = sizeof(*ip),
@@ -60,13 +60,13 @@ static __always_inline int handle_ipv6(const struct frame *frame, const struct i
 	};
 
 	/* It would match the entry of an IPv4 address in qp_listeners. */
-	if (is_mapped(&envelope.destination))
+	if (is_mapped(&ip_info.destination))
 		return OUTCOME(stats->pass_not_ours, XDP_PASS);
-	envelope.source_is_remote = is_remote_ipv6(&envelope.source);
-	envelope.is_scoped =
-		is_link_local(&envelope.source) || is_link_local(&envelope.destination);
-	envelope.poses_as_ipv4 = is_mapped(&envelope.source);
-	return handle_udp(frame, &envelope, udp);
+	ip_info.source_is_remote = is_remote_ipv6(&ip_info.source);
+	ip_info.is_scoped =
+		is_link_local(&ip_info.source) || is_link_local(&ip_info.destination);
+	ip_info.poses_as_ipv4 = is_mapped(&ip_info.source);
+	return handle_udp(frame, &ip_info, udp);
 }
 
 static __always_inline int handle_ethernet(struct frame *frame)
