@@ -46,14 +46,14 @@ impl Gauge {
     }
 
     /// It is one higher until the result is dropped.
-    pub(crate) fn raise(&self) -> Raised {
-        Raised {
+    pub(crate) fn raise(&self) -> GaugeGuard {
+        GaugeGuard {
             _handle: self.0.clone(),
         }
     }
 }
 
-pub(crate) struct Raised {
+pub(crate) struct GaugeGuard {
     _handle: Arc<()>,
 }
 
@@ -71,8 +71,9 @@ pub(crate) struct Admission {
 impl Admission {
     /// Only clients with a `proved` address can take the last places, so forged ones cannot.
     pub(crate) fn judge(&self, proved: Option<IpAddr>, tally: &Tally) -> Verdict {
-        let is_pressed = || tally.handshakes_open.get() >= PRESSURE || self.budget.is_pressed();
-        if proved.is_none() && (self.always_retries || is_pressed()) {
+        let is_under_pressure =
+            || tally.handshakes_open.get() >= PRESSURE || self.budget.is_under_pressure();
+        if proved.is_none() && (self.always_retries || is_under_pressure()) {
             return Verdict::Retry;
         }
         let costs = [

@@ -25,7 +25,7 @@ const GROWTH: u32 = 4;
 const MEMORY_PER_BYTE: u64 = 3;
 pub(crate) const FIRST_CHARGE: u64 = FIRST_WINDOW as u64 * MEMORY_PER_BYTE;
 
-/// On a short path, the turns of two busy processes take longer than the round trip.
+/// On a short path, the time slices of two busy processes take longer than the round trip.
 const SHORTEST_PERIOD: Duration = Duration::from_millis(25);
 /// A handshake's CRYPTO frames, with some repeats.
 const HANDSHAKE_FRAMES: u64 = 16;
@@ -81,7 +81,7 @@ impl Input {
         state.bytes_in_period = 0;
         let added = u64::from(state.window * (GROWTH - 1)) * MEMORY_PER_BYTE;
         if period <= SHORTEST_PERIOD.max(4 * self.quic.rtt())
-            && (self.account).take_for_good(Resource::Memory, added, Need::Speed)
+            && (self.account).take_until_close(Resource::Memory, added, Need::Speed)
         {
             state.window *= GROWTH;
             self.quic.set_receive_window(state.window.into());

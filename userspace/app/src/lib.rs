@@ -7,7 +7,7 @@ mod access;
 mod admission;
 mod budget;
 mod certificate;
-mod conversation;
+mod connection;
 pub mod digest;
 pub mod fetch;
 mod http3;

@@ -72,7 +72,7 @@ pub(crate) async fn serve_within_budget(input: Arc<Input>) {
         if !has_paid_for_many && Arc::strong_count(&meter) > FEW_REQUESTS {
             let account = &meter.input.account;
             has_paid_for_many =
-                account.take_for_good(Resource::Memory, REQUESTS_MEMORY, Need::Essential);
+                account.take_until_close(Resource::Memory, REQUESTS_MEMORY, Need::Essential);
             if !has_paid_for_many {
                 continue;
             }
@@ -92,7 +92,7 @@ impl Meter {
         let cost = FULL_SEND_WINDOW / SENT_BYTES_PER_RECORD_BYTE;
         if len > SMALL_RESPONSE
             && !self.has_full_window.load(Relaxed)
-            && (self.input.account).take_for_good(Resource::Memory, cost, Need::Speed)
+            && (self.input.account).take_until_close(Resource::Memory, cost, Need::Speed)
         {
             self.has_full_window.store(true, Relaxed);
             self.input.quic.set_send_window(FULL_SEND_WINDOW);

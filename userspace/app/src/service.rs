@@ -11,7 +11,7 @@ use crate::{
     admission::{Admission, Verdict, count},
     budget::Account,
     certificate::Certificate,
-    conversation::Conversation,
+    connection::ConnectionTask,
     digest, fetch, input, perf,
     qlog::Qlog,
     site::Site,
@@ -68,7 +68,7 @@ impl Service {
         }
         let (mut config, tcp_tls) = tls::server_configs(certificate.clone(), &protocols)?;
         config.transport_config(transport(settings.perf).into());
-        // They wait only until the worker's next turn.
+        // They wait only until the worker next accepts.
         config
             .max_incoming(4096)
             .incoming_buffer_size(64 << 10)
@@ -170,13 +170,13 @@ impl Service {
         };
         count(&tally.connections_accepted);
         let place = tally.connections_open.raise();
-        let conversation = Conversation {
+        let task = ConnectionTask {
             service: self.clone(),
             account,
             handshaking: Some(tally.handshakes_open.raise()),
             tally,
         };
-        tokio::spawn(conversation.run(connecting, leaving).map(move |ended| {
+        tokio::spawn(task.run(connecting, leaving).map(move |ended| {
             drop(place);
             ended.unwrap_or_else(failed);
         }));

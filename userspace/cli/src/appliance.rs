@@ -31,12 +31,12 @@ pub(crate) fn start() -> Result<()> {
         let events = File::open(device.path())?;
         thread::Builder::new()
             .name("quicpath-power".into())
-            .spawn(|| heed(events))?;
+            .spawn(|| watch_power_button(events))?;
     }
     Ok(())
 }
 
-fn heed(mut events: File) {
+fn watch_power_button(mut events: File) {
     let pressed = [
         &EV_KEY.to_ne_bytes()[..],
         &KEY_POWER.to_ne_bytes(),

@@ -10,11 +10,11 @@ use rustix::process::{self, getrlimit};
 use crate::values;
 
 const DEFAULT_MAX_CONNECTIONS: u64 = 65_536;
-/// The rest is for the rings, the allocator's slack, the kernel, and a predecessor that still runs.
+/// The rest is for packet buffers, the allocator's slack, the kernel, and an older process.
 const MEMORY_DIVISOR: u64 = 3;
 /// For the clients of the metrics and of the counters, a takeover, and binding queues again.
 const OPERATOR_DESCRIPTORS: u64 = 192;
-/// A worker's runtime and rings, and its reads from a disk that are still ending.
+/// A worker's runtime, AF_XDP sockets and io_uring, and its disk reads that are still ending.
 const WORKER_DESCRIPTORS: u64 = 16;
 const QLOG_DESCRIPTORS: u64 = 1000;
 

@@ -122,7 +122,7 @@ fn listen(address: SocketAddr, only_v6: bool) -> io::Result<TcpListener> {
 
 /// Runs what `accept` returns for each client, a few at a time and each for a short while, until
 /// `closing` resolves.
-pub(crate) async fn attend<F>(
+pub(crate) async fn accept_clients<F>(
     accept: impl AsyncFn() -> io::Result<F>,
     closing: impl Future<Output = ()>,
 ) where

@@ -19,7 +19,7 @@ use tokio::{
 
 const TICK: Duration = Duration::from_millis(100);
 /// While clients keep giving memory back, it is about to be used again.
-const QUIET_SPELL: Duration = Duration::from_millis(500);
+const QUIET_PERIOD: Duration = Duration::from_millis(500);
 /// But a trickle of clients must not keep the memory of a peak.
 const LONGEST_DELAY: Duration = Duration::from_secs(5);
 
@@ -40,23 +40,23 @@ pub(crate) struct Reclaimer(watch::Sender<()>);
 
 impl Reclaimer {
     /// Runs on each thread that serves clients.
-    pub(crate) async fn obey(self) {
-        let mut orders = self.0.subscribe();
-        while orders.changed().await.is_ok() {
+    pub(crate) async fn collect_on_request(self) {
+        let mut requests = self.0.subscribe();
+        while requests.changed().await.is_ok() {
             mimalloc::collect(true);
         }
     }
 
-    /// Gives the order after clients have given memory back.
+    /// Makes the request after clients have given memory back.
     pub(crate) async fn run(self, budget: Budget) {
         loop {
             budget.memory_returned().await;
             let start = Instant::now();
-            sleep(QUIET_SPELL).await;
+            sleep(QUIET_PERIOD).await;
             while start.elapsed() < LONGEST_DELAY
                 && budget.memory_returned().now_or_never().is_some()
             {
-                sleep(QUIET_SPELL).await;
+                sleep(QUIET_PERIOD).await;
             }
             self.0.send_replace(());
         }

@@ -29,9 +29,9 @@ async fn respond(path: &str, status: &Status) -> Response<String> {
             Ok(text) => (StatusCode::OK, text),
             Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, format!("{error}\n")),
         },
-        "/healthz" => match status.ailment().await {
+        "/healthz" => match status.health_problem().await {
             None => (StatusCode::OK, "ok\n".into()),
-            Some(ailment) => (StatusCode::SERVICE_UNAVAILABLE, ailment + "\n"),
+            Some(problem) => (StatusCode::SERVICE_UNAVAILABLE, problem + "\n"),
         },
         _ => (
             StatusCode::NOT_FOUND,

@@ -15,7 +15,7 @@ use tokio::{
 
 use crate::{
     control,
-    listeners::{Listeners, attend},
+    listeners::{Listeners, accept_clients},
     lists::{Journal, Lists},
     memory::{self, Guard, Reclaimer},
     metrics,
@@ -72,7 +72,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     args.limits.apply(budget, workers, args.qlog.is_some());
     let (reclaimer, guard) = (Reclaimer::default(), Guard::default());
     tokio::spawn(reclaimer.clone().run(budget.clone()));
-    tokio::spawn(reclaimer.clone().obey());
+    tokio::spawn(reclaimer.clone().collect_on_request());
     tokio::spawn(
         guard
             .clone()
@@ -90,7 +90,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     let metrics = listeners.metrics.map(TcpListener::from_std).transpose()?;
     let (served, watched) = (service.clone(), status.clone());
     let server = datapath.serve(service.config(), move |endpoint, worker| {
-        tokio::spawn(reclaimer.clone().obey());
+        tokio::spawn(reclaimer.clone().collect_on_request());
         tokio::spawn(guard.clone().report_traffic(worker.clone()));
         accept(
             endpoint,
@@ -121,12 +121,12 @@ pub(crate) async fn run(args: Args) -> Result<()> {
                     lists.clone(),
                 ))
             };
-            attend(accept, server.retiring())
+            accept_clients(accept, server.retiring())
         }));
         let metrics = OptionFuture::from(metrics.map(|listener| {
             let accept =
                 async move || Ok(metrics::answer(listener.accept().await?.0, status.clone()));
-            attend(accept, server.retiring())
+            accept_clients(accept, server.retiring())
         }));
         tokio::join!(control, metrics, server.retiring());
         status.closing.send_replace(true);
@@ -206,7 +206,7 @@ async fn accept(
     status: Arc<Status>,
     retire_time: Duration,
 ) -> Result<(), BoxError> {
-    tokio::spawn(status.clone().answer_roll_calls(worker.index()));
+    tokio::spawn(status.clone().answer_health_checks(worker.index()));
     while let Some(incoming) = endpoint.accept().await {
         let (tally, worker) = (&status.tallies[worker.index()], worker.clone());
         service.admit(incoming, tally, async move {

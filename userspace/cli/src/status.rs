@@ -18,7 +18,7 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-const ROLL_CALL_PATIENCE: Duration = Duration::from_secs(1);
+const HEALTH_CHECK_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(crate) struct Status {
     backend: Backend,
@@ -29,8 +29,8 @@ pub(crate) struct Status {
     pub(crate) https: Arc<HttpsTally>,
     /// Set once it takes no new clients.
     pub(crate) closing: watch::Sender<bool>,
-    /// The number of the latest roll call, and the latest that each worker has answered.
-    roll_call: watch::Sender<u64>,
+    /// The number of the latest health check, and the latest that each worker has answered.
+    health_check: watch::Sender<u64>,
     answered: Vec<AtomicU64>,
 }
 
@@ -45,7 +45,7 @@ impl Status {
             tallies: workers.clone().map(|_| Arc::default()).collect(),
             https: Arc::default(),
             closing: watch::Sender::new(false),
-            roll_call: watch::Sender::new(0),
+            health_check: watch::Sender::new(0),
             answered: workers.map(|_| 0.into()).collect(),
         }
     }
@@ -76,24 +76,24 @@ impl Status {
     }
 
     /// Runs on the worker for as long as that does.
-    pub(crate) async fn answer_roll_calls(self: Arc<Self>, worker: usize) {
-        let mut calls = self.roll_call.subscribe();
+    pub(crate) async fn answer_health_checks(self: Arc<Self>, worker: usize) {
+        let mut checks = self.health_check.subscribe();
         loop {
-            self.answered[worker].store(*calls.borrow_and_update(), Relaxed);
+            self.answered[worker].store(*checks.borrow_and_update(), Relaxed);
             // It cannot fail while `self` holds the sender.
-            let _ = calls.changed().await;
+            let _ = checks.changed().await;
         }
     }
 
     /// Why a load balancer should send no clients here, if there is a reason.
-    pub(crate) async fn ailment(&self) -> Option<String> {
+    pub(crate) async fn health_problem(&self) -> Option<String> {
         if *self.closing.borrow() {
             return Some("draining".into());
         }
-        self.roll_call.send_modify(|number| *number += 1);
+        self.health_check.send_modify(|number| *number += 1);
         let (number, deadline) = (
-            *self.roll_call.borrow(),
-            Instant::now() + ROLL_CALL_PATIENCE,
+            *self.health_check.borrow(),
+            Instant::now() + HEALTH_CHECK_TIMEOUT,
         );
         loop {
             let silent = self

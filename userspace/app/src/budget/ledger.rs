@@ -1,4 +1,4 @@
-//! The budget's books and its rules. There is no clock, lock or socket here.
+//! Who holds how much of the budget, and who may take more. There is no clock, lock or socket here.
 
 use std::{
     cmp::Reverse,
@@ -146,7 +146,7 @@ impl<E> Ledger<E> {
     }
 
     /// Whether three quarters are taken.
-    pub(super) fn is_pressed(&self, resource: Resource) -> bool {
+    pub(super) fn is_under_pressure(&self, resource: Resource) -> bool {
         self.held[resource] >= self.limits[resource] / 4 * 3
     }
 
@@ -182,7 +182,10 @@ impl<E> Ledger<E> {
         };
         let (source, limit) = (account.source, self.limits[resource]);
         let own = amount + self.sources.get(&source).map_or(0, |held| held[resource]);
-        if need == Need::Speed && self.is_pressed(resource) && own > self.modest_share(resource) {
+        if need == Need::Speed
+            && self.is_under_pressure(resource)
+            && own > self.modest_share(resource)
+        {
             return false;
         }
         if self.held[resource] + amount > limit {
@@ -205,12 +208,12 @@ impl<E> Ledger<E> {
                 return false;
             }
         }
-        self.book(id, resource, |held| held + amount);
+        self.update_held(id, resource, |held| held + amount);
         true
     }
 
     pub(super) fn give_back(&mut self, id: AccountId, resource: Resource, amount: u64) {
-        self.book(id, resource, |held| held - amount);
+        self.update_held(id, resource, |held| held - amount);
     }
 
     /// Moves an open account to the source that has proved to be its client.
@@ -222,13 +225,13 @@ impl<E> Ledger<E> {
 
     /// Its place among the connections is free at once. The rest stays charged until it is freed.
     pub(super) fn begin_closing(&mut self, id: AccountId) -> Option<E> {
-        self.book(id, Resource::Connections, |_| 0);
+        self.update_held(id, Resource::Connections, |_| 0);
         self.amend(id, |account| account.evictor.take())?
     }
 
     pub(super) fn remove(&mut self, id: AccountId) {
         for resource in Resource::ALL {
-            self.book(id, resource, |_| 0);
+            self.update_held(id, resource, |_| 0);
         }
         self.accounts.remove(&id);
     }
@@ -265,17 +268,17 @@ impl<E> Ledger<E> {
     fn amend<T>(&mut self, id: AccountId, change: impl FnOnce(&mut Account<E>) -> T) -> Option<T> {
         let held = self.accounts.get(&id)?.held;
         for resource in Resource::ALL {
-            self.book(id, resource, |_| 0);
+            self.update_held(id, resource, |_| 0);
         }
         let outcome = change(self.accounts.get_mut(&id)?);
         for resource in Resource::ALL {
-            self.book(id, resource, |_| held[resource]);
+            self.update_held(id, resource, |_| held[resource]);
         }
         Some(outcome)
     }
 
     /// Changes what an account holds, and every sum and order that includes it. None has a zero.
-    fn book(&mut self, id: AccountId, resource: Resource, change: impl FnOnce(u64) -> u64) {
+    fn update_held(&mut self, id: AccountId, resource: Resource, change: impl FnOnce(u64) -> u64) {
         let Some(account) = self.accounts.get_mut(&id) else {
             return;
         };
@@ -311,9 +314,9 @@ mod tests {
     use super::{Need::*, Resource::*, *};
 
     /// An account's evictor is its name.
-    struct Books(Ledger<&'static str>, Vec<Eviction<&'static str>>);
+    struct Fixture(Ledger<&'static str>, Vec<Eviction<&'static str>>);
 
-    impl Books {
+    impl Fixture {
         fn with_limit(limit: u64) -> Self {
             let mut ledger = Ledger::unlimited();
             ledger.limits = PerResource([limit; 3]);
@@ -342,125 +345,125 @@ mod tests {
 
     #[test]
     fn one_source_may_take_all_and_gives_way_with_its_largest_connection() {
-        let mut books = Books::with_limit(800);
-        let (small, large) = (books.open(1, "small"), books.open(1, "large"));
-        assert!(books.take(small, Memory, 100, Essential));
-        assert!(books.take(large, Memory, 700, Essential));
-        assert!(!books.take(small, Memory, 1, Essential));
-        assert!(books.evicted().is_empty());
+        let mut budget = Fixture::with_limit(800);
+        let (small, large) = (budget.open(1, "small"), budget.open(1, "large"));
+        assert!(budget.take(small, Memory, 100, Essential));
+        assert!(budget.take(large, Memory, 700, Essential));
+        assert!(!budget.take(small, Memory, 1, Essential));
+        assert!(budget.evicted().is_empty());
 
-        let guest = books.open(2, "guest");
-        assert!(books.take(guest, Memory, 50, Essential));
-        assert_eq!(books.evicted(), ["large"]);
+        let guest = budget.open(2, "guest");
+        assert!(budget.take(guest, Memory, 50, Essential));
+        assert_eq!(budget.evicted(), ["large"]);
         // Until the evicted memory is back, the rest of the overdraft is for smaller sources.
-        assert!(!books.take(guest, Memory, 1, Essential));
-        let newcomer = books.open(3, "newcomer");
-        assert!(books.take(newcomer, Memory, 25, Essential));
-        assert!(!books.take(small, Memory, 1, Essential));
-        books.0.remove(large);
-        assert!(books.take(guest, Memory, 600, Essential));
-        assert_eq!(books.evicted(), ["large"]);
+        assert!(!budget.take(guest, Memory, 1, Essential));
+        let newcomer = budget.open(3, "newcomer");
+        assert!(budget.take(newcomer, Memory, 25, Essential));
+        assert!(!budget.take(small, Memory, 1, Essential));
+        budget.0.remove(large);
+        assert!(budget.take(guest, Memory, 600, Essential));
+        assert_eq!(budget.evicted(), ["large"]);
     }
 
     #[test]
     fn equals_do_not_evict_each_other() {
-        let mut books = Books::with_limit(3);
+        let mut budget = Fixture::with_limit(3);
         let taken = [1, 2, 3, 4].map(|host| {
-            let id = books.open(host, "equal");
-            books.take(id, Connections, 1, Essential)
+            let id = budget.open(host, "equal");
+            budget.take(id, Connections, 1, Essential)
         });
         assert_eq!(taken, [true, true, true, false]);
-        assert!(books.evicted().is_empty());
+        assert!(budget.evicted().is_empty());
     }
 
     #[test]
     fn of_two_large_sources_the_larger_gives_way() {
-        let mut books = Books::with_limit(800);
-        let (larger, large) = (books.open(1, "larger"), books.open(2, "large"));
-        assert!(books.take(larger, Memory, 450, Essential));
-        assert!(books.take(large, Memory, 350, Essential));
-        assert!(books.take(large, Memory, 10, Essential));
-        assert_eq!(books.evicted(), ["larger"]);
+        let mut budget = Fixture::with_limit(800);
+        let (larger, large) = (budget.open(1, "larger"), budget.open(2, "large"));
+        assert!(budget.take(larger, Memory, 450, Essential));
+        assert!(budget.take(large, Memory, 350, Essential));
+        assert!(budget.take(large, Memory, 10, Essential));
+        assert_eq!(budget.evicted(), ["larger"]);
     }
 
     #[test]
     fn the_oldest_connection_makes_room_at_once() {
-        let mut books = Books::with_limit(2);
+        let mut budget = Fixture::with_limit(2);
         for (host, name) in [(1, "old"), (1, "young"), (2, "guest")] {
-            let id = books.open(host, name);
-            assert!(books.take(id, Connections, 1, Essential));
+            let id = budget.open(host, name);
+            assert!(budget.take(id, Connections, 1, Essential));
         }
-        assert_eq!(books.evicted(), ["old"]);
-        assert_eq!(books.0.held(Connections), 2);
+        assert_eq!(budget.evicted(), ["old"]);
+        assert_eq!(budget.0.held(Connections), 2);
     }
 
     #[test]
     fn under_pressure_only_modest_sources_get_more_for_speed() {
-        let mut books = Books::with_limit(800);
-        let (greedy, modest) = (books.open(1, "greedy"), books.open(2, "modest"));
-        assert!(books.take(greedy, Memory, 600, Speed));
-        assert!(!books.take(greedy, Memory, 1, Speed));
-        assert!(books.take(greedy, Memory, 1, Essential));
-        assert!(books.take(modest, Memory, 150, Speed));
-        assert!(!books.take(modest, Memory, 51, Speed));
+        let mut budget = Fixture::with_limit(800);
+        let (greedy, modest) = (budget.open(1, "greedy"), budget.open(2, "modest"));
+        assert!(budget.take(greedy, Memory, 600, Speed));
+        assert!(!budget.take(greedy, Memory, 1, Speed));
+        assert!(budget.take(greedy, Memory, 1, Essential));
+        assert!(budget.take(modest, Memory, 150, Speed));
+        assert!(!budget.take(modest, Memory, 51, Speed));
     }
 
     #[test]
     fn a_crowd_of_idle_sources_does_not_slow_every_transfer() {
-        let mut books = Books::with_limit(800);
-        let crowd = Vec::from_iter((0..200).map(|host| books.open(host, "idle")));
+        let mut budget = Fixture::with_limit(800);
+        let crowd = Vec::from_iter((0..200).map(|host| budget.open(host, "idle")));
         for &id in &crowd {
-            assert!(books.take(id, Memory, 3, Essential));
+            assert!(budget.take(id, Memory, 3, Essential));
         }
-        assert!(books.take(crowd[0], Memory, 40, Speed));
-        assert!(!books.take(crowd[0], Memory, 40, Speed));
+        assert!(budget.take(crowd[0], Memory, 40, Speed));
+        assert!(!budget.take(crowd[0], Memory, 40, Speed));
     }
 
     #[test]
     fn a_forged_address_is_never_charged() {
-        let mut books = Books::with_limit(800);
-        let id = books.0.open(Source::Unproved, "new");
-        assert!(books.take(id, Memory, 500, Essential));
-        assert_eq!(books.0.greediest(Memory), Some(Source::Unproved));
-        books.0.transfer(id, Source::V6Prefix(7));
-        assert_eq!(books.0.greediest(Memory), Some(Source::V6Prefix(7)));
-        assert_eq!(books.0.sources.len(), 1);
+        let mut budget = Fixture::with_limit(800);
+        let id = budget.0.open(Source::Unproved, "new");
+        assert!(budget.take(id, Memory, 500, Essential));
+        assert_eq!(budget.0.greediest(Memory), Some(Source::Unproved));
+        budget.0.transfer(id, Source::V6Prefix(7));
+        assert_eq!(budget.0.greediest(Memory), Some(Source::V6Prefix(7)));
+        assert_eq!(budget.0.sources.len(), 1);
     }
 
     #[test]
     fn whatever_happens_the_limits_hold_and_nothing_is_left_behind() {
         for seed in 0..50 {
-            let (mut books, mut rng) = (Books::with_limit(800), fastrand::Rng::with_seed(seed));
-            let (mut ids, mut charges) = (vec![books.open(0, "")], Vec::new());
+            let (mut budget, mut rng) = (Fixture::with_limit(800), fastrand::Rng::with_seed(seed));
+            let (mut ids, mut charges) = (vec![budget.open(0, "")], Vec::new());
             for _ in 0..2000 {
                 let (id, host) = (ids[rng.usize(..ids.len())], rng.u8(..4) * rng.u8(..4));
                 match rng.u8(..12) {
-                    0 | 1 => ids.push(books.open(host, "")),
-                    2 => books.0.transfer(id, Source::V4([192, 0, 2, host].into())),
-                    3 => _ = books.0.begin_closing(id),
-                    4 => books.0.remove(id),
+                    0 | 1 => ids.push(budget.open(host, "")),
+                    2 => budget.0.transfer(id, Source::V4([192, 0, 2, host].into())),
+                    3 => _ = budget.0.begin_closing(id),
+                    4 => budget.0.remove(id),
                     5 | 6 if !charges.is_empty() => {
                         let (id, amount) = charges.swap_remove(rng.usize(..charges.len()));
-                        books.0.give_back(id, Memory, amount);
+                        budget.0.give_back(id, Memory, amount);
                     }
                     _ => {
                         let amount = rng.u64(1..100);
-                        if books.take(id, Memory, amount, Essential) {
+                        if budget.take(id, Memory, amount, Essential) {
                             charges.push((id, amount));
                         }
                     }
                 }
-                let Books(ledger, _) = &books;
+                let Fixture(ledger, _) = &budget;
                 let by_source: u64 = ledger.ranking[Memory].iter().map(|entry| entry.0).sum();
                 assert_eq!(by_source, ledger.held[Memory]);
                 assert!(ledger.held[Memory] <= 900);
                 assert!(ledger.held[Memory] - ledger.closing[Memory] <= 800);
             }
             for id in ids {
-                books.0.remove(id);
+                budget.0.remove(id);
             }
-            assert_eq!((books.0.held, books.0.closing), Default::default());
-            assert!(books.0.sources.is_empty() && books.0.open[Memory].is_empty());
+            assert_eq!((budget.0.held, budget.0.closing), Default::default());
+            assert!(budget.0.sources.is_empty() && budget.0.open[Memory].is_empty());
         }
     }
 }

@@ -24,12 +24,12 @@ const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 pub struct Budget(Arc<Shared>);
 
 struct Shared {
-    books: Mutex<Books>,
+    state: Mutex<State>,
     memory_returns: Notify,
     audit: Notify,
 }
 
-struct Books {
+struct State {
     ledger: Ledger<Arc<Notify>>,
     refused: PerResource<u64>,
     evicted: PerResource<u64>,
@@ -40,7 +40,7 @@ struct Books {
     last_warning: Option<Instant>,
 }
 
-impl Books {
+impl State {
     fn may_warn(&mut self) -> bool {
         let is_due = (self.last_warning).is_none_or(|last| last.elapsed() >= WARNING_INTERVAL);
         if is_due {
@@ -52,7 +52,7 @@ impl Books {
 
 impl Default for Budget {
     fn default() -> Self {
-        let books = Books {
+        let state = State {
             ledger: Ledger::unlimited(),
             refused: PerResource::default(),
             evicted: PerResource::default(),
@@ -63,7 +63,7 @@ impl Default for Budget {
             last_warning: None,
         };
         Self(Arc::new(Shared {
-            books: Mutex::new(books),
+            state: Mutex::new(state),
             memory_returns: Notify::new(),
             audit: Notify::new(),
         }))
@@ -73,19 +73,19 @@ impl Default for Budget {
 impl Budget {
     /// Sets the total for all clients.
     pub fn set_limit(&self, resource: Resource, limit: u64) {
-        lock(&self.0.books).ledger.limits[resource] = limit;
+        lock(&self.0.state).ledger.limits[resource] = limit;
     }
 
     /// Resolves if clients have given memory back since it last did. Only one task may wait.
     pub async fn memory_returned(&self) {
-        while !std::mem::take(&mut lock(&self.0.books).has_memory_returned) {
+        while !std::mem::take(&mut lock(&self.0.state).has_memory_returned) {
             self.0.memory_returns.notified().await;
         }
     }
 
-    fn note_memory_returned(&self, mut books: MutexGuard<'_, Books>) {
-        if !std::mem::replace(&mut books.has_memory_returned, true) {
-            drop(books);
+    fn note_memory_returned(&self, mut state: MutexGuard<'_, State>) {
+        if !std::mem::replace(&mut state.has_memory_returned, true) {
+            drop(state);
             self.0.memory_returns.notify_one();
         }
     }
@@ -97,42 +97,43 @@ impl Budget {
 
     /// Gauges end in `_held` or `_limit`. The others are counters.
     pub fn report(&self) -> Vec<(String, u64)> {
-        let books = lock(&self.0.books);
+        let state = lock(&self.0.state);
         let mut report = Vec::new();
         for resource in Resource::ALL {
             let name = resource.name();
             report.extend([
-                (format!("{name}_limit"), books.ledger.limits[resource]),
-                (format!("{name}_held"), books.ledger.held(resource)),
-                (format!("refused_for_{name}"), books.refused[resource]),
-                (format!("evicted_for_{name}"), books.evicted[resource]),
+                (format!("{name}_limit"), state.ledger.limits[resource]),
+                (format!("{name}_held"), state.ledger.held(resource)),
+                (format!("refused_for_{name}"), state.refused[resource]),
+                (format!("evicted_for_{name}"), state.evicted[resource]),
             ]);
         }
         report.extend([
-            ("slowed_for_memory".into(), books.slowed),
-            ("evicted_by_audit".into(), books.failed_audits),
-            ("evicted_for_long_frame".into(), books.long_frames),
+            ("slowed_for_memory".into(), state.slowed),
+            ("evicted_by_audit".into(), state.failed_audits),
+            ("evicted_for_long_frame".into(), state.long_frames),
         ]);
         report
     }
 
     /// Whether there is so little room that a new client should prove its address first.
-    pub(crate) fn is_pressed(&self) -> bool {
-        let ledger = &lock(&self.0.books).ledger;
-        ledger.is_pressed(Resource::Memory) || ledger.is_pressed(Resource::Connections)
+    pub(crate) fn is_under_pressure(&self) -> bool {
+        let ledger = &lock(&self.0.state).ledger;
+        ledger.is_under_pressure(Resource::Memory)
+            || ledger.is_under_pressure(Resource::Connections)
     }
 
     /// An account for a new connection, which holds `costs` for as long as it exists.
     pub(crate) fn open(&self, source: Source, costs: [(Resource, u64); 2]) -> Option<Account> {
         let eviction = Arc::new(Notify::new());
-        let id = lock(&self.0.books).ledger.open(source, eviction.clone());
+        let id = lock(&self.0.state).ledger.open(source, eviction.clone());
         let account = Account(Arc::new(AccountState {
             budget: self.clone(),
             id,
             eviction,
         }));
         let is_paid = (costs.into_iter())
-            .all(|(resource, amount)| account.take_for_good(resource, amount, Need::Essential));
+            .all(|(resource, amount)| account.take_until_close(resource, amount, Need::Essential));
         is_paid.then_some(account)
     }
 }
@@ -148,36 +149,37 @@ struct AccountState {
 }
 
 impl Account {
-    fn books(&self) -> MutexGuard<'_, Books> {
-        lock(&self.0.budget.0.books)
+    fn state(&self) -> MutexGuard<'_, State> {
+        lock(&self.0.budget.0.state)
     }
 
     /// Holds `amount` until the result is dropped.
     pub(crate) fn take(&self, resource: Resource, amount: u64, need: Need) -> Option<Charge> {
-        self.take_for_good(resource, amount, need).then(|| Charge {
-            account: self.clone(),
-            resource,
-            amount,
-        })
+        self.take_until_close(resource, amount, need)
+            .then(|| Charge {
+                account: self.clone(),
+                resource,
+                amount,
+            })
     }
 
     /// For what cannot be taken back from the client, such as flow-control credit.
-    pub(crate) fn take_for_good(&self, resource: Resource, amount: u64, need: Need) -> bool {
-        let (mut books, mut evictions) = (self.books(), Vec::new());
-        let is_granted = (books.ledger).take(self.0.id, resource, amount, need, &mut evictions);
-        let is_refusal = !is_granted && books.ledger.is_open(self.0.id);
+    pub(crate) fn take_until_close(&self, resource: Resource, amount: u64, need: Need) -> bool {
+        let (mut state, mut evictions) = (self.state(), Vec::new());
+        let is_granted = (state.ledger).take(self.0.id, resource, amount, need, &mut evictions);
+        let is_refusal = !is_granted && state.ledger.is_open(self.0.id);
         if !is_refusal && evictions.is_empty() {
             return is_granted;
         }
         match need {
-            Need::Essential => books.refused[resource] += u64::from(is_refusal),
-            Need::Speed => books.slowed += u64::from(is_refusal),
+            Need::Essential => state.refused[resource] += u64::from(is_refusal),
+            Need::Speed => state.slowed += u64::from(is_refusal),
         }
-        books.evicted[resource] += evictions.len() as u64;
+        state.evicted[resource] += evictions.len() as u64;
         let evicted = evictions.first().map(|eviction| eviction.source);
-        let greediest = evicted.or(books.ledger.greediest(resource));
-        let (limit, may_warn) = (books.ledger.limits[resource], books.may_warn());
-        drop(books);
+        let greediest = evicted.or(state.ledger.greediest(resource));
+        let (limit, may_warn) = (state.ledger.limits[resource], state.may_warn());
+        drop(state);
         for eviction in evictions {
             eviction.evictor.notify_one();
         }
@@ -194,25 +196,25 @@ impl Account {
         is_granted
     }
 
-    /// For a part of what was taken for good, once it is certain that it will never be used.
+    /// For a part of what was taken until the close, once it is certain that it will never be used.
     pub(crate) fn give_back(&self, resource: Resource, amount: u64) {
-        let mut books = self.books();
-        books.ledger.give_back(self.0.id, resource, amount);
+        let mut state = self.state();
+        state.ledger.give_back(self.0.id, resource, amount);
         if resource == Resource::Memory {
-            self.0.budget.note_memory_returned(books);
+            self.0.budget.note_memory_returned(state);
         }
     }
 
     pub(crate) fn is_closed(&self) -> bool {
-        !self.books().ledger.is_open(self.0.id)
+        !self.state().ledger.is_open(self.0.id)
     }
 
     /// Notes that the connection is closed for a frame that no budget would hold.
     pub(crate) fn note_long_frame(&self) {
-        let mut books = self.books();
-        books.long_frames += 1;
-        if books.may_warn() {
-            drop(books);
+        let mut state = self.state();
+        state.long_frames += 1;
+        if state.may_warn() {
+            drop(state);
             tracing::warn!(
                 "a client's HTTP/3 frame is too long or in too many pieces, so its connection is \
                  closed; --verbose shows the addresses of such clients"
@@ -222,12 +224,12 @@ impl Account {
 
     /// From now on `source` pays.
     pub(crate) fn prove(&self, source: Source) {
-        self.books().ledger.transfer(self.0.id, source);
+        self.state().ledger.transfer(self.0.id, source);
     }
 
     /// The connection is closed, though its memory may not be free yet.
     pub(crate) fn close(&self) {
-        self.books().ledger.begin_closing(self.0.id);
+        self.state().ledger.begin_closing(self.0.id);
     }
 
     /// Resolves when the connection must close to make room for others. Only one task may wait.
@@ -243,10 +245,10 @@ impl Account {
                 break;
             }
         }
-        let mut books = self.books();
-        books.failed_audits += 1;
-        if books.may_warn() {
-            drop(books);
+        let mut state = self.state();
+        state.failed_audits += 1;
+        if state.may_warn() {
+            drop(state);
             tracing::warn!(
                 "memory is past its limit, so connections that send data which cannot be read are \
                  closed; raise --max-memory, or find their addresses with --verbose"
@@ -257,9 +259,9 @@ impl Account {
 
 impl Drop for AccountState {
     fn drop(&mut self) {
-        let mut books = lock(&self.budget.0.books);
-        books.ledger.remove(self.id);
-        self.budget.note_memory_returned(books);
+        let mut state = lock(&self.budget.0.state);
+        state.ledger.remove(self.id);
+        self.budget.note_memory_returned(state);
     }
 }
 

@@ -5,7 +5,7 @@ mod receive;
 mod request;
 mod send;
 mod transport;
-mod turns;
+mod write_queue;
 
 use std::{
     pin::pin,
@@ -21,7 +21,7 @@ use crate::{Tally, admission::count, input::Input, site::Site};
 use output::Output;
 pub(crate) use output::STALL_PATIENCE;
 pub(crate) use request::REQUEST_PATIENCE;
-use turns::Turns;
+use write_queue::WriteQueue;
 
 pub(crate) const MAX_HEADER_BYTES: u64 = 32 * 1024;
 const PROBE_PATIENCE: Duration = Duration::from_secs(30);
@@ -37,11 +37,11 @@ pub(crate) async fn serve(
     site: Arc<Site>,
     tally: Arc<Tally>,
 ) -> Result<()> {
-    let (quic, turns) = (&input.quic, Arc::<Turns>::default());
-    let output = Output::new(input.clone(), turns.clone());
+    let (quic, write_queue) = (&input.quic, Arc::<WriteQueue>::default());
+    let output = Output::new(input.clone(), write_queue.clone());
     let mut connection = h3::server::builder()
         .max_field_section_size(MAX_HEADER_BYTES)
-        .build(transport::Connection::new(input.clone(), turns))
+        .build(transport::Connection::new(input.clone(), write_queue))
         .await?;
     let (mut requests, mut stopping, mut is_stopping) = (JoinSet::new(), pin!(stopping), false);
     while !(is_stopping && requests.is_empty()) {

@@ -19,9 +19,9 @@ use tokio::{
     time::{error::Elapsed, timeout},
 };
 
-use super::turns::Turns;
+use super::write_queue::WriteQueue;
 use crate::{
-    admission::{Gauge, Raised},
+    admission::{Gauge, GaugeGuard},
     budget::{Charge, Need, Resource},
     input::Input,
     site::Body,
@@ -44,7 +44,7 @@ const REQUEST_MEMORY: u64 = 8 << 10;
 /// Of one connection.
 pub(super) struct Output {
     pub(super) input: Arc<Input>,
-    turns: Arc<Turns>,
+    write_queue: Arc<WriteQueue>,
     responses: Gauge,
     chunks_taken: Arc<AtomicU64>,
 }
@@ -52,7 +52,7 @@ pub(super) struct Output {
 pub(super) struct Response {
     output: Arc<Output>,
     backlog: Arc<Backlog>,
-    _counted: Raised,
+    _counted: GaugeGuard,
 }
 
 /// What a response has read, and the client has not acknowledged. quinn owns it in the end, so it
@@ -85,12 +85,12 @@ impl Drop for Chunk {
 }
 
 impl Output {
-    pub(super) fn new(input: Arc<Input>, turns: Arc<Turns>) -> Arc<Self> {
+    pub(super) fn new(input: Arc<Input>, write_queue: Arc<WriteQueue>) -> Arc<Self> {
         // quinn's own limit would make the streams compete again.
         input.quic.set_send_window(u64::MAX);
         Arc::new(Self {
             input,
-            turns,
+            write_queue,
             responses: Gauge::default(),
             chunks_taken: Arc::default(),
         })
@@ -159,7 +159,7 @@ impl Response {
         .clamp(SMALLEST_WINDOW, LARGEST_WINDOW);
         let responses = self.output.responses.get();
         // A stream that the client has paused leaves its share to the others.
-        let flowing = responses.saturating_sub(self.output.turns.waiting() as u64);
+        let flowing = responses.saturating_sub(self.output.write_queue.waiting() as u64);
         let len = wanted.min(SMALLEST_CHUNK.max(window / responses.max(1) / 4));
         if backlog + len <= window / flowing.max(1)
             && let Some(charge) = input.account.take(Resource::Memory, len, Need::Speed)

@@ -13,7 +13,7 @@ use quinn::WriteError;
 
 use super::{
     transport::{Polled, connection_lost, stream_id, var_int},
-    turns::{Turns, Writer},
+    write_queue::{WriteQueue, Writer},
 };
 use crate::budget::{Account, Charge, Need, Resource};
 
@@ -42,10 +42,14 @@ impl AsRef<[u8]> for Payload {
 }
 
 impl SendStream {
-    pub(super) fn new(stream: quinn::SendStream, turns: Arc<Turns>, account: Account) -> Self {
+    pub(super) fn new(
+        stream: quinn::SendStream,
+        write_queue: Arc<WriteQueue>,
+        account: Account,
+    ) -> Self {
         Self {
             stream,
-            writer: Writer::new(turns),
+            writer: Writer::new(write_queue),
             account,
             frame: Default::default(),
         }

@@ -14,7 +14,7 @@ use h3::{
 };
 use quinn::{ConnectionError, VarInt};
 
-use super::{receive::RecvStream, send::SendStream, turns::Turns};
+use super::{receive::RecvStream, send::SendStream, write_queue::WriteQueue};
 use crate::input::Input;
 
 pub(super) type Polled<T, E = StreamErrorIncoming> = Poll<Result<T, E>>;
@@ -41,17 +41,17 @@ impl<T> Call<T> {
 
 pub(super) struct Connection {
     input: Arc<Input>,
-    turns: Arc<Turns>,
+    write_queue: Arc<WriteQueue>,
     accept_bidi: Call<(quinn::SendStream, quinn::RecvStream)>,
     accept_uni: Call<quinn::RecvStream>,
     open_uni: Call<quinn::SendStream>,
 }
 
 impl Connection {
-    pub(super) fn new(input: Arc<Input>, turns: Arc<Turns>) -> Self {
+    pub(super) fn new(input: Arc<Input>, write_queue: Arc<WriteQueue>) -> Self {
         Self {
             input,
-            turns,
+            write_queue,
             accept_bidi: Call(None),
             accept_uni: Call(None),
             open_uni: Call(None),
@@ -59,7 +59,7 @@ impl Connection {
     }
 
     fn send_stream(&self, stream: quinn::SendStream) -> SendStream {
-        SendStream::new(stream, self.turns.clone(), self.input.account.clone())
+        SendStream::new(stream, self.write_queue.clone(), self.input.account.clone())
     }
 }
 
@@ -89,7 +89,7 @@ impl quic::Connection<Bytes> for Connection {
     }
 
     fn opener(&self) -> Self {
-        Self::new(self.input.clone(), self.turns.clone())
+        Self::new(self.input.clone(), self.write_queue.clone())
     }
 }
 

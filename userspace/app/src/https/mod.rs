@@ -32,7 +32,7 @@ use crate::{
     access::Entry,
     admission::count,
     budget::{Account, Charge, Need, Resource},
-    conversation::HANDSHAKE_PATIENCE,
+    connection::HANDSHAKE_PATIENCE,
     http3::{MAX_HEADER_BYTES, REQUEST_PATIENCE},
     site::{Body, Site, refusal, with_header},
 };
@@ -92,7 +92,7 @@ impl Service {
             let (service, admits, closing) = (self.clone(), admits.clone(), closing.clone());
             connections.spawn(async move {
                 let ended = tokio::select! {
-                    ended = service.converse_over_tcp(tcp, peer, &account, admits, closing) => ended,
+                    ended = service.serve_tcp_connection(tcp, peer, &account, admits, closing) => ended,
                     () = account.evicted() => Err(anyhow!("the server is full, and its address holds the most")),
                 };
                 if let Err(error) = ended {
@@ -104,7 +104,7 @@ impl Service {
         while connections.join_next().await.is_some() {}
     }
 
-    async fn converse_over_tcp(
+    async fn serve_tcp_connection(
         self,
         tcp: TcpStream,
         peer: SocketAddr,
@@ -119,7 +119,7 @@ impl Service {
             was_asked.notify_one();
             let is_admitted = admits(peer.ip());
             let has_room = has_paid.load(Relaxed)
-                || account.take_for_good(Resource::Memory, OUTPUT_MEMORY, Need::Essential);
+                || account.take_until_close(Resource::Memory, OUTPUT_MEMORY, Need::Essential);
             has_paid.store(has_room, Relaxed);
             let (site, account) = (self.0.site.clone(), account.clone());
             async move {

@@ -50,7 +50,7 @@ impl Socket {
         };
         self.prepaid = prepaid.checked_sub(len);
         if self.prepaid.is_none()
-            && !(self.account).take_for_good(Resource::Memory, LARGEST_SEND_BUFFER, Need::Speed)
+            && !(self.account).take_until_close(Resource::Memory, LARGEST_SEND_BUFFER, Need::Speed)
         {
             SockRef::from(&self.tcp).set_send_buffer_size(BUFFER_LEN as usize)?;
         }

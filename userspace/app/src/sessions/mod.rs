@@ -7,7 +7,7 @@
 //! three calls follow each other: rustls calls `put` with its ticket, `seal_tickets` swaps that for
 //! a sealed one on its way to the client, and rustls calls `take` when the client brings it back.
 
-mod ledger;
+mod replay_window;
 
 use std::{
     fmt,
@@ -23,7 +23,7 @@ use rustls::{
 };
 
 use crate::{lock, tls::Reader};
-use ledger::Ledger;
+use replay_window::ReplayWindow;
 
 const NEW_SESSION_TICKET: u8 = 4;
 /// A worker has two at a time. More are left only by connections that fail in between.
@@ -33,7 +33,7 @@ pub(crate) struct Sessions {
     ticketer: Arc<dyn ProducesTickets>,
     /// By rustls's own ticket.
     unsealed: Mutex<LruCache<Vec<u8>, Vec<u8>>>,
-    ledger: Mutex<Ledger>,
+    replay_window: Mutex<ReplayWindow>,
 }
 
 impl Sessions {
@@ -41,7 +41,7 @@ impl Sessions {
         Ok(Self {
             ticketer: Ticketer::new()?,
             unsealed: Mutex::new(LruCache::new(MAX_UNSEALED)),
-            ledger: Mutex::new(Ledger::new()),
+            replay_window: Mutex::new(ReplayWindow::new()),
         })
     }
 
@@ -75,7 +75,7 @@ impl Sessions {
 
     fn seal(&self, ticket: &[u8]) -> Option<Vec<u8>> {
         let mut session = lock(&self.unsealed).pop(ticket)?;
-        session.extend(lock(&self.ledger).issue().to_be_bytes());
+        session.extend(lock(&self.replay_window).issue().to_be_bytes());
         self.ticketer.encrypt(&session)
     }
 }
@@ -94,7 +94,7 @@ impl StoresServerSessions for Sessions {
     fn take(&self, ticket: &[u8]) -> Option<Vec<u8>> {
         let opened = self.ticketer.decrypt(ticket)?;
         let (session, &number) = opened.split_last_chunk()?;
-        let was_unused = lock(&self.ledger).redeem(u64::from_be_bytes(number));
+        let was_unused = lock(&self.replay_window).redeem(u64::from_be_bytes(number));
         was_unused.then(|| session.into())
     }
 

@@ -40,7 +40,7 @@ impl Version {
     }
 
     /// The status to answer with in place of the file, if any.
-    pub(super) fn objection(&self, request: &HeaderMap) -> Option<StatusCode> {
+    pub(super) fn precondition_status(&self, request: &HeaderMap) -> Option<StatusCode> {
         let is_expected = match request.typed_get::<IfMatch>() {
             Some(tags) => tags.precondition_passes(&self.tag),
             None => (request.typed_get::<IfUnmodifiedSince>())

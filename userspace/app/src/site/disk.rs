@@ -6,7 +6,7 @@ use tokio::{sync::Semaphore, task::spawn_blocking, time::timeout};
 
 /// For each worker and kind of disk. It holds even when clients abandon requests to a dead one.
 const MAX_THREADS: usize = 64;
-const TURN_PATIENCE: Duration = Duration::from_secs(10);
+const PERMIT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Each kind has threads of its own, so that a dead mount cannot take those of the root's disk.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -23,12 +23,12 @@ impl Disk {
         access: impl FnOnce() -> io::Result<T> + Send + 'static,
     ) -> io::Result<T> {
         thread_local! {
-            static TURNS: [Arc<Semaphore>; 2] = [0; 2].map(|_| Semaphore::new(MAX_THREADS).into());
+            static PERMITS: [Arc<Semaphore>; 2] = [0; 2].map(|_| Semaphore::new(MAX_THREADS).into());
         }
-        let turns = TURNS.with(|turns| turns[self as usize].clone());
-        let turn = timeout(TURN_PATIENCE, turns.acquire_owned()).await?;
+        let permits = PERMITS.with(|permits| permits[self as usize].clone());
+        let permit = timeout(PERMIT_TIMEOUT, permits.acquire_owned()).await?;
         spawn_blocking(move || {
-            let _turn = turn;
+            let _permit = permit;
             access()
         })
         .await?

@@ -146,7 +146,7 @@ fn file(
     let mut response = match (
         version
             .as_ref()
-            .and_then(|version| version.objection(asked)),
+            .and_then(|version| version.precondition_status(asked)),
         range,
     ) {
         (Some(StatusCode::NOT_MODIFIED), _) => {
@@ -154,7 +154,7 @@ fn file(
             *empty.status_mut() = StatusCode::NOT_MODIFIED;
             empty
         }
-        (Some(objection), _) => status(objection),
+        (Some(precondition_status), _) => status(precondition_status),
         (None, Selection::Whole) => content(StatusCode::OK, content_type, body),
         (None, Selection::Part(part)) => {
             let place = format!("bytes {}-{}/{len}", part.start, part.end - 1);

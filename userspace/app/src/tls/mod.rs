@@ -22,8 +22,8 @@ use groups::ByGroup;
 /// rustls refuses a longer message as soon as it sees the length.
 const LONGEST_HELLO: usize = 0xffff;
 
-/// The faster library for each job. ring's AES-GCM uses VAES with AVX2, which aws-lc does only
-/// with AVX-512. aws-lc signs faster, and has post-quantum key exchange.
+/// The faster library for each job. The crate `ring` uses VAES for AES-GCM with AVX2, which aws-lc
+/// does only with AVX-512. aws-lc signs faster, and has post-quantum key exchange.
 pub fn provider() -> CryptoProvider {
     #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("vaes") && !is_x86_feature_detected!("avx512f") {

@@ -1,16 +1,16 @@
-//! Which tickets are still unused, in one bit for each.
+//! Prevents replay: one bit for each recent session ticket says whether it is still unused.
 
 /// How many of the latest tickets are remembered. That takes 1 MiB, and with two tickets for each
 /// handshake it lasts for 69 minutes at 1,000 handshakes a second.
 const WINDOW: u64 = 1 << 23;
 
-pub(super) struct Ledger {
+pub(super) struct ReplayWindow {
     issued: u64,
-    /// A ring, in which a new number takes the bit of the one that leaves the window.
+    /// A circular bitmap, in which a new number takes the bit of the one that leaves the window.
     unused: Box<[u8]>,
 }
 
-impl Ledger {
+impl ReplayWindow {
     pub(super) fn new() -> Self {
         Self {
             issued: 0,
@@ -50,20 +50,20 @@ mod tests {
 
     #[test]
     fn a_number_outlasts_an_hour_of_handshakes_and_never_works_again() {
-        let mut ledger = Ledger::new();
-        let [used, kept, late] = [(); 3].map(|()| ledger.issue());
-        assert_eq!([used; 2].map(|it| ledger.redeem(it)), [true, false]);
-        assert!(!ledger.redeem(late + 1), "it is yet to be issued");
+        let mut window = ReplayWindow::new();
+        let [used, kept, late] = [(); 3].map(|()| window.issue());
+        assert_eq!([used; 2].map(|it| window.redeem(it)), [true, false]);
+        assert!(!window.redeem(late + 1), "it is yet to be issued");
 
         for _ in 0..2 * 1000 * 3600 {
-            ledger.issue();
+            window.issue();
         }
-        assert_eq!([kept; 2].map(|it| ledger.redeem(it)), [true, false]);
+        assert_eq!([kept; 2].map(|it| window.redeem(it)), [true, false]);
 
-        while ledger.issue() < late + WINDOW {}
+        while window.issue() < late + WINDOW {}
         for number in [used, kept, late] {
-            assert!(!ledger.redeem(number), "its bit is another's by now");
-            assert!(ledger.redeem(number + WINDOW));
+            assert!(!window.redeem(number), "its bit is another's by now");
+            assert!(window.redeem(number + WINDOW));
         }
     }
 }

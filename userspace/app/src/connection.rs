@@ -12,7 +12,7 @@ use tokio::{
 
 use crate::{
     Service, Tally,
-    admission::{Raised, count},
+    admission::{GaugeGuard, count},
     budget::Account,
     digest, fetch, http3,
     input::Input,
@@ -22,14 +22,14 @@ use crate::{
 
 pub(crate) const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(20);
 
-pub(crate) struct Conversation {
+pub(crate) struct ConnectionTask {
     pub(crate) service: Service,
     pub(crate) account: Account,
     pub(crate) tally: Arc<Tally>,
-    pub(crate) handshaking: Option<Raised>,
+    pub(crate) handshaking: Option<GaugeGuard>,
 }
 
-impl Conversation {
+impl ConnectionTask {
     /// Winds down when `leaving` resolves.
     pub(crate) async fn run(
         mut self,
@@ -117,7 +117,7 @@ impl Conversation {
     }
 }
 
-impl Drop for Conversation {
+impl Drop for ConnectionTask {
     fn drop(&mut self) {
         self.account.close();
     }

@@ -12,31 +12,31 @@ use std::{
 use crate::lock;
 
 #[derive(Default)]
-pub(super) struct Turns(Mutex<Queue>);
+pub(super) struct WriteQueue(Mutex<State>);
 
 #[derive(Default)]
-struct Queue {
+struct State {
     next_ticket: u64,
     /// A writer that was woken keeps its place until its frame is written.
     waiting: BTreeMap<u64, Option<Waker>>,
     has_sleepers: bool,
 }
 
-impl Turns {
+impl WriteQueue {
     /// How many streams wait for the client's credit.
     pub(super) fn waiting(&self) -> usize {
         lock(&self.0).waiting.len()
     }
 }
 
-impl Wake for Turns {
+impl Wake for WriteQueue {
     fn wake(self: Arc<Self>) {
-        let mut queue = lock(&self.0);
-        if !std::mem::take(&mut queue.has_sleepers) {
+        let mut state = lock(&self.0);
+        if !std::mem::take(&mut state.has_sleepers) {
             return;
         }
-        let wakers = Vec::from_iter(queue.waiting.values_mut().filter_map(Option::take));
-        drop(queue);
+        let wakers = Vec::from_iter(state.waiting.values_mut().filter_map(Option::take));
+        drop(state);
         for waker in wakers {
             waker.wake();
         }
@@ -45,14 +45,14 @@ impl Wake for Turns {
 
 /// One stream's place in the queue.
 pub(super) struct Writer {
-    turns: Arc<Turns>,
+    write_queue: Arc<WriteQueue>,
     ticket: Option<u64>,
 }
 
 impl Writer {
-    pub(super) fn new(turns: Arc<Turns>) -> Self {
+    pub(super) fn new(write_queue: Arc<WriteQueue>) -> Self {
         Self {
-            turns,
+            write_queue,
             ticket: None,
         }
     }
@@ -67,18 +67,18 @@ impl Writer {
         {
             return Poll::Ready(written);
         }
-        let mut queue = lock(&self.turns.0);
-        queue.next_ticket += 1;
-        let ticket = *self.ticket.get_or_insert(queue.next_ticket);
-        queue.waiting.insert(ticket, Some(cx.waker().clone()));
-        queue.has_sleepers = true;
-        drop(queue);
-        write(&mut Context::from_waker(&self.turns.clone().into()))
+        let mut state = lock(&self.write_queue.0);
+        state.next_ticket += 1;
+        let ticket = *self.ticket.get_or_insert(state.next_ticket);
+        state.waiting.insert(ticket, Some(cx.waker().clone()));
+        state.has_sleepers = true;
+        drop(state);
+        write(&mut Context::from_waker(&self.write_queue.clone().into()))
     }
 
     pub(super) fn leave_queue(&mut self) {
         if let Some(ticket) = self.ticket.take() {
-            lock(&self.turns.0).waiting.remove(&ticket);
+            lock(&self.write_queue.0).waiting.remove(&ticket);
         }
     }
 }
