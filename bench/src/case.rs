@@ -20,7 +20,7 @@ pub(crate) struct Case {
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Setup {
-    pub(crate) speech: Speech,
+    pub(crate) protocol: Protocol,
     /// Opened before the clock starts.
     pub(crate) connections: usize,
     /// The client's, which the connections share.
@@ -32,7 +32,7 @@ pub(crate) struct Setup {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Speech {
+pub(crate) enum Protocol {
     Perf,
     /// GETs of files that are named for their size.
     Http,

@@ -5,7 +5,7 @@ use std::fmt;
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
-use crate::case::{Setup, Speech};
+use crate::case::{Protocol, Setup};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -82,8 +82,8 @@ impl Contender {
         match self {
             Self::Quinn | Self::XdpClient => (Baseline, ""),
             Self::QuinnTuned => (Baseline, "--tuned"),
-            Self::Sendmsg => (Baseline, "--rung sendmsg"),
-            Self::Sendmmsg => (Baseline, "--rung sendmmsg"),
+            Self::Sendmsg => (Baseline, "--batching sendmsg"),
+            Self::Sendmmsg => (Baseline, "--batching sendmmsg"),
             Self::Xdp | Self::XdpBoth | Self::XdpFiles | Self::XdpCrowd | Self::XdpJunk => {
                 (Quicpath, "--backend xdp --iface IFACE")
             }
@@ -134,18 +134,18 @@ impl Contender {
 
     pub(crate) fn adapt(self, mut setup: Setup) -> Setup {
         match self {
-            Self::XdpFiles | Self::UringFiles => setup.speech = Speech::Http,
+            Self::XdpFiles | Self::UringFiles => setup.protocol = Protocol::Http,
             Self::XdpCrowd => setup.connections *= 10,
             _ => {}
         }
         setup
     }
 
-    pub(crate) fn speaks(self, speech: Speech) -> bool {
-        match speech {
-            Speech::Perf => self.peer() != Some("nginx"),
-            Speech::Http => self.peer().is_none_or(|peer| peer == "nginx"),
-            Speech::Echo => [
+    pub(crate) fn speaks(self, protocol: Protocol) -> bool {
+        match protocol {
+            Protocol::Perf => self.peer() != Some("nginx"),
+            Protocol::Http => self.peer().is_none_or(|peer| peer == "nginx"),
+            Protocol::Echo => [
                 Self::Quinn,
                 Self::Xdp,
                 Self::XdpRing,

@@ -14,7 +14,7 @@ mod results;
 mod scenario;
 mod server;
 mod side;
-mod venue;
+mod testbed;
 
 use std::{
     collections::BTreeSet,
@@ -31,7 +31,7 @@ use contender::Contender;
 use plan::Job;
 use results::Results;
 use scenario::Scenario;
-use venue::Venue;
+use testbed::Testbed;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -78,7 +78,7 @@ struct Cli {
     needs: bool,
 
     #[command(flatten)]
-    venue: venue::Flags,
+    testbed: testbed::Flags,
 
     #[command(subcommand)]
     half: Option<Half>,
@@ -122,8 +122,8 @@ fn needs(cli: &Cli) -> Result<BTreeSet<&'static str>> {
     if cli.list || !cli.from.is_empty() {
         return Ok(needs);
     }
-    let jobs = cli.plan.jobs(&Venue::new(&cli.venue, "")?, 1)?;
-    let in_lab = cli.venue.remote.is_none();
+    let jobs = cli.plan.jobs(&Testbed::new(&cli.testbed, "")?, 1)?;
+    let in_lab = cli.testbed.remote.is_none();
     if in_lab {
         let cases = jobs.iter().flat_map(|job| &job.cases);
         let contenders = cases.flat_map(|case| case.contenders.iter().chain([&case.baseline]));
@@ -134,29 +134,30 @@ fn needs(cli: &Cli) -> Result<BTreeSet<&'static str>> {
                 .then_some("perf"),
         );
     }
-    needs.extend(((in_lab || cli.venue.client_iface.is_some()) && !cli.prepare).then_some("root"));
+    needs
+        .extend(((in_lab || cli.testbed.client_iface.is_some()) && !cli.prepare).then_some("root"));
     Ok(needs)
 }
 
 fn measure(cli: &Cli) -> Result<()> {
-    let (venue, file) = (
-        Venue::new(&cli.venue, &cli.flags)?,
+    let (testbed, file) = (
+        Testbed::new(&cli.testbed, &cli.flags)?,
         out_folder(cli)?.join("results.json"),
     );
     let mut results = Results {
-        machine: venue.machine()?,
+        machine: testbed.machine()?,
         is_smoke: cli.plan.smoke,
         flags: cli.flags.clone(),
         sections: Vec::new(),
     };
-    let jobs = cli.plan.jobs(&venue, results.machine.cores)?;
+    let jobs = cli.plan.jobs(&testbed, results.machine.cores)?;
     let style = ProgressStyle::with_template("{msg:44} {wide_bar} {pos}/{len} {elapsed}")?;
     let (progress, mut failures) = (
         ProgressBar::new(jobs.iter().map(Job::length).sum()).with_style(style),
         0,
     );
     for job in &jobs {
-        results.add(job.run(&venue, &progress, &mut failures)?);
+        results.add(job.run(&testbed, &progress, &mut failures)?);
         // An interrupted run keeps the scenarios that it finished.
         results.save(&file)?;
         if progress.is_hidden() {

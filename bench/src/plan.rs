@@ -15,7 +15,7 @@ use crate::{
     scenario::Scenario,
     server::Request,
     side::Side,
-    venue::Venue,
+    testbed::Testbed,
 };
 
 const BASELINE_PORT: u16 = 4433;
@@ -67,7 +67,7 @@ pub(crate) struct Job {
 }
 
 impl Flags {
-    pub(crate) fn jobs(&self, venue: &Venue, cores: usize) -> Result<Vec<Job>> {
+    pub(crate) fn jobs(&self, testbed: &Testbed, cores: usize) -> Result<Vec<Job>> {
         let scenarios = match &self.scenarios[..] {
             [] => &Scenario::DEFAULT,
             named if named.contains(&Scenario::All) => Scenario::value_variants(),
@@ -77,13 +77,13 @@ impl Flags {
         for &scenario in scenarios {
             let profiles = match self.profile.as_deref() {
                 Some("veth") => &[Profile::Veth],
-                None if venue.remote.is_none() && !self.smoke => scenario.profiles(),
+                None if testbed.remote.is_none() && !self.smoke => scenario.profiles(),
                 _ => &[Profile::Wire],
             };
             jobs.extend(
                 profiles
                     .iter()
-                    .map(|&profile| self.job(scenario, profile, venue, cores)),
+                    .map(|&profile| self.job(scenario, profile, testbed, cores)),
             );
         }
         jobs.retain(|job| !(job.cases.is_empty() && job.gaps.is_empty()));
@@ -94,7 +94,7 @@ impl Flags {
         Ok(jobs)
     }
 
-    fn job(&self, scenario: Scenario, profile: Profile, venue: &Venue, cores: usize) -> Job {
+    fn job(&self, scenario: Scenario, profile: Profile, testbed: &Testbed, cores: usize) -> Job {
         let (mut cases, mut gaps) = (catalog::cases(scenario, cores), Vec::new());
         if self.smoke {
             // One case of each kind is enough.
@@ -118,7 +118,7 @@ impl Flags {
                 case.contenders
                     .retain(|it| own.contains(it) || !(is_closed || it.has_own_load()));
             }
-            let (setup, is_remote) = (case.setup, venue.remote.is_some());
+            let (setup, is_remote) = (case.setup, testbed.remote.is_some());
             let hook_is_taken = is_remote && case.baseline.attaches_xdp();
             case.contenders.retain(|contender| {
                 let gap = if setup.path == Path::Bottleneck && is_remote {
@@ -127,17 +127,19 @@ impl Flags {
                     "its flood comes from the lab"
                 } else if contender.attaches_xdp() && hook_is_taken {
                     "the baseline has the interface's one XDP hook"
-                } else if contender.has_xdp_client() && venue.client_iface.is_none() {
+                } else if contender.has_xdp_client() && testbed.client_iface.is_none() {
                     "it needs --client-iface"
                 } else {
-                    return contender.speaks(setup.speech)
+                    return contender.speaks(setup.protocol)
                         && !(self.no_peers && contender.peer().is_some());
                 };
                 gaps.push(format!("{contender} did not run: {gap}"));
                 false
             });
         }
-        cases.retain(|case| !case.contenders.is_empty() && case.baseline.speaks(case.setup.speech));
+        cases.retain(|case| {
+            !case.contenders.is_empty() && case.baseline.speaks(case.setup.protocol)
+        });
         Job {
             scenario,
             cases,
@@ -160,13 +162,13 @@ impl Job {
     /// A contender that fails leaves a gap and raises `failures`. The others go on.
     pub(crate) fn run(
         &self,
-        venue: &Venue,
+        testbed: &Testbed,
         progress: &ProgressBar,
         failures: &mut usize,
     ) -> Result<Section> {
         let mut section = Section {
             scenario: self.scenario,
-            link: venue
+            link: testbed
                 .remote
                 .as_ref()
                 .map_or(self.profile.to_string(), |_| "remote".into()),
@@ -176,10 +178,11 @@ impl Job {
         };
         for case in &self.cases {
             let is_paired = matches!(case.steps[0].probe, Probe::Compare(_));
-            for group in case
-                .contenders
-                .chunks(if is_paired { venue.seats() } else { 1 })
-            {
+            for group in case.contenders.chunks(if is_paired {
+                testbed.contenders_at_once()
+            } else {
+                1
+            }) {
                 let names: Vec<String> = group.iter().map(Contender::to_string).collect();
                 progress.set_message(format!(
                     "{} ({}): {}",
@@ -187,11 +190,11 @@ impl Job {
                     section.link,
                     names.join(", ")
                 ));
-                let runtime = venue.client_runtime(case.setup.workers)?;
+                let runtime = testbed.client_runtime(case.setup.workers)?;
                 let result = if is_paired {
-                    runtime.block_on(self.compare(venue, case, group, &mut section, progress))
+                    runtime.block_on(self.compare(testbed, case, group, &mut section, progress))
                 } else {
-                    runtime.block_on(self.observe(venue, case, group[0], &mut section, progress))
+                    runtime.block_on(self.observe(testbed, case, group[0], &mut section, progress))
                 };
                 if let Err(error) = result {
                     let what = progress.message();
@@ -208,18 +211,18 @@ impl Job {
 
     async fn compare(
         &self,
-        venue: &Venue,
+        testbed: &Testbed,
         case: &Case,
         group: &[Contender],
         section: &mut Section,
         progress: &ProgressBar,
     ) -> Result<()> {
         let mut baseline = self
-            .start(venue, case, case.baseline, BASELINE_PORT)
+            .start(testbed, case, case.baseline, BASELINE_PORT)
             .await?;
         let mut sides = Vec::new();
         for &contender in group {
-            sides.push(self.start(venue, case, contender, CONTENDER_PORT).await?);
+            sides.push(self.start(testbed, case, contender, CONTENDER_PORT).await?);
         }
         for step in &case.steps {
             let (budget, fewest) = (case.budget, step.fewest_pairs);
@@ -237,14 +240,14 @@ impl Job {
 
     async fn observe(
         &self,
-        venue: &Venue,
+        testbed: &Testbed,
         case: &Case,
         contender: Contender,
         section: &mut Section,
         progress: &ProgressBar,
     ) -> Result<()> {
         let (mut side, mut idle) = (
-            self.start(venue, case, contender, CONTENDER_PORT).await?,
+            self.start(testbed, case, contender, CONTENDER_PORT).await?,
             None,
         );
         for step in &case.steps {
@@ -254,7 +257,7 @@ impl Job {
                     observe::memory(&mut side, connections, &mut idle).await?
                 }
                 Probe::Migration(load) => observe::migration(&mut side, load).await?,
-                Probe::XdpProgram => side.server.ask(&Request::XdpCost(venue.address))?,
+                Probe::XdpProgram => side.server.ask(&Request::XdpCost(testbed.address))?,
                 Probe::Compare(_) => anyhow::bail!("a comparison needs a baseline"),
             };
             section.observations.push(Observation {
@@ -270,12 +273,12 @@ impl Job {
 
     async fn start(
         &self,
-        venue: &Venue,
+        testbed: &Testbed,
         case: &Case,
         contender: Contender,
         port: u16,
     ) -> Result<Side> {
-        Side::start(venue, self.profile, case, contender, port)
+        Side::start(testbed, self.profile, case, contender, port)
             .await
             .with_context(|| contender)
     }

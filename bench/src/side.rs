@@ -13,7 +13,7 @@ use crate::{
     contender::Contender,
     metric::Sample,
     server::{Handle, Launch, Meters, Ready, Request, seconds},
-    venue::Venue,
+    testbed::Testbed,
 };
 
 /// Lets a server finish what a run left it, which includes the 10 ms that an SQPOLL thread spins.
@@ -41,23 +41,23 @@ pub(crate) struct Side {
 impl Side {
     /// Returns when every connection is up.
     pub(crate) async fn start(
-        venue: &Venue,
+        testbed: &Testbed,
         profile: Profile,
         case: &Case,
         contender: Contender,
         port: u16,
     ) -> Result<Self> {
         let setup = &contender.adapt(case.setup);
-        let lab = venue.lab(profile, setup.workers)?;
-        let mut server = venue.server_half(lab.as_ref())?;
+        let lab = testbed.lab(profile, setup.workers)?;
+        let mut server = testbed.server_half(lab.as_ref())?;
         let loads = case.steps.iter().filter_map(|step| step.load());
         let Ready { line, certificate } = server.ask(&Request::Launch(Launch {
             contender,
-            speech: setup.speech,
-            iface: venue.iface.clone(),
+            protocol: setup.protocol,
+            iface: testbed.iface.clone(),
             port,
             workers: setup.workers,
-            flags: venue.serve_flags.clone(),
+            flags: testbed.serve_flags.clone(),
             file_sizes: loads
                 .flat_map(|load| [load.download, load.within(WARM_UP_BYTES).download])
                 .collect(),
@@ -66,8 +66,8 @@ impl Side {
 
         let mut place = Place {
             host: lab.as_ref().map(|lab| lab.client.clone()),
-            iface: venue.client_iface.clone(),
-            server: (venue.address, port).into(),
+            iface: testbed.client_iface.clone(),
+            server: (testbed.address, port).into(),
         };
         let (mut bottleneck, mut lossy) = (None, None);
         match setup.path {
@@ -87,9 +87,9 @@ impl Side {
             ready: line,
             client,
             server,
-            cores: [setup.workers, venue.client_cpus(setup.workers).len()]
+            cores: [setup.workers, testbed.client_cpus(setup.workers).len()]
                 .map(|cores| cores as f64),
-            shares_a_core: venue.shares_a_core(setup.workers),
+            shares_a_core: testbed.shares_a_core(setup.workers),
             bottleneck,
             lossy,
             flood: contender.is_flooded().then(|| Flood::new(port)),

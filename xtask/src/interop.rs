@@ -137,8 +137,8 @@ fn python_with(list: &str, folder: &Path) -> Result<PathBuf> {
     packages::ensure(&[Purpose::Python])?;
     let list = source("aioquic").join(list);
     // The linters may run beside the matrix.
-    let turn = File::open(&list)?;
-    turn.lock()?;
+    let lock = File::open(&list)?;
+    lock.lock()?;
     let (python, stamp) = (folder.join("bin/python"), folder.join("installed.txt"));
     if !python.exists() || fs::read(&stamp).ok() != Some(fs::read(&list)?) {
         // Giving it a pip of its own would take longer than all the rest.

@@ -121,8 +121,8 @@ const PACKAGES: &[(Purpose, &str, &str)] = &[
 
 pub(crate) fn ensure(purposes: &[Purpose]) -> Result<()> {
     // Tasks may run side by side, and apt does not.
-    let turn = File::open(Path::new(cargo::WORKSPACE).join("Cargo.toml"))?;
-    turn.lock()?;
+    let lock = File::open(Path::new(cargo::WORKSPACE).join("Cargo.toml"))?;
+    lock.lock()?;
     let wanted = missing(purposes);
     if wanted.is_empty() {
         return Ok(());

@@ -7,7 +7,7 @@ use std::time::Duration;
 use quicpath_app::load::{Pace, Until};
 
 use crate::{
-    case::{Case, Handshake, Load, Path, Probe, Speech},
+    case::{Case, Handshake, Load, Path, Probe, Protocol},
     contender::Contender::{self, *},
     scenario::Scenario,
 };
@@ -78,15 +78,15 @@ fn handshakes() -> Case {
 }
 
 fn ladder() -> Case {
-    let rungs = [
+    let contenders = [
         Quinn, Sendmsg, Sendmmsg, Udp, Uring, Xdp, XdpRing, Nginx, NginxTcp,
     ];
     Case::new(
         1,
-        &rungs,
+        &contenders,
         [compare("", once(100 * MB, 10)).pairs(pairs_for(1000 * MB))],
     )
-    .with(|setup| (setup.speech, setup.counts_syscalls) = (Speech::Http, true))
+    .with(|setup| (setup.protocol, setup.counts_syscalls) = (Protocol::Http, true))
 }
 
 fn ttlb() -> Vec<Case> {
@@ -135,7 +135,7 @@ fn concurrency(connections: usize) -> Case {
     });
     let contenders = [Quinn, Xdp, Uring, UringSqpoll, Nginx, NginxTcp];
     Case::new(connections, &contenders, steps)
-        .with(|setup| setup.speech = Speech::Http)
+        .with(|setup| setup.protocol = Protocol::Http)
         .budget(2)
 }
 
@@ -180,7 +180,7 @@ fn breakdown() -> Vec<Case> {
         )
         .budget(2)
     };
-    staples().map(case).into()
+    basic_loads().map(case).into()
 }
 
 fn matrix() -> Vec<Case> {
@@ -192,7 +192,7 @@ fn matrix() -> Vec<Case> {
         )
         .with(|setup| setup.sockets = 1)
     };
-    staples().map(case).into()
+    basic_loads().map(case).into()
 }
 
 fn lossy((percent, pairs): (f64, u16)) -> Case {
@@ -216,7 +216,7 @@ fn packets() -> Vec<Case> {
         ..repeated(100, 64)
     };
     vec![
-        Case::new(64, &OURS, [compare("echo", echo)]).with(|setup| setup.speech = Speech::Echo),
+        Case::new(64, &OURS, [compare("echo", echo)]).with(|setup| setup.protocol = Protocol::Echo),
         Case::new(0, &[Xdp], [step("XDP program", Probe::XdpProgram)]),
     ]
 }
@@ -270,7 +270,7 @@ fn uring_options() -> Vec<Case> {
     let case = |(name, connections, load)| {
         Case::new(connections, &[UringZc, UringSqpoll], [compare(name, load)]).against(Uring)
     };
-    staples().map(case).into()
+    basic_loads().map(case).into()
 }
 
 /// Runs of a gigabyte take seconds, and get one pair in each order.
@@ -279,7 +279,7 @@ fn pairs_for(bytes: u64) -> u16 {
 }
 
 /// Each with its name and its number of connections.
-fn staples() -> [(&'static str, usize, Load); 3] {
+fn basic_loads() -> [(&'static str, usize, Load); 3] {
     [
         ("download", 1, download()),
         ("upload", 1, upload()),

@@ -5,7 +5,7 @@ use std::time::Duration;
 use quicpath_app::load::{Pace, Until};
 
 use crate::{
-    case::{Case, Handshake, Label, Load, Path, Probe, Setup, Speech, Step},
+    case::{Case, Handshake, Label, Load, Path, Probe, Protocol, Setup, Step},
     contender::Contender::{self, Quinn},
 };
 
@@ -76,7 +76,7 @@ impl Case {
     ) -> Self {
         Self {
             setup: Setup {
-                speech: Speech::Perf,
+                protocol: Protocol::Perf,
                 connections,
                 // With a shared socket, replies to several connections can merge into one train.
                 sockets: connections.clamp(1, MOST_SOCKETS),

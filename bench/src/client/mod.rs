@@ -34,7 +34,7 @@ pub(crate) use flood::Flood;
 pub(crate) use lossy::LossyLink;
 
 use crate::{
-    case::{Handshake, Load, Setup, Speech},
+    case::{Handshake, Load, Protocol, Setup},
     contender::Contender,
 };
 use session::Session;
@@ -61,7 +61,7 @@ pub(crate) struct Client {
 
 struct Dialer {
     place: Place,
-    speech: Speech,
+    protocol: Protocol,
     over_tcp: bool,
     tls: Tls,
     endpoints: Vec<Endpoint>,
@@ -120,19 +120,19 @@ impl Client {
         certificate: Vec<u8>,
     ) -> Result<Self> {
         let (over_tcp, on_xdp) = (contender == Contender::NginxTcp, contender.has_xdp_client());
-        let (protocol, endpoints) = match setup.speech {
-            Speech::Http if over_tcp => (tcp::ALPN, 0),
-            Speech::Http => (fetch::ALPN, setup.sockets),
-            Speech::Perf => (perf::ALPN, setup.sockets),
-            Speech::Echo => (perf::ALPN, 0),
+        let (alpn, endpoints) = match setup.protocol {
+            Protocol::Http if over_tcp => (tcp::ALPN, 0),
+            Protocol::Http => (fetch::ALPN, setup.sockets),
+            Protocol::Perf => (perf::ALPN, setup.sockets),
+            Protocol::Echo => (perf::ALPN, 0),
         };
         let endpoints = (0..endpoints).take(if on_xdp { 1 } else { usize::MAX });
         let dialer = Dialer {
             endpoints: endpoints
                 .map(|_| place.endpoint(on_xdp))
                 .collect::<Result<_>>()?,
-            tls: Tls::new(certificate, protocol)?,
-            speech: setup.speech,
+            tls: Tls::new(certificate, alpn)?,
+            protocol: setup.protocol,
             resumptions_tried: 0.into(),
             place,
             over_tcp,
@@ -207,15 +207,17 @@ impl Client {
 
 impl Dialer {
     async fn session(&self, number: usize) -> Result<Session> {
-        Ok(match self.speech {
-            Speech::Perf => Session::Perf(self.dial(number, Handshake::Full).await?),
-            Speech::Http if self.over_tcp => Session::Tcp(Box::new(
+        Ok(match self.protocol {
+            Protocol::Perf => Session::Perf(self.dial(number, Handshake::Full).await?),
+            Protocol::Http if self.over_tcp => Session::Tcp(Box::new(
                 tcp::Http1::connect(&self.place, self.tls.for_tcp())
                     .await?
                     .into(),
             )),
-            Speech::Http => Session::Http3(Fetcher::new(self.dial_for_http3(number).await?).await?),
-            Speech::Echo => {
+            Protocol::Http => {
+                Session::Http3(Fetcher::new(self.dial_for_http3(number).await?).await?)
+            }
+            Protocol::Echo => {
                 let socket = tokio::net::UdpSocket::from_std(self.place.socket()?)?;
                 socket.connect(self.place.server).await?;
                 Session::Echo(socket)

@@ -30,17 +30,17 @@ pub(super) fn tables(observations: &[Observation]) -> String {
 }
 
 fn projection(observations: &[Observation]) -> String {
-    let row = |ring: &Observation| {
+    let row = |profile: &Observation| {
         let is_copying = |(part, _): &&(Part, _)| matches!(part, Part::KernelSend | Part::OtherEnd);
         let copying: f64 = Part::NAMES
             .iter()
             .filter(is_copying)
-            .filter_map(|(_, name)| ring.get(name))
+            .filter_map(|(_, name)| profile.get(name))
             .sum();
-        let nanos = ring.get(TOTAL_NANOS)? - copying;
-        let goodput = 8e9 * ring.get(PAYLOAD_BYTES)? / nanos;
+        let nanos = profile.get(TOTAL_NANOS)? - copying;
+        let goodput = 8e9 * profile.get(PAYLOAD_BYTES)? / nanos;
         Some(vec![
-            ring.label.text.clone(),
+            profile.label.text.clone(),
             plain(nanos),
             with_prefix(1e9 / nanos, "packets/s"),
             with_prefix(goodput, "bit/s"),

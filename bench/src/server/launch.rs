@@ -16,7 +16,7 @@ use tempfile::TempDir;
 
 use super::{Meters, accounts, syscalls::Syscalls};
 use crate::{
-    case::Speech,
+    case::Protocol,
     contender::{Contender, IFACE, Program},
 };
 
@@ -26,7 +26,7 @@ pub(crate) const SERVER_DOMAIN: &str = "bench.test";
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Launch {
     pub(crate) contender: Contender,
-    pub(crate) speech: Speech,
+    pub(crate) protocol: Protocol,
     pub(crate) iface: String,
     pub(crate) port: u16,
     pub(crate) workers: usize,
@@ -68,7 +68,7 @@ impl Launch {
 
         let mut command = self.command()?;
         command.arg("--cert").arg(cert).arg("--key").arg(key);
-        if self.speech == Speech::Http {
+        if self.protocol == Protocol::Http {
             command.arg("--root").arg(root);
         }
         let process = Process::serve(&mut command)?;
@@ -103,7 +103,7 @@ impl Launch {
         let (port, (program, flags)) = (self.port.to_string(), self.contender.program());
         let serve = ["serve", "--perf", "--listen", &self.listen_address()];
         match program {
-            _ if self.speech == Speech::Echo => command
+            _ if self.protocol == Protocol::Echo => command
                 .arg(built("baseline")?)
                 .args(["--echo", "--port", &port]),
             Program::Baseline => command.arg(built("baseline")?).args(["--port", &port]),

@@ -2,7 +2,7 @@
 
 use clap::ValueEnum;
 
-use crate::{faults::Fault, site::Files, venue::Setup, wire::Fate};
+use crate::{faults::Fault, site::Files, testbed::Setup, wire::Fate};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, ValueEnum)]
 pub(crate) enum Case {

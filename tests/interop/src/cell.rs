@@ -11,9 +11,9 @@ use quicpath_lab::{SERVER_V4, SERVER_V6};
 use crate::{
     case::Case,
     checks::{self, Finding},
-    clients::{Client, Fetch, Kit},
+    clients::{Client, Fetch, Tools},
     endings, relay,
-    venue::{Backend, PORT, Venue},
+    testbed::{Backend, PORT, Testbed},
     wire,
 };
 
@@ -37,7 +37,7 @@ pub(crate) enum Outcome {
 
 impl Cell {
     /// The outcome of a cell that cannot be run.
-    pub(crate) fn foregone(self) -> Option<Outcome> {
+    pub(crate) fn known_outcome(self) -> Option<Outcome> {
         match self.case {
             // The case of version negotiation fails once the server offers it.
             Case::V2 => Some(Outcome::QuinnLacks(
@@ -48,10 +48,10 @@ impl Cell {
     }
 
     /// A failure is final. Only an attempt that never came to test the case is repeated.
-    pub(crate) fn run(self, kit: &Kit, venue: &Venue) -> Result<Outcome> {
+    pub(crate) fn run(self, tools: &Tools, testbed: &Testbed) -> Result<Outcome> {
         let mut missed = "";
         for _ in 0..ATTEMPTS {
-            match self.attempt(kit, venue)? {
+            match self.attempt(tools, testbed)? {
                 Finding::Shown => return Ok(Outcome::Pass),
                 Finding::QuinnLacks(what) => return Ok(Outcome::QuinnLacks(what)),
                 Finding::Missed(why) => missed = why,
@@ -60,21 +60,22 @@ impl Cell {
         bail!("in {ATTEMPTS} attempts, {missed}")
     }
 
-    fn attempt(self, kit: &Kit, venue: &Venue) -> Result<Finding> {
+    fn attempt(self, tools: &Tools, testbed: &Testbed) -> Result<Finding> {
         let fetch = |address: SocketAddr| {
             self.client.fetch(&Fetch {
-                kit,
-                host: &venue.lab.client,
+                tools,
+                host: &testbed.lab.client,
                 address,
                 behaviour: self.case.behaviour(),
                 names: self.case.files().names(),
-                folder: kit.site.scratch()?,
+                folder: tools.site.scratch()?,
             })
         };
         let directly = |server: IpAddr| fetch((server, PORT).into()).map(|()| Finding::Shown);
         let observed = || {
-            let (datagrams, fetched) = relay::record(&venue.lab.client, self.case.fault(), fetch)?;
-            let connections = wire::decrypt(&datagrams, &venue.key_log()?);
+            let (datagrams, fetched) =
+                relay::record(&testbed.lab.client, self.case.fault(), fetch)?;
+            let connections = wire::decrypt(&datagrams, &testbed.key_log()?);
             let packets = connections.iter().flat_map(|it| &it.packets);
             match fetched {
                 Ok(()) => checks::check(self, &datagrams, &connections),
@@ -86,11 +87,11 @@ impl Cell {
             Case::Transfer => directly(SERVER_V4.into()),
             Case::Ipv6 => directly(SERVER_V6.into()),
             Case::AltSvc => {
-                let (finding, workers) = counting_workers(venue, || directly(SERVER_V4.into()))?;
+                let (finding, workers) = counting_workers(testbed, || directly(SERVER_V4.into()))?;
                 ensure!(!workers.is_empty(), "no QUIC connection was accepted");
                 Ok(finding)
             }
-            Case::ZeroRttOtherWorker => Ok(match counting_workers(venue, observed)? {
+            Case::ZeroRttOtherWorker => Ok(match counting_workers(testbed, observed)? {
                 (finding, accepted) if accepted == [1, 1] => finding,
                 _ => Finding::Missed("the two connections never had a worker each"),
             }),
@@ -101,13 +102,16 @@ impl Cell {
 
 /// Also returns how many connections were accepted meanwhile, by each worker that had any.
 fn counting_workers(
-    venue: &Venue,
+    testbed: &Testbed,
     run: impl FnOnce() -> Result<Finding>,
 ) -> Result<(Finding, Vec<u64>)> {
-    let _turn = venue.turn.lock().unwrap_or_else(PoisonError::into_inner);
-    let before = venue.counters("connections_accepted")?;
+    let _exclusive = testbed
+        .exclusive
+        .lock()
+        .unwrap_or_else(PoisonError::into_inner);
+    let before = testbed.counters("connections_accepted")?;
     let finding = run()?;
-    let after = venue.counters("connections_accepted")?;
+    let after = testbed.counters("connections_accepted")?;
     let accepted = after
         .iter()
         .zip(before)

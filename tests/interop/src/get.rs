@@ -7,24 +7,24 @@ use quicpath_lab::{Lab, Profile, SERVER_V4, SERVER_V6};
 
 use crate::{
     cell::{Cell, Outcome},
-    clients::{Client, Kit},
+    clients::{Client, Tools},
     program::Program,
     site::NAME,
-    venue::PORT,
+    testbed::PORT,
 };
 
-pub(crate) fn run(cell: Cell, kit: &Kit) -> Result<Outcome> {
+pub(crate) fn run(cell: Cell, tools: &Tools) -> Result<Outcome> {
     for address in [IpAddr::from(SERVER_V4), SERVER_V6.into()] {
-        download(cell, kit, (address, PORT).into()).with_context(|| format!("from {address}"))?;
+        download(cell, tools, (address, PORT).into()).with_context(|| format!("from {address}"))?;
     }
     Ok(Outcome::Pass)
 }
 
-fn download(cell: Cell, kit: &Kit, address: SocketAddr) -> Result<()> {
-    let (lab, site) = (Lab::new(Profile::Wire)?, &kit.site);
+fn download(cell: Cell, tools: &Tools, address: SocketAddr) -> Result<()> {
+    let (lab, site) = (Lab::new(Profile::Wire)?, &tools.site);
     let (program, flags): (_, &[_]) = match cell.client {
         Client::Ngtcp2 => ("gtlsserver".into(), &["--quiet", "--htdocs"]),
-        Client::QuicGo => (kit.stacks.join("quic-go"), &["serve"]),
+        Client::QuicGo => (tools.stacks.join("quic-go"), &["serve"]),
         other => bail!("{other:?} has no server here"),
     };
     let mut command = lab.server.command(program);
@@ -36,7 +36,7 @@ fn download(cell: Cell, kit: &Kit, address: SocketAddr) -> Result<()> {
 
     let folder = site.scratch()?;
     for name in cell.case.files().names() {
-        let mut command = lab.client.command(&kit.quicpath);
+        let mut command = lab.client.command(&tools.quicpath);
         command
             .args(["get", &format!("https://{NAME}:{PORT}/{name}")])
             .args(["--connect-to", &address.to_string(), "--output", &name])

@@ -12,7 +12,7 @@ mod matrix;
 mod program;
 mod relay;
 mod site;
-mod venue;
+mod testbed;
 mod wire;
 
 use std::{
@@ -32,10 +32,10 @@ use clap::{Parser, ValueEnum};
 
 use case::Case;
 use cell::{Cell, Outcome};
-use clients::{Client, Forker, Kit};
+use clients::{Client, Forker, Tools};
 use matrix::{Axes, label};
 use site::Site;
-use venue::{Backend, Venue};
+use testbed::{Backend, Testbed};
 
 /// Runs other QUIC stacks against quicpath, and prints the matrix
 #[derive(Parser)]
@@ -79,7 +79,7 @@ fn main() -> Result<ExitCode> {
     }
     let began = Instant::now();
     let (site, stacks) = (Site::new()?, path::absolute(args.stacks)?);
-    let kit = Kit {
+    let tools = Tools {
         aioquic: if axes.clients.contains(&Client::Aioquic) {
             Forker::start(&stacks, &site.scratch()?)
         } else {
@@ -90,7 +90,7 @@ fn main() -> Result<ExitCode> {
         stacks,
     };
     let exists = |cell: &Cell| cell.client.is_tried_in(cell.case);
-    let outcomes = run(axes.cells().filter(exists).collect(), &kit, args.jobs);
+    let outcomes = run(axes.cells().filter(exists).collect(), &tools, args.jobs);
     axes.print(&outcomes);
 
     let count = |is: fn(&&Outcome) -> bool| outcomes.values().filter(is).count();
@@ -110,22 +110,25 @@ fn chosen<T: ValueEnum + PartialEq>(filter: &[T]) -> Vec<T> {
         .collect()
 }
 
-fn run(mut cells: Vec<Cell>, kit: &Kit, jobs: u16) -> HashMap<Cell, Outcome> {
-    let mut outcomes =
-        HashMap::from_iter(cells.iter().filter_map(|&it| Some((it, it.foregone()?))));
+fn run(mut cells: Vec<Cell>, tools: &Tools, jobs: u16) -> HashMap<Cell, Outcome> {
+    let mut outcomes = HashMap::from_iter(
+        cells
+            .iter()
+            .filter_map(|&it| Some((it, it.known_outcome()?))),
+    );
     cells.retain(|cell| !outcomes.contains_key(cell));
     // Cells that wait, or take turns, then run beside those that compute.
     fastrand::Rng::with_seed(1).shuffle(&mut cells);
 
-    let mut venues = HashMap::new();
+    let mut testbeds = HashMap::new();
     for &Cell { case, backend, .. } in cells.iter().filter(|cell| cell.case != Case::Get) {
-        (venues.entry((backend, case.setup())))
-            .or_insert_with(|| Venue::new(&kit.quicpath, &kit.site, backend, case.setup()));
+        (testbeds.entry((backend, case.setup())))
+            .or_insert_with(|| Testbed::new(&tools.quicpath, &tools.site, backend, case.setup()));
     }
     let run_one = |cell: Cell| match cell.case {
-        Case::Get => get::run(cell, kit),
-        case => match &venues[&(cell.backend, case.setup())] {
-            Ok(venue) => cell.run(kit, venue),
+        Case::Get => get::run(cell, tools),
+        case => match &testbeds[&(cell.backend, case.setup())] {
+            Ok(testbed) => cell.run(tools, testbed),
             Err(error) => Err(anyhow!("no server: {error:#}")),
         },
     };

@@ -8,7 +8,7 @@ use crate::{
     case::Case,
     cell::{Cell, Outcome},
     clients::Client,
-    venue::Backend,
+    testbed::Backend,
 };
 
 /// The name that the command line has for a value.

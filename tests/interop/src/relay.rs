@@ -16,7 +16,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 
 use crate::{
     faults::{Fault, Network},
-    venue::{PORT, SECOND_CLIENT_V4},
+    testbed::{PORT, SECOND_CLIENT_V4},
     wire::{Datagram, Fate, Side},
 };
 

@@ -21,7 +21,7 @@ enum Fault {
     ServerLinkFlap,
     ClientLinkFlap,
     Stall,
-    /// The junk piles up in rings that nobody reads.
+    /// The junk piles up in RX rings that nobody reads.
     StallUnderJunk,
 }
 
@@ -100,7 +100,7 @@ impl<'a> Faults<'a> {
             "nft 'add rule inet loss leaving udp dport {PORT} {by_chance} counter name to_server drop
                   add rule inet loss arriving udp sport {PORT} {by_chance} counter name to_client drop'"
         ))?;
-        // The first spell lasts until it has had an effect, so that a short run has some loss too.
+        // The first loss lasts until it has had an effect, so that a short run has some loss too.
         for _ in 0..10 {
             thread::sleep(time);
             if self.lost("to_server")? > 0 && self.lost("to_client")? > 0 {

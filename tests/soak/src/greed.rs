@@ -33,9 +33,9 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(4);
 const PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy)]
-enum Habit {
+enum Behaviour {
     /// Asks for a long file, and grants this much credit for it.
-    Hoard(u32),
+    NeverRead(u32),
     UnfinishedHeaders,
 }
 
@@ -62,7 +62,7 @@ pub(crate) fn run(soak: Soak<'_>, rng: &mut Rng, is_over: &AtomicBool) -> Result
     }
 }
 
-async fn wave(soak: Soak<'_>, rng: &mut Rng, falls_silent: bool) -> Result<Vec<Hoard>> {
+async fn wave(soak: Soak<'_>, rng: &mut Rng, falls_silent: bool) -> Result<Vec<StalledClient>> {
     let socket = {
         let _there = soak.lab.client.enter()?;
         UdpSocket::bind((ADDRESS, 0))?
@@ -71,42 +71,50 @@ async fn wave(soak: Soak<'_>, rng: &mut Rng, falls_silent: bool) -> Result<Vec<H
     let request = get_request(&format!("/{}", soak.site.long_file().name));
     let mut visits = Vec::new();
     for _ in 0..CONNECTIONS {
-        let habit = match rng.u8(..16) {
-            0 => Habit::Hoard(50_000),
-            1..3 => Habit::UnfinishedHeaders,
-            _ => Habit::Hoard(0),
+        let behaviour = match rng.u8(..16) {
+            0 => Behaviour::NeverRead(50_000),
+            1..3 => Behaviour::UnfinishedHeaders,
+            _ => Behaviour::NeverRead(0),
         };
         let (mut config, mut transport) = (
             client::config(fetch::ALPN)?,
             quinn::TransportConfig::default(),
         );
         transport.max_idle_timeout(Some(IDLE_TIMEOUT.try_into()?));
-        let bytes = match habit {
-            Habit::Hoard(credit) => {
+        let bytes = match behaviour {
+            Behaviour::NeverRead(credit) => {
                 transport.stream_receive_window(credit.max(100).into());
                 request.clone()
             }
-            Habit::UnfinishedHeaders => [&UNFINISHED_HEADERS[..], &[0; 5000]].concat(),
+            Behaviour::UnfinishedHeaders => [&UNFINISHED_HEADERS[..], &[0; 5000]].concat(),
         };
         config.transport_config(transport.into());
         let connecting = endpoint.connect_with(config, (SERVER_V4, PORT).into(), "localhost")?;
-        visits.push(timeout(PATIENCE, hoard(connecting, bytes)));
+        visits.push(timeout(
+            PATIENCE,
+            request_without_reading(connecting, bytes),
+        ));
     }
-    let hoards = Vec::from_iter(join_all(visits).await.into_iter().flatten().flatten());
-    soak.tally.add(Event::GreedyConnection, hoards.len() as u64);
+    let stalled = Vec::from_iter(join_all(visits).await.into_iter().flatten().flatten());
+    soak.tally
+        .add(Event::GreedyConnection, stalled.len() as u64);
     sleep(millis(rng, 500..3000)).await;
     if falls_silent {
-        soak.tally.add(Event::SilentConnection, hoards.len() as u64);
+        soak.tally
+            .add(Event::SilentConnection, stalled.len() as u64);
     } else {
         endpoint.close(0x100u32.into(), b"");
         let _ = timeout(PATIENCE, endpoint.wait_idle()).await;
     }
-    Ok(hoards)
+    Ok(stalled)
 }
 
-type Hoard = (Connection, Vec<(SendStream, RecvStream)>);
+type StalledClient = (Connection, Vec<(SendStream, RecvStream)>);
 
-async fn hoard(connecting: Connecting, request: Vec<u8>) -> Option<Hoard> {
+async fn request_without_reading(
+    connecting: Connecting,
+    request: Vec<u8>,
+) -> Option<StalledClient> {
     let (connection, mut streams) = (connecting.await.ok()?, Vec::new());
     for _ in 0..REQUESTS {
         let (mut send, receive) = connection.open_bi().await.ok()?;

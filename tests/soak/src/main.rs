@@ -133,8 +133,8 @@ impl Soak<'_> {
             let transfers = runtime.block_on(clients);
             is_over.store(true, Relaxed);
             let injected = injector.join().map_err(|_| anyhow!("a thread panicked"))?;
-            let hoarded = greedy.join().map_err(|_| anyhow!("a thread panicked"))?;
-            injected.and(hoarded).and(transfers.map(drop))
+            let greedy_outcome = greedy.join().map_err(|_| anyhow!("a thread panicked"))?;
+            injected.and(greedy_outcome).and(transfers.map(drop))
         })
     }
 }

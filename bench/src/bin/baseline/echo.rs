@@ -15,7 +15,7 @@ use quinn::{
     udp::{BATCH_SIZE, RecvMeta, Transmit},
 };
 
-use crate::rungs::Rung;
+use crate::batching::Batching;
 
 const BUFFER_LEN: usize = 1 << 16;
 
@@ -69,7 +69,7 @@ pub(crate) async fn serve(args: &Args, address: SocketAddr) -> Result<()> {
 fn open(args: &Args, address: SocketAddr) -> Result<Arc<dyn AsyncUdpSocket>> {
     let backend = match args.backend.as_deref() {
         None => {
-            let socket = Rung::Gso.wrap(quicpath_bench::socket(address, Port::Exclusive)?)?;
+            let socket = Batching::Gso.wrap(quicpath_bench::socket(address, Port::Exclusive)?)?;
             println!("ready backend=quinn-gso workers=1");
             return Ok(socket);
         }

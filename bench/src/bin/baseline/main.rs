@@ -5,8 +5,8 @@
 //! settings, allocator and kind of runtime are those of `quicpath serve`. It is a program apart
 //! from the client, because shared code pages would favour it.
 
+mod batching;
 mod echo;
-mod rungs;
 
 use std::{
     future::pending,
@@ -24,7 +24,7 @@ use quinn::{
     AckFrequencyConfig, Endpoint, EndpointConfig, ServerConfig, TokioRuntime, TransportConfig,
 };
 
-use rungs::Rung;
+use batching::Batching;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -42,7 +42,7 @@ struct Args {
     #[arg(long)]
     workers: usize,
     #[arg(long, default_value = "gso")]
-    rung: Rung,
+    batching: Batching,
     #[arg(long)]
     tuned: bool,
     #[command(flatten)]
@@ -72,13 +72,19 @@ fn main() -> Result<()> {
         let socket = socket(address, port)?;
         let (service, ended, cpu) = (service.clone(), ended.clone(), cpus[worker % cpus.len()]);
         thread::spawn(move || {
-            ended.send(block_on(serve(socket, args.rung, args.tuned, service, cpu)))
+            ended.send(block_on(serve(
+                socket,
+                args.batching,
+                args.tuned,
+                service,
+                cpu,
+            )))
         });
     }
     let tuned = if args.tuned { "-tuned" } else { "" };
     println!(
         "ready backend=quinn-{}{tuned} workers={}",
-        args.rung, args.workers
+        args.batching, args.workers
     );
     ends.recv()?
 }
@@ -105,7 +111,7 @@ fn tune(config: &mut ServerConfig) {
 
 async fn serve(
     socket: UdpSocket,
-    rung: Rung,
+    batching: Batching,
     tuned: bool,
     service: Service,
     cpu: usize,
@@ -118,7 +124,7 @@ async fn serve(
     let endpoint = Endpoint::new_with_abstract_socket(
         EndpointConfig::default(),
         Some(config),
-        rung.wrap(socket)?,
+        batching.wrap(socket)?,
         Arc::new(TokioRuntime),
     )?;
     let tally = Arc::default();

@@ -38,7 +38,7 @@ impl Forker {
 }
 
 pub(super) fn fetch(fetch: &Fetch<'_>) -> Result<()> {
-    let forker = (fetch.kit.aioquic.as_ref()).map_err(|error| anyhow!("{error:#}"))?;
+    let forker = (fetch.tools.aioquic.as_ref()).map_err(|error| anyhow!("{error:#}"))?;
     let mut stream = UnixStream::connect(&forker.socket)?;
     let request = json!([fetch.host.path(), fetch.folder, fetch.driver_arguments()]);
     writeln!(stream, "{request}")?;

@@ -37,7 +37,7 @@ pub(super) fn fetch(fetch: &Fetch<'_>) -> Result<()> {
         let protocol = &file["protocol"];
         ensure!(protocol == "h3", "{name} came over {protocol}");
         let digest = file["digest"].as_str().and_then(from_hex);
-        (fetch.kit.site).compare_digest(name, &digest.context("no digest")?)?;
+        (fetch.tools.site).compare_digest(name, &digest.context("no digest")?)?;
     }
     Ok(())
 }
@@ -53,7 +53,7 @@ fn load_page(fetch: &Fetch<'_>) -> Result<Value> {
         _ => fetch.address.port(),
     };
     let (behaviour, names) = (label(&fetch.behaviour), fetch.names.join(","));
-    let key_hash = &fetch.kit.site.key_hash;
+    let key_hash = &fetch.tools.site.key_hash;
     // When the first process of a PID namespace dies, the kernel kills the rest.
     let mut command = fetch.host.command("unshare");
     command

@@ -52,7 +52,7 @@ fn run(curl: &Path, fetch: &Fetch<'_>, steps: &[Step<'_>], version: &str) -> Res
             .args(["--write-out", "%{http_version} %{http_code} %{exitcode}\n"])
             .args(["--resolve", &format!("{NAME}:{port}:{address}")])
             .arg("--cacert")
-            .arg(fetch.kit.site.path("ca.pem"))
+            .arg(fetch.tools.site.path("ca.pem"))
             .args(flags.split(' '))
             .args(names.iter().map(|name| fetch.url(name)));
         transfers += names.len();

@@ -34,7 +34,7 @@ pub(crate) enum Client {
 }
 
 /// What every cell needs.
-pub(crate) struct Kit {
+pub(crate) struct Tools {
     pub(crate) site: Site,
     pub(crate) quicpath: PathBuf,
     /// Where `cargo xtask interop` installs the stacks that are not the system's.
@@ -43,7 +43,7 @@ pub(crate) struct Kit {
 }
 
 pub(crate) struct Fetch<'a> {
-    pub(crate) kit: &'a Kit,
+    pub(crate) tools: &'a Tools,
     pub(crate) host: &'a Host,
     pub(crate) address: SocketAddr,
     pub(crate) behaviour: Behaviour,
@@ -97,7 +97,7 @@ impl Client {
     /// Succeeds if the client does, and every response came over HTTP/3 with the status that is
     /// due. A file must be the same as its original.
     pub(crate) fn fetch(self, fetch: &Fetch<'_>) -> Result<()> {
-        let stacks = &fetch.kit.stacks;
+        let stacks = &fetch.tools.stacks;
         match self {
             Self::Chromium => return chromium::fetch(fetch),
             Self::Ngtcp2 => ngtcp2::fetch(fetch)?,
@@ -120,7 +120,7 @@ impl Client {
             return Ok(());
         }
         for name in &fetch.names {
-            fetch.kit.site.compare(name, &fetch.folder)?;
+            fetch.tools.site.compare(name, &fetch.folder)?;
         }
         Ok(())
     }
@@ -141,7 +141,7 @@ impl Fetch<'_> {
             self.address.ip().to_string(),
             self.address.port().to_string(),
             NAME.into(),
-            self.kit.site.path("ca.pem").display().to_string(),
+            self.tools.site.path("ca.pem").display().to_string(),
             label(&self.behaviour),
         ];
         [&settings, &self.names[..]].concat()

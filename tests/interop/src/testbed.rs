@@ -44,15 +44,15 @@ pub(crate) enum Setup {
     Exclusive,
 }
 
-pub(crate) struct Venue {
+pub(crate) struct Testbed {
     _server: Process,
     pub(crate) lab: Lab,
-    pub(crate) turn: Mutex<()>,
+    pub(crate) exclusive: Mutex<()>,
     quicpath: PathBuf,
     key_log: PathBuf,
 }
 
-impl Venue {
+impl Testbed {
     /// The server ends with the thread that calls this.
     pub(crate) fn new(
         quicpath: &Path,
@@ -84,7 +84,7 @@ impl Venue {
         Ok(Self {
             _server: server,
             lab,
-            turn: Mutex::new(()),
+            exclusive: Mutex::new(()),
             quicpath: quicpath.into(),
             key_log,
         })

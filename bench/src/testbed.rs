@@ -10,7 +10,7 @@ use tokio::runtime::{self, Runtime};
 use crate::server::{Handle, Machine, Request};
 
 #[derive(clap::Args)]
-#[group(id = "venue")]
+#[group(id = "testbed")]
 #[command(next_help_heading = "Two hosts")]
 pub(crate) struct Flags {
     /// A shell command that runs `quicpath-bench server-half` as root on the server's host
@@ -30,7 +30,7 @@ pub(crate) struct Flags {
     pub(crate) client_iface: Option<String>,
 }
 
-pub(crate) struct Venue {
+pub(crate) struct Testbed {
     pub(crate) remote: Option<String>,
     pub(crate) address: IpAddr,
     pub(crate) iface: String,
@@ -40,7 +40,7 @@ pub(crate) struct Venue {
     cpus: Vec<usize>,
 }
 
-impl Venue {
+impl Testbed {
     pub(crate) fn new(flags: &Flags, serve_flags: &str) -> Result<Self> {
         let (cpus, in_lab) = (allowed_cpus()?, flags.remote.is_none());
         ensure!(
@@ -69,7 +69,7 @@ impl Venue {
     }
 
     /// How many contenders can be up at once. A real interface has one XDP hook.
-    pub(crate) fn seats(&self) -> usize {
+    pub(crate) fn contenders_at_once(&self) -> usize {
         if self.remote.is_some() { 1 } else { 2 }
     }
 

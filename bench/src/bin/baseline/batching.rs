@@ -1,4 +1,4 @@
-//! quinn's own socket, and the lower rungs of the ladder: the same socket with its batching taken away.
+//! quinn's own socket, and the same socket with some or all of its batching taken away.
 
 use std::{
     fmt,
@@ -21,7 +21,7 @@ use rustix::net::{MMsgHdr, SendAncillaryBuffer, SendFlags, SocketAddrAny, sendmm
 const BATCH: usize = 10;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
-pub(crate) enum Rung {
+pub(crate) enum Batching {
     /// One datagram for each call, both ways.
     Sendmsg,
     /// `sendmmsg` and `recvmmsg`, without GSO or GRO.
@@ -30,13 +30,13 @@ pub(crate) enum Rung {
     Gso,
 }
 
-impl fmt::Display for Rung {
+impl fmt::Display for Batching {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(&format!("{self:?}").to_lowercase())
     }
 }
 
-impl Rung {
+impl Batching {
     pub(crate) fn wrap(self, socket: UdpSocket) -> Result<Arc<dyn AsyncUdpSocket>> {
         let stock = TokioRuntime.wrap_udp_socket(socket.try_clone()?)?;
         if self == Self::Gso {
@@ -49,22 +49,22 @@ impl Rung {
         setsockopt(&socket, UdpGroSegment, &false)?;
         // What quinn asks for with each send, and `sendmmsg` below leaves out.
         sockopt::set_ip_tos(&socket, EcnCodepoint::Ect0 as u8)?;
-        Ok(Arc::new(Lowered {
+        Ok(Arc::new(WithoutOffload {
             stock,
             socket,
-            rung: self,
+            batching: self,
         }))
     }
 }
 
 #[derive(Debug)]
-struct Lowered {
+struct WithoutOffload {
     stock: Arc<dyn AsyncUdpSocket>,
     socket: UdpSocket,
-    rung: Rung,
+    batching: Batching,
 }
 
-impl AsyncUdpSocket for Lowered {
+impl AsyncUdpSocket for WithoutOffload {
     fn create_io_poller(self: Arc<Self>) -> Pin<Box<dyn UdpPoller>> {
         self.stock.clone().create_io_poller()
     }
@@ -89,7 +89,11 @@ impl AsyncUdpSocket for Lowered {
     }
 
     fn max_transmit_segments(&self) -> usize {
-        if self.rung == Rung::Sendmsg { 1 } else { BATCH }
+        if self.batching == Batching::Sendmsg {
+            1
+        } else {
+            BATCH
+        }
     }
 
     fn poll_recv(
@@ -98,7 +102,7 @@ impl AsyncUdpSocket for Lowered {
         buffers: &mut [IoSliceMut<'_>],
         metas: &mut [RecvMeta],
     ) -> Poll<io::Result<usize>> {
-        let most = if self.rung == Rung::Sendmsg {
+        let most = if self.batching == Batching::Sendmsg {
             1
         } else {
             buffers.len()
