@@ -20,7 +20,7 @@ use crate::{
 const PAUSE: Duration = Duration::from_millis(12);
 /// Enough for the p99.9 of all runs together.
 const SLOWEST_KEPT: usize = 100;
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 const WARM_UP_BYTES: u64 = 20_000_000;
 const BUSY: f64 = 0.9;
 
@@ -79,7 +79,7 @@ impl Side {
             }
         }
         let mut client = Client::new(place, setup, contender, certificate)?;
-        timeout(PATIENCE, client.connect(setup.connections, None))
+        timeout(TIMEOUT, client.connect(setup.connections, None))
             .await
             .context("connecting does not end")??;
         Ok(Self {
@@ -121,7 +121,7 @@ impl Side {
         let client_clock = || seconds(ClockId::CLOCK_PROCESS_CPUTIME_ID);
         let (before, client_before): (Meters, _) =
             (self.server.ask(&Request::Meters)?, client_clock()?);
-        let outcome = timeout(PATIENCE, self.client.run(load))
+        let outcome = timeout(TIMEOUT, self.client.run(load))
             .await
             .context("a run does not end")??;
         let client_after = client_clock()?;

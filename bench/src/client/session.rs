@@ -11,7 +11,7 @@ use super::{tcp::Http1, tls::server_name};
 
 /// An XDP program takes it for a short header.
 static ECHO_PAYLOAD: [u8; 1200] = [0x40; _];
-const ECHO_PATIENCE: Duration = Duration::from_secs(1);
+const ECHO_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(super) enum Session {
     Perf(Connection),
@@ -60,8 +60,7 @@ async fn get(mut fetcher: Fetcher, size: u64) -> Result<u64> {
 async fn echo(socket: &UdpSocket, payload: &[u8]) -> Result<u64> {
     loop {
         socket.send(payload).await?;
-        if let Ok(received) =
-            timeout(ECHO_PATIENCE, socket.recv(&mut [0; ECHO_PAYLOAD.len()])).await
+        if let Ok(received) = timeout(ECHO_TIMEOUT, socket.recv(&mut [0; ECHO_PAYLOAD.len()])).await
         {
             return Ok(received? as u64);
         }

@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Dropping it kills it.
 pub(crate) struct Program {
@@ -39,14 +39,14 @@ impl Program {
 
     /// Waits until it has succeeded, or `is_done` says so.
     pub(crate) fn wait_until(&mut self, is_done: impl Fn(&Self) -> Result<bool>) -> Result<()> {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TIMEOUT;
         while !is_done(self)? {
             if let Some(status) = self.child.try_wait()? {
                 ensure!(status.success(), "{status}: {}", self.last_words()?);
                 break;
             }
             if Instant::now() > deadline {
-                bail!("not done after {PATIENCE:?}: {}", self.last_words()?);
+                bail!("not done after {TIMEOUT:?}: {}", self.last_words()?);
             }
             thread::sleep(Duration::from_millis(10));
         }

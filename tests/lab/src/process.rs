@@ -11,9 +11,9 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use rustix::process::{Pid, Signal, kill_process};
 
-const EXIT_PATIENCE: Duration = Duration::from_secs(30);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(30);
 /// Long enough for a server that is built first.
-const START_PATIENCE: Duration = Duration::from_secs(900);
+const START_TIMEOUT: Duration = Duration::from_secs(900);
 
 /// Runs a command to its end and returns its output, or an error with what it complained of.
 pub fn output(command: &mut Command) -> Result<String> {
@@ -57,7 +57,7 @@ impl Process {
         });
         let mut process = Self {
             child,
-            ready: lines.recv_timeout(START_PATIENCE).unwrap_or_default(),
+            ready: lines.recv_timeout(START_TIMEOUT).unwrap_or_default(),
             log,
             log_reader: Some(log_reader),
         };
@@ -104,7 +104,7 @@ impl Process {
 
     /// Waits for it to end.
     pub fn wait(&mut self) -> Result<ExitStatus> {
-        let deadline = Instant::now() + EXIT_PATIENCE;
+        let deadline = Instant::now() + EXIT_TIMEOUT;
         while Instant::now() < deadline {
             if let Some(status) = self.child.try_wait()? {
                 self.log_reader.take().map(JoinHandle::join);

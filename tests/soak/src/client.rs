@@ -25,7 +25,7 @@ use crate::{Soak, faults::millis, site::File, tally::Event};
 
 pub(crate) const PORT: u16 = 4433;
 /// For one connection. Faults delay it by seconds.
-const PATIENCE: Duration = Duration::from_secs(90);
+const TIMEOUT: Duration = Duration::from_secs(90);
 
 #[derive(Debug, Clone, Copy)]
 enum Visit {
@@ -66,7 +66,7 @@ impl<'a> Client<'a> {
                 } else {
                     SERVER_V6.into()
                 };
-                (timeout(PATIENCE, self.visit(&endpoint, address, visit)).await)
+                (timeout(TIMEOUT, self.visit(&endpoint, address, visit)).await)
                     .unwrap_or_else(|elapsed| Err(elapsed.into()))
                     .with_context(|| format!("{visit:?} at {address} failed"))?;
                 sleep(millis(&mut self.rng, 0..300)).await;

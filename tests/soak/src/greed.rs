@@ -30,7 +30,7 @@ const CONNECTIONS: usize = 130;
 const REQUESTS: usize = 100;
 /// The server heeds the client's, so a rest need not wait for its own 30 s.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(4);
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy)]
 enum Behaviour {
@@ -90,10 +90,7 @@ async fn wave(soak: Soak<'_>, rng: &mut Rng, falls_silent: bool) -> Result<Vec<S
         };
         config.transport_config(transport.into());
         let connecting = endpoint.connect_with(config, (SERVER_V4, PORT).into(), "localhost")?;
-        visits.push(timeout(
-            PATIENCE,
-            request_without_reading(connecting, bytes),
-        ));
+        visits.push(timeout(TIMEOUT, request_without_reading(connecting, bytes)));
     }
     let stalled = Vec::from_iter(join_all(visits).await.into_iter().flatten().flatten());
     soak.tally
@@ -104,7 +101,7 @@ async fn wave(soak: Soak<'_>, rng: &mut Rng, falls_silent: bool) -> Result<Vec<S
             .add(Event::SilentConnection, stalled.len() as u64);
     } else {
         endpoint.close(0x100u32.into(), b"");
-        let _ = timeout(PATIENCE, endpoint.wait_idle()).await;
+        let _ = timeout(TIMEOUT, endpoint.wait_idle()).await;
     }
     Ok(stalled)
 }

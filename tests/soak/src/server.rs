@@ -13,7 +13,7 @@ use rustix::process::Signal;
 use serde_json::Value;
 
 /// Longer than the idle timeout, which ends a connection whose close was lost.
-const REST_PATIENCE: Duration = Duration::from_secs(60);
+const REST_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// The server returns freed memory within a second after its last connection has ended.
 const SETTLING: Duration = Duration::from_secs(2);
@@ -83,7 +83,7 @@ impl Server {
     /// Waits until every frame is back, no client is charged for anything, and no more descriptors
     /// are open than at the start.
     pub(crate) fn await_rest(&self) -> Result<Holdings> {
-        let deadline = Instant::now() + REST_PATIENCE;
+        let deadline = Instant::now() + REST_TIMEOUT;
         let queues = match self.backend {
             Backend::Xdp | Backend::XdpRing => 2,
             Backend::Uring | Backend::Udp => 0,

@@ -20,7 +20,7 @@ use crate::{
     perf,
 };
 
-pub(crate) const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(20);
+pub(crate) const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub(crate) struct ConnectionTask {
     pub(crate) service: Service,
@@ -39,7 +39,7 @@ impl ConnectionTask {
         let (account, buffer_len) = (self.account.clone(), self.service.0.receive_buffer_len);
         let (peer, deadline) = (
             connecting.remote_address(),
-            Instant::now() + HANDSHAKE_PATIENCE,
+            Instant::now() + HANDSHAKE_TIMEOUT,
         );
         let mut evicted = pin!(account.evicted());
         let has_hello = tokio::select! {

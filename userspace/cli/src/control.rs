@@ -23,7 +23,7 @@ use tokio::{
 use crate::{lists::Lists, sources::Change, status::Status};
 
 const NAME_PREFIX: &str = "quicpath/";
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_MESSAGE_LEN: u64 = 16 << 20;
 
 /// A client that sends nothing gets the counters.
@@ -62,8 +62,8 @@ pub(crate) fn ask(address: Option<SocketAddr>, change: Option<&Change>) -> Resul
                 "no server has {address} as its first address; give the one in its `ready` line"
             )
         })?;
-    server.set_read_timeout(Some(PATIENCE))?;
-    server.set_write_timeout(Some(PATIENCE))?;
+    server.set_read_timeout(Some(TIMEOUT))?;
+    server.set_write_timeout(Some(TIMEOUT))?;
     if let Some(change) = change {
         // If the server has stopped reading, its answer says why.
         let _ = serde_json::to_writer(io::BufWriter::new(&server), change);

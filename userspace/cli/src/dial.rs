@@ -37,7 +37,7 @@ pub(crate) struct Dialer {
     addresses: Vec<SocketAddr>,
     config: ClientConfig,
     protocol: &'static [u8],
-    patience: Duration,
+    time_limit: Duration,
 }
 
 /// A bare number is seconds.
@@ -78,7 +78,7 @@ impl DialFlags {
             addresses,
             config,
             protocol,
-            patience: self.connect_timeout,
+            time_limit: self.connect_timeout,
         })
     }
 }
@@ -110,7 +110,7 @@ impl Dialer {
                     .map_err(|error| _ = failed.try_send(error))
             })
         });
-        let winner = timeout(self.patience, select_ok(attempts)).await;
+        let winner = timeout(self.time_limit, select_ok(attempts)).await;
         let winner = winner.ok().and_then(Result::ok).map(|(winner, _)| winner);
         let (address, connection) =
             winner.ok_or_else(|| failures.try_recv().unwrap_or_else(|_| self.silence()))?;
@@ -132,7 +132,7 @@ impl Dialer {
             "no answer from {:?} within {:?}; check that a QUIC server listens there, and that no \
              firewall or NAT rule is in the way",
             self.addresses,
-            self.patience
+            self.time_limit
         )
     }
 

@@ -22,7 +22,7 @@ const CONTROL: &str = "control";
 const BACKLOG: i32 = 1024;
 /// For the control socket and the metrics.
 const MAX_CLIENTS: usize = 64;
-const CLIENT_PATIENCE: Duration = Duration::from_secs(5);
+const CLIENT_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(crate) struct Listeners {
     pub(crate) https: Vec<TcpListener>,
@@ -132,7 +132,7 @@ pub(crate) async fn accept_clients<F>(
     loop {
         tokio::select! {
             accepted = accept(), if clients.len() < MAX_CLIENTS => match accepted {
-                Ok(answer) => _ = clients.spawn(timeout(CLIENT_PATIENCE, answer)),
+                Ok(answer) => _ = clients.spawn(timeout(CLIENT_TIMEOUT, answer)),
                 // Out of descriptors, it fails again at once.
                 Err(_) => sleep(Duration::from_millis(100)).await,
             },

@@ -18,7 +18,7 @@ use tracing_subscriber::{filter::Targets, fmt, prelude::*};
 use crate::serve_flags::LogFormat;
 
 const QUEUE_LEN: usize = 4096;
-const FLUSH_PATIENCE: Duration = Duration::from_secs(1);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 
 type Job = Box<dyn FnOnce() + Send>;
 
@@ -67,8 +67,8 @@ pub(crate) fn flush() {
     let (done, flushed) = channel();
     if let Some(queue) = QUEUE.get() {
         match queue.try_send(Box::new(move || _ = done.send(()))) {
-            Ok(()) => _ = flushed.recv_timeout(FLUSH_PATIENCE),
-            Err(_) => thread::sleep(FLUSH_PATIENCE),
+            Ok(()) => _ = flushed.recv_timeout(FLUSH_TIMEOUT),
+            Err(_) => thread::sleep(FLUSH_TIMEOUT),
         }
     }
 }

@@ -10,7 +10,7 @@ use quicpath_lab::{CLIENT_V4, Host, SERVER_V4};
 
 use super::{image::Image, machine::Machine, qemu::Guest};
 
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 pub(super) fn check(image: &Image, machine: &Machine, host: &Host) -> Result<()> {
     host.run(&format!(
@@ -19,7 +19,7 @@ pub(super) fn check(image: &Image, machine: &Machine, host: &Host) -> Result<()>
     let (kernel, initramfs, start) = (image.kernel()?, image.appliance(), Instant::now());
     let words = format!("address={SERVER_V4}/24 gateway={CLIENT_V4} -- --zero-copy on --workers 3");
     let mut guest = Guest::boot(host, machine, &kernel, &initramfs, &words)?;
-    let ready = guest.await_line("ready ", PATIENCE)?;
+    let ready = guest.await_line("ready ", TIMEOUT)?;
     let boot_time = start.elapsed();
     ensure!(
         ready.contains("zero_copy=true workers=3"),

@@ -26,7 +26,7 @@ use image::{Image, Kernel};
 use machine::{Machine, Nic, tap};
 use qemu::Guest;
 
-const TEST_PATIENCE: Duration = Duration::from_secs(1500);
+const TEST_TIMEOUT: Duration = Duration::from_secs(1500);
 const VIRTIO: Nic = Nic::Virtio { queues: 2 };
 /// It has enough queues to spare for virtio_net to take some for XDP.
 const WIDE_VIRTIO: Nic = Nic::Virtio { queues: 4 };
@@ -153,7 +153,7 @@ fn boot(run: Run, folder: &Path, filter: Option<&str>) -> Result<()> {
         &image.for_tests(),
         &words,
     )?;
-    let summary = guest.await_line("test result: ", TEST_PATIENCE)?;
+    let summary = guest.await_line("test result: ", TEST_TIMEOUT)?;
     guest.await_power_off()?;
     ensure!(
         summary.starts_with("test result: ok") && !summary.contains(" 0 passed"),

@@ -21,7 +21,7 @@ const MACHINE: &str = "-accel tcg -machine q35 -cpu max,la57=off -smp 2,sockets=
                        -nodefaults -display none -serial mon:stdio -no-reboot";
 /// Emulating the mitigations would only cost time.
 const KERNEL_WORDS: &str = "console=ttyS0 loglevel=5 panic=-1 mitigations=off";
-const POWER_OFF_PATIENCE: Duration = Duration::from_secs(60);
+const POWER_OFF_TIMEOUT: Duration = Duration::from_secs(60);
 /// What the kernel says of a fault of its own.
 const KERNEL_FAULTS: [&str; 4] = ["Kernel panic", "cut here", "BUG:", "Oops:"];
 
@@ -94,8 +94,8 @@ impl Guest {
         Ok(Some(line))
     }
 
-    pub(super) fn await_line(&mut self, start: &str, patience: Duration) -> Result<String> {
-        let deadline = Instant::now() + patience;
+    pub(super) fn await_line(&mut self, start: &str, time_limit: Duration) -> Result<String> {
+        let deadline = Instant::now() + time_limit;
         loop {
             let line = self
                 .next_line(deadline)?
@@ -113,7 +113,7 @@ impl Guest {
     }
 
     pub(super) fn await_power_off(mut self) -> Result<()> {
-        let (deadline, mut powered_off) = (Instant::now() + POWER_OFF_PATIENCE, false);
+        let (deadline, mut powered_off) = (Instant::now() + POWER_OFF_TIMEOUT, false);
         while let Some(line) = self.next_line(deadline)? {
             powered_off |= line.ends_with("reboot: Power down");
         }

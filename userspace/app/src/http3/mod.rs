@@ -19,12 +19,12 @@ use tokio::{task::JoinSet, time::timeout};
 
 use crate::{Tally, admission::count, input::Input, site::Site};
 use output::Output;
-pub(crate) use output::STALL_PATIENCE;
-pub(crate) use request::REQUEST_PATIENCE;
+pub(crate) use output::STALL_TIMEOUT;
+pub(crate) use request::REQUEST_TIMEOUT;
 use write_queue::WriteQueue;
 
 pub(crate) const MAX_HEADER_BYTES: u64 = 32 * 1024;
-const PROBE_PATIENCE: Duration = Duration::from_secs(30);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub(crate) fn close_for_load(quic: &quinn::Connection, reason: &str) {
     let code = transport::var_int(Code::H3_EXCESSIVE_LOAD.value());
@@ -84,7 +84,7 @@ async fn linger(quic: &quinn::Connection) {
         (frames.stream, frames.ping + frames.immediate_ack)
     };
     let mut last_data = Instant::now();
-    while last_data.elapsed() < PROBE_PATIENCE {
+    while last_data.elapsed() < PROBE_TIMEOUT {
         let before = data_and_probes();
         let silence = (quic.rtt() * 8).max(Duration::from_millis(500));
         let is_closed = timeout(silence, quic.closed()).await.is_ok();

@@ -28,7 +28,7 @@ use crate::{
 };
 
 /// How long a client may take nothing at all, and keep its files open meanwhile.
-pub(crate) const STALL_PATIENCE: Duration = Duration::from_secs(120);
+pub(crate) const STALL_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// The window is this many congestion windows, within these bounds.
 const CONGESTION_WINDOWS: u64 = 4;
@@ -117,7 +117,7 @@ impl Output {
         let mut work = pin!(work);
         loop {
             let before = self.chunks_taken.load(Relaxed);
-            let outcome = timeout(STALL_PATIENCE, &mut work).await;
+            let outcome = timeout(STALL_TIMEOUT, &mut work).await;
             if outcome.is_ok() || self.chunks_taken.load(Relaxed) == before {
                 return outcome;
             }

@@ -37,7 +37,7 @@ const PREPAID_BYTES: usize = 2 << 10;
 
 /// How much of a request's unwanted rest is read, and for how long, before the client is stopped.
 const MAX_REST_LEN: usize = 1 << 20;
-const REST_PATIENCE: Duration = Duration::from_secs(10);
+const REST_TIMEOUT: Duration = Duration::from_secs(10);
 const REST_READER_MEMORY: u64 = 2 << 10;
 
 /// The types of QPACK's encoder and decoder streams (RFC 9204, section 4.2).
@@ -163,7 +163,7 @@ impl Drop for RecvStream {
         let charge = (input.account).take(Resource::Memory, REST_READER_MEMORY, Need::Speed);
         if let (Some(charge), Ok(runtime)) = (charge, Handle::try_current()) {
             runtime.spawn(async move {
-                let _ = timeout(REST_PATIENCE, discard(&mut rest.0, MAX_REST_LEN, &input)).await;
+                let _ = timeout(REST_TIMEOUT, discard(&mut rest.0, MAX_REST_LEN, &input)).await;
                 drop((rest, charge));
             });
         }

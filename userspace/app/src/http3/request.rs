@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{access::Entry, site::Site};
 
-pub(crate) const REQUEST_PATIENCE: Duration = Duration::from_secs(30);
+pub(crate) const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub(super) type Resolver = h3::server::RequestResolver<Connection, Bytes>;
 
@@ -39,7 +39,7 @@ pub(super) async fn respond(
     site: Arc<Site>,
 ) -> Result<()> {
     let first_frame = poll_fn(|cx| request.frame_stream.poll_next(cx));
-    let resolved = match timeout(REQUEST_PATIENCE, first_frame).await {
+    let resolved = match timeout(REQUEST_TIMEOUT, first_frame).await {
         Ok(Err(FrameStreamError::Quic(StreamErrorIncoming::Unknown(error)))) => {
             abandon(request, Code::H3_REQUEST_REJECTED);
             bail!("{error}");
@@ -51,7 +51,7 @@ pub(super) async fn respond(
         // Anything but headers ends the connection.
         Ok(frame) => request.accept_with_frame(frame)?,
     };
-    let (request, stream) = timeout(REQUEST_PATIENCE, resolved.resolve()).await??;
+    let (request, stream) = timeout(REQUEST_TIMEOUT, resolved.resolve()).await??;
     // Dropping the other half reads the rest of the request.
     let (mut stream, _) = stream.split();
 

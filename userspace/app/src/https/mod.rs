@@ -32,8 +32,8 @@ use crate::{
     access::Entry,
     admission::count,
     budget::{Account, Charge, Need, Resource},
-    connection::HANDSHAKE_PATIENCE,
-    http3::{MAX_HEADER_BYTES, REQUEST_PATIENCE},
+    connection::HANDSHAKE_TIMEOUT,
+    http3::{MAX_HEADER_BYTES, REQUEST_TIMEOUT},
     site::{Body, Site, refusal, with_header},
 };
 use socket::Socket;
@@ -113,7 +113,7 @@ impl Service {
         mut closing: watch::Receiver<bool>,
     ) -> Result<()> {
         let tcp = Socket::new(tcp, account.clone())?;
-        let tls = timeout(HANDSHAKE_PATIENCE, self.0.tcp_tls.accept(tcp)).await??;
+        let tls = timeout(HANDSHAKE_TIMEOUT, self.0.tcp_tls.accept(tcp)).await??;
         let (was_asked, has_paid) = (tokio::sync::Notify::new(), AtomicBool::new(false));
         let answer = service_fn(|request: Request<_>| {
             was_asked.notify_one();
@@ -135,7 +135,7 @@ impl Service {
         let mut connection = pin!(
             http1::Builder::new()
                 .timer(TokioTimer::new())
-                .header_read_timeout(REQUEST_PATIENCE)
+                .header_read_timeout(REQUEST_TIMEOUT)
                 .max_header_size(MAX_HEADER_BYTES as usize)
                 .max_buf_size(BUFFER_LEN as usize)
                 .serve_connection(TokioIo::new(tls), answer)

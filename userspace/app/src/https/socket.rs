@@ -17,7 +17,7 @@ use tokio::{
 use super::BUFFER_LEN;
 use crate::{
     budget::{Account, Need, Resource},
-    http3::STALL_PATIENCE,
+    http3::STALL_TIMEOUT,
 };
 
 /// The default maximum of `net.ipv4.tcp_wmem`.
@@ -35,7 +35,7 @@ impl Socket {
         let options = SockRef::from(&tcp);
         options.set_tcp_nodelay(true)?;
         // This also ends a client that stops reading.
-        options.set_tcp_user_timeout(Some(STALL_PATIENCE))?;
+        options.set_tcp_user_timeout(Some(STALL_TIMEOUT))?;
         options.set_recv_buffer_size(BUFFER_LEN as usize)?;
         Ok(Self {
             tcp,
