@@ -11,7 +11,7 @@ use quinn::{
 use crate::support::*;
 
 const DATAGRAM_LEN: usize = 1200;
-/// Each takes another way. The last is more than one GSO train holds.
+/// Each takes another send path. The last is more than one GSO train holds.
 const TRAINS: [usize; 4] = [1, 2, 10, 60];
 const ROUNDS: usize = 200;
 const DATAGRAMS: u64 = (ROUNDS * (1 + 2 + 10 + 60)) as u64;
@@ -64,7 +64,7 @@ async fn receive(socket: &dyn AsyncUdpSocket, storage: &mut [u8], datagrams: usi
 }
 
 /// The runtime has one thread, so the count covers the library's tasks as well as its calls.
-fn expect_none_per_packet(builder: Builder, ways: &[&str]) {
+fn expect_no_allocation_per_packet(builder: Builder, counters: &[&str]) {
     let allocations = |run: &mut dyn FnMut()| allocation_counter::measure(run).count_total;
     assert_eq!(allocations(&mut || drop(black_box(Box::new(1)))), 1);
 
@@ -84,13 +84,13 @@ fn expect_none_per_packet(builder: Builder, ways: &[&str]) {
     };
     runtime.block_on(echo.run());
 
-    let carried = || Vec::from_iter(ways.iter().map(|way| server.count(way)));
+    let carried = || Vec::from_iter(counters.iter().map(|counter| server.count(counter)));
     let before = carried();
     let count = allocations(&mut || runtime.block_on(echo.run()));
     println!("{count} allocations for {DATAGRAMS} datagrams each way");
     assert!(count <= OCCASIONAL);
-    for ((way, before), after) in ways.iter().zip(before).zip(carried()) {
-        assert!(after - before >= ROUNDS as u64, "too few took {way}");
+    for ((counter, before), after) in counters.iter().zip(before).zip(carried()) {
+        assert!(after - before >= ROUNDS as u64, "too few took {counter}");
     }
 }
 
@@ -100,22 +100,22 @@ fn xdp() -> Builder {
 
 #[test]
 fn none_on_the_xdp_rings() {
-    expect_none_per_packet(xdp().tx(Tx::Xdp), &["rx_xsk", "tx_ring"]);
+    expect_no_allocation_per_packet(xdp().tx(Tx::Xdp), &["rx_xsk", "tx_ring"]);
 }
 
 #[test]
 fn none_on_xdp_with_trains_on_the_socket() {
-    expect_none_per_packet(xdp(), &["rx_xsk", "off_ring_trains"]);
+    expect_no_allocation_per_packet(xdp(), &["rx_xsk", "off_ring_trains"]);
 }
 
 #[test]
 fn none_on_uring() {
-    let ways = ["rx_socket", "tx_socket", "uring_enters"];
-    expect_none_per_packet(Builder::new().backend(Backend::Uring), &ways);
+    let counters = ["rx_socket", "tx_socket", "uring_enters"];
+    expect_no_allocation_per_packet(Builder::new().backend(Backend::Uring), &counters);
 }
 
 #[test]
 fn none_on_udp() {
-    let ways = ["rx_socket", "tx_socket"];
-    expect_none_per_packet(Builder::new().backend(Backend::Udp), &ways);
+    let counters = ["rx_socket", "tx_socket"];
+    expect_no_allocation_per_packet(Builder::new().backend(Backend::Udp), &counters);
 }

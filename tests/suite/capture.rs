@@ -90,7 +90,7 @@ async fn a_capture_that_cannot_keep_up_is_counted_and_stalls_nobody() {
 }
 
 /// A server in a folder of its own, which has `out/`. `setup` is a script for its shell.
-fn serve_after(setup: &str, flags: &str) -> Served {
+fn serve_after_script(setup: &str, flags: &str) -> Served {
     Served::launched(lab(), &format!("{UDP} {flags}"), |lab, root| {
         let mut command = lab.server.command("unshare");
         let script = format!("mkdir out; {setup}; exec \"$0\" \"$@\"");
@@ -102,7 +102,11 @@ fn serve_after(setup: &str, flags: &str) -> Served {
 }
 
 /// Serving goes on, and the log has one line on the file, with the cause and its remedy.
-async fn expect_one_line(mut served: Served, file: &str, [cause, remedy]: [&str; 2]) {
+async fn expect_service_and_one_warning(
+    mut served: Served,
+    file: &str,
+    [cause, remedy]: [&str; 2],
+) {
     for _ in 0..3 {
         let connection = served.client().perf(V4).await;
         soon(request(&connection, 0, 1_000_000)).await.unwrap();
@@ -135,15 +139,15 @@ async fn a_full_disk_costs_one_line() {
         (no_inodes, QLOG),
     ] {
         let said = ["No space left", "free some space"];
-        expect_one_line(serve_after(setup, flag), file, said).await;
+        expect_service_and_one_warning(serve_after_script(setup, flag), file, said).await;
     }
 }
 
 #[tokio::test]
 async fn a_limit_on_the_size_of_files_costs_one_line() {
     for (bytes, [flag, file]) in [(72, KEY_FILE), (4096, CAPTURE), (4096, QLOG)] {
-        let served = serve_after(&format!("prlimit --pid $$ --fsize={bytes}"), flag);
-        expect_one_line(served, file, ["File too large", "ulimit -f"]).await;
+        let served = serve_after_script(&format!("prlimit --pid $$ --fsize={bytes}"), flag);
+        expect_service_and_one_warning(served, file, ["File too large", "ulimit -f"]).await;
     }
 }
 
@@ -153,9 +157,9 @@ async fn a_removed_folder_costs_one_line() {
         (QLOG, ["No such file", "make its folder"]),
         (CAPTURE, ["was removed", "take over"]),
     ] {
-        let served = serve_after("true", flag);
+        let served = serve_after_script("true", flag);
         fs::remove_dir_all(served.root().join("out")).unwrap();
-        expect_one_line(served, file, said).await;
+        expect_service_and_one_warning(served, file, said).await;
     }
 }
 
@@ -163,5 +167,10 @@ async fn a_removed_folder_costs_one_line() {
 async fn a_pipe_whose_reader_has_left_costs_one_line() {
     let setup = "mkfifo out/file; (head -c 100 out/file > /dev/null 2>&1 &)";
     let [flag, file] = CAPTURE;
-    expect_one_line(serve_after(setup, flag), file, ["Broken pipe", "reader"]).await;
+    expect_service_and_one_warning(
+        serve_after_script(setup, flag),
+        file,
+        ["Broken pipe", "reader"],
+    )
+    .await;
 }

@@ -8,7 +8,7 @@ use rustls::pki_types::CertificateDer;
 
 use crate::support::*;
 
-fn check(folder: &Path, flags: &str) -> Command {
+fn check_command(folder: &Path, flags: &str) -> Command {
     let mut command = Command::new(built("quicpath"));
     command
         .current_dir(folder)
@@ -81,7 +81,7 @@ fn a_mistake_in_the_file_is_told_with_its_line() {
         (b"server-id = 'aabbccdd'", "give 1 to 3"),
     ] {
         fs::write(folder.path().join("a.toml"), text).unwrap();
-        let said = complaint(&mut check(folder.path(), "--config a.toml"));
+        let said = complaint(&mut check_command(folder.path(), "--config a.toml"));
         assert!(
             said.contains(message) && said.lines().count() == 1,
             "{said}"
@@ -104,7 +104,7 @@ fn every_flag_is_a_key_and_is_documented() {
     for name in names {
         assert!(manual.contains(&format!("--{name}")), "{name}");
         fs::write(folder.path().join("a.toml"), format!("{name} = 1979-05-27")).unwrap();
-        let said = complaint(&mut check(folder.path(), "--config a.toml"));
+        let said = complaint(&mut check_command(folder.path(), "--config a.toml"));
         assert_eq!(
             said.contains("there is no key"),
             ["config", "check"].contains(&name),
@@ -143,7 +143,11 @@ fn every_usual_key_type_and_encoding_is_read_or_refused_by_name() {
             ("all.pem", "all.pem"),
         ] {
             assert_eq!(
-                output(&mut check(folder, &format!("--cert {cert} --key {key}"))).unwrap(),
+                output(&mut check_command(
+                    folder,
+                    &format!("--cert {cert} --key {key}")
+                ))
+                .unwrap(),
                 "ok\n"
             );
         }
@@ -162,7 +166,10 @@ fn every_usual_key_type_and_encoding_is_read_or_refused_by_name() {
         ("key.der", "cert.der", "no intact certificate"),
         ("cert.der", "cert.der", "no intact private key"),
     ] {
-        let said = complaint(&mut check(folder, &format!("--cert {cert} --key {key}")));
+        let said = complaint(&mut check_command(
+            folder,
+            &format!("--cert {cert} --key {key}"),
+        ));
         assert!(said.contains(cause), "{said}");
     }
 }
@@ -271,7 +278,7 @@ async fn check_start_and_reload_warn_of_a_certificate_that_is_out_of_date() {
         (valid, None),
     ] {
         save(&chain);
-        let checked = check(folder.path(), &flags).output().unwrap();
+        let checked = check_command(folder.path(), &flags).output().unwrap();
         let said = String::from_utf8(checked.stderr).unwrap();
         assert_eq!(checked.stdout, b"ok\n");
         assert_eq!(said.lines().count(), warning.iter().count(), "{said}");

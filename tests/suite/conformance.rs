@@ -11,7 +11,7 @@ use crate::support::*;
 
 const END: [u8; 30] = [0x7f; 30];
 
-struct Bench<'a> {
+struct Fixture<'a> {
     server: Raw,
     client: Raw,
     /// What the client dials.
@@ -22,7 +22,7 @@ struct Bench<'a> {
     lab: &'a Lab,
 }
 
-impl Bench<'_> {
+impl Fixture<'_> {
     fn request(&self, payload: impl Into<Vec<u8>>) -> Datagram {
         Datagram::to(self.address, payload)
     }
@@ -87,7 +87,7 @@ fn lab_with(queues: u32) -> Lab {
 }
 
 /// A case leaves the lab as it found it.
-async fn conforms(case: impl AsyncFn(&mut Bench<'_>)) {
+async fn expect_same_as_plain_socket(case: impl AsyncFn(&mut Fixture<'_>)) {
     // libxdp opens its sockets inheritable, so another test's child could keep a queue busy for
     // good. valgrind, which would not follow into a child, and the VM run no such test beside this.
     let is_in_valgrind = std::env::var("LD_PRELOAD").is_ok_and(|list| list.contains("vgpreload"));
@@ -132,7 +132,7 @@ async fn observe(
     lab: &Lab,
     mut server: Raw,
     address: SocketAddr,
-    case: &impl AsyncFn(&mut Bench<'_>),
+    case: &impl AsyncFn(&mut Fixture<'_>),
 ) -> Vec<Datagram> {
     let mut client = Raw::plain(
         &lab.client,
@@ -145,7 +145,7 @@ async fn observe(
     // igb resets its link whenever an XDP program comes or goes.
     lab.server.await_carrier("eth0").unwrap();
     let hello = server.meet(&mut client, address).await;
-    let mut bench = Bench {
+    let mut fixture = Fixture {
         server,
         client,
         address,
@@ -153,9 +153,9 @@ async fn observe(
         seen: Vec::new(),
         lab,
     };
-    case(&mut bench).await;
-    let seen = std::mem::take(&mut bench.seen);
-    drop(bench);
+    case(&mut fixture).await;
+    let seen = std::mem::take(&mut fixture.seen);
+    drop(fixture);
     // A process that another test is starting holds every descriptor for a moment. That goes for
     // a socket that tries the port too, so this only looks.
     eventually("free ports", || {
@@ -182,35 +182,38 @@ async fn await_local_route(host: &Host, ip: &str) {
 
 #[tokio::test]
 async fn sizes_addresses_and_ecn() {
-    conforms(async |bench| {
+    expect_same_as_plain_socket(async |fixture| {
         for (len, ecn) in [0, 1, 17, 18, 19, 1199, 1200, 1452]
             .into_iter()
             .zip([None, Some(Ect0), Some(Ect1), Some(Ce)].repeat(2))
         {
-            bench
+            fixture
                 .echo(Datagram {
                     ecn,
-                    ..bench.request(random_bytes(len))
+                    ..fixture.request(random_bytes(len))
                 })
                 .await;
-            bench
+            fixture
                 .echo(Datagram {
                     ecn,
-                    ..bench.request(vec![0x40; 100])
+                    ..fixture.request(vec![0x40; 100])
                 })
                 .await;
         }
         for len in [0, 1, 17] {
-            bench.server.send(&bench.hello.reply(vec![1; len])).await;
+            fixture
+                .server
+                .send(&fixture.hello.reply(vec![1; len]))
+                .await;
         }
-        bench.client_receives_all().await;
+        fixture.client_receives_all().await;
     })
     .await;
 }
 
 #[tokio::test]
 async fn trains_keep_their_boundaries_and_order() {
-    conforms(async |bench| {
+    expect_same_as_plain_socket(async |fixture| {
         for (size, len) in [
             (1200, 2400),
             (1200, 12_001),
@@ -225,46 +228,49 @@ async fn trains_keep_their_boundaries_and_order() {
                 let header_len = datagram.len().min(13);
                 datagram[..header_len].fill(0x40);
             }
-            bench
+            fixture
                 .server
-                .send_train(&bench.hello.reply(&*payload), Some(size))
+                .send_train(&fixture.hello.reply(&*payload), Some(size))
                 .await;
             payload.truncate(len - len % size % 2);
-            bench
+            fixture
                 .client
-                .send_train(&bench.request(&*payload), Some(size))
+                .send_train(&fixture.request(&*payload), Some(size))
                 .await;
             for _ in payload.chunks(size) {
-                bench.server_receives().await;
+                fixture.server_receives().await;
             }
         }
-        bench.client_receives_all().await;
+        fixture.client_receives_all().await;
     })
     .await;
 }
 
 #[tokio::test]
 async fn a_datagram_over_the_mtu_is_dropped_not_fragmented() {
-    conforms(async |bench| {
+    expect_same_as_plain_socket(async |fixture| {
         for len in [1452, 1453, 1472, 1473, 3000] {
-            bench.server.send(&bench.hello.reply(vec![1; len])).await;
+            fixture
+                .server
+                .send(&fixture.hello.reply(vec![1; len]))
+                .await;
         }
-        bench.client_receives_all().await;
+        fixture.client_receives_all().await;
     })
     .await;
 }
 
 #[tokio::test]
 async fn a_sleeping_receiver_is_woken_every_time() {
-    conforms(async |bench| {
+    expect_same_as_plain_socket(async |fixture| {
         for round in 0..20 {
-            let request = bench.request([round; 40]);
+            let request = fixture.request([round; 40]);
             let send_later = async {
                 tokio::time::sleep(std::time::Duration::from_millis(1)).await;
-                bench.client.send(&request).await;
+                fixture.client.send(&request).await;
             };
-            let (received, ()) = tokio::join!(biased; bench.server.receive(), send_later);
-            bench.seen.push(received);
+            let (received, ()) = tokio::join!(biased; fixture.server.receive(), send_later);
+            fixture.seen.push(received);
         }
     })
     .await;
@@ -272,31 +278,31 @@ async fn a_sleeping_receiver_is_woken_every_time() {
 
 #[tokio::test]
 async fn fragments_are_reassembled() {
-    conforms(async |bench| {
+    expect_same_as_plain_socket(async |fixture| {
         let fragmenting = {
-            let _there = bench.lab.client.enter().unwrap();
+            let _there = fixture.lab.client.enter().unwrap();
             std::net::UdpSocket::bind("[::]:5001").unwrap()
         };
         fragmenting
-            .send_to(&random_bytes(9000), bench.address)
+            .send_to(&random_bytes(9000), fixture.address)
             .unwrap();
-        bench.server_receives().await;
+        fixture.server_receives().await;
     })
     .await;
 }
 
 #[tokio::test]
 async fn a_reply_has_the_source_that_was_dialled_or_else_the_kernels_choice() {
-    conforms(async |bench| {
-        bench
+    expect_same_as_plain_socket(async |fixture| {
+        fixture
             .server
             .send(&Datagram {
                 local: None,
-                ..bench.hello.clone()
+                ..fixture.hello.clone()
             })
             .await;
-        bench.client_receives_all().await;
-        if bench
+        fixture.client_receives_all().await;
+        if fixture
             .server
             .socket
             .local_addr()
@@ -306,19 +312,19 @@ async fn a_reply_has_the_source_that_was_dialled_or_else_the_kernels_choice() {
         {
             let second =
                 "ip address add 10.77.0.9/24 dev eth0; ip address add fd77::9/64 dev eth0 nodad";
-            bench.lab.server.run(second).unwrap();
-            await_local_route(&bench.lab.server, "fd77::9").await;
-            let address = if bench.address.is_ipv4() {
+            fixture.lab.server.run(second).unwrap();
+            await_local_route(&fixture.lab.server, "fd77::9").await;
+            let address = if fixture.address.is_ipv4() {
                 "10.77.0.9:4433"
             } else {
                 "[fd77::9]:4433"
             };
             for _ in 0..10 {
-                bench
+                fixture
                     .echo(Datagram::to(address.parse().unwrap(), [0x40; 50]))
                     .await;
             }
-            bench
+            fixture
                 .lab
                 .server
                 .run(&second.replace(" add ", " delete "))
@@ -330,10 +336,10 @@ async fn a_reply_has_the_source_that_was_dialled_or_else_the_kernels_choice() {
 
 #[tokio::test]
 async fn a_link_local_address_keeps_its_scope() {
-    conforms(async |bench| {
-        let Lab { server, client, .. } = bench.lab;
-        if bench.address.is_ipv4()
-            || !bench
+    expect_same_as_plain_socket(async |fixture| {
+        let Lab { server, client, .. } = fixture.lab;
+        if fixture.address.is_ipv4()
+            || !fixture
                 .server
                 .socket
                 .local_addr()
@@ -341,7 +347,7 @@ async fn a_link_local_address_keeps_its_scope() {
                 .ip()
                 .is_unspecified()
         {
-            return bench.echo(bench.request(END)).await;
+            return fixture.echo(fixture.request(END)).await;
         }
         server
             .run("ip address replace fe80::1/64 dev eth0 nodad")
@@ -352,7 +358,7 @@ async fn a_link_local_address_keeps_its_scope() {
         await_local_route(server, "fe80::1").await;
         await_local_route(client, "fe80::2").await;
         let address = format!("[fe80::1%{}]:4433", client.link("eth0").unwrap()["ifindex"]);
-        bench
+        fixture
             .echo(Datagram::to(address.parse().unwrap(), [0x40; 50]))
             .await;
     })
@@ -361,10 +367,10 @@ async fn a_link_local_address_keeps_its_scope() {
 
 #[tokio::test]
 async fn a_refused_send_costs_no_other_datagram() {
-    conforms(async |bench| {
-        let mut port_zero = bench.hello.clone();
+    expect_same_as_plain_socket(async |fixture| {
+        let mut port_zero = fixture.hello.clone();
         port_zero.peer.set_port(0);
-        let mut unroutable = bench.hello.clone();
+        let mut unroutable = fixture.hello.clone();
         unroutable.peer.set_ip(
             if unroutable.peer.is_ipv4() {
                 "10.78.0.1"
@@ -375,26 +381,26 @@ async fn a_refused_send_costs_no_other_datagram() {
             .unwrap(),
         );
         for refused in [port_zero, unroutable] {
-            bench.server.send(&bench.hello.reply([1; 40])).await;
-            bench.server.send(&refused).await;
-            bench.server.send(&bench.hello.reply([2; 40])).await;
+            fixture.server.send(&fixture.hello.reply([1; 40])).await;
+            fixture.server.send(&refused).await;
+            fixture.server.send(&fixture.hello.reply([2; 40])).await;
         }
-        bench.client_receives_all().await;
+        fixture.client_receives_all().await;
     })
     .await;
 }
 
 #[tokio::test]
 async fn a_full_socket_holds_the_sender_back_and_loses_nothing() {
-    conforms(async |bench| {
-        bench
+    expect_same_as_plain_socket(async |fixture| {
+        fixture
             .lab
             .server
             .run("tc qdisc add dev eth0 root tbf rate 400mbit burst 100000 limit 50000000")
             .unwrap();
         // Emulation is too slow to fill the socket anyway.
         let trains: u16 = if in_vm() { 10 } else { 1200 };
-        let (server, hello, client) = (&bench.server, &bench.hello, &mut bench.client);
+        let (server, hello, client) = (&fixture.server, &fixture.hello, &mut fixture.client);
         let send = async {
             for number in 0..trains {
                 server
@@ -405,17 +411,19 @@ async fn a_full_socket_holds_the_sender_back_and_loses_nothing() {
         let receive = async {
             for _ in 0..10 * trains {
                 let datagram = client.receive().await;
-                bench.seen.push(datagram.reply(&datagram.payload[..2]));
+                fixture.seen.push(datagram.reply(&datagram.payload[..2]));
             }
         };
         tokio::join!(send, receive);
-        bench
+        fixture
             .lab
             .server
             .run("tc qdisc delete dev eth0 root")
             .unwrap();
         // A qdisc that is served from two CPUs may reorder.
-        bench.seen.sort_by_key(|datagram| datagram.payload.clone());
+        fixture
+            .seen
+            .sort_by_key(|datagram| datagram.payload.clone());
     })
     .await;
 }

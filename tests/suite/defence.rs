@@ -71,11 +71,11 @@ async fn a_source_that_the_firewall_blocks_is_warned_of_and_can_be_blocked_in_xd
 #[tokio::test(flavor = "multi_thread")]
 async fn under_junk_connections_go_on_and_new_ones_get_in() {
     for flags in [XDP, URING, UDP] {
-        serve_under_junk(Served::new(lab(), &format!("{flags} --workers 1"))).await;
+        expect_service_under_junk(Served::new(lab(), &format!("{flags} --workers 1"))).await;
     }
 }
 
-async fn serve_under_junk(served: Served) {
+async fn expect_service_under_junk(served: Served) {
     let (contents, old) = (served.put_file(2_000_000), served.http3(V4).await);
     let junk = Junk::start(&served.lab, 4433, 7, 3 * PATIENCE).unwrap();
     let kinds = [
@@ -145,7 +145,7 @@ async fn fragments_that_xdp_passes_are_shed_at_the_socket() {
 #[tokio::test]
 async fn the_filter_is_that_of_the_process_that_serves() {
     let (sheds, keeps) = (URING.to_owned(), format!("{URING} --junk-rate off"));
-    let expect = async |served: &Served, flags: &str| {
+    let expect_filter_of = async |served: &Served, flags: &str| {
         let count = || {
             if flags == sheds {
                 served.outcome("drop_short_initial")
@@ -171,10 +171,10 @@ async fn the_filter_is_that_of_the_process_that_serves() {
         let failing = format!("{new} --capture {}", link.display());
         assert!(complaint(&mut successor(&served, &failing)).contains("cannot write"));
         served.await_log("a takeover failed").await;
-        expect(&served, old).await;
+        expect_filter_of(&served, old).await;
 
         served.process = Process::serve(&mut successor(&served, new)).unwrap();
-        expect(&served, new).await;
+        expect_filter_of(&served, new).await;
         assert_eq!(served.total("drop_rx_socket"), 0);
     }
 }

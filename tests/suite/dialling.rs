@@ -34,7 +34,7 @@ fn client(served: &Served, words: &str) -> Command {
 }
 
 /// The one line with which it fails.
-fn complaint(command: &mut Command) -> String {
+fn one_line_error(command: &mut Command) -> String {
     let ended = command.output().unwrap();
     let text = String::from_utf8(ended.stderr).unwrap();
     assert_eq!(
@@ -101,7 +101,7 @@ fn get_checks_the_certificate_unless_told_otherwise() {
         };
         let mut trusting = get(&format!("https://example.test/ --cacert {}", path("own")));
         match last_year {
-            2001 => assert!(complaint(&mut trusting).contains("expired")),
+            2001 => assert!(one_line_error(&mut trusting).contains("expired")),
             _ => assert_eq!(output(&mut trusting).unwrap(), "hello"),
         }
         assert_eq!(
@@ -114,7 +114,7 @@ fn get_checks_the_certificate_unless_told_otherwise() {
             format!("https://wrong.test/ --cacert {}", path("own")),
         ] {
             assert!(
-                complaint(&mut get(&flags)).contains("is not trusted"),
+                one_line_error(&mut get(&flags)).contains("is not trusted"),
                 "{flags}"
             );
         }
@@ -142,7 +142,7 @@ async fn a_failed_get_says_why_and_leaves_the_old_file() {
         ("10.77.0.1:4434/ --connect-timeout 100ms", "no answer"),
     ] {
         assert!(
-            complaint(&mut get(target, &old)).contains(reason),
+            one_line_error(&mut get(target, &old)).contains(reason),
             "{target}"
         );
     }
@@ -151,7 +151,9 @@ async fn a_failed_get_says_why_and_leaves_the_old_file() {
         &folder.path().join("no/such"),
         Path::new("/dev/full"),
     ] {
-        assert!(complaint(&mut get("10.77.0.1:4433/file", unwritable)).contains("cannot write"));
+        assert!(
+            one_line_error(&mut get("10.77.0.1:4433/file", unwritable)).contains("cannot write")
+        );
     }
 
     let mut slow = get("10.77.0.1:4433/file", &old)
@@ -222,7 +224,7 @@ fn perf_names_the_flag_that_the_server_lacks() {
     let _server =
         quicpath_lab::Process::serve(lab.server.command(built("quicpath")).arg("serve")).unwrap();
     let mut perf = lab.client.command(built("quicpath"));
-    assert!(complaint(perf.args(["perf", "10.77.0.1"])).contains("serve --perf"));
+    assert!(one_line_error(perf.args(["perf", "10.77.0.1"])).contains("serve --perf"));
 }
 
 /// Two servers with one reset key stand for a server that has lost its state.
@@ -354,7 +356,7 @@ async fn get_reads_past_empty_frames_and_refuses_a_short_body() {
     for query in ["", "?4"] {
         assert_eq!(output(&mut get(query)).unwrap(), "abcd");
     }
-    assert!(complaint(&mut get("?5")).contains("announced 5 bytes and sent 4"));
+    assert!(one_line_error(&mut get("?5")).contains("announced 5 bytes and sent 4"));
 }
 
 /// quinn answers an Initial with a stateless reset wherever it has no server configuration.
@@ -396,7 +398,7 @@ async fn no_port_reveals_the_reset_token_of_another() {
         let client_address = (CLIENT_V4, client.0.local_addr().unwrap().port()).into();
         let mut id = Vec::new();
         let connection = tokio::select! {
-            never = carry(&mut path, client_address, &mut id) => never,
+            never = relay_and_note_id(&mut path, client_address, &mut id) => never,
             connection = async {
                 let connection = client.perf((CLIENT_V4, 5000).into()).await;
                 soon(perf::request(&connection, 1, 1)).await.unwrap();
@@ -413,7 +415,7 @@ async fn no_port_reveals_the_reset_token_of_another() {
             let answer = asker.receive().await.payload;
             path.send(&Datagram::to(client_address, answer)).await;
             tokio::select! {
-                never = carry(&mut path, client_address, &mut id) => never,
+                never = relay_and_note_id(&mut path, client_address, &mut id) => never,
                 answered = soon(perf::request(&connection, 1, 1)) => {
                     assert!(answered.is_ok(), "port {port}: {:?}", connection.close_reason());
                 }
@@ -424,14 +426,14 @@ async fn no_port_reveals_the_reset_token_of_another() {
             soon(client.0.wait_idle()).await;
         };
         tokio::select! {
-            never = carry(&mut path, client_address, &mut id) => never,
+            never = relay_and_note_id(&mut path, client_address, &mut id) => never,
             () = stopped => {}
         }
     }
 }
 
 /// Passes datagrams between a client and the server, and notes the server's connection ID.
-async fn carry<T>(path: &mut Raw, client: SocketAddr, id: &mut Vec<u8>) -> T {
+async fn relay_and_note_id<T>(path: &mut Raw, client: SocketAddr, id: &mut Vec<u8>) -> T {
     loop {
         let Datagram { peer, payload, .. } = path.receive().await;
         if peer == client && payload[0] & 0x80 == 0 {

@@ -42,7 +42,7 @@ fn diagnose(mut quicpath: Command) -> Value {
         .unwrap()
 }
 
-async fn check(lab: &Lab, quicpath: impl Fn() -> Command, case: Case<'_>) {
+async fn expect_refusal_and_fallback(lab: &Lab, quicpath: impl Fn() -> Command, case: Case<'_>) {
     let serve = |backend| {
         let mut command = quicpath();
         command.args([
@@ -76,8 +76,11 @@ async fn check(lab: &Lab, quicpath: impl Fn() -> Command, case: Case<'_>) {
     .unwrap();
     assert_eq!(lab.server.xdp_program().unwrap(), attached);
     server.stop(Signal::TERM).unwrap();
-    let (log, rung) = (server.log(), format!("not using {}: ", case.ruled_out[1]));
-    let lines: Vec<_> = log.lines().filter(|line| line.contains(&rung)).collect();
+    let (log, announcement) = (server.log(), format!("not using {}: ", case.ruled_out[1]));
+    let lines: Vec<_> = log
+        .lines()
+        .filter(|line| line.contains(&announcement))
+        .collect();
     assert!(
         matches!(lines[..], [line] if line.contains(case.cause) && line.contains(case.remedy)),
         "{log}"
@@ -147,7 +150,7 @@ async fn seccomp_denies_io_uring() {
         cause: "seccomp",
         remedy: "allow io_uring_setup",
     };
-    check(&lab, || lab.server.command_with(&AS_NOBODY, &program), case).await;
+    expect_refusal_and_fallback(&lab, || lab.server.command_with(&AS_NOBODY, &program), case).await;
 }
 
 #[tokio::test]
@@ -159,7 +162,7 @@ async fn root_is_only_root_of_a_user_namespace() {
         command
     };
     let (cause, remedy) = ("user namespace", "outside the rootless container");
-    check(
+    expect_refusal_and_fallback(
         &lab,
         rootless,
         Case {
@@ -177,7 +180,7 @@ async fn the_mtu_is_9000() {
     let lab = lab();
     lab.server.run("ip link set eth0 mtu 9000").unwrap();
     let (cause, remedy) = ("the MTU of eth0 is 9000", "ip link set eth0 mtu 1500");
-    check(
+    expect_refusal_and_fallback(
         &lab,
         as_root(&lab),
         Case {
@@ -198,7 +201,7 @@ async fn another_xdp_program_is_attached() {
         "already has an XDP program",
         "bpftool prog show id",
     );
-    check(
+    expect_refusal_and_fallback(
         lab,
         as_root(lab),
         Case {
@@ -236,7 +239,7 @@ async fn memlock_is_64_kib() {
         command
     };
     let (cause, remedy) = ("locked memory", "ulimit -l");
-    check(
+    expect_refusal_and_fallback(
         &lab,
         limited,
         Case {
@@ -259,7 +262,7 @@ async fn the_driver_refuses_the_attach_and_its_remedy_works() {
         "veth: XDP expects number of rx queues",
         "ethtool -L eth0 rx 4",
     );
-    check(
+    expect_refusal_and_fallback(
         &lab,
         as_root(&lab),
         Case {

@@ -14,7 +14,7 @@ use quicpath_lab::{CLIENT_MAC, CLIENT_V4, CLIENT_V6, Lab, SERVER_MAC, SERVER_V4,
 use crate::support::*;
 
 const FRAMES: u32 = 20_000;
-/// Fewer than a veth's ring holds.
+/// Fewer than a veth's receive queue holds.
 const BATCH: usize = 100;
 /// The kernel takes the first, which is too short for a connection ID. Each arrives last on its way.
 const MARKERS: [&[u8]; 2] = [&[0x7f], &[0x7f; 30]];
@@ -248,15 +248,15 @@ async fn the_fast_path_delivers_what_a_socket_does() {
     let origin = |datagram: &Datagram| {
         Some(&frames[u32::from_be_bytes(*datagram.payload.get(1..)?.first_chunk()?) as usize])
     };
-    let but = |delivered: &[Datagram], excused| -> Vec<Datagram> {
+    let except = |delivered: &[Datagram], excused| -> Vec<Datagram> {
         let counts = |datagram: &&Datagram| {
             origin(datagram).is_none_or(|(_, difference)| *difference != excused)
         };
         delivered.iter().filter(counts).cloned().collect()
     };
     let (same, expected) = (
-        but(&ours, Difference::WrongUdpChecksum),
-        but(&oracle, Difference::MappedSource),
+        except(&ours, Difference::WrongUdpChecksum),
+        except(&oracle, Difference::MappedSource),
     );
     assert!(
         same.len() < ours.len() && expected.len() < oracle.len(),

@@ -50,7 +50,7 @@ impl KeyShareSelector for Offer {
 
 /// With the group that each is to end up with.
 static OFFERS: [(Offer, &dyn SupportedKxGroup); 8] = [
-    // quinn's default, with ring.
+    // quinn's default, with the crate `ring`.
     (Offer(&[SECP384R1, X25519, SECP256R1], 1), SECP384R1),
     (Offer(&[SECP384R1], 1), SECP384R1),
     (Offer(&[X25519, X25519MLKEM768, SECP384R1], 1), X25519),

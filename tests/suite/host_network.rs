@@ -66,7 +66,7 @@ async fn a_nat_rule_may_redirect_another_port_to_ours() {
         assert_eq!(
             served.total("tx_ring"),
             0,
-            "the ring would skip the translation"
+            "the TX ring would skip the translation"
         );
     }
 }
@@ -90,11 +90,11 @@ async fn egress_may_allow_established_flows_only() {
 #[tokio::test]
 async fn a_frame_that_claims_to_come_from_loopback_is_never_delivered() {
     for backend in [Backend::Xdp, Backend::Uring, Backend::Udp] {
-        send_from_impossible_sources(backend).await;
+        expect_impossible_sources_dropped(backend).await;
     }
 }
 
-async fn send_from_impossible_sources(backend: Backend) {
+async fn expect_impossible_sources_dropped(backend: Backend) {
     let lab = lab();
     let mut server = Raw::quicpath(
         &lab.server,

@@ -188,7 +188,7 @@ async fn an_endless_frame_is_not_buffered() {
 }
 
 #[tokio::test]
-async fn a_long_life_of_small_control_frames_is_no_offence() {
+async fn many_small_control_frames_do_not_close_the_connection() {
     let served = Served::new(lab(), XDP);
     let quic = soon(served.client().dial(V4, &[b"h3"])).await.unwrap();
     let mut control = quic.open_uni().await.unwrap();

@@ -1,4 +1,4 @@
-//! The budget for all clients together. Every server here runs under caps that it must find itself.
+//! The budget for all clients together. The servers here must find their own rlimits.
 //!
 //! The client's IPv4 address is the greedy source, and its IPv6 address is another client.
 
@@ -13,21 +13,22 @@ use tokio::time::sleep;
 use crate::support::*;
 
 const MB: u64 = 1_000_000;
-/// Without BPF programs, whose loading leaves freed memory behind that would hide growth.
-const LEAN: &str = "--backend udp --workers 1 --junk-rate off";
+/// Loading BPF programs leaves freed memory behind that would hide growth.
+const WITHOUT_BPF: &str = "--backend udp --workers 1 --junk-rate off";
 const H3_EXCESSIVE_LOAD: u32 = 0x107;
 
-fn capped(lab: Lab, caps: &str, flags: &str) -> Served {
-    Served::launched(lab, flags, |lab, _| under(lab, caps))
+fn serve_with_rlimits(lab: Lab, rlimits: &str, flags: &str) -> Served {
+    Served::launched(lab, flags, |lab, _| quicpath_with_rlimits(lab, rlimits))
 }
 
-fn under(lab: &Lab, caps: &str) -> std::process::Command {
+fn quicpath_with_rlimits(lab: &Lab, rlimits: &str) -> std::process::Command {
     let mut command = lab.server.command("prlimit");
-    command.args(caps.split(' ')).arg(built("quicpath"));
+    command.args(rlimits.split(' ')).arg(built("quicpath"));
     command
 }
 
-fn memory(process: &Process, field: &str) -> u64 {
+/// A size in `/proc/PID/status`.
+fn status_bytes(process: &Process, field: &str) -> u64 {
     let status = std::fs::read_to_string(format!("/proc/{}/status", process.id())).unwrap();
     let line = status.lines().find(|line| line.starts_with(field));
     let kib = line
@@ -41,10 +42,10 @@ fn budget(served: &Served, name: &str) -> u64 {
     served.stats()["budget"][name].as_u64().unwrap()
 }
 
-type Hoard = (Connection, Vec<(SendStream, RecvStream)>);
+type StalledClient = (Connection, Vec<(SendStream, RecvStream)>);
 
 /// Asks for `/file` a hundred times, and reads nothing. `None` if the server refuses.
-async fn hoard(client: &Client, stream_window: u32) -> Option<Hoard> {
+async fn request_without_reading(client: &Client, stream_window: u32) -> Option<StalledClient> {
     let mut transport = TransportConfig::default();
     transport.stream_receive_window(stream_window.into());
     let quic = soon(client.dial_h3_with(V4, transport)).await.ok()?;
@@ -101,13 +102,13 @@ async fn tiny_pieces_do_not_keep_their_batches() {
         for host in [&lab.client, &lab.server] {
             host.run("ip link set eth0 mtu 65000").unwrap();
         }
-        let mut command = under(&lab, "--as=1500000000");
+        let mut command = quicpath_with_rlimits(&lab, "--as=1500000000");
         let server = Process::serve(command.args(["serve", "--workers", "1"])).unwrap();
-        let before = memory(&server, "VmRSS");
+        let before = status_bytes(&server, "VmRSS");
         send_tiny_pieces(&lab, 30, pieces).await;
         let other = Client::on(&lab.client).http3(V6).await;
         assert_eq!(other.get("/").await.status, 200);
-        let growth = memory(&server, "VmHWM") - before;
+        let growth = status_bytes(&server, "VmHWM") - before;
         assert!(growth < 30 * MB, "{growth} bytes with {pieces:?}");
     }
 }
@@ -116,29 +117,35 @@ async fn tiny_pieces_do_not_keep_their_batches() {
 #[tokio::test]
 async fn a_connection_that_holds_more_than_its_charge_is_closed() {
     let lab = Lab::new(Profile::Veth).unwrap();
-    let served = capped(lab, "--as=1500000000", "--workers 1 --max-memory 20MB");
-    let (before, other) = (memory(&served.process, "VmRSS"), served.http3(V6).await);
+    let served = serve_with_rlimits(lab, "--as=1500000000", "--workers 1 --max-memory 20MB");
+    let (before, other) = (
+        status_bytes(&served.process, "VmRSS"),
+        served.http3(V6).await,
+    );
     send_tiny_pieces(&served.lab, 60, Pieces::TrainsAfterAGap).await;
     assert_eq!(other.get("/").await.status, 404);
-    let growth = memory(&served.process, "VmHWM") - before;
+    let growth = status_bytes(&served.process, "VmHWM") - before;
     assert!(growth < 150 * MB, "{growth} bytes");
     assert_eq!(budget(&served, "evicted_by_audit"), 1);
 }
 
 #[tokio::test]
 async fn clients_that_ask_for_much_and_take_nothing_stay_within_the_memory() {
-    let served = capped(lab(), "--as=1500000000", &format!("{XDP} --workers 2"));
-    let (contents, before) = (served.put_file(3_000_000), memory(&served.process, "VmRSS"));
-    let (client, mut hoards) = (served.client(), Vec::new());
+    let served = serve_with_rlimits(lab(), "--as=1500000000", &format!("{XDP} --workers 2"));
+    let (contents, before) = (
+        served.put_file(3_000_000),
+        status_bytes(&served.process, "VmRSS"),
+    );
+    let (client, mut stalled) = (served.client(), Vec::new());
     // The client sends its requests, and hears nothing more once it has left its port.
     for _ in 0..250 {
         let silent = served.client();
-        hoards.extend(hoard(&silent, 1 << 30).await);
+        stalled.extend(request_without_reading(&silent, 1 << 30).await);
         sleep(Duration::from_millis(5)).await;
         let _there = served.lab.client.enter().unwrap();
         let nowhere = std::net::UdpSocket::bind("[::1]:0").unwrap();
         silent.0.rebind(nowhere).unwrap();
-        let growth = memory(&served.process, "VmHWM") - before;
+        let growth = status_bytes(&served.process, "VmHWM") - before;
         assert!(growth < 500 * MB, "{growth} bytes");
     }
     client.http3(V6).await.expect_file(&contents).await;
@@ -147,10 +154,13 @@ async fn clients_that_ask_for_much_and_take_nothing_stay_within_the_memory() {
 
 #[tokio::test]
 async fn the_greediest_source_gives_way_when_memory_runs_out() {
-    let served = capped(lab(), "--as=1500000000", "--workers 2 --max-memory 30MB");
+    let served = serve_with_rlimits(lab(), "--as=1500000000", "--workers 2 --max-memory 30MB");
     let (contents, client) = (served.put_file(3_000_000), served.client());
-    let (before, early) = (memory(&served.process, "VmRSS"), client.http3(V6).await);
-    let hoards = join_all((0..30).map(|_| hoard(&client, 100))).await;
+    let (before, early) = (
+        status_bytes(&served.process, "VmRSS"),
+        client.http3(V6).await,
+    );
+    let stalled = join_all((0..30).map(|_| request_without_reading(&client, 100))).await;
     eventually("a refusal", || budget(&served, "refused_for_memory") > 0).await;
     // There is room, so one source gets far more than its share.
     assert!(budget(&served, "memory_held") > 29 * MB);
@@ -158,14 +168,14 @@ async fn the_greediest_source_gives_way_when_memory_runs_out() {
     client.http3(V6).await.expect_file(&contents).await;
 
     assert!(budget(&served, "evicted_for_memory") > 0);
-    let is_evicted = |(quic, _): &Hoard| matches!(quic.close_reason(), Some(ConnectionError::ApplicationClosed(close)) if close.error_code == H3_EXCESSIVE_LOAD.into());
+    let is_evicted = |(quic, _): &StalledClient| matches!(quic.close_reason(), Some(ConnectionError::ApplicationClosed(close)) if close.error_code == H3_EXCESSIVE_LOAD.into());
     soon(async {
-        while !hoards.iter().flatten().any(is_evicted) {
+        while !stalled.iter().flatten().any(is_evicted) {
             sleep(Duration::from_millis(5)).await;
         }
     })
     .await;
-    let growth = memory(&served.process, "VmHWM") - before;
+    let growth = status_bytes(&served.process, "VmHWM") - before;
     assert!(growth < 55 * MB, "{growth} bytes");
     served.await_log("most is held by 10.77.0.2").await;
     let warnings = served.process.log().matches("--max-memory").count();
@@ -178,15 +188,15 @@ async fn the_greediest_source_gives_way_when_memory_runs_out() {
 
 #[tokio::test]
 async fn the_operator_and_others_are_served_when_one_source_wants_every_descriptor() {
-    let served = capped(
+    let served = serve_with_rlimits(
         lab(),
         "--nofile=4096",
         &format!("{XDP} --metrics --workers 2"),
     );
     let (contents, client) = (served.put_file(3_000_000), served.client());
-    let hoards = join_all((0..45).map(|_| hoard(&client, 100))).await;
+    let stalled = join_all((0..45).map(|_| request_without_reading(&client, 100))).await;
     // Each has its answer begun, so the server has tried to open each file.
-    for (_, streams) in hoards
+    for (_, streams) in stalled
         .into_iter()
         .flatten()
         .map(|it| Box::leak(Box::new(it)))
@@ -227,8 +237,8 @@ fn silent_tcp_connections_of_one_source_keep_nobody_else_out() {
     if passed_alone() {
         return;
     }
-    for caps in ["--nofile=4096", "--nofile=8192 --as=1500000000"] {
-        let served = capped(lab(), caps, "--https --workers 2");
+    for rlimits in ["--nofile=4096", "--nofile=8192 --as=1500000000"] {
+        let served = serve_with_rlimits(lab(), rlimits, "--https --workers 2");
         served.put("file", "served");
         let _silent = silent_tcp_connections(&served.lab, 4100);
         let curl = format!("curl --noproxy '*' -sSgkm 15 https://{V6}/file");
@@ -281,7 +291,7 @@ async fn an_unfinished_handshake_is_not_charged_to_its_address() {
 
 #[tokio::test]
 async fn streams_that_end_before_their_headers_leave_nothing_behind() {
-    let served = capped(lab(), "--as=1500000000", LEAN);
+    let served = serve_with_rlimits(lab(), "--as=1500000000", WITHOUT_BPF);
     let quic = soon(served.client().dial(V4, &[b"h3"])).await.unwrap();
     let end_early = async |number: usize| {
         let (mut send, mut receive) = quic.open_bi().await.unwrap();
@@ -297,7 +307,7 @@ async fn streams_that_end_before_their_headers_leave_nothing_behind() {
         streams
             .for_each_concurrent(100, |number| soon(end_early(number)))
             .await;
-        memory(&served.process, "VmHWM")
+        status_bytes(&served.process, "VmHWM")
     };
     // A set of that many IDs takes 4.7 MB, and half as much again while it grows.
     let (early, late) = (peak_after(20_000).await, peak_after(230_000).await);
@@ -305,11 +315,11 @@ async fn streams_that_end_before_their_headers_leave_nothing_behind() {
 }
 
 /// Waits for the memory of a peak to be returned, while clients keep coming and going.
-async fn expect_return(served: &Served, before: u64, visit: impl AsyncFn()) {
-    let peak = memory(&served.process, "VmHWM") - before;
+async fn expect_peak_memory_returned(served: &Served, before: u64, visit: impl AsyncFn()) {
+    let peak = status_bytes(&served.process, "VmHWM") - before;
     assert!(peak > 30 * MB, "{peak} bytes are no peak");
     soon(async {
-        while memory(&served.process, "VmRSS") > before + peak / 4 {
+        while status_bytes(&served.process, "VmRSS") > before + peak / 4 {
             visit().await;
             sleep(Duration::from_millis(600)).await;
         }
@@ -319,8 +329,8 @@ async fn expect_return(served: &Served, before: u64, visit: impl AsyncFn()) {
 
 #[tokio::test]
 async fn the_memory_of_a_peak_over_quic_is_returned_during_a_trickle() {
-    let served = capped(lab(), "--as=1500000000", LEAN);
-    let (before, client) = (memory(&served.process, "VmRSS"), served.client());
+    let served = serve_with_rlimits(lab(), "--as=1500000000", WITHOUT_BPF);
+    let (before, client) = (status_bytes(&served.process, "VmRSS"), served.client());
     let crowd = stream::iter(0..1500).map(|_| client.http3(V4));
     let crowd: Vec<_> = crowd.buffer_unordered(20).collect().await;
     for visitor in crowd {
@@ -328,7 +338,7 @@ async fn the_memory_of_a_peak_over_quic_is_returned_during_a_trickle() {
         tokio::task::yield_now().await;
     }
     let visit = async || client.perf(V6).await.close(0u32.into(), b"");
-    expect_return(&served, before, visit).await;
+    expect_peak_memory_returned(&served, before, visit).await;
 }
 
 #[tokio::test]
@@ -337,8 +347,8 @@ async fn the_memory_of_a_peak_over_tcp_is_returned_during_a_trickle() {
     if passed_alone() {
         return;
     }
-    let served = capped(lab(), "--as=1500000000", &format!("{LEAN} --https"));
-    let before = memory(&served.process, "VmRSS");
+    let served = serve_with_rlimits(lab(), "--as=1500000000", &format!("{WITHOUT_BPF} --https"));
+    let before = status_bytes(&served.process, "VmRSS");
     let mut crowd = silent_tcp_connections(&served.lab, 1500);
     // Three full TLS records, with most of a ClientHello that declares 60,000 bytes.
     let mut record = [&[22, 3, 1, 0x40, 0][..], &[0; 0x4000]].concat();
@@ -348,12 +358,12 @@ async fn the_memory_of_a_peak_over_tcp_is_returned_during_a_trickle() {
         tcp.write_all(&[&record[..], &rest].concat()).unwrap();
     }
     eventually("the peak", || {
-        memory(&served.process, "VmRSS") > before + 60 * MB
+        status_bytes(&served.process, "VmRSS") > before + 60 * MB
     })
     .await;
     drop(crowd);
     let visit = async || drop(silent_tcp_connections(&served.lab, 1));
-    expect_return(&served, before, visit).await;
+    expect_peak_memory_returned(&served, before, visit).await;
 }
 
 #[test]
@@ -374,7 +384,7 @@ fn the_defaults_follow_a_cgroup_and_impossible_limits_are_refused() {
         ("--max-memory 2GB", "may use only 1.4 GiB"),
         ("--max-descriptors 5000", "raise `ulimit -Hn`"),
     ] {
-        let mut command = under(&served.lab, "--as=1500000000 --nofile=4096");
+        let mut command = quicpath_with_rlimits(&served.lab, "--as=1500000000 --nofile=4096");
         let said = complaint(command.args(["serve", "--check"]).args(flags.split(' ')));
         assert!(said.contains(remedy), "{said}");
     }

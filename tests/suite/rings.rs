@@ -1,11 +1,11 @@
-//! The AF_XDP rings under pressure.
+//! AF_XDP's RX and TX rings under pressure.
 
 use quicpath::{Builder, Tx};
 use quicpath_lab::Lab;
 
 use crate::support::*;
 
-async fn pair(lab: &Lab, tx: Tx) -> (Raw, Raw, Datagram) {
+async fn xdp_server_and_client(lab: &Lab, tx: Tx) -> (Raw, Raw, Datagram) {
     let builder = Builder::new()
         .interface("eth0")
         .backend(quicpath::Backend::Xdp)
@@ -31,7 +31,7 @@ fn gauge(server: &Raw, name: &str) -> u64 {
 #[tokio::test]
 async fn queued_frames_all_leave_without_a_further_send() {
     let lab = lab();
-    let (server, mut client, hello) = pair(&lab, Tx::Auto).await;
+    let (server, mut client, hello) = xdp_server_and_client(&lab, Tx::Auto).await;
     // The second burst exceeds the quota of frames.
     for burst in [500, 5000] {
         let before = server.count("tx_ring");
@@ -49,9 +49,9 @@ async fn queued_frames_all_leave_without_a_further_send() {
 #[tokio::test]
 async fn a_stalled_worker_counts_its_drops_leaks_no_frame_and_recovers() {
     const BURST: u32 = 11_000;
-    const RING: u32 = 8192;
+    const RX_RING_LEN: u32 = 8192;
     let lab = lab();
-    let (mut server, mut client, _) = pair(&lab, Tx::Auto).await;
+    let (mut server, mut client, _) = xdp_server_and_client(&lab, Tx::Auto).await;
     for stalls in 1..=3 {
         for number in 0..BURST {
             client.send(&Datagram::to(V4, numbered(number))).await;
@@ -62,10 +62,10 @@ async fn a_stalled_worker_counts_its_drops_leaks_no_frame_and_recovers() {
         server
             .await_count(
                 "drop_rx_ring_full",
-                u64::from(stalls * (BURST - RING)) - lost_on_link,
+                u64::from(stalls * (BURST - RX_RING_LEN)) - lost_on_link,
             )
             .await;
-        for _ in 0..RING {
+        for _ in 0..RX_RING_LEN {
             assert_eq!(server.receive().await.payload.len(), 100);
         }
         assert_eq!(server.meet(&mut client, V4).await.payload.len(), 30);
@@ -83,7 +83,7 @@ async fn a_long_train_takes_gso_and_nothing_overtakes_it() {
     lab.server
         .run("tc qdisc add dev eth0 root tbf rate 20mbit burst 4000 limit 1000000")
         .unwrap();
-    let (server, mut client, hello) = pair(&lab, Tx::Auto).await;
+    let (server, mut client, hello) = xdp_server_and_client(&lab, Tx::Auto).await;
     let before = server.count("tx_ring");
     server.send(&hello.reply(numbered(0))).await;
     let train: Vec<u8> = (1..=60).flat_map(numbered).collect();
@@ -105,14 +105,14 @@ async fn a_long_train_takes_gso_and_nothing_overtakes_it() {
     assert_eq!(
         server.count("tx_ring") - before,
         2,
-        "back on the ring after a quiet spell"
+        "back on the TX ring after a pause"
     );
 }
 
 #[tokio::test]
-async fn the_ring_follows_a_neighbour_whose_mac_changes() {
+async fn the_tx_ring_follows_a_neighbour_whose_mac_changes() {
     let lab = lab();
-    let (mut server, mut client, _) = pair(&lab, Tx::Xdp).await;
+    let (mut server, mut client, _) = xdp_server_and_client(&lab, Tx::Xdp).await;
     let before = server.count("off_ring_no_next_hop");
     lab.client
         .run("ip link set eth0 address 02:00:00:77:00:99")

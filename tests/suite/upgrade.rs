@@ -19,7 +19,11 @@ use crate::support::*;
 const UPGRADES: usize = 20;
 
 /// Every process keeps a connection to the end, and one download spans them all.
-async fn upgrade_under_load(mut served: Served, flags: &str, program: impl Fn(&Lab) -> Command) {
+async fn expect_lossless_upgrades(
+    mut served: Served,
+    flags: &str,
+    program: impl Fn(&Lab) -> Command,
+) {
     let (contents, small) = (served.put_file(42_000_000), Arc::new(random_bytes(30_000)));
     served.put("small", &*small);
     let (is_over, handshakes) = (
@@ -104,7 +108,7 @@ fn as_root(lab: &Lab) -> Command {
 async fn twenty_upgrades_on_xdp_lose_no_connection_and_fail_no_handshake() {
     let flags = format!("{XDP} --workers 2 --user nobody");
     let lab = Lab::with_queues(Profile::Wire, 2, 2).unwrap();
-    upgrade_under_load(Served::new(lab, &flags), &flags, as_root).await;
+    expect_lossless_upgrades(Served::new(lab, &flags), &flags, as_root).await;
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
@@ -112,7 +116,7 @@ async fn twenty_upgrades_on_uring_do_the_same_without_privileges_and_with_retrie
     let (flags, (_folder, program)) =
         (format!("{URING} --workers 2 --retry always"), public_copy());
     let as_nobody = |lab: &Lab| lab.server.command_with(&AS_NOBODY, &program);
-    upgrade_under_load(Served::as_nobody(lab(), &flags, &[]), &flags, as_nobody).await;
+    expect_lossless_upgrades(Served::as_nobody(lab(), &flags, &[]), &flags, as_nobody).await;
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
@@ -263,7 +267,7 @@ async fn another_users_takeover_socket_does_not_keep_a_server_from_starting() {
 }
 
 /// Leaves three old processes with a download each, and kills the one that took over last.
-async fn kill_the_newest(
+async fn upgrade_thrice_and_kill_the_newest(
     served: &mut Served,
     flags: &str,
 ) -> (Vec<Process>, Vec<impl Future<Output = Vec<u8>> + use<>>) {
@@ -290,7 +294,7 @@ async fn a_restart_serves_while_old_processes_finish_their_downloads() {
             format!("{backend} --workers 2 --drain-time 1h --user nobody --https --metrics");
         let mut served = Served::new(lab(), &flags);
         let contents = served.put_file(3_000_000);
-        let (_old, downloads) = kill_the_newest(&mut served, &flags).await;
+        let (_old, downloads) = upgrade_thrice_and_kill_the_newest(&mut served, &flags).await;
         let mut command = served.quicpath(&format!("serve --perf {flags} {restart}"));
         served.process = Process::serve(&mut command).unwrap();
         let connection = served.client().perf(V4).await;
@@ -315,7 +319,7 @@ async fn a_restart_with_other_workers_or_keys_has_old_processes_make_way() {
         let flags = "--workers 2 --drain-time 1h";
         let mut served = Served::new(lab(), flags);
         served.put_file(3_000_000);
-        let (old, _downloads) = kill_the_newest(&mut served, flags).await;
+        let (old, _downloads) = upgrade_thrice_and_kill_the_newest(&mut served, flags).await;
         let mut restart = served.successor(as_root(&served.lab), change);
         served.process = Process::serve(&mut restart).unwrap();
         served.client().perf(V4).await;

@@ -43,7 +43,7 @@ async fn receiving_resumes_after_a_burst_empties_the_buffer_ring() {
 }
 
 #[tokio::test]
-async fn order_holds_as_long_batches_take_recvmmsg_and_short_ones_the_ring_again() {
+async fn order_holds_as_long_batches_take_recvmmsg_and_short_ones_io_uring_again() {
     let lab = Lab::new(quicpath_lab::Profile::Veth).unwrap();
     let mut server = Raw::quicpath(&lab.server, Builder::new().backend(Backend::Uring));
     let (client, mut rng) = (
@@ -74,7 +74,7 @@ async fn order_holds_as_long_batches_take_recvmmsg_and_short_ones_the_ring_again
 }
 
 #[tokio::test]
-async fn a_turns_sends_to_many_peers_take_one_system_call() {
+async fn one_flush_to_many_peers_takes_one_system_call() {
     let lab = lab();
     let mut server = Raw::quicpath(&lab.server, Builder::new().backend(Backend::Uring));
     let mut clients: Vec<_> = (0..50)

@@ -139,12 +139,14 @@ mod tests {
                 },
             )
         };
-        let (head, end) = (|| part(true, false), || part(false, true));
+        let head = || part(true, false);
+        let end = || part(false, true);
+        let whole = || part(true, true);
         assert!(passes([head(), stop(H3_NO_ERROR)]));
         assert!(passes([head(), end(), stop(H3_NO_ERROR)]), "they crossed");
         assert!(!passes([head(), stop(0)]));
         assert!(!passes([head(), end(), ack(), stop(H3_NO_ERROR)]));
-        assert!(!passes([part(true, true), stop(H3_NO_ERROR)]));
+        assert!(!passes([whole(), stop(H3_NO_ERROR)]));
     }
 
     #[test]
@@ -166,8 +168,13 @@ mod tests {
                 },
             )])
         };
-        assert!(is_clean(Server, true, H3_NO_ERROR) && is_clean(Server, false, NO_ERROR));
-        assert!(!is_clean(Server, true, 0) && !is_clean(Server, false, 0x100));
-        assert!(is_clean(Client, true, 0) && !is_clean(Client, true, 0x101));
+        let application_may_close = |side, code| is_clean(side, true, code);
+        let transport_may_close = |side, code| is_clean(side, false, code);
+        assert!(application_may_close(Server, H3_NO_ERROR));
+        assert!(transport_may_close(Server, NO_ERROR));
+        assert!(!application_may_close(Server, 0));
+        assert!(!transport_may_close(Server, 0x100));
+        assert!(application_may_close(Client, 0));
+        assert!(!application_may_close(Client, 0x101));
     }
 }

@@ -35,7 +35,7 @@ pub struct Host {
 #[derive(Debug)]
 #[must_use]
 pub struct Entered {
-    home: File,
+    previous: File,
     on_one_thread: PhantomData<*const ()>,
 }
 
@@ -69,10 +69,10 @@ impl Host {
 
     /// Moves the calling thread here.
     pub fn enter(&self) -> Result<Entered> {
-        let home = File::open(OWN_NAMESPACE)?;
+        let previous = File::open(OWN_NAMESPACE)?;
         move_into_link_name_space(self.namespace.as_fd(), Some(LinkNameSpaceType::Network))?;
         Ok(Entered {
-            home,
+            previous,
             on_one_thread: PhantomData,
         })
     }
@@ -221,7 +221,7 @@ impl Host {
 
 impl Drop for Entered {
     fn drop(&mut self) {
-        move_into_link_name_space(self.home.as_fd(), Some(LinkNameSpaceType::Network))
+        move_into_link_name_space(self.previous.as_fd(), Some(LinkNameSpaceType::Network))
             .expect("a thread can return to the namespace it came from");
     }
 }

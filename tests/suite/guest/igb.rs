@@ -14,6 +14,12 @@ use crate::support::*;
 const DEFAULT: &str = "--iface eth0";
 const LEN: usize = 50_000_000;
 
+#[derive(Clone, Copy, PartialEq)]
+enum Mode {
+    Copy,
+    ZeroCopy,
+}
+
 fn igb(queues: u32) -> Lab {
     let lab = virtio(queues);
     let driver = lab.server.run("ethtool -i eth0").unwrap();
@@ -33,8 +39,8 @@ fn doctor(mut quicpath: Command) -> String {
 }
 
 /// Waits until both queues are bound in that mode, and packets of the MTU arrive.
-async fn expect_mode(served: &Served, zero_copy: bool, mtu: u32) {
-    let gauges = [u64::from(zero_copy); 2];
+async fn expect_mode_and_mtu(served: &Served, mode: Mode, mtu: u32) {
+    let gauges = [u64::from(mode == Mode::ZeroCopy); 2];
     eventually("the mode", || served.per_queue("zero_copy") == gauges).await;
     await_ping(&served.lab, mtu).await;
     served
@@ -50,7 +56,7 @@ async fn the_default_command_moves_50_mb_each_way_and_the_host_stays_reachable()
     assert!(report.ends_with("in zero-copy mode.\n"), "{report}");
     let served = Served::new(lab, DEFAULT);
     assert_eq!(served.process.ready_field("zero_copy"), Some("true"));
-    expect_mode(&served, true, 1500).await;
+    expect_mode_and_mtu(&served, Mode::ZeroCopy, 1500).await;
     let (lab, contents) = (&served.lab, served.put_file(LEN));
 
     let downloads = tempfile::tempdir().unwrap();
@@ -104,10 +110,10 @@ async fn copy_mode_takes_over_while_the_mtu_is_too_large_for_zero_copy() {
     let (lab, cause) = (igb(2), "zero-copy frames hold at most 3030");
     set_mtu(&lab, 3030);
     let served = Served::new(lab, DEFAULT);
-    expect_mode(&served, true, 3030).await;
+    expect_mode_and_mtu(&served, Mode::ZeroCopy, 3030).await;
 
     set_mtu(&served.lab, 3031);
-    expect_mode(&served, false, 3031).await;
+    expect_mode_and_mtu(&served, Mode::Copy, 3031).await;
     served.await_log(cause).await;
     let report = doctor(served.quicpath(""));
     assert!(report.contains(cause), "{report}");
@@ -119,7 +125,7 @@ async fn copy_mode_takes_over_while_the_mtu_is_too_large_for_zero_copy() {
     );
 
     set_mtu(&served.lab, 1500);
-    expect_mode(&served, true, 1500).await;
+    expect_mode_and_mtu(&served, Mode::ZeroCopy, 1500).await;
 }
 
 #[tokio::test]
@@ -134,12 +140,12 @@ async fn an_untested_driver_gets_zero_copy_only_on_request() {
     );
 
     let served = Served::launched(lab, DEFAULT, |lab, _| unlisted(lab));
-    expect_mode(&served, false, 1500).await;
+    expect_mode_and_mtu(&served, Mode::Copy, 1500).await;
     served.await_log(remedy).await;
 
     let Served { process, lab, .. } = served;
     drop(process);
     let flags = format!("{DEFAULT} --zero-copy on");
     let served = Served::launched(lab, &flags, |lab, _| unlisted(lab));
-    expect_mode(&served, true, 1500).await;
+    expect_mode_and_mtu(&served, Mode::ZeroCopy, 1500).await;
 }

@@ -63,6 +63,8 @@ pub(crate) fn built(name: &str) -> PathBuf {
 
 /// Runs the calling test in a process of its own, unless it is there already. A child that
 /// another test starts holds a copy of every descriptor for a moment, which delays a close.
+///
+/// True if the test has passed in that other process, so that the caller has nothing left to do.
 pub(crate) fn passed_alone() -> bool {
     const ALONE: &str = "QUICPATH_TEST_IS_ALONE";
     let test = std::thread::current();
@@ -99,6 +101,8 @@ pub(crate) fn random_bytes(len: usize) -> Vec<u8> {
     bytes
 }
 
+/// Awaits `future`, and panics if that takes longer than `PATIENCE`.
+///
 /// Unlike tokio's `timeout` it does not poll once more at the end, which would hide a lost wake-up.
 pub(crate) async fn soon<T>(future: impl IntoFuture<Output = T>) -> T {
     tokio::select! {

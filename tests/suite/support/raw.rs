@@ -45,6 +45,7 @@ impl Datagram {
     }
 }
 
+/// One end of an exchange of plain datagrams: a kernel socket, or the sockets of quicpath's workers.
 pub(crate) struct Raw {
     /// The worker's that received last, which is the one that sends.
     pub(crate) socket: Arc<dyn AsyncUdpSocket>,

@@ -44,6 +44,7 @@ fn sum(stats: &Value, name: &str) -> u64 {
         .sum()
 }
 
+/// A running `quicpath serve --perf`, with its lab and its root folder.
 pub(crate) struct Served {
     pub(crate) process: Process,
     pub(crate) lab: Lab,
@@ -147,6 +148,7 @@ impl Served {
         serde_json::from_str(&output(self.stats_command().arg("--json")).unwrap()).unwrap()
     }
 
+    /// A counter of the BPF programs.
     pub(crate) fn outcome(&self, name: &str) -> u64 {
         self.stats()["steering"][name].as_u64().unwrap()
     }
@@ -160,6 +162,7 @@ impl Served {
             .collect()
     }
 
+    /// The sum of a counter over the workers.
     pub(crate) fn total(&self, name: &str) -> u64 {
         sum(&self.stats(), name)
     }
