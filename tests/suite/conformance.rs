@@ -27,6 +27,11 @@ impl Fixture<'_> {
         Datagram::to(self.address, payload)
     }
 
+    fn listens_on_wildcard(&self) -> bool {
+        let address = self.server.socket.local_addr().unwrap();
+        address.ip().is_unspecified()
+    }
+
     async fn server_receives(&mut self) -> Datagram {
         let datagram = self.server.receive().await;
         self.seen.push(datagram.clone());
@@ -302,14 +307,7 @@ async fn a_reply_has_the_source_that_was_dialled_or_else_the_kernels_choice() {
             })
             .await;
         fixture.client_receives_all().await;
-        if fixture
-            .server
-            .socket
-            .local_addr()
-            .unwrap()
-            .ip()
-            .is_unspecified()
-        {
+        if fixture.listens_on_wildcard() {
             let second =
                 "ip address add 10.77.0.9/24 dev eth0; ip address add fd77::9/64 dev eth0 nodad";
             fixture.lab.server.run(second).unwrap();
@@ -338,15 +336,7 @@ async fn a_reply_has_the_source_that_was_dialled_or_else_the_kernels_choice() {
 async fn a_link_local_address_keeps_its_scope() {
     expect_same_as_plain_socket(async |fixture| {
         let Lab { server, client, .. } = fixture.lab;
-        if fixture.address.is_ipv4()
-            || !fixture
-                .server
-                .socket
-                .local_addr()
-                .unwrap()
-                .ip()
-                .is_unspecified()
-        {
+        if fixture.address.is_ipv4() || !fixture.listens_on_wildcard() {
             return fixture.echo(fixture.request(END)).await;
         }
         server

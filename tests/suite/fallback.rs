@@ -109,14 +109,8 @@ async fn nobody_gets_io_uring_and_keeps_migrating_connections() {
     download_while_the_port_changes(&served).await;
     assert!(served.total("strays_received") > 0 && served.total("uring_enters") > 0);
 
-    let downloads = tempfile::tempdir().unwrap();
     let contents = served.put_file(10_000_000);
-    served
-        .lab
-        .client
-        .download(V4.ip(), "file", downloads.path())
-        .unwrap();
-    assert!(std::fs::read(downloads.path().join("file")).unwrap() == contents);
+    served.expect_file_by_ngtcp2(V4.ip(), &contents);
     served.process.stop(Signal::KILL).unwrap();
     for announced in [
         "not using AF_XDP: AF_XDP needs CAP_",

@@ -141,7 +141,7 @@ async fn expect_impossible_sources_dropped(backend: Backend) {
             assert_eq!(server.receive().await.payload, marker);
         }
     }
-    let steering = server.monitor.as_ref().unwrap().stats().unwrap().steering;
+    let steering = server.stats().steering;
     let outcomes = [
         steering.get("pass_source"),
         steering.get("drop_mapped_source"),

@@ -23,9 +23,7 @@ fn numbered(number: u32) -> Vec<u8> {
 }
 
 fn gauge(server: &Raw, name: &str) -> u64 {
-    server.monitor.as_ref().unwrap().stats().unwrap().queues[0]
-        .get(name)
-        .unwrap()
+    server.stats().queues[0].get(name).unwrap()
 }
 
 #[tokio::test]

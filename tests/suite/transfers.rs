@@ -10,13 +10,8 @@ use crate::support::*;
 /// Returns how many datagrams the server's kernel UDP stack received and sent.
 fn download_with_ngtcp2(flags: &str, server: std::net::SocketAddr) -> (Served, u64, u64) {
     let served = Served::new(lab(), flags);
-    let (contents, downloads) = (served.put_file(100_000_000), tempfile::tempdir().unwrap());
-    served
-        .lab
-        .client
-        .download(server.ip(), "file", downloads.path())
-        .unwrap();
-    assert!(fs::read(downloads.path().join("file")).unwrap() == contents);
+    let contents = served.put_file(100_000_000);
+    served.expect_file_by_ngtcp2(server.ip(), &contents);
     let kernel = served.lab.server.udp_counters().unwrap();
     (served, kernel.received, kernel.sent)
 }

@@ -39,13 +39,8 @@ async fn ngtcp2_downloads_intact_by_the_tx_ring_with_two_workers_on_one_queue() 
             .iter()
             .all(|&confirmed| confirmed == 1)
     );
-    let (contents, downloads) = (served.put_file(LEN), tempfile::tempdir().unwrap());
-    served
-        .lab
-        .client
-        .download(SERVER_V4.into(), "file", downloads.path())
-        .unwrap();
-    assert!(fs::read(downloads.path().join("file")).unwrap() == contents);
+    let contents = served.put_file(LEN);
+    served.expect_file_by_ngtcp2(SERVER_V4.into(), &contents);
     let kernel = served.lab.server.udp_counters().unwrap();
     assert!(
         served.total("tx_ring") > LEN as u64 / 1500 && kernel.sent < 100,

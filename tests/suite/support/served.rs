@@ -2,7 +2,7 @@
 
 use std::{
     fs,
-    net::{SocketAddr, UdpSocket},
+    net::{IpAddr, SocketAddr, UdpSocket},
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
     process::Command,
@@ -36,12 +36,14 @@ pub(crate) fn public_folder() -> TempDir {
     folder
 }
 
+/// One value of each worker or queue.
+fn column(rows: &Value, name: &str) -> Vec<u64> {
+    let rows = rows.as_array().unwrap();
+    rows.iter().map(|row| row[name].as_u64().unwrap()).collect()
+}
+
 fn sum(stats: &Value, name: &str) -> u64 {
-    let workers = stats["workers"].as_array().unwrap();
-    workers
-        .iter()
-        .map(|worker| worker[name].as_u64().unwrap())
-        .sum()
+    column(&stats["workers"], name).iter().sum()
 }
 
 /// A running `quicpath serve --perf`, with its lab and its root folder.
@@ -131,6 +133,17 @@ impl Served {
         self.client().http3(server).await
     }
 
+    /// Fetches `/file` with ngtcp2's client, and compares it without printing megabytes.
+    pub(crate) fn expect_file_by_ngtcp2(&self, server: IpAddr, contents: &[u8]) {
+        let folder = tempfile::tempdir().unwrap();
+        self.lab
+            .client
+            .download(server, "file", folder.path())
+            .unwrap();
+        let download = fs::read(folder.path().join("file")).unwrap();
+        assert!(download == contents, "the download differs");
+    }
+
     /// One byte less than a client must send, with an ID that nobody issued.
     pub(crate) fn send_short_initial(&self) {
         let _there = self.lab.client.enter().unwrap();
@@ -154,12 +167,7 @@ impl Served {
     }
 
     pub(crate) fn per_worker(&self, name: &str) -> Vec<u64> {
-        let stats = self.stats();
-        let workers = stats["workers"].as_array().unwrap();
-        workers
-            .iter()
-            .map(|worker| worker[name].as_u64().unwrap())
-            .collect()
+        column(&self.stats()["workers"], name)
     }
 
     /// The sum of a counter over the workers.
@@ -169,12 +177,7 @@ impl Served {
 
     /// A gauge of each queue that is bound.
     pub(crate) fn per_queue(&self, name: &str) -> Vec<u64> {
-        let stats = self.stats();
-        let queues = stats["queues"].as_array().unwrap();
-        queues
-            .iter()
-            .map(|queue| queue[name].as_u64().unwrap())
-            .collect()
+        column(&self.stats()["queues"], name)
     }
 
     /// Makes requests until one takes AF_XDP both ways. None may fail.

@@ -1,7 +1,7 @@
 //! Makes requests in a closed or an open loop, and records how long each takes.
 
 use std::{
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
 
@@ -12,6 +12,8 @@ use rustix::time::{
     timerfd_create, timerfd_settime,
 };
 use tokio::{io::AsyncReadExt, net::unix::pipe, task::JoinSet};
+
+use crate::lock;
 
 /// Bounds an open loop whose server does not keep up.
 const MAX_OUTSTANDING: usize = 1 << 16;
@@ -103,7 +105,7 @@ where
     while let Some(ended) = tasks.join_next().await {
         ended??;
     }
-    let nanos = run.nanos.lock().unwrap_or_else(PoisonError::into_inner);
+    let nanos = lock(&run.nanos);
     Ok(Outcome {
         elapsed: run.start.elapsed(),
         skipped,
@@ -134,7 +136,7 @@ where
     async fn time(&self, number: usize, due: Instant) -> Result<Instant> {
         (self.request)(number).await?;
         let end = Instant::now();
-        let mut nanos = self.nanos.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut nanos = lock(&self.nanos);
         nanos.saturating_record((end - due).as_nanos() as u64);
         Ok(end)
     }

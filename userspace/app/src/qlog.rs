@@ -7,7 +7,7 @@ use std::{
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     sync::{
-        Arc, Mutex, PoisonError,
+        Arc, Mutex,
         atomic::{AtomicUsize, Ordering::Relaxed},
     },
 };
@@ -15,6 +15,8 @@ use std::{
 use anyhow::{Result, ensure};
 use nix::sys::signal::{SigSet, Signal};
 use quinn::{ConnectionId, QlogConfig, QlogStream};
+
+use crate::lock;
 
 /// Anyone can make a connection, and so a file.
 const MAX_FILES: usize = 1000;
@@ -71,7 +73,7 @@ struct Failures(Mutex<HashSet<ErrorKind>>);
 
 impl Failures {
     fn report(&self, path: &Path, error: &io::Error) {
-        let mut seen = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut seen = lock(&self.0);
         if !seen.insert(error.kind()) {
             return;
         }
