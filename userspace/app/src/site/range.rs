@@ -2,6 +2,11 @@
 
 use std::ops::Range;
 
+use http_range_header::{
+    SyntacticallyCorrectRange::{FromLast, FromStart, Indexed},
+    parse_range_header,
+};
+
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Selection {
     /// Also for what a server may ignore: other units, mistakes, and several ranges at once.
@@ -20,25 +25,14 @@ pub(crate) fn select(header: &[u8], len: u64) -> Selection {
 }
 
 fn bounds(header: &[u8], len: u64) -> Option<Range<u64>> {
-    let (unit, range) = str::from_utf8(header).ok()?.split_once('=')?;
-    if !unit.trim().eq_ignore_ascii_case("bytes") {
-        return None;
-    }
-    match range.trim().split_once('-')? {
+    let ranges = parse_range_header(str::from_utf8(header).ok()?).ok()?;
+    match ranges.into_ranges()[..] {
+        [Indexed(first, last)] => Some(first..len.min(last.saturating_add(1))),
+        [FromStart(first)] => Some(first..len),
         // The end of an empty file is all of it, and no Content-Range can say so.
-        ("", suffix) => Some(len.saturating_sub(number(suffix)?)..len).filter(|_| len > 0),
-        (first, "") => Some(number(first)?..len),
-        (first, last) => {
-            let (first, last) = (number(first)?, number(last)?);
-            (first <= last).then(|| first..len.min(last.saturating_add(1)))
-        }
+        [FromLast(count)] if len > 0 => Some(len.saturating_sub(count)..len),
+        _ => None,
     }
-}
-
-/// One that is too large is past the end of any file.
-fn number(digits: &str) -> Option<u64> {
-    let is_number = !digits.is_empty() && digits.bytes().all(|byte| byte.is_ascii_digit());
-    is_number.then(|| digits.parse().unwrap_or(u64::MAX))
 }
 
 #[cfg(test)]
@@ -53,6 +47,7 @@ mod tests {
             ("bytes=-4", 10, Part(6..10)),
             ("bytes=-40", 10, Part(0..10)),
             ("bytes=9-99999999999999999999999", 10, Part(9..10)),
+            ("bytes=0-1,", 10, Part(0..2)),
             ("bytes=10-", 10, Unsatisfiable),
             ("bytes=20-30", 10, Unsatisfiable),
             ("bytes=-0", 10, Unsatisfiable),
