@@ -105,5 +105,6 @@ static __always_inline struct claim read_claim(const struct qp_config *config, s
 		return id.is_long ? foreign : (struct claim){CLAIM_DEAD_ID, foreign.value, 0};
 	if (lane >= config->lanes)
 		return foreign;
-	return (struct claim){is_own ? CLAIM_WORKER : CLAIM_OLDER_PROCESS, lane % config->workers, 0};
+	return (struct claim){is_own ? CLAIM_WORKER : CLAIM_OLDER_PROCESS, lane % config->workers,
+	                      0};
 }

@@ -40,7 +40,8 @@ struct ip_info {
  * 2 queues and 4 workers, two workers share each queue, and `hash` chooses between them. The
  * library binds its AF_XDP sockets by the same rule.
  */
-static __always_inline __u32 worker_for_queue(const struct qp_config *config, __u32 queue, __u32 hash)
+static __always_inline __u32 worker_for_queue(const struct qp_config *config, __u32 queue,
+                                              __u32 hash)
 {
 	if (config->workers <= config->queues)
 		return queue % config->workers;
@@ -78,8 +79,9 @@ static __always_inline int redirect(const struct frame *frame, struct qp_listene
 	if (frame->queue >= config->queues)
 		return OUTCOME(stats->pass_other_queue, XDP_PASS);
 
-	__u32 worker = claim.kind == CLAIM_WORKER ? claim.value
-	                                          : worker_for_queue(config, frame->queue, claim.value);
+	__u32 worker = claim.kind == CLAIM_WORKER
+	                       ? claim.value
+	                       : worker_for_queue(config, frame->queue, claim.value);
 	__u32 slot = (port.listener * config->workers + worker) * config->queues + frame->queue;
 
 	/* The kernel redirects only to a socket on the frame's own queue, so the slot has both. */
@@ -116,7 +118,7 @@ static __always_inline int shed(const struct frame *frame, const struct ip_info 
 
 /* Undecided if a socket would plainly get the datagram. */
 static __always_inline int check_deliverable(const struct frame *frame, const struct ip_info *ip,
-                               const struct udphdr *udp, bool is_known_flow)
+                                             const struct udphdr *udp, bool is_known_flow)
 {
 	struct qp_stats *stats = frame->stats;
 

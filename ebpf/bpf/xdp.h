@@ -63,8 +63,7 @@ static __always_inline int handle_ipv6(const struct frame *frame, const struct i
 	if (is_mapped(&ip_info.destination))
 		return OUTCOME(stats->pass_not_ours, XDP_PASS);
 	ip_info.source_is_remote = is_remote_ipv6(&ip_info.source);
-	ip_info.is_scoped =
-		is_link_local(&ip_info.source) || is_link_local(&ip_info.destination);
+	ip_info.is_scoped = is_link_local(&ip_info.source) || is_link_local(&ip_info.destination);
 	ip_info.poses_as_ipv4 = is_mapped(&ip_info.source);
 	return handle_udp(frame, &ip_info, udp);
 }
