@@ -5,7 +5,7 @@ use std::time::Duration;
 use quicpath_app::load::{Pace, Until};
 use serde::{Deserialize, Serialize};
 
-use crate::contender::Contender;
+use crate::{contender::Contender, setup::Setup};
 
 /// Servers and connections that stay up while several loads run.
 #[derive(Debug, Clone)]
@@ -16,37 +16,6 @@ pub(crate) struct Case {
     pub(crate) steps: Vec<Step>,
     /// No further pairs of one step start after this, once it has its fewest.
     pub(crate) budget: Duration,
-}
-
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct Setup {
-    pub(crate) protocol: Protocol,
-    /// Opened before the clock starts.
-    pub(crate) connections: usize,
-    /// The client's, which the connections share.
-    pub(crate) sockets: usize,
-    /// The server's, each with a core and a queue.
-    pub(crate) workers: usize,
-    pub(crate) path: Path,
-    pub(crate) counts_syscalls: bool,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Protocol {
-    Perf,
-    /// GETs of files that are named for their size.
-    Http,
-    /// Datagrams without QUIC.
-    Echo,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub(crate) enum Path {
-    Direct,
-    /// Through a router with a slow link and a shallow queue.
-    Bottleneck,
-    /// Through a long, slow link that loses this share of the datagrams.
-    Lossy(f64),
 }
 
 #[derive(Debug, Clone)]

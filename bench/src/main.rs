@@ -13,6 +13,7 @@ mod report;
 mod results;
 mod scenario;
 mod server;
+mod setup;
 mod side;
 mod testbed;
 

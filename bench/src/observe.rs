@@ -11,7 +11,7 @@ use tokio::time::sleep;
 
 use crate::{
     case::Load,
-    results::Readings,
+    metric::Readings,
     server::{Part, Request},
     side::Side,
 };

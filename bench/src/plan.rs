@@ -6,7 +6,7 @@ use indicatif::ProgressBar;
 use quicpath_lab::Profile;
 
 use crate::{
-    case::{Case, Path, Probe},
+    case::{Case, Probe},
     catalog,
     contender::Contender,
     observe,
@@ -14,6 +14,7 @@ use crate::{
     results::{Observation, Section},
     scenario::Scenario,
     server::Request,
+    setup::Path,
     side::Side,
     testbed::Testbed,
 };

@@ -8,12 +8,11 @@ use serde::{Deserialize, Serialize};
 use crate::{
     case::Label,
     contender::Contender,
+    metric::Readings,
     metric::{Metric, Sample, median, quartiles},
     scenario::Scenario,
     server::Machine,
 };
-
-pub(crate) type Readings = Vec<(String, f64)>;
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Results {

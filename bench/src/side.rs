@@ -8,11 +8,12 @@ use quicpath_lab::{Lab, Profile};
 use tokio::time::{sleep, timeout};
 
 use crate::{
-    case::{Case, Load, Path},
+    case::{Case, Load},
     client::{Bottleneck, Client, Flood, LossyLink, Place},
     contender::Contender,
     metric::Sample,
     server::{Handle, Launch, Meters, Ready, Request, seconds},
+    setup::Path,
     testbed::Testbed,
 };
 

@@ -7,9 +7,10 @@ use std::time::Duration;
 use quicpath_app::load::{Pace, Until};
 
 use crate::{
-    case::{Case, Handshake, Load, Path, Probe, Protocol},
+    case::{Case, Handshake, Load, Probe},
     contender::Contender::{self, *},
     scenario::Scenario,
+    setup::{Path, Protocol},
 };
 use terms::{FEWEST_PAIRS, MOST_SOCKETS, RUN_TIME, compare, once, point, repeated, step};
 

@@ -5,8 +5,9 @@ use std::time::Duration;
 use quicpath_app::load::{Pace, Until};
 
 use crate::{
-    case::{Case, Handshake, Label, Load, Path, Probe, Protocol, Setup, Step},
+    case::{Case, Handshake, Label, Load, Probe, Step},
     contender::Contender::{self, Quinn},
+    setup::{Path, Protocol, Setup},
 };
 
 /// Less than the machine needs to change its speed.

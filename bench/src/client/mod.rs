@@ -34,8 +34,9 @@ pub(crate) use flood::Flood;
 pub(crate) use lossy::LossyLink;
 
 use crate::{
-    case::{Handshake, Load, Protocol, Setup},
+    case::{Handshake, Load},
     contender::Contender,
+    setup::{Protocol, Setup},
 };
 use session::Session;
 use tls::Tls;

@@ -16,8 +16,8 @@ use tempfile::TempDir;
 
 use super::{Meters, accounts, syscalls::Syscalls};
 use crate::{
-    case::Protocol,
     contender::{Contender, IFACE, Program},
+    setup::Protocol,
 };
 
 /// The certificate is for every name below this.

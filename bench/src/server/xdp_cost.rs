@@ -18,7 +18,7 @@ use quicpath_lab::output;
 use serde_json::Value;
 use siphasher::sip::SipHasher24;
 
-use crate::{metric::median, results::Readings};
+use crate::metric::{Readings, median};
 
 const XDP_DROP: u32 = 1;
 const XDP_PASS: u32 = 2;

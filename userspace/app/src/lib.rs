@@ -22,6 +22,7 @@ mod service;
 mod sessions;
 mod site;
 mod tls;
+mod tls_reader;
 mod trust;
 
 pub use access::ACCESS_LOG;

@@ -20,7 +20,7 @@ use tokio::{
     net::UnixStream,
 };
 
-use crate::{lists::Lists, sources::Change, status::Status};
+use crate::{lists::Lists, prefixes::Change, status::Status};
 
 const NAME_PREFIX: &str = "quicpath/";
 const TIMEOUT: Duration = Duration::from_secs(5);

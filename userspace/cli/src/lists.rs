@@ -11,7 +11,7 @@ use quicpath::{Datapath, Predecessor, Sources};
 use rustix::fs::{MemfdFlags, memfd_create};
 use serde::{Deserialize, Serialize};
 
-use crate::sources::Prefixes;
+use crate::prefixes::Prefixes;
 
 const JOURNAL: &str = "sources";
 

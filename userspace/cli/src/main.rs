@@ -17,6 +17,7 @@ mod memory;
 mod metrics;
 mod output;
 mod perf;
+mod prefixes;
 mod serve;
 mod serve_flags;
 mod sources;

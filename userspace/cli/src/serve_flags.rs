@@ -176,9 +176,9 @@ pub(crate) struct Args {
 }
 
 impl Args {
-    pub(crate) fn prefixes(&self) -> crate::sources::Prefixes {
+    pub(crate) fn prefixes(&self) -> crate::prefixes::Prefixes {
         let [allow, deny] = [&self.allow, &self.deny].map(|list| list.iter().copied().collect());
-        crate::sources::Prefixes { allow, deny }
+        crate::prefixes::Prefixes { allow, deny }
     }
 
     pub(crate) fn addresses(&self) -> Vec<SocketAddr> {

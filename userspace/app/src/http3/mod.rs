@@ -1,5 +1,6 @@
 //! The server's side of one HTTP/3 connection.
 
+mod convert;
 mod output;
 mod receive;
 mod request;
@@ -27,7 +28,7 @@ pub(crate) const MAX_HEADER_BYTES: u64 = 32 * 1024;
 const PROBE_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub(crate) fn close_for_load(quic: &quinn::Connection, reason: &str) {
-    let code = transport::var_int(Code::H3_EXCESSIVE_LOAD.value());
+    let code = convert::var_int(Code::H3_EXCESSIVE_LOAD.value());
     quic.close(code, reason.as_bytes());
 }
 

@@ -22,7 +22,7 @@ use h3::{
 use quinn::{Dir, ReadError};
 use tokio::{runtime::Handle, time::timeout};
 
-use super::transport::{Polled, connection_lost, stream_id, var_int};
+use super::convert::{Polled, connection_lost, stream_id, var_int};
 use crate::{
     budget::{Charge, Need, Resource},
     input::Input,

@@ -12,7 +12,7 @@ use h3::quic::{self, StreamErrorIncoming, StreamId, WriteBuf};
 use quinn::WriteError;
 
 use super::{
-    transport::{Polled, connection_lost, stream_id, var_int},
+    convert::{Polled, connection_lost, stream_id, var_int},
     write_queue::{WriteQueue, Writer},
 };
 use crate::budget::{Account, Charge, Need, Resource};

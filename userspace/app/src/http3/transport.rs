@@ -12,12 +12,15 @@ use h3::{
     error::Code,
     quic::{self, ConnectionErrorIncoming, StreamErrorIncoming, StreamId, WriteBuf},
 };
-use quinn::{ConnectionError, VarInt};
+use quinn::ConnectionError;
 
-use super::{receive::RecvStream, send::SendStream, write_queue::WriteQueue};
+use super::{
+    convert::{Polled, connection_error, var_int},
+    receive::RecvStream,
+    send::SendStream,
+    write_queue::WriteQueue,
+};
 use crate::input::Input;
-
-pub(super) type Polled<T, E = StreamErrorIncoming> = Poll<Result<T, E>>;
 
 /// A call to quinn that lasts from one poll to the next.
 struct Call<T>(Option<BoxFuture<'static, Result<T, ConnectionError>>>);
@@ -167,28 +170,5 @@ impl quic::SendStream<Bytes> for BidiStream {
 
     fn send_id(&self) -> StreamId {
         self.send.send_id()
-    }
-}
-
-pub(super) fn var_int(code: u64) -> VarInt {
-    VarInt::from_u64(code).unwrap_or(VarInt::MAX)
-}
-
-pub(super) fn stream_id(id: quinn::StreamId) -> StreamId {
-    StreamId::try_from(u64::from(id)).expect("both crates take any 62 bits")
-}
-
-pub(super) fn connection_lost(error: ConnectionError) -> StreamErrorIncoming {
-    let connection_error = connection_error(error);
-    StreamErrorIncoming::ConnectionErrorIncoming { connection_error }
-}
-
-fn connection_error(error: ConnectionError) -> ConnectionErrorIncoming {
-    match error {
-        ConnectionError::ApplicationClosed(close) => ConnectionErrorIncoming::ApplicationClose {
-            error_code: close.error_code.into(),
-        },
-        ConnectionError::TimedOut => ConnectionErrorIncoming::Timeout,
-        other => ConnectionErrorIncoming::Undefined(Arc::new(other)),
     }
 }

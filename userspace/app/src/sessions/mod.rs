@@ -22,7 +22,7 @@ use rustls::{
     server::{ProducesTickets, StoresServerSessions},
 };
 
-use crate::{lock, tls::Reader};
+use crate::{lock, tls_reader::Reader};
 use replay_window::ReplayWindow;
 
 const NEW_SESSION_TICKET: u8 = 4;

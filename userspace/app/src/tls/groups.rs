@@ -8,7 +8,7 @@ use std::{iter, sync::Arc};
 use anyhow::Result;
 use rustls::crypto::{SupportedKxGroup, aws_lc_rs::kx_group::*};
 
-use super::Reader;
+use crate::tls_reader::Reader;
 
 const SUPPORTED_GROUPS: usize = 10;
 const KEY_SHARE: usize = 51;

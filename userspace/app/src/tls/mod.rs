@@ -3,7 +3,6 @@
 mod groups;
 mod key_log;
 mod quic;
-mod reader;
 mod tcp;
 
 use std::sync::Arc;
@@ -13,7 +12,6 @@ use quinn::crypto::rustls::QuicServerConfig;
 use rustls::crypto::{CryptoProvider, SupportedKxGroup, aws_lc_rs};
 
 pub(crate) use key_log::key_log;
-pub(crate) use reader::Reader;
 pub(crate) use tcp::TcpTls;
 
 use crate::{certificate::Certificate, sessions::Sessions};

@@ -12,7 +12,8 @@ use quinn::{
 };
 use quinn_proto::{TransportError, transport_parameters::TransportParameters};
 
-use super::{ByGroup, LONGEST_HELLO, Reader};
+use super::{ByGroup, LONGEST_HELLO};
+use crate::tls_reader::Reader;
 use crate::{lifetime::Slot, sessions::Sessions};
 
 const CLIENT_HELLO: usize = 1;

@@ -1,0 +1,34 @@
+//! What stays the same while the loads of one case run.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Setup {
+    pub(crate) protocol: Protocol,
+    /// Opened before the clock starts.
+    pub(crate) connections: usize,
+    /// The client's, which the connections share.
+    pub(crate) sockets: usize,
+    /// The server's, each with a core and a queue.
+    pub(crate) workers: usize,
+    pub(crate) path: Path,
+    pub(crate) counts_syscalls: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Protocol {
+    Perf,
+    /// GETs of files that are named for their size.
+    Http,
+    /// Datagrams without QUIC.
+    Echo,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Path {
+    Direct,
+    /// Through a router with a slow link and a shallow queue.
+    Bottleneck,
+    /// Through a long, slow link that loses this share of the datagrams.
+    Lossy(f64),
+}

@@ -1,0 +1,31 @@
+//! Converts quinn's numbers and errors to h3's.
+
+use std::{sync::Arc, task::Poll};
+
+use h3::quic::{ConnectionErrorIncoming, StreamErrorIncoming, StreamId};
+use quinn::{ConnectionError, VarInt};
+
+pub(super) type Polled<T, E = StreamErrorIncoming> = Poll<Result<T, E>>;
+
+pub(super) fn var_int(code: u64) -> VarInt {
+    VarInt::from_u64(code).unwrap_or(VarInt::MAX)
+}
+
+pub(super) fn stream_id(id: quinn::StreamId) -> StreamId {
+    StreamId::try_from(u64::from(id)).expect("both crates take any 62 bits")
+}
+
+pub(super) fn connection_lost(error: ConnectionError) -> StreamErrorIncoming {
+    let connection_error = connection_error(error);
+    StreamErrorIncoming::ConnectionErrorIncoming { connection_error }
+}
+
+pub(super) fn connection_error(error: ConnectionError) -> ConnectionErrorIncoming {
+    match error {
+        ConnectionError::ApplicationClosed(close) => ConnectionErrorIncoming::ApplicationClose {
+            error_code: close.error_code.into(),
+        },
+        ConnectionError::TimedOut => ConnectionErrorIncoming::Timeout,
+        other => ConnectionErrorIncoming::Undefined(Arc::new(other)),
+    }
+}
