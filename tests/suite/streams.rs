@@ -5,11 +5,13 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use futures_util::future::join_all;
 use http::Method;
 use quicpath_lab::get_request;
-use quinn::{TransportConfig, WriteError};
+use quinn::{TransportConfig, VarInt, WriteError};
+use quinn_proto::coding::Codec;
 
 use crate::support::*;
 
 const H3_NO_ERROR: u32 = 0x100;
+const DATA_FRAME: u64 = 0;
 
 #[tokio::test]
 async fn a_whole_request_is_never_told_to_stop_sending() {
@@ -85,6 +87,19 @@ async fn what_comes_on_a_qpack_stream_does_not_use_up_the_window() {
     assert_ne!(soon(receive.read_to_end(1000)).await.unwrap(), b"");
 }
 
+/// Joins the payloads of a response's DATA frames, whose sizes follow the congestion window.
+fn body_of(mut frames: &[u8]) -> Vec<u8> {
+    let mut body = Vec::new();
+    while !frames.is_empty() {
+        let [kind, len] = [(); 2].map(|()| VarInt::decode(&mut frames).unwrap().into_inner());
+        let payload = frames.split_off(..len as usize).unwrap();
+        if kind == DATA_FRAME {
+            body.extend_from_slice(payload);
+        }
+    }
+    body
+}
+
 /// The link is the limit in one case, and the client's window for the connection in the other.
 #[tokio::test]
 async fn forty_downloads_on_a_slow_connection_all_advance_and_finish() {
@@ -100,17 +115,14 @@ async fn forty_downloads_on_a_slow_connection_all_advance_and_finish() {
             let (mut send, mut receive) = quic.open_bi().await.unwrap();
             send.write_all(&get_request("/file")).await.unwrap();
             send.finish().unwrap();
-            let (mut len, mut len_at_half_time, mut tail) = (0, 0, Vec::new());
+            let (mut response, mut len_at_half_time) = (Vec::new(), 0);
             while let Some(chunk) = soon(receive.read_chunk(usize::MAX, true)).await.unwrap() {
-                len += chunk.bytes.len();
+                response.extend_from_slice(&chunk.bytes);
                 if total.fetch_add(chunk.bytes.len(), Relaxed) < 20 * LEN {
-                    len_at_half_time = len;
+                    len_at_half_time = response.len();
                 }
-                tail.drain(..tail.len().saturating_sub(2000));
-                tail.extend_from_slice(&chunk.bytes);
             }
-            // A reserved frame may follow the last DATA frame.
-            assert!(len > LEN && tail.windows(100).any(|end| contents.ends_with(end)));
+            assert!(body_of(&response) == contents, "a download differs");
             len_at_half_time
         };
         let shares = join_all((0..40).map(|_| download())).await;
