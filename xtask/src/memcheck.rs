@@ -16,7 +16,14 @@ use crate::{
 
 /// A test program and its filters. valgrind uses one core, so each line gets a process.
 const RUNS: [(&str, &[&str]); 4] = [
-    ("quicpath", &["kernel::tests::", "xsk::model::a_short_walk"]),
+    (
+        "quicpath",
+        &[
+            "udp::socket::tests::",
+            "xsk::tests::a_short_walk",
+            "lane::tests::",
+        ],
+    ),
     ("suite", &["rings::queued_frames", "rings::a_long_train"]),
     ("suite", &["uring::"]),
     ("suite", &["conformance::trains_keep"]),

@@ -51,14 +51,14 @@ impl Part {
                 () if has(leaf, "aes gcm aws_lc ring_core ring::aead rustls") => Self::Crypto,
                 () if has(
                     leaf,
-                    "try_send imp::send lane::send lane::flush ring_sender wire::build checksum xsk::tx kernel::batch ::flush",
+                    "try_send imp::send lane::sender lane::router Headers checksum TxRing udp::batch flush",
                 ) =>
                 {
                     Self::UserSend
                 }
                 () if has(
                     leaf,
-                    "poll_recv poll_receive imp::recv lane::receive wire::parse xsk::rx",
+                    "poll_recv poll_receive imp::recv lane::receiver headers::parse RxRing quinn::buffers",
                 ) =>
                 {
                     Self::UserReceive

@@ -9,11 +9,7 @@ mod surroundings;
 mod targets;
 
 // The paths under which the included files look for their surroundings.
-extern crate self as quicpath_ebpf;
-extern crate self as quinn;
-extern crate self as quinn_proto;
 extern crate self as rustls;
-use quinn_udp as udp;
 use rustls_pki_types as pki_types;
 use surroundings::*;
 

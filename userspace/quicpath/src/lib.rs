@@ -22,55 +22,78 @@
 //! ```
 //!
 //! To bring your own threads and runtime, see [`Datapath::into_sockets`].
+//!
+//! # Cargo features
+//!
+//! `xdp`, on by default, builds the BPF programs and AF_XDP, and needs clang, m4 and libelf.
+//! Without it the API is the same, and the back ends are io_uring and plain sockets. Workers then
+//! pass each other's packets on in user space, and nothing drops junk in the kernel.
+//! [`Datapath::fallbacks`] says so.
+//!
+//! # The layers
+//!
+//! The source has one folder for each layer. A layer imports only from those below it.
+//!
+//! | Folder | Its job |
+//! |---|---|
+//! | `setup/` | [`Builder`] to [`Datapath`]: checks the settings, chooses the back end; the doctor; [`Monitor`] |
+//! | `runtime/` | [`Server`] and [`Worker`]: threads, their CPUs, wake-up moderation |
+//! | `stack/` | Puts a QUIC stack on a lane. The layers above get its types only from here |
+//! | `takeover/` | Keys, and handing the ports to a new process |
+//! | `lane/` | One worker's share of one address: receive, reserve and commit, flush |
+//! | `io/` | AF_XDP sockets (`xsk/`), and kernel sockets with or without io_uring (`udp/`) |
+//! | `bpf/` | Loads the BPF programs and keeps their maps |
+//! | `host/` | Links, routes, NICs and their drivers, CPUs, privileges |
+//! | `packet/` | Datagrams, headers, connection IDs, counters. No I/O |
+//!
+//! `lane/seam.rs` is the interface between the datapath and a stack. Below it there is no QUIC
+//! stack and no async runtime, and the caller supplies the time.
+//!
+//! # One packet, in and out
+//!
+//! 1. The XDP program reads the worker's number from the connection ID, and redirects the frame
+//!    to that worker's RX ring.
+//! 2. quinn polls its socket (`stack/quinn/adapter.rs`), which asks the lane to receive
+//!    (`lane/seam.rs`).
+//! 3. The receiver (`lane/receiver.rs`) reads each input in turn from the device (`io/device.rs`).
+//!    The RX ring lends it the frame (`io/xsk/rings.rs`), and it takes the headers off
+//!    (`packet/headers.rs`).
+//! 4. The datagram is copied into one of quinn's buffers (`stack/quinn/buffers.rs`), and the frame
+//!    goes back to the kernel.
+//! 5. quinn hands its answer to the adapter, which reserves room for it. The sender
+//!    (`lane/sender.rs`) checks the peer's rate, and chooses the TX ring or the kernel socket.
+//! 6. The adapter commits the answer. The sender writes headers and datagram into a free frame.
+//! 7. When the worker's other tasks have added theirs, the adapter flushes: the frames go on the TX
+//!    ring, and a system call wakes the driver if it needs that.
 
-mod arrivals;
-mod assembly;
-mod builder;
-mod capture;
-mod choices;
-mod cid;
-mod datapath;
-mod diagnosis;
+// Without AF_XDP nothing reads frames, but the code for them is the same in both builds.
+#![cfg_attr(not(feature = "xdp"), allow(dead_code))]
+
+mod bpf;
 mod error;
-mod fast_path;
-mod identity;
-mod kernel;
-mod keys;
+mod host;
+mod io;
 mod lane;
-mod naps;
-mod nic;
-mod placement;
-mod privilege;
-mod quic_lb;
-mod route;
-mod server;
-mod sources;
-mod stats;
-mod steer;
-mod succession;
-mod sys;
-mod topology;
-mod user;
-mod wire;
-mod worker;
-mod xsk;
+mod packet;
+mod runtime;
+mod setup;
+mod stack;
+mod sync;
+mod takeover;
 
-pub use builder::Builder;
-pub use choices::{Backend, Tx, ZeroCopy};
-pub use datapath::Datapath;
-pub use diagnosis::{Diagnosis, Finding};
+pub use bpf::sources::Sources;
 pub use error::{BoxError, Error};
+pub use io::xsk::modes::ZeroCopy;
 pub use ipnet::IpNet;
-pub use lane::Socket;
-pub use server::Server;
-pub use sources::Sources;
-pub use stats::{Counters, Monitor, Stats};
-pub use succession::Predecessor;
-pub use worker::Worker;
-
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
-/// Locks through poison: a panic is reported by its own worker, and must not spread to others.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
+pub use lane::router::Tx;
+pub use packet::counters::Counters;
+pub use runtime::{server::Server, worker::Worker};
+pub use setup::{
+    backend::Backend,
+    builder::Builder,
+    datapath::Datapath,
+    doctor::{Diagnosis, Finding},
+    monitor::{Monitor, Stats},
+};
+pub use stack::Socket;
+pub use takeover::predecessor::Predecessor;

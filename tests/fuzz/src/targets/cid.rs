@@ -1,13 +1,11 @@
 //! An ID names a worker exactly if it was made with the key, for a lane of a running process.
 
-#[path = "../../../../userspace/quicpath/src/cid.rs"]
+#[path = "../../../../userspace/quicpath/src/packet/cid.rs"]
 mod subject;
 
 use libfuzzer_sys::arbitrary::{Result, Unstructured};
 use siphasher::sip::SipHasher24;
-use subject::{CidCodec, Claim, GENERATIONS, LEN, PREFIX_LEN};
-
-use crate::QP_LANE_BITS;
+use subject::{CidCodec, Claim, GENERATIONS, LANE_BITS, LEN, PREFIX_LEN};
 
 pub(super) fn check(input: &[u8]) {
     let _ = check_claims(Unstructured::new(input));
@@ -18,7 +16,7 @@ fn check_claims(mut input: Unstructured<'_>) -> Result<()> {
     let codec = CidCodec {
         key: input.arbitrary()?,
         generation: input.int_in_range(0..=GENERATIONS - 1)?,
-        relatives: input.arbitrary()?,
+        other_generations: input.arbitrary()?,
         lanes: workers * input.int_in_range(1..=64)?,
         workers,
     };
@@ -41,16 +39,21 @@ fn check_claims(mut input: Unstructured<'_>) -> Result<()> {
         masked.copy_from_slice(&(tag ^ hash as u32).to_le_bytes());
     }
     let tag = u32::from_le_bytes((*masked).try_into().unwrap()) ^ hash as u32;
-    let (generation, lane) = (tag >> QP_LANE_BITS, tag & ((1 << QP_LANE_BITS) - 1));
+    let (generation, lane) = (tag >> LANE_BITS, tag & ((1 << LANE_BITS) - 1));
     let is_tag = id_len == LEN && generation < GENERATIONS;
-    let runs = is_tag && (codec.relatives | 1 << codec.generation) & 1 << generation != 0;
+    let runs = is_tag && (codec.other_generations | 1 << codec.generation) & 1 << generation != 0;
     let (worker, spread) = (lane % workers, (hash >> 32) as u32);
-    let expected = match runs && lane < codec.lanes {
-        true if generation == codec.generation => Claim::Worker(worker),
-        true => Claim::Relative { generation, worker },
-        false if is_long => Claim::FirstPacket(spread),
-        false if is_tag && !runs => Claim::DeadId(spread),
-        false => Claim::UnknownId(spread),
+    let names_lane = runs && lane < codec.lanes;
+    let expected = if names_lane && generation == codec.generation {
+        Claim::Worker(worker)
+    } else if names_lane {
+        Claim::OtherProcess { generation, worker }
+    } else if is_long {
+        Claim::FirstPacket(spread)
+    } else if is_tag && !runs {
+        Claim::DeadId(spread)
+    } else {
+        Claim::UnknownId(spread)
     };
     assert_eq!(codec.claim(&datagram), expected);
     Ok(())

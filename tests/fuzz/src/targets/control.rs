@@ -1,13 +1,13 @@
 //! What the kernel could write is read back exactly, and nothing else invents a length or a peer.
 
-#[path = "../../../../userspace/quicpath/src/kernel/control.rs"]
+#[path = "../../../../userspace/quicpath/src/io/udp/control.rs"]
 mod subject;
 
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 
+use crate::packet::datagram::{Ecn, RecvMeta};
 use libc::c_int;
 use libfuzzer_sys::arbitrary::{Result, Unstructured};
-use quinn_udp::{EcnCodepoint, RecvMeta};
 use subject::describe_received;
 
 const LEN: usize = 1234;
@@ -20,20 +20,20 @@ pub(super) fn check(input: &[u8]) {
     let (name, control) = rest.split_at(usize::from(name_len % 32).min(rest.len()));
     if let Some(meta) = describe_received(name, control, LEN) {
         let bare = describe_received(name, &[], LEN).expect("the name alone is refused");
-        assert_eq!((meta.addr, meta.len), (bare.addr, LEN));
-        assert_eq!((bare.stride, bare.ecn, bare.dst_ip), (LEN, None, None));
-        assert_eq!(meta.addr.port().to_be_bytes(), name[2..4]);
+        assert_eq!((meta.source, meta.len), (bare.source, LEN));
+        assert_eq!((bare.stride, bare.ecn, bare.destination), (LEN, None, None));
+        assert_eq!(meta.source.port().to_be_bytes(), name[2..4]);
     }
 }
 
 fn check_well_formed(mut input: Unstructured<'_>) -> Result<()> {
-    let (addr, name) = socket_name(&mut input)?;
+    let (source, name) = socket_name(&mut input)?;
     let mut expected = RecvMeta {
-        addr,
+        source,
         len: LEN,
         stride: LEN,
         ecn: None,
-        dst_ip: None,
+        destination: None,
     };
     let mut control = Vec::new();
     while !input.is_empty() {
@@ -44,11 +44,7 @@ fn check_well_formed(mut input: Unstructured<'_>) -> Result<()> {
         control.extend([level, kind].map(c_int::to_ne_bytes).as_flattened());
         control.extend(data);
     }
-    let fields = |meta: RecvMeta| (meta.addr, meta.len, meta.stride, meta.ecn, meta.dst_ip);
-    assert_eq!(
-        describe_received(&name, &control, LEN).map(fields),
-        Some(fields(expected))
-    );
+    assert_eq!(describe_received(&name, &control, LEN), Some(expected));
     Ok(())
 }
 
@@ -78,22 +74,22 @@ fn message(input: &mut Unstructured<'_>, meta: &mut RecvMeta) -> Result<(c_int, 
     });
     Ok(match input.int_in_range(0..=5)? {
         0 => {
-            meta.ecn = EcnCodepoint::from_bits(byte);
+            meta.ecn = Ecn::from_bits(byte);
             (libc::IPPROTO_IP, libc::IP_TOS, vec![byte])
         }
         1 => {
-            meta.ecn = EcnCodepoint::from_bits(byte);
+            meta.ecn = Ecn::from_bits(byte);
             (libc::IPPROTO_IPV6, libc::IPV6_TCLASS, integer(byte.into()))
         }
         2 => {
             let fields @ [_interface, _route_source, destination]: [[u8; 4]; 3] =
                 input.arbitrary()?;
-            meta.dst_ip = Some(destination.into());
+            meta.destination = Some(destination.into());
             (libc::IPPROTO_IP, libc::IP_PKTINFO, fields.concat())
         }
         3 => {
             let destination: [u8; 16] = input.arbitrary()?;
-            meta.dst_ip = Some(destination.into());
+            meta.destination = Some(destination.into());
             (
                 libc::IPPROTO_IPV6,
                 libc::IPV6_PKTINFO,

@@ -1,9 +1,8 @@
 //! An envelope that opens describes the bytes behind it, and opens alike once it is sealed again.
 
-#[path = "../../../../userspace/quicpath/src/succession/envelope.rs"]
+#[path = "../../../../userspace/quicpath/src/takeover/envelope.rs"]
 mod subject;
 
-use quinn_udp::RecvMeta;
 use subject::{LEN, open, seal};
 
 pub(super) fn check(message: &[u8]) {
@@ -19,6 +18,5 @@ pub(super) fn check(message: &[u8]) {
 
     let resealed = [&seal(lane, &meta), datagrams].concat();
     let (same_lane, same_meta, _) = open(&resealed).expect("our own envelope does not open");
-    let fields = |meta: RecvMeta| (meta.addr, meta.len, meta.stride, meta.ecn, meta.dst_ip);
-    assert_eq!((same_lane, fields(same_meta)), (lane, fields(meta)));
+    assert_eq!((same_lane, same_meta), (lane, meta));
 }

@@ -1,12 +1,15 @@
 //! A key file yields the secret that is written in it, and any other text yields none.
 
-#[path = "../../../../userspace/quicpath/src/keys/file.rs"]
+#[path = "../../../../userspace/quicpath/src/takeover/key_file.rs"]
 mod subject;
 
+use keys::Secret;
 use subject::parse;
 
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub(crate) struct Secret([u8; 32]);
+mod keys {
+    #[derive(Debug, Clone, Copy, PartialEq)]
+    pub(crate) struct Secret(pub(super) [u8; 32]);
+}
 
 pub(super) fn check(bytes: &[u8]) {
     match parse(bytes) {

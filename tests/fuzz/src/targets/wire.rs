@@ -1,6 +1,6 @@
 //! Frames are read as etherparse reads them, and what was read survives being written again.
 
-#[path = "../../../../userspace/quicpath/src/wire/mod.rs"]
+#[path = "../../../../userspace/quicpath/src/packet/headers.rs"]
 mod subject;
 
 use std::net::{IpAddr, SocketAddr};

@@ -1,15 +1,22 @@
-//! Keeps batching from undoing quinn's pacing: a limit on bursts, and a ceiling on rates.
+//! Keeps batching from undoing a stack's pacing: a limit on bursts, and a ceiling on rates.
 //!
-//! Nothing here holds a datagram back to merge it with one that quinn has yet to release.
+//! Nothing here holds a datagram back to merge it with one that the stack has yet to release.
 
-use std::{net::SocketAddr, num::NonZeroU64, time::Duration};
+use std::{
+    net::SocketAddr,
+    num::NonZeroU64,
+    time::{Duration, Instant},
+};
 
 use lru::LruCache;
 
-use super::peers::peer_table;
-use crate::kernel::{MAX_SEGMENTS, Spacing, TRAIN_SPAN};
+use super::peer_table::peer_table;
+use crate::{
+    io::udp::batch::{Spacing, TRAIN_SPAN},
+    packet::datagram::MAX_SEGMENTS,
+};
 
-/// How far ahead of the clock departures are planned. It covers tokio's millisecond timers.
+/// How far ahead of the clock departures are planned. It covers timers that count milliseconds.
 const HORIZON: Duration = Duration::from_millis(4);
 
 #[derive(Debug, Clone, Copy)]
@@ -20,8 +27,8 @@ pub(crate) struct Pacing {
 }
 
 impl Pacing {
-    /// The most datagrams that quinn may hand over at once.
-    pub(super) fn max_transmit_segments(self) -> usize {
+    /// The most datagrams that a stack may hand over at once.
+    pub(crate) fn max_transmit_segments(self) -> usize {
         let per_train =
             |rate: NonZeroU64| rate.get() as f64 / 8.0 * TRAIN_SPAN.as_secs_f64() / 1500.0;
         let by_rate = self
@@ -32,7 +39,9 @@ impl Pacing {
 }
 
 pub(super) struct Pacer {
-    pacing: Pacing,
+    pub(super) pacing: Pacing,
+    /// When the monotonic clock read zero.
+    epoch: Instant,
     /// The peer that the queue ends with, and how many datagrams in a row are for it.
     burst: Option<(SocketAddr, usize)>,
     /// When each peer has paid for what it was sent, on the monotonic clock.
@@ -40,26 +49,23 @@ pub(super) struct Pacer {
 }
 
 impl Pacer {
-    pub(super) fn new(pacing: Pacing) -> Self {
+    pub(super) fn new(pacing: Pacing, epoch: Instant) -> Self {
         Self {
             pacing,
+            epoch,
             burst: None,
             paid_until: peer_table(),
         }
     }
 
     /// When the peer's next datagrams may leave, or how long they must wait before being queued.
-    pub(super) fn plan(
-        &self,
-        peer: SocketAddr,
-        now: impl FnOnce() -> Duration,
-    ) -> Result<Spacing, Duration> {
+    pub(super) fn plan(&self, peer: SocketAddr, now: Instant) -> Result<Spacing, Duration> {
         let mut spacing = Spacing {
             max_segments: self.pacing.max_burst,
             departure: None,
         };
         if self.pacing.max_rate.is_some() {
-            let now = now();
+            let now = now - self.epoch;
             let departure = self
                 .paid_until
                 .peek(&peer)
@@ -98,7 +104,7 @@ impl Pacer {
         is_over
     }
 
-    pub(super) fn flushed(&mut self) {
+    pub(super) fn end_burst(&mut self) {
         self.burst = None;
     }
 }
@@ -121,9 +127,10 @@ mod tests {
 
     #[test]
     fn departures_are_spaced_by_the_rate_up_to_the_horizon() {
-        let (mut pacer, ms) = (Pacer::new(pacing(90, 8_000_000)), Duration::from_millis);
+        let (epoch, ms) = (Instant::now(), Duration::from_millis);
+        let mut pacer = Pacer::new(pacing(90, 8_000_000), epoch);
         let mut send = |port, now| {
-            let spacing = pacer.plan(peer(port), || ms(now))?;
+            let spacing = pacer.plan(peer(port), epoch + ms(now))?;
             pacer.charge(peer(port), spacing, 2000);
             Ok(spacing.departure.unwrap())
         };
@@ -142,15 +149,15 @@ mod tests {
 
     #[test]
     fn a_burst_ends_at_the_limit_with_another_peer_or_with_a_flush() {
-        let mut pacer = Pacer::new(pacing(25, 0));
+        let mut pacer = Pacer::new(pacing(25, 0), Instant::now());
         let flushes = [1, 1, 1, 1, 2, 1, 1].map(|port| pacer.starts_new_burst(peer(port), 10));
         assert_eq!(flushes, [false, false, true, false, false, false, false]);
-        pacer.flushed();
+        pacer.end_burst();
         assert!(!pacer.starts_new_burst(peer(1), 25));
     }
 
     #[test]
-    fn quinn_hands_over_no_more_than_a_burst_or_a_millisecond() {
+    fn a_stack_hands_over_no_more_than_a_burst_or_a_millisecond() {
         let segments = [(90, 0), (3, 0), (90, 1), (90, 60_000_000)];
         assert_eq!(
             segments.map(|(burst, rate)| pacing(burst, rate).max_transmit_segments()),

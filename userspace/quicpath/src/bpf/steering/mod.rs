@@ -1,0 +1,335 @@
+//! Loads the BPF programs, attaches them and keeps their maps.
+
+mod addresses;
+mod defence;
+mod filter;
+#[cfg(test)]
+mod testing;
+
+use std::{
+    collections,
+    hash::Hash,
+    os::fd::{AsFd, AsRawFd, BorrowedFd},
+    sync::Mutex,
+    thread,
+    time::{Duration, Instant},
+};
+
+use aya::{
+    Ebpf, EbpfLoader, Pod,
+    maps::{Array, HashMap, Map, MapData, MapError, PerCpuArray, ReusePortSockArray, XskMap},
+    programs::{Program, ProgramError, SkReuseport, Xdp, XdpMode, links::FdLink},
+};
+use quicpath_ebpf::{qp_binding, qp_config, qp_stats, qp_steered};
+use rustix::thread::CapabilitySet;
+
+use crate::{
+    bpf::rules::MAX_RULES,
+    error::{During, Error, root_cause},
+    host::{
+        drivers::XskMode,
+        link::Link,
+        nic::{Nic, kernel_is_at_least},
+        privilege, sys,
+    },
+    packet::{
+        cid,
+        cid::CidCodec,
+        counters::Counters,
+        listener::MAX_LISTENERS,
+        topology::{LaneId, Topology},
+    },
+    sync::lock,
+};
+
+// The layers below have these numbers too, so that they build without the programs.
+const _: () = {
+    use quicpath_ebpf::*;
+
+    assert!(cid::LEN == QP_CID_LEN as usize && cid::PREFIX_LEN == QP_CID_PREFIX_LEN as usize);
+    assert!(cid::LANE_BITS == QP_LANE_BITS && cid::GENERATIONS == 1 << QP_GENERATION_BITS);
+    assert!(MAX_LISTENERS == QP_MAX_LISTENERS as usize && MAX_RULES == QP_MAX_RULES as usize);
+};
+
+const XDP_PROGRAM: &str = "qp_xdp";
+const REUSEPORT_PROGRAM: &str = "qp_reuseport";
+
+/// How long a process that was just killed may still hold the XDP hook, or its sockets' slots.
+const HOOK_PATIENCE: Duration = Duration::from_millis(500);
+
+/// Checks that this build and this process can use the programs.
+pub(crate) fn require_bpf(needed: CapabilitySet, needed_by: &'static str) -> Result<(), Error> {
+    privilege::require(needed, needed_by)
+}
+
+/// What the driver advertises of XDP. Kernels before 6.3 do not tell.
+pub(crate) fn xdp_features(link: &Link) -> Option<u64> {
+    sys::xdp_features(link.index).filter(|_| kernel_is_at_least([6, 3]))
+}
+
+pub(crate) fn possible_cpus() -> u32 {
+    aya::util::nr_cpus().unwrap_or(1) as u32
+}
+
+/// The loaded object. Dropping it detaches the XDP program, and so does the death of the process.
+pub(crate) struct Steering {
+    topology: Topology,
+    object: Mutex<Ebpf>,
+    link: Mutex<Option<FdLink>>,
+}
+
+impl Steering {
+    /// The topology's queues are the most that can ever be bound.
+    pub(crate) fn load(topology: Topology, codec: &CidCodec) -> Result<Self, Error> {
+        let lanes = topology.lane_count();
+        let xsk_slots = lanes * topology.queues.max(1);
+        let mut loader = EbpfLoader::new();
+        if topology.queues == 0 {
+            // Only the XDP program uses it.
+            loader.map_max_entries("qp_flows", 1);
+        }
+        let object = loader
+            .btf(None)
+            .map_max_entries("qp_xsks", xsk_slots)
+            .map_max_entries("qp_workers", xsk_slots)
+            .map_max_entries("qp_sockets", lanes)
+            .map_max_entries("qp_shed", lanes)
+            .map_max_entries("qp_steered", topology.workers)
+            .load(quicpath_ebpf::OBJECT)
+            .during("create the BPF maps")?;
+        let steering = Self {
+            topology,
+            object: Mutex::new(object),
+            link: Mutex::default(),
+        };
+        steering.configure(|config| {
+            config.cid_key = codec.key;
+            config.generation = codec.generation;
+            config.elders = codec.other_generations;
+            config.workers = topology.workers;
+            config.lanes = codec.lanes;
+        })?;
+        Ok(steering)
+    }
+
+    /// Attaches in the driver, never generically: generic XDP sees a GSO batch as one frame.
+    pub(crate) fn attach_xdp(&self, link: &Link) -> Result<(), Error> {
+        let mut object = lock(&self.object);
+        let program = loaded(&mut object, XDP_PROGRAM, Xdp::load)?;
+
+        let deadline = Instant::now() + HOOK_PATIENCE;
+        let attached = loop {
+            let cause = match program.attach_to_if_index(link.index, XdpMode::Driver) {
+                Ok(attached) => break attached,
+                Err(error) => root_cause(&error),
+            };
+            if cause.raw_os_error() != Some(libc::EBUSY) || Instant::now() > deadline {
+                Link::named(&link.name)?.hook_is_free()?;
+                let program = program.fd().during("find a BPF program")?;
+                let reason = link
+                    .ask_why_refused(program.as_fd())
+                    .unwrap_or(cause.to_string());
+                return Err(Error::unavailable(
+                    format!("{} refused the XDP program: {reason}", link.name),
+                    Nic::named(&link.name).attach_remedy(&reason),
+                ));
+            }
+            thread::sleep(Duration::from_millis(10));
+        };
+        // On EINVAL aya retries over netlink, and that attachment would outlive a crash.
+        let attached = program.take_link(attached).during("keep the XDP link")?;
+        *lock(&self.link) = Some(attached.try_into().map_err(|_| {
+            Error::unavailable(
+                "the kernel has no bpf_link for XDP",
+                "use Linux 6.1 or later",
+            )
+        })?);
+        Ok(())
+    }
+
+    pub(crate) fn detach_xdp(&self) {
+        lock(&self.link).take();
+    }
+
+    /// `sockets` are the listeners', in the order of [`Topology::lanes`], and bound.
+    pub(crate) fn attach_reuseport(&self, sockets: &[impl AsFd]) -> Result<(), Error> {
+        if self.topology.workers == 1 || sockets.is_empty() {
+            return Ok(());
+        }
+        // First, because that lets go of any earlier program and of its map.
+        {
+            let mut object = lock(&self.object);
+            let program = loaded(&mut object, REUSEPORT_PROGRAM, SkReuseport::load)?;
+            for first_of_group in sockets.iter().step_by(self.topology.workers as usize) {
+                (program.attach(first_of_group)).during("attach the SO_REUSEPORT program")?;
+            }
+        }
+        let deadline = Instant::now() + HOOK_PATIENCE;
+        for (slot, socket) in (0..).zip(sockets) {
+            let set =
+                |map: &mut Map| ReusePortSockArray::try_from(map)?.set(slot, &socket.as_fd(), 0);
+            while let Err(error) = self.with_map("qp_sockets", set) {
+                if Instant::now() > deadline {
+                    return Err(error);
+                }
+                thread::sleep(Duration::from_millis(10));
+            }
+        }
+        Ok(())
+    }
+
+    /// A socket can be in only one map, so another process needs this before it can steer.
+    pub(crate) fn release_sockets(&self) {
+        for slot in 0..self.topology.lane_count() {
+            // It fails for a slot that is empty.
+            let _ = self.with_map("qp_sockets", |map| {
+                ReusePortSockArray::try_from(map)?.clear_index(&slot)
+            });
+        }
+    }
+
+    pub(crate) fn set_older_generations(&self, generations: u64) -> Result<(), Error> {
+        self.configure(|config| config.elders = generations)
+    }
+
+    pub(crate) fn add_xsk(
+        &self,
+        slot: u32,
+        lane: LaneId,
+        queue: u32,
+        xsk: BorrowedFd<'_>,
+        mode: XskMode,
+    ) -> Result<(), Error> {
+        let binding = qp_binding {
+            listener: lane.listener,
+            worker: lane.worker,
+            queue,
+            zero_copy: (mode == XskMode::ZeroCopy).into(),
+        };
+        self.with_map("qp_workers", |map| {
+            HashMap::<_, u32, qp_binding>::try_from(map)?.insert(slot, binding, 0)
+        })?;
+        self.with_map("qp_xsks", |map| {
+            XskMap::try_from(map)?.set(slot, xsk.as_raw_fd(), 0)
+        })
+    }
+
+    /// Starts redirecting, once every queue has its sockets.
+    pub(crate) fn open_queues(&self, queues: u32, max_frame: u16) -> Result<(), Error> {
+        self.configure(|config| (config.queues, config.max_frame) = (queues, max_frame))
+    }
+
+    /// Passes everything up from now on.
+    pub(crate) fn close_queues(&self) -> Result<(), Error> {
+        self.configure(|config| config.queues = 0)?;
+        let slots: Vec<u32> = self.with_map("qp_workers", |map| {
+            HashMap::<_, u32, qp_binding>::try_from(map)?
+                .keys()
+                .collect()
+        })?;
+        // A closed socket leaves by itself, but a stalled worker has yet to close its own.
+        self.with_map("qp_xsks", |map| {
+            let mut map = XskMap::try_from(map)?;
+            for slot in slots {
+                map.unset(slot)?;
+            }
+            Ok(())
+        })?;
+        self.replace::<u32, qp_binding>("qp_workers", Default::default())
+    }
+
+    /// `qp_stats`, summed over CPUs.
+    pub(crate) fn outcomes(&self) -> Result<Counters, Error> {
+        let mut sum = Counters::default();
+        for on_cpu in self.per_cpu::<qp_stats>("qp_stats", 0)? {
+            sum.add(on_cpu.named());
+        }
+        Ok(sum)
+    }
+
+    /// One worker's entry of `qp_steered`, summed over CPUs.
+    pub(crate) fn steered_to(&self, worker: u32) -> Result<[(&'static str, u64); 2], Error> {
+        let per_cpu = self.per_cpu::<qp_steered>("qp_steered", worker)?;
+        let sum = |field: fn(&qp_steered) -> u64| per_cpu.iter().map(field).sum();
+        Ok([
+            ("steered_to_xsk", sum(|steered| steered.to_xsk)),
+            ("steered_to_socket", sum(|steered| steered.to_socket)),
+        ])
+    }
+
+    fn per_cpu<T: Pod>(&self, name: &str, index: u32) -> Result<Vec<T>, Error> {
+        self.with_map(name, |map| {
+            Ok(PerCpuArray::<_, T>::try_from(map)?.get(&index, 0)?.to_vec())
+        })
+    }
+
+    /// Entries that stay are never absent, so traffic to them does not leave the fast path.
+    fn replace<K: Pod + Eq + Hash, V: Pod>(
+        &self,
+        name: &str,
+        wanted: collections::HashMap<K, V>,
+    ) -> Result<(), Error> {
+        self.with_map(name, |map| {
+            let mut map = HashMap::<_, K, V>::try_from(map)?;
+            let present: Vec<K> = map.keys().collect::<Result<_, _>>()?;
+            for stale in present.iter().filter(|key| !wanted.contains_key(key)) {
+                map.remove(stale)?;
+            }
+            for (key, value) in &wanted {
+                map.insert(key, value, 0)?;
+            }
+            Ok(())
+        })?;
+        self.configure(|_| {})
+    }
+
+    /// Also has the XDP program forget its flows.
+    fn configure(&self, change: impl FnOnce(&mut qp_config)) -> Result<(), Error> {
+        self.with_map("qp_config", |map| {
+            let mut map = Array::<&mut MapData, qp_config>::try_from(map)?;
+            let mut config = map.get(&0, 0)?;
+            change(&mut config);
+            config.epoch = config.epoch.wrapping_add(1);
+            map.set(0, config, 0)
+        })
+    }
+
+    fn with_map<T>(
+        &self,
+        name: &str,
+        access: impl FnOnce(&mut Map) -> Result<T, MapError>,
+    ) -> Result<T, Error> {
+        let missing = || MapError::InvalidName { name: name.into() };
+        let mut object = lock(&self.object);
+        (object.map_mut(name).ok_or_else(missing).and_then(access)).during("access a BPF map")
+    }
+}
+
+/// The program of this name. The verifier sees each only when it is first needed.
+fn loaded<'a, T>(
+    object: &'a mut Ebpf,
+    name: &'static str,
+    load: fn(&mut T) -> Result<(), ProgramError>,
+) -> Result<&'a mut T, Error>
+where
+    &'a mut T: TryFrom<&'a mut Program, Error = ProgramError>,
+{
+    let missing = || ProgramError::InvalidName { name: name.into() };
+    let program = object
+        .program_mut(name)
+        .ok_or_else(missing)
+        .during("find a BPF program")?;
+    let is_loaded = program.fd().is_ok();
+    let program: &mut T = program.try_into().during("find a BPF program")?;
+    if !is_loaded {
+        load(program).map_err(|error| Error::Verifier {
+            program: name,
+            cause: root_cause(&error),
+            verifier_log: match error {
+                ProgramError::LoadError { verifier_log, .. } => verifier_log.to_string(),
+                _ => String::new(),
+            },
+        })?;
+    }
+    Ok(program)
+}

@@ -1,0 +1,35 @@
+//! What the tests in `io/program_tests/` need of the loaded object, and nothing else does.
+
+use aya::{
+    maps::ReusePortSockArray,
+    programs::{TestRun, TestRunOptions, Xdp},
+};
+
+use super::{Steering, XDP_PROGRAM, loaded};
+use crate::{packet::topology::Topology, sync::lock};
+
+impl Steering {
+    pub(crate) fn topology(&self) -> Topology {
+        self.topology
+    }
+
+    /// Returns the XDP program's verdict.
+    pub(crate) fn run_xdp(&self, options: TestRunOptions<'_>) -> u32 {
+        let mut object = lock(&self.object);
+        let program = loaded(&mut object, XDP_PROGRAM, Xdp::load).unwrap();
+        program.test_run(options).unwrap().return_value
+    }
+
+    pub(crate) fn remove_socket(&self, slot: u32) {
+        self.with_map("qp_sockets", |map| {
+            ReusePortSockArray::try_from(map)?.clear_index(&slot)
+        })
+        .unwrap();
+    }
+
+    /// A budget for junk then takes hours to gain one packet.
+    pub(crate) fn stop_refilling_budgets(&self) {
+        self.configure(|config| config.junk_interval = 1 << 44)
+            .unwrap();
+    }
+}

@@ -1,0 +1,93 @@
+//! What each NIC driver makes of a UMEM frame in zero-copy mode, and whether we have run it so.
+//!
+//! In that mode the NIC writes every packet into our frames, the host's own too. A driver that uses
+//! less of a frame than a packet needs still accepts the socket, and then loses the packet.
+
+use std::env;
+
+/// The Ethernet header, two VLAN tags and the checksum. The kernel demands room for these too.
+const LINK_OVERHEAD: u32 = 14 + 2 * 4 + 4;
+
+/// For tests: a debug build takes every NIC's driver for the one that this variable names. With
+/// `virtio_net` on an igb, the frames are too small and packets above 1,024 bytes are lost.
+const POSE_AS: &str = "QUICPATH_TEST_DRIVER";
+
+/// How the packets of an AF_XDP socket get between the NIC and the UMEM.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum XskMode {
+    /// The kernel copies them.
+    Copy,
+    /// The NIC reads and writes the UMEM itself.
+    ZeroCopy,
+}
+
+/// How much is known of a driver's zero-copy mode.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum ZeroCopySupport {
+    /// `cargo xtask vm` runs it.
+    Tested,
+    Untested,
+    /// The driver has none. Kernels before 6.3 do not tell.
+    Absent,
+}
+
+/// How a driver turns a frame into a receive buffer.
+#[derive(Debug, Clone, Copy)]
+struct Buffers {
+    /// The size is rounded down to a multiple of this.
+    step: u32,
+    /// The NIC may write this many bytes ahead of the packet.
+    prefix: u32,
+}
+
+/// The kernel's own rounding, in `xsk_pool_get_rx_frame_size`.
+const FINE: Buffers = Buffers {
+    step: 128,
+    prefix: 0,
+};
+/// Intel's SRRCTL register counts whole KiB, and igb and igc put a time stamp first.
+const COARSE: Buffers = Buffers {
+    step: 1024,
+    prefix: 16,
+};
+
+/// By the names that `ethtool -i` shows. The buffers are as in the source of Linux 7.3.
+const DRIVERS: [(&str, ZeroCopySupport, Buffers); 8] = [
+    ("virtio_net", ZeroCopySupport::Tested, FINE),
+    ("igb", ZeroCopySupport::Tested, COARSE),
+    ("igc", ZeroCopySupport::Untested, COARSE),
+    ("ixgbe", ZeroCopySupport::Untested, COARSE),
+    ("i40e", ZeroCopySupport::Untested, FINE),
+    ("ice", ZeroCopySupport::Untested, FINE),
+    ("mlx5_core", ZeroCopySupport::Untested, FINE),
+    ("veth", ZeroCopySupport::Absent, FINE),
+];
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Driver {
+    pub(crate) support: ZeroCopySupport,
+    buffers: Buffers,
+}
+
+impl Driver {
+    /// A driver that is not listed counts as the most wasteful that is.
+    pub(crate) fn named(name: &str) -> Self {
+        let test_override = Self::test_override();
+        let name = test_override.as_deref().unwrap_or(name);
+        let (_, support, buffers) = (DRIVERS.into_iter())
+            .find(|(listed, ..)| *listed == name)
+            .unwrap_or((name, ZeroCopySupport::Untested, COARSE));
+        Self { support, buffers }
+    }
+
+    /// The driver that a test has put in every real one's place.
+    pub(crate) fn test_override() -> Option<String> {
+        cfg!(debug_assertions).then(|| env::var(POSE_AS).ok())?
+    }
+
+    /// The largest MTU whose packets this driver receives into a frame with room for `capacity` bytes.
+    pub(crate) fn mtu_within(self, capacity: u16) -> u32 {
+        let Buffers { step, prefix } = self.buffers;
+        u32::from(capacity) / step * step - prefix - LINK_OVERHEAD
+    }
+}

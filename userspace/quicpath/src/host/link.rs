@@ -1,0 +1,203 @@
+//! A network interface as the kernel describes it.
+
+use std::{
+    io,
+    os::fd::{AsRawFd, BorrowedFd},
+};
+
+use netlink_packet_route::{
+    RouteNetlinkMessage as Message,
+    link::{
+        InfoData, InfoKind, InfoPortKind, InfoVlan, LinkAttribute, LinkFlags, LinkInfo,
+        LinkLayerType, LinkMessage, LinkXdp, VlanProtocol,
+    },
+    tc::{TcAttribute, TcMessage},
+};
+
+use super::netlink::Netlink;
+use crate::{
+    error::{During, Error},
+    packet::headers::Mac,
+};
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub(crate) struct Link {
+    pub(crate) name: String,
+    pub(crate) index: u32,
+    pub(crate) is_ethernet: bool,
+    pub(crate) is_up: bool,
+    pub(crate) mac: Mac,
+    pub(crate) mtu: u32,
+    /// The ID of the XDP program that is attached.
+    pub(crate) xdp_program: Option<u32>,
+    pub(crate) is_bond: bool,
+    /// Whether it is a port of a bridge, bond or VRF, which then gets its frames.
+    pub(crate) is_port: bool,
+    pub(crate) is_in_vrf: bool,
+    pub(crate) vlan: Option<Vlan>,
+}
+
+/// An 802.1Q device whose parent is in the same network namespace.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Vlan {
+    pub(crate) id: u16,
+    pub(crate) parent: u32,
+}
+
+impl Link {
+    pub(crate) fn named(name: &str) -> Result<Self, Error> {
+        let unknown = || Error::UnknownInterface { name: name.into() };
+        if name.is_empty() || name.contains('\0') || name.len() >= libc::IFNAMSIZ {
+            return Err(unknown());
+        }
+        let mut request = LinkMessage::default();
+        request.attributes.push(LinkAttribute::IfName(name.into()));
+        let reply = Netlink::open().and_then(|mut netlink| netlink.get(Message::GetLink(request)));
+        match reply {
+            Ok(Some(Message::NewLink(message))) => Ok(Self::from_message(&message)),
+            Err(error) if error.raw_os_error() != Some(libc::ENODEV) => {
+                Err(error).during("look up the interface")
+            }
+            _ => Err(unknown()),
+        }
+    }
+
+    /// The device that XDP is attached to for this one: a VLAN's parent, or else itself.
+    pub(crate) fn carrier(name: &str) -> Result<Self, Error> {
+        let link = Self::named(name)?;
+        let parent = (link.vlan).and_then(|vlan| Netlink::open().ok()?.link(vlan.parent));
+        Ok(parent.unwrap_or(link))
+    }
+
+    pub(super) fn from_message(message: &LinkMessage) -> Self {
+        let (mut vlan_id, mut parent, mut parent_is_elsewhere) = (None, None, false);
+        let mut link = Self {
+            index: message.header.index,
+            is_ethernet: message.header.link_layer_type == LinkLayerType::Ether,
+            is_up: message.header.flags.contains(LinkFlags::Up),
+            ..Self::default()
+        };
+        for attribute in &message.attributes {
+            match attribute {
+                LinkAttribute::IfName(name) => link.name.clone_from(name),
+                LinkAttribute::Mtu(mtu) => link.mtu = *mtu,
+                LinkAttribute::Address(mac) => link.mac = mac[..].try_into().unwrap_or_default(),
+                LinkAttribute::Xdp(xdp) => {
+                    link.xdp_program = xdp.iter().find_map(|attribute| match attribute {
+                        LinkXdp::DrvProgId(id) | LinkXdp::SkbProgId(id) => Some(*id),
+                        _ => None,
+                    });
+                }
+                LinkAttribute::Controller(index) => link.is_port = *index != 0,
+                LinkAttribute::Link(index) => parent = Some(*index),
+                LinkAttribute::LinkNetNsId(_) => parent_is_elsewhere = true,
+                LinkAttribute::LinkInfo(info) => {
+                    link.is_bond = info.contains(&LinkInfo::Kind(InfoKind::Bond));
+                    link.is_in_vrf = info.contains(&LinkInfo::PortKind(InfoPortKind::Vrf));
+                    vlan_id = info.iter().find_map(dot1q_id);
+                }
+                _ => {}
+            }
+        }
+        let vlan = vlan_id.zip(parent).filter(|_| !parent_is_elsewhere);
+        link.vlan = vlan.map(|(id, parent)| Vlan { id, parent });
+        link
+    }
+
+    pub(crate) fn has_vlans(&self) -> bool {
+        let vlans = Netlink::open().and_then(|mut netlink| netlink.vlans_on(self.index));
+        vlans.is_ok_and(|vlans| !vlans.is_empty())
+    }
+
+    pub(crate) fn hook_is_free(&self) -> Result<(), Error> {
+        let Some(id) = self.xdp_program else {
+            return Ok(());
+        };
+        Err(Error::unavailable(
+            format!("{} already has an XDP program (ID {id})", self.name),
+            format!("stop its owner (`bpftool prog show id {id}`), or use another back end"),
+        ))
+    }
+
+    /// The driver's own words on why it refuses a program. A bpf_link has no way to carry them,
+    /// so this tries the same attach over netlink, and undoes it should it succeed after all.
+    pub(crate) fn ask_why_refused(&self, program: BorrowedFd<'_>) -> Option<String> {
+        const ONLY_IF_FREE: u32 = 1 << 0;
+        const IN_DRIVER: u32 = 1 << 2;
+        const ONLY_IF_EXPECTED: u32 = 1 << 4;
+        let mut netlink = Netlink::open().ok()?;
+        let mut set = |attributes: Vec<LinkXdp>| {
+            let mut request = LinkMessage::default();
+            request.header.index = self.index;
+            request.attributes.push(LinkAttribute::Xdp(attributes));
+            netlink.get(Message::SetLink(request))
+        };
+        let program = program.as_raw_fd();
+        if set(vec![
+            LinkXdp::Fd(program),
+            LinkXdp::Flags(IN_DRIVER | ONLY_IF_FREE),
+        ])
+        .is_ok()
+        {
+            let (none, ours) = (LinkXdp::Fd(-1), LinkXdp::ExpectedFd(program as u32));
+            if let Err(error) = set(vec![
+                none,
+                ours,
+                LinkXdp::Flags(IN_DRIVER | ONLY_IF_EXPECTED),
+            ]) {
+                let name = &self.name;
+                tracing::error!(
+                    "an idle XDP program stays attached: {error}; run `ip link set {name} xdp off`"
+                );
+            }
+        }
+        netlink.complaint
+    }
+}
+
+impl Netlink {
+    pub(super) fn link(&mut self, index: u32) -> Option<Link> {
+        let mut request = LinkMessage::default();
+        request.header.index = index;
+        match self.get(Message::GetLink(request)) {
+            Ok(Some(Message::NewLink(reply))) => Some(Link::from_message(&reply)),
+            _ => None,
+        }
+    }
+
+    pub(super) fn vlans_on(&mut self, parent: u32) -> io::Result<Vec<Link>> {
+        let mut request = LinkMessage::default();
+        let only_vlans = vec![LinkInfo::Kind(InfoKind::Vlan)];
+        request.attributes.push(LinkAttribute::LinkInfo(only_vlans));
+        let links = self
+            .dump(Message::GetLink(request))?
+            .into_iter()
+            .filter_map(|reply| match reply {
+                Message::NewLink(message) => Some(Link::from_message(&message)),
+                _ => None,
+            });
+        let is_wanted = |link: &Link| link.vlan.is_some_and(|vlan| vlan.parent == parent);
+        Ok(links.filter(is_wanted).collect())
+    }
+}
+
+fn dot1q_id(info: &LinkInfo) -> Option<u16> {
+    let LinkInfo::Data(InfoData::Vlan(settings)) = info else {
+        return None;
+    };
+    let id = settings.iter().find_map(|setting| match setting {
+        InfoVlan::Id(id) => Some(*id),
+        _ => None,
+    });
+    id.filter(|_| settings.contains(&InfoVlan::Protocol(VlanProtocol::Ieee8021Q)))
+}
+
+/// Whether the interface, or else any interface, has the fq qdisc, which honours `SO_TXTIME`.
+pub(crate) fn has_fq(link: Option<&Link>) -> io::Result<bool> {
+    let qdiscs = Netlink::open()?.dump(Message::GetQueueDiscipline(TcMessage::default()))?;
+    Ok(qdiscs.iter().any(|reply| {
+        matches!(reply, Message::NewQueueDiscipline(qdisc)
+            if link.is_none_or(|link| link.index == qdisc.header.index as u32)
+                && qdisc.attributes.contains(&TcAttribute::Kind("fq".into())))
+    }))
+}

@@ -1,0 +1,193 @@
+//! The calls that no library we use has a safe wrapper for.
+
+#![allow(unsafe_code)]
+
+use std::{
+    io, mem,
+    os::fd::{AsFd, AsRawFd, OwnedFd},
+    ptr,
+};
+
+use libc::c_int;
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
+
+/// Has this thread's writes fail with `EFBIG` or `EPIPE`, where a signal would end the process.
+pub(crate) fn block_write_signals() {
+    // SAFETY: a signal set is plain integers, and each call uses only this one. They fail only for
+    // a wrong argument.
+    unsafe {
+        let mut signals: libc::sigset_t = mem::zeroed();
+        libc::sigemptyset(&mut signals);
+        libc::sigaddset(&mut signals, libc::SIGXFSZ);
+        libc::sigaddset(&mut signals, libc::SIGPIPE);
+        libc::pthread_sigmask(libc::SIG_BLOCK, &signals, ptr::null_mut());
+    }
+}
+
+/// The real, effective and saved IDs of the user, and those of the group.
+pub(super) fn user_and_group_ids() -> io::Result<([u32; 3], [u32; 3])> {
+    let (mut uids, mut gids) = ([0; 3], [0; 3]);
+    let [real, effective, saved] = &mut uids;
+    // SAFETY: the call writes one integer through each reference.
+    check(unsafe { libc::getresuid(real, effective, saved) })?;
+    let [real, effective, saved] = &mut gids;
+    // SAFETY: as above.
+    check(unsafe { libc::getresgid(real, effective, saved) })?;
+    Ok((uids, gids))
+}
+
+/// Through the C library, which changes every thread. The system call changes only the caller.
+pub(super) fn set_groups_of_process(groups: &[u32]) -> io::Result<()> {
+    // SAFETY: the call only reads that many integers.
+    check(unsafe { libc::setgroups(groups.len(), groups.as_ptr()) })
+}
+
+/// For every thread, as above.
+pub(super) fn set_ids_of_process(uid: u32, gid: u32) -> io::Result<()> {
+    // SAFETY: the call takes no pointer.
+    check(unsafe { libc::setresgid(gid, gid, gid) })?;
+    // SAFETY: as above.
+    check(unsafe { libc::setresuid(uid, uid, uid) })
+}
+
+/// One that is not bound, and that no child process inherits.
+pub(crate) fn udp_socket(family: AddressFamily) -> io::Result<OwnedFd> {
+    Ok(socket_with(
+        family,
+        SocketType::DGRAM,
+        SocketFlags::CLOEXEC,
+        None,
+    )?)
+}
+
+/// Reads an option that consists of `N` integers. The kernel may fill fewer.
+fn option<T: Integer, const N: usize>(
+    fd: impl AsFd,
+    level: c_int,
+    name: c_int,
+) -> io::Result<[T; N]> {
+    let mut value = [T::default(); N];
+    let mut len = size_of_val(&value) as libc::socklen_t;
+    let fd = fd.as_fd().as_raw_fd();
+    // SAFETY: the kernel writes at most `len` bytes to `value`, and any bytes are an `Integer`.
+    check(unsafe { libc::getsockopt(fd, level, name, value.as_mut_ptr().cast(), &mut len) })?;
+    Ok(value)
+}
+
+/// Sets an option that consists of `N` integers, none of which is a pointer.
+pub(crate) fn set_option<const N: usize>(
+    fd: impl AsFd,
+    level: c_int,
+    name: c_int,
+    value: [u32; N],
+) -> io::Result<()> {
+    let len = size_of_val(&value) as libc::socklen_t;
+    let fd = fd.as_fd().as_raw_fd();
+    // SAFETY: the kernel only reads `len` bytes from `value`.
+    check(unsafe { libc::setsockopt(fd, level, name, value.as_ptr().cast(), len) })
+}
+
+trait Integer: Copy + Default {}
+impl Integer for u32 {}
+impl Integer for u64 {}
+
+fn check(result: c_int) -> io::Result<()> {
+    match result {
+        0.. => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+pub(crate) fn is_zero_copy(xsk: impl AsFd) -> io::Result<bool> {
+    let [flags] = option::<u32, 1>(xsk, libc::SOL_XDP, libc::XDP_OPTIONS)?;
+    Ok(flags & libc::XDP_OPTIONS_ZEROCOPY != 0)
+}
+
+/// Frames that the kernel dropped on their way to an AF_XDP socket.
+pub(crate) struct XskDrops {
+    pub(crate) no_frame: u64,
+    pub(crate) ring_full: u64,
+}
+
+pub(crate) fn xsk_drops(xsk: impl AsFd) -> io::Result<XskDrops> {
+    let [no_frame, _, _, ring_full, _, _] = option(xsk, libc::SOL_XDP, libc::XDP_STATISTICS)?;
+    Ok(XskDrops {
+        no_frame,
+        ring_full,
+    })
+}
+
+/// How many frames one kick sends in copy mode. Before Linux 6.17 it is fixed at 32.
+pub(crate) fn set_kick_budget(xsk: impl AsFd, frames: u32) -> io::Result<()> {
+    const XDP_MAX_TX_SKB_BUDGET: c_int = 9;
+    set_option(xsk, libc::SOL_XDP, XDP_MAX_TX_SKB_BUDGET, [frames])
+}
+
+/// Has every receive call poll the driver. None of ours blocks, so the time only needs to be above zero.
+pub(crate) fn set_busy_poll(socket: impl AsFd) -> io::Result<()> {
+    const PACKETS_PER_POLL: u32 = 64;
+    set_option(&socket, libc::SOL_SOCKET, libc::SO_BUSY_POLL, [1])?;
+    set_option(
+        &socket,
+        libc::SOL_SOCKET,
+        libc::SO_BUSY_POLL_BUDGET,
+        [PACKETS_PER_POLL],
+    )
+}
+
+pub(crate) struct SocketMemory {
+    /// Bytes that were sent and are still in a qdisc or a driver.
+    pub(crate) unsent: u32,
+    pub(crate) receive_drops: u32,
+}
+
+pub(crate) fn socket_memory(socket: impl AsFd) -> io::Result<SocketMemory> {
+    let values = option::<u32, 9>(socket, libc::SOL_SOCKET, libc::SO_MEMINFO)?;
+    Ok(SocketMemory {
+        unsent: values[libc::SK_MEMINFO_WMEM_ALLOC as usize],
+        receive_drops: values[libc::SK_MEMINFO_DROPS as usize],
+    })
+}
+
+/// The ethtool requests that only read, with their numbers.
+#[derive(Clone, Copy)]
+#[repr(u32)]
+pub(crate) enum Ethtool {
+    DriverInfo = 0x03,
+    Rings = 0x10,
+    Flags = 0x25,
+    FlowHash = 0x29,
+    Channels = 0x3c,
+}
+
+/// The reply as words, of which the first is the request's number.
+pub(crate) fn ethtool(interface: &str, request: Ethtool, argument: u32) -> io::Result<[u32; 64]> {
+    let mut words = [0; 64];
+    (words[0], words[1]) = (request as u32, argument);
+    let mut ifreq = libc::ifreq {
+        ifr_name: [0; libc::IFNAMSIZ],
+        ifr_ifru: libc::__c_anonymous_ifr_ifru {
+            ifru_data: words.as_mut_ptr().cast(),
+        },
+    };
+    for (to, from) in ifreq.ifr_name.iter_mut().zip(interface.bytes()) {
+        *to = from as libc::c_char;
+    }
+    let socket = udp_socket(AddressFamily::INET)?;
+    // SAFETY: each request in `Ethtool` has a reply of fixed size that fits `words`, and the
+    // kernel terminates the name itself.
+    check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL as _, &mut ifreq) })?;
+    Ok(words)
+}
+
+/// The driver's `NETDEV_XDP_ACT_*` bits. Before Linux 6.3 they are all clear.
+#[cfg(feature = "xdp")]
+pub(crate) fn xdp_features(interface: u32) -> Option<u64> {
+    let mut query = libbpf_sys::bpf_xdp_query_opts {
+        sz: size_of::<libbpf_sys::bpf_xdp_query_opts>() as _,
+        ..Default::default()
+    };
+    // SAFETY: libbpf writes only within the `sz` bytes of `query`.
+    let result = unsafe { libbpf_sys::bpf_xdp_query(interface as c_int, 0, &mut query) };
+    (result == 0).then_some(query.feature_flags)
+}

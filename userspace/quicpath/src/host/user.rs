@@ -1,0 +1,156 @@
+//! Becomes an ordinary user without capabilities, for good.
+
+use std::{collections::BTreeSet, fs, io, thread};
+
+use rustix::{
+    io::Errno,
+    process::{
+        Gid, Uid, dumpable_behavior, geteuid, getgroups, parent_process_death_signal,
+        set_dumpable_behavior, set_parent_process_death_signal,
+    },
+    thread::{
+        CapabilitySet, CapabilitySets, capabilities, remove_capability_from_bounding_set,
+        set_capabilities, set_no_new_privs, set_thread_groups, set_thread_res_gid,
+        set_thread_res_uid,
+    },
+};
+
+use super::sys;
+use crate::error::{During, Error};
+
+const NO_CAPABILITIES: CapabilitySets = CapabilitySets {
+    effective: CapabilitySet::empty(),
+    permitted: CapabilitySet::empty(),
+    inheritable: CapabilitySet::empty(),
+};
+
+#[derive(Debug, Clone)]
+pub(crate) struct User {
+    pub(crate) uid: u32,
+    pub(crate) gid: u32,
+    pub(crate) groups: Vec<u32>,
+}
+
+impl User {
+    /// Foresees the usual reason for [`Self::assume`] to fail.
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        let held = capabilities(None).during("read capabilities")?.effective;
+        let (uids, gids) = sys::user_and_group_ids().during("read the user and group IDs")?;
+        let (has_uid, has_gid) = (uids.contains(&self.uid), gids.contains(&self.gid));
+        if (has_uid || held.contains(CapabilitySet::SETUID))
+            && (has_gid && self.has_groups() || held.contains(CapabilitySet::SETGID))
+        {
+            return Ok(());
+        }
+        Err(self.refusal(&Errno::PERM.into()))
+    }
+
+    /// Runs `trial` on a thread that alone has become this user.
+    pub(crate) fn try_as(
+        &self,
+        trial: impl FnOnce() -> Result<(), Error> + Send,
+    ) -> Result<(), Error> {
+        self.check()?;
+        let as_user = || {
+            self.change_ids_of_thread()
+                .map_err(|errno| self.refusal(&errno.into()))?;
+            trial()
+        };
+        // The kernel clears it for the whole process when any thread changes its user.
+        let dumpable = dumpable_behavior().during("read whether core dumps are allowed")?;
+        let ended = thread::scope(|scope| {
+            let thread = thread::Builder::new().spawn_scoped(scope, as_user);
+            thread.map(thread::ScopedJoinHandle::join)
+        });
+        let _ = set_dumpable_behavior(dumpable);
+        (ended.during("start a thread")?).unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    }
+
+    /// The primary group counts whether or not it is listed among the others.
+    fn has_groups(&self) -> bool {
+        let with_primary =
+            |groups: Vec<u32>| BTreeSet::from_iter(groups.into_iter().chain([self.gid]));
+        getgroups().is_ok_and(|held| {
+            with_primary(held.into_iter().map(Gid::as_raw).collect())
+                == with_primary(self.groups.clone())
+        })
+    }
+
+    fn refusal(&self, cause: &io::Error) -> Error {
+        let Self { uid, gid, groups } = self;
+        if geteuid().as_raw() == *uid {
+            return Error::unavailable(
+                format!(
+                    "cannot give user {uid} the group {gid} and the groups {groups:?}: {cause}"
+                ),
+                "start as root, or with exactly those groups",
+            );
+        }
+        Error::unavailable(
+            format!("cannot become user {uid}: {cause}"),
+            "start as root, or as that user",
+        )
+    }
+
+    /// The C library changes the IDs of all threads. Capabilities change only in this one, and in
+    /// those that it starts from now on.
+    pub(crate) fn assume(&self) -> Result<(), Error> {
+        for bit in 0..u64::BITS {
+            // It takes CAP_SETPCAP. `no_new_privs` makes up for it.
+            let _ = remove_capability_from_bounding_set(CapabilitySet::from_bits_retain(1 << bit));
+        }
+        let death_signal = parent_process_death_signal().during("read the death signal")?;
+        self.change_ids().map_err(|cause| self.refusal(&cause))?;
+        // A change of user clears it.
+        set_parent_process_death_signal(death_signal).during("keep the death signal")?;
+        (set_capabilities(None, NO_CAPABILITIES).and(set_no_new_privs(true)))
+            .during("drop capabilities")?;
+        if some_thread_has_capabilities().during("check the threads' capabilities")? {
+            return Err(Error::unavailable(
+                "another thread still has capabilities",
+                "bind before any other thread is started",
+            ));
+        }
+        Ok(())
+    }
+
+    fn change_ids(&self) -> io::Result<()> {
+        if !self.has_groups() {
+            sys::set_groups_of_process(&self.groups)?;
+        }
+        sys::set_ids_of_process(self.uid, self.gid)
+    }
+
+    fn change_ids_of_thread(&self) -> rustix::io::Result<()> {
+        let (uid, gid) = (Uid::from_raw(self.uid), Gid::from_raw(self.gid));
+        if !self.has_groups() {
+            let groups = self.groups.iter().copied().map(Gid::from_raw_unchecked);
+            set_thread_groups(&Vec::from_iter(groups))?;
+        }
+        // Only the effective IDs, so that the user can neither signal nor trace this thread.
+        set_thread_res_gid(None, gid, None)?;
+        set_thread_res_uid(None, uid, None)?;
+        set_capabilities(None, NO_CAPABILITIES)
+    }
+}
+
+fn some_thread_has_capabilities() -> io::Result<bool> {
+    let has_some = |status: String| {
+        let mut permitted = status
+            .lines()
+            .filter_map(|line| line.strip_prefix("CapPrm:"));
+        permitted.any(|bits| !bits.trim().trim_matches('0').is_empty())
+    };
+    // A thread that has just been joined may be listed for a moment longer.
+    for _ in 0..100 {
+        let threads = fs::read_dir("/proc/self/task")?.flatten();
+        if !threads
+            .flat_map(|thread| fs::read_to_string(thread.path().join("status")))
+            .any(has_some)
+        {
+            return Ok(false);
+        }
+        thread::sleep(std::time::Duration::from_millis(5));
+    }
+    Ok(true)
+}

@@ -1,0 +1,389 @@
+//! Runs every branch of the two steering programs in the kernel, and compares them with their Rust twins.
+
+use std::{
+    collections::BTreeSet,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket},
+    time::Duration,
+};
+
+use aya::programs::TestRunOptions;
+use etherparse::PacketBuilder;
+use quicpath_ebpf::qp_stats;
+use quicpath_lab::{
+    CLIENT_MAC, CLIENT_V4, CLIENT_V6, Host, Lab, Profile, SERVER_MAC, SERVER_V4, SERVER_V6,
+};
+
+use crate::{
+    bpf::steering::Steering,
+    host::link::{Link, Vlan},
+    io::{
+        udp::bind::bind_listener,
+        xsk::{binder::XskSettings, fast_path::FastPath, modes::ZeroCopy},
+    },
+    packet::{
+        cid::{
+            CidCodec, Claim,
+            tests::{long_packet, short_packet},
+        },
+        listener::Listener,
+        topology::Topology,
+    },
+};
+
+const XDP_DROP: u32 = 1;
+const XDP_PASS: u32 = 2;
+const XDP_REDIRECT: u32 = 4;
+
+pub(super) const FIRST_CLIENT_PORT: u16 = 6000;
+
+/// Those that the tests in `model.rs` reach, and the fixtures do not.
+pub(super) const DEFENCE_OUTCOMES: [&str; 8] = [
+    "pass_older_process",
+    "drop_denied",
+    "drop_runt",
+    "drop_short_initial",
+    "drop_initial_rate",
+    "drop_early_rate",
+    "drop_unknown_id_rate",
+    "drop_reset_rate",
+];
+
+const IP: usize = 14;
+const UDP_V4: usize = IP + 20;
+const UDP_V6: usize = IP + 40;
+
+/// The one counter that `run` raised by one, and the worker that it steered to, if any.
+pub(super) fn observe(steering: &Steering, run: impl FnOnce()) -> (&'static str, Option<u32>) {
+    let read = || {
+        let steered =
+            (0..steering.topology().workers).map(|worker| steering.steered_to(worker).unwrap());
+        (steering.outcomes().unwrap(), steered.collect::<Vec<_>>())
+    };
+    let before = read();
+    run();
+    let after = read();
+    let changes =
+        (before.0.iter().zip(after.0.iter())).map(|((name, old), (_, new))| (name, new - old));
+    let changes: Vec<_> = changes.filter(|&(_, change)| change > 0).collect();
+    let [(counter, 1)] = changes[..] else {
+        panic!("not exactly one outcome: {changes:?}");
+    };
+    let worker = (before.1.iter().zip(&after.1)).position(|(old, new)| old != new);
+    (counter, worker.map(|worker| worker as u32))
+}
+
+fn counters_where(chosen: impl Fn(&str) -> bool) -> BTreeSet<&'static str> {
+    let names = qp_stats::default().named().map(|(name, _)| name);
+    names.into_iter().filter(|name| chosen(name)).collect()
+}
+
+pub(super) struct Rig {
+    pub(super) fast_path: FastPath,
+    pub(super) codec: CidCodec,
+    link: Link,
+    lab: Lab,
+}
+
+impl Rig {
+    pub(super) fn new(workers: u32, queues: u32) -> Self {
+        let lab = Lab::with_queues(Profile::Veth, queues, 8).unwrap();
+        // Nothing but the fixtures may reach the program.
+        lab.client.run("ip link set eth0 down").unwrap();
+        lab.server
+            .run("ip address add 10.77.0.9/24 dev eth0; ip address add fe80::1/64 dev eth0 nodad")
+            .unwrap();
+        let _there = lab.server.enter().unwrap();
+        let addresses = ["[::]:4433", "10.77.0.9:443"].map(|address| address.parse().unwrap());
+        let listeners = addresses.map(|address| Listener::new(address, &addresses));
+        let clients = (0..workers).map(|worker| {
+            let mut client = Listener::client(Ipv6Addr::UNSPECIFIED.into(), worker);
+            client.address.set_port(FIRST_CLIENT_PORT + worker as u16);
+            client
+        });
+        let listeners: Vec<_> = listeners.into_iter().chain(clients).collect();
+        let (link, codec) = (Link::named("eth0").unwrap(), CidCodec::random(2, workers));
+        let topology = Topology {
+            listeners: 2,
+            has_clients: true,
+            workers,
+            queues,
+        };
+        let settings = XskSettings {
+            topology,
+            zero_copy: ZeroCopy::Off,
+            busy_poll: false,
+            cpus: vec![0],
+        };
+        let fast_path = FastPath::start(
+            &link,
+            &listeners,
+            &codec,
+            settings,
+            &Default::default(),
+            &mut Vec::new(),
+        )
+        .unwrap();
+        Self {
+            fast_path,
+            codec,
+            link,
+            lab,
+        }
+    }
+
+    pub(super) fn run(&self, frame: &[u8], queue: u32) -> (&'static str, Option<u32>) {
+        let _there = self.lab.server.enter().unwrap();
+        let steering = &self.fast_path.steering;
+        let xdp_md = [0, frame.len() as u32, 0, self.link.index, queue, 0].map(u32::to_ne_bytes);
+        let mut verdict = 0;
+        let outcome = observe(steering, || {
+            let options = TestRunOptions {
+                data_in: Some(frame),
+                ctx_in: Some(xdp_md.as_flattened()),
+                ..TestRunOptions::default()
+            };
+            verdict = steering.run_xdp(options);
+        });
+        let named = [
+            ("redirect", XDP_REDIRECT),
+            ("pass", XDP_PASS),
+            ("drop", XDP_DROP),
+        ];
+        assert!(
+            named.contains(&(outcome.0.split('_').next().unwrap(), verdict)),
+            "{outcome:?}"
+        );
+        assert_eq!(outcome.1.is_some(), verdict == XDP_REDIRECT);
+        outcome
+    }
+}
+
+pub(super) fn frame(
+    source: impl Into<IpAddr>,
+    destination: impl Into<SocketAddr>,
+    payload: &[u8],
+) -> Vec<u8> {
+    let (ethernet, destination) = (
+        PacketBuilder::ethernet2(CLIENT_MAC, SERVER_MAC),
+        destination.into(),
+    );
+    let ip = match (source.into(), destination.ip()) {
+        (IpAddr::V4(from), IpAddr::V4(to)) => ethernet.ipv4(from.octets(), to.octets(), 64),
+        (IpAddr::V6(from), IpAddr::V6(to)) => ethernet.ipv6(from.octets(), to.octets(), 64),
+        _ => unreachable!(),
+    };
+    let mut frame = Vec::new();
+    ip.udp(5000, destination.port())
+        .write(&mut frame, payload)
+        .unwrap();
+    frame
+}
+
+pub(super) fn v4(payload: &[u8]) -> Vec<u8> {
+    frame(CLIENT_V4, (SERVER_V4, 4433), payload)
+}
+
+fn v6(payload: &[u8]) -> Vec<u8> {
+    frame(CLIENT_V6, (SERVER_V6, 4433), payload)
+}
+
+/// Overwrites bytes, and leaves an IPv4 header's checksum right.
+fn edit(mut frame: Vec<u8>, at: usize, bytes: &[u8]) -> Vec<u8> {
+    frame[at..][..bytes.len()].copy_from_slice(bytes);
+    if frame[12..14] == [8, 0] && at != IP + 10 {
+        frame[IP + 10..IP + 12].fill(0);
+        let checksum = internet_checksum::checksum(&frame[IP..UDP_V4]);
+        frame[IP + 10..IP + 12].copy_from_slice(&checksum);
+    }
+    frame
+}
+
+#[test]
+#[rustfmt::skip]
+fn every_xdp_branch_ends_in_its_counter() {
+    let rig = Rig::new(2, 2);
+    let vlan = |id, mac| Link { vlan: Some(Vlan { id, parent: rig.link.index }), mac, ..Link::default() };
+    rig.fast_path.steering.set_macs(SERVER_MAC, &[vlan(7, SERVER_MAC), vlan(8, [2; 6])]).unwrap();
+    let tagged = |control: u16, frame: Vec<u8>| [&frame[..12], &[0x81, 0], &control.to_be_bytes(), &frame[12..]].concat();
+    let id = rig.codec.issue(0);
+    let ours = short_packet(&id);
+    let from_v4 = |source: &str| frame(source.parse::<Ipv4Addr>().unwrap(), (SERVER_V4, 4433), &ours);
+    let from_v6 = |source: &str| frame(source.parse::<Ipv6Addr>().unwrap(), (SERVER_V6, 4433), &ours);
+    let to_v4 = |to: &str| frame(CLIENT_V4, to.parse::<SocketAddr>().unwrap(), &ours);
+    let to_v6 = |to: &str| frame(CLIENT_V6, to.parse::<SocketAddr>().unwrap(), &ours);
+    let sized = |frame_len: usize| v4(&[&ours[..], &vec![0; frame_len - 42 - ours.len()]].concat());
+    let wrong_checksum = v4(&ours)[IP + 10] ^ 1;
+
+    let fixtures = [
+        ("redirect_by_id", "IPv4, short header", v4(&ours)),
+        ("redirect_by_id", "IPv6, short header", v6(&ours)),
+        ("redirect_by_id", "IPv4, long header", v4(&long_packet(&id))),
+        ("redirect_by_id", "IPv6, long header", v6(&long_packet(&id))),
+        ("redirect_by_id", "greased fixed bit", edit(v4(&ours), UDP_V4 + 8, &[0])),
+        ("redirect_by_id", "padding", [v4(&ours), vec![0; 9]].concat()),
+        ("redirect_by_id", "no UDP checksum", edit(v4(&ours), UDP_V4 + 6, &[0, 0])),
+        ("redirect_by_id", "the longest frame", sized(1792)),
+        ("redirect_by_id", "the shortest payload", v4(&ours[..18])),
+        ("redirect_by_id", "the second listener", to_v4("10.77.0.9:443")),
+        ("redirect_first_packet", "8-byte ID", v4(&long_packet(&[7; 8]))),
+        ("redirect_first_packet", "12-byte ID", v6(&long_packet(&[7; 12]))),
+        ("redirect_first_packet", "our ID and more", v4(&long_packet(&[&id[..], &[0; 8]].concat()))),
+        ("redirect_unknown_id", "foreign ID", v4(&short_packet(&[7; 12]))),
+        ("redirect_unknown_id", "no such lane", v4(&short_packet(&rig.codec.issue(4)))),
+        ("redirect_by_port", "another worker's ID", to_v4("10.77.0.1:6001")),
+        ("pass_not_ip", "ARP", edit(v4(&ours), 12, &[8, 6])),
+        ("pass_not_ip", "802.1ad", edit(v4(&ours), 12, &[0x88, 0xa8])),
+        ("pass_not_ip", "two tags", tagged(7, tagged(7, v4(&ours)))),
+        ("redirect_by_id", "VLAN, IPv4", tagged(7, v4(&ours))),
+        ("redirect_by_id", "VLAN with a priority, IPv6", tagged(0xe007, v6(&ours))),
+        ("pass_other_vlan", "no such device", tagged(9, v4(&ours))),
+        ("pass_other_vlan", "only a priority", tagged(0xe000, v4(&ours))),
+        ("pass_other_mac", "not the VLAN's", tagged(8, v4(&ours))),
+        ("pass_malformed", "cut tag", tagged(7, v4(&ours))[..IP + 3].into()),
+        ("pass_malformed", "cut payload, tagged", tagged(7, v4(&ours))[..UDP_V4 + 12 + ours.len() - 1].into()),
+        ("pass_not_udp", "TCP", edit(v4(&ours), IP + 9, &[6])),
+        ("pass_not_udp", "ICMPv6", edit(v6(&ours), IP + 6, &[58])),
+        ("pass_not_udp", "IPv6 fragment", edit(v6(&ours), IP + 6, &[44])),
+        ("pass_ip_options", "24-byte header", edit(v4(&ours), IP, &[0x46])),
+        ("pass_fragment", "first", edit(v4(&ours), IP + 6, &[0x20, 0])),
+        ("pass_fragment", "last", edit(v4(&ours), IP + 6, &[0, 1])),
+        ("pass_malformed", "cut IPv4 header", v4(&ours)[..UDP_V4 - 1].into()),
+        ("pass_malformed", "cut IPv6 header", v6(&ours)[..UDP_V6 - 1].into()),
+        ("pass_malformed", "cut UDP header, IPv4", v4(&ours)[..UDP_V4 + 7].into()),
+        ("pass_malformed", "cut UDP header, IPv6", v6(&ours)[..UDP_V6 + 7].into()),
+        ("pass_malformed", "cut payload", v4(&ours)[..UDP_V4 + 8 + ours.len() - 1].into()),
+        ("pass_malformed", "version, IPv4", edit(v4(&ours), IP, &[0x65])),
+        ("pass_malformed", "version, IPv6", edit(v6(&ours), IP, &[0x40])),
+        ("pass_malformed", "16-byte header", edit(v4(&ours), IP, &[0x44])),
+        ("pass_malformed", "total length", edit(v4(&ours), IP + 2, &[0, 19])),
+        ("pass_malformed", "UDP length", edit(v6(&ours), UDP_V6 + 4, &[0, 30])),
+        ("pass_not_ours", "port", to_v4("10.77.0.1:4434")),
+        ("pass_not_ours", "another listener's port", to_v4("10.77.0.1:443")),
+        ("pass_not_ours", "IPv4 address", to_v4("10.77.0.3:4433")),
+        ("pass_not_ours", "IPv6 address", to_v6("[fd77::3]:4433")),
+        ("pass_not_ours", "loopback", to_v4("127.0.0.1:4433")),
+        ("pass_link_local", "destination", to_v6("[fe80::1]:4433")),
+        ("pass_not_ours", "mapped", to_v6("[::ffff:10.77.0.1]:4433")),
+        ("pass_other_mac", "first word", edit(v4(&ours), 0, &[4])),
+        ("pass_other_mac", "second word", edit(v4(&ours), 2, &[4])),
+        ("pass_other_mac", "third word", edit(v6(&ours), 5, &[4])),
+        ("pass_bad_checksum", "IPv4 header", edit(v4(&ours), IP + 10, &[wrong_checksum])),
+        ("pass_bad_checksum", "none, IPv6", edit(v6(&ours), UDP_V6 + 6, &[0, 0])),
+        ("pass_source", "this network", from_v4("0.0.0.0")),
+        ("pass_source", "loopback", from_v4("127.0.0.2")),
+        ("pass_source", "multicast", from_v4("224.0.0.1")),
+        ("pass_source", "broadcast", from_v4("255.255.255.255")),
+        ("pass_source", "our own", from_v4("10.77.0.9")),
+        ("pass_source", "unspecified", from_v6("::")),
+        ("pass_source", "loopback", from_v6("::1")),
+        ("pass_link_local", "source", from_v6("fe80::2")),
+        ("pass_source", "multicast", from_v6("ff02::1")),
+        ("pass_source", "our own", from_v6("fd77::1")),
+        ("pass_too_long", "one byte over", sized(1793)),
+        ("pass_no_id", "empty", v4(&[])),
+        ("pass_no_id", "short, then padding", [v4(&ours[..17]), vec![0; 9]].concat()),
+        ("pass_no_id", "7-byte ID", v6(&long_packet(&[7; 7]))),
+        ("pass_other_queue", "not a queue that it reads", v4(&short_packet(&rig.codec.issue(1)))),
+        ("drop_mapped_source", "loopback", from_v6("::ffff:127.0.0.1")),
+    ];
+    for (counter, what, frame) in &fixtures {
+        assert_eq!(rig.run(frame, 0).0, *counter, "{what}");
+    }
+    let covered: BTreeSet<_> = fixtures.iter().map(|(counter, ..)| *counter).chain(DEFENCE_OUTCOMES).collect();
+    assert_eq!(covered, counters_where(|name| !name.starts_with("socket_") && !name.starts_with("keep_")));
+}
+
+#[test]
+fn a_client_port_names_its_worker_on_every_queue() {
+    let rig = Rig::new(3, 4);
+    for (worker, queue) in (0..3).flat_map(|worker| (0..4).map(move |queue| (worker, queue))) {
+        let to = (SERVER_V6, FIRST_CLIENT_PORT + worker as u16);
+        let reset = frame(CLIENT_V6, to, &short_packet(&[queue as u8; 12]));
+        assert_eq!(rig.run(&reset, queue), ("redirect_by_port", Some(worker)));
+    }
+}
+
+#[test]
+fn a_queue_added_later_does_not_alias_another_workers_slot() {
+    let rig = Rig::new(2, 2);
+    rig.lab.server.run("ethtool -L eth0 rx 4").unwrap();
+    let packet = v4(&short_packet(&rig.codec.issue(0)));
+    assert_eq!(rig.run(&packet, 3), ("pass_other_queue", None));
+}
+
+/// The kernel has no `test_run` for this type of program, so these are real datagrams.
+#[test]
+fn every_reuseport_branch_ends_in_its_counter_and_socket() {
+    let host = Host::new().unwrap();
+    let _there = host.enter().unwrap();
+    let codec = CidCodec::random(2, 3);
+    let mut listeners =
+        ["127.0.0.1:0", "[::1]:0"].map(|address| Listener::new(address.parse().unwrap(), &[]));
+    let sockets: Vec<_> = listeners
+        .iter_mut()
+        .flat_map(|listener| bind_listener(listener, 3).unwrap())
+        .collect();
+    let topology = Topology {
+        listeners: 2,
+        has_clients: false,
+        workers: 3,
+        queues: 0,
+    };
+    let steering = Steering::load(topology, &codec).unwrap();
+    steering.attach_reuseport(&sockets).unwrap();
+
+    let mut covered = BTreeSet::new();
+    let mut send = |listener: usize, packet: &[u8], sockets: &[UdpSocket]| {
+        let mut received_by = None;
+        let outcome = observe(&steering, || {
+            let client = UdpSocket::bind("[::]:0").unwrap();
+            client.send_to(packet, listeners[listener].address).unwrap();
+            let ready = sockets
+                .iter()
+                .map(|socket| rustix::event::PollFd::new(socket, rustix::event::PollFlags::IN));
+            let mut ready: Vec<_> = ready.collect();
+            let patience = Duration::from_secs(10).try_into().unwrap();
+            assert_eq!(rustix::event::poll(&mut ready, Some(&patience)), Ok(1));
+            let index = ready
+                .iter()
+                .position(|fd| !fd.revents().is_empty())
+                .unwrap();
+            assert_eq!(sockets[index].recv(&mut [0; 100]).unwrap(), packet.len());
+            assert_eq!(index / 3, listener);
+            received_by = Some(index as u32 % 3);
+        });
+        assert!(outcome.1.is_none() || outcome.1 == received_by);
+        covered.insert(outcome.0);
+        outcome
+    };
+    for (listener, byte) in (0..2).flat_map(|listener| (0..30).map(move |byte| (listener, byte))) {
+        let id = codec.issue(u32::from(byte) % 3);
+        let foreign = vec![byte; usize::from(byte) % 21];
+        let (short, long) = (short_packet, long_packet);
+        for packet in [
+            short(&id),
+            long(&id),
+            short(&foreign),
+            long(&foreign),
+            foreign,
+        ] {
+            let expected = match codec.claim(&packet) {
+                Claim::Worker(worker) => ("socket_by_id", Some(worker)),
+                Claim::FirstPacket(hash) => ("socket_first_packet", Some(hash % 3)),
+                Claim::OtherProcess { .. } => unreachable!(),
+                Claim::UnknownId(hash) | Claim::DeadId(hash) => {
+                    ("socket_unknown_id", Some(hash % 3))
+                }
+                Claim::NoId => ("socket_no_id", None),
+            };
+            assert_eq!(send(listener, &packet, &sockets), expected);
+        }
+    }
+    // Through the map, because a process that another test is forking may hold the descriptor.
+    steering.remove_socket(5);
+    assert_eq!(
+        send(1, &short_packet(&codec.issue(2)), &sockets),
+        ("socket_closed", None)
+    );
+    assert_eq!(covered, counters_where(|name| name.starts_with("socket_")));
+}

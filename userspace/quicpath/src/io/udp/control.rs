@@ -1,0 +1,141 @@
+//! Control messages (`cmsg(3)`), written and read as plain bytes.
+
+use std::{
+    net::{IpAddr, SocketAddr, SocketAddrV6},
+    time::Duration,
+};
+
+use libc::c_int;
+
+use crate::packet::datagram::{Ecn, RecvMeta, Transmit};
+
+const WORD: usize = size_of::<usize>();
+/// The length, the level and the type.
+const HEADER_LEN: usize = WORD + 2 * size_of::<c_int>();
+
+/// Enough for every message that we send or ask for.
+pub(super) const CONTROL_LEN: usize = 128;
+
+#[repr(C, align(8))]
+pub(super) struct Control {
+    bytes: [u8; CONTROL_LEN],
+    len: usize,
+}
+
+impl Control {
+    pub(super) fn for_transmit(transmit: &Transmit<'_>, departure: Option<Duration>) -> Self {
+        let mut control = Self {
+            bytes: [0; _],
+            len: 0,
+        };
+        if let Some(ecn) = transmit.ecn {
+            // A dual-stack socket sends to a mapped address as IPv4, and reads IPv4's options.
+            let (level, kind) = match transmit.destination.ip().to_canonical() {
+                IpAddr::V4(_) => (libc::IPPROTO_IP, libc::IP_TOS),
+                IpAddr::V6(_) => (libc::IPPROTO_IPV6, libc::IPV6_TCLASS),
+            };
+            control.push(level, kind, &[&(ecn as c_int).to_ne_bytes()]);
+        }
+        if let Some(size) = transmit.segment_size {
+            control.push(
+                libc::SOL_UDP,
+                libc::UDP_SEGMENT,
+                &[&(size as u16).to_ne_bytes()],
+            );
+        }
+        if let Some(departure) = departure {
+            let nanos = departure.as_nanos() as u64;
+            control.push(libc::SOL_SOCKET, libc::SCM_TXTIME, &[&nanos.to_ne_bytes()]);
+        }
+        const ANY_INTERFACE: &[u8] = &[0; 4];
+        match transmit.source {
+            Some(IpAddr::V4(ip)) => {
+                let fields = [ANY_INTERFACE, &ip.octets(), &[0; 4]];
+                control.push(libc::IPPROTO_IP, libc::IP_PKTINFO, &fields);
+            }
+            Some(IpAddr::V6(ip)) => {
+                // With IPV6_FREEBIND the kernel takes any source, but RFC 4291 §2.7 forbids a
+                // multicast one. An interface that does not exist has it refuse the send.
+                let interface = if ip.is_multicast() {
+                    &[0xff; 4]
+                } else {
+                    ANY_INTERFACE
+                };
+                control.push(
+                    libc::IPPROTO_IPV6,
+                    libc::IPV6_PKTINFO,
+                    &[&ip.octets(), interface],
+                );
+            }
+            None => {}
+        }
+        control
+    }
+
+    pub(super) fn as_bytes(&self) -> &[u8] {
+        &self.bytes[..self.len]
+    }
+
+    fn push(&mut self, level: c_int, kind: c_int, fields: &[&[u8]]) {
+        let len = HEADER_LEN + fields.iter().map(|field| field.len()).sum::<usize>();
+        let header: [&[u8]; 3] = [
+            &len.to_ne_bytes(),
+            &level.to_ne_bytes(),
+            &kind.to_ne_bytes(),
+        ];
+        for field in header.iter().chain(fields) {
+            self.bytes[self.len..][..field.len()].copy_from_slice(field);
+            self.len += field.len();
+        }
+        self.len = self.len.next_multiple_of(WORD);
+    }
+}
+
+/// What `recvmsg` said about `len` bytes. `None` if the source is no IP address.
+pub(super) fn describe_received(name: &[u8], mut control: &[u8], len: usize) -> Option<RecvMeta> {
+    let mut meta = RecvMeta {
+        source: socket_address(name)?,
+        len,
+        stride: len,
+        ecn: None,
+        destination: None,
+    };
+    while let Some(message_len) = field(control, 0).map(usize::from_ne_bytes) {
+        let integer = |bytes, at| field(bytes, at).map(c_int::from_ne_bytes);
+        let data = control.get(HEADER_LEN..message_len)?;
+        match (integer(control, WORD)?, integer(control, WORD + 4)?) {
+            (libc::IPPROTO_IP, libc::IP_TOS) => meta.ecn = Ecn::from_bits(*data.first()?),
+            (libc::IPPROTO_IPV6, libc::IPV6_TCLASS) => {
+                meta.ecn = Ecn::from_bits(integer(data, 0)? as u8)
+            }
+            (libc::IPPROTO_IP, libc::IP_PKTINFO) => {
+                meta.destination = field::<4>(data, 8).map(IpAddr::from)
+            }
+            (libc::IPPROTO_IPV6, libc::IPV6_PKTINFO) => {
+                meta.destination = field::<16>(data, 0).map(IpAddr::from)
+            }
+            (libc::SOL_UDP, libc::UDP_GRO) => meta.stride = integer(data, 0)? as usize,
+            _ => {}
+        }
+        control = control
+            .get(message_len.next_multiple_of(WORD)..)
+            .unwrap_or_default();
+    }
+    Some(meta)
+}
+
+fn socket_address(name: &[u8]) -> Option<SocketAddr> {
+    let port = u16::from_be_bytes(field(name, 2)?);
+    let word = |at| field(name, at).map(u32::from_ne_bytes);
+    match c_int::from(u16::from_ne_bytes(field(name, 0)?)) {
+        libc::AF_INET => Some((field::<4>(name, 4)?, port).into()),
+        libc::AF_INET6 => {
+            Some(SocketAddrV6::new(field::<16>(name, 8)?.into(), port, word(4)?, word(24)?).into())
+        }
+        _ => None,
+    }
+}
+
+fn field<const N: usize>(bytes: &[u8], at: usize) -> Option<[u8; N]> {
+    bytes.get(at..)?.first_chunk().copied()
+}

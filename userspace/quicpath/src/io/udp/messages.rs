@@ -1,0 +1,149 @@
+//! The `msghdr`s that the kernel reads and writes, and `sendmmsg` and `recvmmsg` of them.
+
+#![allow(unsafe_code)]
+
+use std::{
+    io::{self, IoSliceMut},
+    mem,
+    os::fd::{AsRawFd, BorrowedFd},
+    ptr,
+};
+
+use rustix::{io::Errno, net::SocketAddrAny};
+
+use super::{
+    batch::SendQueue,
+    control::{CONTROL_LEN, Control, describe_received},
+};
+use crate::packet::datagram::RecvMeta;
+
+/// The most datagrams or GRO batches that one call receives.
+pub(super) const RECEIVE_SLOTS: usize = 32;
+
+/// What the header of one train points to.
+struct Parts {
+    destination: SocketAddrAny,
+    control: Control,
+    payload: libc::iovec,
+}
+
+/// Kept between calls only to reuse its memory.
+#[derive(Default)]
+pub(super) struct SendMessages {
+    parts: Vec<Parts>,
+    headers: Vec<libc::mmsghdr>,
+}
+
+// SAFETY: the pointers inside are never followed here, only handed to the kernel.
+unsafe impl Send for SendMessages {}
+
+impl SendMessages {
+    /// One header for each train. They point into `sends` and `self`, so they are valid until
+    /// either is changed or dropped. Moving either is harmless: the data is on the heap.
+    pub(super) fn describe(&mut self, sends: &SendQueue) -> &mut [libc::mmsghdr] {
+        self.parts.clear();
+        self.parts.extend(
+            sends
+                .transmits()
+                .zip(&sends.trains)
+                .map(|(transmit, train)| Parts {
+                    destination: transmit.destination.into(),
+                    control: Control::for_transmit(&transmit, train.departure),
+                    payload: libc::iovec {
+                        iov_base: transmit.contents.as_ptr().cast_mut().cast(),
+                        iov_len: transmit.contents.len(),
+                    },
+                }),
+        );
+        self.headers.clear();
+        self.headers.extend(self.parts.iter().map(|parts| {
+            // SAFETY: the structure has only integers and raw pointers.
+            let mut header: libc::mmsghdr = unsafe { mem::zeroed() };
+            let (message, control) = (&mut header.msg_hdr, parts.control.as_bytes());
+            message.msg_name = parts.destination.as_ptr().cast_mut().cast();
+            message.msg_namelen = parts.destination.addr_len();
+            message.msg_iov = (&raw const parts.payload).cast_mut();
+            message.msg_iovlen = 1;
+            message.msg_control = control.as_ptr().cast_mut().cast();
+            message.msg_controllen = control.len() as _;
+            header
+        }));
+        &mut self.headers
+    }
+
+    /// Gives an outcome to at least the first train of a queue that is not empty.
+    pub(super) fn sendmmsg(&mut self, socket: BorrowedFd<'_>, sends: &mut SendQueue) {
+        let headers = self.describe(sends);
+        let (first, count) = (headers.as_mut_ptr(), headers.len() as u32);
+        // SAFETY: the headers were just made, and nothing they point to changes during the call.
+        // The kernel writes only to their `msg_len`.
+        let sent = unsafe { libc::sendmmsg(socket.as_raw_fd(), first, count, 0) };
+        // An error after the first message is not reported. The next call will meet it first.
+        let (settled, outcome) = match usize::try_from(sent) {
+            Ok(sent) => (sent, Ok(())),
+            Err(_) => (
+                1,
+                Err(Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO)),
+            ),
+        };
+        for train in sends.trains.iter_mut().take(settled) {
+            train.outcome = Some(outcome);
+        }
+    }
+}
+
+/// Where the kernel writes the source and the control messages of one datagram or batch.
+#[derive(Clone, Copy)]
+#[repr(C, align(8))]
+struct Slot {
+    control: [u8; CONTROL_LEN],
+    name: [u8; size_of::<libc::sockaddr_in6>()],
+}
+
+/// Kept between calls only to reuse its memory.
+pub(super) struct ReceiveMessages(Box<[Slot; RECEIVE_SLOTS]>);
+
+impl ReceiveMessages {
+    pub(super) fn new() -> Self {
+        let empty = Slot {
+            control: [0; _],
+            name: [0; _],
+        };
+        Self(Box::new([empty; _]))
+    }
+
+    /// Returns how many of the buffers it filled.
+    pub(super) fn recvmmsg(
+        &mut self,
+        socket: BorrowedFd<'_>,
+        buffers: &mut [IoSliceMut<'_>],
+        metas: &mut [RecvMeta],
+    ) -> io::Result<usize> {
+        let count = buffers.len().min(metas.len()).min(RECEIVE_SLOTS);
+        // SAFETY: the structures have only integers and raw pointers.
+        let mut headers: [libc::mmsghdr; RECEIVE_SLOTS] = unsafe { mem::zeroed() };
+        for ((header, slot), buffer) in headers.iter_mut().zip(&mut *self.0).zip(buffers) {
+            let message = &mut header.msg_hdr;
+            message.msg_name = slot.name.as_mut_ptr().cast();
+            message.msg_namelen = slot.name.len() as _;
+            // The standard library promises that an `IoSliceMut` is an `iovec`.
+            message.msg_iov = ptr::from_mut(buffer).cast();
+            message.msg_iovlen = 1;
+            message.msg_control = slot.control.as_mut_ptr().cast();
+            message.msg_controllen = slot.control.len() as _;
+        }
+        let (fd, first) = (socket.as_raw_fd(), headers.as_mut_ptr());
+        // SAFETY: the first `count` headers were just filled in. All that they point to is borrowed
+        // exclusively for this function, and the kernel writes only within the lengths given.
+        let received = unsafe { libc::recvmmsg(fd, first, count as u32, 0, ptr::null_mut()) };
+        let received = usize::try_from(received).map_err(|_| io::Error::last_os_error())?;
+        for ((header, slot), meta) in headers[..received].iter().zip(&*self.0).zip(metas) {
+            let control_len: usize = header.msg_hdr.msg_controllen as _;
+            let control = slot.control.get(..control_len).unwrap_or_default();
+            // A UDP socket always names an IP source, and the slot holds every message we ask for.
+            *meta =
+                describe_received(&slot.name, control, header.msg_len as usize).unwrap_or_default();
+        }
+        Ok(received)
+    }
+}

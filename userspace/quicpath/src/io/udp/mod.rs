@@ -1,0 +1,9 @@
+//! A worker's kernel UDP socket: the slow path beside AF_XDP, and the whole datapath without it.
+
+pub(crate) mod batch;
+pub(crate) mod bind;
+mod control;
+mod messages;
+mod reader;
+pub(crate) mod socket;
+pub(crate) mod uring;

@@ -1,0 +1,110 @@
+//! Stands in for the modules that need xsk-rs, without the `xdp` feature. No socket can be bound,
+//! so no value of these types is ever made.
+
+pub(crate) mod sockets {
+    use std::{io, sync::Arc};
+
+    use super::{
+        queue::Queue,
+        rings::{RxRing, TxRing},
+    };
+    use crate::{io::xsk::plan::Plan, packet::topology::LaneId};
+
+    pub(crate) struct Xsk {
+        pub(crate) lane: LaneId,
+        pub(crate) rx: RxRing,
+        pub(crate) tx: Option<TxRing>,
+    }
+
+    pub(crate) fn bind_queue(_: Plan<'_>, _: u32) -> io::Result<(Arc<Queue>, Vec<Xsk>)> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+}
+
+pub(crate) mod queue {
+    use std::convert::Infallible;
+
+    use crate::host::drivers::XskMode;
+
+    pub(crate) struct Queue {
+        pub(crate) mode: XskMode,
+        never: Infallible,
+    }
+
+    impl Queue {
+        pub(crate) fn gauges(&self) -> [(&'static str, u64); 0] {
+            match self.never {}
+        }
+    }
+}
+
+pub(crate) mod rings {
+    use std::{convert::Infallible, io, os::fd::OwnedFd, sync::Arc, task::Context};
+
+    use crate::{
+        host::drivers::XskMode,
+        io::reactor::Reactor,
+        packet::{
+            counters::LaneCounters,
+            datagram::{Backlog, FrameSink},
+        },
+    };
+
+    pub(crate) struct RxRing {
+        pub(crate) fd: Arc<OwnedFd>,
+        never: Infallible,
+    }
+
+    impl RxRing {
+        pub(crate) fn watch(self, _: &dyn Reactor) -> io::Result<WatchedRxRing> {
+            match self.never {}
+        }
+        pub(crate) fn close(self) -> u64 {
+            match self.never {}
+        }
+    }
+
+    pub(crate) enum WatchedRxRing {}
+
+    impl WatchedRxRing {
+        pub(crate) fn poll_driver(&self) {
+            match *self {}
+        }
+        pub(crate) fn has_frames(&mut self) -> bool {
+            match *self {}
+        }
+        pub(crate) fn close(self) -> u64 {
+            match self {}
+        }
+        pub(crate) fn poll_receive(
+            &mut self,
+            _: &mut Context<'_>,
+            _: &mut dyn FrameSink,
+        ) -> io::Result<()> {
+            match *self {}
+        }
+    }
+
+    pub(crate) struct TxRing {
+        pub(crate) mode: XskMode,
+        never: Infallible,
+    }
+
+    impl TxRing {
+        pub(crate) fn spare(&self) -> usize {
+            match self.never {}
+        }
+        pub(crate) fn reserve(&mut self, _: usize, _: &LaneCounters) -> bool {
+            match self.never {}
+        }
+        pub(crate) fn write(&mut self, _: usize, _: impl FnOnce(&mut [u8])) -> bool {
+            match self.never {}
+        }
+        pub(crate) fn flush(&mut self, _: &LaneCounters) -> Backlog {
+            match self.never {}
+        }
+        pub(crate) fn unsent(&mut self) -> u64 {
+            match self.never {}
+        }
+    }
+}

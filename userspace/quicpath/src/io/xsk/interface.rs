@@ -1,0 +1,47 @@
+//! Which interfaces AF_XDP can serve.
+
+use crate::{
+    error::Error,
+    host::{link::Link, nic::Nic},
+};
+
+pub(crate) fn no_interface() -> Error {
+    Error::unavailable("no interface was given", "name one to attach XDP to")
+}
+
+/// Refuses devices whose frames no AF_XDP socket of theirs could get.
+pub(crate) fn check_kind(link: &Link, nic: &Nic) -> Result<(), Error> {
+    let name = &link.name;
+    if !link.is_ethernet {
+        return Err(Error::unavailable(
+            format!("{name} is not an Ethernet interface"),
+            "name the NIC, or use another back end",
+        ));
+    }
+    // These accept the program and run it on their ports, where every redirect would be a drop.
+    if link.is_bond || nic.driver == "hv_netvsc" {
+        return Err(Error::unavailable(
+            format!("{name} bundles other devices, and an AF_XDP socket is bound to one"),
+            "name its active port, or use another back end",
+        ));
+    }
+    if link.is_in_vrf {
+        return Err(Error::unavailable(
+            format!("{name} is in a VRF, whose packets the kernel keeps from other sockets"),
+            "use another back end",
+        ));
+    }
+    Ok(())
+}
+
+/// Without its tag, a frame for a bridged VLAN passes for one of the interface's own.
+pub(crate) fn check_vlan_tags(link: &Link, nic: &Nic) -> Result<(), Error> {
+    let name = &link.name;
+    if nic.strips_vlan_tags() && link.has_vlans() {
+        return Err(Error::unavailable(
+            format!("{name} strips VLAN tags, so XDP takes our packets from any VLAN"),
+            format!("run `ethtool -K {name} rxvlan off`"),
+        ));
+    }
+    Ok(())
+}

@@ -1,0 +1,27 @@
+//! AF_XDP: one UMEM for each queue, and one socket for each lane that reads the queue.
+//!
+//! Packets cross `rings` and `frames`, and each batch goes back to its `queue`. The rest is set-up.
+
+#[cfg(not(feature = "xdp"))]
+mod absent;
+pub(crate) mod binder;
+pub(crate) mod drops;
+pub(crate) mod fast_path;
+#[cfg(feature = "xdp")]
+mod frames;
+pub(crate) mod interface;
+pub(crate) mod layout;
+pub(crate) mod mailbox;
+pub(crate) mod modes;
+pub(crate) mod plan;
+#[cfg(feature = "xdp")]
+pub(crate) mod queue;
+#[cfg(feature = "xdp")]
+pub(crate) mod rings;
+#[cfg(feature = "xdp")]
+mod sockets;
+#[cfg(all(test, feature = "xdp"))]
+mod tests;
+
+#[cfg(not(feature = "xdp"))]
+pub(crate) use absent::{queue, rings, sockets};

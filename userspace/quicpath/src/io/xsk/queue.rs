@@ -1,0 +1,104 @@
+//! What the workers on one queue share: a UMEM's fill and completion rings.
+
+use std::sync::Mutex;
+
+use xsk_rs::{CompQueue, FillQueue};
+
+use super::{
+    frames::{Frames, XskRing},
+    layout::{FrameSize, Layout},
+};
+use crate::{host::drivers::XskMode, sync::lock};
+
+pub(crate) struct Queue {
+    pub(super) on_huge_pages: bool,
+    /// As the kernel confirmed it for every socket.
+    pub(crate) mode: XskMode,
+    layout: Layout,
+    frame_size: FrameSize,
+    /// Taken once per batch. Only workers that share the queue, and `stats`, contend for it.
+    shared: Mutex<Shared>,
+}
+
+struct Shared {
+    fill: XskRing<FillQueue>,
+    completion: XskRing<CompQueue>,
+    just_completed: Frames,
+    /// Each sender's frames that are back from the kernel, whoever reaped them.
+    completed: Vec<Frames>,
+    in_flight: usize,
+}
+
+impl Queue {
+    /// `frames` is the whole UMEM. Its first frames are for sending, one quota after another.
+    pub(super) fn new(
+        mut frames: Frames,
+        (mut fill, completion): (XskRing<FillQueue>, XskRing<CompQueue>),
+        layout: Layout,
+        frame_size: FrameSize,
+    ) -> Self {
+        fill.fill(&mut frames.split_off(layout.rx_frames as usize));
+        let mut completed: Vec<_> = (0..layout.tx_frames / layout.tx_ring)
+            .map(|_| frames.split_off(layout.tx_ring as usize))
+            .collect();
+        completed.reverse();
+        let shared = Shared {
+            fill,
+            completion,
+            just_completed: frames,
+            completed,
+            in_flight: 0,
+        };
+        Self {
+            on_huge_pages: false,
+            mode: XskMode::Copy,
+            layout,
+            frame_size,
+            shared: Mutex::new(shared),
+        }
+    }
+
+    pub(super) fn empty_frame_list(&self) -> Frames {
+        lock(&self.shared).just_completed.split_off(0)
+    }
+
+    /// Returns whether the driver waits to be told.
+    pub(super) fn refill(&self, frames: &mut Frames) -> bool {
+        let mut shared = lock(&self.shared);
+        shared.fill.fill(frames);
+        shared.fill.needs_wakeup()
+    }
+
+    /// Notes that `sender` has transmitted more frames, and returns those that have completed.
+    pub(super) fn reclaim(&self, sender: usize, transmitted: usize, into: &mut Frames) {
+        let mut shared = lock(&self.shared);
+        shared.in_flight = shared.in_flight.wrapping_add(transmitted);
+        self.reap(&mut shared);
+        into.take_all(&mut shared.completed[sender]);
+    }
+
+    /// At rest, the fill ring has all RX frames but those that the driver holds, and no TX frame
+    /// is in flight.
+    pub(crate) fn gauges(&self) -> [(&'static str, u64); 6] {
+        let mut shared = lock(&self.shared);
+        self.reap(&mut shared);
+        let in_fill_ring = self.layout.fill_ring() - shared.fill.free_slots();
+        // Another worker may have reaped frames whose sender has yet to report them.
+        let in_flight = (shared.in_flight as isize).max(0);
+        [
+            ("rx_frames", self.layout.rx_frames.into()),
+            ("rx_frames_in_fill_ring", in_fill_ring.into()),
+            ("tx_frames", self.layout.tx_frames.into()),
+            ("tx_frames_in_flight", in_flight as u64),
+            ("zero_copy", (self.mode == XskMode::ZeroCopy).into()),
+            ("huge_pages", self.on_huge_pages.into()),
+        ]
+    }
+
+    fn reap(&self, shared: &mut Shared) {
+        let count = shared.completion.complete(&mut shared.just_completed);
+        shared.in_flight = shared.in_flight.wrapping_sub(count);
+        let quota_bits = (self.layout.tx_ring * self.frame_size.0).ilog2();
+        (shared.just_completed).deal(&mut shared.completed, |address| address >> quota_bits);
+    }
+}

@@ -1,0 +1,155 @@
+//! Makes one queue's UMEM, and binds its sockets.
+
+use std::{
+    io,
+    num::NonZeroU32,
+    sync::Arc,
+    thread,
+    time::{Duration, Instant},
+};
+
+use xsk_rs::config::{self, BindFlags, LibxdpFlags, QueueSize, SocketConfig, UmemConfig};
+
+use super::{
+    frames::{BoundSocket, Frames},
+    layout::{FrameSize, Layout},
+    plan::Plan,
+    queue::Queue,
+    rings::{RxRing, TxRing},
+};
+use crate::{
+    host::{
+        cpus::pin_to,
+        drivers::XskMode,
+        huge_pages::{HUGE_PAGE, free_huge_pages},
+        socket_buffers::raise_buffers,
+        sys,
+    },
+    packet::topology::LaneId,
+};
+
+/// The kernel frees a queue some time after its last socket is closed.
+const QUEUE_PATIENCE: Duration = Duration::from_secs(3);
+
+/// One lane's socket on one queue.
+pub(crate) struct Xsk {
+    pub(crate) lane: LaneId,
+    pub(crate) rx: RxRing,
+    /// Only on the queue that the lane sends on.
+    pub(crate) tx: Option<TxRing>,
+}
+
+pub(crate) fn bind_queue(plan: Plan<'_>, id: u32) -> io::Result<(Arc<Queue>, Vec<Xsk>)> {
+    let (lanes, layout): (Vec<LaneId>, _) = (plan.lanes(id).collect(), plan.layout(id));
+
+    let reader_cpu = plan.cpus[id as usize % plan.cpus.len()];
+    let (frames, on_huge_pages) = allocate_umem(layout, plan.frame_size, reader_cpu)?;
+    let sockets = lanes.iter().map(|_| bind_socket(plan, &frames, layout, id));
+    let mut sockets = sockets.collect::<io::Result<Vec<_>>>()?;
+    let shared = sockets.iter_mut().find_map(|socket| socket.shared.take());
+    let shared = shared.ok_or_else(|| io::Error::other("libxdp made no fill ring"))?;
+    let mut queue = Queue::new(frames, shared, layout, plan.frame_size);
+    queue.on_huge_pages = on_huge_pages;
+    if (sockets.iter()).all(|socket| sys::is_zero_copy(&socket.fd).unwrap_or(false)) {
+        queue.mode = XskMode::ZeroCopy;
+    }
+    let queue = Arc::new(queue);
+
+    let mut quotas = 0..;
+    let xsks = lanes.into_iter().zip(sockets).map(|(lane, socket)| {
+        let fd = Arc::new(socket.fd);
+        let tx = plan.sends_on(lane, id).then(|| TxRing {
+            fd: fd.clone(),
+            ring: socket.tx,
+            ring_len: layout.tx_ring,
+            mode: queue.mode,
+            queue: queue.clone(),
+            sender: quotas.next().unwrap_or_default(),
+            spare: queue.empty_frame_list(),
+            written: queue.empty_frame_list(),
+        });
+        Xsk {
+            lane,
+            rx: RxRing::new(fd, socket.rx, queue.clone()),
+            tx,
+        }
+    });
+    let xsks: Vec<Xsk> = xsks.collect();
+    for xsk in &xsks {
+        xsk.rx.wake_driver();
+    }
+    Ok((queue, xsks))
+}
+
+fn bind_socket(
+    plan: Plan<'_>,
+    frames: &Frames,
+    layout: Layout,
+    queue: u32,
+) -> io::Result<BoundSocket> {
+    let mode = match plan.mode {
+        XskMode::ZeroCopy => BindFlags::XDP_ZEROCOPY,
+        XskMode::Copy => BindFlags::XDP_COPY,
+    };
+    let config = SocketConfig::builder()
+        .rx_queue_size(ring_size(layout.rx_ring)?)
+        .tx_queue_size(ring_size(layout.tx_ring)?)
+        .libxdp_flags(LibxdpFlags::XSK_LIBXDP_FLAGS_INHIBIT_PROG_LOAD)
+        .bind_flags(mode | BindFlags::XDP_USE_NEED_WAKEUP)
+        .build();
+    let deadline = Instant::now() + QUEUE_PATIENCE;
+    let socket = loop {
+        match frames.bind(config, &plan.nic.name, queue) {
+            Err(error)
+                if error.raw_os_error() == Some(libc::EBUSY) && Instant::now() < deadline =>
+            {
+                thread::sleep(Duration::from_millis(5));
+            }
+            bound => break bound?,
+        }
+    };
+    // An older kernel refuses this, and then takes more kicks.
+    let _ = sys::set_kick_budget(&socket.fd, layout.tx_ring);
+    if plan.busy_poll {
+        sys::set_busy_poll(&socket.fd)?;
+    }
+    // Copy mode charges each frame to the send buffer.
+    raise_buffers(&socket.fd)?;
+    Ok(socket)
+}
+
+/// Near the CPU, and on huge pages where there are some. Also returns whether it is.
+fn allocate_umem(layout: Layout, frame_size: FrameSize, cpu: usize) -> io::Result<(Frames, bool)> {
+    let config = UmemConfig::builder()
+        .frame_size(config::FrameSize::new(frame_size.0).map_err(io::Error::other)?)
+        .fill_queue_size(ring_size(layout.fill_ring())?)
+        .comp_queue_size(ring_size(layout.completion_ring())?)
+        .build()
+        .map_err(io::Error::other)?;
+    let needed = layout.rx_frames + layout.tx_frames;
+    let map = |count: u32, huge_pages| {
+        let nonzero = NonZeroU32::try_from(count).map_err(io::Error::other)?;
+        let mut frames = Frames::allocate(config, nonzero, huge_pages)?;
+        frames.split_off((count - needed) as usize);
+        Ok((frames, huge_pages))
+    };
+    // Pages come from the NUMA node of the thread that first touches them, as mapping them does.
+    let from_cpu = || {
+        let _ = pin_to(&[cpu]);
+        // Only whole huge pages can be unmapped.
+        let whole_pages = needed.next_multiple_of(HUGE_PAGE / frame_size.0);
+        let huge = (free_huge_pages() > 0).then(|| map(whole_pages, true));
+        huge.and_then(io::Result::ok)
+            .map_or_else(|| map(needed, false), Ok)
+    };
+    thread::scope(|scope| {
+        let thread = thread::Builder::new().spawn_scoped(scope, from_cpu)?;
+        thread
+            .join()
+            .map_err(|_| io::Error::other("allocating a UMEM panicked"))?
+    })
+}
+
+fn ring_size(entries: u32) -> io::Result<QueueSize> {
+    QueueSize::new(entries).map_err(io::Error::other)
+}

@@ -1,0 +1,337 @@
+//! Passes on datagrams that the kernel gave to the wrong worker.
+//!
+//! The `SO_REUSEPORT` program runs once for a whole GRO batch, so other workers' datagrams ride
+//! along. Without privileges there is no program, and this is all the steering there is. After a
+//! takeover, the datagrams of older processes come this way too.
+
+use std::{
+    io::IoSliceMut,
+    sync::Arc,
+    task::{Context, Poll},
+};
+
+use tokio::sync::mpsc;
+
+use crate::packet::{
+    cid::{CidCodec, Claim},
+    counters::LaneCounters,
+    datagram::{RecvMeta, copy_truncating},
+};
+
+const INBOX_LEN: usize = 1024;
+
+/// The other processes that share this one's ports, around a takeover.
+pub(crate) trait OtherProcesses: Send + Sync {
+    /// A bit for each of their generations that may have connections.
+    fn running(&self) -> u64;
+
+    /// Whether a newer process reads the listeners' sockets.
+    fn is_retired(&self) -> bool;
+
+    /// Returns whether that generation's process took the datagrams. It never waits.
+    fn forward(&self, generation: u32, lane: u32, meta: &RecvMeta, bytes: &[u8]) -> bool;
+}
+
+/// Who spreads the first packets of new connections over the workers.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum SpreadBy {
+    /// Our program, by their ID. So they too have a right worker.
+    Program,
+    /// The kernel, by their addresses. They stay where they land.
+    Kernel,
+}
+
+/// Consecutive datagrams of one batch that belong to the same worker.
+struct Misrouted {
+    meta: RecvMeta,
+    bytes: Box<[u8]>,
+}
+
+/// A lane's inbox, for what a newer process forwards. One thread alone may use it.
+pub(crate) struct Inbox {
+    sender: mpsc::Sender<Misrouted>,
+    counters: Arc<LaneCounters>,
+}
+
+impl Inbox {
+    pub(crate) fn deliver(&self, meta: RecvMeta, bytes: &[u8]) {
+        if self
+            .sender
+            .try_send(Misrouted {
+                meta,
+                bytes: bytes.into(),
+            })
+            .is_err()
+        {
+            self.counters
+                .drop_from_newer_process
+                .add(meta.datagram_count());
+        }
+    }
+
+    /// Has the lane look at its socket again. A full inbox has woken it already.
+    pub(crate) fn wake(&self) {
+        let _ = self.sender.try_send(Misrouted {
+            meta: RecvMeta::default(),
+            bytes: Box::default(),
+        });
+    }
+}
+
+/// A generation, and a worker of it.
+type Owner = (u32, u32);
+
+/// One lane's end of the channels between the workers of a listener.
+pub(crate) struct Exchange {
+    codec: CidCodec,
+    processes: Arc<dyn OtherProcesses>,
+    listener: u32,
+    worker: u32,
+    spread_by: SpreadBy,
+    inbox: mpsc::Receiver<Misrouted>,
+    workers: Arc<[mpsc::Sender<Misrouted>]>,
+}
+
+impl Exchange {
+    /// One for each worker of a listener.
+    pub(crate) fn for_listener(
+        codec: CidCodec,
+        processes: Arc<dyn OtherProcesses>,
+        listener: u32,
+        spread_by: SpreadBy,
+    ) -> impl Iterator<Item = Self> {
+        let channels = (0..codec.workers).map(|_| mpsc::channel(INBOX_LEN));
+        let (workers, inboxes): (Vec<_>, Vec<_>) = channels.unzip();
+        let workers: Arc<[_]> = workers.into();
+        (0..).zip(inboxes).map(move |(worker, inbox)| Self {
+            codec,
+            processes: processes.clone(),
+            listener,
+            worker,
+            spread_by,
+            inbox,
+            workers: workers.clone(),
+        })
+    }
+
+    pub(crate) fn inbox(&self, counters: Arc<LaneCounters>) -> Inbox {
+        let sender = self.workers[self.worker as usize].clone();
+        Inbox { sender, counters }
+    }
+
+    pub(super) fn is_retired(&self) -> bool {
+        self.processes.is_retired()
+    }
+
+    /// Fills some of the buffers, or has `cx` woken when it can.
+    pub(super) fn poll_receive(
+        &mut self,
+        cx: &mut Context<'_>,
+        buffers: &mut [IoSliceMut<'_>],
+        metas: &mut [RecvMeta],
+        counters: &LaneCounters,
+    ) -> usize {
+        let mut filled = 0;
+        while let (Some(buffer), Some(meta)) = (buffers.get_mut(filled), metas.get_mut(filled)) {
+            let Poll::Ready(Some(misrouted)) = self.inbox.poll_recv(cx) else {
+                break;
+            };
+            if misrouted.bytes.is_empty() {
+                cx.waker().wake_by_ref();
+                continue;
+            }
+            *meta = misrouted.meta;
+            meta.len = copy_truncating(buffer, &misrouted.bytes);
+            counters.strays_received.add(meta.datagram_count());
+            filled += 1;
+        }
+        filled
+    }
+
+    /// Sends other workers' datagrams away, and returns how many bytes stay at the front.
+    pub(super) fn forward_misrouted(
+        &self,
+        batch: &mut [u8],
+        meta: &RecvMeta,
+        counters: &LaneCounters,
+    ) -> usize {
+        let codec = CidCodec {
+            other_generations: self.processes.running(),
+            ..self.codec
+        };
+        if codec.workers == 1 && codec.other_generations == 0 {
+            return batch.len();
+        }
+        let (stride, own) = (meta.stride.max(1), (codec.generation, self.worker));
+        let (mut kept, mut start) = (0, 0);
+        while start < batch.len() {
+            let mut owners = batch[start..]
+                .chunks(stride)
+                .map(|datagram| self.owner(&codec, datagram));
+            let owner = owners.next().unwrap_or(own);
+            let run = 1 + owners.take_while(|&next| next == owner).count();
+            let end = batch.len().min(start + run * stride);
+            if owner != own {
+                self.forward(owner, &batch[start..end], meta, counters);
+            } else {
+                if kept != start {
+                    batch.copy_within(start..end, kept);
+                }
+                kept += end - start;
+            }
+            start = end;
+        }
+        kept
+    }
+
+    fn owner(&self, codec: &CidCodec, datagram: &[u8]) -> Owner {
+        let worker = match codec.claim(datagram) {
+            Claim::OtherProcess { generation, worker } => return (generation, worker),
+            Claim::Worker(worker) => worker,
+            Claim::FirstPacket(hash) if self.spread_by == SpreadBy::Program => hash % codec.workers,
+            _ => self.worker,
+        };
+        (codec.generation, worker)
+    }
+
+    fn forward(
+        &self,
+        (generation, worker): Owner,
+        bytes: &[u8],
+        meta: &RecvMeta,
+        counters: &LaneCounters,
+    ) {
+        let meta = RecvMeta {
+            len: bytes.len(),
+            ..*meta
+        };
+        if generation != self.codec.generation {
+            let lane = self.listener * self.codec.workers + worker;
+            let counter = if self.processes.forward(generation, lane, &meta, bytes) {
+                &counters.to_older_process
+            } else {
+                &counters.drop_to_other_process
+            };
+            return counter.add(meta.datagram_count());
+        }
+        match self.workers[worker as usize].try_reserve() {
+            Ok(slot) => {
+                let bytes = bytes.into();
+                slot.send(Misrouted { meta, bytes });
+                counters.strays_forwarded.add(meta.datagram_count());
+            }
+            Err(_) => counters.drop_stray.add(meta.datagram_count()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::task::Waker;
+
+    use super::*;
+    use crate::packet::{
+        cid::tests::{long_packet, short_packet},
+        datagram::retain_batches,
+    };
+
+    struct Alone;
+
+    impl OtherProcesses for Alone {
+        fn running(&self) -> u64 {
+            0
+        }
+
+        fn is_retired(&self) -> bool {
+            false
+        }
+
+        fn forward(&self, _: u32, _: u32, _: &RecvMeta, _: &[u8]) -> bool {
+            false
+        }
+    }
+
+    /// Gives the batches to worker 0, and returns the datagrams that each worker ends up with.
+    fn steer(
+        exchange: &mut [Exchange],
+        batches: &[Vec<Vec<u8>>],
+        counters: &LaneCounters,
+    ) -> Vec<Vec<Vec<u8>>> {
+        let mut storage = vec![[0; 4096]; 2 * INBOX_LEN];
+        let mut buffers: Vec<_> = storage.iter_mut().map(|b| IoSliceMut::new(b)).collect();
+        let mut metas = vec![RecvMeta::default(); buffers.len()];
+        for ((batch, buffer), meta) in batches.iter().zip(&mut buffers).zip(&mut metas) {
+            (meta.len, meta.stride) = (copy_truncating(buffer, &batch.concat()), batch[0].len());
+        }
+        let mut filled =
+            retain_batches(&mut buffers, &mut metas[..batches.len()], |batch, meta| {
+                Some(exchange[0].forward_misrouted(batch, meta, counters)).filter(|&len| len > 0)
+            });
+        let mut cx = Context::from_waker(Waker::noop());
+        let mut received = Vec::new();
+        for lane in exchange {
+            if lane.worker > 0 {
+                filled = lane.poll_receive(&mut cx, &mut buffers, &mut metas, counters);
+            }
+            let datagrams = (buffers.iter().zip(&metas).take(filled))
+                .flat_map(|(buffer, meta)| buffer[..meta.len].chunks(meta.stride));
+            received.push(datagrams.map(<[u8]>::to_vec).collect());
+        }
+        received
+    }
+
+    #[test]
+    fn every_datagram_reaches_its_worker_in_order() {
+        let mut rng = fastrand::Rng::with_seed(4);
+        let codec = CidCodec::random(1, 3);
+        let mut exchange: Vec<_> =
+            Exchange::for_listener(codec, Arc::new(Alone), 0, SpreadBy::Program).collect();
+        for _ in 0..50 {
+            let mut expected = vec![Vec::new(); 3];
+            let mut batches = vec![Vec::new(); rng.usize(1..8)];
+            for batch in &mut batches {
+                for left in (0..rng.usize(1..6)).rev() {
+                    let worker = rng.u32(..3);
+                    let mut datagram = short_packet(&codec.issue(worker));
+                    datagram.truncate(if left == 0 { rng.usize(20..=33) } else { 33 });
+                    expected[worker as usize].push(datagram.clone());
+                    batch.push(datagram);
+                }
+            }
+            assert_eq!(
+                steer(&mut exchange, &batches, &LaneCounters::default()),
+                expected
+            );
+        }
+    }
+
+    #[test]
+    fn a_first_packet_stays_unless_the_program_spreads_them() {
+        let codec = CidCodec::random(1, 2);
+        let packet = (0..=255).map(|byte| long_packet(&[byte; 8]));
+        let mut packet =
+            packet.filter(|p| matches!(codec.claim(p), Claim::FirstPacket(h) if h % 2 == 1));
+        let batches = [vec![packet.next().unwrap()]];
+        for (spread_by, worker) in [(SpreadBy::Kernel, 0), (SpreadBy::Program, 1)] {
+            let mut exchange: Vec<_> =
+                Exchange::for_listener(codec, Arc::new(Alone), 0, spread_by).collect();
+            assert_eq!(
+                steer(&mut exchange, &batches, &LaneCounters::default())[worker],
+                batches[0]
+            );
+        }
+    }
+
+    #[test]
+    fn a_full_inbox_drops_and_counts() {
+        let (codec, counters) = (CidCodec::random(1, 2), LaneCounters::default());
+        let mut exchange: Vec<_> =
+            Exchange::for_listener(codec, Arc::new(Alone), 0, SpreadBy::Program).collect();
+        let batches = vec![vec![short_packet(&codec.issue(1))]; INBOX_LEN + 5];
+        assert_eq!(
+            steer(&mut exchange, &batches, &counters)[1].len(),
+            INBOX_LEN
+        );
+        assert_eq!(counters.drop_stray.get(), 5);
+    }
+}

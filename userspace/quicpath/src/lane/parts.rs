@@ -1,0 +1,40 @@
+//! What a lane is made from. The parts can be moved to the thread that is to open them.
+
+use std::sync::Arc;
+
+use super::{misrouted::Exchange, pacing::Pacing, pcapng::Capture, router::Tx};
+use crate::{
+    bpf::{sources::Sources, steering::Steering},
+    host::routes::resolver::Resolver,
+    io::{
+        udp::socket::IdleSocket,
+        xsk::{drops::RingDrops, mailbox::Mailbox},
+    },
+    packet::counters::LaneCounters,
+};
+
+pub(crate) struct LaneParts {
+    pub(crate) socket: IdleSocket,
+    /// `None` without AF_XDP.
+    pub(crate) fast_path: Option<FastPathParts>,
+    /// `None` for a client's port.
+    pub(crate) admission: Option<Admission>,
+    pub(crate) pacing: Pacing,
+    pub(crate) capture: Option<Arc<Capture>>,
+    pub(crate) steering: Option<Arc<Steering>>,
+    pub(crate) counters: Arc<LaneCounters>,
+}
+
+/// A lane's ties to AF_XDP, which last while rings come and go.
+pub(crate) struct FastPathParts {
+    pub(crate) mailbox: Arc<Mailbox>,
+    pub(crate) resolver: Arc<Resolver>,
+    pub(crate) drops: Arc<RingDrops>,
+    pub(crate) tx: Tx,
+}
+
+/// Which datagrams from the kernel socket a listening lane keeps.
+pub(crate) struct Admission {
+    pub(crate) sources: Sources,
+    pub(crate) exchange: Exchange,
+}

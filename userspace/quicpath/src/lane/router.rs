@@ -1,0 +1,241 @@
+//! Decides for each transmit whether it leaves by the TX ring or by the kernel socket.
+//!
+//! The TX ring overtakes whatever waits in a qdisc, and QUIC takes three packets of reordering for
+//! loss. So the choice sticks to a peer.
+
+use std::{
+    mem,
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use lru::LruCache;
+
+use super::{pacing::Pacing, peer_table::peer_table};
+use crate::{
+    host::{
+        drivers::XskMode,
+        routes::{
+            cache::CachedHop,
+            query::{NoHop, Query, Routes},
+            resolver::Resolver,
+        },
+    },
+    packet::headers::NextHop,
+};
+
+/// In copy mode, GSO is cheaper than the ring from this many datagrams on.
+const LONG_TRAIN: usize = 3;
+const QUIET_TIME: Duration = Duration::from_millis(100);
+
+/// How AF_XDP sends.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Tx {
+    /// By the TX ring, except that in copy mode long trains take the kernel socket's GSO.
+    #[default]
+    Auto,
+    /// By the TX ring wherever that can reach the peer. It is an error without AF_XDP.
+    Xdp,
+}
+
+impl Tx {
+    /// The smallest send that takes the kernel socket; `None` means never. Only the socket has
+    /// departure times, and copy mode has no segmentation offload.
+    pub(super) fn shortest_train(self, mode: XskMode, pacing: Pacing) -> Option<usize> {
+        match self {
+            Self::Auto if pacing.max_rate.is_some() => Some(1),
+            Self::Auto if mode == XskMode::Copy => Some(LONG_TRAIN),
+            _ => None,
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Way {
+    Ring(NextHop),
+    Socket(OffRing),
+}
+
+/// Why a send does not take the TX ring.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum OffRing {
+    /// The peer was not last heard by AF_XDP. Its packets may pass a NAT rule, which must see replies.
+    Peer,
+    NoHop(NoHop),
+    Trains,
+}
+
+pub(super) struct Choice {
+    pub(super) way: Way,
+    /// Whether the peer's last send took the other way.
+    pub(super) has_changed: bool,
+}
+
+pub(super) struct Router {
+    /// Those whose latest packet came by AF_XDP.
+    peers: LruCache<SocketAddr, Peer>,
+    resolver: Arc<Resolver>,
+    /// The listener's address, unless that is a wildcard.
+    source: Option<IpAddr>,
+    port: u16,
+    shortest_train: Option<usize>,
+    epoch_seen: u64,
+}
+
+impl Router {
+    pub(super) fn new(
+        resolver: Arc<Resolver>,
+        local: SocketAddr,
+        shortest_train: Option<usize>,
+    ) -> Self {
+        Self {
+            peers: peer_table(),
+            resolver,
+            source: Some(local.ip()).filter(|ip| !ip.to_canonical().is_unspecified()),
+            port: local.port(),
+            shortest_train,
+            epoch_seen: 0,
+        }
+    }
+
+    pub(super) fn heard_by_xsk(&mut self, address: SocketAddr) {
+        self.peers.get_or_insert_mut(address, Peer::default);
+    }
+
+    pub(super) fn heard_by_socket(&mut self, address: SocketAddr) {
+        self.peers.pop(&address);
+    }
+
+    pub(super) fn choose(
+        &mut self,
+        now: Instant,
+        destination: SocketAddr,
+        source: Option<IpAddr>,
+        datagrams: usize,
+        socket_is_drained: impl FnOnce() -> bool,
+    ) -> Choice {
+        let Some(peer) = self.peers.peek_mut(&destination) else {
+            return Choice {
+                way: Way::Socket(OffRing::Peer),
+                has_changed: false,
+            };
+        };
+        let way = if let Some(shortest) = self.shortest_train
+            && peer.stays_on_socket(datagrams >= shortest, now, socket_is_drained)
+        {
+            Way::Socket(OffRing::Trains)
+        } else {
+            let query = Query {
+                peer: destination,
+                source: source.filter(|ip| !ip.is_unspecified()).or(self.source),
+                source_port: self.port,
+            };
+            match peer.hop.get(query, &*self.resolver, now) {
+                Ok(hop) => Way::Ring(hop),
+                Err(why) => Way::Socket(OffRing::NoHop(why)),
+            }
+        };
+        let by_ring = matches!(way, Way::Ring(_));
+        let has_changed = mem::replace(&mut peer.last_by_ring, by_ring) != by_ring;
+        Choice { way, has_changed }
+    }
+
+    /// For a peer that the firewall keeps the socket from. False if it was not heard by AF_XDP:
+    /// conntrack has then seen the peer, and the firewall blocks it on purpose.
+    pub(super) fn keep_on_ring(&mut self, address: SocketAddr) -> bool {
+        let Some(peer) = self.peers.peek_mut(&address) else {
+            return false;
+        };
+        peer.ring_only = true;
+        true
+    }
+
+    /// Since the last call.
+    pub(super) fn routes_changed(&mut self) -> bool {
+        let epoch = self.resolver.epoch();
+        mem::replace(&mut self.epoch_seen, epoch) != epoch
+    }
+}
+
+#[derive(Default)]
+struct Peer {
+    hop: CachedHop,
+    /// Conntrack never saw the peer's packets, so the firewall refuses ours.
+    ring_only: bool,
+    last_by_ring: bool,
+    trains: Option<TrainPeriod>,
+}
+
+struct TrainPeriod {
+    review_at: Instant,
+    last_send: Instant,
+}
+
+impl Peer {
+    /// Whether this transmit belongs to a period of trains, which a long one starts.
+    ///
+    /// The period ends after a time without long trains, once the ring can overtake nothing:
+    /// the socket is drained, or has had nothing for this peer for as long.
+    fn stays_on_socket(
+        &mut self,
+        is_long: bool,
+        now: Instant,
+        socket_is_drained: impl FnOnce() -> bool,
+    ) -> bool {
+        let review_at = match &self.trains {
+            _ if self.ring_only => None,
+            _ if is_long => Some(now + QUIET_TIME),
+            None => None,
+            Some(period) if now < period.review_at => Some(period.review_at),
+            Some(period) if now >= period.last_send + QUIET_TIME || socket_is_drained() => None,
+            Some(_) => Some(now + QUIET_TIME),
+        };
+        self.trains = review_at.map(|review_at| TrainPeriod {
+            review_at,
+            last_send: now,
+        });
+        self.trains.is_some()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn trains_stick_until_a_quiet_time_and_a_drained_socket() {
+        let (mut peer, start) = (Peer::default(), Instant::now());
+        let mut rides = |datagrams, millis, drained| {
+            peer.stays_on_socket(
+                datagrams >= LONG_TRAIN,
+                start + Duration::from_millis(millis),
+                || drained,
+            )
+        };
+        assert!(!rides(LONG_TRAIN - 1, 0, true));
+        assert!(rides(LONG_TRAIN, 0, true));
+        assert!(rides(1, 99, true));
+        assert!(
+            rides(1, 150, false),
+            "earlier packets still wait in the qdisc"
+        );
+        assert!(rides(1, 240, true), "the socket is asked once per period");
+        assert!(!rides(1, 260, true));
+
+        assert!(rides(10, 300, false));
+        assert!(
+            !rides(1, 400, false),
+            "nothing of this peer's can be waiting"
+        );
+    }
+
+    #[test]
+    fn a_refused_peer_stays_on_the_ring() {
+        let mut peer = Peer::default();
+        assert!(peer.stays_on_socket(true, Instant::now(), || true));
+        peer.ring_only = true;
+        assert!(!peer.stays_on_socket(true, Instant::now(), || true));
+    }
+}

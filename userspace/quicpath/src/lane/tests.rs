@@ -1,0 +1,251 @@
+//! Drives a lane on each back end, with no QUIC stack and no async runtime: an echo server.
+
+use std::{
+    io::{self, IoSliceMut},
+    net::{SocketAddr, UdpSocket},
+    num::NonZeroU64,
+    sync::Arc,
+    task::Context,
+    thread,
+    time::{Duration, Instant},
+};
+
+use quicpath_lab::{CLIENT_V4, Lab, Profile, SERVER_V4};
+
+use super::{
+    pacing::Pacing,
+    parts::{FastPathParts, LaneParts},
+    receiver::Sink,
+    router::Tx,
+    seam::Lane,
+    sender::Refusal,
+};
+use crate::{
+    bpf::rules::Defence,
+    host::link::Link,
+    io::{
+        epoll::Epoll,
+        udp::{
+            socket::IdleSocket,
+            uring::{
+                driver::IdleUring,
+                probe::{UringFeatures, UringOptions},
+            },
+        },
+        xsk::{binder::XskSettings, fast_path::FastPath, modes::ZeroCopy},
+    },
+    packet::{
+        cid::{CidCodec, tests::short_packet},
+        counters::LaneCounters,
+        datagram::RecvMeta,
+        listener::Listener,
+        topology::Topology,
+    },
+};
+
+const PORT: u16 = 4433;
+const ROUNDS: u8 = 100;
+const SLOTS: usize = 8;
+
+/// A stack's receive buffers, as simple as they can be.
+#[derive(Default)]
+struct Received(Vec<(RecvMeta, Vec<u8>)>);
+
+impl Sink for Received {
+    fn room(&self) -> usize {
+        SLOTS - self.0.len()
+    }
+
+    fn push(&mut self, meta: RecvMeta, payload: &[u8]) {
+        self.0.push((meta, payload.into()));
+    }
+
+    fn lend(
+        &mut self,
+        fill: impl FnOnce(&mut [IoSliceMut<'_>], &mut [RecvMeta]) -> io::Result<usize>,
+    ) -> io::Result<()> {
+        let mut storage = vec![vec![0; 1 << 16]; self.room()];
+        let mut buffers = Vec::from_iter(storage.iter_mut().map(|buffer| IoSliceMut::new(buffer)));
+        let mut metas = vec![RecvMeta::default(); buffers.len()];
+        let filled = fill(&mut buffers, &mut metas)?;
+        for (meta, buffer) in metas[..filled].iter().zip(&buffers) {
+            self.push(*meta, &buffer[..meta.len]);
+        }
+        Ok(())
+    }
+}
+
+/// All that a driver of a lane has to do. Returns when it has echoed this many datagrams.
+fn echo(lane: &mut Lane, epoll: &Epoll, mut datagrams: u64) {
+    let waker = epoll.waker();
+    let cx = &mut Context::from_waker(&waker);
+    loop {
+        let (now, mut received) = (Instant::now(), Received::default());
+        lane.receive(cx, now, &mut received).unwrap();
+        for (meta, batch) in &received.0 {
+            let room = lane.reserve(
+                now,
+                meta.source,
+                meta.destination,
+                meta.datagram_count() as usize,
+            );
+            room.unwrap().commit(batch, Some(meta.stride), meta.ecn);
+            datagrams -= meta.datagram_count();
+        }
+        let flushed = lane.flush(cx, now).unwrap();
+        if datagrams == 0 && flushed.retry_at.is_none() {
+            return;
+        }
+        if received.0.is_empty() {
+            epoll.sleep(flushed.retry_at);
+        }
+    }
+}
+
+/// A plain kernel socket.
+fn parts(lab: &Lab) -> LaneParts {
+    let _there = lab.server.enter().unwrap();
+    LaneParts {
+        socket: IdleSocket::new(UdpSocket::bind((SERVER_V4, PORT)).unwrap(), None).unwrap(),
+        fast_path: None,
+        admission: None,
+        pacing: Pacing {
+            max_burst: 64,
+            max_rate: None,
+        },
+        capture: None,
+        steering: None,
+        counters: Arc::default(),
+    }
+}
+
+fn client(lab: &Lab) -> UdpSocket {
+    let _there = lab.client.enter().unwrap();
+    let client = UdpSocket::bind((CLIENT_V4, 0)).unwrap();
+    client.connect((SERVER_V4, PORT)).unwrap();
+    client
+        .set_read_timeout(Some(Duration::from_secs(60)))
+        .unwrap();
+    client
+}
+
+/// Has a client send datagrams that start with `head`, and checks each echo.
+fn expect_echoes(lab: &Lab, parts: LaneParts, head: &[u8]) -> Arc<LaneCounters> {
+    let (epoll, counters, client) = (Epoll::new(), parts.counters.clone(), client(lab));
+    let mut lane = Lane::open(parts, epoll.clone(), Instant::now()).unwrap();
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            for round in 0..ROUNDS {
+                let (datagram, mut reply) = (
+                    [head, &vec![round; 10 * usize::from(round) + 1]].concat(),
+                    [0; 1500],
+                );
+                client.send(&datagram).unwrap();
+                let len = client.recv(&mut reply).unwrap();
+                assert_eq!(reply[..len], datagram);
+                // So that the lane has to sleep, and the routing thread gets to answer.
+                thread::sleep(Duration::from_millis(2));
+            }
+        });
+        echo(&mut lane, &epoll, ROUNDS.into());
+    });
+    counters
+}
+
+#[test]
+fn a_lane_echoes_on_a_kernel_socket() {
+    let lab = Lab::new(Profile::Veth).unwrap();
+    let counters = expect_echoes(&lab, parts(&lab), &[]);
+    assert_eq!(
+        [counters.rx_socket.get(), counters.tx_socket.get()],
+        [u64::from(ROUNDS); 2]
+    );
+    assert_eq!(counters.uring_enters.get(), 0);
+}
+
+#[test]
+fn a_lane_echoes_on_io_uring() {
+    let lab = Lab::new(Profile::Veth).unwrap();
+    let mut parts = parts(&lab);
+    let udp = parts.socket.udp.try_clone().unwrap();
+    let features = UringFeatures::probe(UringOptions::default(), &mut Vec::new()).unwrap();
+    let uring = IdleUring::new(&udp, features).unwrap();
+    parts.socket = IdleSocket::new(udp, Some(uring)).unwrap();
+    let counters = expect_echoes(&lab, parts, &[]);
+    assert_eq!(
+        [counters.rx_socket.get(), counters.tx_socket.get()],
+        [u64::from(ROUNDS); 2]
+    );
+    assert!(counters.uring_enters.get() > 0);
+}
+
+#[test]
+fn a_lane_echoes_on_af_xdp() {
+    let (lab, codec) = (Lab::new(Profile::Veth).unwrap(), CidCodec::random(1, 1));
+    let _there = lab.server.enter().unwrap();
+    let mut parts = parts(&lab);
+    let settings = XskSettings {
+        topology: Topology {
+            listeners: 1,
+            has_clients: false,
+            workers: 1,
+            queues: 0,
+        },
+        zero_copy: ZeroCopy::Off,
+        busy_poll: false,
+        cpus: vec![0],
+    };
+    let (link, listeners) = (
+        Link::named("eth0").unwrap(),
+        [Listener::new(parts.socket.local_addr, &[])],
+    );
+    let mut fast_path = FastPath::start(
+        &link,
+        &listeners,
+        &codec,
+        settings,
+        &Defence::default(),
+        &mut Vec::new(),
+    )
+    .unwrap();
+    fast_path.start_routing().unwrap();
+    parts.fast_path = Some(FastPathParts {
+        mailbox: fast_path.mailboxes[0].clone(),
+        resolver: fast_path.resolver.clone(),
+        drops: Arc::default(),
+        tx: Tx::Xdp,
+    });
+    let counters = expect_echoes(&lab, parts, &short_packet(&codec.issue(0)));
+    assert_eq!(counters.rx_xsk.get(), u64::from(ROUNDS));
+    // The first replies take the socket, until the next hop is known.
+    assert!(counters.tx_ring.get() > 0);
+    assert_eq!(
+        counters.tx_ring.get() + counters.tx_socket.get(),
+        u64::from(ROUNDS)
+    );
+}
+
+#[test]
+fn a_rate_ceiling_goes_by_the_callers_time_alone() {
+    let lab = Lab::new(Profile::Veth).unwrap();
+    let mut parts = parts(&lab);
+    // A thousand bytes an hour, near enough.
+    parts.pacing.max_rate = NonZeroU64::new(2);
+    let (peer, start) = (SocketAddr::from((CLIENT_V4, 9)), Instant::now());
+    let mut lane = Lane::open(parts, Epoll::new(), start).unwrap();
+
+    assert!(lane.reserve(start, peer, None, 1).is_ok());
+    let room = lane
+        .reserve(start, peer, None, 1)
+        .expect("a reservation that was dropped costs nothing");
+    room.commit(&[0; 1000], None, None);
+    let Some(Refusal::OverRate(wait)) = lane.reserve(start, peer, None, 1).err() else {
+        panic!("the ceiling does not hold");
+    };
+    assert!((3999..=4000).contains(&wait.as_secs()));
+    assert!(lane.reserve(start + wait / 2, peer, None, 1).is_err());
+    assert!(
+        lane.reserve(start + Duration::from_secs(4000), peer, None, 1)
+            .is_ok()
+    );
+}

@@ -1,0 +1,9 @@
+//! Datagrams, headers, connection IDs and counters. Nothing here does I/O or reads a clock.
+
+pub(crate) mod cid;
+pub(crate) mod counters;
+pub(crate) mod datagram;
+pub(crate) mod headers;
+pub(crate) mod listener;
+pub(crate) mod quic_lb;
+pub(crate) mod topology;

@@ -1,0 +1,86 @@
+//! Which worker has sockets on which queue, and where they are in the maps.
+
+/// One worker's share of one listener. Client ports count as one more listener, after the last.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct LaneId {
+    pub(crate) listener: u32,
+    pub(crate) worker: u32,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Topology {
+    pub(crate) listeners: u32,
+    pub(crate) has_clients: bool,
+    pub(crate) workers: u32,
+    /// Zero without AF_XDP.
+    pub(crate) queues: u32,
+}
+
+impl Topology {
+    /// All lanes, in the order of [`Self::lane_index`].
+    pub(crate) fn lanes(self) -> impl Iterator<Item = LaneId> {
+        (0..self.listeners + u32::from(self.has_clients)).flat_map(move |listener| {
+            (0..self.workers).map(move |worker| LaneId { listener, worker })
+        })
+    }
+
+    pub(crate) fn lane_count(self) -> u32 {
+        self.lanes().count() as u32
+    }
+
+    pub(crate) fn is_client(self, lane: LaneId) -> bool {
+        lane.listener == self.listeners
+    }
+
+    /// A client cannot choose the queue that its replies arrive on.
+    pub(crate) fn has_socket(self, lane: LaneId, queue: u32) -> bool {
+        self.is_client(lane) || self.reads_queue(lane.worker, queue)
+    }
+
+    /// Also the lane's slot in `qp_sockets`.
+    pub(crate) fn lane_index(self, lane: LaneId) -> u32 {
+        lane.listener * self.workers + lane.worker
+    }
+
+    pub(crate) fn xsk_slot(self, lane: LaneId, queue: u32) -> u32 {
+        self.lane_index(lane) * self.queues + queue
+    }
+
+    /// Queues are assigned to workers round-robin, as `xdp.h` does too. With 4 queues and 2 workers,
+    /// each worker reads two queues. With 2 queues and 4 workers, two workers share each queue.
+    pub(crate) fn reads_queue(self, worker: u32, queue: u32) -> bool {
+        let fewer = self.workers.min(self.queues);
+        worker % fewer == queue % fewer
+    }
+
+    /// A worker sends on the first of the queues that it reads.
+    pub(crate) fn sending_queue(self, worker: u32) -> u32 {
+        worker % self.queues
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_queue_has_a_reader_and_every_worker_a_queue_and_the_load_is_even() {
+        for (workers, queues) in (1..10).flat_map(|w| (1..10).map(move |q| (w, q))) {
+            let topology = Topology {
+                listeners: 1,
+                has_clients: false,
+                workers,
+                queues,
+            };
+            for queue in 0..queues {
+                let readers = (0..workers)
+                    .filter(|&w| topology.reads_queue(w, queue))
+                    .count() as u32;
+                assert!(((workers / queues).max(1)..=workers.div_ceil(queues)).contains(&readers));
+            }
+            for worker in 0..workers {
+                assert!(topology.reads_queue(worker, topology.sending_queue(worker)));
+            }
+        }
+    }
+}

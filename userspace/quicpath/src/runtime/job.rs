@@ -1,0 +1,196 @@
+//! The life of one worker: pin, open, serve, drain, close.
+
+use std::{
+    any::Any,
+    panic::AssertUnwindSafe,
+    sync::{Arc, mpsc},
+    thread,
+    time::Duration,
+};
+
+use futures_util::{FutureExt, StreamExt, stream::FuturesUnordered};
+use tokio::{
+    runtime,
+    sync::{Barrier, watch},
+    time::{sleep, timeout},
+};
+
+use super::{arrivals, moderation, worker::Worker};
+use crate::{
+    error::{BoxError, During, Error},
+    host::cpus::pin_to,
+    packet::datagram::RecvMeta,
+    stack::{Endpoint, Endpoints, ServerConfig, Socket},
+};
+
+/// How long closed connections and the application get to wind up.
+const CLOSING_TIME: Duration = Duration::from_secs(1);
+
+/// After a takeover, a client that was sent a Retry still comes back to this process.
+const SETTLING_TIME: Duration = Duration::from_secs(1);
+/// A process that still has connections waits for those clients as long as Retry tokens last.
+const RETRY_LIFETIME: Duration = Duration::from_secs(15);
+
+/// Stops all workers when one ends, however it ends.
+struct StopOnDrop(Worker);
+
+impl Drop for StopOnDrop {
+    fn drop(&mut self) {
+        self.0.stop.send_replace(true);
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Timing {
+    /// How long a shutdown lets connections go on.
+    pub(crate) grace: Duration,
+    /// How long a busy worker lets packets pile up. Zero turns moderation off.
+    pub(crate) moderation: Duration,
+}
+
+pub(crate) struct Job {
+    pub(crate) worker: Worker,
+    /// All that the process may use.
+    pub(crate) cpus: Vec<usize>,
+    /// At least one.
+    pub(crate) sockets: Vec<Socket>,
+    pub(crate) config: ServerConfig,
+    pub(crate) timing: Timing,
+    /// Cuts the grace period short.
+    pub(crate) dismissed: watch::Receiver<bool>,
+    pub(crate) started: mpsc::Sender<()>,
+    /// Where retiring workers wait for each other.
+    pub(crate) all_done: Arc<Barrier>,
+    /// Closes when every worker has drained: each holds its receiver until it has no connections.
+    pub(crate) draining: (watch::Sender<()>, watch::Receiver<()>),
+}
+
+impl Job {
+    pub(crate) fn run<A, F>(self, application: A) -> Result<(), Error>
+    where
+        A: Fn(Endpoint, Worker) -> F,
+        F: Future<Output = Result<(), BoxError>>,
+    {
+        let stop_all = StopOnDrop(self.worker.clone());
+        pin_to(&[self.sockets[0].cpu]).during("pin a worker")?;
+        let cpus = self.cpus.clone();
+        let (delay, counters) = (
+            self.timing.moderation,
+            self.sockets[0].lane.counters.clone(),
+        );
+        let runtime = runtime::Builder::new_current_thread()
+            .enable_all()
+            .on_thread_park(move || {
+                if !delay.is_zero() && moderation::is_due() {
+                    counters.naps.add(1);
+                    thread::sleep(delay);
+                }
+            })
+            .thread_name("quicpath-block")
+            // Threads for blocking work would inherit the pin, and compete with their worker.
+            .on_thread_start(move || _ = pin_to(&cpus))
+            .build()
+            .during("start a tokio runtime")?;
+        let result = runtime.block_on(self.serve(application, stop_all));
+        // A read from a dead disk must not hold up the exit.
+        runtime.shutdown_background();
+        result
+    }
+
+    async fn serve<A, F>(self, application: A, stop_all: StopOnDrop) -> Result<(), Error>
+    where
+        A: Fn(Endpoint, Worker) -> F,
+        F: Future<Output = Result<(), BoxError>>,
+    {
+        let Self {
+            mut worker,
+            mut dismissed,
+            draining: (draining, has_connections),
+            ..
+        } = self;
+        let (endpoints, breakage) = Endpoints::open(self.sockets, self.config, on_receive)?;
+        worker.client = endpoints.client.clone();
+        let _ = self.started.send(());
+        drop(self.started);
+
+        let index = worker.index;
+        let failed = |cause| Error::WorkerFailed {
+            worker: index,
+            cause,
+        };
+        let run = |endpoint: &Endpoint| {
+            let (endpoint, worker) = (endpoint.clone(), worker.clone());
+            let caught = AssertUnwindSafe(async { application(endpoint, worker).await });
+            caught.catch_unwind().map(move |outcome| match outcome {
+                Ok(result) => result.map_err(failed),
+                Err(panic) => Err(panicked(index, &*panic)),
+            })
+        };
+        let mut applications: FuturesUnordered<_> = endpoints.servers.iter().map(run).collect();
+
+        let retirement = async {
+            worker.retiring().await;
+            sleep(SETTLING_TIME).await;
+            let _ = timeout(RETRY_LIFETIME, endpoints.servers_idle()).await;
+            endpoints.ignore_new_clients();
+            endpoints.servers_idle().await;
+            self.all_done.wait().await;
+        };
+        let mut result = tokio::select! {
+            // A broken socket also ends the application's accept loop, and is the better reason.
+            biased;
+            cause = breakage => Err(failed(cause)),
+            () = worker.stopping() => Ok(()),
+            () = retirement => Ok(()),
+            Some(result) = applications.next() => result,
+        };
+        drop(stop_all);
+
+        endpoints.ignore_new_clients();
+        let drained = async {
+            endpoints.servers_idle().await;
+            drop(has_connections);
+            // An old process may have to read for older ones, and to hand every socket to a restart.
+            if *worker.retiring.borrow() {
+                draining.closed().await;
+            }
+        };
+        if result.is_err() {
+            drop(drained);
+        } else {
+            let mut failures = applications
+                .by_ref()
+                .filter(|result| std::future::ready(result.is_err()));
+            tokio::select! {
+                _ = timeout(self.timing.grace, drained) => {}
+                Ok(_) = dismissed.wait_for(|&is_dismissed| is_dismissed) => {}
+                Some(failure) = failures.next() => result = failure,
+            }
+        }
+
+        let closed = endpoints.close();
+        let wind_up = async {
+            while let Some(last) = applications.next().await {
+                if result.is_ok() {
+                    result = last;
+                }
+            }
+        };
+        let _ = timeout(CLOSING_TIME, async { tokio::join!(wind_up, closed) }).await;
+        result
+    }
+}
+
+fn on_receive(batches: &[RecvMeta]) {
+    moderation::observe(batches);
+    arrivals::announce();
+}
+
+pub(crate) fn panicked(worker: usize, panic: &(dyn Any + Send)) -> Error {
+    let text = panic.downcast_ref::<&str>().copied();
+    let text = text.or_else(|| panic.downcast_ref::<String>().map(String::as_str));
+    Error::WorkerPanicked {
+        worker,
+        message: text.unwrap_or("no message").into(),
+    }
+}

@@ -1,0 +1,263 @@
+//! Takes the ports, and tries the back ends from the fastest down until one works.
+
+use std::{net::UdpSocket, sync::Arc};
+
+use rustix::{
+    net::{TxTimeFlags, sockopt},
+    time::ClockId,
+};
+
+use super::{backend::Backend, config::Config, datapath::Datapath};
+use crate::{
+    bpf::{
+        filter::replace_filter,
+        steering::{Steering, require_bpf},
+    },
+    error::{During, Error},
+    host::{
+        link::{Link, has_fq},
+        nic::Nic,
+        privilege,
+        socket_buffers::check_buffers,
+    },
+    io::{
+        udp::{
+            bind::bind_listener,
+            uring::{driver::IdleUring, probe::UringFeatures},
+        },
+        xsk::{
+            binder::XskSettings,
+            fast_path::FastPath,
+            interface::{check_kind, no_interface},
+        },
+    },
+    lane::{pcapng::Capture, router::Tx},
+    packet::{listener::Listener, topology::Topology},
+    runtime::placement::worker_cpus,
+    takeover::{identity::Identity, predecessor::Predecessor},
+};
+
+/// What a start has gathered so far.
+pub(super) struct Setup<'a> {
+    pub(super) config: &'a Config,
+    link: Option<Link>,
+    /// Each worker's.
+    pub(super) cpus: Vec<usize>,
+    pub(super) identity: Identity,
+    /// The addresses to listen on, then each worker's client port.
+    pub(super) listeners: Vec<Listener>,
+    /// In the order of [`Topology::lanes`].
+    pub(super) udp: Vec<UdpSocket>,
+    pub(super) fallbacks: Vec<String>,
+    /// Dropped last, so that after a failure the old process resumes only once XDP is detached.
+    pub(super) predecessor: Option<Predecessor>,
+}
+
+/// The back end that works, with what it has for the lanes.
+pub(super) enum Started {
+    Xdp(Box<FastPath>),
+    /// One for each lane.
+    Uring(Vec<IdleUring>),
+    Udp,
+}
+
+pub(super) fn bind(config: &Config, predecessor: Option<Predecessor>) -> Result<Datapath, Error> {
+    let mut setup = Setup::take_ports(config, predecessor)?;
+    setup.ask_predecessor_for_interface()?;
+    // Few clients want XDP, so one without an interface is not told about it at each start.
+    let fast_path = if config.interface.is_none() && config.addresses.is_empty() {
+        None
+    } else {
+        setup.try_backend(Backend::Xdp, "AF_XDP", Setup::start_xdp)?
+    };
+    if let Some(predecessor) = &setup.predecessor {
+        predecessor.check_still_waits()?;
+    }
+    let steering = setup.attach_socket_programs(fast_path.as_ref())?;
+    setup.prepare_sockets()?;
+
+    // Threads and io_urings keep the privileges that they are made with, so they come after this.
+    if let Some(user) = &config.user {
+        user.assume()?;
+    }
+    let started = if let Some(mut fast_path) = fast_path {
+        // Beside AF_XDP the kernel socket mostly carries long trains, where io_uring gains nothing.
+        fast_path.start_routing()?;
+        Started::Xdp(fast_path.into())
+    } else if let Some(urings) =
+        setup.try_backend(Backend::Uring, "io_uring", Setup::start_uring)?
+    {
+        Started::Uring(urings)
+    } else {
+        Started::Udp
+    };
+    let capture = match &config.capture {
+        Some(path) => Capture::create(path, setup.predecessor.is_some(), &mut setup.fallbacks)?,
+        None => None,
+    };
+    setup.into_datapath(started, steering, capture)
+}
+
+impl<'a> Setup<'a> {
+    fn take_ports(config: &'a Config, mut predecessor: Option<Predecessor>) -> Result<Self, Error> {
+        let (workers, mut fallbacks) = (config.topology.workers, Vec::new());
+        let link = config.link()?;
+        let nic = link.as_ref().map(|link| Nic::named(&link.name));
+        let inherited = predecessor
+            .as_mut()
+            .map(|old| std::mem::take(&mut old.sockets));
+        let mut setup = Self {
+            config,
+            link,
+            cpus: worker_cpus(workers, nic.as_ref())?,
+            identity: Identity::new(
+                &config.identity,
+                config.topology,
+                predecessor.as_ref(),
+                &mut fallbacks,
+            )?,
+            listeners: Vec::new(),
+            udp: inherited.unwrap_or_default(),
+            fallbacks,
+            predecessor,
+        };
+        let listeners =
+            (config.addresses.iter()).map(|&address| Listener::new(address, &config.addresses));
+        let clients =
+            (0..workers).filter_map(|worker| Some(Listener::client(config.client_ip?, worker)));
+        for mut listener in listeners.chain(clients) {
+            if setup.predecessor.is_none() || listener.client_of.is_some() {
+                setup.udp.extend(bind_listener(&mut listener, workers)?);
+            }
+            setup.listeners.push(listener);
+        }
+        Ok(setup)
+    }
+
+    /// The predecessor may be unable to get the interface back, so what can be foreseen comes first.
+    fn ask_predecessor_for_interface(&self) -> Result<(), Error> {
+        let Some(predecessor) = &self.predecessor else {
+            return Ok(());
+        };
+        if let (Backend::Xdp, Some(link)) = (self.config.backend, &self.link) {
+            require_bpf(privilege::FOR_XDP, "AF_XDP")?;
+            check_kind(link, &Nic::named(&link.name))?;
+        }
+        if let Some(user) = &self.config.user {
+            user.check()?;
+        }
+        predecessor.ask_for_interface()
+    }
+
+    /// Tries a back end if the settings allow it. Only `Auto` may pass over one that fails.
+    fn try_backend<T>(
+        &mut self,
+        backend: Backend,
+        name: &str,
+        start: fn(&mut Self) -> Result<T, Error>,
+    ) -> Result<Option<T>, Error> {
+        let chosen = self.config.backend;
+        if chosen != Backend::Auto && chosen != backend {
+            return Ok(None);
+        }
+        match start(self) {
+            Err(reason) if chosen == Backend::Auto => {
+                self.fallbacks.push(format!("not using {name}: {reason}"));
+                Ok(None)
+            }
+            started => started.map(Some),
+        }
+    }
+
+    fn start_xdp(&mut self) -> Result<FastPath, Error> {
+        let link = self.link.as_ref().ok_or_else(no_interface)?;
+        let settings = XskSettings {
+            topology: self.config.topology,
+            zero_copy: self.config.zero_copy,
+            busy_poll: self.config.front_end.busy_poll.is_some(),
+            cpus: self.cpus.clone(),
+        };
+        FastPath::start(
+            link,
+            &self.listeners,
+            &self.identity.codec,
+            settings,
+            &self.config.defence,
+            &mut self.fallbacks,
+        )
+    }
+
+    fn start_uring(&mut self) -> Result<Vec<IdleUring>, Error> {
+        let features = UringFeatures::probe(self.config.uring, &mut self.fallbacks)?;
+        self.udp
+            .iter()
+            .map(|socket| IdleUring::new(socket, features))
+            .collect()
+    }
+
+    /// Attaches the programs of the listeners' sockets, as far as they are wanted and allowed.
+    fn attach_socket_programs(
+        &mut self,
+        fast_path: Option<&FastPath>,
+    ) -> Result<Option<Arc<Steering>>, Error> {
+        let Topology {
+            listeners, workers, ..
+        } = self.config.topology;
+        let sockets = &self.udp[..(listeners * workers) as usize];
+        let (steers, sheds) = (workers > 1, self.config.defence.junk_rate.is_some());
+        let mut steering = None;
+        if let Some(fast_path) = fast_path {
+            fast_path.steering.attach_reuseport(sockets)?;
+            steering = Some(fast_path.steering.clone());
+        } else if listeners > 0 && (steers || sheds) {
+            let fallback = match (steers, sheds) {
+                (true, true) => "steering in user space and shedding no junk",
+                (true, false) => "steering in user space",
+                (false, _) => "shedding no junk",
+            };
+            match self.steering_without_xdp(sockets) {
+                Ok(loaded) => steering = Some(Arc::new(loaded)),
+                Err(reason) => self.fallbacks.push(format!("{fallback}: {reason}")),
+            }
+        }
+        if let Err(fallback) = replace_filter(steering.as_deref(), sockets) {
+            self.fallbacks.push(fallback);
+        }
+        Ok(steering)
+    }
+
+    fn steering_without_xdp(&self, sockets: &[UdpSocket]) -> Result<Steering, Error> {
+        require_bpf(privilege::FOR_STEERING, "a socket's BPF program")?;
+        let steering = Steering::load(self.config.topology, &self.identity.codec)?;
+        steering.defend(&self.config.defence)?;
+        steering.attach_reuseport(sockets)?;
+        Ok(steering)
+    }
+
+    /// Turns on departure times if there is a rate ceiling, and announces what the host lacks.
+    fn prepare_sockets(&mut self) -> Result<(), Error> {
+        if let Some(Err(reason)) = self.udp.first().map(check_buffers) {
+            self.fallbacks
+                .push(format!("bursts may be dropped: {reason}"));
+        }
+        if self.config.pacing.max_rate.is_none() {
+            return Ok(());
+        }
+        for socket in &self.udp {
+            sockopt::set_txtime(socket, ClockId::Monotonic, TxTimeFlags::empty())
+                .during("turn on SO_TXTIME")?;
+        }
+        let coarse = "the rate ceiling holds only in bursts of up to 4 ms";
+        if self.config.tx == Tx::Xdp {
+            self.fallbacks.push(format!(
+                "{coarse}: the TX ring has no departure times; do not force it"
+            ));
+        } else if !has_fq(self.link.as_ref()).during("list the qdiscs")? {
+            let name = self.link.as_ref().map_or("IFACE", |link| &link.name);
+            self.fallbacks.push(format!(
+                "{coarse}: there is no fq qdisc to honour SO_TXTIME; run `tc qdisc replace dev {name} root fq`"
+            ));
+        }
+        Ok(())
+    }
+}

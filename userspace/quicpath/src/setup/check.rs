@@ -1,0 +1,123 @@
+//! Finds what a start would refuse, in the start's own words, and changes nothing.
+//!
+//! A start may run these checks too, so none may refuse what could work. What a running server
+//! holds is no mistake, because a takeover gets it.
+
+use std::{io, path::Path};
+
+use rustix::{
+    fs::{Access, AtFlags, CWD, accessat},
+    io::Errno,
+};
+
+use super::{backend::Backend, builder::Builder, config::Config};
+use crate::{
+    bpf::steering::require_bpf,
+    error::Error,
+    host::{link::Link, nic::Nic, privilege},
+    io::{
+        udp::{
+            bind::check_listener,
+            uring::probe::{UringFeatures, UringOptions},
+        },
+        xsk::{
+            interface::check_kind,
+            modes::{Modes, ZeroCopy, offers_zero_copy},
+        },
+    },
+    lane::pcapng::{own_capture_path, unwritable_capture},
+    packet::listener::Listener,
+    takeover::{key_file, protocol::server_runs},
+};
+
+impl Builder {
+    /// Looks for what [`Self::bind`] would refuse: in the settings, the files that they name, the
+    /// addresses, the privileges and the interface. It changes nothing, and passes beside a
+    /// running server, so it does not tell whether a port or the XDP hook is free.
+    pub fn check(&self) -> Result<(), Error> {
+        check(&Config::new(self.clone())?)
+    }
+}
+
+fn check(config: &Config) -> Result<(), Error> {
+    let link = config.link()?;
+    if let Some(path) = &config.identity.key_file
+        && key_file::read(path)?.is_none()
+    {
+        check_writable(path).map_err(|cause| key_file::unwritable(path, &cause))?;
+    }
+    check_addresses(config)?;
+    if let (Backend::Xdp, Some(link)) = (config.backend, &link) {
+        check_xdp(link, config.zero_copy)?;
+    }
+    match &config.user {
+        Some(user) => user.try_as(|| check_as_serving_user(config)),
+        None => check_as_serving_user(config),
+    }
+}
+
+fn has_predecessor(config: &Config) -> bool {
+    (config.addresses.first().copied()).is_some_and(server_runs)
+}
+
+fn check_addresses(config: &Config) -> Result<(), Error> {
+    let addresses = &config.addresses;
+    if !has_predecessor(config) {
+        for &address in addresses {
+            check_listener(Listener::new(address, addresses))?;
+        }
+    }
+    (config.client_ip).map_or(Ok(()), |ip| check_listener(Listener::client(ip, 0)))
+}
+
+fn check_xdp(link: &Link, zero_copy: ZeroCopy) -> Result<(), Error> {
+    let nic = Nic::named(&link.name);
+    require_bpf(privilege::FOR_XDP, "AF_XDP")?;
+    check_kind(link, &nic)?;
+    Modes::of(zero_copy, link, &nic)?;
+    if zero_copy == ZeroCopy::On && offers_zero_copy(link) == Some(false) {
+        return Err(nic.lacks_zero_copy());
+    }
+    Ok(())
+}
+
+/// What a start does after it has dropped its privileges.
+fn check_as_serving_user(config: &Config) -> Result<(), Error> {
+    if config.backend == Backend::Uring {
+        // Not SQPOLL, whose thread would outlast this call.
+        UringFeatures::probe(
+            UringOptions {
+                sqpoll: false,
+                ..config.uring
+            },
+            &mut Vec::new(),
+        )?;
+    }
+    if let Some(path) = &config.capture {
+        let path = own_capture_path(path, has_predecessor(config));
+        check_writable(&path).map_err(|cause| unwritable_capture(&path, &cause))?;
+    }
+    Ok(())
+}
+
+/// Whether the file could be written, or made if it is missing.
+fn check_writable(path: &Path) -> io::Result<()> {
+    if path.is_dir() {
+        return Err(Errno::ISDIR.into());
+    }
+    let access = |path: &Path, wanted| accessat(CWD, path, wanted, AtFlags::EACCESS);
+    let verdict = match (
+        access(path, Access::WRITE_OK),
+        std::path::absolute(path)?.parent(),
+    ) {
+        // A link may lead to any folder.
+        (Err(Errno::NOENT), _) if path.is_symlink() => Ok(()),
+        (Err(Errno::NOENT), Some(folder)) => access(folder, Access::WRITE_OK | Access::EXEC_OK),
+        (verdict, _) => verdict,
+    };
+    match verdict {
+        // A seccomp filter may deny the question itself.
+        Err(Errno::PERM | Errno::NOSYS) => Ok(()),
+        verdict => Ok(verdict?),
+    }
+}

@@ -1,0 +1,158 @@
+//! Settings that have been checked, with all that they imply filled in.
+
+use std::{
+    net::{IpAddr, Ipv6Addr, SocketAddr},
+    path::PathBuf,
+    time::Duration,
+};
+
+use super::{backend::Backend, builder::Builder};
+use crate::{
+    bpf::rules::{Defence, Rules},
+    error::Error,
+    host::{cpus::allowed_cpus, link::Link, user::User},
+    io::{udp::uring::probe::UringOptions, xsk::modes::ZeroCopy},
+    lane::{pacing::Pacing, router::Tx},
+    packet::{listener::MAX_LISTENERS, topology::Topology},
+    runtime::job::Timing,
+    stack::FrontEndSettings,
+    takeover::identity::IdentitySettings,
+};
+
+const DEFAULT_ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V6(Ipv6Addr::UNSPECIFIED), 4433);
+/// A longer pause could overflow an RX ring, and would pass for network delay.
+const MAX_MODERATION: Duration = Duration::from_millis(1);
+const MAX_WORKERS: usize = 1024;
+
+pub(super) struct Config {
+    /// There is one if the back end is `Xdp`.
+    pub(super) interface: Option<String>,
+    /// Empty only for a datapath that dials out.
+    pub(super) addresses: Vec<SocketAddr>,
+    pub(super) client_ip: Option<IpAddr>,
+    /// As yet without queues.
+    pub(super) topology: Topology,
+    /// `Auto` only if no option implies a back end.
+    pub(super) backend: Backend,
+    pub(super) zero_copy: ZeroCopy,
+    pub(super) tx: Tx,
+    pub(super) uring: UringOptions,
+    pub(super) capture: Option<PathBuf>,
+    pub(super) pacing: Pacing,
+    pub(super) defence: Defence,
+    pub(super) identity: IdentitySettings,
+    pub(super) front_end: FrontEndSettings,
+    pub(super) timing: Timing,
+    pub(super) user: Option<User>,
+}
+
+impl Config {
+    pub(super) fn new(mut builder: Builder) -> Result<Self, Error> {
+        if builder.addresses.is_empty() && builder.client_ip.is_none() {
+            builder.addresses.push(DEFAULT_ADDRESS);
+        }
+        check_limits(&builder)?;
+        let backend = implied_backend(&builder)?;
+        if builder.front_end.busy_poll.is_some() {
+            builder.timing.moderation = Duration::ZERO;
+        }
+        let workers = match builder.workers {
+            Some(count) => count,
+            None if builder.addresses.is_empty() => 1,
+            None => allowed_cpus()?.len(),
+        };
+        Ok(Self {
+            topology: Topology {
+                listeners: builder.addresses.len() as u32,
+                has_clients: builder.client_ip.is_some(),
+                workers: workers as u32,
+                queues: 0,
+            },
+            defence: Defence {
+                junk_rate: builder.junk_rate,
+                rules: Rules::new(&builder.allow, &builder.deny)?,
+            },
+            backend,
+            interface: builder.interface,
+            addresses: builder.addresses,
+            client_ip: builder.client_ip,
+            zero_copy: builder.zero_copy,
+            tx: builder.tx,
+            uring: builder.uring,
+            capture: builder.capture,
+            pacing: builder.pacing,
+            identity: builder.identity,
+            front_end: builder.front_end,
+            timing: builder.timing,
+            user: builder.user,
+        })
+    }
+
+    /// The device that XDP is to be attached to: the interface, or the NIC under a VLAN.
+    pub(super) fn link(&self) -> Result<Option<Link>, Error> {
+        self.interface.as_deref().map(Link::carrier).transpose()
+    }
+}
+
+fn invalid<T>(message: impl Into<String>) -> Result<T, Error> {
+    Err(Error::InvalidSettings(message.into()))
+}
+
+fn check_limits(builder: &Builder) -> Result<(), Error> {
+    if builder.addresses.len() > MAX_LISTENERS {
+        return invalid(format!(
+            "there can be at most {MAX_LISTENERS} addresses; listen on [::] or 0.0.0.0 instead"
+        ));
+    }
+    if let Some(count) = builder.workers
+        && !(1..=MAX_WORKERS).contains(&count)
+    {
+        return invalid(format!(
+            "{count} workers cannot serve; choose 1 to {MAX_WORKERS}"
+        ));
+    }
+    if let Some(quic_lb) = &builder.identity.quic_lb {
+        quic_lb.check()?;
+    }
+    if let Some(user) = &builder.user {
+        if user.uid == 0 {
+            return invalid("root cannot do without its privileges; name an ordinary user");
+        }
+        // To the kernel, this number means "leave it as it is".
+        if [user.uid, user.gid].contains(&u32::MAX) {
+            return invalid(format!(
+                "{} is no user or group; name an ordinary one",
+                u32::MAX
+            ));
+        }
+    }
+    if builder.timing.moderation > MAX_MODERATION {
+        return invalid("packets cannot be coalesced for more than 1 ms; choose less");
+    }
+    if builder.pacing.max_burst == 0 {
+        return invalid("a burst of 0 datagrams sends nothing; choose 1 or more");
+    }
+    Ok(())
+}
+
+/// An option that only one back end has chooses that back end.
+fn implied_backend(builder: &Builder) -> Result<Backend, Error> {
+    let mut backend = builder.backend;
+    let mut imply = |needed, options| {
+        if backend != Backend::Auto && backend != needed {
+            return invalid(format!("{options}; drop them or the {backend} back end"));
+        }
+        backend = needed;
+        Ok(())
+    };
+    if builder.zero_copy == ZeroCopy::On || builder.tx == Tx::Xdp {
+        imply(Backend::Xdp, "zero-copy mode and the TX ring are AF_XDP's")?;
+    }
+    if builder.uring.zero_copy_send || builder.uring.sqpoll {
+        imply(Backend::Uring, "zero-copy sends and SQPOLL are io_uring's")?;
+    }
+    if backend == Backend::Xdp && builder.interface.is_none() {
+        return invalid("AF_XDP needs an interface; name the one that packets arrive on");
+    }
+    Ok(backend)
+}

@@ -1,0 +1,174 @@
+//! The last step of a start: shares the sockets and the back end out among the lanes.
+
+use std::{
+    mem,
+    net::SocketAddr,
+    sync::{Arc, Weak},
+};
+
+use super::{
+    backend::Backend,
+    bind::{Setup, Started},
+    datapath::Datapath,
+    monitor::{LaneProbe, Monitor},
+};
+use crate::{
+    bpf::{losses::Losses, sources::Sources, steering::Steering},
+    error::{During, Error},
+    host::drivers::XskMode,
+    io::{udp::socket::IdleSocket, xsk::fast_path::FastPath},
+    lane::{
+        misrouted::{Exchange, SpreadBy},
+        parts::{Admission, FastPathParts, LaneParts},
+        pcapng::Capture,
+    },
+    stack::Socket,
+    takeover::{handover::Handover, identity::Identity},
+};
+
+impl Setup<'_> {
+    pub(super) fn into_datapath(
+        mut self,
+        started: Started,
+        steering: Option<Arc<Steering>>,
+        capture: Option<Arc<Capture>>,
+    ) -> Result<Datapath, Error> {
+        let (config, topology) = (self.config, self.config.topology);
+        let (backend, fast_path, urings) = match started {
+            Started::Xdp(fast_path) => (Backend::Xdp, Some(*fast_path), Vec::new()),
+            Started::Uring(urings) => (Backend::Uring, None, urings),
+            Started::Udp => (Backend::Udp, None, Vec::new()),
+        };
+        let programs = steering.as_ref().map_or_else(Weak::new, Arc::downgrade);
+        let sources = Sources::new(config.defence.rules.clone(), programs.clone());
+        let spread_by = if steering.is_some() {
+            SpreadBy::Program
+        } else {
+            SpreadBy::Kernel
+        };
+
+        let udp = mem::take(&mut self.udp);
+        let Identity {
+            codec, generations, ..
+        } = &self.identity;
+        // Client ports come last, and have none.
+        let mut exchanges = (0..topology.listeners).flat_map(|listener| {
+            Exchange::for_listener(*codec, generations.clone(), listener, spread_by)
+        });
+        let (mut urings, mut sockets) = (urings.into_iter(), Vec::new());
+        for (lane, udp) in topology.lanes().zip(udp) {
+            let index = topology.lane_index(lane);
+            sockets.push(Socket {
+                worker: lane.worker,
+                cpu: self.cpus[lane.worker as usize],
+                lane: LaneParts {
+                    socket: IdleSocket::new(udp, urings.next())
+                        .during("set a UDP socket's options")?,
+                    fast_path: fast_path.as_ref().map(|fast_path| FastPathParts {
+                        mailbox: fast_path.mailboxes[index as usize].clone(),
+                        resolver: fast_path.resolver.clone(),
+                        drops: Arc::default(),
+                        tx: config.tx,
+                    }),
+                    admission: exchanges.next().map(|exchange| Admission {
+                        sources: sources.clone(),
+                        exchange,
+                    }),
+                    pacing: config.pacing,
+                    capture: capture.clone(),
+                    steering: steering.clone(),
+                    counters: Arc::default(),
+                },
+                identity: if topology.is_client(lane) {
+                    self.identity.of_client_lane(index)
+                } else {
+                    self.identity
+                        .of_listening_lane(index, self.listeners[0].address)
+                },
+                settings: config.front_end.clone(),
+            });
+        }
+
+        let handover = (config.identity.is_upgradable)
+            .then(|| self.prepare_handover(&sockets, &programs, fast_path.as_ref()));
+        for fallback in &self.fallbacks {
+            tracing::warn!("{fallback}");
+        }
+        if backend == Backend::Xdp && topology.listeners > 0 {
+            tracing::warn!(
+                "AF_XDP bypasses the host's firewall; to block a source, deny its prefix with `--deny` or `Builder::deny`"
+            );
+        }
+        Ok(Datapath {
+            backend,
+            zero_copy: fast_path
+                .as_ref()
+                .is_some_and(|fast_path| fast_path.mode == XskMode::ZeroCopy),
+            addresses: self.addresses(),
+            fallbacks: self.fallbacks,
+            monitor: Monitor {
+                workers: topology.workers,
+                lanes: sockets.iter().map(probe).collect(),
+                queues: fast_path
+                    .map(|fast_path| fast_path.queues)
+                    .unwrap_or_default(),
+                steering: programs,
+            },
+            sockets,
+            timing: config.timing,
+            sources,
+            token_key: self.identity.token_key(),
+            handover,
+            predecessor: self.predecessor,
+        })
+    }
+
+    /// With the ports that the kernel chose.
+    fn addresses(&self) -> Vec<SocketAddr> {
+        let listeners = &self.listeners[..self.config.addresses.len()];
+        listeners.iter().map(|listener| listener.address).collect()
+    }
+
+    fn prepare_handover(
+        &mut self,
+        sockets: &[Socket],
+        steering: &Weak<Steering>,
+        fast_path: Option<&FastPath>,
+    ) -> Handover {
+        let listener = Handover::listen(self.listeners[0].address, self.predecessor.as_mut());
+        if let Err(error) = &listener {
+            self.fallbacks.push(format!(
+                "no takeover will be possible: {error}; `ss -xlp` shows who has the socket"
+            ));
+        }
+        let (mut udp, mut inboxes) = (Vec::new(), Vec::new());
+        for Socket { lane, .. } in sockets {
+            if let Some(admission) = &lane.admission {
+                udp.push(Arc::downgrade(&lane.socket.udp));
+                inboxes.push(admission.exchange.inbox(lane.counters.clone()));
+            }
+        }
+        Handover {
+            secret: self.identity.secret,
+            codec: self.identity.codec,
+            addresses: self.addresses(),
+            sockets: udp,
+            inboxes,
+            generations: self.identity.generations.clone(),
+            steering: steering.clone(),
+            fast_path: fast_path.map(|fast_path| fast_path.switch.clone()),
+            listener: listener.ok(),
+            descriptors: Vec::new(),
+            is_orphan: false,
+        }
+    }
+}
+
+fn probe(Socket { worker, lane, .. }: &Socket) -> LaneProbe {
+    LaneProbe {
+        worker: *worker,
+        counters: lane.counters.clone(),
+        losses: Losses::from_now(&lane.socket.udp, lane.steering.as_ref()),
+        ring_drops: lane.fast_path.as_ref().map(|xdp| xdp.drops.clone()),
+    }
+}

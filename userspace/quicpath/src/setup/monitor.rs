@@ -1,0 +1,80 @@
+//! Reads the counters of a datapath, from any thread.
+
+use std::{
+    fmt,
+    sync::{Arc, Weak},
+};
+
+use serde::Serialize;
+
+use crate::{
+    bpf::{losses::Losses, steering::Steering},
+    error::Error,
+    io::xsk::{binder::QueueList, drops::RingDrops},
+    packet::counters::{Counters, LaneCounters},
+    sync::lock,
+};
+
+/// All counters of a datapath.
+#[derive(Debug, Clone, Default, Serialize)]
+#[non_exhaustive]
+pub struct Stats {
+    /// The outcomes of the BPF programs. Empty if none is loaded.
+    pub steering: Counters,
+    /// What each worker received, sent and dropped.
+    pub workers: Vec<Counters>,
+    /// Where the frames of each queue's UMEM are. Empty without AF_XDP.
+    pub queues: Vec<Counters>,
+}
+
+/// Reads a datapath's counters from any thread. It keeps no socket or program alive.
+#[derive(Clone)]
+pub struct Monitor {
+    pub(crate) workers: u32,
+    pub(crate) lanes: Arc<[LaneProbe]>,
+    pub(crate) queues: QueueList,
+    pub(crate) steering: Weak<Steering>,
+}
+
+/// One lane's counters, and those that the kernel keeps for it.
+pub(crate) struct LaneProbe {
+    pub(crate) worker: u32,
+    pub(crate) counters: Arc<LaneCounters>,
+    pub(crate) losses: Losses,
+    pub(crate) ring_drops: Option<Arc<RingDrops>>,
+}
+
+impl Monitor {
+    /// The current values. Once the datapath is gone, only the workers' last ones remain.
+    pub fn stats(&self) -> Result<Stats, Error> {
+        let mut stats = Stats::default();
+        stats
+            .workers
+            .resize(self.workers as usize, Counters::default());
+        if let Some(steering) = self.steering.upgrade() {
+            stats.steering = steering.outcomes()?;
+            for (worker, counters) in (0..).zip(&mut stats.workers) {
+                counters.add(steering.steered_to(worker)?);
+            }
+        }
+        for lane in self.lanes.iter() {
+            lane.counters.drop_rx_socket.raise_to(lane.losses.count());
+            if let Some(drops) = &lane.ring_drops {
+                drops.copy_to(&lane.counters);
+            }
+            stats.workers[lane.worker as usize].add(lane.counters.named());
+        }
+        for queue in lock(&self.queues).iter().map_while(Weak::upgrade) {
+            let mut gauges = Counters::default();
+            gauges.add(queue.gauges());
+            stats.queues.push(gauges);
+        }
+        Ok(stats)
+    }
+}
+
+impl fmt::Debug for Monitor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Monitor").finish_non_exhaustive()
+    }
+}

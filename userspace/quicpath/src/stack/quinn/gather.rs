@@ -1,0 +1,69 @@
+//! Decides how long sends are gathered before they are flushed.
+//!
+//! quinn hands over at most ten datagrams at a time and has no flush hook. So the flush task
+//! steps aside for the worker's other tasks, for as long as that keeps adding to the queue.
+
+use std::time::{Duration, Instant};
+
+const MAX_DATAGRAMS: usize = 256;
+const MAX_AGE: Duration = Duration::from_micros(200);
+
+#[derive(Default)]
+pub(super) struct Gather {
+    queued: usize,
+    queued_at_last_look: usize,
+    first_look: Option<Instant>,
+}
+
+impl Gather {
+    /// Returns whether these are the first since the last flush.
+    pub(super) fn add(&mut self, datagrams: usize) -> bool {
+        self.queued += datagrams;
+        self.queued == datagrams
+    }
+
+    /// Once this says no, the caller flushes, and gathering starts afresh.
+    pub(super) fn wants_more(&mut self, now: Instant) -> bool {
+        let grew = self.queued > std::mem::replace(&mut self.queued_at_last_look, self.queued);
+        // A lone datagram never waits for company.
+        let wants_more = grew
+            && (2..MAX_DATAGRAMS).contains(&self.queued)
+            && now < *self.first_look.get_or_insert(now) + MAX_AGE;
+        if !wants_more {
+            *self = Self::default();
+        }
+        wants_more
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// How many of the steps (datagrams added, microseconds passed) come before a flush.
+    fn steps_to_flush(steps: &[(usize, u64)]) -> usize {
+        let (mut gather, start) = (Gather::default(), Instant::now());
+        let goes_on = |&&(datagrams, micros): &&(usize, u64)| {
+            gather.add(datagrams);
+            gather.wants_more(start + Duration::from_micros(micros))
+        };
+        steps.iter().take_while(goes_on).count()
+    }
+
+    #[test]
+    fn gathering_ends_when_alone_stagnant_large_or_old() {
+        assert_eq!(steps_to_flush(&[(1, 0), (20, 0)]), 0);
+        assert_eq!(steps_to_flush(&[(20, 0), (20, 0), (0, 0), (20, 0)]), 2);
+        assert_eq!(steps_to_flush(&[(200, 0), (56, 0), (1, 0)]), 1);
+        assert_eq!(steps_to_flush(&[(2, 0), (2, 199), (2, 200), (2, 201)]), 2);
+    }
+
+    #[test]
+    fn only_the_first_send_after_a_flush_wakes_the_task() {
+        let mut gather = Gather::default();
+        assert!(gather.add(3));
+        assert!(!gather.add(3));
+        while gather.wants_more(Instant::now()) {}
+        assert!(gather.add(1));
+    }
+}

@@ -1,0 +1,171 @@
+//! What makes a server the same one to its clients, across restarts and takeovers.
+
+use std::{net::SocketAddr, path::PathBuf, sync::Arc};
+
+use super::{
+    generations::Generations,
+    key_file,
+    keys::{Secret, TokenKey},
+    predecessor::Predecessor,
+};
+use crate::{
+    error::Error,
+    lane::misrouted::OtherProcesses,
+    packet::{
+        cid,
+        cid::{CidCodec, GENERATIONS},
+        quic_lb::{QuicLb, QuicLbSettings},
+        topology::Topology,
+    },
+};
+
+#[derive(Debug, Clone, Default)]
+pub(crate) struct IdentitySettings {
+    pub(crate) key_file: Option<PathBuf>,
+    pub(crate) quic_lb: Option<QuicLbSettings>,
+    pub(crate) is_upgradable: bool,
+}
+
+pub(crate) struct Identity {
+    pub(crate) secret: Secret,
+    pub(crate) codec: CidCodec,
+    pub(crate) generations: Arc<Generations>,
+    quic_lb: Option<Arc<QuicLb>>,
+    server_id: Vec<u8>,
+    outlives_process: bool,
+}
+
+impl Identity {
+    pub(crate) fn new(
+        settings: &IdentitySettings,
+        topology: Topology,
+        predecessor: Option<&Predecessor>,
+        fallbacks: &mut Vec<String>,
+    ) -> Result<Self, Error> {
+        let mut secret = predecessor.map_or_else(Secret::random, |old| old.offer.secret);
+        if let Some(path) = &settings.key_file {
+            let stored = key_file::read_or_create(path, secret, fallbacks)?;
+            if predecessor.is_none() {
+                secret = stored;
+            } else if stored != secret {
+                fallbacks.push(format!(
+                    "not using the keys in {path:?}: a takeover keeps the running server's; restart to change them"
+                ));
+            }
+        }
+        let (generation, generations) = match predecessor {
+            Some(old) => (old.offer.next_generation, old.generations.clone()),
+            None => (rand::random_range(..GENERATIONS), Arc::default()),
+        };
+        let quic_lb = settings.quic_lb.as_ref();
+        Ok(Self {
+            secret,
+            codec: CidCodec {
+                key: secret.cid_key(),
+                generation,
+                other_generations: generations.running(),
+                workers: topology.workers,
+                lanes: topology.lane_count(),
+            },
+            generations,
+            quic_lb: quic_lb.map(|settings| Arc::new(QuicLb::new(settings))),
+            server_id: quic_lb.map_or(Vec::new(), |settings| settings.server_id.clone()),
+            outlives_process: settings.key_file.is_some() || settings.is_upgradable,
+        })
+    }
+
+    /// All listening lanes share a reset key, so that any of them can reset the clients of a
+    /// process that has ended.
+    pub(crate) fn of_listening_lane(&self, lane: u32, first_address: SocketAddr) -> LaneIdentity {
+        LaneIdentity {
+            reset_key: self.secret.reset_key(first_address, &self.server_id),
+            ..self.of_client_lane(lane)
+        }
+    }
+
+    /// No later process has a client's port, so nobody else needs its reset key.
+    pub(crate) fn of_client_lane(&self, lane: u32) -> LaneIdentity {
+        let own_key = Secret::random();
+        LaneIdentity {
+            codec: self.codec,
+            lane,
+            generations: self.generations.clone(),
+            quic_lb: self.quic_lb.clone(),
+            reset_key: own_key,
+            decoy_key: own_key,
+        }
+    }
+
+    /// `None` if the stack's own key for tokens will do, or the one that the application gave it.
+    pub(crate) fn token_key(&self) -> Option<TokenKey> {
+        self.outlives_process.then(|| self.secret.token_key())
+    }
+}
+
+/// What a QUIC stack needs to issue one lane's connection IDs and their reset tokens.
+#[derive(Clone)]
+pub(crate) struct LaneIdentity {
+    codec: CidCodec,
+    lane: u32,
+    generations: Arc<Generations>,
+    quic_lb: Option<Arc<QuicLb>>,
+    reset_key: Secret,
+    /// Gives tokens that end no connection.
+    decoy_key: Secret,
+}
+
+impl LaneIdentity {
+    pub(crate) fn issue_id(&self) -> [u8; cid::LEN] {
+        let prefix = self
+            .quic_lb
+            .as_deref()
+            .map_or_else(rand::random, QuicLb::prefix);
+        self.codec.tagged(prefix, self.lane)
+    }
+
+    /// See [`CidCodec::may_reset`].
+    pub(crate) fn may_reset(&self, id: &[u8]) -> bool {
+        CidCodec {
+            other_generations: self.generations.running(),
+            ..self.codec
+        }
+        .may_reset(id, self.lane)
+    }
+
+    /// Never gives away the token of a connection that another lane or process has.
+    pub(crate) fn reset_key_for(&self, id: &[u8]) -> &Secret {
+        if self.may_reset(id) {
+            &self.reset_key
+        } else {
+            &self.decoy_key
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_lanes_own_ids_and_those_of_ended_processes_get_the_stored_key() {
+        let identity = LaneIdentity {
+            codec: CidCodec::random(2, 1),
+            lane: 0,
+            generations: Arc::default(),
+            quic_lb: None,
+            reset_key: Secret::random(),
+            decoy_key: Secret::random(),
+        };
+        identity.generations.expect_newer(1 << 5);
+        for (generation, lane, gets_it) in
+            [(0, 0, true), (0, 1, false), (5, 0, false), (6, 1, true)]
+        {
+            let id = CidCodec {
+                generation,
+                ..identity.codec
+            }
+            .issue(lane);
+            assert_eq!(*identity.reset_key_for(&id) == identity.reset_key, gets_it);
+        }
+    }
+}

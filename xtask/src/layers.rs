@@ -1,0 +1,233 @@
+//! Holds the library to its layers: no import goes up or in a circle, and quinn stays in `stack/`.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs,
+    path::Path,
+};
+
+use anyhow::{Result, ensure};
+use syn::visit::{self, Visit};
+
+use crate::cargo;
+
+/// From the bottom up. Each may import from itself and from those before it.
+const LAYERS: [&str; 11] = [
+    "sync", "error", "packet", "host", "bpf", "io", "lane", "takeover", "stack", "runtime", "setup",
+];
+
+const STACKS: [&str; 2] = ["quinn", "noq"];
+
+/// A path, in its parts.
+type Name = Vec<String>;
+
+pub(crate) fn check() -> Result<()> {
+    let mut files = BTreeMap::new();
+    read_modules(
+        &Path::new(cargo::WORKSPACE).join("userspace/quicpath/src"),
+        &[],
+        &mut files,
+    )?;
+    let faults = faults(&files)?;
+    ensure!(
+        faults.is_empty(),
+        "the library breaks the rules in docs/architecture.md:\n{}",
+        faults.join("\n")
+    );
+    Ok(())
+}
+
+/// Every file but `lib.rs`, which only re-exports.
+fn read_modules(
+    folder: &Path,
+    parent: &[String],
+    files: &mut BTreeMap<Name, String>,
+) -> Result<()> {
+    for entry in fs::read_dir(folder)? {
+        let path = entry?.path();
+        let stem = path.file_stem().unwrap_or_default().display().to_string();
+        let module = if stem == "mod" {
+            parent.to_vec()
+        } else {
+            [parent, &[stem]].concat()
+        };
+        if path.is_dir() {
+            read_modules(&path, &module, files)?;
+        } else if module != ["lib"] {
+            files.insert(module, fs::read_to_string(path)?);
+        }
+    }
+    Ok(())
+}
+
+fn faults(files: &BTreeMap<Name, String>) -> Result<Vec<String>> {
+    let (mut faults, mut imports) = (BTreeSet::new(), BTreeMap::new());
+    for (module, source) in files {
+        let mut paths = Paths {
+            module: module.clone(),
+            found: Vec::new(),
+        };
+        paths.visit_file(&syn::parse_file(source)?);
+        let mut targets = BTreeSet::new();
+        for path in &paths.found {
+            if let Some(rule) = broken_rule(&module[0], path) {
+                faults.insert(format!(
+                    "{} names {}, but {rule}",
+                    module.join("::"),
+                    path.join("::")
+                ));
+            }
+            let file = files
+                .keys()
+                .filter(|file| path[0] == "crate" && path[1..].starts_with(file))
+                .max_by_key(|file| file.len());
+            // A module's children are parts of it.
+            targets.extend(file.filter(|file| !file.starts_with(module)));
+        }
+        imports.insert(module, targets);
+    }
+    // What is left after the leaves at both ends are taken away, again and again, is in a cycle.
+    while let Some((&leaf, _)) = imports.iter().find(|(module, targets)| {
+        !targets.iter().any(|target| imports.contains_key(target))
+            || !imports.values().any(|others| others.contains(*module))
+    }) {
+        imports.remove(leaf);
+    }
+    faults.extend(
+        imports
+            .keys()
+            .map(|module| format!("{} is in a cycle of imports", module.join("::"))),
+    );
+    Ok(Vec::from_iter(faults))
+}
+
+fn broken_rule(layer: &str, path: &[String]) -> Option<&'static str> {
+    let height = |layer: &str| LAYERS.iter().position(|known| *known == layer);
+    match &Vec::from_iter(path.iter().map(String::as_str))[..] {
+        _ if height(layer).is_none() => Some("it is in no layer"),
+        ["crate", target, ..] if height(target).is_none() => Some("imports must name their layer"),
+        ["crate", target, ..] if height(target) > height(layer) => Some("that layer is above it"),
+        [name, _, ..] if STACKS.iter().any(|stack| name.starts_with(stack)) && layer != "stack" => {
+            Some("only stack/ and public signatures may")
+        }
+        // Its channels need no runtime.
+        ["tokio", "sync", ..] => None,
+        ["tokio", ..] if height(layer) < height("stack") => {
+            Some("there is no async runtime below stack/")
+        }
+        _ => None,
+    }
+}
+
+/// Collects the paths in a file, with `super` and `self` spelled out from `crate`.
+struct Paths {
+    module: Name,
+    found: Vec<Name>,
+}
+
+impl Paths {
+    fn add(&mut self, path: Name) {
+        let ups = path.iter().take_while(|part| *part == "super").count();
+        if ups == 0 {
+            return self.found.push(path);
+        }
+        let base = &self.module[..self.module.len().saturating_sub(ups)];
+        self.found
+            .push([&["crate".into()], base, &path[ups..]].concat());
+    }
+
+    fn add_tree(&mut self, prefix: &[String], tree: &syn::UseTree) {
+        let with = |ident: &syn::Ident| [prefix, &[ident.to_string()]].concat();
+        match tree {
+            syn::UseTree::Path(path) => self.add_tree(&with(&path.ident), &path.tree),
+            syn::UseTree::Name(name) => self.add(with(&name.ident)),
+            syn::UseTree::Rename(rename) => self.add(with(&rename.ident)),
+            syn::UseTree::Glob(_) => self.add(prefix.to_vec()),
+            syn::UseTree::Group(group) => {
+                for tree in &group.items {
+                    self.add_tree(prefix, tree);
+                }
+            }
+        }
+    }
+}
+
+impl Visit<'_> for Paths {
+    fn visit_item_use(&mut self, item: &syn::ItemUse) {
+        self.add_tree(&[], &item.tree);
+    }
+
+    fn visit_path(&mut self, path: &syn::Path) {
+        if path.segments.len() > 1 {
+            self.add(
+                path.segments
+                    .iter()
+                    .map(|part| part.ident.to_string())
+                    .collect(),
+            );
+        }
+        visit::visit_path(self, path);
+    }
+
+    fn visit_item_mod(&mut self, item: &syn::ItemMod) {
+        self.module.push(item.ident.to_string());
+        visit::visit_item_mod(self, item);
+        self.module.pop();
+    }
+
+    /// A public signature has the types that it was released with.
+    fn visit_impl_item_fn(&mut self, item: &syn::ImplItemFn) {
+        if !matches!(item.vis, syn::Visibility::Public(_)) {
+            self.visit_signature(&item.sig);
+        }
+        self.visit_block(&item.block);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn faults_of(files: &[(&str, &str)]) -> String {
+        let module = |name: &str| name.split('/').map(String::from).collect();
+        faults(
+            &files
+                .iter()
+                .map(|(name, source)| (module(name), source.to_string()))
+                .collect(),
+        )
+        .unwrap()
+        .join("\n")
+    }
+
+    #[test]
+    fn the_library_keeps_to_its_layers() {
+        check().unwrap();
+    }
+
+    #[test]
+    fn each_kind_of_fault_is_found() {
+        for (source, fault) in [
+            ("use crate::{host::a, lane::b::C};", "above it"),
+            ("fn f() { super::super::setup::g() }", "above it"),
+            ("use crate::Builder;", "must name their layer"),
+            (
+                "impl A { pub(crate) fn f(_: quinn::Endpoint) {} }",
+                "only stack/",
+            ),
+            ("use tokio::{sync::mpsc, time::sleep};", "no async runtime"),
+            ("use super::b::B;", "io::b is in a cycle"),
+        ] {
+            assert!(
+                faults_of(&[("io/a", source), ("io/b", "use crate::io::a::A;")]).contains(fault),
+                "{source}"
+            );
+        }
+        let allowed =
+            "use crate::host::a; use tokio::sync::mpsc; impl A { pub fn f(_: quinn::Endpoint) {} }";
+        assert_eq!(
+            faults_of(&[("io/a", allowed), ("io/b", "use super::a::A;")]),
+            ""
+        );
+    }
+}
