@@ -5,6 +5,7 @@ mod balancer;
 mod benchmark;
 mod capture;
 mod changes;
+mod compatibility;
 mod configuration;
 mod conformance;
 mod defence;

@@ -6,7 +6,8 @@ use std::{
     process::Command,
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use quicpath_lab::output;
 
 use crate::{
     cargo, complete,
@@ -33,9 +34,44 @@ async fn serve(_: quinn::Endpoint) -> Result<(), quicpath::BoxError> {
 }
 ";
 
+/// Serves in a build without the `xdp` feature, and expects to be told what it lacks.
+const PROGRAM_WITHOUT_XDP: &str = r#"
+mod api;
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> Result<(), quicpath::BoxError> {
+    use quinn::rustls::{RootCertStore, pki_types::PrivateKeyDer};
+
+    let identity = rcgen::generate_simple_self_signed(["localhost".to_owned()])?;
+    let (certificate, key) = (identity.cert.der(), identity.signing_key.serialize_der());
+    let config = quinn::ServerConfig::with_single_cert(vec![certificate.clone()], PrivateKeyDer::Pkcs8(key.into()))?;
+    let builder = quicpath::Builder::new().interface("lo").listen("127.0.0.1:0".parse()?).workers(2);
+    let refusal = builder.clone().backend(quicpath::Backend::Xdp).bind().unwrap_err().to_string();
+    assert!(refusal.contains("feature `xdp`"), "{refusal}");
+
+    let datapath = builder.bind()?;
+    assert!(datapath.fallbacks()[0].contains("feature `xdp`"), "{:?}", datapath.fallbacks());
+    let address = datapath.local_addrs()[0];
+    let _server = datapath.serve(config, |endpoint, _| async move {
+        while let Some(incoming) = endpoint.accept().await {
+            incoming.await?.close(7u32.into(), b"served");
+        }
+        Ok(())
+    })?;
+    let mut roots = RootCertStore::empty();
+    roots.add(certificate.clone())?;
+    let (client, trust) = (quinn::Endpoint::client("127.0.0.1:0".parse()?)?, quinn::ClientConfig::with_root_certificates(roots.into())?);
+    for _ in 0..8 {
+        let end = client.connect_with(trust.clone(), address, "localhost")?.await?.closed().await;
+        assert!(end.to_string().contains("served"), "{end}");
+    }
+    Ok(())
+}
+"#;
+
 struct Outside {
     folder: PathBuf,
-    /// Kept, and shared by the three builds.
+    /// Kept, and shared by all builds.
     target: PathBuf,
     url: String,
 }
@@ -57,7 +93,12 @@ pub(crate) fn run() -> Result<()> {
     outside
         .install_packaged()
         .context("from the packaged crates")?;
-    outside.depend_on_library().context("the README's example")
+    outside
+        .depend_on_library()
+        .context("the README's example")?;
+    outside
+        .depend_without_xdp()
+        .context("the library without the xdp feature")
 }
 
 impl Outside {
@@ -129,17 +170,40 @@ impl Outside {
             .split("```rust\n")
             .nth(1)
             .and_then(|rest| rest.split("```").next());
-        let (project, url) = (self.folder.join("user"), &self.url);
+        let program = USERS_PROGRAM.replace("EXAMPLE", example.context("there is none")?);
+        let project = self.new_project("user", "", &program)?;
+        complete(self.cargo("run").current_dir(&project))?;
+        self.expect_none_of(&project, &["aws-lc-rs"])
+    }
+
+    fn depend_without_xdp(&self) -> Result<()> {
+        let dependencies = "quicpath.default-features = false
+            ipnet = '2'
+            rcgen = { version = '0.14', default-features = false, features = ['ring'] }
+            serde = '1'
+            tokio = { version = '1', features = ['macros'] }";
+        let project = self.new_project("user-without-xdp", dependencies, PROGRAM_WITHOUT_XDP)?;
+        // The API is the same: the program that names all of the release's compiles here too.
+        let api = Path::new(cargo::WORKSPACE).join("tests/release/00df39f/api.rs");
+        fs::copy(api, project.join("src/api.rs"))?;
+        complete(self.cargo("run").current_dir(&project))?;
+        self.expect_none_of(
+            &project,
+            &["aws-lc-rs", "aya", "bindgen", "libbpf-sys", "quicpath-ebpf"],
+        )
+    }
+
+    /// A user's project, whose TLS provider is ring.
+    fn new_project(&self, name: &str, dependencies: &str, program: &str) -> Result<PathBuf> {
+        let (project, url) = (self.folder.join(name), &self.url);
         fs::create_dir_all(project.join("src"))?;
-        fs::write(
-            project.join("src/main.rs"),
-            USERS_PROGRAM.replace("EXAMPLE", example.context("there is none")?),
-        )?;
+        fs::write(project.join("src/main.rs"), program)?;
         let manifest = format!(
-            "package = {{ name = 'user', edition = '2024' }}
+            "package = {{ name = '{name}', edition = '2024' }}
             [dependencies]
+            quinn = {{ version = '0.11', default-features = false, features = ['rustls-ring'] }}
             quicpath.git = '{url}'
-            quinn = {{ version = '0.11', default-features = false, features = ['rustls-ring'] }}"
+            {dependencies}"
         );
         fs::write(project.join("Cargo.toml"), manifest)?;
         // As a start, so that it picks the versions that are built already.
@@ -147,6 +211,18 @@ impl Outside {
             Path::new(cargo::WORKSPACE).join("Cargo.lock"),
             project.join("Cargo.lock"),
         )?;
-        complete(self.cargo("run").current_dir(project))
+        Ok(project)
+    }
+
+    fn expect_none_of(&self, project: &Path, unwanted: &[&str]) -> Result<()> {
+        let tree = output(
+            self.cargo("tree")
+                .args(["--prefix", "none"])
+                .current_dir(project),
+        )?;
+        for name in tree.lines().filter_map(|line| line.split(' ').next()) {
+            ensure!(!unwanted.contains(&name), "quicpath has brought {name}");
+        }
+        Ok(())
     }
 }

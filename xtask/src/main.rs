@@ -7,9 +7,11 @@ mod demo;
 mod fuzz;
 mod install;
 mod interop;
+mod layers;
 mod memcheck;
 mod packages;
 mod peers;
+mod release;
 mod root;
 mod soak;
 mod vm;
@@ -48,7 +50,9 @@ enum Task {
     Memcheck,
     /// Fuzz the parsers, side by side
     Fuzz(fuzz::Args),
-    /// Check formatting, lints and documentation
+    /// Build each release from git, take over from it under load, and check its stored files
+    ReleaseCheck(release::Args),
+    /// Check formatting, lints, the library's layers and documentation
     Lint,
     /// The part of `run` that needs root.
     #[command(hide = true)]
@@ -78,6 +82,7 @@ fn main() -> ExitCode {
         Task::Soak(Forwarded { args }) => soak::run(&args),
         Task::Memcheck => memcheck::run(),
         Task::Fuzz(args) => fuzz::run(&args),
+        Task::ReleaseCheck(args) => release::run(&args),
         Task::Lint => lint(),
         Task::Demo { quicpath } => demo::run(&quicpath),
         Task::AsRoot(Forwarded { args }) => (args.split_first().context("no program was given"))
@@ -151,6 +156,17 @@ fn lint() -> Result<()> {
     complete(in_workspace("sh").args(["-c", "clang-format --dry-run --Werror ebpf/bpf/*"]))?;
     // This also compiles the C, which always has -Wall -Wextra -Werror.
     complete(cargo::command("clippy").args(["--all-targets", "--", "--deny", "warnings"]))?;
+    let without_xdp = [
+        "--manifest-path",
+        "userspace/quicpath/Cargo.toml",
+        "--no-default-features",
+    ];
+    complete(
+        cargo::command("clippy")
+            .args(without_xdp)
+            .args(["--", "--deny", "warnings"]),
+    )?;
+    layers::check()?;
     complete(
         cargo::command("doc")
             .arg("--no-deps")
