@@ -98,6 +98,9 @@ impl Lab {
                  ip address add {v4}/24 dev eth0
                  ip address add {v6}/64 dev eth0 nodad"
             ))?;
+            // Without a link-local address IPv6 cannot probe a neighbour. It would give up on a
+            // good one after 8 s, and drop a burst while it asked again.
+            host.run("echo 86400 > /proc/sys/net/ipv6/neigh/eth0/delay_first_probe_time")?;
             host.bring_up("eth0", profile)?;
         }
         server.await_carrier("eth0")?;
