@@ -95,7 +95,11 @@ static __always_inline int handle_ethernet(struct frame *frame)
 	return OUTCOME(frame->stats->pass_not_ip, XDP_PASS);
 }
 
-SEC("xdp")
+/*
+ * With "frags", drivers accept the program at a jumbo MTU. It reads only a frame's first buffer,
+ * and redirects no frame that is longer than one.
+ */
+SEC("xdp.frags")
 int qp_xdp(struct xdp_md *ctx)
 {
 	struct frame frame = {

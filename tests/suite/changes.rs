@@ -153,8 +153,8 @@ async fn mtu_discovery_finds_a_smaller_hop_and_survives_its_shrinking() {
 }
 
 #[tokio::test]
-async fn the_fast_path_follows_the_mtu_and_gives_way_to_jumbo_frames() {
-    let mut served = Served::new(lab(), XDP_RING);
+async fn the_fast_path_follows_the_mtu_up_to_jumbo_frames() {
+    let served = Served::new(lab(), XDP_RING);
     let (contents, connection) = (served.put_file(FILE_LEN), served.client().perf(V4).await);
     let set_mtu = |mtu: u32| run(&served.lab.server, &format!("ip link set eth0 mtu {mtu}"));
     (served.http3(V4).await)
@@ -163,17 +163,64 @@ async fn the_fast_path_follows_the_mtu_and_gives_way_to_jumbo_frames() {
     served.expect_fast_path(&connection).await;
 
     set_mtu(9000);
-    expect_no_program(&served.lab).await;
-    soon(request(&connection, 100_000, 100_000)).await.unwrap();
-    set_mtu(1500);
+
+    let has_small_frames = || served.process.log().matches("bound to eth0 again").count() == 2;
+    eventually("frames for a jumbo MTU", has_small_frames).await;
     served.expect_fast_path(&connection).await;
-    served.process.stop(Signal::KILL).unwrap();
-    assert!(
-        served
-            .process
-            .log()
-            .contains("kernel sockets carry all traffic: the MTU of eth0 is 9000")
+    soon(request(&connection, 100_000, 100_000)).await.unwrap();
+}
+
+#[tokio::test]
+async fn where_the_driver_has_no_jumbo_xdp_kernel_sockets_serve_while_the_mtu_is_large() {
+    let flags = format!("{XDP} --zero-copy off");
+    let served = Served::launched(lab(), &flags, |lab, _| posing_as(lab, "ixgbe"));
+    let connection = served.client().perf(V4).await;
+    run(&served.lab.server, "ip link set eth0 mtu 9000");
+    expect_no_program(&served.lab).await;
+    served
+        .await_log("kernel sockets carry all traffic: the MTU of eth0 is 9000")
+        .await;
+    soon(request(&connection, 100_000, 100_000)).await.unwrap();
+    run(&served.lab.server, "ip link set eth0 mtu 1500");
+    served.expect_fast_path(&connection).await;
+}
+
+#[tokio::test]
+async fn on_a_jumbo_network_only_datagrams_that_fit_no_frame_take_the_kernel_socket() {
+    let lab = lab();
+    for host in [&lab.server, &lab.client] {
+        run(host, "ip link set eth0 mtu 9000");
+    }
+    let builder = quicpath::Builder::new().interface("eth0");
+    let mut server = Raw::quicpath(
+        &lab.server,
+        builder
+            .backend(quicpath::Backend::Xdp)
+            .tx(quicpath::Tx::Xdp),
     );
+    let mut client = Raw::plain(&lab.client, "0.0.0.0:0");
+    server.meet(&mut client, V4).await;
+    // The lengths of a request and its reply, and the counters that each is to raise.
+    for (lens, ways) in [
+        ([1400, 1400], ["rx_xsk", "tx_ring"]),
+        ([1750, 1726], ["rx_xsk", "tx_ring"]),
+        ([1400, 8972], ["rx_xsk", "off_ring_too_long"]),
+        ([1751, 1400], ["rx_socket", "off_ring_peer"]),
+        ([8972, 8972], ["rx_socket", "off_ring_peer"]),
+    ] {
+        let before = ways.map(|way| server.count(way));
+        let [request, reply] = lens.map(|len| [&[0x40][..], &random_bytes(len - 1)].concat());
+        client.send(&Datagram::to(V4, &*request)).await;
+        let received = server.receive().await;
+        assert!(received.payload == request, "{lens:?}");
+        server.send(&received.reply(&*reply)).await;
+        assert!(client.receive().await.payload == reply, "{lens:?}");
+        assert_eq!(
+            ways.map(|way| server.count(way)),
+            before.map(|count| count + 1),
+            "{lens:?}"
+        );
+    }
 }
 
 #[tokio::test]

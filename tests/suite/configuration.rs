@@ -203,7 +203,7 @@ async fn sighup_brings_a_new_certificate_and_a_bad_one_leaves_the_old() {
 fn check_foresees_what_the_start_refuses_and_changes_nothing() {
     let (lab, folder) = (lab(), public_folder());
     lab.server
-        .run("ip link add jumbo mtu 9000 type veth; ip link set jumbo up")
+        .run("ip link add br0 type bridge; ip link set br0 up")
         .unwrap();
     let serve = |flags: &str| {
         let mut command = crate::start_up::serve(&lab, flags);
@@ -218,7 +218,7 @@ fn check_foresees_what_the_start_refuses_and_changes_nothing() {
         ("--capture .", "Is a directory"),
         ("--capture capture --user nobody", "Permission denied"),
         ("--iface lo --backend xdp", "not an Ethernet interface"),
-        ("--iface jumbo --backend xdp", "the MTU of jumbo"),
+        ("--iface br0 --backend xdp", "br0 is a bridge"),
         ("--iface eth0 --zero-copy on", "no zero-copy mode"),
         ("--listen 10.77.0.3:4433", "cannot listen on"),
     ] {

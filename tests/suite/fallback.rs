@@ -170,13 +170,13 @@ async fn root_is_only_root_of_a_user_namespace() {
 }
 
 #[tokio::test]
-async fn the_mtu_is_9000() {
+async fn the_mtu_is_9000_and_the_driver_has_no_jumbo_xdp() {
     let lab = lab();
     lab.server.run("ip link set eth0 mtu 9000").unwrap();
     let (cause, remedy) = ("the MTU of eth0 is 9000", "ip link set eth0 mtu 1500");
     expect_refusal_and_fallback(
         &lab,
-        as_root(&lab),
+        || posing_as(&lab, "ixgbe"),
         Case {
             finding: Some("mtu"),
             cause,
@@ -185,6 +185,58 @@ async fn the_mtu_is_9000() {
         },
     )
     .await;
+}
+
+/// The server's address moves to a bridge with a MAC address of its own.
+fn add_bridge(lab: &Lab, bridge: &str, port: &str) {
+    let script = format!("ip link add {bridge} address 02:00:00:00:00:99 type bridge; ip address flush dev {port}
+        ip link set {port} master {bridge} up; ip address add 10.77.0.1/24 dev {bridge}; ip link set {bridge} up");
+    lab.server.run(&script).unwrap();
+    lab.server.await_carrier(bridge).unwrap();
+    lab.client
+        .run("ip neighbour flush dev eth0 nud all")
+        .unwrap();
+}
+
+#[tokio::test]
+async fn the_interface_is_a_bridge() {
+    let lab = lab();
+    lab.server.run("ip link set eth0 down name uplink").unwrap();
+    add_bridge(&lab, "eth0", "uplink");
+    let case = Case {
+        finding: Some("xdp_features"),
+        cause: "eth0 is a bridge",
+        remedy: "the port that clients arrive on (uplink)",
+        ..NO_XDP
+    };
+    expect_refusal_and_fallback(&lab, as_root(&lab), case).await;
+}
+
+#[tokio::test]
+async fn on_a_port_of_a_bridge_the_log_and_the_doctor_have_the_remedy_and_it_works() {
+    let lab = lab();
+    add_bridge(&lab, "br0", "eth0");
+    let diagnosis = diagnose(as_root(&lab)());
+    let remedy = finding(&diagnosis, "bridge")["remedy"].as_str().unwrap();
+    let served = Served::new(lab, XDP);
+    served.await_log(remedy).await;
+    let connection = served.client().perf(V4).await;
+    soon(request(&connection, 100_000, 100_000)).await.unwrap();
+    assert_eq!(served.total("rx_xsk"), 0);
+
+    served
+        .lab
+        .server
+        .run(remedy.split('`').nth(1).unwrap())
+        .unwrap();
+    served
+        .lab
+        .client
+        .run("ip neighbour flush dev eth0")
+        .unwrap();
+    soon(request(&connection, 100_000, 100_000)).await.unwrap();
+    assert!(served.total("rx_xsk") > 50);
+    assert!(finding(&diagnose(served.quicpath("")), "bridge")["remedy"].is_null());
 }
 
 #[tokio::test]

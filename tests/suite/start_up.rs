@@ -22,8 +22,9 @@ pub(crate) fn serve(lab: &Lab, flags: &str) -> Command {
 /// One line with the cause and the remedy, a failing exit, and the interface as it was.
 pub(crate) fn assert_refused(lab: &Lab, command: &mut Command, cause: &str, remedy: &str) {
     let interface = || {
+        // A bridge's own line has timers.
         lab.server
-            .run("ip -details link show eth0; ethtool -k eth0")
+            .run("ip -details link show eth0 | grep -v '^ *bridge '; ethtool -k eth0")
             .unwrap()
     };
     let before = interface();

@@ -27,13 +27,6 @@ fn igb(queues: u32) -> Lab {
     lab
 }
 
-/// `quicpath`, made to take the NIC for one of another driver.
-fn posing_as(lab: &Lab, driver: &str) -> Command {
-    let mut command = lab.server.command(built("quicpath"));
-    command.env("QUICPATH_TEST_DRIVER", driver);
-    command
-}
-
 fn doctor(mut quicpath: Command) -> String {
     output(quicpath.args(["doctor", "--iface", "eth0"])).unwrap()
 }
@@ -148,4 +141,39 @@ async fn an_untested_driver_gets_zero_copy_only_on_request() {
     let flags = format!("{DEFAULT} --zero-copy on");
     let served = Served::launched(lab, &flags, |lab, _| unlisted(lab));
     expect_mode_and_mtu(&served, Mode::ZeroCopy, 1500).await;
+}
+
+#[tokio::test]
+#[ignore = "runs in `cargo xtask vm`"]
+async fn the_doctor_knows_the_largest_mtu_that_the_driver_allows_xdp() {
+    let lab = igb(1);
+    set_mtu(&lab, 3047);
+    let report = doctor(lab.server.command(built("quicpath")));
+    assert!(
+        report.contains("allows at most 3046") && report.ends_with("backend=uring.\n"),
+        "{report}"
+    );
+    set_mtu(&lab, 3046);
+    let served = Served::new(lab, DEFAULT);
+    assert_eq!(served.process.ready_field("backend"), Some("xdp"));
+}
+
+#[tokio::test]
+#[ignore = "runs in `cargo xtask vm`"]
+async fn the_umem_follows_the_length_of_the_drivers_ring() {
+    let served = Served::new(igb(2), DEFAULT);
+    expect_mode_and_mtu(&served, Mode::ZeroCopy, 1500).await;
+    let with_256 = served.per_queue("rx_frames")[0];
+    for len in [4096, 256] {
+        served
+            .lab
+            .server
+            .run(&format!("ethtool -G eth0 rx {len}"))
+            .unwrap();
+        eventually("a new UMEM", || {
+            served.per_queue("rx_frames") == [with_256 - 256 + len; 2]
+        })
+        .await;
+        expect_mode_and_mtu(&served, Mode::ZeroCopy, 1500).await;
+    }
 }

@@ -181,6 +181,13 @@ async fn zero_copy_frames_grow_with_the_mtu() {
         await_ping(&served.lab, mtu).await;
         assert_eq!(served.per_queue("zero_copy"), [1, 1]);
     }
+    // No frame holds a jumbo packet, so copy mode takes over.
+    set_mtu(&served.lab, 9000);
+    eventually("copy mode", || served.per_queue("zero_copy") == [0, 0]).await;
+    await_ping(&served.lab, 9000).await;
+    served
+        .expect_fast_path(&served.client().perf(V4).await)
+        .await;
 }
 
 #[tokio::test]

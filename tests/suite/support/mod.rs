@@ -18,7 +18,7 @@ pub(crate) use client::{Client, Http3};
 pub(crate) use deaf::DeafClient;
 pub(crate) use raw::{Datagram, Raw};
 pub(crate) use relay::Relay;
-pub(crate) use served::{AS_NOBODY, Served, public_copy, public_folder};
+pub(crate) use served::{AS_NOBODY, Served, posing_as, public_copy, public_folder};
 
 /// Far more than anything takes. No test asserts a speed.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(60);

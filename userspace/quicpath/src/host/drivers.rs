@@ -51,33 +51,35 @@ const COARSE: Buffers = Buffers {
     prefix: 16,
 };
 
-/// By the names that `ethtool -i` shows. The buffers are as in the source of Linux 7.3.
-const DRIVERS: [(&str, ZeroCopySupport, Buffers); 8] = [
-    ("virtio_net", ZeroCopySupport::Tested, FINE),
-    ("igb", ZeroCopySupport::Tested, COARSE),
-    ("igc", ZeroCopySupport::Untested, COARSE),
-    ("ixgbe", ZeroCopySupport::Untested, COARSE),
-    ("i40e", ZeroCopySupport::Untested, FINE),
-    ("ice", ZeroCopySupport::Untested, FINE),
-    ("mlx5_core", ZeroCopySupport::Untested, FINE),
-    ("veth", ZeroCopySupport::Absent, FINE),
-];
-
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Driver {
     pub(crate) support: ZeroCopySupport,
     buffers: Buffers,
+    /// Above this MTU it refuses every XDP program, in copy mode too.
+    pub(crate) largest_xdp_mtu: Option<u32>,
 }
 
 impl Driver {
-    /// A driver that is not listed counts as the most wasteful that is.
+    /// By the names that `ethtool -i` shows. The numbers are as in the source of Linux 7.3. A
+    /// driver that is not listed counts as the most wasteful that is.
     pub(crate) fn named(name: &str) -> Self {
-        let test_override = Self::test_override();
-        let name = test_override.as_deref().unwrap_or(name);
-        let (_, support, buffers) = (DRIVERS.into_iter())
-            .find(|(listed, ..)| *listed == name)
-            .unwrap_or((name, ZeroCopySupport::Untested, COARSE));
-        Self { support, buffers }
+        use ZeroCopySupport::{Absent, Tested, Untested};
+
+        let (support, buffers, largest_xdp_mtu) =
+            match Self::test_override().as_deref().unwrap_or(name) {
+                "virtio_net" => (Tested, FINE, None),
+                "igb" => (Tested, COARSE, Some(3046)),
+                "igc" => (Untested, COARSE, Some(1500)),
+                "ixgbe" => (Untested, COARSE, Some(3050)),
+                "i40e" | "ice" | "mlx5_core" => (Untested, FINE, None),
+                "veth" => (Absent, FINE, None),
+                _ => (Untested, COARSE, None),
+            };
+        Self {
+            support,
+            buffers,
+            largest_xdp_mtu,
+        }
     }
 
     /// The driver that a test has put in every real one's place.

@@ -31,8 +31,9 @@ pub(crate) struct Link {
     /// The ID of the XDP program that is attached.
     pub(crate) xdp_program: Option<u32>,
     pub(crate) is_bond: bool,
-    /// Whether it is a port of a bridge, bond or VRF, which then gets its frames.
-    pub(crate) is_port: bool,
+    pub(crate) is_bridge: bool,
+    /// The bridge, bond or VRF that it is a port of, and that then gets its frames.
+    pub(crate) controller: Option<u32>,
     pub(crate) is_in_vrf: bool,
     pub(crate) vlan: Option<Vlan>,
 }
@@ -88,11 +89,14 @@ impl Link {
                         _ => None,
                     });
                 }
-                LinkAttribute::Controller(index) => link.is_port = *index != 0,
+                LinkAttribute::Controller(index) => {
+                    link.controller = (*index != 0).then_some(*index)
+                }
                 LinkAttribute::Link(index) => parent = Some(*index),
                 LinkAttribute::LinkNetNsId(_) => parent_is_elsewhere = true,
                 LinkAttribute::LinkInfo(info) => {
                     link.is_bond = info.contains(&LinkInfo::Kind(InfoKind::Bond));
+                    link.is_bridge = info.contains(&LinkInfo::Kind(InfoKind::Bridge));
                     link.is_in_vrf = info.contains(&LinkInfo::PortKind(InfoPortKind::Vrf));
                     vlan_id = info.iter().find_map(dot1q_id);
                 }
@@ -107,6 +111,19 @@ impl Link {
     pub(crate) fn has_vlans(&self) -> bool {
         let vlans = Netlink::open().and_then(|mut netlink| netlink.vlans_on(self.index));
         vlans.is_ok_and(|vlans| !vlans.is_empty())
+    }
+
+    /// The bridge that it is a port of.
+    pub(crate) fn bridge(&self) -> Option<Self> {
+        let controller = Netlink::open().ok()?.link(self.controller?)?;
+        controller.is_bridge.then_some(controller)
+    }
+
+    /// The names of a bridge's or a bond's ports.
+    pub(crate) fn ports(&self) -> Vec<String> {
+        let ports = Netlink::open()
+            .and_then(|mut netlink| netlink.links_with(LinkAttribute::Controller(self.index)));
+        ports.into_iter().flatten().map(|port| port.name).collect()
     }
 
     pub(crate) fn hook_is_free(&self) -> Result<(), Error> {
@@ -166,18 +183,22 @@ impl Netlink {
     }
 
     pub(super) fn vlans_on(&mut self, parent: u32) -> io::Result<Vec<Link>> {
+        let mut vlans = self.links_with(LinkAttribute::LinkInfo(vec![LinkInfo::Kind(
+            InfoKind::Vlan,
+        )]))?;
+        vlans.retain(|link| link.vlan.is_some_and(|vlan| vlan.parent == parent));
+        Ok(vlans)
+    }
+
+    fn links_with(&mut self, filter: LinkAttribute) -> io::Result<Vec<Link>> {
         let mut request = LinkMessage::default();
-        let only_vlans = vec![LinkInfo::Kind(InfoKind::Vlan)];
-        request.attributes.push(LinkAttribute::LinkInfo(only_vlans));
-        let links = self
-            .dump(Message::GetLink(request))?
-            .into_iter()
-            .filter_map(|reply| match reply {
-                Message::NewLink(message) => Some(Link::from_message(&message)),
-                _ => None,
-            });
-        let is_wanted = |link: &Link| link.vlan.is_some_and(|vlan| vlan.parent == parent);
-        Ok(links.filter(is_wanted).collect())
+        request.attributes.push(filter);
+        let replies = self.dump(Message::GetLink(request))?.into_iter();
+        let links = replies.filter_map(|reply| match reply {
+            Message::NewLink(message) => Some(Link::from_message(&message)),
+            _ => None,
+        });
+        Ok(links.collect())
     }
 }
 

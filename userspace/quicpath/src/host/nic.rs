@@ -8,6 +8,7 @@ use crate::error::Error;
 /// Bits of `enum netdev_xdp_act`.
 pub(crate) const XDP_BASIC_AND_REDIRECT: u64 = 0b11;
 pub(crate) const XDP_ZERO_COPY: u64 = 1 << 3;
+pub(crate) const XDP_MULTI_BUFFER: u64 = 1 << 5;
 
 /// Queue counts, as `ethtool -l` shows them.
 #[derive(Debug, Clone, Copy, Default)]

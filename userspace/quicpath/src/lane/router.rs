@@ -22,7 +22,10 @@ use crate::{
             resolver::Resolver,
         },
     },
-    packet::headers::NextHop,
+    packet::{
+        datagram::SendRequest,
+        headers::{MAX_HEADERS_LEN, NextHop},
+    },
 };
 
 /// In copy mode, GSO is cheaper than the ring from this many datagrams on.
@@ -65,6 +68,8 @@ pub(super) enum OffRing {
     Peer,
     NoHop(NoHop),
     Trains,
+    /// A datagram does not fit a frame, as on a jumbo network.
+    TooLong,
 }
 
 pub(super) struct Choice {
@@ -81,6 +86,8 @@ pub(super) struct Router {
     source: Option<IpAddr>,
     port: u16,
     shortest_train: Option<usize>,
+    /// The longest that fits a frame behind any headers.
+    longest_datagram: usize,
     epoch_seen: u64,
 }
 
@@ -89,6 +96,7 @@ impl Router {
         resolver: Arc<Resolver>,
         local: SocketAddr,
         shortest_train: Option<usize>,
+        frame_capacity: u16,
     ) -> Self {
         Self {
             peers: peer_table(),
@@ -96,6 +104,7 @@ impl Router {
             source: Some(local.ip()).filter(|ip| !ip.to_canonical().is_unspecified()),
             port: local.port(),
             shortest_train,
+            longest_datagram: usize::from(frame_capacity) - MAX_HEADERS_LEN,
             epoch_seen: 0,
         }
     }
@@ -111,25 +120,32 @@ impl Router {
     pub(super) fn choose(
         &mut self,
         now: Instant,
-        destination: SocketAddr,
-        source: Option<IpAddr>,
-        datagrams: usize,
+        request: SendRequest,
         socket_is_drained: impl FnOnce() -> bool,
     ) -> Choice {
-        let Some(peer) = self.peers.peek_mut(&destination) else {
+        let Some(peer) = self.peers.peek_mut(&request.destination) else {
             return Choice {
                 way: Way::Socket(OffRing::Peer),
                 has_changed: false,
             };
         };
-        let way = if let Some(shortest) = self.shortest_train
-            && peer.stays_on_socket(datagrams >= shortest, now, socket_is_drained)
-        {
-            Way::Socket(OffRing::Trains)
+        let is_too_long = request.longest > self.longest_datagram;
+        let is_long_train = self
+            .shortest_train
+            .is_some_and(|shortest| request.datagrams >= shortest);
+        let way = if peer.stays_on_socket(is_too_long || is_long_train, now, socket_is_drained) {
+            Way::Socket(if is_too_long {
+                OffRing::TooLong
+            } else {
+                OffRing::Trains
+            })
         } else {
             let query = Query {
-                peer: destination,
-                source: source.filter(|ip| !ip.is_unspecified()).or(self.source),
+                peer: request.destination,
+                source: request
+                    .source
+                    .filter(|ip| !ip.is_unspecified())
+                    .or(self.source),
                 source_port: self.port,
             };
             match peer.hop.get(query, &*self.resolver, now) {
@@ -174,9 +190,9 @@ struct TrainPeriod {
 }
 
 impl Peer {
-    /// Whether this transmit belongs to a period of trains, which a long one starts.
+    /// Whether this send belongs to a period on the socket, which a long train or datagram starts.
     ///
-    /// The period ends after a time without long trains, once the ring can overtake nothing:
+    /// The period ends after a time without those, once the ring can overtake nothing:
     /// the socket is drained, or has had nothing for this peer for as long.
     fn stays_on_socket(
         &mut self,

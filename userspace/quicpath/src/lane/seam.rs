@@ -2,7 +2,6 @@
 
 use std::{
     io,
-    net::{IpAddr, SocketAddr},
     sync::Arc,
     task::{Context, Waker},
     time::Instant,
@@ -22,7 +21,7 @@ use crate::{
         reactor::Reactor,
         xsk::mailbox::LaneRings,
     },
-    packet::counters::LaneCounters,
+    packet::{counters::LaneCounters, datagram::SendRequest},
 };
 
 /// One turn of whoever drives a lane:
@@ -103,19 +102,17 @@ impl Lane {
         (self.receiver).receive(cx, now, &mut *self.device, self.sender.router(), sink)
     }
 
-    /// Checks the peer's rate, and finds room for a train of up to 64 datagrams.
+    /// Checks the peer's rate, and finds room for one train.
     ///
-    /// Ask for as many as you expect to commit: the count decides between the TX ring and the
+    /// Ask for what you expect to commit: the request decides between the TX ring and the
     /// kernel socket, and counts towards the peer's burst. Flush after a refusal too, since only a
     /// flush makes room.
     pub(crate) fn reserve(
         &mut self,
         now: Instant,
-        destination: SocketAddr,
-        source: Option<IpAddr>,
-        datagrams: usize,
+        request: SendRequest,
     ) -> Result<Reservation<'_>, Refusal> {
-        (self.sender).reserve(now, &mut *self.device, destination, source, datagrams)
+        (self.sender).reserve(now, &mut *self.device, request)
     }
 
     /// Sends what was committed, and says when to flush again. `cx` is woken if that is needed

@@ -23,7 +23,7 @@ use crate::{
     },
     packet::{
         counters::LaneCounters,
-        datagram::{Backlog, Ecn, MAX_SEGMENTS, Transmit},
+        datagram::{Backlog, Ecn, MAX_SEGMENTS, SendRequest, Transmit},
         headers::{Headers, NextHop},
     },
 };
@@ -110,11 +110,15 @@ impl Sender {
         &'a mut self,
         now: Instant,
         device: &'a mut dyn Device,
-        destination: SocketAddr,
-        source: Option<IpAddr>,
-        datagrams: usize,
+        request: SendRequest,
     ) -> Result<Reservation<'a>, Refusal> {
         self.now = now;
+        let SendRequest {
+            destination,
+            source,
+            datagrams,
+            ..
+        } = request;
         let spacing = self.pacer.plan(destination, now).map_err(|wait| {
             self.counters.tx_over_rate.add(1);
             Refusal::OverRate(wait)
@@ -123,7 +127,7 @@ impl Sender {
             self.flush_socket(device);
             self.flush_ring(device);
         }
-        let way = self.choose_way(device, destination, source, datagrams);
+        let way = self.choose_way(device, request);
         let (has_room, refused) = match way {
             Way::Ring(_) => (
                 self.reserve_frames(device, datagrams),
@@ -146,18 +150,12 @@ impl Sender {
         })
     }
 
-    fn choose_way(
-        &mut self,
-        device: &mut dyn Device,
-        destination: SocketAddr,
-        source: Option<IpAddr>,
-        datagrams: usize,
-    ) -> Way {
+    fn choose_way(&mut self, device: &mut dyn Device, request: SendRequest) -> Way {
         let Some(router) = &mut self.router else {
             return Way::Socket(OffRing::Peer);
         };
         let socket_is_drained = || device.sockets().udp.is_drained();
-        let choice = router.choose(self.now, destination, source, datagrams, socket_is_drained);
+        let choice = router.choose(self.now, request, socket_is_drained);
         if choice.has_changed {
             // What is queued the other way leaves first, to keep the peer's packets in order.
             match choice.way {
@@ -237,6 +235,7 @@ impl Sender {
                 OffRing::NoHop(NoHop::Unresolved) => &self.counters.off_ring_no_next_hop,
                 OffRing::NoHop(NoHop::OtherRoute) => &self.counters.off_ring_other_route,
                 OffRing::Trains => &self.counters.off_ring_trains,
+                OffRing::TooLong => &self.counters.off_ring_too_long,
             };
             counter.add(transmit.datagram_count() as u64);
         }
@@ -318,18 +317,10 @@ impl Sender {
     fn resend_rescued(&mut self, device: &mut dyn Device) {
         let (mut rescued, now) = (std::mem::take(&mut self.rescued), self.now);
         let expired = rescued.resend(now, |transmit| {
-            let datagrams = transmit.datagram_count();
+            let request = transmit.request();
             if let Some(router) = &mut self.router
-                && let Way::Ring(hop) = router
-                    .choose(
-                        now,
-                        transmit.destination,
-                        transmit.source,
-                        datagrams,
-                        || false,
-                    )
-                    .way
-                && self.reserve_frames(device, datagrams)
+                && let Way::Ring(hop) = router.choose(now, request, || false).way
+                && self.reserve_frames(device, request.datagrams)
             {
                 self.write_frames(device, transmit, &hop);
                 return true;
@@ -350,7 +341,12 @@ impl Sender {
         self.flush_ring(device);
         self.router = ring.as_ref().map(|ring| {
             let shortest_train = xdp.tx.shortest_train(ring.mode, self.pacer.pacing);
-            Router::new(xdp.resolver.clone(), self.local_addr, shortest_train)
+            Router::new(
+                xdp.resolver.clone(),
+                self.local_addr,
+                shortest_train,
+                ring.frame_capacity(),
+            )
         });
         let old = std::mem::replace(&mut device.sockets().tx_ring, ring);
         old.map_or(0, |mut old| old.unsent()) + self.rescued.clear()

@@ -2,7 +2,7 @@
 
 use std::{
     io::{self, IoSliceMut},
-    net::{SocketAddr, UdpSocket},
+    net::UdpSocket,
     num::NonZeroU64,
     sync::Arc,
     task::Context,
@@ -37,7 +37,7 @@ use crate::{
     packet::{
         cid::{CidCodec, tests::short_packet},
         counters::LaneCounters,
-        datagram::RecvMeta,
+        datagram::{RecvMeta, SendRequest},
         listener::Listener,
         topology::Topology,
     },
@@ -83,12 +83,13 @@ fn echo(lane: &mut Lane, epoll: &Epoll, mut datagrams: u64) {
         let (now, mut received) = (Instant::now(), Received::default());
         lane.receive(cx, now, &mut received).unwrap();
         for (meta, batch) in &received.0 {
-            let room = lane.reserve(
-                now,
-                meta.source,
-                meta.destination,
-                meta.datagram_count() as usize,
-            );
+            let request = SendRequest {
+                destination: meta.source,
+                source: meta.destination,
+                datagrams: meta.datagram_count() as usize,
+                longest: meta.stride,
+            };
+            let room = lane.reserve(now, request);
             room.unwrap().commit(batch, Some(meta.stride), meta.ecn);
             datagrams -= meta.datagram_count();
         }
@@ -231,21 +232,27 @@ fn a_rate_ceiling_goes_by_the_callers_time_alone() {
     let mut parts = parts(&lab);
     // A thousand bytes an hour, near enough.
     parts.pacing.max_rate = NonZeroU64::new(2);
-    let (peer, start) = (SocketAddr::from((CLIENT_V4, 9)), Instant::now());
+    let request = SendRequest {
+        destination: (CLIENT_V4, 9).into(),
+        source: None,
+        datagrams: 1,
+        longest: 1000,
+    };
+    let start = Instant::now();
     let mut lane = Lane::open(parts, Epoll::new(), start).unwrap();
 
-    assert!(lane.reserve(start, peer, None, 1).is_ok());
+    assert!(lane.reserve(start, request).is_ok());
     let room = lane
-        .reserve(start, peer, None, 1)
+        .reserve(start, request)
         .expect("a reservation that was dropped costs nothing");
     room.commit(&[0; 1000], None, None);
-    let Some(Refusal::OverRate(wait)) = lane.reserve(start, peer, None, 1).err() else {
+    let Some(Refusal::OverRate(wait)) = lane.reserve(start, request).err() else {
         panic!("the ceiling does not hold");
     };
     assert!((3999..=4000).contains(&wait.as_secs()));
-    assert!(lane.reserve(start + wait / 2, peer, None, 1).is_err());
+    assert!(lane.reserve(start + wait / 2, request).is_err());
     assert!(
-        lane.reserve(start + Duration::from_secs(4000), peer, None, 1)
+        lane.reserve(start + Duration::from_secs(4000), request)
             .is_ok()
     );
 }

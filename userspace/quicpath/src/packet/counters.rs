@@ -59,6 +59,7 @@ lane_counters! {
     off_ring_peer,
     off_ring_no_next_hop,
     off_ring_other_route,
+    off_ring_too_long,
     busy_polls,
     naps,
     uring_enters,

@@ -57,6 +57,26 @@ impl Transmit<'_> {
     pub(crate) fn datagram_count(&self) -> usize {
         self.contents.len().div_ceil(self.segment_size()).max(1)
     }
+
+    pub(crate) fn request(&self) -> SendRequest {
+        SendRequest {
+            destination: self.destination,
+            source: self.source,
+            datagrams: self.datagram_count(),
+            longest: self.segment_size(),
+        }
+    }
+}
+
+/// What must be known of a send to find room for it, before its bytes are.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct SendRequest {
+    pub(crate) destination: SocketAddr,
+    pub(crate) source: Option<IpAddr>,
+    /// At most [`MAX_SEGMENTS`].
+    pub(crate) datagrams: usize,
+    /// The size of the longest datagram.
+    pub(crate) longest: usize,
 }
 
 /// Describes one received datagram or a batch.

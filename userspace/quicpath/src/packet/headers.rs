@@ -11,6 +11,7 @@ pub(crate) const VLAN_TAG_LEN: usize = 4;
 const IPV4_LEN: usize = 20;
 const IPV6_LEN: usize = 40;
 const UDP_LEN: usize = 8;
+pub(crate) const MAX_HEADERS_LEN: usize = ETHERNET_LEN + VLAN_TAG_LEN + IPV6_LEN + UDP_LEN;
 
 const ETHERTYPE_IPV4: u16 = 0x0800;
 const ETHERTYPE_IPV6: u16 = 0x86dd;
@@ -113,7 +114,7 @@ pub(crate) struct NextHop {
 
 /// The headers of one train: made once, and completed for each datagram.
 pub(crate) struct Headers {
-    bytes: [u8; ETHERNET_LEN + VLAN_TAG_LEN + IPV6_LEN + UDP_LEN],
+    bytes: [u8; MAX_HEADERS_LEN],
     ip_at: usize,
     len: usize,
 }

@@ -25,7 +25,7 @@ use crate::{
             ring::UringMode,
         },
         xsk::{
-            interface::{check_kind, check_vlan_tags, no_interface},
+            interface::{check_bridge, check_kind, check_vlan_tags, no_interface},
             modes::{Modes, ZeroCopy, offers_zero_copy},
             plan::Plan,
         },
@@ -140,6 +140,10 @@ impl Diagnosis {
         if let Some(plan) = zero_copy {
             let frames = |plan: Plan<'_>| format!("with frames of {}", plan.frame_size);
             self.zero_copy = self.note("zero_copy", plan.map(frames));
+        }
+        if let Some(bridge) = link.bridge() {
+            let same = |()| format!("a port of {}, which has the same MAC address", bridge.name);
+            self.note("bridge", check_bridge(link).map(same));
         }
         self.note("udp_flow_hashing", flow_hashing(&nic));
         self.note("vlan_tags", vlan_tags(link, &nic));

@@ -220,7 +220,7 @@ impl Watcher {
             .netlink
             .vlans_on(self.link.index)
             .during("list the VLANs")?;
-        vlans.retain(|vlan| vlan.is_up && !vlan.is_port);
+        vlans.retain(|vlan| vlan.is_up && vlan.controller.is_none());
         self.observer.vlans_changed(&self.link, &vlans)?;
         for link in vlans
             .into_iter()

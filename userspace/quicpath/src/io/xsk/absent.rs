@@ -91,6 +91,9 @@ pub(crate) mod rings {
     }
 
     impl TxRing {
+        pub(crate) fn frame_capacity(&self) -> u16 {
+            match self.never {}
+        }
         pub(crate) fn spare(&self) -> usize {
             match self.never {}
         }

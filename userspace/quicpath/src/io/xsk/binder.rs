@@ -48,6 +48,8 @@ struct Needs {
     device: u32,
     queues: u32,
     modes: Modes,
+    /// The length of the driver's receive ring, if that would be filled with our frames.
+    driver_ring: Option<u32>,
 }
 
 pub(super) struct Binder {
@@ -251,7 +253,7 @@ impl Binder {
             }
         }
         self.steering
-            .open_queues(topology.queues, frame_size.capacity())?;
+            .open_queues(topology.queues, frame_size.longest_redirected())?;
         self.post(rings);
         Ok(if some_copy {
             XskMode::Copy
@@ -262,10 +264,12 @@ impl Binder {
 
     fn needs_of(&self, link: &Link, nic: &Nic) -> Result<Needs, Error> {
         check_kind(link, nic)?;
+        let modes = Modes::of(self.settings.zero_copy, link, nic)?;
         Ok(Needs {
             device: link.index,
             queues: nic.queues().min(self.most_queues),
-            modes: Modes::of(self.settings.zero_copy, link, nic)?,
+            modes,
+            driver_ring: nic.ring_len().filter(|_| modes.allow_zero_copy()),
         })
     }
 

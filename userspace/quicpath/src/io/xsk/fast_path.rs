@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 use super::{
     binder::{Binder, QueueList, XskSettings},
-    interface::check_vlan_tags,
+    interface::{check_bridge, check_vlan_tags},
     mailbox::Mailbox,
 };
 use crate::{
@@ -111,6 +111,11 @@ impl FastPath {
         let mut binder = Binder::new(settings, capacity.queues, steering.clone(), &mailboxes);
         let mode = binder.bind(link, fallbacks)?;
 
+        if let Err(reason) = check_bridge(link) {
+            fallbacks.push(format!(
+                "kernel sockets carry the bridge's traffic: {reason}"
+            ));
+        }
         if let Err(reason) = check_vlan_tags(link, &Nic::named(&link.name)) {
             fallbacks.push(format!("not telling VLANs apart: {reason}"));
         }

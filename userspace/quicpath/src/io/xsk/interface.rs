@@ -18,6 +18,25 @@ pub(crate) fn check_kind(link: &Link, nic: &Nic) -> Result<(), Error> {
             "name the NIC, or use another back end",
         ));
     }
+    if link.is_bridge {
+        // A host of containers has hundreds.
+        const MOST_NAMED: usize = 4;
+        let mut ports = link.ports();
+        if ports.len() > MOST_NAMED {
+            ports.splice(MOST_NAMED.., ["...".into()]);
+        }
+        return Err(Error::unavailable(
+            format!("{name} is a bridge, and XDP runs only on its ports"),
+            format!(
+                "name the port that clients arrive on ({}), or use another back end",
+                if ports.is_empty() {
+                    "it has none".into()
+                } else {
+                    ports.join(", ")
+                }
+            ),
+        ));
+    }
     // These accept the program and run it on their ports, where every redirect would be a drop.
     if link.is_bond || nic.driver == "hv_netvsc" {
         return Err(Error::unavailable(
@@ -32,6 +51,25 @@ pub(crate) fn check_kind(link: &Link, nic: &Nic) -> Result<(), Error> {
         ));
     }
     Ok(())
+}
+
+/// Packets for a bridge's addresses are sent to the bridge's MAC, and XDP takes only the port's own.
+pub(crate) fn check_bridge(link: &Link) -> Result<(), Error> {
+    match link.bridge() {
+        Some(Link {
+            name: bridge, mac, ..
+        }) if mac != link.mac => Err(Error::unavailable(
+            format!(
+                "{} is a port of the bridge {bridge}, which has another MAC address",
+                link.name
+            ),
+            format!(
+                "run `ip link set {bridge} address {}`",
+                link.mac.map(|byte| format!("{byte:02x}")).join(":")
+            ),
+        )),
+        _ => Ok(()),
+    }
 }
 
 /// Without its tag, a frame for a bridged VLAN passes for one of the interface's own.

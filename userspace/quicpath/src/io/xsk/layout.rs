@@ -2,10 +2,17 @@
 
 use std::fmt;
 
-use crate::host::drivers::Driver;
+use crate::{
+    host::drivers::Driver,
+    packet::headers::{ETHERNET_LEN, VLAN_TAG_LEN},
+};
 
 /// The kernel keeps this much free at the start of each frame (`XDP_PACKET_HEADROOM`).
 const HEADROOM: u32 = 256;
+
+/// What a driver's page holds between XDP's headroom and the kernel's `skb_shared_info`.
+const SINGLE_BUFFER_LEN: u16 = 3520;
+pub(super) const LARGEST_SINGLE_BUFFER_MTU: u32 = SINGLE_BUFFER_LEN as u32 - ETHERNET_LEN as u32;
 
 /// The most frames that a worker holds between its RX ring and the fill ring.
 pub(super) const RX_BATCH: u32 = 256;
@@ -19,13 +26,27 @@ impl FrameSize {
     pub(crate) const LARGEST: Self = Self(4096);
     const ALL: [Self; 2] = [Self(2048), Self::LARGEST];
 
-    pub(crate) fn holding(frame_len: u32) -> Option<Self> {
+    fn holding(frame_len: u32) -> Option<Self> {
         (Self::ALL.into_iter()).find(|size| frame_len <= size.capacity().into())
+    }
+
+    /// The kernel copies into the whole of a frame, and the XDP program passes up what is longer.
+    ///
+    /// On a jumbo network small frames do, since most peers send no more than 1,500 bytes.
+    pub(crate) fn for_copy(mtu: u32) -> Self {
+        const LINK_HEADER: u32 = (ETHERNET_LEN + VLAN_TAG_LEN) as u32;
+        let whole = (mtu <= LARGEST_SINGLE_BUFFER_MTU).then(|| Self::holding(mtu + LINK_HEADER));
+        whole.flatten().unwrap_or(Self::ALL[0])
     }
 
     /// The smallest frame in which this driver receives every packet that the MTU allows.
     pub(crate) fn for_zero_copy(driver: Driver, mtu: u32) -> Option<Self> {
         (Self::ALL.into_iter()).find(|size| mtu <= driver.mtu_within(size.capacity()))
+    }
+
+    /// Linux 6.1 would copy only the first buffer of a packet that spans two.
+    pub(super) fn longest_redirected(self) -> u16 {
+        self.capacity().min(SINGLE_BUFFER_LEN)
     }
 
     pub(crate) fn capacity(self) -> u16 {

@@ -1,17 +1,19 @@
 //! Chooses between zero-copy and copy mode, and the size of each one's frames. The start, every
 //! later change of the interface and the doctor all decide here.
 
-use super::{layout::FrameSize, plan::Plan};
+use super::{
+    layout::{FrameSize, LARGEST_SINGLE_BUFFER_MTU},
+    plan::Plan,
+};
 use crate::{
     bpf::steering::xdp_features,
     error::Error,
     host::{
         drivers::{Driver, XskMode, ZeroCopySupport},
         link::Link,
-        nic::{Nic, XDP_ZERO_COPY},
+        nic::{Nic, XDP_MULTI_BUFFER, XDP_ZERO_COPY},
         privilege,
     },
-    packet::headers::{ETHERNET_LEN, VLAN_TAG_LEN},
 };
 
 /// Whether the NIC reads and writes the UMEM itself.
@@ -43,9 +45,10 @@ enum Obstacle {
 }
 
 impl Modes {
-    /// Fails if not even copy mode can hold the MTU.
+    /// Fails if the driver allows no XDP at this MTU.
     pub(crate) fn of(choice: ZeroCopy, link: &Link, nic: &Nic) -> Result<Self, Error> {
         let driver = Driver::named(&nic.driver);
+        check_mtu(link, driver, xdp_features(link))?;
         let zero_copy = match choice {
             ZeroCopy::Off => Err(Obstacle::TurnedOff),
             ZeroCopy::Auto if driver.support != ZeroCopySupport::Tested => {
@@ -54,9 +57,13 @@ impl Modes {
             _ => FrameSize::for_zero_copy(driver, link.mtu).ok_or(Obstacle::Mtu),
         };
         Ok(Self {
-            copy: copy_frame_size(link)?,
+            copy: FrameSize::for_copy(link.mtu),
             zero_copy,
         })
+    }
+
+    pub(super) fn allow_zero_copy(self) -> bool {
+        self.zero_copy.is_ok()
     }
 
     /// Whether the driver would receive every packet into zero-copy frames of this size.
@@ -111,17 +118,20 @@ pub(crate) fn offers_zero_copy(link: &Link) -> Option<bool> {
     xdp_features(link).map(|features| features & XDP_ZERO_COPY != 0)
 }
 
-/// The kernel copies into the whole of a frame, and the XDP program passes up what is longer.
-fn copy_frame_size(link: &Link) -> Result<FrameSize, Error> {
-    const LINK_HEADER: u32 = (ETHERNET_LEN + VLAN_TAG_LEN) as u32;
+/// A driver that receives each packet into one buffer cannot have XDP and jumbo frames together.
+fn check_mtu(link: &Link, driver: Driver, features: Option<u64>) -> Result<(), Error> {
+    let lacks_multi_buffer = features.is_some_and(|bits| bits & XDP_MULTI_BUFFER == 0);
     let Link { name, mtu, .. } = link;
-    FrameSize::holding(mtu.saturating_add(LINK_HEADER)).ok_or_else(|| {
-        let most = u32::from(FrameSize::LARGEST.capacity()) - LINK_HEADER;
-        Error::unavailable(
-            format!("the MTU of {name} is {mtu}, and AF_XDP frames hold at most {most}"),
+    match driver
+        .largest_xdp_mtu
+        .or(lacks_multi_buffer.then_some(LARGEST_SINGLE_BUFFER_MTU))
+    {
+        Some(most) if *mtu > most => Err(Error::unavailable(
+            format!("the MTU of {name} is {mtu}, and its driver's XDP allows at most {most}"),
             format!("run `ip link set {name} mtu 1500`, or use another back end"),
-        )
-    })
+        )),
+        _ => Ok(()),
+    }
 }
 
 #[cfg(test)]
@@ -155,10 +165,37 @@ mod tests {
     }
 
     #[test]
-    fn copy_mode_has_the_same_frames_on_every_driver() {
-        for driver in ["veth", "igb", "virtio_net"] {
+    fn copy_mode_takes_small_frames_where_no_frame_holds_the_mtu() {
+        for driver in ["veth", "ice", "virtio_net"] {
             let capacity = |mtu| modes(ZeroCopy::Auto, driver, mtu).copy.capacity();
-            assert_eq!([1774, 1775, 3822].map(capacity), [1792, 3840, 3840]);
+            assert_eq!(
+                [1774, 1775, 3506, 3507, 9000].map(capacity),
+                [1792, 3840, 3840, 1792, 1792]
+            );
         }
+    }
+
+    #[test]
+    fn a_jumbo_mtu_is_refused_only_where_the_driver_is_known_to_refuse_it() {
+        let allows = |driver, mtu, features| {
+            check_mtu(
+                &Link {
+                    mtu,
+                    ..Link::default()
+                },
+                Driver::named(driver),
+                features,
+            )
+            .is_ok()
+        };
+        for (driver, most) in [("igb", 3046), ("ixgbe", 3050), ("igc", 1500)] {
+            assert!(
+                allows(driver, most, None) && !allows(driver, most + 1, None),
+                "{driver}"
+            );
+        }
+        assert!(allows("ena", 9000, None), "the kernel is too old to tell");
+        assert!(!allows("ena", 9000, Some(0)));
+        assert!(allows("ena", 9000, Some(XDP_MULTI_BUFFER)));
     }
 }

@@ -15,7 +15,7 @@ pub(crate) struct Queue {
     /// As the kernel confirmed it for every socket.
     pub(crate) mode: XskMode,
     layout: Layout,
-    frame_size: FrameSize,
+    pub(super) frame_size: FrameSize,
     /// Taken once per batch. Only workers that share the queue, and `stats`, contend for it.
     shared: Mutex<Shared>,
 }

@@ -132,6 +132,10 @@ impl TxRing {
         self.spare.len()
     }
 
+    pub(crate) fn frame_capacity(&self) -> u16 {
+        self.queue.frame_size.capacity()
+    }
+
     /// Whether `count` calls of [`Self::write`] will find a frame.
     pub(crate) fn reserve(&mut self, count: usize, counters: &LaneCounters) -> bool {
         if self.spare.len() < count {

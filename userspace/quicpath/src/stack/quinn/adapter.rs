@@ -194,16 +194,13 @@ impl State {
 
     /// Queues all of the datagrams, or none.
     fn send(&mut self, transmit: &Transmit<'_>) -> Result<(), Refusal> {
-        let datagrams = transmit.datagram_count();
-        let sent = (self.lane.reserve(
-            Instant::now(),
-            transmit.destination,
-            transmit.source,
-            datagrams,
-        ))
-        .map(|room| room.commit(transmit.contents, transmit.segment_size, transmit.ecn));
+        let request = transmit.request();
+        let sent = self
+            .lane
+            .reserve(Instant::now(), request)
+            .map(|room| room.commit(transmit.contents, transmit.segment_size, transmit.ecn));
         // A full lane needs a flush too, because only that releases the connection.
-        if matches!(sent, Ok(()) | Err(Refusal::Full)) && self.gather.add(datagrams) {
+        if matches!(sent, Ok(()) | Err(Refusal::Full)) && self.gather.add(request.datagrams) {
             self.flush_task.wake_by_ref();
         }
         sent
