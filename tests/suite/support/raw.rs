@@ -45,6 +45,26 @@ impl Datagram {
     }
 }
 
+impl Drop for Raw {
+    /// The counters tell where the datagrams of a failed test went.
+    fn drop(&mut self) {
+        if std::thread::panicking()
+            && let Some(Ok(stats)) = self.monitor.as_ref().map(Monitor::stats)
+        {
+            for counters in [stats.steering]
+                .iter()
+                .chain(&stats.workers)
+                .chain(&stats.queues)
+            {
+                eprintln!(
+                    "{:?}",
+                    Vec::from_iter(counters.iter().filter(|&(_, count)| count > 0))
+                );
+            }
+        }
+    }
+}
+
 /// One end of an exchange of plain datagrams: a kernel socket, or the sockets of quicpath's workers.
 pub(crate) struct Raw {
     /// The worker's that received last, which is the one that sends.
