@@ -22,7 +22,11 @@ async fn vlans_take_the_fast_path_as_they_come_and_go() {
     for id in [10, 20] {
         add_vlan(&lab.client, id, 2);
     }
-    let served = Served::new(lab, "--iface v10 --tx xdp --workers 1");
+    let mode = if has_zero_copy() { "on" } else { "auto" };
+    let served = Served::new(
+        lab,
+        &format!("--iface v10 --tx xdp --workers 1 --zero-copy {mode}"),
+    );
     assert_eq!(
         served.process.ready_field("zero_copy"),
         Some(&*has_zero_copy().to_string())

@@ -85,7 +85,8 @@ async fn the_default_command_moves_50_mb_each_way_and_the_host_stays_reachable()
 #[tokio::test]
 #[ignore = "runs in `cargo xtask vm`"]
 async fn frames_sized_for_another_driver_lose_what_exceeds_1024_bytes() {
-    let served = Served::launched(igb(1), DEFAULT, |lab, _| posing_as(lab, "virtio_net"));
+    let flags = format!("{DEFAULT} --zero-copy on");
+    let served = Served::launched(igb(1), &flags, |lab, _| posing_as(lab, "virtio_net"));
     assert_eq!(served.process.ready_field("zero_copy"), Some("true"));
     // With Ethernet's header, 1,024 bytes.
     await_ping(&served.lab, 1010).await;

@@ -172,7 +172,7 @@ async fn tcp_to_the_host_works_while_every_worker_stalls() {
 #[tokio::test]
 #[ignore = "runs in `cargo xtask vm`"]
 async fn zero_copy_frames_grow_with_the_mtu() {
-    let served = Served::new(virtio(2), "--iface eth0 --workers 1");
+    let served = Served::new(virtio(2), &format!("{ZERO_COPY} --workers 1"));
     // The kernel refuses frames of 2 KiB from 1,767 on, where copy mode's still do.
     for (mtu, binds) in [(1766, 0), (1767, 1), (3000, 2)] {
         set_mtu(&served.lab, mtu);
@@ -181,9 +181,27 @@ async fn zero_copy_frames_grow_with_the_mtu() {
         await_ping(&served.lab, mtu).await;
         assert_eq!(served.per_queue("zero_copy"), [1, 1]);
     }
-    // No frame holds a jumbo packet, so copy mode takes over.
+}
+
+#[tokio::test]
+#[ignore = "runs in `cargo xtask vm`"]
+async fn the_default_is_copy_mode_with_the_reason_and_it_serves_a_jumbo_network() {
+    let (lab, reason) = (virtio(2), "can lose all that it sends in zero-copy mode");
+    let report = output(
+        lab.server
+            .command(built("quicpath"))
+            .args(["doctor", "--iface", "eth0"]),
+    )
+    .unwrap();
+    assert!(
+        report.contains(reason) && report.ends_with("in copy mode.\n"),
+        "{report}"
+    );
+    let served = Served::new(lab, "--iface eth0 --workers 1");
+    served.await_log(reason).await;
+    assert_eq!(served.per_queue("zero_copy"), [0, 0]);
+
     set_mtu(&served.lab, 9000);
-    eventually("copy mode", || served.per_queue("zero_copy") == [0, 0]).await;
     await_ping(&served.lab, 9000).await;
     served
         .expect_fast_path(&served.client().perf(V4).await)
@@ -193,7 +211,7 @@ async fn zero_copy_frames_grow_with_the_mtu() {
 #[tokio::test]
 #[ignore = "runs in `cargo xtask vm`"]
 async fn without_privileges_zero_copy_ends_when_the_mtu_outgrows_its_frames() {
-    let served = Served::new(virtio(2), "--iface eth0 --workers 1 --user nobody");
+    let served = Served::new(virtio(2), &format!("{ZERO_COPY} --workers 1 --user nobody"));
     assert_eq!(served.process.ready_field("zero_copy"), Some("true"));
     let connection = served.client().perf(V4).await;
     set_mtu(&served.lab, 3000);
@@ -317,6 +335,8 @@ fn queues_that_only_xdp_turns_on_rule_out_zero_copy() {
     let lab = virtio(1);
     let with_spare_queues = |words: &str| {
         let mut command = lab.client.command(built("quicpath"));
+        // So that the queues are all that keeps `auto` from zero-copy mode.
+        command.env("QUICPATH_TEST_DRIVER", "igb");
         command.args(words.split(' ')).args(["--iface", "eth0"]);
         command
     };

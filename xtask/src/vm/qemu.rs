@@ -20,7 +20,11 @@ const MACHINE: &str = "-accel tcg -machine q35 -cpu max,la57=off -smp 2,sockets=
                        -object memory-backend-ram,id=m1,size=768M -numa node,cpus=1,memdev=m1 \
                        -nodefaults -display none -serial mon:stdio -no-reboot";
 /// Emulating the mitigations would only cost time.
-const KERNEL_WORDS: &str = "console=ttyS0 loglevel=5 panic=-1 mitigations=off";
+///
+/// In zero-copy mode the module virtio_net sends each frame behind a header from the wrong physical
+/// page. Without KASLR that page is just above 1 GiB, and reserving the range keeps it zero.
+const KERNEL_WORDS: &str =
+    "console=ttyS0 loglevel=5 panic=-1 mitigations=off nokaslr memmap=32M$0x40000000";
 const POWER_OFF_TIMEOUT: Duration = Duration::from_secs(60);
 /// What the kernel says of a fault of its own.
 const KERNEL_FAULTS: [&str; 4] = ["Kernel panic", "cut here", "BUG:", "Oops:"];

@@ -9,7 +9,7 @@ use std::env;
 const LINK_OVERHEAD: u32 = 14 + 2 * 4 + 4;
 
 /// For tests: a debug build takes every NIC's driver for the one that this variable names. With
-/// `virtio_net` on an igb, the frames are too small and packets above 1,024 bytes are lost.
+/// `virtio_net` on an igb, zero-copy frames are too small and packets above 1,024 bytes are lost.
 const POSE_AS: &str = "QUICPATH_TEST_DRIVER";
 
 /// How the packets of an AF_XDP socket get between the NIC and the UMEM.
@@ -27,6 +27,10 @@ pub(crate) enum ZeroCopySupport {
     /// `cargo xtask vm` runs it.
     Tested,
     Untested,
+    /// It runs, but only by luck. As a module, virtio_net maps the header of every frame that it
+    /// sends from module memory, which gives the address of some other page. Unless that page
+    /// happens to hold zeros, the frames are lost.
+    Unreliable,
     /// The driver has none. Kernels before 6.3 do not tell.
     Absent,
 }
@@ -63,11 +67,11 @@ impl Driver {
     /// By the names that `ethtool -i` shows. The numbers are as in the source of Linux 7.3. A
     /// driver that is not listed counts as the most wasteful that is.
     pub(crate) fn named(name: &str) -> Self {
-        use ZeroCopySupport::{Absent, Tested, Untested};
+        use ZeroCopySupport::{Absent, Tested, Unreliable, Untested};
 
         let (support, buffers, largest_xdp_mtu) =
             match Self::test_override().as_deref().unwrap_or(name) {
-                "virtio_net" => (Tested, FINE, None),
+                "virtio_net" => (Unreliable, FINE, None),
                 "igb" => (Tested, COARSE, Some(3046)),
                 "igc" => (Untested, COARSE, Some(1500)),
                 "ixgbe" => (Untested, COARSE, Some(3050)),

@@ -215,7 +215,9 @@ fn zero_copy_plan<'a>(
     match (choice, offers_zero_copy(link)) {
         (ZeroCopy::Off, _) | (ZeroCopy::Auto, None | Some(false)) => None,
         (ZeroCopy::On, Some(false)) => Some(Err(copy.nic.lacks_zero_copy())),
-        _ if copy.nic.would_borrow_queues(possible_cpus()) => Some(Err(copy.nic.borrowed_queues())),
+        _ if modes.allow_zero_copy() && copy.nic.would_borrow_queues(possible_cpus()) => {
+            Some(Err(copy.nic.borrowed_queues()))
+        }
         _ => Some(modes.zero_copy_plan(link, copy)),
     }
 }

@@ -20,7 +20,7 @@ use crate::{
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ZeroCopy {
-    /// On the drivers that quicpath is tested on in this mode: virtio_net and igb.
+    /// On the drivers that quicpath is tested on in this mode, and found sound: igb.
     #[default]
     Auto,
     /// On any driver. It is an error if AF_XDP or the driver cannot, or not at the interface's MTU.
@@ -41,6 +41,7 @@ pub(crate) struct Modes {
 enum Obstacle {
     TurnedOff,
     UntestedDriver,
+    UnreliableDriver,
     Mtu,
 }
 
@@ -51,6 +52,9 @@ impl Modes {
         check_mtu(link, driver, xdp_features(link))?;
         let zero_copy = match choice {
             ZeroCopy::Off => Err(Obstacle::TurnedOff),
+            ZeroCopy::Auto if driver.support == ZeroCopySupport::Unreliable => {
+                Err(Obstacle::UnreliableDriver)
+            }
             ZeroCopy::Auto if driver.support != ZeroCopySupport::Tested => {
                 Err(Obstacle::UntestedDriver)
             }
@@ -62,7 +66,7 @@ impl Modes {
         })
     }
 
-    pub(super) fn allow_zero_copy(self) -> bool {
+    pub(crate) fn allow_zero_copy(self) -> bool {
         self.zero_copy.is_ok()
     }
 
@@ -101,6 +105,13 @@ impl Obstacle {
                     nic.driver
                 ),
                 "to try it, use `--zero-copy on` or `ZeroCopy::On`",
+            ),
+            Self::UnreliableDriver => Error::unavailable(
+                format!(
+                    "the driver of {name} ({}) can lose all that it sends in zero-copy mode if it is a kernel module",
+                    nic.driver
+                ),
+                "if it is built into the kernel, use `--zero-copy on` or `ZeroCopy::On`",
             ),
             Self::Mtu => Error::unavailable(
                 format!(
@@ -152,9 +163,12 @@ mod tests {
 
     #[test]
     fn only_tested_drivers_get_zero_copy_unasked() {
-        for driver in ["virtio_net", "igb"] {
-            assert!(modes(ZeroCopy::Auto, driver, 1500).zero_copy.is_ok());
-        }
+        assert!(modes(ZeroCopy::Auto, "igb", 1500).zero_copy.is_ok());
+        assert_eq!(
+            modes(ZeroCopy::Auto, "virtio_net", 1500).zero_copy,
+            Err(Obstacle::UnreliableDriver)
+        );
+        assert!(modes(ZeroCopy::On, "virtio_net", 1500).zero_copy.is_ok());
         for driver in ["igc", "ixgbe", "i40e", "ice", "mlx5_core", "gve", ""] {
             assert_eq!(
                 modes(ZeroCopy::Auto, driver, 1500).zero_copy,
