@@ -17,7 +17,10 @@ pub(super) fn check(image: &Image, machine: &Machine, host: &Host) -> Result<()>
         "ip address add {CLIENT_V4}/24 dev tap0; ip link set tap0 up"
     ))?;
     let (kernel, initramfs, start) = (image.kernel()?, image.appliance(), Instant::now());
-    let words = format!("address={SERVER_V4}/24 gateway={CLIENT_V4} -- --zero-copy on --workers 3");
+    // `rdinit` has the kernel forget the earlier words that it would pass on as flags.
+    let words = format!(
+        "rdinit=/init address={SERVER_V4}/24 gateway={CLIENT_V4} -- --zero-copy on --workers 3"
+    );
     let mut guest = Guest::boot(host, machine, &kernel, &initramfs, &words)?;
     let ready = guest.await_line("ready ", TIMEOUT)?;
     let boot_time = start.elapsed();
