@@ -6,10 +6,20 @@ use std::{
     io, mem,
     os::fd::{AsFd, AsRawFd, OwnedFd},
     ptr,
+    time::Duration,
 };
 
 use libc::c_int;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
+
+/// Through libc, because rustix's own look-up of the vDSO crashes under valgrind.
+pub(super) fn monotonic_time() -> Duration {
+    // SAFETY: the structure has only integers.
+    let mut time: libc::timespec = unsafe { std::mem::zeroed() };
+    // SAFETY: the pointer is to a live `timespec`. With this clock the call cannot fail.
+    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &raw mut time) };
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+}
 
 /// Has this thread's writes fail with `EFBIG` or `EPIPE`, where a signal would end the process.
 pub(crate) fn block_write_signals() {
