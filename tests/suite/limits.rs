@@ -160,15 +160,22 @@ async fn the_greediest_source_gives_way_when_memory_runs_out() {
         status_bytes(&served.process, "VmRSS"),
         client.http3(V6).await,
     );
-    let stalled = join_all((0..30).map(|_| request_without_reading(&client, 100))).await;
+    let mut stalled = join_all((0..30).map(|_| request_without_reading(&client, 100))).await;
     eventually("a refusal", || budget(&served, "refused_for_memory") > 0).await;
     // There is room, so one source gets far more than its share.
     assert!(budget(&served, "memory_held") > 29 * MB);
+    // quinn never sends the close of a connection whose congestion window is full at that moment.
+    for (_, streams) in stalled.iter_mut().flatten() {
+        for (_, receive) in streams {
+            let _answered_or_refused = soon(receive.read_exact(&mut [0])).await;
+        }
+    }
     early.expect_file(&contents).await;
     client.http3(V6).await.expect_file(&contents).await;
 
     assert!(budget(&served, "evicted_for_memory") > 0);
     let is_evicted = |(quic, _): &StalledClient| matches!(quic.close_reason(), Some(ConnectionError::ApplicationClosed(close)) if close.error_code == H3_EXCESSIVE_LOAD.into());
+
     soon(async {
         while !stalled.iter().flatten().any(is_evicted) {
             sleep(Duration::from_millis(5)).await;

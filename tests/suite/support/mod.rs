@@ -104,11 +104,15 @@ pub(crate) fn random_bytes(len: usize) -> Vec<u8> {
 /// Awaits `future`, and panics if that takes longer than `PATIENCE`.
 ///
 /// Unlike tokio's `timeout` it does not poll once more at the end, which would hide a lost wake-up.
-pub(crate) async fn soon<T>(future: impl IntoFuture<Output = T>) -> T {
-    tokio::select! {
-        biased;
-        () = tokio::time::sleep(PATIENCE) => panic!("timed out"),
-        value = future => value,
+#[track_caller]
+pub(crate) fn soon<T>(future: impl IntoFuture<Output = T>) -> impl Future<Output = T> {
+    let caller = std::panic::Location::caller();
+    async move {
+        tokio::select! {
+            biased;
+            () = tokio::time::sleep(PATIENCE) => panic!("timed out at {caller}"),
+            value = future => value,
+        }
     }
 }
 
