@@ -11,6 +11,8 @@
 
 /* No XDP action has this number. */
 #define UNDECIDED -1
+/* Every UMEM frame holds less. */
+#define PAGE_BYTES 4096
 
 struct frame {
 	const struct qp_config *config;
@@ -76,13 +78,17 @@ static __always_inline int redirect(const struct frame *frame, struct qp_listene
 		return OUTCOME(stats->pass_no_id, XDP_PASS);
 	if (claim.kind == CLAIM_OLDER_PROCESS)
 		return OUTCOME(stats->pass_older_process, XDP_PASS);
-	if (frame->queue >= config->queues)
+
+	const __u32 *entry = lookup_number(&qp_queues, frame->queue);
+	/* A queue without sockets wraps round to the highest number. */
+	__u32 queue = (entry ? *entry : 0) - 1;
+
+	if (queue >= config->queues)
 		return OUTCOME(stats->pass_other_queue, XDP_PASS);
 
-	__u32 worker = claim.kind == CLAIM_WORKER
-	                       ? claim.value
-	                       : worker_for_queue(config, frame->queue, claim.value);
-	__u32 slot = (port.listener * config->workers + worker) * config->queues + frame->queue;
+	__u32 worker = claim.kind == CLAIM_WORKER ? claim.value
+	                                          : worker_for_queue(config, queue, claim.value);
+	__u32 slot = (port.listener * config->workers + worker) * config->queues + queue;
 
 	/* The kernel redirects only to a socket on the frame's own queue, so the slot has both. */
 	if (bpf_redirect_map(&qp_xsks, slot, XDP_PASS) != XDP_REDIRECT)
@@ -116,6 +122,16 @@ static __always_inline int shed(const struct frame *frame, const struct ip_info 
 	return UNDECIDED;
 }
 
+/* In zero-copy mode, each further buffer would reach the RX ring as a frame that nobody checked. */
+static __always_inline bool is_in_one_buffer(const struct frame *frame)
+{
+	__u64 len = frame->len;
+
+	/* The verifier must see the bound on the very register that is added. */
+	barrier_var(len);
+	return (const void *)frame->eth + (len & (PAGE_BYTES - 1)) <= frame->end;
+}
+
 /* Undecided if a socket would plainly get the datagram. */
 static __always_inline int check_deliverable(const struct frame *frame, const struct ip_info *ip,
                                              const struct udphdr *udp, bool is_known_flow)
@@ -136,7 +152,7 @@ static __always_inline int check_deliverable(const struct frame *frame, const st
 		return OUTCOME(stats->pass_link_local, XDP_PASS);
 	if (!ip->source_is_remote || (!is_known_flow && is_own_address(&ip->source)))
 		return OUTCOME(stats->pass_source, XDP_PASS);
-	if (frame->len > frame->config->max_frame)
+	if (frame->len > frame->config->max_frame || !is_in_one_buffer(frame))
 		return OUTCOME(stats->pass_too_long, XDP_PASS);
 	return UNDECIDED;
 }

@@ -7,6 +7,7 @@
 
 #include "datagram.h"
 #include "headers.h"
+#include "lengths.h"
 #include "maps.h"
 
 static __always_inline int handle_ipv4(const struct frame *frame, const struct iphdr *ip)
@@ -16,6 +17,7 @@ static __always_inline int handle_ipv4(const struct frame *frame, const struct i
 
 	if ((const void *)(ip + 1) > frame->end || ip->version != 4)
 		return OUTCOME(stats->pass_malformed, XDP_PASS);
+	note_length(frame->len, frame->link_header_len + bpf_ntohs(ip->tot_len));
 	if (ip->protocol != IPPROTO_UDP)
 		return OUTCOME(stats->pass_not_udp, XDP_PASS);
 	/* Taking even the first fragment would keep the kernel from reassembling the datagram. */
@@ -46,6 +48,7 @@ static __always_inline int handle_ipv6(const struct frame *frame, const struct i
 
 	if ((const void *)(ip + 1) > frame->end || ip->version != 6)
 		return OUTCOME(stats->pass_malformed, XDP_PASS);
+	note_length(frame->len, frame->link_header_len + sizeof(*ip) + bpf_ntohs(ip->payload_len));
 	if (ip->nexthdr != IPPROTO_UDP)
 		return OUTCOME(stats->pass_not_udp, XDP_PASS);
 	if ((const void *)(udp + 1) > frame->end)
@@ -95,12 +98,7 @@ static __always_inline int handle_ethernet(struct frame *frame)
 	return OUTCOME(frame->stats->pass_not_ip, XDP_PASS);
 }
 
-/*
- * With "frags", drivers accept the program at a jumbo MTU. It reads only a frame's first buffer,
- * and redirects no frame that is longer than one.
- */
-SEC("xdp.frags")
-int qp_xdp(struct xdp_md *ctx)
+static __always_inline int handle_frame(struct xdp_md *ctx)
 {
 	struct frame frame = {
 		.config = only_entry(&qp_config),
@@ -112,8 +110,28 @@ int qp_xdp(struct xdp_md *ctx)
 		.queue = ctx->rx_queue_index,
 	};
 
-	/* For the verifier: these arrays have their entry, and drivers pass on no runts. */
-	if (!frame.config || !frame.stats || (const void *)(frame.eth + 1) > frame.end)
+	/* For the verifier: these arrays have their entry. */
+	if (!frame.config || !frame.stats)
 		return XDP_PASS;
+	/* At a jumbo MTU, mlx5 may leave the first buffer empty. */
+	if ((const void *)(frame.eth + 1) > frame.end)
+		return OUTCOME(frame.stats->pass_too_long, XDP_PASS);
 	return handle_ethernet(&frame);
+}
+
+/*
+ * With "frags", drivers accept the program at a jumbo MTU. It reads only a frame's first buffer,
+ * and redirects no frame that is longer than one.
+ */
+SEC("xdp.frags")
+int qp_xdp(struct xdp_md *ctx)
+{
+	return handle_frame(ctx);
+}
+
+/* For a tail call from a program without "frags": the kernel wants both to agree. */
+SEC("xdp")
+int qp_xdp_nofrags(struct xdp_md *ctx)
+{
+	return handle_frame(ctx);
 }

@@ -70,10 +70,7 @@ async fn a_download_stays_on_its_worker_when_the_port_changes() {
     for flags in BACKENDS {
         let served = Served::new(four_queues(), &format!("{flags} --workers 4"));
         download_while_the_port_changes(&served).await;
-        assert!(
-            served.outcome("socket_by_id") > 0,
-            "some ports hash to another queue"
-        );
+        assert_eq!(served.outcome("socket_by_id") == 0, flags.contains("xdp"));
         assert_eq!(served.total("strays_forwarded"), 0);
     }
 }
@@ -82,10 +79,11 @@ async fn a_download_stays_on_its_worker_when_the_port_changes() {
 async fn a_packet_on_the_wrong_worker_draws_no_reset() {
     for flags in BACKENDS {
         let served = Served::new(lab(), &format!("{flags} --workers 4"));
-        // The kernel steers a GSO batch by its first datagram, which here is noise.
+        // The kernel steers a GSO batch by its first datagram, which here is a Handshake packet of no
+        // connection. One short header in 4,096 would pass for a dead process's, and draw a reset.
         let behind_a_decoy = |packet: Vec<u8>| {
-            let mut decoy = vec![0x40; packet.len()];
-            fastrand::fill(&mut decoy[1..]);
+            let mut decoy = vec![0xe0, 0, 0, 0, 1, 8];
+            decoy.resize_with(packet.len(), || fastrand::u8(..));
             vec![vec![decoy, packet]]
         };
         let host = &served.lab.server;
