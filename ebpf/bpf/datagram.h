@@ -11,8 +11,6 @@
 
 /* No XDP action has this number. */
 #define UNDECIDED -1
-/* Every UMEM frame holds less. */
-#define PAGE_BYTES 4096
 
 struct frame {
 	const struct qp_config *config;
@@ -122,16 +120,6 @@ static __always_inline int shed(const struct frame *frame, const struct ip_info 
 	return UNDECIDED;
 }
 
-/* In zero-copy mode, each further buffer would reach the RX ring as a frame that nobody checked. */
-static __always_inline bool is_in_one_buffer(const struct frame *frame)
-{
-	__u64 len = frame->len;
-
-	/* The verifier must see the bound on the very register that is added. */
-	barrier_var(len);
-	return (const void *)frame->eth + (len & (PAGE_BYTES - 1)) <= frame->end;
-}
-
 /* Undecided if a socket would plainly get the datagram. */
 static __always_inline int check_deliverable(const struct frame *frame, const struct ip_info *ip,
                                              const struct udphdr *udp, bool is_known_flow)
@@ -152,7 +140,7 @@ static __always_inline int check_deliverable(const struct frame *frame, const st
 		return OUTCOME(stats->pass_link_local, XDP_PASS);
 	if (!ip->source_is_remote || (!is_known_flow && is_own_address(&ip->source)))
 		return OUTCOME(stats->pass_source, XDP_PASS);
-	if (frame->len > frame->config->max_frame || !is_in_one_buffer(frame))
+	if (frame->len > frame->config->max_frame)
 		return OUTCOME(stats->pass_too_long, XDP_PASS);
 	return UNDECIDED;
 }

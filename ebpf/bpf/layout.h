@@ -150,7 +150,7 @@ struct qp_stats {
 	__u64 pass_link_local;
 	/** To the kernel: the source is the host itself, or impossible. */
 	__u64 pass_source;
-	/** To the kernel: longer than a UMEM frame, or in several buffers. */
+	/** To the kernel: longer than a UMEM frame, or with an empty first buffer. */
 	__u64 pass_too_long;
 	/** To the kernel: no connection ID that a worker could be chosen by. */
 	__u64 pass_no_id;

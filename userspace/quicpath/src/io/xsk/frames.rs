@@ -123,6 +123,11 @@ impl Frames {
         (self.owned.iter().skip(first)).map(|frame| unsafe { self.umem.data(frame) }.contents())
     }
 
+    /// For each frame from the `first` on, whether its packet goes on in the next one.
+    pub(super) fn continuations(&self, first: usize) -> impl Iterator<Item = bool> {
+        (self.owned.iter().skip(first)).map(|frame| frame.options() & libc::XDP_PKT_CONTD != 0)
+    }
+
     /// Takes one frame from `spare` and has `fill` write `len` bytes to it.
     ///
     /// Does nothing and returns false if there is no spare frame or it is too small.

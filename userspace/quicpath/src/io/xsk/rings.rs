@@ -27,12 +27,15 @@ pub(crate) struct RxRing {
     ring: XskRing<RxQueue>,
     queue: Arc<Queue>,
     in_hand: Frames,
+    /// Whether the next frame is a further piece of a packet.
+    is_in_packet: bool,
 }
 
 impl RxRing {
     pub(super) fn new(fd: Arc<OwnedFd>, ring: XskRing<RxQueue>, queue: Arc<Queue>) -> Self {
         Self {
             in_hand: queue.empty_frame_list(),
+            is_in_packet: false,
             fd,
             ring,
             queue,
@@ -58,8 +61,13 @@ impl RxRing {
             if self.ring.receive(&mut self.in_hand, most) == 0 {
                 break;
             }
-            for frame in self.in_hand.contents(seen) {
-                sink.push(frame);
+            for (frame, goes_on) in
+                (self.in_hand.contents(seen)).zip(self.in_hand.continuations(seen))
+            {
+                // ice splits a packet that outgrows its buffers. XDP has not checked the later pieces,
+                // so they must not be read as frames. The sink counts an empty one as malformed.
+                let is_piece = std::mem::replace(&mut self.is_in_packet, goes_on) || goes_on;
+                sink.push(if is_piece { &[] } else { frame });
             }
         }
         if self.in_hand.len() == 0 {
