@@ -78,8 +78,12 @@ static __always_inline int redirect(const struct frame *frame, struct qp_listene
 		return OUTCOME(stats->pass_older_process, XDP_PASS);
 
 	const __u32 *entry = lookup_number(&qp_queues, frame->queue);
+
+	if (!entry)
+		return OUTCOME(stats->pass_other_queue, XDP_PASS);
+
 	/* A queue without sockets wraps round to the highest number. */
-	__u32 queue = (entry ? *entry : 0) - 1;
+	__u32 queue = *entry - 1;
 
 	if (queue >= config->queues)
 		return OUTCOME(stats->pass_other_queue, XDP_PASS);

@@ -17,7 +17,6 @@ static __always_inline int handle_ipv4(const struct frame *frame, const struct i
 
 	if ((const void *)(ip + 1) > frame->end || ip->version != 4)
 		return OUTCOME(stats->pass_malformed, XDP_PASS);
-	note_length(frame->len, frame->link_header_len + bpf_ntohs(ip->tot_len));
 	if (ip->protocol != IPPROTO_UDP)
 		return OUTCOME(stats->pass_not_udp, XDP_PASS);
 	/* Taking even the first fragment would keep the kernel from reassembling the datagram. */
@@ -48,7 +47,6 @@ static __always_inline int handle_ipv6(const struct frame *frame, const struct i
 
 	if ((const void *)(ip + 1) > frame->end || ip->version != 6)
 		return OUTCOME(stats->pass_malformed, XDP_PASS);
-	note_length(frame->len, frame->link_header_len + sizeof(*ip) + bpf_ntohs(ip->payload_len));
 	if (ip->nexthdr != IPPROTO_UDP)
 		return OUTCOME(stats->pass_not_udp, XDP_PASS);
 	if ((const void *)(udp + 1) > frame->end)
@@ -116,7 +114,13 @@ static __always_inline int handle_frame(struct xdp_md *ctx)
 	/* At a jumbo MTU, mlx5 may leave the first buffer empty. */
 	if ((const void *)(frame.eth + 1) > frame.end)
 		return OUTCOME(frame.stats->pass_too_long, XDP_PASS);
-	return handle_ethernet(&frame);
+
+	int verdict = handle_ethernet(&frame);
+
+	/* Last and on its own: among the branches above, it would exhaust the verifier of
+	 * Linux 6.1. */
+	note_length(ctx);
+	return verdict;
 }
 
 /*
