@@ -37,16 +37,7 @@ impl Client {
     }
 
     pub(crate) fn dial(&self, server: SocketAddr, protocols: &[&[u8]]) -> Connecting {
-        self.dial_with(server, protocols, TransportConfig::default())
-    }
-
-    pub(crate) fn dial_with(
-        &self,
-        server: SocketAddr,
-        protocols: &[&[u8]],
-        transport: TransportConfig,
-    ) -> Connecting {
-        let config = config(protocols, transport);
+        let config = config(protocols, TransportConfig::default());
         self.0.connect_with(config, server, "localhost").unwrap()
     }
 
@@ -56,7 +47,8 @@ impl Client {
         server: SocketAddr,
         transport: TransportConfig,
     ) -> Connecting {
-        self.dial_with(server, &[b"h3"], transport)
+        let config = config(&[b"h3"], transport);
+        self.0.connect_with(config, server, "localhost").unwrap()
     }
 
     pub(crate) async fn perf(&self, server: SocketAddr) -> Connection {

@@ -2,7 +2,6 @@
 //! It proves behaviour, never speed.
 
 mod appliance;
-pub(crate) mod count;
 mod image;
 mod machine;
 mod qemu;

@@ -97,8 +97,7 @@ impl Sockets {
         self.rx_rings.iter_mut().any(WatchedRxRing::has_frames) || self.udp.uring_has_work()
     }
 
-    pub(crate) fn poll_drivers(&mut self) {
-        self.udp.poll_driver();
+    pub(crate) fn poll_drivers(&self) {
         for ring in &self.rx_rings {
             ring.poll_driver();
         }

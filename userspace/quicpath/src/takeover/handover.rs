@@ -243,27 +243,24 @@ impl Handover {
         has_released: &mut bool,
     ) -> io::Result<Outcome> {
         self.offer(successor)?;
-        let interface = match successor.receive(Some(interruption.as_fd()))?.0 {
-            Message::Release => None,
-            Message::ReleaseButStayOn(interface) => Some(interface),
+        match successor.receive(Some(interruption.as_fd()))?.0 {
+            Message::Release => {}
             Message::Dismiss if self.is_orphan => return Ok(Outcome::Dismissed),
             _ => return Err(out_of_turn()),
-        };
+        }
         *has_released = true;
-        let bpf_link = (self.fast_path.as_ref()).and_then(|fast_path| fast_path.suspend(interface));
+        if let Some(fast_path) = &self.fast_path {
+            fast_path.suspend();
+        }
         if let Some(steering) = self.steering.upgrade() {
             steering.release_sockets();
         }
-        successor.send(&Message::Released, bpf_link.as_ref().map(AsFd::as_fd))?;
-        drop(bpf_link);
+        successor.send(&Message::Released, None)?;
         loop {
             match successor.receive(Some(interruption.as_fd()))?.0 {
                 Message::Datagrams(message) => self.deliver(&message),
                 Message::Commit => {
                     successor.send(&Message::Retired, None)?;
-                    if let Some(fast_path) = &self.fast_path {
-                        fast_path.retire();
-                    }
                     return Ok(Outcome::TakenOver);
                 }
                 _ => return Err(out_of_turn()),
@@ -305,7 +302,6 @@ impl Handover {
             addresses: self.addresses.clone(),
             workers: self.codec.workers,
             descriptors: descriptors.len(),
-            passes_bpf_link: true,
         };
         successor.send(&Message::Offer(offer), None)?;
         for (role, fd) in descriptors {
