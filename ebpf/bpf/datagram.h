@@ -76,13 +76,21 @@ static __always_inline int redirect(const struct frame *frame, struct qp_listene
 		return OUTCOME(stats->pass_no_id, XDP_PASS);
 	if (claim.kind == CLAIM_OLDER_PROCESS)
 		return OUTCOME(stats->pass_older_process, XDP_PASS);
-	if (frame->queue >= config->queues)
+
+	const __u32 *entry = lookup_number(&qp_queues, frame->queue);
+
+	if (!entry)
 		return OUTCOME(stats->pass_other_queue, XDP_PASS);
 
-	__u32 worker = claim.kind == CLAIM_WORKER
-	                       ? claim.value
-	                       : worker_for_queue(config, frame->queue, claim.value);
-	__u32 slot = (port.listener * config->workers + worker) * config->queues + frame->queue;
+	/* A queue without sockets wraps round to the highest number. */
+	__u32 queue = *entry - 1;
+
+	if (queue >= config->queues)
+		return OUTCOME(stats->pass_other_queue, XDP_PASS);
+
+	__u32 worker = claim.kind == CLAIM_WORKER ? claim.value
+	                                          : worker_for_queue(config, queue, claim.value);
+	__u32 slot = (port.listener * config->workers + worker) * config->queues + queue;
 
 	/* The kernel redirects only to a socket on the frame's own queue, so the slot has both. */
 	if (bpf_redirect_map(&qp_xsks, slot, XDP_PASS) != XDP_REDIRECT)

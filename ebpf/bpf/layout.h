@@ -99,6 +99,16 @@ struct qp_binding {
 	__u32 zero_copy;
 };
 
+/** The one entry of qp_lengths. It shows whether the NIC's buffers are too short for packets. */
+struct qp_lengths {
+	/** The longest frame that held all of its IP packet. */
+	__u32 longest_whole;
+	/** The length of the latest frame that was counted in `cut`. */
+	__u32 cut_at;
+	/** Frames that end before their IP packet does, where a NIC's buffer might. */
+	__u64 cut;
+};
+
 /** A value of qp_steered, which has an entry for each worker. */
 struct qp_steered {
 	/** Frames redirected to one of the worker's AF_XDP sockets. */
@@ -140,7 +150,7 @@ struct qp_stats {
 	__u64 pass_link_local;
 	/** To the kernel: the source is the host itself, or impossible. */
 	__u64 pass_source;
-	/** To the kernel: longer than a UMEM frame. */
+	/** To the kernel: longer than a UMEM frame, or with an empty first buffer. */
 	__u64 pass_too_long;
 	/** To the kernel: no connection ID that a worker could be chosen by. */
 	__u64 pass_no_id;

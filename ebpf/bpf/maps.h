@@ -53,7 +53,15 @@ struct {
 	__type(value, struct qp_mac);
 } qp_vlans SEC(".maps");
 
-/* Slot (listener * workers + worker) * queues + queue. */
+/* By a receive queue's number: its position among those with sockets, plus one. Zero for none. */
+struct {
+	__uint(type, BPF_MAP_TYPE_ARRAY);
+	__uint(max_entries, 1);
+	__type(key, __u32);
+	__type(value, __u32);
+} qp_queues SEC(".maps");
+
+/* Slot (listener * workers + worker) * queues + the queue's position. */
 struct {
 	__uint(type, BPF_MAP_TYPE_XSKMAP);
 	__uint(max_entries, 1);
@@ -99,6 +107,13 @@ struct {
 	__type(key, __u32);
 	__type(value, struct qp_stats);
 } qp_stats SEC(".maps");
+
+struct {
+	__uint(type, BPF_MAP_TYPE_PERCPU_ARRAY);
+	__uint(max_entries, 1);
+	__type(key, __u32);
+	__type(value, struct qp_lengths);
+} qp_lengths SEC(".maps");
 
 static __always_inline void *only_entry(void *map)
 {

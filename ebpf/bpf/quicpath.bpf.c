@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
-/* All three programs in one object, so that they share their maps. */
+/* All programs in one object, so that they share their maps. */
 
 #include "filter.h"
 #include "reuseport.h"

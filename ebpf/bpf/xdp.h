@@ -7,6 +7,7 @@
 
 #include "datagram.h"
 #include "headers.h"
+#include "lengths.h"
 #include "maps.h"
 
 static __always_inline int handle_ipv4(const struct frame *frame, const struct iphdr *ip)
@@ -95,12 +96,7 @@ static __always_inline int handle_ethernet(struct frame *frame)
 	return OUTCOME(frame->stats->pass_not_ip, XDP_PASS);
 }
 
-/*
- * With "frags", drivers accept the program at a jumbo MTU. It reads only a frame's first buffer,
- * and redirects no frame that is longer than one.
- */
-SEC("xdp.frags")
-int qp_xdp(struct xdp_md *ctx)
+static __always_inline int handle_frame(struct xdp_md *ctx)
 {
 	struct frame frame = {
 		.config = only_entry(&qp_config),
@@ -112,8 +108,34 @@ int qp_xdp(struct xdp_md *ctx)
 		.queue = ctx->rx_queue_index,
 	};
 
-	/* For the verifier: these arrays have their entry, and drivers pass on no runts. */
-	if (!frame.config || !frame.stats || (const void *)(frame.eth + 1) > frame.end)
+	/* For the verifier: these arrays have their entry. */
+	if (!frame.config || !frame.stats)
 		return XDP_PASS;
-	return handle_ethernet(&frame);
+	/* At a jumbo MTU, mlx5 may leave the first buffer empty. */
+	if ((const void *)(frame.eth + 1) > frame.end)
+		return OUTCOME(frame.stats->pass_too_long, XDP_PASS);
+
+	int verdict = handle_ethernet(&frame);
+
+	/* Last and on its own: among the branches above, it would exhaust the verifier of
+	 * Linux 6.1. */
+	note_length(ctx);
+	return verdict;
+}
+
+/*
+ * With "frags", drivers accept the program at a jumbo MTU. It reads only a frame's first buffer,
+ * and redirects no frame that is longer than one.
+ */
+SEC("xdp.frags")
+int qp_xdp(struct xdp_md *ctx)
+{
+	return handle_frame(ctx);
+}
+
+/* For a tail call from a program without "frags": the kernel wants both to agree. */
+SEC("xdp")
+int qp_xdp_nofrags(struct xdp_md *ctx)
+{
+	return handle_frame(ctx);
 }

@@ -70,10 +70,7 @@ async fn a_download_stays_on_its_worker_when_the_port_changes() {
     for flags in BACKENDS {
         let served = Served::new(four_queues(), &format!("{flags} --workers 4"));
         download_while_the_port_changes(&served).await;
-        assert!(
-            served.outcome("socket_by_id") > 0,
-            "some ports hash to another queue"
-        );
+        assert_eq!(served.outcome("socket_by_id") == 0, flags.contains("xdp"));
         assert_eq!(served.total("strays_forwarded"), 0);
     }
 }

@@ -87,6 +87,7 @@ pub(crate) fn run() -> Result<()> {
             Path::new(cargo::WORKSPACE).canonicalize()?.display()
         ),
     };
+    outside.forget_own_crates()?;
     outside
         .install_and_serve(&["--locked", "--git", &outside.url, "quicpath-cli"])
         .context("from git")?;
@@ -102,6 +103,22 @@ pub(crate) fn run() -> Result<()> {
 }
 
 impl Outside {
+    /// cargo takes a crate from git or a registry for unchanged as long as its version is.
+    fn forget_own_crates(&self) -> Result<()> {
+        let fingerprints = fs::read_dir(self.target.join("debug/.fingerprint"));
+        for entry in fingerprints.into_iter().flatten() {
+            let entry = entry?;
+            if entry
+                .file_name()
+                .as_encoded_bytes()
+                .starts_with(b"quicpath")
+            {
+                fs::remove_dir_all(entry.path())?;
+            }
+        }
+        Ok(())
+    }
+
     /// Nothing is optimised, and the profile of this workspace is overridden, so all can share.
     fn cargo(&self, subcommand: &str) -> Command {
         let mut command = cargo::anywhere(subcommand);

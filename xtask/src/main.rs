@@ -36,7 +36,7 @@ enum Task {
     Run(Forwarded),
     /// Run the tests, with the arguments of `cargo test`
     Test(Forwarded),
-    /// Compare quicpath with stock quinn and other servers; --help tells more
+    /// Compare quicpath with stock quinn and other servers; --help and `instructions --help` tell more
     Bench(Forwarded),
     /// Run other QUIC stacks against quicpath, and print the matrix; --help tells more
     Interop(Forwarded),
@@ -75,6 +75,9 @@ fn main() -> ExitCode {
         Task::Run(Forwarded { args }) => run_server(&args),
         // clap drops a leading `--`, which `cargo test` needs.
         Task::Test(_) => test(&Vec::from_iter(std::env::args_os().skip(2))),
+        Task::Bench(Forwarded { args }) if args.first().is_some_and(|it| it == "instructions") => {
+            vm::count::run(&args)
+        }
         Task::Bench(Forwarded { args }) => bench::run(&args),
         Task::Interop(Forwarded { args }) => interop::run(&args),
         Task::Vm(args) => vm::run(&args),

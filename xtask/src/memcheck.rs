@@ -22,6 +22,7 @@ const RUNS: [(&str, &[&str]); 4] = [
             "udp::socket::tests::",
             "xsk::tests::a_short_walk",
             "lane::tests::",
+            "packet::checksum::",
         ],
     ),
     ("suite", &["rings::queued_frames", "rings::a_long_train"]),

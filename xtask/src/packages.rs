@@ -79,6 +79,7 @@ const PACKAGES: &[(Purpose, &str, &str)] = &[
         "qemu-system-x86",
         "command -v qemu-system-x86_64",
     ),
+    (Purpose::Vm, "openssl", "command -v openssl"),
     (Purpose::Vm, "xz-utils", "command -v xz"),
     (Purpose::Lint, "clang-format", "command -v clang-format"),
     (

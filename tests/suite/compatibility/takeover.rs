@@ -105,12 +105,17 @@ async fn take_over_from_the_release(backend: &str, flags: &str) {
     load.expect_progress().await;
 
     // The second takeover finds the release still finishing its connections.
-    let mut old = Vec::new();
+    let (mut old, link) = (Vec::new(), served.descriptor_info("link_id:"));
     for step in 1..=2 {
         let today = served.lab.server.command(built("quicpath"));
         let new = Process::serve(&mut served.successor(today, &flags)).unwrap();
         assert_eq!(new.ready_field("backend"), Some(backend));
         old.push(mem::replace(&mut served.process, new));
+        assert_eq!(
+            served.descriptor_info("link_id:"),
+            link,
+            "XDP was attached anew"
+        );
         download.read_to(step * LARGE_LEN / 3).await.unwrap();
         load.expect_progress().await;
         // From a new port, only its ID leads a packet to the release.

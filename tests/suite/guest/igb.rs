@@ -6,21 +6,21 @@ use quicpath_app::digest;
 use quicpath_lab::{Lab, SERVER_V4, output};
 
 use super::{
-    host_traffic::{answers_ping, await_ping, expect_pings_during, expect_tcp},
+    host_traffic::{await_ping, expect_pings_during, expect_tcp},
     set_mtu, virtio,
 };
 use crate::support::*;
 
-const DEFAULT: &str = "--iface eth0";
+pub(super) const DEFAULT: &str = "--iface eth0";
 const LEN: usize = 50_000_000;
 
 #[derive(Clone, Copy, PartialEq)]
-enum Mode {
+pub(super) enum Mode {
     Copy,
     ZeroCopy,
 }
 
-fn igb(queues: u32) -> Lab {
+pub(super) fn igb(queues: u32) -> Lab {
     let lab = virtio(queues);
     let driver = lab.server.run("ethtool -i eth0").unwrap();
     assert!(driver.starts_with("driver: igb\n"), "{driver}");
@@ -32,7 +32,7 @@ fn doctor(mut quicpath: Command) -> String {
 }
 
 /// Waits until both queues are bound in that mode, and packets of the MTU arrive.
-async fn expect_mode_and_mtu(served: &Served, mode: Mode, mtu: u32) {
+pub(super) async fn expect_mode_and_mtu(served: &Served, mode: Mode, mtu: u32) {
     let gauges = [u64::from(mode == Mode::ZeroCopy); 2];
     eventually("the mode", || served.per_queue("zero_copy") == gauges).await;
     await_ping(&served.lab, mtu).await;
@@ -80,20 +80,6 @@ async fn the_default_command_moves_50_mb_each_way_and_the_host_stays_reachable()
 
     expect_tcp(lab);
     assert_eq!(served.per_queue("zero_copy"), [1, 1]);
-}
-
-#[tokio::test]
-#[ignore = "runs in `cargo xtask vm`"]
-async fn frames_sized_for_another_driver_lose_what_exceeds_1024_bytes() {
-    let flags = format!("{DEFAULT} --zero-copy on");
-    let served = Served::launched(igb(1), &flags, |lab, _| posing_as(lab, "virtio_net"));
-    assert_eq!(served.process.ready_field("zero_copy"), Some("true"));
-    // With Ethernet's header, 1,024 bytes.
-    await_ping(&served.lab, 1010).await;
-    for len in [1011, 1500] {
-        assert!(!answers_ping(&served.lab.client, len), "{len} bytes arrive");
-    }
-    await_ping(&served.lab, 1010).await;
 }
 
 /// With an XDP program, the driver lets the MTU grow only as far as its present buffers allow.
@@ -177,4 +163,22 @@ async fn the_umem_follows_the_length_of_the_drivers_ring() {
         .await;
         expect_mode_and_mtu(&served, Mode::ZeroCopy, 1500).await;
     }
+}
+
+#[tokio::test]
+#[ignore = "runs in `cargo xtask vm`"]
+async fn only_the_queues_that_rss_uses_get_a_umem() {
+    let lab = igb(2);
+    lab.server.run("ethtool -X eth0 weight 0 1").unwrap();
+    let served = Served::new(lab, DEFAULT);
+    assert_eq!(served.per_queue("zero_copy"), [0, 1]);
+    assert_eq!(served.per_queue("rx_frames")[0], 0);
+    for _ in 0..4 {
+        served
+            .expect_fast_path(&served.client().perf(V4).await)
+            .await;
+    }
+
+    served.lab.server.run("ethtool -X eth0 default").unwrap();
+    expect_mode_and_mtu(&served, Mode::ZeroCopy, 1500).await;
 }

@@ -3,8 +3,11 @@
 mod any_kernel;
 mod host_traffic;
 mod igb;
+mod igb_faults;
+mod igb_takeovers;
 mod new_kernel;
 mod old_kernel;
+mod slow;
 
 use quicpath_lab::{Lab, Profile, in_vm};
 

@@ -186,7 +186,7 @@ async fn zero_copy_frames_grow_with_the_mtu() {
 #[tokio::test]
 #[ignore = "runs in `cargo xtask vm`"]
 async fn the_default_is_copy_mode_with_the_reason_and_it_serves_a_jumbo_network() {
-    let (lab, reason) = (virtio(2), "can lose all that it sends in zero-copy mode");
+    let (lab, reason) = (virtio(2), "can lose all that it sends");
     let report = output(
         lab.server
             .command(built("quicpath"))

@@ -37,7 +37,16 @@ impl Client {
     }
 
     pub(crate) fn dial(&self, server: SocketAddr, protocols: &[&[u8]]) -> Connecting {
-        let config = config(protocols, TransportConfig::default());
+        self.dial_with(server, protocols, TransportConfig::default())
+    }
+
+    pub(crate) fn dial_with(
+        &self,
+        server: SocketAddr,
+        protocols: &[&[u8]],
+        transport: TransportConfig,
+    ) -> Connecting {
+        let config = config(protocols, transport);
         self.0.connect_with(config, server, "localhost").unwrap()
     }
 
@@ -47,8 +56,7 @@ impl Client {
         server: SocketAddr,
         transport: TransportConfig,
     ) -> Connecting {
-        let config = config(&[b"h3"], transport);
-        self.0.connect_with(config, server, "localhost").unwrap()
+        self.dial_with(server, &[b"h3"], transport)
     }
 
     pub(crate) async fn perf(&self, server: SocketAddr) -> Connection {

@@ -196,6 +196,21 @@ impl Served {
         .await;
     }
 
+    /// The value of a field in `/proc/PID/fdinfo`, for each descriptor that has it.
+    pub(crate) fn descriptor_info(&self, field: &str) -> Vec<String> {
+        let files = fs::read_dir(format!("/proc/{}/fdinfo", self.process.id())).unwrap();
+        let texts = files.flat_map(|file| fs::read_to_string(file.unwrap().path()));
+        let value = |text: String| {
+            Some(
+                text.lines()
+                    .find_map(|line| line.strip_prefix(field))?
+                    .trim()
+                    .into(),
+            )
+        };
+        texts.filter_map(value).collect()
+    }
+
     /// A number from `/proc/PID/task/*/status`, for each thread.
     pub(crate) fn thread_status(&self, field: &str) -> Vec<u64> {
         let threads = fs::read_dir(format!("/proc/{}/task", self.process.id())).unwrap();

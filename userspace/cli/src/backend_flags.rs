@@ -15,7 +15,7 @@ pub(crate) struct BackendFlags {
     #[arg(long, default_value = "auto")]
     backend: Backend,
 
-    /// Whether AF_XDP runs in zero-copy mode: auto does only on drivers that it is tested on
+    /// Whether AF_XDP runs in zero-copy mode: auto does only on drivers that are known to be sound
     #[arg(long, default_value = "auto")]
     zero_copy: ZeroCopy,
 

@@ -29,7 +29,9 @@ const TEST_TOOLS: [&str; 7] = [
     "setpriv",
     "gtlsclient",
 ];
-const SCRIPTS: [(&str, &str); 3] = [
+const SCRIPTS: [(&str, &str); 5] = [
+    ("name-nics.sh", include_str!("guest/name-nics.sh")),
+    ("obey", include_str!("guest/obey.sh")),
     ("boot.sh", include_str!("guest/boot.sh")),
     ("init", include_str!("guest/init.sh")),
     ("run-tests", include_str!("guest/run-tests.sh")),
@@ -114,16 +116,35 @@ impl Image {
         let tree = self.base(&programs.join("quicpath"))?;
         self.add_modules(&tree, &TEST_MODULES)?;
         add_program(&tree, suite, "opt/deps/suite")?;
-        for tool in TEST_TOOLS {
-            let found = output(
-                Command::new("sh")
-                    .args(["-c", "command -v $0", tool])
-                    .env("PATH", root::search_path()),
-            )?;
-            add_program(&tree, Path::new(found.trim()), &format!("opt/{tool}"))?;
-        }
+        add_tools(&tree, &TEST_TOOLS)?;
         // Emulated decompression would take longer than it saves.
         self.pack(&tree, "cat", &self.for_tests())
+    }
+
+    pub(super) fn for_counting(&self) -> PathBuf {
+        self.folder.join("count.cpio")
+    }
+
+    /// For a profile, the servers keep their symbols.
+    pub(super) fn build_for_counting(&self, programs: &Path, with_perf: bool) -> Result<()> {
+        let tree = self.base(&programs.join("quicpath"))?;
+        self.add_modules(&tree, &["igb"])?;
+        add_program(&tree, &programs.join("baseline"), "opt/baseline")?;
+        add_tools(&tree, &["ethtool"])?;
+        if with_perf {
+            add_tools(&tree, &["perf"])?;
+            for name in ["quicpath", "baseline"] {
+                fs::copy(programs.join(name), tree.join("opt").join(name))?;
+            }
+        }
+        let certify = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=guest \
+                       -keyout key.pem -out cert.pem";
+        output(
+            Command::new("openssl")
+                .args(certify.split_whitespace())
+                .current_dir(&tree),
+        )?;
+        self.pack(&tree, "cat", &self.for_counting())
     }
 
     fn base(&self, quicpath: &Path) -> Result<PathBuf> {
@@ -202,6 +223,18 @@ impl Image {
         )?;
         Ok(fs::remove_dir_all(tree)?)
     }
+}
+
+fn add_tools(tree: &Path, tools: &[&str]) -> Result<()> {
+    for tool in tools {
+        let found = output(
+            Command::new("sh")
+                .args(["-c", "command -v $0", tool])
+                .env("PATH", root::search_path()),
+        )?;
+        add_program(tree, Path::new(found.trim()), &format!("opt/{tool}"))?;
+    }
+    Ok(())
 }
 
 /// Without its debugging information, and with the libraries that it needs.

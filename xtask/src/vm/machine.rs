@@ -27,8 +27,8 @@ impl Nic {
     /// The command that makes the tap device for the NIC's other end.
     pub(super) fn add_tap(self, tap: &str) -> String {
         match self {
-            Self::Virtio { .. } => format!("ip tuntap add {tap} mode tap multi_queue"),
-            Self::Igb => format!("ip tuntap add {tap} mode tap"),
+            Self::Virtio { queues: 2.. } => format!("ip tuntap add {tap} mode tap multi_queue"),
+            _ => format!("ip tuntap add {tap} mode tap"),
         }
     }
 
@@ -53,7 +53,30 @@ pub(super) fn tap(number: usize) -> String {
     format!("tap{number}")
 }
 
+#[derive(Clone, Copy)]
+pub(super) enum Processor {
+    /// Two cores, each with a NUMA node of its own.
+    TwoNodes,
+    /// One core whose clock advances a nanosecond with each instruction. Without the fast string
+    /// instructions, a copy does not count by the byte.
+    Counting,
+}
+
+impl Processor {
+    fn arguments(self) -> &'static str {
+        match self {
+            Self::TwoNodes => {
+                "-cpu max,la57=off -smp 2,sockets=2 -m 1536M \
+                 -object memory-backend-ram,id=m0,size=768M -numa node,cpus=0,memdev=m0 \
+                 -object memory-backend-ram,id=m1,size=768M -numa node,cpus=1,memdev=m1"
+            }
+            Self::Counting => "-cpu max,la57=off,erms=off,fsrm=off -smp 1 -m 1536M -icount shift=0",
+        }
+    }
+}
+
 pub(super) struct Machine {
+    pub(super) processor: Processor,
     pub(super) nics: &'static [Nic],
     /// Where a QEMU is unpacked, if the host's own may be too old.
     unpacked: Option<PathBuf>,
@@ -67,12 +90,16 @@ impl Machine {
         if let Some(folder) = &unpacked {
             debian::unpack("bookworm-backports", &["qemu-system-x86"], true, folder)?;
         }
-        Ok(Self { nics, unpacked })
+        Ok(Self {
+            processor: Processor::TwoNodes,
+            nics,
+            unpacked,
+        })
     }
 
     /// What marks its console's lines among those of another guest.
     pub(super) fn label(&self) -> &'static str {
-        if self.nics.contains(&Nic::Igb) {
+        if self.nics.contains(&Nic::Igb) && matches!(self.processor, Processor::TwoNodes) {
             "igb| "
         } else {
             ""
@@ -84,6 +111,7 @@ impl Machine {
             Some(folder) => unpacked_qemu(host, folder),
             None => host.command("qemu-system-x86_64"),
         };
+        command.args(self.processor.arguments().split_whitespace());
         for (number, nic) in self.nics.iter().enumerate() {
             command.args(nic.arguments(number));
         }

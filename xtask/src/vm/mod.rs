@@ -2,6 +2,7 @@
 //! It proves behaviour, never speed.
 
 mod appliance;
+pub(crate) mod count;
 mod image;
 mod machine;
 mod qemu;

@@ -14,11 +14,8 @@ use quicpath_lab::Host;
 
 use super::machine::Machine;
 
-/// Two cores, each with a NUMA node of its own.
-const MACHINE: &str = "-accel tcg -machine q35 -cpu max,la57=off -smp 2,sockets=2 -m 1536M \
-                       -object memory-backend-ram,id=m0,size=768M -numa node,cpus=0,memdev=m0 \
-                       -object memory-backend-ram,id=m1,size=768M -numa node,cpus=1,memdev=m1 \
-                       -nodefaults -display none -serial mon:stdio -no-reboot";
+const MACHINE: &str =
+    "-accel tcg -machine q35 -nodefaults -display none -serial mon:stdio -no-reboot";
 /// Emulating the mitigations would only cost time.
 ///
 /// In zero-copy mode the module virtio_net sends each frame behind a header from the wrong physical
@@ -33,6 +30,8 @@ pub(super) struct Guest {
     qemu: Child,
     console: Receiver<String>,
     label: &'static str,
+    /// Whether the console's lines are kept from our output.
+    pub(super) is_quiet: bool,
 }
 
 impl Guest {
@@ -70,6 +69,7 @@ impl Guest {
             qemu,
             console,
             label: machine.label(),
+            is_quiet: false,
         })
     }
 
@@ -84,7 +84,7 @@ impl Guest {
             Err(RecvTimeoutError::Timeout) => bail!("the guest hangs"),
         };
         // Not the monitor's echo.
-        if !line.contains("(qemu)") && !line.contains("monitor - type") {
+        if !self.is_quiet && !line.contains("(qemu)") && !line.contains("monitor - type") {
             println!("{}{line}", self.label);
         }
         if KERNEL_FAULTS.iter().any(|fault| line.contains(fault)) {
@@ -108,6 +108,22 @@ impl Guest {
                 return Ok(line);
             }
         }
+    }
+
+    /// Has `guest/obey.sh` run a line of shell, and returns what the console shows meanwhile.
+    pub(super) fn obey(&mut self, command: &str, time_limit: Duration) -> Result<Vec<String>> {
+        const STATUS: &str = "obeyed with status ";
+        let keys = self.qemu.stdin.as_mut().context("no keyboard")?;
+        writeln!(keys, "{command}; echo {STATUS}$?")?;
+        let (deadline, mut lines) = (Instant::now() + time_limit, Vec::new());
+        while let Some(line) = self.next_line(deadline)? {
+            match line.strip_prefix(STATUS) {
+                Some("0") => return Ok(lines),
+                Some(_) => break,
+                None => lines.push(line),
+            }
+        }
+        bail!("`{command}` failed in the guest:\n{}", lines.join("\n"))
     }
 
     pub(super) fn press_power_button(&mut self) -> Result<()> {

@@ -1,5 +1,7 @@
 //! Frames are read as etherparse reads them, and what was read survives being written again.
 
+#[path = "../../../../userspace/quicpath/src/packet/checksum.rs"]
+mod checksum;
 #[path = "../../../../userspace/quicpath/src/packet/headers.rs"]
 mod subject;
 

@@ -1,6 +1,6 @@
 //! Stands in for `steering/` without the `xdp` feature. Loading fails, so nothing else is reached.
 
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::thread::CapabilitySet;
 
@@ -10,7 +10,7 @@ use crate::{
     host::{drivers::XskMode, link::Link, lookup::HostAddress},
     packet::{
         cid::CidCodec,
-        counters::Counters,
+        counters::{Arrivals, Counters},
         headers::Mac,
         listener::Listener,
         topology::{LaneId, Topology},
@@ -36,6 +36,10 @@ pub(crate) fn possible_cpus() -> u32 {
     1
 }
 
+pub(crate) fn find_bpf_link(_: &Link, _: &CidCodec) -> Option<OwnedFd> {
+    None
+}
+
 pub(crate) enum Steering {}
 
 macro_rules! unreachable_methods {
@@ -53,7 +57,12 @@ impl Steering {
 
     unreachable_methods! {
         fn attach_xdp(&Link) -> Result<(), Error>;
+        fn verify_xdp() -> Result<(), Error>;
+        fn adopt_bpf_link(OwnedFd);
+        fn share_bpf_link() -> Option<OwnedFd>;
+        fn install_xdp() -> Result<(), Error>;
         fn detach_xdp();
+        fn arrivals() -> Result<Arrivals, Error>;
         fn attach_reuseport(&[impl AsFd]) -> Result<(), Error>;
         fn attach_filter(&[impl AsFd]) -> Result<(), Error>;
         fn release_sockets();
@@ -63,7 +72,7 @@ impl Steering {
         fn set_addresses(&[HostAddress], &[Listener]) -> Result<(), Error>;
         fn set_macs(Mac, &[Link]) -> Result<(), Error>;
         fn add_xsk(u32, LaneId, u32, BorrowedFd<'_>, XskMode) -> Result<(), Error>;
-        fn open_queues(u32, u16) -> Result<(), Error>;
+        fn open_queues(&[u32], u16) -> Result<(), Error>;
         fn close_queues() -> Result<(), Error>;
         fn outcomes() -> Result<Counters, Error>;
         fn steered_to(u32) -> Result<[(&'static str, u64); 2], Error>;

@@ -1,15 +1,19 @@
-//! What each NIC driver makes of a UMEM frame in zero-copy mode, and whether we have run it so.
+//! What is known of each NIC driver. The choice of mode, the doctor and the manual follow from it.
 //!
-//! In that mode the NIC writes every packet into our frames, the host's own too. A driver that uses
-//! less of a frame than a packet needs still accepts the socket, and then loses the packet.
+//! In zero-copy mode the NIC writes every packet into our frames, the host's own too. A driver that
+//! uses less of a frame than a packet needs still accepts the socket, and then loses the packet.
 
 use std::env;
+
+use Evidence::{Read, Run};
+use Interruption::{Link, Nothing, Queues};
+use ZeroCopySupport::{Absent, Faulty, Sound, Unchecked};
 
 /// The Ethernet header, two VLAN tags and the checksum. The kernel demands room for these too.
 const LINK_OVERHEAD: u32 = 14 + 2 * 4 + 4;
 
 /// For tests: a debug build takes every NIC's driver for the one that this variable names. With
-/// `virtio_net` on an igb, zero-copy frames are too small and packets above 1,024 bytes are lost.
+/// `ice` on an igb, zero-copy frames are too small and packets above 1,024 bytes are lost.
 const POSE_AS: &str = "QUICPATH_TEST_DRIVER";
 
 /// How the packets of an AF_XDP socket get between the NIC and the UMEM.
@@ -21,18 +25,33 @@ pub(crate) enum XskMode {
     ZeroCopy,
 }
 
-/// How much is known of a driver's zero-copy mode.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Evidence {
+    /// The tests run it, on these versions of Linux.
+    Run(&'static str),
+    /// We have read its source in these versions.
+    Read(&'static str),
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum ZeroCopySupport {
-    /// `cargo xtask vm` runs it.
-    Tested,
-    Untested,
-    /// It runs, but only by luck. As a module, virtio_net maps the header of every frame that it
-    /// sends from module memory, which gives the address of some other page. Unless that page
-    /// happens to hold zeros, the frames are lost.
-    Unreliable,
+    /// Checked against all that we assume of it. `auto` uses it, under the watchdog.
+    Sound,
+    Unchecked,
+    /// What it may do, which the watchdog could not see.
+    Faulty(&'static str),
     /// The driver has none. Kernels before 6.3 do not tell.
     Absent,
+}
+
+/// What attaching or detaching an XDP program does to the host's traffic. Replacing one is free.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Interruption {
+    Nothing,
+    /// The driver rebuilds its queues.
+    Queues,
+    /// The NIC is reset, and negotiates its link again.
+    Link,
 }
 
 /// How a driver turns a frame into a receive buffer.
@@ -57,33 +76,88 @@ const COARSE: Buffers = Buffers {
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Driver {
+    /// As `ethtool -i` shows it.
+    name: &'static str,
+    pub(crate) evidence: Option<Evidence>,
     pub(crate) support: ZeroCopySupport,
     buffers: Buffers,
     /// Above this MTU it refuses every XDP program, in copy mode too.
     pub(crate) largest_xdp_mtu: Option<u32>,
+    pub(crate) interruption: Option<Interruption>,
+    /// It may keep this many frames after sending them, before it reports any as complete.
+    pub(crate) withheld_completions: u32,
+    /// It counts the packets that found no buffer as `rx_dropped`, and not as missed. Its errors of
+    /// length are of another kind too.
+    pub(crate) has_odd_counters: bool,
+    /// While this private flag is on, an MTU above the number hides all headers from XDP.
+    pub(crate) jumbo_obstacle: Option<(&'static str, u32)>,
 }
 
-impl Driver {
-    /// By the names that `ethtool -i` shows. The numbers are as in the source of Linux 7.3. A
-    /// driver that is not listed counts as the most wasteful that is.
-    pub(crate) fn named(name: &str) -> Self {
-        use ZeroCopySupport::{Absent, Tested, Unreliable, Untested};
+/// It counts as the most wasteful of those that are listed.
+const UNLISTED: Driver = Driver {
+    name: "",
+    evidence: None,
+    support: Unchecked,
+    buffers: COARSE,
+    largest_xdp_mtu: None,
+    interruption: None,
+    withheld_completions: 0,
+    has_odd_counters: false,
+    jumbo_obstacle: None,
+};
 
-        let (support, buffers, largest_xdp_mtu) =
-            match Self::test_override().as_deref().unwrap_or(name) {
-                "virtio_net" => (Unreliable, FINE, None),
-                "igb" => (Tested, COARSE, Some(3046)),
-                "igc" => (Untested, COARSE, Some(1500)),
-                "ixgbe" => (Untested, COARSE, Some(3050)),
-                "i40e" | "ice" | "mlx5_core" => (Untested, FINE, None),
-                "veth" => (Absent, FINE, None),
-                _ => (Untested, COARSE, None),
-            };
-        Self {
-            support,
-            buffers,
-            largest_xdp_mtu,
-        }
+const fn driver(
+    name: &'static str,
+    evidence: Evidence,
+    support: ZeroCopySupport,
+    buffers: Buffers,
+    largest_xdp_mtu: Option<u32>,
+    interruption: Interruption,
+) -> Driver {
+    Driver {
+        name,
+        evidence: Some(evidence),
+        support,
+        buffers,
+        largest_xdp_mtu,
+        interruption: Some(interruption),
+        ..UNLISTED
+    }
+}
+
+const BOTH: &str = "6.1 and 7.3";
+/// `xsk_hdr` is in module memory, and its DMA address is that of some other page.
+const STRAY_HEADER: ZeroCopySupport = Faulty("lose all that it sends if it is a kernel module");
+/// `xsk_rcv_zc` frees the frame, and `mlx5e_free_rx_mpwqe` does so again after its reuse.
+const LATE_FREE: ZeroCopySupport = Faulty("give one frame to two packets when an RX ring is full");
+/// `igc_xdp_set_prog` and `igc_xdp_enable_pool` clean the rings before they stop NAPI.
+const EARLY_CLEANING: ZeroCopySupport = Faulty("free frames that it is still using");
+
+/// The numbers are those of Linux 7.3. `docs/deployment.md` shows this table.
+#[rustfmt::skip]
+const DRIVERS: [Driver; 11] = [
+    driver("igb",        Run("7.3"),  Sound,          COARSE, Some(3046), Link),
+    driver("virtio_net", Run(BOTH),   STRAY_HEADER,   FINE,   None,       Nothing),
+    driver("veth",       Run(BOTH),   Absent,         FINE,   None,       Nothing),
+    Driver { has_odd_counters: true,
+  ..driver("ice",        Read(BOTH),  Sound,          FINE,   None,       Queues) },
+    driver("i40e",       Read(BOTH),  Sound,          FINE,   None,       Link),
+    driver("ixgbe",      Read(BOTH),  Sound,          COARSE, Some(3050), Link),
+    driver("igc",        Read(BOTH),  EARLY_CLEANING, COARSE, Some(1500), Link),
+    Driver { jumbo_obstacle: Some(("rx_striding_rq", 3498)),
+  ..driver("mlx5_core",  Read(BOTH),  LATE_FREE,      FINE,   None,       Queues) },
+    driver("gve",        Read("7.3"), Unchecked,      COARSE, Some(2032), Queues),
+    Driver { withheld_completions: 384,
+  ..driver("idpf",       Read("7.3"), Unchecked,      FINE,   None,       Queues) },
+    driver("ena",        Read(BOTH),  Unchecked,      COARSE, None,       Queues),
+];
+
+impl Driver {
+    pub(crate) fn named(name: &str) -> Self {
+        let posed = Self::test_override();
+        let name = posed.as_deref().unwrap_or(name);
+        let listed = DRIVERS.into_iter().find(|driver| driver.name == name);
+        listed.unwrap_or(UNLISTED)
     }
 
     /// The driver that a test has put in every real one's place.
@@ -95,5 +169,67 @@ impl Driver {
     pub(crate) fn mtu_within(self, capacity: u16) -> u32 {
         let Buffers { step, prefix } = self.buffers;
         u32::from(capacity) / step * step - prefix - LINK_OVERHEAD
+    }
+
+    /// How the driver's entry is known.
+    pub(crate) fn provenance(self) -> String {
+        match self.evidence {
+            Some(Run(versions)) => format!("run on Linux {versions}"),
+            Some(Read(versions)) => format!("read in Linux {versions}"),
+            None => "neither run nor read".into(),
+        }
+    }
+
+    /// What a start and a stop do to the host's traffic, unless that is nothing.
+    pub(crate) fn cost_of_attaching(self) -> Option<&'static str> {
+        match self.interruption {
+            Some(Nothing) => None,
+            Some(Queues) => Some("all traffic pauses for a moment"),
+            Some(Link) => Some("the link goes down for some seconds"),
+            None => Some("the link may go down for some seconds"),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn row(driver: Driver) -> String {
+        let mode = match driver.support {
+            Sound => "**Zero-copy**".into(),
+            Faulty(fault) => format!("Copy: in zero-copy mode it can {fault}"),
+            Unchecked => "Copy: zero-copy mode is not checked".into(),
+            Absent => "Copy: it has no other".into(),
+        };
+        let within = |capacity| {
+            let most = driver.largest_xdp_mtu.unwrap_or(u32::MAX);
+            driver.mtu_within(capacity).min(most)
+        };
+        let cells = [
+            Some(driver.name)
+                .filter(|name| !name.is_empty())
+                .unwrap_or("Any other")
+                .into(),
+            driver.provenance(),
+            mode,
+            (driver.largest_xdp_mtu).map_or("as advertised".into(), |mtu| mtu.to_string()),
+            match driver.support {
+                Absent => "none".into(),
+                _ => format!("{}, {}", within(1792), within(3840)),
+            },
+            driver.cost_of_attaching().unwrap_or("nothing").into(),
+        ];
+        format!("| {} |\n", cells.join(" | "))
+    }
+
+    #[test]
+    fn the_manual_shows_this_table() {
+        let rows: String = DRIVERS.into_iter().chain([UNLISTED]).map(row).collect();
+        let manual = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/deployment.md");
+        assert!(
+            (std::fs::read_to_string(manual).unwrap()).contains(&format!("---|\n{rows}\n")),
+            "the table of drivers must have these rows:\n{rows}"
+        );
     }
 }

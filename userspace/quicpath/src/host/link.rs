@@ -3,6 +3,8 @@
 use std::{
     io,
     os::fd::{AsRawFd, BorrowedFd},
+    thread,
+    time::{Duration, Instant},
 };
 
 use netlink_packet_route::{
@@ -26,6 +28,7 @@ pub(crate) struct Link {
     pub(crate) index: u32,
     pub(crate) is_ethernet: bool,
     pub(crate) is_up: bool,
+    pub(crate) has_carrier: bool,
     pub(crate) mac: Mac,
     pub(crate) mtu: u32,
     /// The ID of the XDP program that is attached.
@@ -36,6 +39,17 @@ pub(crate) struct Link {
     pub(crate) controller: Option<u32>,
     pub(crate) is_in_vrf: bool,
     pub(crate) vlan: Option<Vlan>,
+    pub(crate) received: Received,
+}
+
+/// The driver's counts of packets. Some go back to zero when a queue restarts.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct Received {
+    pub(crate) packets: u64,
+    /// The NIC had no buffer for them.
+    pub(crate) missed: u64,
+    pub(crate) dropped: u64,
+    pub(crate) wrong_length: u64,
 }
 
 /// An 802.1Q device whose parent is in the same network namespace.
@@ -76,6 +90,7 @@ impl Link {
             index: message.header.index,
             is_ethernet: message.header.link_layer_type == LinkLayerType::Ether,
             is_up: message.header.flags.contains(LinkFlags::Up),
+            has_carrier: message.header.flags.contains(LinkFlags::LowerUp),
             ..Self::default()
         };
         for attribute in &message.attributes {
@@ -91,6 +106,15 @@ impl Link {
                 }
                 LinkAttribute::Controller(index) => {
                     link.controller = (*index != 0).then_some(*index)
+                }
+                LinkAttribute::Stats64(stats) => {
+                    link.received = Received {
+                        packets: stats.rx_packets,
+                        // Some drivers count the one in the other.
+                        missed: stats.rx_missed_errors.max(stats.rx_fifo_errors),
+                        dropped: stats.rx_dropped,
+                        wrong_length: stats.rx_length_errors,
+                    };
                 }
                 LinkAttribute::Link(index) => parent = Some(*index),
                 LinkAttribute::LinkNetNsId(_) => parent_is_elsewhere = true,
@@ -124,6 +148,22 @@ impl Link {
         let ports = Netlink::open()
             .and_then(|mut netlink| netlink.links_with(LinkAttribute::Controller(self.index)));
         ports.into_iter().flatten().map(|port| port.name).collect()
+    }
+
+    /// The interface once `is_ready` holds for it, or else as it is when the time is up.
+    pub(crate) fn await_state(
+        &self,
+        patience: Duration,
+        is_ready: impl Fn(&Self) -> bool,
+    ) -> Result<Self, Error> {
+        let deadline = Instant::now() + patience;
+        loop {
+            let link = Self::named(&self.name)?;
+            if is_ready(&link) || Instant::now() > deadline {
+                return Ok(link);
+            }
+            thread::sleep(Duration::from_millis(10));
+        }
     }
 
     pub(crate) fn hook_is_free(&self) -> Result<(), Error> {

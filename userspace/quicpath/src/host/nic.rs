@@ -1,8 +1,11 @@
 //! What a NIC's driver reports, and what would make it accept XDP. Nothing here changes a setting.
 
-use std::io;
+use std::{collections::BTreeSet, fs, io};
 
-use super::{sys, sys::Ethtool};
+use super::{
+    drivers::XskMode,
+    sys::ethtool::{Ethtool, ethtool, has_offload, rss_table, text},
+};
 use crate::error::Error;
 
 /// Bits of `enum netdev_xdp_act`.
@@ -35,19 +38,12 @@ impl Nic {
     /// What the driver does not tell stays empty.
     pub(crate) fn named(name: &str) -> Self {
         let replies =
-            [Ethtool::DriverInfo, Ethtool::Channels].map(|request| sys::ethtool(name, request, 0));
+            [Ethtool::DriverInfo, Ethtool::Channels].map(|request| ethtool(name, request, 0));
         let failed = |error: &io::Error| error.raw_os_error() != Some(libc::EOPNOTSUPP);
         let is_unreadable = replies
             .iter()
             .any(|reply| reply.as_ref().is_err_and(failed));
         let [info, channels] = replies.map(|reply| reply.unwrap_or([0; _]));
-        let text = |words: &[u32]| {
-            let bytes = words.iter().flat_map(|word| word.to_ne_bytes());
-            bytes
-                .take_while(|&byte| byte != 0)
-                .map(char::from)
-                .collect()
-        };
         let counts = |first: usize| Channels {
             rx: channels[first],
             tx: channels[first + 1],
@@ -69,6 +65,46 @@ impl Nic {
         (self.active.rx + self.active.combined).max(1)
     }
 
+    /// The numbers of the receive queues that packets can arrive on, in order. There is at least one.
+    pub(crate) fn used_queues(&self) -> Vec<u32> {
+        // In `struct ethtool_rxnfc`, after the flow's description.
+        const RULE_COUNT: usize = if align_of::<u64>() == 8 { 46 } else { 45 };
+        let rules = ethtool(&self.name, Ethtool::RuleCount, 0).map_or(0, |reply| reply[RULE_COUNT]);
+        self.queues_among(&rss_table(&self.name).unwrap_or_default(), rules)
+    }
+
+    /// A flow rule may name any queue.
+    fn queues_among(&self, rss_table: &[u32], flow_rules: u32) -> Vec<u32> {
+        let active = 0..self.queues();
+        let named: BTreeSet<u32> = (rss_table.iter().copied())
+            .filter(|queue| active.contains(queue))
+            .collect();
+        if named.is_empty() || flow_rules > 0 {
+            return active.collect();
+        }
+        named.into_iter().collect()
+    }
+
+    /// Whether the NIC itself cuts a GSO train into datagrams.
+    pub(crate) fn segments_udp(&self) -> bool {
+        has_offload(&self.name, "tx-udp-segmentation").unwrap_or(false)
+    }
+
+    /// Whether the host lets a busy poller keep the interrupts off. Only sysfs tells.
+    pub(crate) fn defers_interrupts(&self, mode: XskMode) -> bool {
+        // The poll then stands in for the kick. On Linux 6.1 a socket keeps the ID of a NAPI that the
+        // driver has replaced, and so would never send again.
+        if mode == XskMode::ZeroCopy && !kernel_is_at_least([7, 3]) {
+            return false;
+        }
+        ["napi_defer_hard_irqs", "gro_flush_timeout"]
+            .iter()
+            .all(|setting| {
+                fs::read_to_string(format!("/sys/class/net/{}/{setting}", self.name))
+                    .is_ok_and(|value| value.trim() != "0")
+            })
+    }
+
     pub(crate) fn sending_queues(&self) -> u32 {
         (self.active.tx + self.active.combined).max(1)
     }
@@ -76,14 +112,13 @@ impl Nic {
     /// How many frames the driver keeps in each receive ring, if it tells.
     pub(crate) fn ring_len(&self) -> Option<u32> {
         const RX_PENDING: usize = 5;
-        Some(sys::ethtool(&self.name, Ethtool::Rings, 0).ok()?[RX_PENDING])
+        Some(ethtool(&self.name, Ethtool::Rings, 0).ok()?[RX_PENDING])
     }
 
     /// Whether the NIC takes the tag off a frame before XDP sees it.
     pub(crate) fn strips_vlan_tags(&self) -> bool {
         const ETH_FLAG_RXVLAN: u32 = 1 << 8;
-        sys::ethtool(&self.name, Ethtool::Flags, 0)
-            .is_ok_and(|reply| reply[1] & ETH_FLAG_RXVLAN != 0)
+        ethtool(&self.name, Ethtool::Flags, 0).is_ok_and(|reply| reply[1] & ETH_FLAG_RXVLAN != 0)
     }
 
     /// Whether UDP ports, over IPv4 and IPv6, go into the choice of a queue, if the driver tells.
@@ -92,7 +127,7 @@ impl Nic {
         const BOTH_PORTS: u32 = 1 << 6 | 1 << 7;
         let mut fields = BOTH_PORTS;
         for flow in UDP_FLOWS {
-            let reply = sys::ethtool(&self.name, Ethtool::FlowHash, flow).ok()?;
+            let reply = ethtool(&self.name, Ethtool::FlowHash, flow).ok()?;
             // One half of this 64-bit field has the flags, whatever the byte order.
             fields &= reply[2] | reply[3];
         }
@@ -126,8 +161,12 @@ impl Nic {
     }
 
     /// virtio_net turns on a queue for each CPU while it has an XDP program, if it has them to spare.
+    pub(crate) fn can_borrow_queues(&self) -> bool {
+        self.driver == "virtio_net"
+    }
+
     pub(crate) fn would_borrow_queues(&self, cpus: u32) -> bool {
-        self.driver == "virtio_net" && self.active.combined + cpus <= self.most.combined
+        self.can_borrow_queues() && self.active.combined + cpus <= self.most.combined
     }
 
     /// Why zero-copy mode must not be used then. The kernel frees a UMEM some time after its socket
@@ -198,6 +237,16 @@ mod tests {
             most: channels(most),
             ..Nic::default()
         }
+    }
+
+    #[test]
+    fn only_the_queues_of_the_rss_table_are_used_unless_there_are_flow_rules() {
+        let ixgbe = nic("ixgbe", [0, 0, 63], [0, 0, 63]);
+        let table = Vec::from_iter((0..128).map(|entry| entry % 16));
+        assert_eq!(ixgbe.queues_among(&table, 0), Vec::from_iter(0..16));
+        assert_eq!(ixgbe.queues_among(&[9, 4, 9, 70], 0), [4, 9]);
+        assert_eq!(ixgbe.queues_among(&table, 1).len(), 63);
+        assert_eq!(ixgbe.queues_among(&[], 0).len(), 63);
     }
 
     #[test]

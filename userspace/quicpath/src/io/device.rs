@@ -97,7 +97,8 @@ impl Sockets {
         self.rx_rings.iter_mut().any(WatchedRxRing::has_frames) || self.udp.uring_has_work()
     }
 
-    pub(crate) fn poll_drivers(&self) {
+    pub(crate) fn poll_drivers(&mut self) {
+        self.udp.poll_driver();
         for ring in &self.rx_rings {
             ring.poll_driver();
         }

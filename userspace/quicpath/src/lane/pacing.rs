@@ -10,7 +10,7 @@ use std::{
 
 use lru::LruCache;
 
-use super::peer_table::peer_table;
+use super::peer_table::{PeerKey, peer_table};
 use crate::{
     io::udp::batch::{Spacing, TRAIN_SPAN},
     packet::datagram::MAX_SEGMENTS,
@@ -45,7 +45,7 @@ pub(super) struct Pacer {
     /// The peer that the queue ends with, and how many datagrams in a row are for it.
     burst: Option<(SocketAddr, usize)>,
     /// When each peer has paid for what it was sent, on the monotonic clock.
-    paid_until: LruCache<SocketAddr, Duration>,
+    paid_until: LruCache<PeerKey, Duration>,
 }
 
 impl Pacer {
@@ -68,7 +68,7 @@ impl Pacer {
             let now = now - self.epoch;
             let departure = self
                 .paid_until
-                .peek(&peer)
+                .peek(&PeerKey(peer))
                 .map_or(now, |&paid| paid.max(now));
             if departure > now + HORIZON {
                 return Err(departure - now - HORIZON / 2);
@@ -82,7 +82,7 @@ impl Pacer {
         if let (Some(rate), Some(departure)) = (self.pacing.max_rate, spacing.departure) {
             let nanos = (bytes as u64 * 8 * 1_000_000_000).div_ceil(rate.get());
             self.paid_until
-                .put(peer, departure + Duration::from_nanos(nanos));
+                .put(PeerKey(peer), departure + Duration::from_nanos(nanos));
         }
     }
 

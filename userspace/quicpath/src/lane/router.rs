@@ -12,7 +12,10 @@ use std::{
 
 use lru::LruCache;
 
-use super::{pacing::Pacing, peer_table::peer_table};
+use super::{
+    pacing::Pacing,
+    peer_table::{PeerKey, peer_table},
+};
 use crate::{
     host::{
         drivers::XskMode,
@@ -30,13 +33,16 @@ use crate::{
 
 /// In copy mode, GSO is cheaper than the ring from this many datagrams on.
 const LONG_TRAIN: usize = 3;
+/// So it is in zero-copy mode, if the NIC does the segmenting and the checksums.
+const LONG_TRAIN_FOR_HARDWARE: usize = 8;
 const QUIET_TIME: Duration = Duration::from_millis(100);
 
 /// How AF_XDP sends.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Tx {
-    /// By the TX ring, except that in copy mode long trains take the kernel socket's GSO.
+    /// By the TX ring, except that long trains take the kernel socket's GSO in copy mode, and
+    /// where the NIC segments them.
     #[default]
     Auto,
     /// By the TX ring wherever that can reach the peer. It is an error without AF_XDP.
@@ -45,11 +51,17 @@ pub enum Tx {
 
 impl Tx {
     /// The smallest send that takes the kernel socket; `None` means never. Only the socket has
-    /// departure times, and copy mode has no segmentation offload.
-    pub(super) fn shortest_train(self, mode: XskMode, pacing: Pacing) -> Option<usize> {
+    /// departure times and segmentation offload.
+    pub(crate) fn shortest_train(
+        self,
+        mode: XskMode,
+        nic_segments: bool,
+        pacing: Pacing,
+    ) -> Option<usize> {
         match self {
             Self::Auto if pacing.max_rate.is_some() => Some(1),
             Self::Auto if mode == XskMode::Copy => Some(LONG_TRAIN),
+            Self::Auto if nic_segments => Some(LONG_TRAIN_FOR_HARDWARE),
             _ => None,
         }
     }
@@ -80,7 +92,7 @@ pub(super) struct Choice {
 
 pub(super) struct Router {
     /// Those whose latest packet came by AF_XDP.
-    peers: LruCache<SocketAddr, Peer>,
+    peers: LruCache<PeerKey, Peer>,
     resolver: Arc<Resolver>,
     /// The listener's address, unless that is a wildcard.
     source: Option<IpAddr>,
@@ -110,11 +122,12 @@ impl Router {
     }
 
     pub(super) fn heard_by_xsk(&mut self, address: SocketAddr) {
-        self.peers.get_or_insert_mut(address, Peer::default);
+        self.peers
+            .get_or_insert_mut(PeerKey(address), Peer::default);
     }
 
     pub(super) fn heard_by_socket(&mut self, address: SocketAddr) {
-        self.peers.pop(&address);
+        self.peers.pop(&PeerKey(address));
     }
 
     pub(super) fn choose(
@@ -123,7 +136,7 @@ impl Router {
         request: SendRequest,
         socket_is_drained: impl FnOnce() -> bool,
     ) -> Choice {
-        let Some(peer) = self.peers.peek_mut(&request.destination) else {
+        let Some(peer) = self.peers.peek_mut(&PeerKey(request.destination)) else {
             return Choice {
                 way: Way::Socket(OffRing::Peer),
                 has_changed: false,
@@ -161,7 +174,7 @@ impl Router {
     /// For a peer that the firewall keeps the socket from. False if it was not heard by AF_XDP:
     /// conntrack has then seen the peer, and the firewall blocks it on purpose.
     pub(super) fn keep_on_ring(&mut self, address: SocketAddr) -> bool {
-        let Some(peer) = self.peers.peek_mut(&address) else {
+        let Some(peer) = self.peers.peek_mut(&PeerKey(address)) else {
             return false;
         };
         peer.ring_only = true;

@@ -123,7 +123,8 @@ impl Lane {
             self.flusher.clone_from(cx.waker());
             self.adopt_new_rings()?;
         }
-        self.sender.flush(cx, now, &mut *self.device)
+        self.sender
+            .flush(cx, now, &mut *self.device, &*self.reactor)
     }
 
     /// Whether a send was refused for lack of room, and no flush has made room since.

@@ -18,6 +18,7 @@ use crate::{
     host::{clock::monotonic_epoch, routes::query::NoHop},
     io::{
         device::{Device, Sockets},
+        reactor::Reactor,
         udp::batch::Spacing,
         xsk::rings::TxRing,
     },
@@ -44,7 +45,7 @@ pub(crate) enum Refusal {
 /// What a flush leaves to its caller.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Flushed {
-    /// When to flush again. Nothing signals that the TX ring has drained or its frames are back.
+    /// When to flush again. Nothing signals that the TX ring's frames are back.
     pub(crate) retry_at: Option<Instant>,
     /// Whether the sends that were refused as [`Refusal::Full`] should be tried again now.
     pub(crate) has_unblocked: bool,
@@ -249,6 +250,7 @@ impl Sender {
         cx: &mut Context<'_>,
         now: Instant,
         device: &mut dyn Device,
+        reactor: &dyn Reactor,
     ) -> io::Result<Flushed> {
         self.now = now;
         self.pacer.end_burst();
@@ -270,6 +272,12 @@ impl Sender {
         if has_unblocked {
             // Sends for a way that is still full are simply refused again.
             (self.ring_refused, self.socket_refused) = (false, false);
+        }
+        if self.ring_refused
+            && let Some(ring) = tx_ring
+        {
+            // The timer does as well, only later.
+            let _ = ring.watch_draining(cx, reactor);
         }
         let is_stalled = ring_backlog == Backlog::Left || self.ring_refused;
         Ok(Flushed {
@@ -340,7 +348,9 @@ impl Sender {
     ) -> u64 {
         self.flush_ring(device);
         self.router = ring.as_ref().map(|ring| {
-            let shortest_train = xdp.tx.shortest_train(ring.mode, self.pacer.pacing);
+            let shortest_train =
+                xdp.tx
+                    .shortest_train(ring.mode, ring.nic_segments, self.pacer.pacing);
             Router::new(
                 xdp.resolver.clone(),
                 self.local_addr,

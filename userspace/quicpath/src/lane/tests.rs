@@ -21,8 +21,6 @@ use super::{
     sender::Refusal,
 };
 use crate::{
-    bpf::rules::Defence,
-    host::link::Link,
     io::{
         epoll::Epoll,
         udp::{
@@ -32,7 +30,7 @@ use crate::{
                 probe::{UringFeatures, UringOptions},
             },
         },
-        xsk::{binder::XskSettings, fast_path::FastPath, modes::ZeroCopy},
+        xsk::fast_path::FastPath,
     },
     packet::{
         cid::{CidCodec, tests::short_packet},
@@ -185,30 +183,14 @@ fn a_lane_echoes_on_af_xdp() {
     let (lab, codec) = (Lab::new(Profile::Veth).unwrap(), CidCodec::random(1, 1));
     let _there = lab.server.enter().unwrap();
     let mut parts = parts(&lab);
-    let settings = XskSettings {
-        topology: Topology {
-            listeners: 1,
-            has_clients: false,
-            workers: 1,
-            queues: 0,
-        },
-        zero_copy: ZeroCopy::Off,
-        busy_poll: false,
-        cpus: vec![0],
+    let topology = Topology {
+        listeners: 1,
+        has_clients: false,
+        workers: 1,
+        queues: 0,
     };
-    let (link, listeners) = (
-        Link::named("eth0").unwrap(),
-        [Listener::new(parts.socket.local_addr, &[])],
-    );
-    let mut fast_path = FastPath::start(
-        &link,
-        &listeners,
-        &codec,
-        settings,
-        &Defence::default(),
-        &mut Vec::new(),
-    )
-    .unwrap();
+    let listeners = [Listener::new(parts.socket.local_addr, &[])];
+    let mut fast_path = FastPath::for_test(topology, &listeners, &codec);
     fast_path.start_routing().unwrap();
     parts.fast_path = Some(FastPathParts {
         mailbox: fast_path.mailboxes[0].clone(),

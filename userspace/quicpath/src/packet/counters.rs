@@ -80,6 +80,17 @@ lane_counters! {
     drop_capture,
 }
 
+/// What the XDP program has seen of an interface's frames, the host's own too.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct Arrivals {
+    pub(crate) frames: u64,
+    /// The longest frame that held all of its IP packet, or zero if all were short.
+    pub(crate) longest_whole: u32,
+    /// How many frames ended before their IP packet did, and at what length.
+    pub(crate) cut: u64,
+    pub(crate) cut_at: u32,
+}
+
 /// Named values in a fixed order. Later releases may add names.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Counters(Vec<(&'static str, u64)>);

@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use internet_checksum::{Checksum, checksum};
+use super::checksum::Sum;
 
 pub(crate) type Mac = [u8; 6];
 
@@ -117,6 +117,9 @@ pub(crate) struct Headers {
     bytes: [u8; MAX_HEADERS_LEN],
     ip_at: usize,
     len: usize,
+    /// What both checksums come to without the lengths and the payload.
+    ip_sum: Sum,
+    udp_sum: Sum,
 }
 
 impl Headers {
@@ -126,6 +129,8 @@ impl Headers {
             bytes: [0; _],
             ip_at: ETHERNET_LEN,
             len: 0,
+            ip_sum: Sum::default(),
+            udp_sum: Sum::default(),
         };
         headers.append(&hop.mac);
         headers.append(&hop.source_mac);
@@ -142,18 +147,28 @@ impl Headers {
                 headers.append(&[hop.hop_limit, PROTOCOL_UDP, 0, 0]);
                 headers.append(&source.octets());
                 headers.append(&destination.octets());
+                headers.ip_sum = Sum::default().add(&headers.bytes[headers.ip_at..][..IPV4_LEN]);
+                headers.udp_sum = Sum::default()
+                    .add(&source.octets())
+                    .add(&destination.octets());
             }
             (IpAddr::V6(source), IpAddr::V6(destination)) => {
                 headers.append(&ETHERTYPE_IPV6.to_be_bytes());
                 headers.append(&[0x60, ecn << 4, 0, 0, 0, 0, PROTOCOL_UDP, hop.hop_limit]);
                 headers.append(&source.octets());
                 headers.append(&destination.octets());
+                headers.udp_sum = Sum::default()
+                    .add(&source.octets())
+                    .add(&destination.octets());
             }
             _ => return None,
         }
         headers.append(&port.to_be_bytes());
         headers.append(&peer.port().to_be_bytes());
         headers.append(&[0; 4]);
+        headers.udp_sum = (headers.udp_sum.add(&[0, PROTOCOL_UDP]))
+            .add(&port.to_be_bytes())
+            .add(&peer.port().to_be_bytes());
         Some(headers)
     }
 
@@ -168,36 +183,37 @@ impl Headers {
 
     /// Fills `frame`, which has [`Self::frame_len`] bytes.
     pub(crate) fn write(&self, frame: &mut [u8], payload: &[u8]) {
+        // A copy of fixed size needs no call. The payload overwrites what is too much.
+        match frame.first_chunk_mut() {
+            Some(start) => *start = self.bytes,
+            None => frame[..self.len].copy_from_slice(&self.bytes[..self.len]),
+        }
         let (headers, body) = frame.split_at_mut(self.len);
-        headers.copy_from_slice(&self.bytes[..self.len]);
-        body.copy_from_slice(payload);
-
         let (ip, udp) = headers[self.ip_at..].split_at_mut(self.len - self.ip_at - UDP_LEN);
         let udp_len = ((UDP_LEN + payload.len()) as u16).to_be_bytes();
         set(udp, at::UDP_LEN, udp_len);
-        let addresses = if ip.len() == IPV4_LEN {
-            let total_len = (IPV4_LEN + UDP_LEN + payload.len()) as u16;
-            set(ip, at::IPV4_TOTAL_LEN, total_len.to_be_bytes());
-            set(ip, at::IPV4_CHECKSUM, checksum(ip));
-            &ip[at::IPV4_SOURCE..]
+        if ip.len() == IPV4_LEN {
+            let total_len = ((IPV4_LEN + UDP_LEN + payload.len()) as u16).to_be_bytes();
+            set(ip, at::IPV4_TOTAL_LEN, total_len);
+            set(
+                ip,
+                at::IPV4_CHECKSUM,
+                self.ip_sum.add(&total_len).checksum(),
+            );
         } else {
             set(ip, at::IPV6_PAYLOAD_LEN, udp_len);
-            &ip[at::IPV6_SOURCE..]
-        };
+        }
 
-        let mut sum = Checksum::new();
-        sum.add_bytes(addresses);
-        sum.add_bytes(&[0, PROTOCOL_UDP, udp_len[0], udp_len[1]]);
-        sum.add_bytes(udp);
-        sum.add_bytes(payload);
+        // The length is in the pseudo-header too.
+        let sum = (self.udp_sum.add(&udp_len).add(&udp_len)).add_and_copy(body, payload);
         // Zero on the wire would mean that there is no checksum (RFC 768).
         let sum = Some(sum.checksum()).filter(|&sum| sum != [0; 2]);
         set(udp, at::UDP_CHECKSUM, sum.unwrap_or([0xff; 2]));
     }
 
-    fn append(&mut self, bytes: &[u8]) {
-        self.bytes[self.len..][..bytes.len()].copy_from_slice(bytes);
-        self.len += bytes.len();
+    fn append<const N: usize>(&mut self, bytes: &[u8; N]) {
+        self.bytes[self.len..][..N].copy_from_slice(bytes);
+        self.len += N;
     }
 }
 

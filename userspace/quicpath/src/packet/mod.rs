@@ -1,5 +1,6 @@
 //! Datagrams, headers, connection IDs and counters. Nothing here does I/O or reads a clock.
 
+mod checksum;
 pub(crate) mod cid;
 pub(crate) mod counters;
 pub(crate) mod datagram;

@@ -1,5 +1,8 @@
 //! Which worker has sockets on which queue, and where they are in the maps.
 
+/// Each socket costs memory, and a look at its ring in every turn of its worker.
+const MOST_SOCKETS_FOR_MIGRATION: u32 = 64;
+
 /// One worker's share of one listener. Client ports count as one more listener, after the last.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct LaneId {
@@ -12,7 +15,7 @@ pub(crate) struct Topology {
     pub(crate) listeners: u32,
     pub(crate) has_clients: bool,
     pub(crate) workers: u32,
-    /// Zero without AF_XDP.
+    /// How many have sockets: zero without AF_XDP. The methods take a queue's position among those.
     pub(crate) queues: u32,
 }
 
@@ -33,8 +36,14 @@ impl Topology {
     }
 
     /// A client cannot choose the queue that its replies arrive on.
-    pub(crate) fn has_socket(self, lane: LaneId, queue: u32) -> bool {
+    pub(crate) fn is_at_home(self, lane: LaneId, queue: u32) -> bool {
         self.is_client(lane) || self.reads_queue(lane.worker, queue)
+    }
+
+    /// Away from home, a lane has a socket for the connections that migrate to that queue.
+    pub(crate) fn has_socket(self, lane: LaneId, queue: u32) -> bool {
+        self.is_at_home(lane, queue)
+            || self.listeners * self.workers * self.queues <= MOST_SOCKETS_FOR_MIGRATION
     }
 
     /// Also the lane's slot in `qp_sockets`.

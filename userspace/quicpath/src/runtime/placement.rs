@@ -15,10 +15,14 @@ use crate::{
 pub(crate) fn worker_cpus(workers: u32, nic: Option<&Nic>) -> Result<Vec<usize>, Error> {
     let (interrupts, queues) = (
         nic.map(interrupt_cpus).unwrap_or_default(),
-        nic.map_or(1, Nic::queues),
+        nic.map_or(vec![0], Nic::used_queues),
     );
     let wishes: Vec<_> = (0..workers)
-        .map(|worker| interrupts.get(&(worker % queues)).copied())
+        .map(|worker| {
+            interrupts
+                .get(&queues[worker as usize % queues.len()])
+                .copied()
+        })
         .collect();
     let allowed = allowed_cpus()?;
     let known = allowed.iter().chain(interrupts.values());

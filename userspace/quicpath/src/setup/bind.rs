@@ -27,8 +27,8 @@ use crate::{
         },
         xsk::{
             binder::XskSettings,
-            fast_path::FastPath,
-            interface::{check_kind, no_interface},
+            fast_path::{FastPath, LoadedFastPath},
+            interface::no_interface,
         },
     },
     lane::{pcapng::Capture, router::Tx},
@@ -40,7 +40,7 @@ use crate::{
 /// What a start has gathered so far.
 pub(super) struct Setup<'a> {
     pub(super) config: &'a Config,
-    link: Option<Link>,
+    pub(super) link: Option<Link>,
     /// Each worker's.
     pub(super) cpus: Vec<usize>,
     pub(super) identity: Identity,
@@ -49,26 +49,33 @@ pub(super) struct Setup<'a> {
     /// In the order of [`Topology::lanes`].
     pub(super) udp: Vec<UdpSocket>,
     pub(super) fallbacks: Vec<String>,
-    /// Dropped last, so that after a failure the old process resumes only once XDP is detached.
+    /// Dropped last, so that after a failure the old process resumes only once this one has let go.
     pub(super) predecessor: Option<Predecessor>,
 }
 
 /// The back end that works, with what it has for the lanes.
-pub(super) enum Started {
-    Xdp(Box<FastPath>),
-    /// One for each lane.
-    Uring(Vec<IdleUring>),
-    Udp,
+pub(super) struct Started {
+    pub(super) backend: Backend,
+    /// Beside another back end, it waits for the XDP hook.
+    pub(super) fast_path: Option<FastPath>,
+    /// One for each lane, or none.
+    pub(super) urings: Vec<IdleUring>,
 }
 
 pub(super) fn bind(config: &Config, predecessor: Option<Predecessor>) -> Result<Datapath, Error> {
     let mut setup = Setup::take_ports(config, predecessor)?;
-    setup.ask_predecessor_for_interface()?;
     // Few clients want XDP, so one without an interface is not told about it at each start.
-    let fast_path = if config.interface.is_none() && config.addresses.is_empty() {
+    let mut loaded = if config.interface.is_none() && config.addresses.is_empty() {
         None
     } else {
-        setup.try_backend(Backend::Xdp, "AF_XDP", Setup::start_xdp)?
+        setup.try_backend(Backend::Xdp, "AF_XDP", |setup| setup.load_xdp())?
+    };
+    setup.ask_predecessor_for_interface(loaded.as_mut())?;
+    let mut fast_path = match loaded {
+        Some(loaded) => setup.try_backend(Backend::Xdp, "AF_XDP", |setup| {
+            loaded.start(&setup.listeners, &mut setup.fallbacks)
+        })?,
+        None => None,
     };
     if let Some(predecessor) = &setup.predecessor {
         predecessor.check_still_waits()?;
@@ -80,16 +87,22 @@ pub(super) fn bind(config: &Config, predecessor: Option<Predecessor>) -> Result<
     if let Some(user) = &config.user {
         user.assume()?;
     }
-    let started = if let Some(mut fast_path) = fast_path {
-        // Beside AF_XDP the kernel socket mostly carries long trains, where io_uring gains nothing.
+    if let Some(fast_path) = &mut fast_path {
         fast_path.start_routing()?;
-        Started::Xdp(fast_path.into())
-    } else if let Some(urings) =
-        setup.try_backend(Backend::Uring, "io_uring", Setup::start_uring)?
-    {
-        Started::Uring(urings)
+    }
+    let (backend, urings) = if fast_path.as_ref().is_some_and(|xdp| xdp.mode.is_some()) {
+        // Beside AF_XDP the kernel socket mostly carries long trains, where io_uring gains nothing.
+        (Backend::Xdp, Vec::new())
     } else {
-        Started::Udp
+        match setup.try_backend(Backend::Uring, "io_uring", Setup::start_uring)? {
+            Some(urings) => (Backend::Uring, urings),
+            None => (Backend::Udp, Vec::new()),
+        }
+    };
+    let started = Started {
+        backend,
+        fast_path,
+        urings,
     };
     let capture = match &config.capture {
         Some(path) => Capture::create(path, setup.predecessor.is_some(), &mut setup.fallbacks)?,
@@ -135,18 +148,23 @@ impl<'a> Setup<'a> {
     }
 
     /// The predecessor may be unable to get the interface back, so what can be foreseen comes first.
-    fn ask_predecessor_for_interface(&self) -> Result<(), Error> {
+    fn ask_predecessor_for_interface(
+        &self,
+        loaded: Option<&mut LoadedFastPath>,
+    ) -> Result<(), Error> {
         let Some(predecessor) = &self.predecessor else {
             return Ok(());
         };
-        if let (Backend::Xdp, Some(link)) = (self.config.backend, &self.link) {
-            require_bpf(privilege::FOR_XDP, "AF_XDP")?;
-            check_kind(link, &Nic::named(&link.name))?;
-        }
         if let Some(user) = &self.config.user {
             user.check()?;
         }
-        predecessor.ask_for_interface()
+        // Only an attach shows which queues a driver borrows, and with that driver it is free.
+        let link = (self.link.as_ref()).filter(|link| !Nic::named(&link.name).can_borrow_queues());
+        let Some((loaded, link)) = loaded.zip(link) else {
+            return predecessor.ask_for_interface();
+        };
+        loaded.bpf_link = predecessor.ask_for_bpf_link(link, &self.identity.codec)?;
+        Ok(())
     }
 
     /// Tries a back end if the settings allow it. Only `Auto` may pass over one that fails.
@@ -154,7 +172,7 @@ impl<'a> Setup<'a> {
         &mut self,
         backend: Backend,
         name: &str,
-        start: fn(&mut Self) -> Result<T, Error>,
+        start: impl FnOnce(&mut Self) -> Result<T, Error>,
     ) -> Result<Option<T>, Error> {
         let chosen = self.config.backend;
         if chosen != Backend::Auto && chosen != backend {
@@ -169,7 +187,7 @@ impl<'a> Setup<'a> {
         }
     }
 
-    fn start_xdp(&mut self) -> Result<FastPath, Error> {
+    fn load_xdp(&self) -> Result<LoadedFastPath, Error> {
         let link = self.link.as_ref().ok_or_else(no_interface)?;
         let settings = XskSettings {
             topology: self.config.topology,
@@ -177,14 +195,10 @@ impl<'a> Setup<'a> {
             busy_poll: self.config.front_end.busy_poll.is_some(),
             cpus: self.cpus.clone(),
         };
-        FastPath::start(
-            link,
-            &self.listeners,
-            &self.identity.codec,
-            settings,
-            &self.config.defence,
-            &mut self.fallbacks,
-        )
+        let mut loaded =
+            LoadedFastPath::new(link, &self.identity.codec, settings, &self.config.defence)?;
+        loaded.may_await_hook = self.config.backend == Backend::Auto && self.config.user.is_none();
+        Ok(loaded)
     }
 
     fn start_uring(&mut self) -> Result<Vec<IdleUring>, Error> {

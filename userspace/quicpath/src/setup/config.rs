@@ -55,6 +55,7 @@ impl Config {
         let backend = implied_backend(&builder)?;
         if builder.front_end.busy_poll.is_some() {
             builder.timing.moderation = Duration::ZERO;
+            builder.uring.busy_poll = true;
         }
         let workers = match builder.workers {
             Some(count) => count,

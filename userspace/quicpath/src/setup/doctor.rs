@@ -11,7 +11,7 @@ use crate::{
     error::{During, Error},
     host::{
         cpus::interrupt_cpus,
-        drivers::XskMode,
+        drivers::{Driver, XskMode},
         huge_pages::free_huge_pages,
         link::Link,
         nic::{Nic, XDP_BASIC_AND_REDIRECT, XDP_ZERO_COPY, kernel_is_at_least},
@@ -25,7 +25,9 @@ use crate::{
             ring::UringMode,
         },
         xsk::{
-            interface::{check_bridge, check_kind, check_vlan_tags, no_interface},
+            interface::{
+                check_bridge, check_jumbo_flag, check_kind, check_vlan_tags, no_interface,
+            },
             modes::{Modes, ZeroCopy, offers_zero_copy},
             plan::Plan,
         },
@@ -97,14 +99,16 @@ impl Diagnosis {
     fn examine(&mut self, link: &Link, config: &Config) -> Result<bool, Error> {
         let nic = Nic::named(&link.name);
         let features = xdp_features(link);
+        let numbers = nic.used_queues();
         let topology = Topology {
-            queues: nic.queues(),
+            queues: numbers.len() as u32,
             ..config.topology
         };
         let modes = Modes::of(config.zero_copy, link, &nic);
         let copy = modes.as_ref().ok().map(|modes| Plan {
             nic: &nic,
             topology,
+            numbers: &numbers,
             cpus: &[],
             frame_size: modes.copy,
             mode: XskMode::Copy,
@@ -115,7 +119,8 @@ impl Diagnosis {
         // A start insists on room for copy mode, to have it to fall back on.
         let plans = copy.iter().chain(zero_copy.iter().flatten());
         let locked_bytes = plans.map(|plan| plan.locked_bytes()).max();
-        let driver = format!("{} {}", nic.driver, nic.version);
+        let known = Driver::named(&nic.driver);
+        let driver = format!("{} {} ({})", nic.driver, nic.version, known.provenance());
         let needed = [
             self.note(
                 "driver",
@@ -145,6 +150,13 @@ impl Diagnosis {
             let same = |()| format!("a port of {}, which has the same MAC address", bridge.name);
             self.note("bridge", check_bridge(link).map(same));
         }
+        if let Err(advice) = check_jumbo_flag(link, &nic) {
+            self.note("jumbo_frames", Err(advice));
+        }
+        let interruptions = known.cost_of_attaching().map_or("none".into(), |cost| {
+            format!("at a start and a stop {cost}, but not at a takeover")
+        });
+        self.note("interruptions", Ok(interruptions));
         self.note("udp_flow_hashing", flow_hashing(&nic));
         self.note("vlan_tags", vlan_tags(link, &nic));
         self.note("interrupts", Ok(interrupts(&nic)));
@@ -223,11 +235,15 @@ fn zero_copy_plan<'a>(
 }
 
 fn queues(nic: &Nic) -> Result<String, Error> {
-    let detail = format!(
+    let mut detail = format!(
         "{} of {} active",
         nic.queues(),
         nic.most.rx.max(nic.most.combined).max(1)
     );
+    let used = nic.used_queues().len();
+    if used < nic.queues() as usize {
+        detail += &format!(", of which RSS uses {used}");
+    }
     match nic.queue_remedy() {
         Some(remedy) => Err(Error::unavailable(
             format!("{detail}, and XDP needs half of them free"),

@@ -15,7 +15,7 @@ use super::{
 use crate::{
     bpf::{losses::Losses, sources::Sources, steering::Steering},
     error::{During, Error},
-    host::drivers::XskMode,
+    host::{drivers::XskMode, nic::Nic},
     io::{udp::socket::IdleSocket, xsk::fast_path::FastPath},
     lane::{
         misrouted::{Exchange, SpreadBy},
@@ -34,11 +34,11 @@ impl Setup<'_> {
         capture: Option<Arc<Capture>>,
     ) -> Result<Datapath, Error> {
         let (config, topology) = (self.config, self.config.topology);
-        let (backend, fast_path, urings) = match started {
-            Started::Xdp(fast_path) => (Backend::Xdp, Some(*fast_path), Vec::new()),
-            Started::Uring(urings) => (Backend::Uring, None, urings),
-            Started::Udp => (Backend::Udp, None, Vec::new()),
-        };
+        let Started {
+            backend,
+            fast_path,
+            urings,
+        } = started;
         let programs = steering.as_ref().map_or_else(Weak::new, Arc::downgrade);
         let sources = Sources::new(config.defence.rules.clone(), programs.clone());
         let spread_by = if steering.is_some() {
@@ -99,11 +99,14 @@ impl Setup<'_> {
                 "AF_XDP bypasses the host's firewall; to block a source, deny its prefix with `--deny` or `Builder::deny`"
             );
         }
+        if let Some(mode) = fast_path.as_ref().and_then(|fast_path| fast_path.mode) {
+            self.announce_choices(mode);
+        }
         Ok(Datapath {
             backend,
             zero_copy: fast_path
                 .as_ref()
-                .is_some_and(|fast_path| fast_path.mode == XskMode::ZeroCopy),
+                .is_some_and(|fast_path| fast_path.mode == Some(XskMode::ZeroCopy)),
             addresses: self.addresses(),
             fallbacks: self.fallbacks,
             monitor: Monitor {
@@ -121,6 +124,38 @@ impl Setup<'_> {
             handover,
             predecessor: self.predecessor,
         })
+    }
+
+    fn announce_choices(&self, mode: XskMode) {
+        let Some(link) = &self.link else {
+            return;
+        };
+        let (name, nic) = (&link.name, Nic::named(&link.name));
+        match self.config.front_end.busy_poll {
+            Some(_) if nic.defers_interrupts(mode) => {
+                tracing::info!("busy polling keeps the interrupts of {name} off")
+            }
+            Some(_) => tracing::info!(
+                "the interrupts of {name} stay on while it is polled; to change that, set napi_defer_hard_irqs and gro_flush_timeout in /sys/class/net/{name} (zero-copy mode also needs Linux 7.3)"
+            ),
+            None => {}
+        }
+        let nic_segments = nic.segments_udp();
+        let by = if nic_segments {
+            "the NIC"
+        } else {
+            "the kernel"
+        };
+        match self
+            .config
+            .tx
+            .shortest_train(mode, nic_segments, self.config.pacing)
+        {
+            Some(len) => tracing::info!(
+                "trains of {len} or more datagrams take the kernel socket, and {by} segments them"
+            ),
+            None => tracing::info!("trains of any length take the TX ring"),
+        }
     }
 
     /// With the ports that the kernel chose.

@@ -23,7 +23,8 @@ pub struct Stats {
     pub steering: Counters,
     /// What each worker received, sent and dropped.
     pub workers: Vec<Counters>,
-    /// Where the frames of each queue's UMEM are. Empty without AF_XDP.
+    /// Where the frames of each queue's UMEM are, by the queue's number. Empty without AF_XDP, and all
+    /// zeros for a queue that RSS does not use.
     pub queues: Vec<Counters>,
 }
 
@@ -67,6 +68,10 @@ impl Monitor {
         for queue in lock(&self.queues).iter().map_while(Weak::upgrade) {
             let mut gauges = Counters::default();
             gauges.add(queue.gauges());
+            let unused = gauges.iter().map(|(name, _)| (name, 0));
+            let mut zeros = Counters::default();
+            zeros.add(unused);
+            stats.queues.resize(queue.number as usize, zeros);
             stats.queues.push(gauges);
         }
         Ok(stats)

@@ -243,24 +243,27 @@ impl Handover {
         has_released: &mut bool,
     ) -> io::Result<Outcome> {
         self.offer(successor)?;
-        match successor.receive(Some(interruption.as_fd()))?.0 {
-            Message::Release => {}
+        let interface = match successor.receive(Some(interruption.as_fd()))?.0 {
+            Message::Release => None,
+            Message::ReleaseButStayOn(interface) => Some(interface),
             Message::Dismiss if self.is_orphan => return Ok(Outcome::Dismissed),
             _ => return Err(out_of_turn()),
-        }
+        };
         *has_released = true;
-        if let Some(fast_path) = &self.fast_path {
-            fast_path.suspend();
-        }
+        let bpf_link = (self.fast_path.as_ref()).and_then(|fast_path| fast_path.suspend(interface));
         if let Some(steering) = self.steering.upgrade() {
             steering.release_sockets();
         }
-        successor.send(&Message::Released, None)?;
+        successor.send(&Message::Released, bpf_link.as_ref().map(AsFd::as_fd))?;
+        drop(bpf_link);
         loop {
             match successor.receive(Some(interruption.as_fd()))?.0 {
                 Message::Datagrams(message) => self.deliver(&message),
                 Message::Commit => {
                     successor.send(&Message::Retired, None)?;
+                    if let Some(fast_path) = &self.fast_path {
+                        fast_path.retire();
+                    }
                     return Ok(Outcome::TakenOver);
                 }
                 _ => return Err(out_of_turn()),
@@ -302,6 +305,7 @@ impl Handover {
             addresses: self.addresses.clone(),
             workers: self.codec.workers,
             descriptors: descriptors.len(),
+            passes_bpf_link: true,
         };
         successor.send(&Message::Offer(offer), None)?;
         for (role, fd) in descriptors {

@@ -12,9 +12,10 @@ use super::{
     protocol::{Channel, Message, Offer, Role, SocketName, VERSION, is_trusted, out_of_turn},
 };
 use crate::{
+    bpf::steering::find_bpf_link,
     error::{During, Error},
-    host::socket_buffers::raise_buffers,
-    packet::cid::GENERATIONS,
+    host::{link::Link, socket_buffers::raise_buffers},
+    packet::cid::{CidCodec, GENERATIONS},
 };
 
 /// A running server that [`Builder::take_over`](crate::Builder::take_over) can replace.
@@ -143,13 +144,38 @@ impl Predecessor {
         )))
     }
 
+    /// Has it detach its XDP program, and give up the queues.
     pub(crate) fn ask_for_interface(&self) -> Result<(), Error> {
+        self.release(&Message::Release).map(drop)
+    }
+
+    /// Has it give up the queues. Returns the BPF link of its program, if that is on this interface
+    /// and can be had. Otherwise the program is detached.
+    pub(crate) fn ask_for_bpf_link(
+        &self,
+        link: &Link,
+        codec: &CidCodec,
+    ) -> Result<Option<OwnedFd>, Error> {
+        if self.offer.passes_bpf_link {
+            return self.release(&Message::ReleaseButStayOn(link.index));
+        }
+        let bpf_link = find_bpf_link(link, codec);
+        if bpf_link.is_none() && link.xdp_program.is_some() {
+            tracing::warn!(
+                "the running server cannot pass its XDP program's link on, so {} may be reset twice; as root, a takeover avoids that",
+                link.name
+            );
+        }
+        self.ask_for_interface().map(|()| bpf_link)
+    }
+
+    fn release(&self, request: &Message) -> Result<Option<OwnedFd>, Error> {
         raise_buffers(&self.channel.0).during("raise a socket's buffers")?;
-        self.exchange(&Message::Release, &Message::Released)
+        self.exchange(request, &Message::Released)
     }
 
     pub(crate) fn commit(&self) -> Result<(), Error> {
-        self.exchange(&Message::Commit, &Message::Retired)
+        self.exchange(&Message::Commit, &Message::Retired).map(drop)
     }
 
     /// One that has given up on this process has the sockets back, and their programs must stay.
@@ -157,7 +183,7 @@ impl Predecessor {
         check_silence(&self.channel)
     }
 
-    fn exchange(&self, request: &Message, answer: &Message) -> Result<(), Error> {
+    fn exchange(&self, request: &Message, answer: &Message) -> Result<Option<OwnedFd>, Error> {
         // If this fails, the answer says why.
         let _ = self.channel.send(request, None);
         unless_ended(self.channel.expect(answer))
@@ -172,14 +198,14 @@ fn check_silence(channel: &Channel) -> Result<(), Error> {
 }
 
 /// A predecessor that has ended meanwhile has let go of everything.
-fn unless_ended(heard: io::Result<()>) -> Result<(), Error> {
+fn unless_ended<T: Default>(heard: io::Result<T>) -> Result<T, Error> {
     use io::ErrorKind::{ConnectionReset, UnexpectedEof};
 
     match heard {
         Err(error) if !matches!(error.kind(), UnexpectedEof | ConnectionReset) => {
             Err(failed(error))
         }
-        _ => Ok(()),
+        heard => Ok(heard.unwrap_or_default()),
     }
 }
 

@@ -39,6 +39,9 @@ pub(crate) enum Message {
     Descriptor(Role),
     /// The new process wants the XDP hook, the queues and the sockets' slots.
     Release,
+    /// In place of `Release`, if the offer allows: it wants the XDP program to stay on the interface
+    /// with this index. `Released` then comes with the BPF link, if there is one on that interface.
+    ReleaseButStayOn(u32),
     Released,
     /// Its workers may forward some before it says the next.
     #[serde(skip)]
@@ -61,6 +64,9 @@ pub(crate) struct Offer {
     pub(crate) addresses: Vec<SocketAddr>,
     pub(crate) workers: u32,
     pub(super) descriptors: usize,
+    /// The first release does not.
+    #[serde(default)]
+    pub(super) passes_bpf_link: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -226,11 +232,13 @@ impl Channel {
         }
     }
 
-    pub(super) fn expect(&self, wanted: &Message) -> io::Result<()> {
-        if mem::discriminant(&self.receive(None)?.0) != mem::discriminant(wanted) {
+    /// Returns the descriptor that came with it.
+    pub(super) fn expect(&self, wanted: &Message) -> io::Result<Option<OwnedFd>> {
+        let (message, descriptor) = self.receive(None)?;
+        if mem::discriminant(&message) != mem::discriminant(wanted) {
             return Err(out_of_turn());
         }
-        Ok(())
+        Ok(descriptor)
     }
 }
 

@@ -1,15 +1,7 @@
 #!/bin/busybox sh
 # Runs the tests that the arguments name, with the two NICs as the lab's cable.
 . /boot.sh
-for nic in eth0 eth1; do
-    # With this on, QEMU's igb loses GSO trains, those of a plain socket too.
-    if [ -e /sys/class/net/$nic/device/driver/module/drivers/pci:igb ]; then
-        /opt/ethtool -K $nic tx-udp-segmentation off
-    fi
-    # The kernel's names follow the order in which the drivers were loaded.
-    address=$(cat /sys/class/net/$nic/address)
-    ip link set $nic name "nic${address##*:0}"
-done
+. /name-nics.sh
 
 mkdir -p /etc
 echo nobody:x:65534:65534::/:/bin/false > /etc/passwd

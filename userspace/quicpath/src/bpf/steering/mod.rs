@@ -3,13 +3,14 @@
 mod addresses;
 mod defence;
 mod filter;
+mod hook;
 #[cfg(test)]
 mod testing;
 
 use std::{
     collections,
     hash::Hash,
-    os::fd::{AsFd, AsRawFd, BorrowedFd},
+    os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
     sync::Mutex,
     thread,
     time::{Duration, Instant},
@@ -17,25 +18,24 @@ use std::{
 
 use aya::{
     Ebpf, EbpfLoader, Pod,
-    maps::{Array, HashMap, Map, MapData, MapError, PerCpuArray, ReusePortSockArray, XskMap},
-    programs::{Program, ProgramError, SkReuseport, Xdp, XdpMode, links::FdLink},
+    maps::{
+        Array, HashMap, Map, MapData, MapError, PerCpuArray, PerCpuValues, ReusePortSockArray,
+        XskMap,
+    },
+    programs::{Program, ProgramError, SkReuseport},
 };
-use quicpath_ebpf::{qp_binding, qp_config, qp_stats, qp_steered};
+use quicpath_ebpf::{qp_binding, qp_config, qp_lengths, qp_stats, qp_steered};
 use rustix::thread::CapabilitySet;
 
+pub(crate) use self::hook::find_bpf_link;
 use crate::{
     bpf::rules::MAX_RULES,
     error::{During, Error, root_cause},
-    host::{
-        drivers::XskMode,
-        link::Link,
-        nic::{Nic, kernel_is_at_least},
-        privilege, sys,
-    },
+    host::{drivers::XskMode, link::Link, nic::kernel_is_at_least, privilege, sys},
     packet::{
         cid,
         cid::CidCodec,
-        counters::Counters,
+        counters::{Arrivals, Counters},
         listener::MAX_LISTENERS,
         topology::{LaneId, Topology},
     },
@@ -54,8 +54,8 @@ const _: () = {
 const XDP_PROGRAM: &str = "qp_xdp";
 const REUSEPORT_PROGRAM: &str = "qp_reuseport";
 
-/// How long a process that was just killed may still hold the XDP hook, or its sockets' slots.
-const HOOK_PATIENCE: Duration = Duration::from_millis(500);
+/// How long a process that was just killed may still hold its sockets' slots.
+const SLOT_PATIENCE: Duration = Duration::from_millis(500);
 
 /// Checks that this build and this process can use the programs.
 pub(crate) fn require_bpf(needed: CapabilitySet, needed_by: &'static str) -> Result<(), Error> {
@@ -64,7 +64,7 @@ pub(crate) fn require_bpf(needed: CapabilitySet, needed_by: &'static str) -> Res
 
 /// What the driver advertises of XDP. Kernels before 6.3 do not tell.
 pub(crate) fn xdp_features(link: &Link) -> Option<u64> {
-    sys::xdp_features(link.index).filter(|_| kernel_is_at_least([6, 3]))
+    sys::xdp::xdp_features(link.index).filter(|_| kernel_is_at_least([6, 3]))
 }
 
 pub(crate) fn possible_cpus() -> u32 {
@@ -75,7 +75,7 @@ pub(crate) fn possible_cpus() -> u32 {
 pub(crate) struct Steering {
     topology: Topology,
     object: Mutex<Ebpf>,
-    link: Mutex<Option<FdLink>>,
+    link: Mutex<Option<OwnedFd>>,
 }
 
 impl Steering {
@@ -90,6 +90,7 @@ impl Steering {
         }
         let object = loader
             .btf(None)
+            .map_max_entries("qp_queues", topology.queues.max(1))
             .map_max_entries("qp_xsks", xsk_slots)
             .map_max_entries("qp_workers", xsk_slots)
             .map_max_entries("qp_sockets", lanes)
@@ -112,45 +113,6 @@ impl Steering {
         Ok(steering)
     }
 
-    /// Attaches in the driver, never generically: generic XDP sees a GSO batch as one frame.
-    pub(crate) fn attach_xdp(&self, link: &Link) -> Result<(), Error> {
-        let mut object = lock(&self.object);
-        let program = loaded(&mut object, XDP_PROGRAM, Xdp::load)?;
-
-        let deadline = Instant::now() + HOOK_PATIENCE;
-        let attached = loop {
-            let cause = match program.attach_to_if_index(link.index, XdpMode::Driver) {
-                Ok(attached) => break attached,
-                Err(error) => root_cause(&error),
-            };
-            if cause.raw_os_error() != Some(libc::EBUSY) || Instant::now() > deadline {
-                Link::named(&link.name)?.hook_is_free()?;
-                let program = program.fd().during("find a BPF program")?;
-                let reason = link
-                    .ask_why_refused(program.as_fd())
-                    .unwrap_or(cause.to_string());
-                return Err(Error::unavailable(
-                    format!("{} refused the XDP program: {reason}", link.name),
-                    Nic::named(&link.name).attach_remedy(&reason),
-                ));
-            }
-            thread::sleep(Duration::from_millis(10));
-        };
-        // On EINVAL aya retries over netlink, and that attachment would outlive a crash.
-        let attached = program.take_link(attached).during("keep the XDP link")?;
-        *lock(&self.link) = Some(attached.try_into().map_err(|_| {
-            Error::unavailable(
-                "the kernel has no bpf_link for XDP",
-                "use Linux 6.1 or later",
-            )
-        })?);
-        Ok(())
-    }
-
-    pub(crate) fn detach_xdp(&self) {
-        lock(&self.link).take();
-    }
-
     /// `sockets` are the listeners', in the order of [`Topology::lanes`], and bound.
     pub(crate) fn attach_reuseport(&self, sockets: &[impl AsFd]) -> Result<(), Error> {
         if self.topology.workers == 1 || sockets.is_empty() {
@@ -164,7 +126,7 @@ impl Steering {
                 (program.attach(first_of_group)).during("attach the SO_REUSEPORT program")?;
             }
         }
-        let deadline = Instant::now() + HOOK_PATIENCE;
+        let deadline = Instant::now() + SLOT_PATIENCE;
         for (slot, socket) in (0..).zip(sockets) {
             let set =
                 |map: &mut Map| ReusePortSockArray::try_from(map)?.set(slot, &socket.as_fd(), 0);
@@ -214,9 +176,44 @@ impl Steering {
         })
     }
 
-    /// Starts redirecting, once every queue has its sockets.
-    pub(crate) fn open_queues(&self, queues: u32, max_frame: u16) -> Result<(), Error> {
-        self.configure(|config| (config.queues, config.max_frame) = (queues, max_frame))
+    /// Starts redirecting, once the queues with these numbers have their sockets.
+    pub(crate) fn open_queues(&self, numbers: &[u32], max_frame: u16) -> Result<(), Error> {
+        self.with_map("qp_queues", |map| {
+            let mut map = Array::<_, u32>::try_from(map)?;
+            for number in 0..map.len() {
+                let position = numbers.iter().position(|&open| open == number);
+                map.set(
+                    number,
+                    position.map_or(0, |position| position as u32 + 1),
+                    0,
+                )?;
+            }
+            Ok(())
+        })?;
+        let zeros = PerCpuValues::try_from(vec![qp_lengths::default(); possible_cpus() as usize]);
+        let zeros = zeros.during("count the CPUs")?;
+        self.with_map("qp_lengths", |map| {
+            PerCpuArray::try_from(map)?.set(0, zeros, 0)
+        })?;
+        self.configure(|config| {
+            (config.queues, config.max_frame) = (numbers.len() as u32, max_frame);
+        })
+    }
+
+    /// What the XDP program has seen. The lengths are those since the queues were opened.
+    pub(crate) fn arrivals(&self) -> Result<Arrivals, Error> {
+        let outcomes = self.outcomes()?;
+        let of_xdp = outcomes
+            .iter()
+            .filter(|(name, _)| !name.starts_with("socket_") && !name.starts_with("keep_"));
+        let lengths = self.per_cpu::<qp_lengths>("qp_lengths", 0)?;
+        let most = |field: fn(&qp_lengths) -> u32| lengths.iter().map(field).max().unwrap_or(0);
+        Ok(Arrivals {
+            frames: of_xdp.map(|(_, count)| count).sum(),
+            longest_whole: most(|on_cpu| on_cpu.longest_whole),
+            cut: lengths.iter().map(|on_cpu| on_cpu.cut).sum(),
+            cut_at: most(|on_cpu| on_cpu.cut_at),
+        })
     }
 
     /// Passes everything up from now on.

@@ -5,7 +5,7 @@ use aya::{
     programs::{TestRun, TestRunOptions, Xdp},
 };
 
-use super::{Steering, XDP_PROGRAM, loaded};
+use super::{Steering, loaded};
 use crate::{packet::topology::Topology, sync::lock};
 
 impl Steering {
@@ -14,9 +14,9 @@ impl Steering {
     }
 
     /// Returns the XDP program's verdict.
-    pub(crate) fn run_xdp(&self, options: TestRunOptions<'_>) -> u32 {
+    pub(crate) fn run_xdp(&self, name: &'static str, options: TestRunOptions<'_>) -> u32 {
         let mut object = lock(&self.object);
-        let program = loaded(&mut object, XDP_PROGRAM, Xdp::load).unwrap();
+        let program = loaded(&mut object, name, Xdp::load).unwrap();
         program.test_run(options).unwrap().return_value
     }
 

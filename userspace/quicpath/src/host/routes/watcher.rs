@@ -12,7 +12,7 @@ use std::{
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
         mpsc::Receiver,
     },
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use netlink_packet_core::NetlinkPayload;
@@ -55,6 +55,8 @@ const GROUPS: [u32; 9] = [
 pub(crate) trait Observer: Send {
     /// `None` if the interface is gone.
     fn link_changed(&self, link: Option<&Link>);
+    /// When to tell it about the interface even if nothing has changed.
+    fn next_look(&self) -> Option<Instant>;
     fn vlans_changed(&self, link: &Link, vlans: &[Link]) -> Result<(), Error>;
     fn addresses_changed(&self, addresses: &[HostAddress]) -> Result<(), Error>;
 }
@@ -111,16 +113,20 @@ impl Watcher {
 
     pub(super) fn run(mut self, inbox: &Receiver<(Query, Ticket)>) {
         while !self.shared.stop.load(Relaxed) {
+            let next_look = self.observer.next_look();
+            let timeout = next_look.map(|at| at.saturating_duration_since(Instant::now()));
             let _ = poll(
                 &mut [
                     PollFd::new(&self.events, PollFlags::IN),
                     PollFd::new(&self.shared.wake_up, PollFlags::IN),
                 ],
-                None,
+                timeout.and_then(|timeout| timeout.try_into().ok()).as_ref(),
             );
             let _ = rustix::io::read(&self.shared.wake_up, &mut [0; 8]);
             self.follow_announcements();
-            if self.shared.must_recheck_link.swap(false, Relaxed) {
+            if self.shared.must_recheck_link.swap(false, Relaxed)
+                || next_look.is_some_and(|at| at <= Instant::now())
+            {
                 self.look_at_link();
             }
             for (query, ticket) in inbox.try_iter().take(MAX_WAITING_QUERIES) {

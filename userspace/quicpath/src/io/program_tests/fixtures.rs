@@ -16,10 +16,7 @@ use quicpath_lab::{
 use crate::{
     bpf::steering::Steering,
     host::link::{Link, Vlan},
-    io::{
-        udp::bind::bind_listener,
-        xsk::{binder::XskSettings, fast_path::FastPath, modes::ZeroCopy},
-    },
+    io::{udp::bind::bind_listener, xsk::fast_path::FastPath},
     packet::{
         cid::{
             CidCodec, Claim,
@@ -108,21 +105,7 @@ impl Rig {
             workers,
             queues,
         };
-        let settings = XskSettings {
-            topology,
-            zero_copy: ZeroCopy::Off,
-            busy_poll: false,
-            cpus: vec![0],
-        };
-        let fast_path = FastPath::start(
-            &link,
-            &listeners,
-            &codec,
-            settings,
-            &Default::default(),
-            &mut Vec::new(),
-        )
-        .unwrap();
+        let fast_path = FastPath::for_test(topology, &listeners, &codec);
         Self {
             fast_path,
             codec,
@@ -132,6 +115,15 @@ impl Rig {
     }
 
     pub(super) fn run(&self, frame: &[u8], queue: u32) -> (&'static str, Option<u32>) {
+        self.run_program("qp_xdp", frame, queue)
+    }
+
+    fn run_program(
+        &self,
+        name: &'static str,
+        frame: &[u8],
+        queue: u32,
+    ) -> (&'static str, Option<u32>) {
         let _there = self.lab.server.enter().unwrap();
         let steering = &self.fast_path.steering;
         let xdp_md = [0, frame.len() as u32, 0, self.link.index, queue, 0].map(u32::to_ne_bytes);
@@ -142,7 +134,7 @@ impl Rig {
                 ctx_in: Some(xdp_md.as_flattened()),
                 ..TestRunOptions::default()
             };
-            verdict = steering.run_xdp(options);
+            verdict = steering.run_xdp(name, options);
         });
         let named = [
             ("redirect", XDP_REDIRECT),
@@ -283,13 +275,15 @@ fn every_xdp_branch_ends_in_its_counter() {
         ("pass_no_id", "empty", v4(&[])),
         ("pass_no_id", "short, then padding", [v4(&ours[..17]), vec![0; 9]].concat()),
         ("pass_no_id", "7-byte ID", v6(&long_packet(&[7; 7]))),
-        ("pass_other_queue", "not a queue that it reads", v4(&short_packet(&rig.codec.issue(1)))),
+        ("redirect_by_id", "a migration to another queue", v4(&short_packet(&rig.codec.issue(1)))),
         ("drop_mapped_source", "loopback", from_v6("::ffff:127.0.0.1")),
     ];
     for (counter, what, frame) in &fixtures {
-        assert_eq!(rig.run(frame, 0).0, *counter, "{what}");
+        for program in ["qp_xdp", "qp_xdp_nofrags"] {
+            assert_eq!(rig.run_program(program, frame, 0).0, *counter, "{what}, {program}");
+        }
     }
-    let covered: BTreeSet<_> = fixtures.iter().map(|(counter, ..)| *counter).chain(DEFENCE_OUTCOMES).collect();
+    let covered: BTreeSet<_> = fixtures.iter().map(|(counter, ..)| *counter).chain(DEFENCE_OUTCOMES).chain(["pass_other_queue"]).collect();
     assert_eq!(covered, counters_where(|name| !name.starts_with("socket_") && !name.starts_with("keep_")));
 }
 
@@ -301,6 +295,35 @@ fn a_client_port_names_its_worker_on_every_queue() {
         let reset = frame(CLIENT_V6, to, &short_packet(&[queue as u8; 12]));
         assert_eq!(rig.run(&reset, queue), ("redirect_by_port", Some(worker)));
     }
+}
+
+#[test]
+fn among_many_queues_a_worker_has_sockets_only_on_its_own() {
+    let rig = Rig::new(8, 8);
+    let packet = v4(&short_packet(&rig.codec.issue(1)));
+    assert_eq!(rig.run(&packet, 1), ("redirect_by_id", Some(1)));
+    assert_eq!(rig.run(&packet, 0), ("pass_other_queue", None));
+}
+
+#[test]
+fn frames_that_end_where_a_buffer_might_are_noted_whatever_their_protocol() {
+    let rig = Rig::new(1, 1);
+    let (tcp, icmp) = (
+        edit(v4(&[0; 1400]), IP + 9, &[6]),
+        edit(v6(&[0; 1400]), IP + 6, &[58]),
+    );
+    for frame in [
+        &tcp[..1024],
+        &icmp[..1008],
+        &tcp[..1000],
+        &v4(&[0; 700]),
+        &tcp[..128],
+    ] {
+        rig.run(frame, 0);
+    }
+    let seen = rig.fast_path.steering.arrivals().unwrap();
+    assert_eq!((seen.frames, seen.cut, seen.longest_whole), (5, 2, 742));
+    assert!([1008, 1024].contains(&seen.cut_at));
 }
 
 #[test]

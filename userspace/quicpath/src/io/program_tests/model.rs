@@ -21,7 +21,7 @@ use crate::{
             CidCodec, Claim,
             tests::{long_packet, short_packet},
         },
-        topology::Topology,
+        topology::{LaneId, Topology},
     },
 };
 
@@ -44,7 +44,17 @@ impl Model {
             _ if !self.rules.admits(source) => ("drop_denied", None),
             _ if self.sheds && packet.len() < 21 => ("drop_runt", None),
             _ if self.sheds && is_initial && packet.len() < 1200 => ("drop_short_initial", None),
-            Claim::Worker(worker) if readers.contains(&worker) => ("redirect_by_id", Some(worker)),
+            Claim::Worker(worker)
+                if self.topology.has_socket(
+                    LaneId {
+                        listener: 0,
+                        worker,
+                    },
+                    queue,
+                ) =>
+            {
+                ("redirect_by_id", Some(worker))
+            }
             Claim::Worker(_) => ("pass_other_queue", None),
             Claim::OtherProcess { .. } => ("pass_older_process", None),
             Claim::FirstPacket(hash) => ("redirect_first_packet", reader(hash)),
@@ -105,7 +115,7 @@ impl Model {
 #[test]
 fn the_xdp_program_agrees_with_its_model_while_the_settings_change() {
     let (mut rng, mut seen) = (fastrand::Rng::with_seed(5), BTreeSet::new());
-    for (workers, queues) in [(1, 1), (2, 4), (3, 4), (4, 4), (6, 4), (5, 1)] {
+    for (workers, queues) in [(1, 1), (2, 4), (3, 4), (4, 4), (6, 4), (6, 6), (5, 1)] {
         let rig = Rig::new(workers, queues);
         let steering = &rig.fast_path.steering;
         let topology = Topology {
@@ -164,7 +174,7 @@ fn run_often(rig: &Rig, frame: &[u8], repeat: u32) {
         repeat,
         ..TestRunOptions::default()
     };
-    rig.fast_path.steering.run_xdp(options);
+    rig.fast_path.steering.run_xdp("qp_xdp", options);
 }
 
 fn spend_budget(rig: &Rig, frame: &[u8], repeat: u32) {

@@ -145,6 +145,12 @@ impl KernelSocket {
         matches!(self.driver, Driver::Uring(_))
     }
 
+    pub(crate) fn poll_driver(&mut self) {
+        if let Driver::Uring(uring) = &mut self.driver {
+            uring.poll_driver(&self.udp);
+        }
+    }
+
     /// Makes no system call.
     pub(crate) fn uring_has_work(&mut self) -> bool {
         match &mut self.driver {

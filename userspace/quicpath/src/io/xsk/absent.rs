@@ -2,13 +2,13 @@
 //! so no value of these types is ever made.
 
 pub(crate) mod sockets {
-    use std::{io, sync::Arc};
+    use std::sync::Arc;
 
     use super::{
         queue::Queue,
         rings::{RxRing, TxRing},
     };
-    use crate::{io::xsk::plan::Plan, packet::topology::LaneId};
+    use crate::{error::Error, io::xsk::plan::Plan, packet::topology::LaneId};
 
     pub(crate) struct Xsk {
         pub(crate) lane: LaneId,
@@ -16,22 +16,34 @@ pub(crate) mod sockets {
         pub(crate) tx: Option<TxRing>,
     }
 
-    pub(crate) fn bind_queue(_: Plan<'_>, _: u32) -> io::Result<(Arc<Queue>, Vec<Xsk>)> {
-        Err(io::ErrorKind::Unsupported.into())
+    pub(crate) type BoundQueues = Vec<(Arc<Queue>, Vec<Xsk>)>;
+
+    pub(crate) fn bind_queues(_: Plan<'_>) -> Result<BoundQueues, Error> {
+        Err(Error::unavailable(
+            "this build has no AF_XDP",
+            "turn on the cargo feature `xdp`",
+        ))
     }
 }
 
 pub(crate) mod queue {
     use std::convert::Infallible;
 
-    use crate::host::drivers::XskMode;
+    use crate::{host::drivers::XskMode, io::xsk::watchdog::Sent};
 
     pub(crate) struct Queue {
+        pub(crate) number: u32,
         pub(crate) mode: XskMode,
         never: Infallible,
     }
 
     impl Queue {
+        pub(crate) fn wake_driver(&self) {
+            match self.never {}
+        }
+        pub(crate) fn sent(&self) -> Sent {
+            match self.never {}
+        }
         pub(crate) fn gauges(&self) -> [(&'static str, u64); 0] {
             match self.never {}
         }
@@ -87,10 +99,18 @@ pub(crate) mod rings {
 
     pub(crate) struct TxRing {
         pub(crate) mode: XskMode,
+        pub(crate) nic_segments: bool,
         never: Infallible,
     }
 
     impl TxRing {
+        pub(crate) fn watch_draining(
+            &mut self,
+            _: &mut Context<'_>,
+            _: &dyn Reactor,
+        ) -> io::Result<()> {
+            match self.never {}
+        }
         pub(crate) fn frame_capacity(&self) -> u16 {
             match self.never {}
         }

@@ -2,25 +2,31 @@
 //! the one that they were made for. Kernel sockets carry all traffic in between.
 
 use std::{
-    io,
-    os::fd::AsFd,
+    os::fd::{AsFd, OwnedFd},
     sync::{Arc, Mutex, Weak},
     time::{Duration, Instant},
 };
 
 use super::{
+    hook::Hook,
     interface::check_kind,
     layout::FrameSize,
     mailbox::{LaneRings, Mailbox},
     modes::{Modes, ZeroCopy},
     plan::Plan,
     queue::Queue,
-    sockets::{Xsk, bind_queue},
+    sockets::{BoundQueues, bind_queues},
+    watchdog::{self, Reading, Watchdog},
 };
 use crate::{
     bpf::steering::Steering,
     error::Error,
-    host::{drivers::XskMode, link::Link, nic::Nic, privilege},
+    host::{
+        drivers::{Driver, XskMode},
+        link::Link,
+        nic::Nic,
+        privilege,
+    },
     packet::topology::Topology,
     sync::lock,
 };
@@ -31,7 +37,6 @@ const SLOWEST_RETRY: Duration = Duration::from_secs(3600);
 
 /// The queues that are bound at present.
 pub(crate) type QueueList = Arc<Mutex<Vec<Weak<Queue>>>>;
-type BoundQueues = Vec<(Arc<Queue>, Vec<Xsk>)>;
 
 pub(crate) struct XskSettings {
     /// Without queues.
@@ -43,13 +48,21 @@ pub(crate) struct XskSettings {
 }
 
 /// All that the sockets depend on.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq)]
 struct Needs {
     device: u32,
-    queues: u32,
+    /// By the NIC's numbers.
+    queues: Vec<u32>,
     modes: Modes,
     /// The length of the driver's receive ring, if that would be filled with our frames.
     driver_ring: Option<u32>,
+}
+
+/// While the NIC receives into our frames.
+struct ZeroCopyState {
+    frame_size: FrameSize,
+    watchdog: Watchdog,
+    next_reading: Instant,
 }
 
 pub(super) struct Binder {
@@ -57,16 +70,19 @@ pub(super) struct Binder {
     settings: XskSettings,
     most_queues: u32,
     steering: Arc<Steering>,
+    pub(super) hook: Hook,
     lanes: Vec<Weak<Mailbox>>,
     /// What was last bound or tried. `None` while the interface is gone or unfit.
     needs: Option<Needs>,
     /// After a failure: when it was, and how long to wait.
     retry: Option<(Instant, Duration)>,
-    attached_to: Option<u32>,
-    /// The size of the frames that the NIC receives into, while it is bound in zero-copy mode.
-    zero_copy_frames: Option<FrameSize>,
+    zero_copy: Option<ZeroCopyState>,
     /// Whether the attach made queues appear, which will go again with the program.
     has_borrowed_queues: bool,
+    /// The device on which the operator has detached the program, and so does not want it.
+    detached_from: Option<u32>,
+    /// While another program has the hook, once that has been announced.
+    pub(super) awaits_hook: bool,
     /// While another process has the interface.
     pub(super) is_suspended: bool,
 }
@@ -76,6 +92,7 @@ impl Binder {
         settings: XskSettings,
         most_queues: u32,
         steering: Arc<Steering>,
+        hook: Hook,
         lanes: &[Arc<Mailbox>],
     ) -> Self {
         Self {
@@ -83,39 +100,63 @@ impl Binder {
             settings,
             most_queues,
             steering,
+            hook,
             lanes: lanes.iter().map(Arc::downgrade).collect(),
             needs: None,
             retry: None,
-            attached_to: None,
-            zero_copy_frames: None,
+            zero_copy: None,
             has_borrowed_queues: false,
+            detached_from: None,
+            awaits_hook: false,
             is_suspended: false,
         }
     }
 
-    pub(super) fn suspend(&mut self) {
+    /// Gives up the queues. The hook goes too, unless a successor wants it on this interface.
+    pub(super) fn suspend(&mut self, interface: Option<u32>) -> Option<OwnedFd> {
+        let bpf_link = interface.and_then(|interface| self.hook.share(interface));
+        // First, because most drivers then let go of the UMEMs without restarting each queue.
+        if bpf_link.is_none() {
+            self.hook.detach();
+        }
         if let Err(error) = self.release() {
             tracing::warn!("the queues may stay busy: {error}");
         }
-        self.detach();
         (self.needs, self.retry, self.is_suspended) = (None, None, true);
+        bpf_link
     }
 
     pub(super) fn follow(&mut self, link: Option<&Link>) {
         if self.is_suspended {
             return;
         }
+        if let Some(link) = link {
+            if let Err(reason) = self.hook.restore_program(link) {
+                let _ = self.release();
+                self.hook.detach();
+                self.detached_from = Some(link.index);
+                tracing::warn!("kernel sockets carry all traffic: {reason}");
+            }
+            if self.detached_from == Some(link.index) {
+                return;
+            }
+        }
+        let was_zero_copy = self.zero_copy.is_some();
+        self.watch(link);
         let nic = link.map(|link| Nic::named(&link.name));
         let wanted = match link.zip(nic.as_ref()) {
             // A zero-copy driver binds only while it is up, and that will be announced.
             Some((link, nic)) if !link.is_up || nic.is_unreadable => return,
+            Some((link, _)) if link.xdp_program.is_some() && !self.hook.is_on(link.index) => {
+                return self.await_hook(link);
+            }
             Some((link, nic)) => self.needs_of(link, nic).map(|needs| (link, needs)),
             None => Err(Error::unavailable(
                 "the interface is gone",
                 "make one of the same name",
             )),
         };
-        let needs = wanted.as_ref().ok().map(|(_, needs)| *needs);
+        let needs = wanted.as_ref().ok().map(|(_, needs)| needs.clone());
         let is_due = |(failed_at, wait): (Instant, Duration)| failed_at.elapsed() >= wait;
         if needs == self.needs && !self.retry.is_some_and(is_due) {
             return;
@@ -125,33 +166,92 @@ impl Binder {
         }
         let wait = (self.retry.take().filter(|_| needs == self.needs))
             .map_or(FIRST_RETRY, |(_, wait)| (2 * wait).min(SLOWEST_RETRY));
+        // An idle program spares the NIC two resets. But a stalled worker may still have frames that
+        // the NIC must not use, and only a detach ends that.
+        let may_stay = !was_zero_copy && wanted.is_ok();
         if let Err(reason) = self
             .release()
             .and(wanted)
             .and_then(|(link, _)| self.bind_again(link))
         {
-            self.detach();
+            if !may_stay {
+                self.hook.detach();
+            }
             // Without the program, a driver may have other queues.
             self.needs = link.and_then(|link| self.needs_of(link, &Nic::named(&link.name)).ok());
-            self.retry = self.needs.map(|_| (Instant::now(), wait));
+            self.retry = self.needs.as_ref().map(|_| (Instant::now(), wait));
             tracing::warn!("kernel sockets carry all traffic: {reason}");
+        }
+    }
+
+    fn await_hook(&mut self, link: &Link) {
+        if !std::mem::replace(&mut self.awaits_hook, true)
+            && let Err(reason) = self.release().and(link.hook_is_free())
+        {
+            tracing::warn!("kernel sockets carry all traffic for now: {reason}");
+        }
+        self.needs = None;
+    }
+
+    pub(super) fn next_reading(&self) -> Option<Instant> {
+        self.zero_copy.as_ref().map(|state| state.next_reading)
+    }
+
+    /// Turns zero-copy mode off for good if the watchdog finds a fault. That needs no privilege.
+    fn watch(&mut self, link: Option<&Link>) {
+        let now = Instant::now();
+        let Some(state) = (self.zero_copy.as_mut()).filter(|state| state.next_reading <= now)
+        else {
+            return;
+        };
+        state.next_reading = now + watchdog::INTERVAL;
+        let (Some(link), Ok(xdp)) = (link, self.steering.arrivals()) else {
+            return;
+        };
+
+        let queues = Vec::from_iter(lock(&self.queues).iter().filter_map(Weak::upgrade));
+        let reading = Reading {
+            has_carrier: link.has_carrier,
+            mtu: link.mtu,
+            nic: link.received,
+            xdp,
+            queues: queues
+                .iter()
+                .map(|queue| (queue.number, queue.sent()))
+                .collect(),
+        };
+        // No driver looks at the rings again when the carrier returns.
+        for queue in queues {
+            queue.wake_driver();
+        }
+        if let Some(fault) = state.watchdog.judge(reading) {
+            tracing::warn!(
+                "leaving zero-copy mode on {}: {fault}; use `--zero-copy off` on this host",
+                link.name
+            );
+            self.settings.zero_copy = ZeroCopy::Off;
+            let _ = self.release();
+            self.needs = None;
         }
     }
 
     /// Without privileges nothing can be bound again, so whatever still works is kept.
     fn keep_what_works(&mut self, needs: Option<Needs>) {
-        let device = |needs: Option<Needs>| needs.map(|needs| needs.device);
-        let is_same_device = self.attached_to.is_some() && device(needs) == device(self.needs);
+        let is_same_device = (needs.as_ref()).is_some_and(|needs| self.hook.is_on(needs.device));
         // In zero-copy mode a packet that outgrows the frames is lost, the host's own too.
-        let loses_nothing = (self.zero_copy_frames)
-            .is_none_or(|size| needs.is_some_and(|needs| needs.modes.can_keep(size)));
-        let what = if is_same_device && loses_nothing {
+        let loses_nothing = (self.zero_copy.as_ref()).is_none_or(|state| {
+            (needs.as_ref()).is_some_and(|needs| needs.modes.can_keep(state.frame_size))
+        });
+        let what = if is_same_device && loses_nothing && !lock(&self.queues).is_empty() {
             "what the old queues and frames cannot"
         } else {
             let _ = self.release();
-            self.detach();
             "all traffic"
         };
+        // Otherwise the idle program stays, which spares the NIC a reset now and at the takeover.
+        if !is_same_device {
+            self.hook.detach();
+        }
         (self.needs, self.retry) = (needs, None);
         tracing::warn!(
             "kernel sockets carry {what}: the privileges for AF_XDP are dropped; take over with a new process"
@@ -164,14 +264,21 @@ impl Binder {
         for line in fallbacks {
             tracing::warn!("{line}");
         }
-        tracing::info!(
-            "AF_XDP is bound to {} again, with zero_copy={zero_copy}",
-            link.name
-        );
+        let name = &link.name;
+        if std::mem::take(&mut self.awaits_hook) {
+            tracing::warn!(
+                "the XDP hook of {name} has come free, so AF_XDP serves from now on, with zero_copy={zero_copy}, and bypasses the host's firewall"
+            );
+        } else {
+            tracing::info!("AF_XDP is bound to {name} again, with zero_copy={zero_copy}");
+        }
         Ok(())
     }
 
     /// The mode is zero-copy only if the kernel confirmed that for every socket.
+    ///
+    /// Zero-copy sockets are bound before the program is attached. The driver then only maps their
+    /// memory, and finds all fill rings stocked at its one restart.
     pub(super) fn bind(
         &mut self,
         link: &Link,
@@ -179,81 +286,76 @@ impl Binder {
     ) -> Result<XskMode, Error> {
         let mut nic = Nic::named(&link.name);
         // An attach can reset the NIC, so what can be foreseen comes first.
-        let needs = self.needs_of(link, &nic)?;
-        privilege::require_locked_memory(self.copy_plan(&nic, needs).locked_bytes())?;
+        let mut needs = self.needs_of(link, &nic)?;
+        let copy = self.settings.copy_plan(&nic, &needs);
+        privilege::require_locked_memory(copy.locked_bytes())?;
         if self.settings.zero_copy == ZeroCopy::On {
-            (needs.modes).zero_copy_plan(link, self.copy_plan(&nic, needs))?;
+            needs.modes.zero_copy_plan(link, copy)?;
         }
-        if self.attached_to != Some(link.index) {
-            self.detach();
-            self.steering.attach_xdp(link)?;
-            self.attached_to = Some(link.index);
-            // Some drivers rebuild their queues on attach, and virtio adds some.
+        self.hook.check_available(link)?;
+        // A socket polls the NAPI that it was bound to, and an attach may make new ones.
+        if (nic.can_borrow_queues() || self.settings.busy_poll) && !self.hook.is_on(link.index) {
+            self.hook.attach(link, &nic)?;
             let before = std::mem::replace(&mut nic, Nic::named(&link.name));
             self.has_borrowed_queues = nic.queues() > before.queues();
+            needs = self.needs_of(link, &nic)?;
         }
-        let needs = self.needs_of(link, &nic)?;
-        self.needs = Some(needs);
-        let copy = self.copy_plan(&nic, needs);
-        let without_copies = || {
-            let plan = needs.modes.zero_copy_plan(link, copy)?;
+        self.needs = Some(needs.clone());
+        let copy = self.settings.copy_plan(&nic, &needs);
+        let without_copies = needs.modes.zero_copy_plan(link, copy).and_then(|plan| {
             if self.has_borrowed_queues {
                 return Err(nic.borrowed_queues());
             }
-            Ok((bind(plan)?, plan.frame_size))
+            Ok((bind_queues(plan)?, plan))
+        });
+        let without_copies = match without_copies {
+            Err(reason) if self.settings.zero_copy == ZeroCopy::On => return Err(reason),
+            other => other,
         };
-        let with_copies = || bind(copy).map(|bound| (bound, copy.frame_size));
-        let (bound, frame_size) = match self.settings.zero_copy {
-            ZeroCopy::On => without_copies()?,
-            ZeroCopy::Off => with_copies()?,
-            ZeroCopy::Auto => without_copies().or_else(|reason| {
-                let bound = with_copies()?;
+        self.hook.attach(link, &nic)?;
+        let (bound, plan) = without_copies.or_else(|reason| {
+            let bound = bind_queues(copy)?;
+            if self.settings.zero_copy == ZeroCopy::Auto {
                 fallbacks.push(format!("not using AF_XDP in zero-copy mode: {reason}"));
-                Ok::<_, Error>(bound)
-            })?,
-        };
-        let mode = self.hand_out(bound, copy.topology, frame_size)?;
-        self.zero_copy_frames = (mode == XskMode::ZeroCopy).then_some(frame_size);
+            }
+            Ok::<_, Error>((bound, copy))
+        })?;
+        let (mode, frame_size) = (self.hand_out(bound, plan)?, plan.frame_size);
+        self.zero_copy = (mode == XskMode::ZeroCopy).then(|| ZeroCopyState {
+            frame_size,
+            watchdog: Watchdog::new(Driver::named(&nic.driver)),
+            next_reading: Instant::now(),
+        });
         Ok(mode)
     }
 
-    fn copy_plan<'a>(&'a self, nic: &'a Nic, needs: Needs) -> Plan<'a> {
-        Plan {
-            nic,
-            topology: Topology {
-                queues: needs.queues,
-                ..self.settings.topology
-            },
-            cpus: &self.settings.cpus,
-            frame_size: needs.modes.copy,
-            mode: XskMode::Copy,
-            busy_poll: self.settings.busy_poll,
-        }
-    }
-
-    fn hand_out(
-        &self,
-        bound: BoundQueues,
-        topology: Topology,
-        frame_size: FrameSize,
-    ) -> Result<XskMode, Error> {
+    fn hand_out(&self, bound: BoundQueues, plan: Plan<'_>) -> Result<XskMode, Error> {
         let mut rings: Vec<_> = self.lanes.iter().map(|_| LaneRings::default()).collect();
         let some_copy = bound.iter().any(|(queue, _)| queue.mode == XskMode::Copy);
         *lock(&self.queues) = bound
             .iter()
             .map(|(queue, _)| Arc::downgrade(queue))
             .collect();
-        for (id, (queue, xsks)) in (0..).zip(bound) {
+        for (position, (queue, xsks)) in (0..).zip(bound) {
             for xsk in xsks {
-                let slot = topology.xsk_slot(xsk.lane, id);
-                (self.steering).add_xsk(slot, xsk.lane, id, xsk.rx.fd.as_fd(), queue.mode)?;
-                let rings = &mut rings[topology.lane_index(xsk.lane) as usize];
+                let slot = plan.topology.xsk_slot(xsk.lane, position);
+                (self.steering).add_xsk(
+                    slot,
+                    xsk.lane,
+                    queue.number,
+                    xsk.rx.fd.as_fd(),
+                    queue.mode,
+                )?;
+                let rings = &mut rings[plan.topology.lane_index(xsk.lane) as usize];
                 rings.rx.push(xsk.rx);
                 rings.tx = rings.tx.take().or(xsk.tx);
             }
+            // If the program was there already, the driver found the fill ring empty.
+            if queue.mode == XskMode::ZeroCopy {
+                queue.wake_driver();
+            }
         }
-        self.steering
-            .open_queues(topology.queues, frame_size.longest_redirected())?;
+        (self.steering).open_queues(plan.numbers, plan.frame_size.longest_redirected())?;
         self.post(rings);
         Ok(if some_copy {
             XskMode::Copy
@@ -265,9 +367,20 @@ impl Binder {
     fn needs_of(&self, link: &Link, nic: &Nic) -> Result<Needs, Error> {
         check_kind(link, nic)?;
         let modes = Modes::of(self.settings.zero_copy, link, nic)?;
+        let mut queues = nic.used_queues();
+        queues.retain(|&number| number < self.most_queues);
+        if queues.is_empty() {
+            return Err(Error::unavailable(
+                format!(
+                    "{} uses only queues that it has gained since the start",
+                    link.name
+                ),
+                "take over with a new process",
+            ));
+        }
         Ok(Needs {
             device: link.index,
-            queues: nic.queues().min(self.most_queues),
+            queues,
             modes,
             driver_ring: nic.ring_len().filter(|_| modes.allow_zero_copy()),
         })
@@ -275,16 +388,11 @@ impl Binder {
 
     /// The queues come free as the workers read their mail, and binding waits a while for that.
     fn release(&mut self) -> Result<(), Error> {
-        self.zero_copy_frames = None;
+        self.zero_copy = None;
         self.steering.close_queues()?;
         lock(&self.queues).clear();
         self.post(std::iter::repeat_with(LaneRings::default));
         Ok(())
-    }
-
-    fn detach(&mut self) {
-        self.steering.detach_xdp();
-        self.attached_to = None;
     }
 
     fn post(&self, rings: impl IntoIterator<Item = LaneRings>) {
@@ -296,37 +404,19 @@ impl Binder {
     }
 }
 
-fn bind(plan: Plan<'_>) -> Result<BoundQueues, Error> {
-    (0..plan.topology.queues)
-        .map(|queue| bind_queue(plan, queue).map_err(|cause| explain(plan, queue, cause)))
-        .collect()
-}
-
-fn explain(plan: Plan<'_>, queue: u32, cause: io::Error) -> Error {
-    let name = &plan.nic.name;
-    match cause.raw_os_error() {
-        Some(libc::EOPNOTSUPP) if plan.mode == XskMode::ZeroCopy => plan.nic.lacks_zero_copy(),
-        Some(libc::EINVAL | libc::ENETDOWN) if plan.mode == XskMode::ZeroCopy => {
-            Error::unavailable(
-                format!("the driver of {name} refused zero-copy mode on queue {queue}: {cause}"),
-                "check that the link is up and look in `dmesg`, or use copy mode",
-            )
+impl XskSettings {
+    fn copy_plan<'a>(&'a self, nic: &'a Nic, needs: &'a Needs) -> Plan<'a> {
+        Plan {
+            nic,
+            topology: Topology {
+                queues: needs.queues.len() as u32,
+                ..self.topology
+            },
+            numbers: &needs.queues,
+            cpus: &self.cpus,
+            frame_size: needs.modes.copy,
+            mode: XskMode::Copy,
+            busy_poll: self.busy_poll,
         }
-        Some(libc::ENOBUFS) => Error::unavailable(
-            "the UMEM exceeds the limit on locked memory",
-            privilege::MEMLOCK_REMEDY,
-        ),
-        Some(libc::EBUSY) => Error::unavailable(
-            format!("another AF_XDP socket holds queue {queue} of {name}"),
-            "stop its owner (`ss --xdp -p`), or use another back end",
-        ),
-        Some(libc::EAFNOSUPPORT) => Error::unavailable(
-            "the kernel has no AF_XDP",
-            "use one built with CONFIG_XDP_SOCKETS, or another back end",
-        ),
-        _ => Error::System {
-            action: "bind an AF_XDP socket",
-            cause,
-        },
     }
 }

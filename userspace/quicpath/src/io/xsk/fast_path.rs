@@ -1,11 +1,17 @@
 //! Sets up XDP and AF_XDP on an interface. Whatever fails, the interface is left as it was.
 
-use std::sync::{Arc, Mutex, Weak};
+use std::{
+    os::fd::OwnedFd,
+    sync::{Arc, Mutex, Weak},
+    time::{Duration, Instant},
+};
 
 use super::{
     binder::{Binder, QueueList, XskSettings},
-    interface::{check_bridge, check_vlan_tags},
+    hook::Hook,
+    interface::{check_bridge, check_jumbo_flag, check_kind, check_vlan_tags},
     mailbox::Mailbox,
+    modes::Modes,
 };
 use crate::{
     bpf::{
@@ -30,6 +36,8 @@ use crate::{
 
 /// The maps have room for this many, should the interface gain queues later.
 const SPARE_QUEUES: u32 = 128;
+/// For a NIC that the attach has reset. Copper links take up to five seconds to negotiate.
+const CARRIER_PATIENCE: Duration = Duration::from_secs(10);
 
 /// Gives the interface up for a takeover, and has it back if that fails.
 #[derive(Clone)]
@@ -39,9 +47,15 @@ pub(crate) struct FastPathSwitch {
 }
 
 impl FastPathSwitch {
-    pub(crate) fn suspend(&self) {
+    /// Returns the BPF link, if the successor names the interface that it is on.
+    pub(crate) fn suspend(&self, interface: Option<u32>) -> Option<OwnedFd> {
+        lock(&*self.binder.upgrade()?).suspend(interface)
+    }
+
+    /// Leaves the BPF link to the successor.
+    pub(crate) fn retire(&self) {
         if let Some(binder) = self.binder.upgrade() {
-            lock(&binder).suspend();
+            lock(&binder).hook.detach();
         }
     }
 
@@ -67,6 +81,10 @@ impl Observer for Follower {
         lock(&self.binder).follow(link);
     }
 
+    fn next_look(&self) -> Option<Instant> {
+        lock(&self.binder).next_reading()
+    }
+
     fn vlans_changed(&self, link: &Link, vlans: &[Link]) -> Result<(), Error> {
         self.steering.set_macs(link.mac, vlans)
     }
@@ -84,32 +102,95 @@ pub(crate) struct FastPath {
     pub(crate) queues: QueueList,
     /// One for each lane, with its first rings.
     pub(crate) mailboxes: Vec<Arc<Mailbox>>,
-    /// As the kernel confirmed it for every socket.
-    pub(crate) mode: XskMode,
+    /// As the kernel confirmed it for every socket. `None` while another program has the hook.
+    pub(crate) mode: Option<XskMode>,
 }
 
-impl FastPath {
-    pub(crate) fn start(
+/// A fast path whose programs are loaded. The interface is untouched, and may still be another's.
+pub(crate) struct LoadedFastPath {
+    link: Link,
+    steering: Arc<Steering>,
+    /// With the most queues that the maps have room for.
+    capacity: Topology,
+    settings: XskSettings,
+    /// A predecessor's, on this interface.
+    pub(crate) bpf_link: Option<OwnedFd>,
+    /// Whether to start without sockets if another program has the hook, and bind once it is free.
+    pub(crate) may_await_hook: bool,
+}
+
+impl LoadedFastPath {
+    /// Does all that can be done, and foresees what can be foreseen, without the interface.
+    pub(crate) fn new(
         link: &Link,
-        listeners: &[Listener],
         codec: &CidCodec,
         settings: XskSettings,
         defence: &Defence,
-        fallbacks: &mut Vec<String>,
     ) -> Result<Self, Error> {
         require_bpf(privilege::FOR_XDP, "AF_XDP")?;
         if let Some(driver) = Driver::test_override() {
             tracing::warn!("for a test, {} is taken for a NIC of {driver}", link.name);
         }
+        let nic = Nic::named(&link.name);
+        check_kind(link, &nic)?;
+        Modes::of(settings.zero_copy, link, &nic)?;
+        if let Err(advice) = check_jumbo_flag(link, &nic) {
+            tracing::warn!("{advice}");
+        }
         let capacity = Topology {
-            queues: Nic::named(&link.name).queues().max(SPARE_QUEUES),
+            queues: nic.queues().max(SPARE_QUEUES),
             ..settings.topology
         };
         let steering = Arc::new(Steering::load(capacity, codec)?);
         steering.defend(defence)?;
+        steering.verify_xdp()?;
+        Ok(Self {
+            link: link.clone(),
+            steering,
+            capacity,
+            settings,
+            bpf_link: None,
+            may_await_hook: false,
+        })
+    }
+
+    pub(crate) fn start(
+        self,
+        listeners: &[Listener],
+        fallbacks: &mut Vec<String>,
+    ) -> Result<FastPath, Error> {
+        let (link, steering, capacity) = (&self.link, self.steering, self.capacity);
         let mailboxes: Vec<_> = capacity.lanes().map(|_| Arc::default()).collect();
-        let mut binder = Binder::new(settings, capacity.queues, steering.clone(), &mailboxes);
-        let mode = binder.bind(link, fallbacks)?;
+        let hook = Hook::new(steering.clone(), link, self.bpf_link);
+        let awaited = self.may_await_hook.then(|| hook.check_available(link));
+        let mut binder = Binder::new(
+            self.settings,
+            capacity.queues,
+            steering.clone(),
+            hook,
+            &mailboxes,
+        );
+        let mode = if let Some(Err(reason)) = awaited {
+            binder.awaits_hook = true;
+            fallbacks.push(format!("not using AF_XDP: {reason}"));
+            tracing::info!(
+                "AF_XDP will take over if the XDP hook of {} comes free",
+                link.name
+            );
+            None
+        } else {
+            Some(binder.bind(link, fallbacks)?)
+        };
+        if link.has_carrier
+            && !link
+                .await_state(CARRIER_PATIENCE, |link| link.has_carrier)?
+                .has_carrier
+        {
+            tracing::warn!(
+                "{} has had no carrier since XDP was attached; look in `dmesg`",
+                link.name
+            );
+        }
 
         if let Err(reason) = check_bridge(link) {
             fallbacks.push(format!(
@@ -128,7 +209,7 @@ impl FastPath {
         };
         let (resolver, routing) = Resolver::new(link.clone(), Box::new(follower))?;
         let resolver = Arc::new(resolver);
-        Ok(Self {
+        Ok(FastPath {
             steering,
             switch: FastPathSwitch {
                 binder: Arc::downgrade(&binder),
@@ -141,11 +222,29 @@ impl FastPath {
             mode,
         })
     }
+}
 
+impl FastPath {
     /// Starts the thread that follows the host's routes and links.
     pub(crate) fn start_routing(&mut self) -> Result<(), Error> {
         self.routing
             .take()
             .map_or(Ok(()), |routing| self.resolver.start(routing))
+    }
+}
+
+#[cfg(test)]
+impl FastPath {
+    /// In copy mode, on the `eth0` of the calling thread's namespace.
+    pub(crate) fn for_test(topology: Topology, listeners: &[Listener], codec: &CidCodec) -> Self {
+        let settings = XskSettings {
+            topology,
+            zero_copy: super::modes::ZeroCopy::Off,
+            busy_poll: false,
+            cpus: vec![0],
+        };
+        let link = Link::named("eth0").unwrap();
+        let loaded = LoadedFastPath::new(&link, codec, settings, &Defence::default()).unwrap();
+        loaded.start(listeners, &mut Vec::new()).unwrap()
     }
 }

@@ -43,7 +43,7 @@ pub(super) struct XskRing<T> {
 
 pub(super) struct BoundSocket {
     /// A duplicate, which can be polled and queried without borrowing a ring.
-    pub(super) fd: OwnedFd,
+    pub(super) fd: Arc<OwnedFd>,
     pub(super) rx: XskRing<RxQueue>,
     pub(super) tx: XskRing<TxQueue>,
     /// Only a UMEM's first socket brings these.
@@ -85,7 +85,7 @@ impl Frames {
         // libxdp leaves it inheritable, and a child process would keep the queue busy.
         fcntl_setfd(fd, FdFlags::CLOEXEC)?;
         Ok(BoundSocket {
-            fd: fd.try_clone_to_owned()?,
+            fd: Arc::new(fd.try_clone_to_owned()?),
             rx: self.ring(rx),
             tx: self.ring(tx),
             shared: shared.map(|(fill, completion)| (self.ring(fill), self.ring(completion))),
@@ -121,6 +121,11 @@ impl Frames {
     pub(super) fn contents(&self, first: usize) -> impl Iterator<Item = &[u8]> {
         // SAFETY: the frame is of this UMEM, and stays ours for as long as `self` is borrowed.
         (self.owned.iter().skip(first)).map(|frame| unsafe { self.umem.data(frame) }.contents())
+    }
+
+    /// For each frame from the `first` on, whether its packet goes on in the next one.
+    pub(super) fn continuations(&self, first: usize) -> impl Iterator<Item = bool> {
+        (self.owned.iter().skip(first)).map(|frame| frame.options() & libc::XDP_PKT_CONTD != 0)
     }
 
     /// Takes one frame from `spare` and has `fill` write `len` bytes to it.
@@ -181,10 +186,6 @@ impl XskRing<FillQueue> {
         frames.surrender(|owned| unsafe { self.ring.produce(owned) });
     }
 
-    pub(super) fn needs_wakeup(&self) -> bool {
-        self.ring.needs_wakeup()
-    }
-
     pub(super) fn free_slots(&mut self) -> u32 {
         self.ring.nb_free_exact()
     }
@@ -209,10 +210,6 @@ impl XskRing<TxQueue> {
         frames.check(&self.umem);
         // SAFETY: the frames are of this ring's UMEM, and those it takes are forgotten.
         frames.surrender(|owned| unsafe { self.ring.produce(owned) })
-    }
-
-    pub(super) fn needs_wakeup(&self) -> bool {
-        self.ring.needs_wakeup()
     }
 
     pub(super) fn free_slots(&mut self) -> u32 {

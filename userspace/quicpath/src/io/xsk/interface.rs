@@ -2,7 +2,7 @@
 
 use crate::{
     error::Error,
-    host::{link::Link, nic::Nic},
+    host::{drivers::Driver, link::Link, nic::Nic},
 };
 
 pub(crate) fn no_interface() -> Error {
@@ -82,4 +82,16 @@ pub(crate) fn check_vlan_tags(link: &Link, nic: &Nic) -> Result<(), Error> {
         ));
     }
     Ok(())
+}
+
+/// The flag is not read, so this is advice.
+pub(crate) fn check_jumbo_flag(link: &Link, nic: &Nic) -> Result<(), Error> {
+    let Link { name, mtu, .. } = link;
+    match Driver::named(&nic.driver).jumbo_obstacle {
+        Some((flag, most)) if *mtu > most => Err(Error::unavailable(
+            format!("at an MTU of {mtu}, XDP works on {name} only while {flag} is off"),
+            format!("unless you have, run `ethtool --set-priv-flags {name} {flag} off`"),
+        )),
+        _ => Ok(()),
+    }
 }

@@ -17,6 +17,10 @@ pub(super) const LARGEST_SINGLE_BUFFER_MTU: u32 = SINGLE_BUFFER_LEN as u32 - ETH
 /// The most frames that a worker holds between its RX ring and the fill ring.
 pub(super) const RX_BATCH: u32 = 256;
 
+/// What the frames behind the rings of all queues come to, unless each has the least already.
+const ALL_RX_RINGS_BYTES: u32 = 128 << 20;
+const ALL_TX_RINGS_BYTES: u32 = 64 << 20;
+
 /// The size of a UMEM frame.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct FrameSize(pub(super) u32);
@@ -60,9 +64,24 @@ impl fmt::Display for FrameSize {
     }
 }
 
+/// Who uses one queue's UMEM.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Users {
+    /// The sockets of lanes that are at home on the queue.
+    pub(super) readers: u32,
+    /// Those of other lanes, for connections that have migrated.
+    pub(super) visitors: u32,
+    pub(super) senders: u32,
+    /// How many frames the driver takes from the fill ring in advance.
+    pub(super) driver_frames: u32,
+    /// How many frames the driver may keep after sending them.
+    pub(super) withheld_completions: u32,
+}
+
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Layout {
     pub(super) rx_ring: u32,
+    pub(super) visitor_rx_ring: u32,
     /// Also each sender's quota of frames, so that its ring always has room for them.
     pub(super) tx_ring: u32,
     pub(super) rx_frames: u32,
@@ -70,22 +89,32 @@ pub(super) struct Layout {
 }
 
 impl Layout {
-    /// `driver_frames` is how many the driver takes from the fill ring in advance.
-    pub(super) fn new(sockets: u32, senders: u32, driver_frames: u32) -> Self {
-        let share = |total: u32, least, most| 1 << (total / sockets).clamp(least, most).ilog2();
-        // In copy mode no driver's ring helps to hold a burst, which a socket's buffer would.
-        let rx_ring = match driver_frames {
-            0 => share(8192, 256, 8192),
-            _ => share(6144, 256, 2048),
+    /// For one of so many `queues`. The more there are, the less of a burst falls to each.
+    pub(super) fn new(users: Users, queues: u32, frame_size: FrameSize) -> Self {
+        let share = |frames: u32, of_all_queues: u32, least, most| {
+            let frames = frames.min(of_all_queues / frame_size.0 / queues);
+            1u32 << (frames / users.readers).clamp(least, most).ilog2()
         };
-        let tx_ring = share(2048, 128, 1024);
+        // In copy mode no driver's ring helps to hold a burst, which a socket's buffer would.
+        let rx_ring = match users.driver_frames {
+            0 => share(8192, ALL_RX_RINGS_BYTES, 256, 8192),
+            _ => share(6144, ALL_RX_RINGS_BYTES / 4 * 3, 256, 2048),
+        };
+        let visitor_rx_ring = rx_ring.min(1024);
+        // A sender would otherwise wait for frames that come back only once it has sent more.
+        let least_quota = (users.withheld_completions + 128).next_power_of_two();
+        let tx_ring = share(2048, ALL_TX_RINGS_BYTES, 128, 1024).max(least_quota);
         Self {
             rx_ring,
+            visitor_rx_ring,
             tx_ring,
             // In zero-copy mode the fill ring also feeds the host's own traffic, so it must not
             // run dry even if every worker stalls with a full ring and a batch in hand.
-            rx_frames: sockets * (rx_ring + RX_BATCH) + driver_frames + RX_BATCH,
-            tx_frames: senders * tx_ring,
+            rx_frames: users.readers * (rx_ring + RX_BATCH)
+                + users.visitors * (visitor_rx_ring + RX_BATCH)
+                + users.driver_frames
+                + RX_BATCH,
+            tx_frames: users.senders * tx_ring,
         }
     }
 
@@ -103,22 +132,64 @@ impl Layout {
 mod tests {
     use super::*;
 
+    fn users(readers: u32, driver_frames: u32) -> Users {
+        Users {
+            readers,
+            visitors: 0,
+            senders: readers,
+            driver_frames,
+            withheld_completions: 0,
+        }
+    }
+
+    fn bytes(users: Users, queues: u32, size: FrameSize) -> u32 {
+        let layout = Layout::new(users, queues, size);
+        queues * (layout.rx_frames + layout.tx_frames) * size.0
+    }
+
     #[test]
     fn stalled_workers_cannot_starve_the_driver() {
-        for sockets in 1..200 {
-            let layout = Layout::new(sockets, sockets, 4096);
-            assert!(layout.rx_frames - sockets * (layout.rx_ring + RX_BATCH) > 4096);
+        for (readers, visitors) in (1..200).flat_map(|readers| [(readers, 0), (readers, 7)]) {
+            let users = Users {
+                visitors,
+                ..users(readers, 4096)
+            };
+            let layout = Layout::new(users, 8, FrameSize::LARGEST);
+            let in_rings = readers * layout.rx_ring + visitors * layout.visitor_rx_ring;
+            assert!(layout.rx_frames - in_rings - (readers + visitors) * RX_BATCH > 4096);
             assert!(layout.rx_ring.is_power_of_two() && layout.tx_ring.is_power_of_two());
         }
     }
 
     #[test]
     fn up_to_eight_workers_on_a_queue_fit_32_mib() {
-        for (sockets, driver_frames) in (1..=8).flat_map(|sockets| [(sockets, 0), (sockets, 4096)])
+        for (readers, driver_frames) in (1..=8).flat_map(|readers| [(readers, 0), (readers, 4096)])
         {
-            let layout = Layout::new(sockets, sockets, driver_frames);
-            assert!((layout.rx_frames + layout.tx_frames) * FrameSize::ALL[0].0 <= 32 << 20);
+            assert!(bytes(users(readers, driver_frames), 1, FrameSize::ALL[0]) <= 32 << 20);
         }
+    }
+
+    #[test]
+    fn sixty_four_queues_fit_512_mb_with_the_default_rings_of_ice_and_ixgbe() {
+        let [small, large] = FrameSize::ALL;
+        for (driver_frames, size) in [(0, small), (0, large), (2048, small), (512, large)] {
+            let bytes = bytes(users(1, driver_frames), 64, size);
+            assert!(
+                bytes < 512_000_000,
+                "{bytes} with {driver_frames} of {size}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_sender_has_frames_for_a_train_while_the_driver_withholds_completions() {
+        let withheld_completions = Driver::named("idpf").withheld_completions;
+        let users = Users {
+            withheld_completions,
+            ..users(8, 512)
+        };
+        let quota = Layout::new(users, 64, FrameSize::LARGEST).tx_ring;
+        assert!(quota > 384 + 64, "{quota}");
     }
 
     #[test]

@@ -9,6 +9,7 @@ pub(crate) mod drops;
 pub(crate) mod fast_path;
 #[cfg(feature = "xdp")]
 mod frames;
+mod hook;
 pub(crate) mod interface;
 pub(crate) mod layout;
 pub(crate) mod mailbox;
@@ -22,6 +23,7 @@ pub(crate) mod rings;
 mod sockets;
 #[cfg(all(test, feature = "xdp"))]
 mod tests;
+pub(crate) mod watchdog;
 
 #[cfg(not(feature = "xdp"))]
 pub(crate) use absent::{queue, rings, sockets};

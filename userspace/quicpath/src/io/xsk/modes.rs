@@ -20,7 +20,8 @@ use crate::{
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ZeroCopy {
-    /// On the drivers that quicpath is tested on in this mode, and found sound: igb.
+    /// On the drivers that quicpath has found sound in this mode: igb, ice, i40e and ixgbe. Should
+    /// the NIC lose packets all the same, the datapath steps down by itself.
     #[default]
     Auto,
     /// On any driver. It is an error if AF_XDP or the driver cannot, or not at the interface's MTU.
@@ -41,7 +42,8 @@ pub(crate) struct Modes {
 enum Obstacle {
     TurnedOff,
     UntestedDriver,
-    UnreliableDriver,
+    FaultyDriver(&'static str),
+    LinkDown,
     Mtu,
 }
 
@@ -50,14 +52,14 @@ impl Modes {
     pub(crate) fn of(choice: ZeroCopy, link: &Link, nic: &Nic) -> Result<Self, Error> {
         let driver = Driver::named(&nic.driver);
         check_mtu(link, driver, xdp_features(link))?;
-        let zero_copy = match choice {
-            ZeroCopy::Off => Err(Obstacle::TurnedOff),
-            ZeroCopy::Auto if driver.support == ZeroCopySupport::Unreliable => {
-                Err(Obstacle::UnreliableDriver)
-            }
-            ZeroCopy::Auto if driver.support != ZeroCopySupport::Tested => {
+        let zero_copy = match (choice, driver.support) {
+            (ZeroCopy::Off, _) => Err(Obstacle::TurnedOff),
+            (ZeroCopy::Auto, ZeroCopySupport::Faulty(fault)) => Err(Obstacle::FaultyDriver(fault)),
+            (ZeroCopy::Auto, ZeroCopySupport::Unchecked | ZeroCopySupport::Absent) => {
                 Err(Obstacle::UntestedDriver)
             }
+            // ice takes the length of its buffers from the last time that it was up.
+            (ZeroCopy::Auto, _) if !link.is_up => Err(Obstacle::LinkDown),
             _ => FrameSize::for_zero_copy(driver, link.mtu).ok_or(Obstacle::Mtu),
         };
         Ok(Self {
@@ -106,12 +108,16 @@ impl Obstacle {
                 ),
                 "to try it, use `--zero-copy on` or `ZeroCopy::On`",
             ),
-            Self::UnreliableDriver => Error::unavailable(
+            Self::FaultyDriver(fault) => Error::unavailable(
                 format!(
-                    "the driver of {name} ({}) can lose all that it sends in zero-copy mode if it is a kernel module",
+                    "in zero-copy mode, the driver of {name} ({}) can {fault}",
                     nic.driver
                 ),
-                "if it is built into the kernel, use `--zero-copy on` or `ZeroCopy::On`",
+                "to take that risk, use `--zero-copy on` or `ZeroCopy::On`",
+            ),
+            Self::LinkDown => Error::unavailable(
+                format!("{name} is down"),
+                format!("run `ip link set {name} up`"),
             ),
             Self::Mtu => Error::unavailable(
                 format!(
@@ -152,6 +158,7 @@ mod tests {
     fn modes(choice: ZeroCopy, driver: &str, mtu: u32) -> Modes {
         let link = Link {
             mtu,
+            is_up: true,
             ..Link::default()
         };
         let nic = Nic {
@@ -162,19 +169,13 @@ mod tests {
     }
 
     #[test]
-    fn only_tested_drivers_get_zero_copy_unasked() {
-        assert!(modes(ZeroCopy::Auto, "igb", 1500).zero_copy.is_ok());
-        assert_eq!(
-            modes(ZeroCopy::Auto, "virtio_net", 1500).zero_copy,
-            Err(Obstacle::UnreliableDriver)
-        );
-        assert!(modes(ZeroCopy::On, "virtio_net", 1500).zero_copy.is_ok());
-        for driver in ["igc", "ixgbe", "i40e", "ice", "mlx5_core", "gve", ""] {
-            assert_eq!(
-                modes(ZeroCopy::Auto, driver, 1500).zero_copy,
-                Err(Obstacle::UntestedDriver)
-            );
-            assert!(modes(ZeroCopy::On, driver, 1500).zero_copy.is_ok());
+    fn only_sound_drivers_get_zero_copy_unasked() {
+        for driver in ["igb", "ice", "i40e", "ixgbe"] {
+            assert!(modes(ZeroCopy::Auto, driver, 1500).allow_zero_copy());
+        }
+        for driver in ["virtio_net", "igc", "mlx5_core", "gve", "idpf", ""] {
+            assert!(!modes(ZeroCopy::Auto, driver, 1500).allow_zero_copy());
+            assert!(modes(ZeroCopy::On, driver, 1500).allow_zero_copy());
         }
     }
 

@@ -1,8 +1,11 @@
 //! Which AF_XDP sockets each queue is to have, and how much memory they take.
 
-use super::layout::{FrameSize, Layout};
+use super::layout::{FrameSize, Layout, Users};
 use crate::{
-    host::{drivers::XskMode, nic::Nic},
+    host::{
+        drivers::{Driver, XskMode},
+        nic::Nic,
+    },
     packet::topology::{LaneId, Topology},
 };
 
@@ -13,6 +16,8 @@ const LONG_DRIVER_RING: u32 = 4096;
 pub(crate) struct Plan<'a> {
     pub(crate) nic: &'a Nic,
     pub(crate) topology: Topology,
+    /// The NIC's number for each of the topology's queues.
+    pub(crate) numbers: &'a [u32],
     /// Each worker's.
     pub(crate) cpus: &'a [usize],
     pub(crate) frame_size: FrameSize,
@@ -40,19 +45,28 @@ impl Plan<'_> {
 
     /// The kernel never drains the TX ring of a queue that only receives.
     pub(super) fn sends_on(self, lane: LaneId, queue: u32) -> bool {
-        self.topology.sending_queue(lane.worker) == queue && queue < self.nic.sending_queues()
+        self.topology.sending_queue(lane.worker) == queue
+            && self.numbers[queue as usize] < self.nic.sending_queues()
     }
 
     pub(super) fn layout(self, queue: u32) -> Layout {
-        let sends_here = |lane: &LaneId| self.sends_on(*lane, queue);
-        let (sockets, senders) = (
-            self.lanes(queue).count(),
-            self.lanes(queue).filter(sends_here).count(),
-        );
-        let driver_frames = match self.mode {
-            XskMode::ZeroCopy => self.nic.ring_len().unwrap_or(LONG_DRIVER_RING),
-            XskMode::Copy => 0,
+        let count = |is_counted: &dyn Fn(LaneId) -> bool| {
+            self.lanes(queue).filter(|&lane| is_counted(lane)).count() as u32
         };
-        Layout::new(sockets as u32, senders as u32, driver_frames)
+        let (driver_frames, withheld_completions) = match self.mode {
+            XskMode::ZeroCopy => (
+                self.nic.ring_len().unwrap_or(LONG_DRIVER_RING),
+                Driver::named(&self.nic.driver).withheld_completions,
+            ),
+            XskMode::Copy => (0, 0),
+        };
+        let users = Users {
+            readers: count(&|lane| self.topology.is_at_home(lane, queue)),
+            visitors: count(&|lane| !self.topology.is_at_home(lane, queue)),
+            senders: count(&|lane| self.sends_on(lane, queue)),
+            driver_frames,
+            withheld_completions,
+        };
+        Layout::new(users, self.topology.queues, self.frame_size)
     }
 }

@@ -1,16 +1,25 @@
 //! What the workers on one queue share: a UMEM's fill and completion rings.
 
-use std::sync::Mutex;
+use std::{
+    os::fd::OwnedFd,
+    sync::{Arc, Mutex},
+};
 
+use rustix::net::{SendFlags, send};
 use xsk_rs::{CompQueue, FillQueue};
 
 use super::{
     frames::{Frames, XskRing},
     layout::{FrameSize, Layout},
+    watchdog::Sent,
 };
 use crate::{host::drivers::XskMode, sync::lock};
 
 pub(crate) struct Queue {
+    /// The NIC's.
+    pub(crate) number: u32,
+    /// Any one of its sockets.
+    socket: Arc<OwnedFd>,
     pub(super) on_huge_pages: bool,
     /// As the kernel confirmed it for every socket.
     pub(crate) mode: XskMode,
@@ -26,12 +35,14 @@ struct Shared {
     just_completed: Frames,
     /// Each sender's frames that are back from the kernel, whoever reaped them.
     completed: Vec<Frames>,
-    in_flight: usize,
+    sent: Sent,
 }
 
 impl Queue {
     /// `frames` is the whole UMEM. Its first frames are for sending, one quota after another.
     pub(super) fn new(
+        number: u32,
+        socket: Arc<OwnedFd>,
         mut frames: Frames,
         (mut fill, completion): (XskRing<FillQueue>, XskRing<CompQueue>),
         layout: Layout,
@@ -47,9 +58,11 @@ impl Queue {
             completion,
             just_completed: frames,
             completed,
-            in_flight: 0,
+            sent: Sent::default(),
         };
         Self {
+            number,
+            socket,
             on_huge_pages: false,
             mode: XskMode::Copy,
             layout,
@@ -62,17 +75,26 @@ impl Queue {
         lock(&self.shared).just_completed.split_off(0)
     }
 
-    /// Returns whether the driver waits to be told.
-    pub(super) fn refill(&self, frames: &mut Frames) -> bool {
+    pub(super) fn refill(&self, frames: &mut Frames) {
+        lock(&self.shared).fill.fill(frames);
+    }
+
+    /// Has a zero-copy driver look at the rings. It must have an XDP program, or Linux 6.1 may crash.
+    pub(super) fn wake_driver(&self) {
+        // Without a carrier some drivers refuse.
+        let _ = send(&self.socket, &[], SendFlags::DONTWAIT);
+    }
+
+    pub(super) fn sent(&self) -> Sent {
         let mut shared = lock(&self.shared);
-        shared.fill.fill(frames);
-        shared.fill.needs_wakeup()
+        self.reap(&mut shared);
+        shared.sent
     }
 
     /// Notes that `sender` has transmitted more frames, and returns those that have completed.
     pub(super) fn reclaim(&self, sender: usize, transmitted: usize, into: &mut Frames) {
         let mut shared = lock(&self.shared);
-        shared.in_flight = shared.in_flight.wrapping_add(transmitted);
+        shared.sent.transmitted += transmitted as u64;
         self.reap(&mut shared);
         into.take_all(&mut shared.completed[sender]);
     }
@@ -83,13 +105,11 @@ impl Queue {
         let mut shared = lock(&self.shared);
         self.reap(&mut shared);
         let in_fill_ring = self.layout.fill_ring() - shared.fill.free_slots();
-        // Another worker may have reaped frames whose sender has yet to report them.
-        let in_flight = (shared.in_flight as isize).max(0);
         [
             ("rx_frames", self.layout.rx_frames.into()),
             ("rx_frames_in_fill_ring", in_fill_ring.into()),
             ("tx_frames", self.layout.tx_frames.into()),
-            ("tx_frames_in_flight", in_flight as u64),
+            ("tx_frames_in_flight", shared.sent.in_flight()),
             ("zero_copy", (self.mode == XskMode::ZeroCopy).into()),
             ("huge_pages", self.on_huge_pages.into()),
         ]
@@ -97,7 +117,7 @@ impl Queue {
 
     fn reap(&self, shared: &mut Shared) {
         let count = shared.completion.complete(&mut shared.just_completed);
-        shared.in_flight = shared.in_flight.wrapping_sub(count);
+        shared.sent.completed += count as u64;
         let quota_bits = (self.layout.tx_ring * self.frame_size.0).ilog2();
         (shared.just_completed).deal(&mut shared.completed, |address| address >> quota_bits);
     }

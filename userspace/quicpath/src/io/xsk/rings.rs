@@ -18,7 +18,7 @@ use crate::{
     io::reactor::{Interest, Reactor, Watch},
     packet::{
         counters::LaneCounters,
-        datagram::{Backlog, FrameSink},
+        datagram::{Backlog, FrameSink, MAX_SEGMENTS},
     },
 };
 
@@ -27,12 +27,15 @@ pub(crate) struct RxRing {
     ring: XskRing<RxQueue>,
     queue: Arc<Queue>,
     in_hand: Frames,
+    /// Whether the next frame is a further piece of a packet.
+    is_in_packet: bool,
 }
 
 impl RxRing {
     pub(super) fn new(fd: Arc<OwnedFd>, ring: XskRing<RxQueue>, queue: Arc<Queue>) -> Self {
         Self {
             in_hand: queue.empty_frame_list(),
+            is_in_packet: false,
             fd,
             ring,
             queue,
@@ -58,23 +61,20 @@ impl RxRing {
             if self.ring.receive(&mut self.in_hand, most) == 0 {
                 break;
             }
-            for frame in self.in_hand.contents(seen) {
-                sink.push(frame);
+            for (frame, goes_on) in
+                (self.in_hand.contents(seen)).zip(self.in_hand.continuations(seen))
+            {
+                // ice splits a packet that outgrows its buffers. XDP has not checked the later pieces,
+                // so they must not be read as frames. The sink counts an empty one as malformed.
+                let is_piece = std::mem::replace(&mut self.is_in_packet, goes_on) || goes_on;
+                sink.push(if is_piece { &[] } else { frame });
             }
         }
         if self.in_hand.len() == 0 {
             return false;
         }
-        if self.queue.refill(&mut self.in_hand) {
-            self.wake_driver();
-        }
+        self.queue.refill(&mut self.in_hand);
         true
-    }
-
-    /// A zero-copy driver that found the fill ring empty receives nothing until this.
-    pub(super) fn wake_driver(&self) {
-        // If the link is down, there is nothing to wake.
-        let _ = recv(&self.fd, &mut [0; 0], RecvFlags::DONTWAIT);
     }
 }
 
@@ -86,7 +86,8 @@ pub(crate) struct WatchedRxRing {
 impl WatchedRxRing {
     /// With `SO_BUSY_POLL`, this runs the driver's poll routine once.
     pub(crate) fn poll_driver(&self) {
-        self.rx.wake_driver();
+        // If the link is down, there is nothing to poll.
+        let _ = recv(&self.rx.fd, &mut [0; 0], RecvFlags::DONTWAIT);
     }
 
     pub(crate) fn has_frames(&mut self) -> bool {
@@ -119,6 +120,12 @@ pub(crate) struct TxRing {
     pub(super) ring: XskRing<TxQueue>,
     pub(super) ring_len: u32,
     pub(crate) mode: XskMode,
+    /// Whether the NIC would cut the kernel socket's trains into datagrams.
+    pub(crate) nic_segments: bool,
+    /// The driver has refused the latest kick.
+    pub(super) is_kick_owed: bool,
+    /// Only while sends wait for frames: a standing watch would cost a wake-up for each batch.
+    pub(super) writable: Option<Box<dyn Watch>>,
     pub(super) queue: Arc<Queue>,
     /// Which of the queue's quotas is this socket's.
     pub(super) sender: usize,
@@ -149,33 +156,81 @@ impl TxRing {
         self.written.write(&mut self.spare, len, fill)
     }
 
-    /// The backlog is what the kernel has yet to take from the ring.
+    /// The backlog is what will not leave without another flush.
     pub(crate) fn flush(&mut self, counters: &LaneCounters) -> Backlog {
         let transmitted = self.ring.transmit(&mut self.written);
-        let mut waiting = self.waiting();
-        while waiting > 0 && self.ring.needs_wakeup() {
-            counters.tx_ring_kicks.add(1);
-            // In copy mode EBUSY says that the device dropped a frame, and EAGAIN that more wait.
-            if send(&self.fd, &[], SendFlags::DONTWAIT) == Err(Errno::BUSY)
-                && self.mode == XskMode::Copy
-            {
-                counters.drop_tx_device.add(1);
-            }
-            let before = std::mem::replace(&mut waiting, self.waiting());
-            // A zero-copy driver drains the ring in its own time, and a dead link never does.
-            if self.mode == XskMode::ZeroCopy || waiting == before {
-                break;
-            }
-        }
+        let backlog = match self.mode {
+            XskMode::Copy => self.send_by_kicks(counters),
+            XskMode::ZeroCopy => self.wake_driver(transmitted, counters),
+        };
         if self.spare.len() < self.ring_len as usize {
             self.queue
                 .reclaim(self.sender, transmitted, &mut self.spare);
         }
-        if waiting == 0 && self.written.len() == 0 {
-            Backlog::Empty
+        if self.spare.len() >= MAX_SEGMENTS {
+            self.writable = None;
+        }
+        if self.written.len() == 0 {
+            backlog
         } else {
             Backlog::Left
         }
+    }
+
+    /// In copy mode, each kick sends some frames before it returns.
+    fn send_by_kicks(&mut self, counters: &LaneCounters) -> Backlog {
+        let mut waiting = self.waiting();
+        while waiting > 0 {
+            // EBUSY says that the device dropped a frame, and EAGAIN that more wait.
+            if self.kick(counters) == Err(Errno::BUSY) {
+                counters.drop_tx_device.add(1);
+            }
+            // A dead link takes nothing.
+            if std::mem::replace(&mut waiting, self.waiting()) == waiting {
+                return Backlog::Left;
+            }
+        }
+        Backlog::Empty
+    }
+
+    /// In zero-copy mode, one kick has the driver drain the whole ring in its own time. ice and i40e
+    /// report the last completions only when they are woken again.
+    fn wake_driver(&mut self, transmitted: usize, counters: &LaneCounters) -> Backlog {
+        if transmitted > 0 || self.is_kick_owed || self.spare.len() < MAX_SEGMENTS {
+            self.is_kick_owed = self.kick(counters).is_err();
+        }
+        if self.is_kick_owed && self.waiting() > 0 {
+            Backlog::Left
+        } else {
+            Backlog::Empty
+        }
+    }
+
+    fn kick(&self, counters: &LaneCounters) -> Result<usize, Errno> {
+        counters.tx_ring_kicks.add(1);
+        send(&self.fd, &[], SendFlags::DONTWAIT)
+    }
+
+    /// Has `cx` woken once a zero-copy driver has drained a full ring by half. At 10 Gbit/s the rest
+    /// would be gone before a timer fired.
+    pub(crate) fn watch_draining(
+        &mut self,
+        cx: &mut Context<'_>,
+        reactor: &dyn Reactor,
+    ) -> io::Result<()> {
+        if self.mode == XskMode::Copy || self.waiting() <= self.ring_len / 2 {
+            self.writable = None;
+            return Ok(());
+        }
+        let writable = match &mut self.writable {
+            Some(writable) => writable,
+            // A duplicate, since the socket is watched for packets too.
+            none => none.insert(reactor.watch(Arc::new(self.fd.try_clone()?), Interest::Writable)?),
+        };
+        if writable.poll_event(cx)?.is_ready() {
+            cx.waker().wake_by_ref();
+        }
+        Ok(())
     }
 
     /// The frames that would be lost if the ring were dropped now.

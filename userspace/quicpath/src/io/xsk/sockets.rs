@@ -1,4 +1,4 @@
-//! Makes one queue's UMEM, and binds its sockets.
+//! Makes each queue's UMEM, and binds its sockets.
 
 use std::{
     io,
@@ -18,10 +18,12 @@ use super::{
     rings::{RxRing, TxRing},
 };
 use crate::{
+    error::Error,
     host::{
         cpus::pin_to,
         drivers::XskMode,
         huge_pages::{HUGE_PAGE, free_huge_pages},
+        privilege,
         socket_buffers::raise_buffers,
         sys,
     },
@@ -39,30 +41,44 @@ pub(crate) struct Xsk {
     pub(crate) tx: Option<TxRing>,
 }
 
-pub(crate) fn bind_queue(plan: Plan<'_>, id: u32) -> io::Result<(Arc<Queue>, Vec<Xsk>)> {
+pub(crate) type BoundQueues = Vec<(Arc<Queue>, Vec<Xsk>)>;
+
+pub(crate) fn bind_queues(plan: Plan<'_>) -> Result<BoundQueues, Error> {
+    ((0..).zip(plan.numbers))
+        .map(|(id, &number)| bind_queue(plan, id).map_err(|cause| explain(plan, number, cause)))
+        .collect()
+}
+
+fn bind_queue(plan: Plan<'_>, id: u32) -> io::Result<(Arc<Queue>, Vec<Xsk>)> {
     let (lanes, layout): (Vec<LaneId>, _) = (plan.lanes(id).collect(), plan.layout(id));
 
     let reader_cpu = plan.cpus[id as usize % plan.cpus.len()];
     let (frames, on_huge_pages) = allocate_umem(layout, plan.frame_size, reader_cpu)?;
-    let sockets = lanes.iter().map(|_| bind_socket(plan, &frames, layout, id));
+    let sockets = lanes
+        .iter()
+        .map(|&lane| bind_socket(plan, &frames, layout, lane, id));
     let mut sockets = sockets.collect::<io::Result<Vec<_>>>()?;
     let shared = sockets.iter_mut().find_map(|socket| socket.shared.take());
     let shared = shared.ok_or_else(|| io::Error::other("libxdp made no fill ring"))?;
-    let mut queue = Queue::new(frames, shared, layout, plan.frame_size);
+    let (number, first) = (plan.numbers[id as usize], sockets[0].fd.clone());
+    let mut queue = Queue::new(number, first, frames, shared, layout, plan.frame_size);
     queue.on_huge_pages = on_huge_pages;
     if (sockets.iter()).all(|socket| sys::is_zero_copy(&socket.fd).unwrap_or(false)) {
         queue.mode = XskMode::ZeroCopy;
     }
     let queue = Arc::new(queue);
 
-    let mut quotas = 0..;
+    let (mut quotas, nic_segments) = (0.., plan.nic.segments_udp());
     let xsks = lanes.into_iter().zip(sockets).map(|(lane, socket)| {
-        let fd = Arc::new(socket.fd);
+        let fd = socket.fd;
         let tx = plan.sends_on(lane, id).then(|| TxRing {
             fd: fd.clone(),
             ring: socket.tx,
             ring_len: layout.tx_ring,
             mode: queue.mode,
+            nic_segments,
+            is_kick_owed: false,
+            writable: None,
             queue: queue.clone(),
             sender: quotas.next().unwrap_or_default(),
             spare: queue.empty_frame_list(),
@@ -74,10 +90,7 @@ pub(crate) fn bind_queue(plan: Plan<'_>, id: u32) -> io::Result<(Arc<Queue>, Vec
             tx,
         }
     });
-    let xsks: Vec<Xsk> = xsks.collect();
-    for xsk in &xsks {
-        xsk.rx.wake_driver();
-    }
+    let xsks = xsks.collect();
     Ok((queue, xsks))
 }
 
@@ -85,21 +98,29 @@ fn bind_socket(
     plan: Plan<'_>,
     frames: &Frames,
     layout: Layout,
+    lane: LaneId,
     queue: u32,
 ) -> io::Result<BoundSocket> {
-    let mode = match plan.mode {
+    let flags = match plan.mode {
+        // With need-wakeup, ice, i40e and ixgbe stop the whole queue while one RX ring is full. Without,
+        // they drop that ring's packets. It would save no call here, since the fill ring never runs dry.
         XskMode::ZeroCopy => BindFlags::XDP_ZEROCOPY,
         XskMode::Copy => BindFlags::XDP_COPY,
     };
+    let rx_ring = if plan.topology.is_at_home(lane, queue) {
+        layout.rx_ring
+    } else {
+        layout.visitor_rx_ring
+    };
     let config = SocketConfig::builder()
-        .rx_queue_size(ring_size(layout.rx_ring)?)
+        .rx_queue_size(ring_size(rx_ring)?)
         .tx_queue_size(ring_size(layout.tx_ring)?)
         .libxdp_flags(LibxdpFlags::XSK_LIBXDP_FLAGS_INHIBIT_PROG_LOAD)
-        .bind_flags(mode | BindFlags::XDP_USE_NEED_WAKEUP)
+        .bind_flags(flags)
         .build();
     let deadline = Instant::now() + QUEUE_PATIENCE;
     let socket = loop {
-        match frames.bind(config, &plan.nic.name, queue) {
+        match frames.bind(config, &plan.nic.name, plan.numbers[queue as usize]) {
             Err(error)
                 if error.raw_os_error() == Some(libc::EBUSY) && Instant::now() < deadline =>
             {
@@ -112,6 +133,9 @@ fn bind_socket(
     let _ = sys::set_kick_budget(&socket.fd, layout.tx_ring);
     if plan.busy_poll {
         sys::set_busy_poll(&socket.fd)?;
+        if plan.nic.defers_interrupts(plan.mode) {
+            sys::prefer_busy_poll(&socket.fd)?;
+        }
     }
     // Copy mode charges each frame to the send buffer.
     raise_buffers(&socket.fd)?;
@@ -152,4 +176,33 @@ fn allocate_umem(layout: Layout, frame_size: FrameSize, cpu: usize) -> io::Resul
 
 fn ring_size(entries: u32) -> io::Result<QueueSize> {
     QueueSize::new(entries).map_err(io::Error::other)
+}
+
+fn explain(plan: Plan<'_>, queue: u32, cause: io::Error) -> Error {
+    let name = &plan.nic.name;
+    match cause.raw_os_error() {
+        Some(libc::EOPNOTSUPP) if plan.mode == XskMode::ZeroCopy => plan.nic.lacks_zero_copy(),
+        Some(libc::EINVAL | libc::ENETDOWN) if plan.mode == XskMode::ZeroCopy => {
+            Error::unavailable(
+                format!("the driver of {name} refused zero-copy mode on queue {queue}: {cause}"),
+                "check that the link is up and look in `dmesg`, or use copy mode",
+            )
+        }
+        Some(libc::ENOBUFS) => Error::unavailable(
+            "the UMEM exceeds the limit on locked memory",
+            privilege::MEMLOCK_REMEDY,
+        ),
+        Some(libc::EBUSY) => Error::unavailable(
+            format!("another AF_XDP socket holds queue {queue} of {name}"),
+            "stop its owner (`ss --xdp -p`), or use another back end",
+        ),
+        Some(libc::EAFNOSUPPORT) => Error::unavailable(
+            "the kernel has no AF_XDP",
+            "use one built with CONFIG_XDP_SOCKETS, or another back end",
+        ),
+        _ => Error::System {
+            action: "bind an AF_XDP socket",
+            cause,
+        },
+    }
 }

@@ -12,6 +12,7 @@ use crate::io::{
 
 fn copying(mode: UringMode) -> Option<UringFeatures> {
     Some(UringFeatures {
+        polls_napi: false,
         mode,
         zero_copy_send: false,
     })
@@ -100,6 +101,7 @@ fn zero_copy_trains_that_fail_are_each_settled_once() {
     let mut socket = sender(
         &epoll,
         Some(UringFeatures {
+            polls_napi: false,
             mode: UringMode::Cooperative,
             zero_copy_send: true,
         }),

@@ -21,6 +21,7 @@ use super::{
 };
 use crate::{
     error::Error,
+    host::sys,
     io::{
         reactor::{Interest, Reactor, Watch},
         udp::{
@@ -65,6 +66,7 @@ pub(crate) struct Uring {
     receiver: Option<Waker>,
     sender: Option<Waker>,
     is_ring_late: bool,
+    has_napi: bool,
     bulk_reader: Reader,
     bulk_reads_left: u32,
     lone_train: SendMessages,
@@ -92,6 +94,9 @@ impl Uring {
             ring = Ring::new(socket.as_fd(), features.mode, ENTRIES)?;
         }
         ring.enable()?;
+        if features.polls_napi {
+            ring.register_napi()?;
+        }
         // Deferred work does not wake epoll on the ring, and wakes an eventfd only after an RCU
         // grace period. But it leaves the datagrams in the socket, so that can be watched.
         let watched = match features.mode {
@@ -105,6 +110,7 @@ impl Uring {
             receiver: None,
             sender: None,
             is_ring_late: false,
+            has_napi: false,
             bulk_reader: Reader::new(),
             bulk_reads_left: 0,
             lone_train: SendMessages::default(),
@@ -225,6 +231,19 @@ impl Uring {
         }
         self.receiver = Some(cx.waker().clone());
         Ok(false)
+    }
+
+    /// Runs the NIC's driver once. The kernel does that only for a caller that waits.
+    pub(crate) fn poll_driver(&mut self, socket: &UdpSocket) {
+        if !self.features.polls_napi || self.features.mode == UringMode::Polled {
+            return;
+        }
+        self.has_napi = self.has_napi || sys::has_napi(socket);
+        if self.has_napi && self.is_usable_from_this_thread() {
+            // An error that lasts comes up again in `poll_receive`.
+            let _ = self.ring.wait(Duration::from_micros(1));
+            let _ = self.drive();
+        }
     }
 
     pub(crate) fn has_work(&mut self) -> bool {

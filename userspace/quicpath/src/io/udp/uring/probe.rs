@@ -15,6 +15,8 @@ const PATIENCE: Duration = Duration::from_secs(2);
 #[derive(Debug, Clone, Copy, Default)]
 pub(crate) struct UringOptions {
     pub(crate) sqpoll: bool,
+    /// Unlike the others, it is done without where the kernel cannot.
+    pub(crate) busy_poll: bool,
     pub(crate) zero_copy_send: bool,
 }
 
@@ -22,6 +24,7 @@ pub(crate) struct UringOptions {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct UringFeatures {
     pub(crate) mode: UringMode,
+    pub(crate) polls_napi: bool,
     pub(crate) zero_copy_send: bool,
 }
 
@@ -30,6 +33,7 @@ impl UringFeatures {
     pub(crate) fn probe(
         UringOptions {
             sqpoll,
+            busy_poll,
             zero_copy_send,
         }: UringOptions,
         fallbacks: &mut Vec<String>,
@@ -56,10 +60,23 @@ impl UringFeatures {
             )),
             (mode, _) => Ok(Self {
                 mode,
+                polls_napi: busy_poll && can_poll_napi(fallbacks),
                 zero_copy_send,
             }),
         }
     }
+}
+
+fn can_poll_napi(fallbacks: &mut Vec<String>) -> bool {
+    let tried = UnixDatagram::unbound()
+        .and_then(|socket| Ring::new(socket.as_fd(), UringMode::Cooperative, 2))
+        .and_then(|ring| ring.enable().and_then(|()| ring.register_napi()));
+    if let Err(cause) = &tried {
+        fallbacks.push(format!(
+            "io_uring does not poll the NIC's driver: {cause}; use Linux 6.9 or later"
+        ));
+    }
+    tried.is_ok()
 }
 
 /// Receives one datagram as a worker would, and returns whether there are zero-copy sends too.

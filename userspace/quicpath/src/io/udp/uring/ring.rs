@@ -15,7 +15,7 @@ use std::{
 
 use io_uring::{
     IoUring, Probe, cqueue, opcode, squeue,
-    types::{Fixed, RecvMsgOut, SubmitArgs, Timespec},
+    types::{Fixed, Napi, RecvMsgOut, SubmitArgs, Timespec},
 };
 use rustix::io::Errno;
 
@@ -120,6 +120,14 @@ impl Ring {
     /// A deferred ring belongs to the calling thread from here on.
     pub(super) fn enable(&self) -> io::Result<()> {
         self.ring.submitter().register_enable_rings()
+    }
+
+    /// Has [`Self::wait`], or else the kernel's poller, run the driver of the socket's queue.
+    pub(super) fn register_napi(&self) -> io::Result<()> {
+        let mut napi = Napi::new()
+            .set_busy_poll_timeout(1)
+            .set_prefer_busy_poll(true);
+        self.ring.submitter().register_napi(&mut napi)
     }
 
     pub(super) fn has_zero_copy_send(&self) -> bool {

@@ -1,6 +1,8 @@
 //! Frame ownership against a model: two lanes share a queue's UMEM, and take random steps on real
 //! sockets. A frame is known by its address, so the model says which one each step must see.
 
+mod habits;
+
 use std::{
     collections::{BTreeSet, VecDeque},
     net::{SocketAddr, UdpSocket},
@@ -16,16 +18,13 @@ use fastrand::Rng;
 use quicpath_lab::{CLIENT_MAC, CLIENT_V4, Lab, Profile, SERVER_MAC, SERVER_V4};
 
 use super::{
-    binder::XskSettings,
     fast_path::FastPath,
     frames::Frames,
     layout::RX_BATCH,
-    modes::ZeroCopy,
     queue::Queue,
     rings::{TxRing, WatchedRxRing},
 };
 use crate::{
-    host::link::Link,
     io::epoll::Epoll,
     packet::{
         cid::{CidCodec, tests::short_packet},
@@ -113,26 +112,13 @@ fn gauge(queue: &Queue, name: &str) -> usize {
 fn attach(lab: &Lab, codec: &CidCodec) -> FastPath {
     let _there = lab.server.enter().unwrap();
     let address = SocketAddr::from((SERVER_V4, PORT));
-    let settings = XskSettings {
-        topology: Topology {
-            listeners: 1,
-            has_clients: false,
-            workers: LANES,
-            queues: 0,
-        },
-        zero_copy: ZeroCopy::Off,
-        busy_poll: false,
-        cpus: vec![0],
+    let topology = Topology {
+        listeners: 1,
+        has_clients: false,
+        workers: LANES,
+        queues: 0,
     };
-    FastPath::start(
-        &Link::named("eth0").unwrap(),
-        &[Listener::new(address, &[address])],
-        codec,
-        settings,
-        &Default::default(),
-        &mut Vec::new(),
-    )
-    .unwrap()
+    FastPath::for_test(topology, &[Listener::new(address, &[address])], codec)
 }
 
 impl World {

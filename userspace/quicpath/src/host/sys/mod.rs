@@ -2,6 +2,10 @@
 
 #![allow(unsafe_code)]
 
+pub(crate) mod ethtool;
+#[cfg(feature = "xdp")]
+pub(crate) mod xdp;
+
 use std::{
     io, mem,
     os::fd::{AsFd, AsRawFd, OwnedFd},
@@ -145,6 +149,16 @@ pub(crate) fn set_busy_poll(socket: impl AsFd) -> io::Result<()> {
     )
 }
 
+/// Keeps the queue's interrupts off for as long as the socket is polled often enough.
+pub(crate) fn prefer_busy_poll(socket: impl AsFd) -> io::Result<()> {
+    set_option(socket, libc::SOL_SOCKET, libc::SO_PREFER_BUSY_POLL, [1])
+}
+
+/// Whether the socket has had a packet from a queue that can be polled.
+pub(crate) fn has_napi(socket: impl AsFd) -> bool {
+    option::<u32, 1>(socket, libc::SOL_SOCKET, libc::SO_INCOMING_NAPI_ID).is_ok_and(|[id]| id != 0)
+}
+
 pub(crate) struct SocketMemory {
     /// Bytes that were sent and are still in a qdisc or a driver.
     pub(crate) unsent: u32,
@@ -157,47 +171,4 @@ pub(crate) fn socket_memory(socket: impl AsFd) -> io::Result<SocketMemory> {
         unsent: values[libc::SK_MEMINFO_WMEM_ALLOC as usize],
         receive_drops: values[libc::SK_MEMINFO_DROPS as usize],
     })
-}
-
-/// The ethtool requests that only read, with their numbers.
-#[derive(Clone, Copy)]
-#[repr(u32)]
-pub(crate) enum Ethtool {
-    DriverInfo = 0x03,
-    Rings = 0x10,
-    Flags = 0x25,
-    FlowHash = 0x29,
-    Channels = 0x3c,
-}
-
-/// The reply as words, of which the first is the request's number.
-pub(crate) fn ethtool(interface: &str, request: Ethtool, argument: u32) -> io::Result<[u32; 64]> {
-    let mut words = [0; 64];
-    (words[0], words[1]) = (request as u32, argument);
-    let mut ifreq = libc::ifreq {
-        ifr_name: [0; libc::IFNAMSIZ],
-        ifr_ifru: libc::__c_anonymous_ifr_ifru {
-            ifru_data: words.as_mut_ptr().cast(),
-        },
-    };
-    for (to, from) in ifreq.ifr_name.iter_mut().zip(interface.bytes()) {
-        *to = from as libc::c_char;
-    }
-    let socket = udp_socket(AddressFamily::INET)?;
-    // SAFETY: each request in `Ethtool` has a reply of fixed size that fits `words`, and the
-    // kernel terminates the name itself.
-    check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL as _, &mut ifreq) })?;
-    Ok(words)
-}
-
-/// The driver's `NETDEV_XDP_ACT_*` bits. Before Linux 6.3 they are all clear.
-#[cfg(feature = "xdp")]
-pub(crate) fn xdp_features(interface: u32) -> Option<u64> {
-    let mut query = libbpf_sys::bpf_xdp_query_opts {
-        sz: size_of::<libbpf_sys::bpf_xdp_query_opts>() as _,
-        ..Default::default()
-    };
-    // SAFETY: libbpf writes only within the `sz` bytes of `query`.
-    let result = unsafe { libbpf_sys::bpf_xdp_query(interface as c_int, 0, &mut query) };
-    (result == 0).then_some(query.feature_flags)
 }

@@ -1,0 +1,131 @@
+//! Zero-copy mode on igb while things go wrong.
+
+use std::{
+    net::UdpSocket,
+    time::{Duration, Instant},
+};
+
+use quicpath_app::perf::request;
+use quicpath_lab::Junk;
+use rustix::process::Signal;
+
+use super::{
+    host_traffic::{answers_ping, await_ping, expect_tcp},
+    igb::{DEFAULT, Mode, expect_mode_and_mtu, igb},
+    set_mtu,
+};
+use crate::support::*;
+
+const STEP_DOWN: &str = "leaving zero-copy mode";
+/// Longer than the watchdog looks back.
+const WATCHED: Duration = Duration::from_secs(8);
+
+/// With one queue, the pings cannot get past the stopped server on another.
+///
+/// This holds on igb with need-wakeup too: `igb_run_xdp_zc` chooses to stop the queue, but then falls
+/// through to the case that drops.
+#[tokio::test]
+#[ignore = "runs in `cargo xtask vm`"]
+async fn a_stopped_server_with_a_full_rx_ring_does_not_hold_up_the_host() {
+    let served = Served::new(igb(1), &format!("{DEFAULT} --workers 1 --junk-rate off"));
+    await_ping(&served.lab, 1500).await;
+    let socket = {
+        let _there = served.lab.client.enter().unwrap();
+        UdpSocket::bind("0.0.0.0:0").unwrap()
+    };
+    served.process.signal(Signal::STOP).unwrap();
+    for _ in 0..60 {
+        for _ in 0..100 {
+            socket.send_to(&[0x40; 100], V4).unwrap();
+        }
+        assert!((0..3).any(|_| answers_ping(&served.lab.client, 1500)));
+    }
+    expect_tcp(&served.lab);
+    served.process.signal(Signal::CONT).unwrap();
+    assert!(served.total("drop_rx_ring_full") > 1000);
+    served
+        .expect_fast_path(&served.client().perf(V4).await)
+        .await;
+    assert_eq!(served.per_queue("zero_copy"), [1]);
+}
+
+/// ice's frames suit igb at an MTU of 2,000, and are too small at 1,500.
+#[tokio::test]
+#[ignore = "runs in `cargo xtask vm`"]
+async fn with_frames_that_are_too_small_it_steps_down_to_copy_mode_and_keeps_its_connections() {
+    let lab = igb(2);
+    set_mtu(&lab, 2000);
+    let served = Served::launched(lab, DEFAULT, |lab, _| posing_as(lab, "ice"));
+    expect_mode_and_mtu(&served, Mode::ZeroCopy, 2000).await;
+    let connection = served.client().perf(V4).await;
+
+    set_mtu(&served.lab, 1500);
+    expect_mode_and_mtu(&served, Mode::Copy, 1500).await;
+    served
+        .await_log("the NIC cuts packets off after 1024 bytes")
+        .await;
+    soon(request(&connection, 100_000, 100_000)).await.unwrap();
+}
+
+#[tokio::test]
+#[ignore = "runs in `cargo xtask vm`"]
+async fn without_privileges_it_steps_down_to_kernel_sockets_and_saves_the_host() {
+    let flags = format!("{DEFAULT} --user nobody");
+    let served = Served::launched(igb(2), &flags, |lab, _| posing_as(lab, "ice"));
+    assert_eq!(served.process.ready_field("zero_copy"), Some("true"));
+    assert!(!answers_ping(&served.lab.client, 1500));
+    expect_tcp(&served.lab);
+    served.await_log(STEP_DOWN).await;
+    served.await_log("kernel sockets carry all traffic").await;
+    await_ping(&served.lab, 1500).await;
+    soon(request(&served.client().perf(V4).await, 100_000, 100_000))
+        .await
+        .unwrap();
+}
+
+#[tokio::test]
+#[ignore = "runs in `cargo xtask vm`"]
+async fn a_soak_of_migrations_floods_flaps_and_silence_stays_in_zero_copy_mode() {
+    let served = Served::new(igb(2), &format!("{DEFAULT} --workers 2"));
+    let (lab, contents, client) = (&served.lab, served.put_file(1_000_000), served.client());
+    let http3 = client.http3(V4).await;
+    let verify_while_migrating = async |time| {
+        let start = Instant::now();
+        while start.elapsed() < time {
+            client.change_port(&lab.client);
+            http3.expect_file(&contents).await;
+        }
+    };
+    // One of so many ports is all but sure to belong to the other queue.
+    for _ in 0..12 {
+        client.change_port(&lab.client);
+        assert_eq!(http3.get("/missing").await.status, 404);
+    }
+    assert_eq!(served.outcome("pass_other_queue"), 0);
+
+    let junk = Junk::start(lab, V4.port(), 1, WATCHED).unwrap();
+    verify_while_migrating(WATCHED).await;
+    assert!(junk.stop().unwrap() > 0);
+    tokio::time::sleep(WATCHED).await;
+    verify_while_migrating(WATCHED / 4).await;
+
+    let flap = || {
+        _ = lab
+            .server
+            .run("ip link set eth0 down; ip link set eth0 up")
+            .unwrap()
+    };
+    http3.expect_file_despite(&contents, &[&flap]).await;
+    verify_while_migrating(WATCHED).await;
+
+    expect_mode_and_mtu(&served, Mode::ZeroCopy, 1500).await;
+    eventually("all frames to be back", || {
+        served.per_queue("tx_frames_in_flight") == [0, 0]
+    })
+    .await;
+    assert!(
+        !served.process.log().contains(STEP_DOWN),
+        "{}",
+        served.process.log()
+    );
+}

@@ -1,0 +1,105 @@
+//! Asks a NIC's driver about itself. None of these calls changes anything, or needs a privilege.
+
+use std::{io, os::fd::AsRawFd};
+
+use rustix::net::AddressFamily;
+
+use super::{check, udp_socket};
+
+/// The ethtool requests that only read, with their numbers.
+#[derive(Clone, Copy)]
+#[repr(u32)]
+pub(crate) enum Ethtool {
+    DriverInfo = 0x03,
+    Rings = 0x10,
+    Flags = 0x25,
+    FlowHash = 0x29,
+    RuleCount = 0x2e,
+    Channels = 0x3c,
+}
+
+/// The reply as words, of which the first is the request's number.
+pub(crate) fn ethtool(interface: &str, request: Ethtool, argument: u32) -> io::Result<[u32; 64]> {
+    let mut words = [0; 64];
+    (words[0], words[1]) = (request as u32, argument);
+    // SAFETY: each request in `Ethtool` has a reply of fixed size that fits `words`.
+    unsafe { call_ethtool(interface, &mut words) }?;
+    Ok(words)
+}
+
+/// The queue that RSS chooses for each hash.
+pub(crate) fn rss_table(interface: &str) -> io::Result<Vec<u32>> {
+    const GRXFHINDIR: u32 = 0x38;
+    const MOST_ENTRIES: u32 = 1 << 14;
+    let mut words = vec![0; 2 + MOST_ENTRIES as usize];
+    (words[0], words[1]) = (GRXFHINDIR, MOST_ENTRIES);
+    // SAFETY: the kernel refuses the call if the table has more entries than the second word says.
+    unsafe { call_ethtool(interface, &mut words) }?;
+    Ok(words[2..].iter().copied().take(words[1] as usize).collect())
+}
+
+/// Whether the offload is on that `ethtool -k` lists by this name. Its bit differs between kernels.
+pub(crate) fn has_offload(interface: &str, name: &str) -> io::Result<bool> {
+    const GSTRINGS: u32 = 0x1b;
+    const GSSET_INFO: u32 = 0x37;
+    const GFEATURES: u32 = 0x3a;
+    const FEATURES: u32 = 4;
+    const WORDS_PER_NAME: usize = 8;
+    const WORDS_PER_BLOCK: usize = 4;
+    const ACTIVE: usize = 2;
+
+    let mut info = [GSSET_INFO, 0, 0, 0, 0];
+    let set = 1u64 << FEATURES;
+    let halves = if cfg!(target_endian = "little") {
+        [set, 0]
+    } else {
+        [0, set]
+    };
+    info[2..4].copy_from_slice(&halves.map(|half| half as u32));
+    // SAFETY: the kernel appends one word for each bit of the mask.
+    unsafe { call_ethtool(interface, &mut info) }?;
+    let count = info[4];
+
+    let mut names = vec![0; 3 + count as usize * WORDS_PER_NAME];
+    names[..3].copy_from_slice(&[GSTRINGS, FEATURES, count]);
+    // SAFETY: the kernel appends that many names, and their number is a constant of its build.
+    unsafe { call_ethtool(interface, &mut names) }?;
+    let Some(bit) = (names[3..].chunks(WORDS_PER_NAME)).position(|words| text(words) == name)
+    else {
+        return Ok(false);
+    };
+
+    let blocks = count.div_ceil(u32::BITS);
+    let mut features = vec![0; 2 + blocks as usize * WORDS_PER_BLOCK];
+    (features[0], features[1]) = (GFEATURES, blocks);
+    // SAFETY: the kernel appends no more blocks than the second word says.
+    unsafe { call_ethtool(interface, &mut features) }?;
+    Ok(features[2 + bit / 32 * WORDS_PER_BLOCK + ACTIVE] >> (bit % 32) & 1 == 1)
+}
+
+/// A C string in a reply of ethtool's.
+pub(crate) fn text(words: &[u32]) -> String {
+    let bytes = words.iter().flat_map(|word| word.to_ne_bytes());
+    bytes
+        .take_while(|&byte| byte != 0)
+        .map(char::from)
+        .collect()
+}
+
+/// # Safety
+///
+/// `words` must start with a request that has no pointer, and have room for its reply.
+unsafe fn call_ethtool(interface: &str, words: &mut [u32]) -> io::Result<()> {
+    let mut ifreq = libc::ifreq {
+        ifr_name: [0; libc::IFNAMSIZ],
+        ifr_ifru: libc::__c_anonymous_ifr_ifru {
+            ifru_data: words.as_mut_ptr().cast(),
+        },
+    };
+    for (to, from) in ifreq.ifr_name.iter_mut().zip(interface.bytes()) {
+        *to = from as libc::c_char;
+    }
+    let socket = udp_socket(AddressFamily::INET)?;
+    // SAFETY: the caller vouches for `words`, and the kernel terminates the name itself.
+    check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL as _, &mut ifreq) })
+}

@@ -1,0 +1,68 @@
+//! The calls of libbpf on an XDP hook. aya keeps a link's descriptor to itself, and a takeover must
+//! pass that on.
+
+use std::{
+    io,
+    os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
+    ptr,
+};
+
+use libc::c_int;
+
+use super::check;
+
+/// The driver's `NETDEV_XDP_ACT_*` bits. Before Linux 6.3 they are all clear.
+pub(crate) fn xdp_features(interface: u32) -> Option<u64> {
+    let mut query = libbpf_sys::bpf_xdp_query_opts {
+        sz: size_of::<libbpf_sys::bpf_xdp_query_opts>() as _,
+        ..Default::default()
+    };
+    // SAFETY: libbpf writes only within the `sz` bytes of `query`.
+    let result = unsafe { libbpf_sys::bpf_xdp_query(interface as c_int, 0, &mut query) };
+    (result == 0).then_some(query.feature_flags)
+}
+
+/// Attaches in the driver, never generically: generic XDP sees a GSO batch as one frame. The program
+/// stays attached until the link's last descriptor is closed.
+pub(crate) fn create_link(program: BorrowedFd<'_>, interface: u32) -> io::Result<OwnedFd> {
+    let options = libbpf_sys::bpf_link_create_opts {
+        sz: size_of::<libbpf_sys::bpf_link_create_opts>() as _,
+        flags: libbpf_sys::XDP_FLAGS_DRV_MODE,
+        ..Default::default()
+    };
+    let (program, kind) = (program.as_raw_fd(), libbpf_sys::BPF_XDP);
+    // SAFETY: libbpf only reads the `sz` bytes of `options`, and returns a new descriptor.
+    unsafe {
+        own(libbpf_sys::bpf_link_create(
+            program,
+            interface as c_int,
+            kind,
+            &options,
+        ))
+    }
+}
+
+/// Swaps the link's program for this one. That takes no privilege, and resets no NIC.
+pub(crate) fn update_link(link: BorrowedFd<'_>, program: BorrowedFd<'_>) -> io::Result<()> {
+    // SAFETY: the options may be null.
+    check(unsafe {
+        libbpf_sys::bpf_link_update(link.as_raw_fd(), program.as_raw_fd(), ptr::null())
+    })
+}
+
+/// It takes `CAP_SYS_ADMIN`.
+pub(crate) fn open_link(id: u32) -> io::Result<OwnedFd> {
+    // SAFETY: the call takes no pointer, and returns a new descriptor.
+    unsafe { own(libbpf_sys::bpf_link_get_fd_by_id(id)) }
+}
+
+/// # Safety
+///
+/// `result` must be negative, or a descriptor that nothing else owns.
+unsafe fn own(result: c_int) -> io::Result<OwnedFd> {
+    if result < 0 {
+        return Err(io::Error::from_raw_os_error(-result));
+    }
+    // SAFETY: as the caller has promised.
+    Ok(unsafe { OwnedFd::from_raw_fd(result) })
+}

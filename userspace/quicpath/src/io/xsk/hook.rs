@@ -1,0 +1,99 @@
+//! This process's hold on an interface's XDP hook.
+
+use std::{os::fd::OwnedFd, sync::Arc, time::Duration};
+
+use crate::{
+    bpf::steering::Steering,
+    error::Error,
+    host::{
+        drivers::{Driver, Interruption},
+        link::Link,
+        nic::Nic,
+    },
+};
+
+/// How long a process that was just killed may still hold the hook.
+const HOOK_PATIENCE: Duration = Duration::from_millis(500);
+
+pub(super) struct Hook {
+    steering: Arc<Steering>,
+    /// The interface's index.
+    attached_to: Option<u32>,
+}
+
+impl Hook {
+    /// `inherited` is a predecessor's BPF link on this interface.
+    pub(super) fn new(steering: Arc<Steering>, link: &Link, inherited: Option<OwnedFd>) -> Self {
+        let attached_to = inherited.map(|bpf_link| {
+            steering.adopt_bpf_link(bpf_link);
+            link.index
+        });
+        Self {
+            steering,
+            attached_to,
+        }
+    }
+
+    pub(super) fn is_on(&self, interface: u32) -> bool {
+        self.attached_to == Some(interface)
+    }
+
+    /// Fails if another program has the hook.
+    pub(super) fn check_available(&self, link: &Link) -> Result<(), Error> {
+        if self.is_on(link.index) {
+            return Ok(());
+        }
+        (link.await_state(HOOK_PATIENCE, |link| link.xdp_program.is_none())?).hook_is_free()
+    }
+
+    /// Makes this process's program the one that runs on the interface.
+    pub(super) fn attach(&mut self, link: &Link, nic: &Nic) -> Result<(), Error> {
+        // The link is dead if its device was removed, or if the operator has detached it.
+        if self.is_on(link.index) && self.steering.install_xdp().is_ok() {
+            return Ok(());
+        }
+        self.detach();
+        let driver = Driver::named(&nic.driver);
+        if let Some(cost) = driver.cost_of_attaching() {
+            let line = format!(
+                "attaching XDP to {}: {cost}, now and when this server stops, but not at a takeover",
+                link.name
+            );
+            if driver.interruption == Some(Interruption::Queues) {
+                tracing::info!("{line}");
+            } else {
+                tracing::warn!("{line}");
+            }
+        }
+        self.steering.attach_xdp(link)?;
+        self.attached_to = Some(link.index);
+        Ok(())
+    }
+
+    /// Undoes what a failed successor has done to the link. Fails if somebody has detached the link.
+    pub(super) fn restore_program(&self, link: &Link) -> Result<(), Error> {
+        match self.steering.install_xdp() {
+            Err(Error::System { cause, .. })
+                if self.is_on(link.index) && cause.raw_os_error() == Some(libc::ENOLINK) =>
+            {
+                Err(Error::unavailable(
+                    format!("the XDP program was detached from {}", link.name),
+                    "take over with a new process to attach it again",
+                ))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// For a successor on that interface. Both hold the link until one of them detaches.
+    pub(super) fn share(&self, interface: u32) -> Option<OwnedFd> {
+        self.steering
+            .share_bpf_link()
+            .filter(|_| self.is_on(interface))
+    }
+
+    pub(super) fn detach(&mut self) {
+        self.steering.detach_xdp();
+        self.attached_to = None;
+    }
+}

@@ -1,0 +1,10 @@
+# Calls the NICs nic0 and nic1, in the order of their addresses.
+for nic in eth0 eth1; do
+    # With this on, QEMU's igb loses GSO trains, those of a plain socket too.
+    if [ -e /sys/class/net/$nic/device/driver/module/drivers/pci:igb ]; then
+        /opt/ethtool -K $nic tx-udp-segmentation off
+    fi
+    # The kernel's names follow the order in which the drivers were loaded.
+    address=$(cat /sys/class/net/$nic/address)
+    ip link set $nic name "nic${address##*:0}"
+done
