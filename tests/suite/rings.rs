@@ -1,6 +1,6 @@
 //! AF_XDP's RX and TX rings under pressure.
 
-use quicpath::{Builder, Tx};
+use quicpath::{Backend, Builder, Tx};
 use quicpath_lab::Lab;
 
 use crate::support::*;
@@ -8,7 +8,7 @@ use crate::support::*;
 async fn xdp_server_and_client(lab: &Lab, tx: Tx) -> (Raw, Raw, Datagram) {
     let builder = Builder::new()
         .interface("eth0")
-        .backend(quicpath::Backend::Xdp)
+        .backend(Backend::Xdp)
         .tx(tx);
     let (mut server, mut client) = (
         Raw::quicpath(&lab.server, builder),
@@ -119,4 +119,25 @@ async fn the_tx_ring_follows_a_neighbour_whose_mac_changes() {
     tokio::time::sleep(std::time::Duration::from_millis(200)).await;
     server.meet(&mut client, V4).await;
     assert!(server.count("off_ring_no_next_hop") > before);
+}
+
+/// With two labels, the peer's GRO would pass a train up before the ring's datagrams that it holds.
+#[tokio::test]
+async fn the_tx_ring_and_the_socket_send_the_same_flow_label() {
+    let lab = lab();
+    let count_labels = "nft 'add table ip6 labels
+        add chain ip6 labels in { type filter hook input priority 0; }
+        add rule ip6 labels in udp sport 4433 ip6 flowlabel != 0 counter'";
+    lab.client.run(count_labels).unwrap();
+    let builder = Builder::new().interface("eth0").backend(Backend::Xdp);
+    let mut server = Raw::quicpath(&lab.server, builder);
+    let mut client = Raw::plain(&lab.client, "[::]:0");
+    let hello = server.meet(&mut client, V6).await;
+    server.send_train(&hello.reply([0; 400]), Some(100)).await;
+    for _ in 0..4 {
+        client.receive().await;
+    }
+    assert!(server.count("tx_ring") > 0 && server.count("off_ring_trains") > 0);
+    let rules = lab.client.run("nft list table ip6 labels").unwrap();
+    assert!(rules.contains("counter packets 0 "), "{rules}");
 }

@@ -22,7 +22,7 @@ use crate::{
     },
     io::{
         udp::{
-            bind::bind_listener,
+            bind::{bind_listener, omit_flow_labels},
             uring::{driver::IdleUring, probe::UringFeatures},
         },
         xsk::{
@@ -82,6 +82,11 @@ pub(super) fn bind(config: &Config, predecessor: Option<Predecessor>) -> Result<
     }
     let steering = setup.attach_socket_programs(fast_path.as_ref())?;
     setup.prepare_sockets()?;
+    if fast_path.is_some() {
+        for socket in &setup.udp {
+            omit_flow_labels(socket).during("turn off IPV6_AUTOFLOWLABEL")?;
+        }
+    }
 
     // Threads and io_urings keep the privileges that they are made with, so they come after this.
     if let Some(user) = &config.user {

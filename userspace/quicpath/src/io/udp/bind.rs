@@ -89,6 +89,15 @@ fn bind_one(listener: &Listener, port: Port) -> io::Result<UdpSocket> {
     Ok(socket.into())
 }
 
+/// Has the socket send IPv6 with the TX ring's flow label, which is zero. The kernel's own label
+/// is a secret hash. With two labels, routers and the peer's GRO would see two flows, and reorder them.
+pub(crate) fn omit_flow_labels(socket: &UdpSocket) -> io::Result<()> {
+    if socket.local_addr()?.is_ipv4() {
+        return Ok(());
+    }
+    sys::set_option(socket, libc::IPPROTO_IPV6, libc::IPV6_AUTOFLOWLABEL, [0])
+}
+
 /// Turns on GRO, ECN and destination addresses, and forbids fragmenting (RFC 9000 §14). Returns
 /// whether datagrams may be fragmented all the same, as in a sandbox that lacks those options.
 pub(super) fn set_quic_options(socket: &UdpSocket) -> io::Result<bool> {
