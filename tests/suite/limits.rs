@@ -59,6 +59,17 @@ async fn request_without_reading(client: &Client, stream_window: u32) -> Option<
     Some((quic, streams))
 }
 
+/// Waits for the first byte of each response. Returns how many streams ended without one.
+async fn await_first_bytes(stalled: &mut [Option<StalledClient>]) -> usize {
+    let mut unanswered = 0;
+    for (_, streams) in stalled.iter_mut().flatten() {
+        for (_, receive) in streams {
+            unanswered += usize::from(soon(receive.read_exact(&mut [0])).await.is_err());
+        }
+    }
+    unanswered
+}
+
 #[derive(Debug, Clone, Copy)]
 enum Pieces {
     TrainsInOrder,
@@ -165,11 +176,7 @@ async fn the_greediest_source_gives_way_when_memory_runs_out() {
     // There is room, so one source gets far more than its share.
     assert!(budget(&served, "memory_held") > 29 * MB);
     // quinn never sends the close of a connection whose congestion window is full at that moment.
-    for (_, streams) in stalled.iter_mut().flatten() {
-        for (_, receive) in streams {
-            let _answered_or_refused = soon(receive.read_exact(&mut [0])).await;
-        }
-    }
+    await_first_bytes(&mut stalled).await;
     early.expect_file(&contents).await;
     client.http3(V6).await.expect_file(&contents).await;
 
@@ -201,17 +208,9 @@ async fn the_operator_and_others_are_served_when_one_source_wants_every_descript
         &format!("{XDP} --metrics --workers 2"),
     );
     let (contents, client) = (served.put_file(3_000_000), served.client());
-    let stalled = join_all((0..45).map(|_| request_without_reading(&client, 100))).await;
+    let mut stalled = join_all((0..45).map(|_| request_without_reading(&client, 100))).await;
     // Each has its answer begun, so the server has tried to open each file.
-    for (_, streams) in stalled
-        .into_iter()
-        .flatten()
-        .map(|it| Box::leak(Box::new(it)))
-    {
-        for (_, receive) in streams {
-            soon(receive.read_exact(&mut [0])).await.unwrap();
-        }
-    }
+    assert_eq!(await_first_bytes(&mut stalled).await, 0);
     let health = "curl --noproxy '*' -sSm 20 127.0.0.1:9464/healthz";
     assert_eq!(served.lab.server.run(health).unwrap(), "ok\n");
     assert!(budget(&served, "refused_for_descriptors") > 0);
