@@ -52,7 +52,7 @@ pub(crate) fn run(soak: Soak<'_>, rng: &mut Rng, is_over: &AtomicBool) -> Result
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_all()
             .build()?;
-        let _kept = runtime.block_on(wave(soak, rng, falls_silent))?;
+        let _kept = runtime.block_on(wave(soak, rng, falls_silent, is_over))?;
         drop(runtime);
         std::thread::sleep(millis(rng, 3000..8000));
         if is_over.load(Relaxed) {
@@ -62,12 +62,40 @@ pub(crate) fn run(soak: Soak<'_>, rng: &mut Rng, is_over: &AtomicBool) -> Result
     }
 }
 
-async fn wave(soak: Soak<'_>, rng: &mut Rng, falls_silent: bool) -> Result<Vec<StalledClient>> {
+async fn wave(
+    soak: Soak<'_>,
+    rng: &mut Rng,
+    falls_silent: bool,
+    is_over: &AtomicBool,
+) -> Result<Vec<StalledClient>> {
     let socket = {
         let _there = soak.lab.client.enter()?;
         UdpSocket::bind((ADDRESS, 0))?
     };
     let endpoint = Endpoint::new(Default::default(), None, socket, Arc::new(TokioRuntime))?;
+    let mut stalled = Vec::new();
+    // Faults and a slow machine keep some of a crowd out, so the first wave grows until it is enough.
+    loop {
+        stalled.extend(crowd(soak, rng, &endpoint).await?);
+        sleep(millis(rng, 500..3000)).await;
+        if is_over.load(Relaxed) || soak.server.has_refused_for_memory()? {
+            break;
+        }
+    }
+    soak.tally
+        .add(Event::GreedyConnection, stalled.len() as u64);
+    if falls_silent {
+        soak.tally
+            .add(Event::SilentConnection, stalled.len() as u64);
+    } else {
+        endpoint.close(0x100u32.into(), b"");
+        let _ = timeout(TIMEOUT, endpoint.wait_idle()).await;
+    }
+    Ok(stalled)
+}
+
+/// Returns the clients that got their requests out in time.
+async fn crowd(soak: Soak<'_>, rng: &mut Rng, endpoint: &Endpoint) -> Result<Vec<StalledClient>> {
     let request = get_request(&format!("/{}", soak.site.long_file().name));
     let mut visits = Vec::new();
     for _ in 0..CONNECTIONS {
@@ -81,6 +109,7 @@ async fn wave(soak: Soak<'_>, rng: &mut Rng, falls_silent: bool) -> Result<Vec<S
             quinn::TransportConfig::default(),
         );
         transport.max_idle_timeout(Some(IDLE_TIMEOUT.try_into()?));
+        transport.keep_alive_interval(Some(IDLE_TIMEOUT / 4));
         let bytes = match behaviour {
             Behaviour::NeverRead(credit) => {
                 transport.stream_receive_window(credit.max(100).into());
@@ -92,18 +121,9 @@ async fn wave(soak: Soak<'_>, rng: &mut Rng, falls_silent: bool) -> Result<Vec<S
         let connecting = endpoint.connect_with(config, (SERVER_V4, PORT).into(), "localhost")?;
         visits.push(timeout(TIMEOUT, request_without_reading(connecting, bytes)));
     }
-    let stalled = Vec::from_iter(join_all(visits).await.into_iter().flatten().flatten());
-    soak.tally
-        .add(Event::GreedyConnection, stalled.len() as u64);
-    sleep(millis(rng, 500..3000)).await;
-    if falls_silent {
-        soak.tally
-            .add(Event::SilentConnection, stalled.len() as u64);
-    } else {
-        endpoint.close(0x100u32.into(), b"");
-        let _ = timeout(TIMEOUT, endpoint.wait_idle()).await;
-    }
-    Ok(stalled)
+    Ok(Vec::from_iter(
+        join_all(visits).await.into_iter().flatten().flatten(),
+    ))
 }
 
 type StalledClient = (Connection, Vec<(SendStream, RecvStream)>);

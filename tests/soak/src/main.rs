@@ -106,7 +106,6 @@ impl Soak<'_> {
         faults.count_losses()?;
         println!("\n{}", self.server.counters()?);
         self.server.expect_backend_used()?;
-        self.server.expect_limits_reached()?;
         for event in Event::ALL {
             ensure!(self.tally.get(event) > 0, "no {}", event.name());
         }
@@ -114,7 +113,8 @@ impl Soak<'_> {
         Ok(())
     }
 
-    /// The clients go on for as long as the faults do, and then finish what they began.
+    /// The clients go on until the faults have ended and the server has reached its limit, and
+    /// then finish what they began.
     fn round(self, faults: &Faults, time: Duration, rng: &mut Rng) -> Result<()> {
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_all()
@@ -125,7 +125,8 @@ impl Soak<'_> {
         let clients = try_join_all(clients);
         thread::scope(|scope| {
             let injector = scope.spawn(|| {
-                let outcome = faults.inject(time, &mut fault_rng, &is_over);
+                let outcome = (faults.inject(time, &mut fault_rng, &is_over))
+                    .and_then(|()| self.server.await_refusal(&is_over));
                 is_over.store(true, Relaxed);
                 outcome
             });

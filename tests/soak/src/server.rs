@@ -3,6 +3,7 @@
 use std::{
     fmt, fs,
     path::{Path, PathBuf},
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
     thread,
     time::{Duration, Instant},
 };
@@ -14,6 +15,9 @@ use serde_json::Value;
 
 /// Longer than the idle timeout, which ends a connection whose close was lost.
 const REST_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// Far more than the greedy clients need once the faults have ended.
+const REFUSAL_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// The server returns freed memory within a second after its last connection has ended.
 const SETTLING: Duration = Duration::from_secs(2);
@@ -122,10 +126,18 @@ impl Server {
         Ok(())
     }
 
+    pub(crate) fn has_refused_for_memory(&self) -> Result<bool> {
+        let refused = self.stats()?["budget"]["refused_for_memory"].as_u64();
+        Ok(refused.context("no refused_for_memory")? > 0)
+    }
+
     /// Greedy clients that never reach a limit test nothing.
-    pub(crate) fn expect_limits_reached(&self) -> Result<()> {
-        let refused = &self.stats()?["budget"]["refused_for_memory"];
-        ensure!(refused.as_u64() > Some(0), "no limit was reached");
+    pub(crate) fn await_refusal(&self, failed: &AtomicBool) -> Result<()> {
+        let deadline = Instant::now() + REFUSAL_TIMEOUT;
+        while !failed.load(Relaxed) && !self.has_refused_for_memory()? {
+            ensure!(Instant::now() < deadline, "no limit was reached");
+            thread::sleep(Duration::from_millis(250));
+        }
         Ok(())
     }
 
