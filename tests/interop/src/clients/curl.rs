@@ -4,13 +4,14 @@ use std::{fs, path::Path};
 
 use anyhow::{Result, ensure};
 
-use super::Fetch;
-use crate::{case::Behaviour, site::NAME};
+use super::{Client, Fetch};
+use crate::{case::Behaviour, matrix::label, site::NAME};
 
 /// Flags, and the files to which they apply.
 type Step<'a> = (&'a str, &'a [String]);
 
-pub(super) fn fetch(curl: &Path, fetch: &Fetch<'_>) -> Result<()> {
+pub(super) fn fetch(client: Client, fetch: &Fetch<'_>) -> Result<()> {
+    let curl = &fetch.tools.stacks.join(label(&client));
     let (first, second) = fetch.names.split_at(1);
     let run = |steps: &[Step<'_>], version| run(curl, fetch, steps, version);
     let all = |flags: &str| run(&[(&format!("--http3-only {flags}"), &fetch.names)], "3");
@@ -37,7 +38,10 @@ pub(super) fn fetch(curl: &Path, fetch: &Fetch<'_>) -> Result<()> {
         Behaviour::LongHeaders => all(&format!("--header X:{}", "x".repeat(40_000))),
         Behaviour::Post => post(10),
         Behaviour::LongPost => post(2_000_000),
-        _ => all("--parallel"),
+        // Once it has used all the streams granted so far, curl opens another connection.
+        _ if client == Client::CurlNgtcp2 => all("--parallel --parallel-max-host 1"),
+        // Before 8.16 that cannot be forbidden, so it stays far behind the server's grants.
+        _ => all("--parallel --parallel-max 20"),
     }
 }
 

@@ -101,7 +101,7 @@ impl Client {
         match self {
             Self::Chromium => return chromium::fetch(fetch),
             Self::Ngtcp2 => ngtcp2::fetch(fetch)?,
-            Self::Curl | Self::CurlNgtcp2 => curl::fetch(&stacks.join(label(&self)), fetch)?,
+            Self::Curl | Self::CurlNgtcp2 => curl::fetch(self, fetch)?,
             Self::Quinn => {
                 let mut command = fetch.host.command(stacks.join("quinn"));
                 fetch.run(command.args(fetch.driver_arguments()))?;
