@@ -49,9 +49,14 @@ pub fn allowed_cpus() -> io::Result<Vec<usize>> {
 
 /// Confines the calling thread, and whatever it starts from now on.
 pub fn pin_to(cpus: &[usize]) -> io::Result<()> {
+    Ok(sched_setaffinity(None, &cpu_set(cpus))?)
+}
+
+/// The affinity mask of these CPUs.
+pub fn cpu_set(cpus: &[usize]) -> CpuSet {
     let mut mask = CpuSet::new();
     for &cpu in cpus {
         mask.set(cpu);
     }
-    Ok(sched_setaffinity(None, &mask)?)
+    mask
 }

@@ -6,6 +6,7 @@ mod catalog;
 mod client;
 mod contender;
 mod metric;
+mod napi;
 mod observe;
 mod pairs;
 mod plan;

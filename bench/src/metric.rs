@@ -13,7 +13,7 @@ pub(crate) struct Sample {
     /// On the server's interface, both ways.
     pub(crate) packets: u64,
     pub(crate) elapsed: f64,
-    /// On veth, the sender's time includes the receiver's softirq.
+    /// In the `wire` and `veth` labs, the sender's time includes the receiver's softirq.
     pub(crate) server_cpu: f64,
     pub(crate) client_cpu: f64,
     pub(crate) machine_cpu: f64,

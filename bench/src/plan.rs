@@ -45,8 +45,8 @@ pub(crate) struct Flags {
     #[arg(long)]
     no_peers: bool,
 
-    /// The lab's link [default: both for download, upload and rpc, and otherwise wire]
-    #[arg(long, value_parser = ["wire", "veth"])]
+    /// The lab's link [default: the scenario's own]
+    #[arg(long, value_parser = ["wire", "hosts", "veth"])]
     profile: Option<String>,
 
     /// How many pairs of runs each comparison has [default: 2 to 30, as time allows]
@@ -77,6 +77,7 @@ impl Flags {
         let mut jobs = Vec::new();
         for &scenario in scenarios {
             let profiles = match self.profile.as_deref() {
+                Some("hosts") => &[Profile::Hosts],
                 Some("veth") => &[Profile::Veth],
                 None if testbed.remote.is_none() && !self.smoke => scenario.profiles(),
                 _ => &[Profile::Wire],

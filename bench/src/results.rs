@@ -27,7 +27,7 @@ pub(crate) struct Results {
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Section {
     pub(crate) scenario: Scenario,
-    /// `wire`, `veth` or `remote`.
+    /// `wire`, `hosts`, `veth` or `remote`.
     pub(crate) link: String,
     pub(crate) comparisons: Vec<Comparison>,
     pub(crate) observations: Vec<Observation>,
@@ -75,8 +75,9 @@ impl Results {
         self.sections
             .retain(|old| (old.scenario, &old.link) != (section.scenario, &section.link));
         self.sections.push(section);
+        let place = |link: &str| ["hosts", "veth"].iter().position(|later| *later == link);
         self.sections
-            .sort_by_key(|section| (section.scenario, section.link == "veth"));
+            .sort_by_key(|section| (section.scenario, place(&section.link)));
     }
 }
 

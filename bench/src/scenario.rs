@@ -75,7 +75,9 @@ impl Scenario {
 
     pub(crate) fn profiles(self) -> &'static [Profile] {
         match self {
-            Self::Download | Self::Upload | Self::Rpc => &[Profile::Wire, Profile::Veth],
+            Self::Download | Self::Upload | Self::Rpc => {
+                &[Profile::Wire, Profile::Hosts, Profile::Veth]
+            }
             _ => &[Profile::Wire],
         }
     }

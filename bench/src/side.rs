@@ -1,9 +1,8 @@
 //! One contender with its client, and how one run of theirs is measured.
 
-use std::time::Duration;
+use std::{process, time::Duration};
 
 use anyhow::{Context, Result, ensure};
-use nix::time::ClockId;
 use quicpath_lab::{Lab, Profile};
 use tokio::time::{sleep, timeout};
 
@@ -12,7 +11,8 @@ use crate::{
     client::{Bottleneck, Client, Flood, LossyLink, Place},
     contender::Contender,
     metric::Sample,
-    server::{Handle, Launch, Meters, Ready, Request, seconds},
+    napi,
+    server::{Handle, Launch, Meters, Ready, Request, cpu_seconds},
     setup::Path,
     testbed::Testbed,
 };
@@ -33,6 +33,8 @@ pub(crate) struct Side {
     /// The server's and the client's.
     cores: [f64; 2],
     shares_a_core: bool,
+    /// Whose time is the client's: this process, and any NAPI threads that receive for it.
+    billed_to_client: Vec<u32>,
     bottleneck: Option<Bottleneck>,
     lossy: Option<LossyLink>,
     flood: Option<Flood>,
@@ -63,6 +65,7 @@ impl Side {
                 .flat_map(|load| [load.download, load.within(WARM_UP_BYTES).download])
                 .collect(),
             counts_syscalls: setup.counts_syscalls,
+            pins_napi_threads: profile == Profile::Hosts,
         }))?;
 
         let mut place = Place {
@@ -80,6 +83,12 @@ impl Side {
             }
         }
         let mut client = Client::new(place, setup, contender, certificate)?;
+        let (client_cpus, mut billed_to_client) =
+            (testbed.client_cpus(setup.workers), vec![process::id()]);
+        if let (Profile::Hosts, Some(lab)) = (profile, &lab) {
+            let _there = lab.client.enter()?;
+            billed_to_client.extend(napi::pin_threads(client_cpus)?);
+        }
         timeout(TIMEOUT, client.connect(setup.connections, None))
             .await
             .context("connecting does not end")??;
@@ -88,9 +97,9 @@ impl Side {
             ready: line,
             client,
             server,
-            cores: [setup.workers, testbed.client_cpus(setup.workers).len()]
-                .map(|cores| cores as f64),
+            cores: [setup.workers, client_cpus.len()].map(|cores| cores as f64),
             shares_a_core: testbed.shares_a_core(setup.workers),
+            billed_to_client,
             bottleneck,
             lossy,
             flood: contender.is_flooded().then(|| Flood::new(port)),
@@ -119,7 +128,7 @@ impl Side {
             Some((flood, lab)) => Some(flood.start(lab).await?),
             None => None,
         };
-        let client_clock = || seconds(ClockId::CLOCK_PROCESS_CPUTIME_ID);
+        let client_clock = || cpu_seconds(&self.billed_to_client);
         let (before, client_before): (Meters, _) =
             (self.server.ask(&Request::Meters)?, client_clock()?);
         let outcome = timeout(TIMEOUT, self.client.run(load))

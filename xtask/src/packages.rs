@@ -61,8 +61,9 @@ const PACKAGES: &[(Purpose, &str, &str)] = &[
     (
         Purpose::Lab,
         "util-linux",
-        "command -v nsenter && command -v setpriv",
+        "command -v nsenter && command -v setpriv && command -v unshare",
     ),
+    (Purpose::Lab, "mount", "command -v mount"),
     (Purpose::Lab, "ngtcp2-client", "command -v gtlsclient"),
     (Purpose::Test, "bpftool", "bpftool version"),
     (Purpose::Test, "curl", "command -v curl"),

@@ -51,10 +51,6 @@ impl Machine {
 
 impl Meters {
     pub(super) fn read(processes: &[u32], iface: &str, syscalls: Option<u64>) -> Result<Self> {
-        let cpu_time = |&process: &u32| {
-            let clock = ClockId::pid_cpu_clock_id(Pid::from_raw(process.try_into()?));
-            seconds(clock.context("the server has ended")?)
-        };
         let devices = fs::read_to_string("/proc/self/net/dev")?;
         let Some(&[bytes_in, packets_in, .., bytes_out, packets_out]) =
             numbers(field(&devices, iface).unwrap_or_default()).first_chunk::<10>()
@@ -62,7 +58,7 @@ impl Meters {
             anyhow::bail!("{iface} has no counters");
         };
         Ok(Self {
-            server_cpu: processes.iter().map(cpu_time).sum::<Result<f64>>()?,
+            server_cpu: cpu_seconds(processes).context("the server has ended")?,
             machine_cpu: machine_cpu()?,
             bytes_in,
             bytes_out,
@@ -72,7 +68,17 @@ impl Meters {
     }
 }
 
-pub(crate) fn seconds(clock: ClockId) -> Result<f64> {
+/// The time that these processes have run, together.
+pub(crate) fn cpu_seconds(processes: &[u32]) -> Result<f64> {
+    let of_one = |&process: &u32| {
+        seconds(ClockId::pid_cpu_clock_id(Pid::from_raw(
+            process.try_into()?,
+        ))?)
+    };
+    processes.iter().map(of_one).sum()
+}
+
+fn seconds(clock: ClockId) -> Result<f64> {
     Ok(Duration::from(clock.now()?).as_secs_f64())
 }
 

@@ -17,6 +17,7 @@ use tempfile::TempDir;
 use super::{Meters, accounts, syscalls::Syscalls};
 use crate::{
     contender::{Contender, IFACE, Program},
+    napi,
     setup::Protocol,
 };
 
@@ -34,6 +35,8 @@ pub(crate) struct Launch {
     pub(crate) flags: String,
     pub(crate) file_sizes: Vec<u64>,
     pub(crate) counts_syscalls: bool,
+    /// Only in the `hosts` lab: a real host's threads are not ours to move.
+    pub(crate) pins_napi_threads: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -47,6 +50,8 @@ pub(super) struct Running {
     pub(super) launch: Launch,
     /// The server's, and those that it started.
     pub(super) processes: Vec<u32>,
+    /// Whose time is the server's: those processes, and any NAPI threads that receive for them.
+    pub(super) billed: Vec<u32>,
     process: Process,
     syscalls: Option<Syscalls>,
     certificate: Vec<u8>,
@@ -73,6 +78,10 @@ impl Launch {
         }
         let process = Process::serve(&mut command)?;
         let processes = accounts::family(process.id());
+        let mut billed = processes.clone();
+        if self.pins_napi_threads {
+            billed.extend(napi::pin_threads(&self.cpus()?)?);
+        }
         Ok(Running {
             syscalls: self
                 .counts_syscalls
@@ -80,18 +89,19 @@ impl Launch {
                 .transpose()?,
             launch: self,
             processes,
+            billed,
             process,
             certificate: made.cert.der().to_vec(),
             _folder: folder,
         })
     }
 
+    fn cpus(&self) -> Result<Vec<usize>> {
+        Ok(allowed_cpus()?.into_iter().take(self.workers).collect())
+    }
+
     fn command(&self) -> Result<Command> {
-        let cpus: Vec<String> = allowed_cpus()?
-            .iter()
-            .take(self.workers)
-            .map(usize::to_string)
-            .collect();
+        let cpus: Vec<String> = self.cpus()?.iter().map(usize::to_string).collect();
         let mut command = Command::new("setpriv");
         command.args([
             "--pdeathsig",
@@ -137,7 +147,7 @@ impl Running {
 
     pub(super) fn meters(&mut self) -> Result<Meters> {
         let syscalls = self.syscalls.as_mut().map(Syscalls::total).transpose()?;
-        Meters::read(&self.processes, &self.launch.iface, syscalls)
+        Meters::read(&self.billed, &self.launch.iface, syscalls)
             .with_context(|| format!("the server's log: {:?}", self.process.log()))
     }
 

@@ -17,7 +17,7 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, to_value};
 
-pub(crate) use accounts::{Machine, Meters, seconds};
+pub(crate) use accounts::{Machine, Meters, cpu_seconds};
 pub(crate) use handle::Handle;
 pub(crate) use launch::{Launch, Ready, SERVER_DOMAIN};
 pub(crate) use profile::Part;
@@ -69,7 +69,7 @@ impl Half {
             Request::ResidentBytes => to_value(accounts::resident_bytes(&running?.processes)?),
             Request::Stats => Ok(running?.stats()?),
             Request::StartProfile => {
-                self.profiler = Some(Profiler::start(&running?.processes)?);
+                self.profiler = Some(Profiler::start(&running?.billed)?);
                 Ok(Value::Null)
             }
             Request::EndProfile => {

@@ -69,7 +69,7 @@ impl Part {
         }
         match (
             has(stack, "sendmsg sendmmsg sendto"),
-            has(stack, "net_rx_action"),
+            has(stack, "net_rx_action napi_threaded_poll"),
         ) {
             (true, true) => Self::OtherEnd,
             (true, false) => Self::KernelSend,

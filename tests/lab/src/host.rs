@@ -121,13 +121,28 @@ impl Host {
 
     /// Gives an interface the profile's offloads, and sets it up.
     pub fn bring_up(&self, name: &str, profile: Profile) -> Result<()> {
-        if profile == Profile::Wire {
+        if matches!(profile, Profile::Wire | Profile::Hosts) {
             self.run(&format!(
                 "ethtool -K {name} tx-udp-segmentation off tso off tx-gso-list off gro on"
             ))?;
         }
         self.run(&format!("ip link set {name} up"))?;
         Ok(())
+    }
+
+    /// Gives an interface that is up a NAPI thread for each queue. After a poll that found
+    /// packets, the thread waits 50 µs for more, as with a NIC's interrupt moderation.
+    pub(crate) fn receive_in_threads(&self, name: &str) -> Result<()> {
+        // sysfs shows the interfaces of the namespace that mounted it.
+        let script = format!(
+            "mount -t sysfs sysfs /sys
+             cd /sys/class/net/{name}
+             echo 1 > threaded
+             echo 1 > napi_defer_hard_irqs
+             echo 50000 > gro_flush_timeout"
+        );
+        let in_own_mounts = ["--mount", "--propagation", "private", "sh", "-ec", &script];
+        output(self.command("unshare").args(in_own_mounts)).map(drop)
     }
 
     /// Waits until an interface sends, which is some time after both ends are up.

@@ -6,6 +6,7 @@
 mod host;
 mod http3;
 mod junk;
+mod napi;
 mod nics;
 mod process;
 
@@ -19,6 +20,7 @@ use anyhow::Result;
 pub use host::{Entered, Host, UdpCounters};
 pub use http3::{UNFINISHED_HEADERS, get_request};
 pub use junk::Junk;
+pub use napi::napi_threads;
 pub use nics::in_vm;
 pub use process::{Process, output};
 
@@ -42,6 +44,9 @@ pub const CLIENT_MAC: [u8; 6] = [2, 0, 0, 0x77, 0, 2];
 pub enum Profile {
     /// A cable: frames of at most the MTU, which the receiver's GRO may merge again.
     Wire,
+    /// That cable, with each host receiving in [threads of its own](napi_threads). Without them,
+    /// the sender's core runs the receiver's network stack.
+    Hosts,
     /// veth's defaults: 64 KB batches cross whole, which is the best case for sockets.
     Veth,
     /// The two NICs of `cargo xtask vm`'s guest, which one lab can have at a time.
@@ -52,6 +57,7 @@ impl fmt::Display for Profile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
             Self::Wire => "wire",
+            Self::Hosts => "hosts",
             Self::Veth => "veth",
             Self::Virtio => "virtio",
         })
@@ -102,6 +108,9 @@ impl Lab {
             // good one after 8 s, and drop a burst while it asked again.
             host.run("echo 86400 > /proc/sys/net/ipv6/neigh/eth0/delay_first_probe_time")?;
             host.bring_up("eth0", profile)?;
+            if profile == Profile::Hosts {
+                host.receive_in_threads("eth0")?;
+            }
         }
         server.await_carrier("eth0")?;
         client.await_carrier("eth0")?;
