@@ -8,6 +8,7 @@ mod admission;
 mod budget;
 mod certificate;
 mod connection;
+pub mod datagram_load;
 pub mod digest;
 pub mod fetch;
 mod http3;

@@ -49,6 +49,18 @@ pub struct Outcome {
 }
 
 impl Outcome {
+    pub(crate) fn empty() -> Result<Self> {
+        Ok(Self {
+            elapsed: Duration::ZERO,
+            skipped: 0,
+            nanos: Histogram::new_with_max(LONGEST_NANOS, 3)?,
+        })
+    }
+
+    pub(crate) fn record(&mut self, latency: Duration) {
+        self.nanos.saturating_record(latency.as_nanos() as u64);
+    }
+
     /// How many requests completed.
     pub fn requests(&self) -> u64 {
         self.nanos.len()
