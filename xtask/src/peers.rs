@@ -1,12 +1,14 @@
 //! Builds and installs the servers of other projects that the benchmark compares with.
 
 use std::{
+    env::consts::ARCH,
     fs, io,
     path::{self, Path, PathBuf},
     process::Command,
 };
 
 use anyhow::{Context, Result, bail};
+use quicpath_lab::output;
 
 use crate::{
     cargo, complete, debian,
@@ -28,8 +30,9 @@ pub(crate) fn install(name: &str, quick: bool, folder: &Path) -> Result<()> {
             let program = folder.join("go-build/quic-go");
             build_go(&source(name), quick, &program).map(|()| program)
         }
+        "ngtcp2" => build_ngtcp2(folder),
         "nginx" => unpack_nginx(folder),
-        _ => bail!("there is no peer {name}; choose s2n-quic, msquic, quic-go or nginx"),
+        _ => bail!("there is no peer {name}; choose ngtcp2, s2n-quic, msquic, quic-go or nginx"),
     };
     let installed = folder.join(name).with_extension(profile(quick));
     (program.and_then(|program| replace(&program, &installed)))
@@ -46,7 +49,8 @@ pub(crate) fn lint(folder: &Path) -> Result<()> {
         command
     };
     complete(in_sources("cargo").args(["fmt", "--all", "--check"]))?;
-    complete(in_sources("sh").args(["-c", "clang-format --dry-run --Werror s2n-quic/bpf/*"]))?;
+    let check_c = "clang-format --dry-run --Werror s2n-quic/bpf/* ngtcp2/*.[ch]";
+    complete(in_sources("sh").args(["-c", check_c]))?;
     complete(in_sources("sh").args(["-n", "nginx/launch"]))?;
     // `cargo clippy` would compile every dependency again, for its metadata alone.
     complete(
@@ -154,6 +158,34 @@ fn host_go_minor() -> Option<u32> {
     let output = Command::new("go").arg("version").output().ok()?;
     let (_, version) = str::from_utf8(&output.stdout).ok()?.split_once("go1.")?;
     version.split(['.', ' ']).next()?.parse().ok()
+}
+
+/// Linked statically with the libraries of Debian 13 and its backports, so that it runs on any
+/// release. That takes a few seconds, so there is no quick build.
+fn build_ngtcp2(folder: &Path) -> Result<PathBuf> {
+    const PACKAGES: [&str; 7] = [
+        "libngtcp2-dev",
+        "libngtcp2-crypto-ossl-dev",
+        "libssl-dev",
+        "libzstd-dev",
+        "zlib1g-dev",
+        "libc6-dev",
+        "linux-libc-dev",
+    ];
+    const SCRIPT: &str = r#"cc -O2 -flto -Wall -Werror -D_GNU_SOURCE -static -o "$0" *.c \
+        --sysroot "$1" -B "$2" -L "$2" -lngtcp2_crypto_ossl -lngtcp2 -lssl -lcrypto -lzstd -lz"#;
+    packages::ensure(&[Purpose::Build])?;
+    let (tree, program) = (folder.join("ngtcp2-packages"), folder.join("ngtcp2-build"));
+    debian::unpack("trixie-backports", &PACKAGES, false, &tree)?;
+    let libraries = tree.join(format!("usr/lib/{ARCH}-linux-gnu"));
+    // This hides the linker's warnings about name lookups, which the server never makes.
+    output(
+        Command::new("sh")
+            .current_dir(source("ngtcp2"))
+            .args(["-c", SCRIPT])
+            .args([&program, &tree, &libraries]),
+    )?;
+    Ok(program)
 }
 
 /// Debian 13's is the first with HTTP/3.

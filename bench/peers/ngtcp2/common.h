@@ -1,0 +1,17 @@
+/* What all parts of the server share. */
+#pragma once
+
+#include <err.h>
+#include <stdlib.h>
+
+/* What fits a 1,500-byte MTU over IPv6, and what the benchmark's client takes. */
+#define MAX_UDP_PAYLOAD 1452
+
+static inline void *allocate(size_t len)
+{
+	void *memory = calloc(1, len);
+
+	if (!memory)
+		errx(1, "out of memory");
+	return memory;
+}
