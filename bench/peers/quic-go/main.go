@@ -37,9 +37,10 @@ func run() error {
 	key := flag.String("key", "", "its PKCS#8 key, in PEM")
 	port := flag.Int("port", 0, "the UDP port")
 	workers := flag.Int("workers", 0, "how many threads serve")
+	datagrams := flag.Bool("datagrams", false, "also echo and fan out DATAGRAM frames")
 	flag.Parse()
 	if *cert == "" || *key == "" || *port < 1 || *workers < 1 || flag.NArg() > 0 {
-		return errors.New("give --cert FILE --key FILE --port N --workers N")
+		return errors.New("give --cert FILE --key FILE --port N --workers N [--datagrams]")
 	}
 	runtime.GOMAXPROCS(*workers)
 
@@ -47,20 +48,20 @@ func run() error {
 	if err != nil {
 		return fmt.Errorf("--cert and --key must be a matching pair of PEM files: %w", err)
 	}
-	listener, err := listen(*port, identity)
+	listener, err := listen(*port, identity, *datagrams)
 	if err != nil {
 		return err
 	}
 	failure := make(chan error)
 	for range acceptors {
-		go func() { failure <- serve(listener) }()
+		go func() { failure <- serve(listener, *datagrams) }()
 	}
 	fmt.Printf("ready backend=quic-go version=%s workers=%d go=%s\n",
 		version(), runtime.GOMAXPROCS(0), runtime.Version())
 	return <-failure
 }
 
-func listen(port int, identity tls.Certificate) (*quic.Listener, error) {
+func listen(port int, identity tls.Certificate, datagrams bool) (*quic.Listener, error) {
 	// Given a plain UDPConn, quic-go turns on GSO, recvmmsg and MTU discovery, and enlarges the
 	// socket's buffers.
 	socket, err := net.ListenUDP("udp4", &net.UDPAddr{Port: port})
@@ -68,7 +69,10 @@ func listen(port int, identity tls.Certificate) (*quic.Listener, error) {
 		return nil, fmt.Errorf("%w; choose another --port", err)
 	}
 	return quic.Listen(socket,
-		&tls.Config{Certificates: []tls.Certificate{identity}, NextProtos: []string{"perf"}},
+		&tls.Config{
+			Certificates: []tls.Certificate{identity},
+			NextProtos:   []string{"perf", fanOutProtocol},
+		},
 		&quic.Config{
 			InitialStreamReceiveWindow:     streamWindow,
 			MaxStreamReceiveWindow:         streamWindow,
@@ -77,6 +81,7 @@ func listen(port int, identity tls.Certificate) (*quic.Listener, error) {
 			MaxIncomingStreams:             concurrentStreams,
 			MaxIdleTimeout:                 idleTimeout,
 			HandshakeIdleTimeout:           idleTimeout,
+			EnableDatagrams:                datagrams,
 			// quic-go has no Cubic.
 			CongestionControl: quic.CongestionControlNewReno,
 		})

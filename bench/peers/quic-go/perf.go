@@ -15,13 +15,16 @@ var filler [1 << 20]byte
 var readBuffers = sync.Pool{New: func() any { return new([64 << 10]byte) }}
 
 // serve answers the perf protocol until the listener fails.
-func serve(listener *quic.Listener) error {
+func serve(listener *quic.Listener, datagrams bool) error {
 	for {
 		connection, err := listener.Accept(context.Background())
 		if err != nil {
 			return err
 		}
 		go acceptRequests(connection)
+		if datagrams {
+			go serveDatagrams(connection)
+		}
 	}
 }
 

@@ -10,6 +10,8 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// The perf protocol's name in the TLS handshake.
 pub const ALPN: &[u8] = b"perf";
+/// The name for connections whose datagrams go to all the others.
+pub const FAN_OUT_ALPN: &[u8] = b"quicpath-fanout";
 /// A stream's receive window: quinn's default.
 pub const STREAM_WINDOW: u32 = 1_250_000;
 /// More than all of a connection's streams can use.
@@ -38,6 +40,9 @@ pub struct Flags {
     /// How many threads serve
     #[arg(long)]
     pub workers: NonZeroUsize,
+    /// Also echo and fan out DATAGRAM frames, which costs each connection something
+    #[arg(long)]
+    pub datagrams: bool,
 }
 
 /// Gives a socket its buffers, whatever the host's `rmem_max` and `wmem_max` are.

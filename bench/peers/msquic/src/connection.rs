@@ -9,8 +9,9 @@ use msquic::{
     Api, Configuration, Connection, ConnectionEvent, Settings, Status, StatusCode,
     ffi::{self, HQUIC, QUIC_CONNECTION_EVENT, QUIC_STATUS},
 };
+use peer_common::FAN_OUT_ALPN;
 
-use crate::{configuration::STREAM_WINDOW, request};
+use crate::{configuration::STREAM_WINDOW, datagrams, request};
 
 pub(crate) fn accept(connection: &Connection, configuration: &Configuration) -> Result<(), Status> {
     // If this fails, msquic keeps the connection and frees it.
@@ -28,12 +29,25 @@ extern "C" fn on_event(
 ) -> QUIC_STATUS {
     match event.into() {
         ConnectionEvent::PeerStreamStarted { stream, .. } => request::accept(&stream),
-        ConnectionEvent::Connected { .. } => {
+        ConnectionEvent::DatagramReceived { buffer, .. } => {
+            datagrams::pass_on(handle, buffer.as_bytes())
+        }
+        ConnectionEvent::DatagramSendStateChanged {
+            client_context,
+            state,
+        } => datagrams::note_progress(client_context, &state),
+        ConnectionEvent::Connected {
+            negotiated_alpn, ..
+        } => {
+            if negotiated_alpn == FAN_OUT_ALPN {
+                datagrams::join_fan_out(handle);
+            }
             if let Err(status) = stop_window_growth(handle).and_then(|()| send_ticket(handle)) {
                 eprintln!("cannot set a connection up: {status}");
             }
         }
         ConnectionEvent::ShutdownComplete { .. } => {
+            datagrams::leave_fan_out(handle);
             let close = Api::get_ffi().ConnectionClose.expect("the table is full");
             // SAFETY: this is the connection's last event, and nothing else holds its handle.
             unsafe { close(handle) };

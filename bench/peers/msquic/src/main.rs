@@ -5,6 +5,8 @@ mod configuration;
 #[allow(unsafe_code)]
 mod connection;
 #[allow(unsafe_code)]
+mod datagrams;
+#[allow(unsafe_code)]
 mod library;
 #[allow(unsafe_code)]
 mod request;
@@ -16,10 +18,8 @@ use std::{
 
 use anyhow::{Context, Result};
 use clap::Parser;
-use msquic::{
-    BufferRef, ExecutionProfile, Listener, ListenerEvent, Registration, RegistrationConfig,
-};
-use peer_common::{ALPN, Flags};
+use msquic::{ExecutionProfile, Listener, ListenerEvent, Registration, RegistrationConfig};
+use peer_common::Flags;
 
 /// Answers the QUIC perf protocol with msquic
 #[derive(Parser)]
@@ -43,7 +43,7 @@ fn main() -> Result<()> {
         ListenerEvent::StopComplete { .. } => Ok(()),
     })?;
     let address = SocketAddr::from((Ipv4Addr::UNSPECIFIED, flags.port));
-    (listener.start(&[BufferRef::from(ALPN)], Some(&address.into())))
+    (listener.start(&configuration::protocols(), Some(&address.into())))
         .with_context(|| format!("cannot bind UDP port {}; choose another --port", flags.port))?;
     library::enlarge_socket_buffers()?;
 

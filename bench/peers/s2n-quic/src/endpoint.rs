@@ -3,14 +3,16 @@
 use std::{fs, path::Path, time::SystemTime};
 
 use anyhow::{Context, Result, anyhow};
-use peer_common::{ALPN, CONCURRENT_STREAMS, CONNECTION_WINDOW, IDLE_TIMEOUT, STREAM_WINDOW};
+use peer_common::{
+    ALPN, CONCURRENT_STREAMS, CONNECTION_WINDOW, FAN_OUT_ALPN, Flags, IDLE_TIMEOUT, STREAM_WINDOW,
+};
 use rustix::rand::{GetRandomFlags, getrandom};
 use s2n_quic::{
     Server,
     provider::{congestion_controller::Cubic, io, limits::Limits, tls},
 };
 
-use crate::perf;
+use crate::{datagrams, perf};
 
 /// The IPv4 packet that holds 1452 bytes of UDP payload.
 pub(crate) const MAX_MTU: u16 = 1480;
@@ -40,7 +42,7 @@ impl Identity {
         let mut tls = tls::default::Server::builder()
             .with_certificate(self.certificate.as_str(), self.key.as_str())
             .context("--cert and --key must be a matching pair of PEM files")?
-            .with_application_protocols([ALPN])?;
+            .with_application_protocols([ALPN, FAN_OUT_ALPN])?;
         tls.config_mut()
             .enable_session_tickets(true)?
             .add_session_ticket_key(b"perf", &self.ticket_key, SystemTime::now())?;
@@ -49,20 +51,32 @@ impl Identity {
 }
 
 /// Starts an endpoint on the current runtime.
-pub(crate) fn start(io: impl io::Provider, identity: &Identity) -> Result<()> {
+pub(crate) fn start(io: impl io::Provider, identity: &Identity, flags: &Flags) -> Result<()> {
     let limits = Limits::new()
         .with_bidirectional_remote_data_window(STREAM_WINDOW.into())?
         .with_data_window(CONNECTION_WINDOW.into())?
         .with_max_open_remote_bidirectional_streams(CONCURRENT_STREAMS.into())?
         .with_max_idle_timeout(IDLE_TIMEOUT)?
         .with_max_handshake_duration(IDLE_TIMEOUT)?;
-    let server = Server::builder()
+    let builder = Server::builder()
         .with_io(io)?
         .with_tls(identity.tls()?)?
         .with_limits(limits)?
-        .with_congestion_controller(Cubic::default())?
-        .start()
-        .map_err(|error| anyhow!("cannot start the endpoint: {error}"))?;
-    tokio::spawn(perf::serve(server));
+        .with_congestion_controller(Cubic::default())?;
+    let started = if flags.datagrams {
+        builder.with_datagram(datagrams::provider()?)?.start()
+    } else {
+        builder.start()
+    };
+    let mut server = started.map_err(|error| anyhow!("cannot start the endpoint: {error}"))?;
+    let has_datagrams = flags.datagrams;
+    tokio::spawn(async move {
+        while let Some(connection) = server.accept().await {
+            if has_datagrams {
+                tokio::spawn(datagrams::serve(connection.handle()));
+            }
+            tokio::spawn(perf::serve(connection));
+        }
+    });
     Ok(())
 }

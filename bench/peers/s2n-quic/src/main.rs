@@ -2,6 +2,7 @@
 //!
 //! An s2n-quic endpoint is one task, so each worker thread has endpoints of its own.
 
+mod datagrams;
 mod endpoint;
 mod perf;
 mod socket;
@@ -34,7 +35,7 @@ fn main() -> Result<()> {
         let workers = runtimes(flags.workers.get())?;
         for worker in &workers {
             let _here = worker.enter();
-            endpoint::start(socket::provider(flags.port)?, &identity)?;
+            endpoint::start(socket::provider(flags.port)?, &identity, &flags)?;
         }
         let count = workers.len();
         run(
@@ -54,7 +55,7 @@ fn main() -> Result<()> {
     );
     for (queue, worker) in queues.into_iter().zip(workers.iter().cycle()) {
         let _here = worker.enter();
-        endpoint::start(queue.provider()?, &identity)?;
+        endpoint::start(queue.provider()?, &identity, &flags)?;
     }
     run(workers, &description)
 }

@@ -4,15 +4,9 @@ use std::mem;
 
 use bytes::Bytes;
 use peer_common::{FILLER, SizeReader};
-use s2n_quic::{Connection, Server, stream::BidirectionalStream};
+use s2n_quic::{Connection, stream::BidirectionalStream};
 
-pub(crate) async fn serve(mut server: Server) {
-    while let Some(connection) = server.accept().await {
-        tokio::spawn(accept_requests(connection));
-    }
-}
-
-async fn accept_requests(mut connection: Connection) {
+pub(crate) async fn serve(mut connection: Connection) {
     while let Ok(Some(stream)) = connection.accept_bidirectional_stream().await {
         // Whatever goes wrong with a stream is the client's to report.
         tokio::spawn(respond(stream));
