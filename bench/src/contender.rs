@@ -34,6 +34,12 @@ pub(crate) enum Contender {
     UringBusy,
     /// quicpath on kernel sockets: GSO with sendmmsg
     Udp,
+    /// xdp with --engine quinn
+    XdpQuinn,
+    /// uring with --engine quinn
+    UringQuinn,
+    /// udp with --engine quinn
+    UdpQuinn,
     /// Stock quinn, with the client on AF_XDP
     XdpClient,
     /// Server and client on AF_XDP
@@ -52,6 +58,8 @@ pub(crate) enum Contender {
     XdpOther,
     /// uring of that other build
     UringOther,
+    /// ngtcp2
+    Ngtcp2,
     /// s2n-quic on sockets
     S2nQuic,
     /// s2n-quic on its XDP provider
@@ -94,8 +102,12 @@ impl Contender {
             Self::XdpBusy => (Quicpath, "--backend xdp --iface IFACE --busy-poll"),
             Self::UringBusy => (Quicpath, "--backend uring --busy-poll"),
             Self::Udp => (Quicpath, "--backend udp"),
+            Self::XdpQuinn => (Quicpath, "--backend xdp --iface IFACE --engine quinn"),
+            Self::UringQuinn => (Quicpath, "--backend uring --engine quinn"),
+            Self::UdpQuinn => (Quicpath, "--backend udp --engine quinn"),
             Self::XdpOther => (OtherQuicpath, "--backend xdp --iface IFACE"),
             Self::UringOther => (OtherQuicpath, "--backend uring"),
+            Self::Ngtcp2 => (Peer("ngtcp2"), ""),
             Self::S2nQuic => (Peer("s2n-quic"), ""),
             Self::S2nQuicXdp => (Peer("s2n-quic"), "--xdp IFACE"),
             Self::Msquic => (Peer("msquic"), ""),
@@ -143,9 +155,9 @@ impl Contender {
 
     pub(crate) fn speaks(self, protocol: Protocol) -> bool {
         match protocol {
-            Protocol::Perf => self.peer() != Some("nginx"),
+            Protocol::Perf | Protocol::Echo | Protocol::FanOut => self.peer() != Some("nginx"),
             Protocol::Http => self.peer().is_none_or(|peer| peer == "nginx"),
-            Protocol::Echo => [
+            Protocol::UdpEcho => [
                 Self::Quinn,
                 Self::Xdp,
                 Self::XdpRing,

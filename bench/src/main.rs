@@ -71,6 +71,10 @@ struct Cli {
     #[arg(long, value_name = "FILE")]
     into: Option<PathBuf>,
 
+    /// Also replace the table under "## Speed" in this page with the summary
+    #[arg(long, value_name = "FILE")]
+    readme: Option<PathBuf>,
+
     /// Only build what the scenarios need, and print the command of the server's half
     #[arg(long)]
     prepare: bool,
@@ -204,6 +208,9 @@ fn publish(cli: &Cli, results: &Results) -> Result<()> {
     report.write(&page, "# quicpath benchmark\n\n")?;
     if let Some(page) = &cli.into {
         report.replace_figures(page)?;
+    }
+    if let Some(readme) = &cli.readme {
+        report.replace_summary(readme)?;
     }
     print!("{}", report.without_plots());
     eprintln!("\nThe report with its plots is {}", page.display());

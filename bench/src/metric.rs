@@ -7,7 +7,11 @@ pub(crate) type Readings = Vec<(String, f64)>;
 /// Times are in seconds.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Sample {
+    /// For the loads of DATAGRAM frames, those that were delivered.
     pub(crate) requests: u64,
+    /// Those that were not.
+    #[serde(default)]
+    pub(crate) undelivered: u64,
     /// Payload, both ways.
     pub(crate) bytes: u64,
     /// On the server's interface, both ways.
@@ -52,6 +56,8 @@ pub(crate) enum Metric {
     LargestBurst,
     Loss,
     JunkRate,
+    PacketsEach,
+    Undelivered,
 }
 
 impl Metric {
@@ -70,6 +76,8 @@ impl Metric {
             Self::LargestBurst => "Largest burst",
             Self::Loss => "Loss",
             Self::JunkRate => "Junk datagrams a second",
+            Self::PacketsEach => "Packets for each",
+            Self::Undelivered => "Lost",
         }
     }
 
@@ -89,16 +97,23 @@ impl Metric {
             Self::LargestBurst => sample.bursts?.largest as f64,
             Self::Loss => sample.bursts?.loss,
             Self::JunkRate => sample.junk_rate?,
+            Self::PacketsEach => sample.packets as f64 / requests,
+            Self::Undelivered => self.pooled(&[sample])?,
         })
     }
 
     /// Over all runs together, for the metrics that one short run cannot give: the kernel counts the
-    /// machine's time in steps of 10 ms, and a run's p99.9 is little more than its maximum.
+    /// machine's time in steps of 10 ms, a run's p99.9 is little more than its maximum, and most
+    /// runs lose nothing.
     pub(crate) fn pooled(self, samples: &[&Sample]) -> Option<f64> {
         let requests: u64 = samples.iter().map(|sample| sample.requests).sum();
         match self {
             Self::PerMachineCpu => {
                 Some(requests as f64 / samples.iter().map(|sample| sample.machine_cpu).sum::<f64>())
+            }
+            Self::Undelivered => {
+                let lost: u64 = samples.iter().map(|sample| sample.undelivered).sum();
+                Some(lost as f64 / (lost + requests) as f64)
             }
             Self::P999 => {
                 let mut slowest: Vec<_> = samples
@@ -122,6 +137,8 @@ impl Metric {
                 | Self::LargestBurst
                 | Self::Loss
                 | Self::JunkRate
+                | Self::PacketsEach
+                | Self::Undelivered
         )
     }
 
@@ -136,7 +153,7 @@ impl Metric {
             }
             Self::Goodput => with_prefix(value, "bit/s"),
             Self::P50 | Self::P99 | Self::P999 => with_prefix(value, "s"),
-            Self::Resumed | Self::Loss => format!("{}%", plain(100.0 * value)),
+            Self::Resumed | Self::Loss | Self::Undelivered => format!("{}%", plain(100.0 * value)),
             _ => plain(value),
         }
     }

@@ -24,7 +24,7 @@ const CONTENDER_PORT: u16 = 4434;
 
 #[derive(clap::Args)]
 pub(crate) struct Flags {
-    /// What to measure [default: download upload rpc latency handshakes]
+    /// What to measure [default: download upload rpc echo fan-out latency handshakes]
     #[arg(hide_possible_values = true)]
     scenarios: Vec<Scenario>,
 

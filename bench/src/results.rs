@@ -110,12 +110,9 @@ impl Comparison {
         )
     }
 
+    /// The contender's own figure.
     pub(crate) fn median(&self, metric: Metric) -> f64 {
-        median(
-            self.pairs
-                .iter()
-                .filter_map(|pair| metric.of(&pair.contender)),
-        )
+        over_runs(self.pairs.iter().map(|pair| &pair.contender), metric)
     }
 
     pub(crate) fn is_client_limited(&self) -> bool {
@@ -159,7 +156,11 @@ impl Section {
 /// The baseline's median over all of a step's pairs.
 pub(crate) fn baseline_median(step: &[&Comparison], metric: Metric) -> f64 {
     let pairs = step.iter().flat_map(|comparison| &comparison.pairs);
-    let samples: Vec<_> = pairs.map(|pair| &pair.baseline).collect();
+    over_runs(pairs.map(|pair| &pair.baseline), metric)
+}
+
+fn over_runs<'a>(samples: impl Iterator<Item = &'a Sample>, metric: Metric) -> f64 {
+    let samples = Vec::from_iter(samples);
     (metric.pooled(&samples))
         .unwrap_or_else(|| median(samples.iter().filter_map(|sample| metric.of(sample))))
 }

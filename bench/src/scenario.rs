@@ -17,6 +17,10 @@ pub(crate) enum Scenario {
     Upload,
     /// 64 connections, each with its own socket, ask for one 1 KB reply after another
     Rpc,
+    /// 64 connections, each with its own socket, have one 200-byte DATAGRAM after another echoed
+    Echo,
+    /// 64 connections, each with its own socket, take turns to send a 200-byte DATAGRAM to the rest
+    FanOut,
     /// The time for a 1 KB reply, with one request outstanding and at a fixed rate
     Latency,
     /// New connections that ask for one byte, 16 at a time; and 144 clients that connect at once
@@ -58,10 +62,12 @@ pub(crate) enum Scenario {
 }
 
 impl Scenario {
-    pub(crate) const DEFAULT: [Self; 5] = [
+    pub(crate) const DEFAULT: [Self; 7] = [
         Self::Download,
         Self::Upload,
         Self::Rpc,
+        Self::Echo,
+        Self::FanOut,
         Self::Latency,
         Self::Handshakes,
     ];
@@ -78,6 +84,7 @@ impl Scenario {
             Self::Download | Self::Upload | Self::Rpc => {
                 &[Profile::Wire, Profile::Hosts, Profile::Veth]
             }
+            Self::Echo | Self::FanOut => &[Profile::Wire, Profile::Hosts],
             _ => &[Profile::Wire],
         }
     }
@@ -89,6 +96,9 @@ impl Scenario {
             Self::Download | Self::Upload | Self::Files => &[PerServerCpu, Goodput, PerMachineCpu],
             Self::Rpc | Self::Crowd | Self::Packets | Self::UringOptions => {
                 &[PerServerCpu, Rate, PerMachineCpu]
+            }
+            Self::Echo | Self::FanOut => {
+                &[PerServerCpu, Rate, PerMachineCpu, PacketsEach, Undelivered]
             }
             Self::Latency => &[P50, P99, P999],
             Self::Handshakes => &[PerServerCpu, Rate, P50, Resumed],

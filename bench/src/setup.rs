@@ -20,8 +20,18 @@ pub(crate) enum Protocol {
     Perf,
     /// GETs of files that are named for their size.
     Http,
-    /// Datagrams without QUIC.
+    /// DATAGRAM frames, which come back to their sender.
     Echo,
+    /// DATAGRAM frames, which go to every other connection.
+    FanOut,
+    /// Datagrams without QUIC.
+    UdpEcho,
+}
+
+impl Protocol {
+    pub(crate) fn has_datagram_frames(self) -> bool {
+        matches!(self, Self::Echo | Self::FanOut)
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]

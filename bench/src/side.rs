@@ -3,6 +3,7 @@
 use std::{process, time::Duration};
 
 use anyhow::{Context, Result, ensure};
+use quicpath_app::datagram_load::Deliveries;
 use quicpath_lab::{Lab, Profile};
 use tokio::time::{sleep, timeout};
 
@@ -13,7 +14,7 @@ use crate::{
     metric::Sample,
     napi,
     server::{Handle, Launch, Meters, Ready, Request, cpu_seconds},
-    setup::Path,
+    setup::{Path, Protocol},
     testbed::Testbed,
 };
 
@@ -30,6 +31,7 @@ pub(crate) struct Side {
     pub(crate) ready: String,
     pub(crate) client: Client,
     pub(crate) server: Handle,
+    protocol: Protocol,
     /// The server's and the client's.
     cores: [f64; 2],
     shares_a_core: bool,
@@ -97,6 +99,7 @@ impl Side {
             ready: line,
             client,
             server,
+            protocol: setup.protocol,
             cores: [setup.workers, client_cpus.len()].map(|cores| cores as f64),
             shares_a_core: testbed.shares_a_core(setup.workers),
             billed_to_client,
@@ -131,7 +134,7 @@ impl Side {
         let client_clock = || cpu_seconds(&self.billed_to_client);
         let (before, client_before): (Meters, _) =
             (self.server.ask(&Request::Meters)?, client_clock()?);
-        let outcome = timeout(TIMEOUT, self.client.run(load))
+        let Deliveries { outcome, lost } = timeout(TIMEOUT, self.client.run(load))
             .await
             .context("a run does not end")??;
         let client_after = client_clock()?;
@@ -150,6 +153,15 @@ impl Side {
                 "only {crossed} of {payload} bytes crossed the server's interface"
             );
         }
+        let packets_out = after.packets_out - before.packets_out;
+        if self.protocol.has_datagram_frames() {
+            ensure!(requests > 0, "none of {lost} datagrams was delivered");
+            // Datagrams that shared packets would make it another load, and a much cheaper one.
+            ensure!(
+                packets_out >= requests,
+                "{requests} datagrams left the server in only {packets_out} packets"
+            );
+        }
         let (server_cpu, client_cpu) = (
             after.server_cpu - before.server_cpu,
             client_after - client_before,
@@ -162,8 +174,9 @@ impl Side {
         let bottleneck = self.bottleneck.as_mut().zip(self.lab.as_ref());
         Ok(Sample {
             requests,
+            undelivered: lost,
             bytes: requests * (load.upload + load.download),
-            packets: after.packets - before.packets,
+            packets: after.packets_in - before.packets_in + packets_out,
             elapsed,
             server_cpu,
             client_cpu,

@@ -1,8 +1,8 @@
 //! The benchmark's two halves, with the lab's hosts standing in for real ones.
 
-use std::{fs, path::Path, process::Command};
+use std::{collections::BTreeSet, fs, path::Path, process::Command};
 
-use quicpath_lab::{Lab, output};
+use quicpath_lab::{Lab, Profile, napi_threads, output};
 use serde_json::Value;
 
 use crate::support::*;
@@ -91,4 +91,48 @@ fn bytes_that_took_another_interface_fail_the_run() {
         complaint.contains("bytes crossed the server's interface"),
         "{complaint}"
     );
+}
+
+#[test]
+fn each_host_finds_only_its_own_napi_threads() {
+    let labs = [(); 2].map(|()| Lab::new(Profile::Hosts).unwrap());
+    let mut threads = BTreeSet::new();
+    for host in labs.iter().flat_map(|lab| [&lab.server, &lab.client]) {
+        let _there = host.enter().unwrap();
+        let own = napi_threads().unwrap();
+        assert!(own.len() == 1 && threads.insert(own[0]), "{own:?}");
+    }
+    let plain = lab();
+    let _there = plain.server.enter().unwrap();
+    assert!(napi_threads().is_err());
+}
+
+#[test]
+fn the_small_packet_loads_run_in_the_hosts_lab_and_reach_the_readme() {
+    let out = tempfile::tempdir().unwrap();
+    let readme = out.path().join("README.md");
+    fs::write(
+        &readme,
+        "\n## Speed\n\nBefore.\n\n| stale |\n|---|\n\nAfter.\n",
+    )
+    .unwrap();
+    let mut command = Command::new(built("quicpath-bench"));
+    command
+        .args("echo fan-out --smoke --profile hosts --contenders xdp,uring-quinn".split(' '))
+        .arg("--out")
+        .arg(out.path())
+        .arg("--readme")
+        .arg(&readme);
+    output(&mut command).unwrap();
+
+    let results = fs::read(out.path().join("results.json")).unwrap();
+    let results: Value = serde_json::from_slice(&results).unwrap();
+    for (section, receivers) in [(0, 1), (1, 15)] {
+        let sample = &results["sections"][section]["comparisons"][0]["pairs"][0]["contender"];
+        let [delivered, lost] = ["requests", "undelivered"].map(|it| sample[it].as_u64().unwrap());
+        assert_eq!(delivered + lost, 16 * receivers);
+    }
+    let readme = fs::read_to_string(readme).unwrap();
+    assert!(readme.contains("Before.\n\n| wire / hosts") && readme.ends_with("|\n\nAfter.\n"));
+    assert!(readme.contains("| io_uring, quinn engine") && !readme.contains("stale"));
 }

@@ -16,22 +16,27 @@ use terms::{FEWEST_PAIRS, MOST_SOCKETS, RUN_TIME, compare, once, point, repeated
 
 const MB: u64 = 1_000_000;
 const REPLY: u64 = 1024;
+const DATAGRAM: u64 = 200;
 /// A server buffers about a megabyte of each long response.
 const MOST_OUTSTANDING_BYTES: u64 = 135 * MB;
 
 const OURS: [Contender; 4] = [Quinn, Xdp, Uring, Udp];
-const WITH_PEERS: [Contender; 8] = [Quinn, Xdp, Uring, Udp, S2nQuic, S2nQuicXdp, Msquic, QuicGo];
+const ON_QUINN_ENGINE: [Contender; 3] = [XdpQuinn, UringQuinn, UdpQuinn];
+const PEERS: [Contender; 5] = [Ngtcp2, S2nQuic, S2nQuicXdp, Msquic, QuicGo];
 
 /// `cores` is how many the server's host has.
 pub(crate) fn cases(scenario: Scenario, cores: usize) -> Vec<Case> {
     let headline = |connections, load| {
-        let contenders = [&WITH_PEERS[..], &[XdpRing, QuinnTuned]].concat();
+        let contenders = everyone_and(&[XdpRing, QuinnTuned]);
         Case::new(connections, &contenders, [compare("", load).pairs(12)]).budget(6)
     };
+    let datagrams = |protocol, load| headline(64, load).with(|setup| setup.protocol = protocol);
     match scenario {
         Scenario::Download => vec![headline(1, download())],
         Scenario::Upload => vec![headline(1, upload())],
         Scenario::Rpc => vec![headline(64, rpc(64))],
+        Scenario::Echo => vec![datagrams(Protocol::Echo, echo(DATAGRAM))],
+        Scenario::FanOut => vec![datagrams(Protocol::FanOut, repeated(DATAGRAM, 1))],
         Scenario::Latency => vec![latency()],
         Scenario::Handshakes => vec![handshakes()],
         Scenario::Ladder => vec![ladder()],
@@ -54,6 +59,10 @@ pub(crate) fn cases(scenario: Scenario, cores: usize) -> Vec<Case> {
     }
 }
 
+fn everyone_and(more: &[Contender]) -> Vec<Contender> {
+    [&OURS[..], &ON_QUINN_ENGINE, &PEERS, more].concat()
+}
+
 fn latency() -> Case {
     let fixed_rate = Load {
         pace: Pace::Open(Duration::from_micros(200)),
@@ -64,7 +73,7 @@ fn latency() -> Case {
         compare("one outstanding", rpc(1)),
         compare("5,000 a second", fixed_rate),
     ];
-    let contenders = [&WITH_PEERS[..], &[XdpBusy, UringBusy, QuinnTuned]].concat();
+    let contenders = everyone_and(&[XdpBusy, UringBusy, QuinnTuned]);
     Case::new(1, &contenders, steps).budget(4)
 }
 
@@ -74,8 +83,7 @@ fn handshakes() -> Case {
         compare("resumed", repeated(1, 16).after(Handshake::Resumed)),
         compare("144 at once", once(0, 144).after(Handshake::Full)),
     ];
-    Case::new(0, &[&WITH_PEERS[..], &[QuinnTuned]].concat(), steps)
-        .with(|setup| setup.sockets = 144)
+    Case::new(0, &everyone_and(&[QuinnTuned]), steps).with(|setup| setup.sockets = 144)
 }
 
 fn ladder() -> Case {
@@ -212,12 +220,9 @@ fn bottleneck() -> Case {
 }
 
 fn packets() -> Vec<Case> {
-    let echo = Load {
-        upload: 100,
-        ..repeated(100, 64)
-    };
     vec![
-        Case::new(64, &OURS, [compare("echo", echo)]).with(|setup| setup.protocol = Protocol::Echo),
+        Case::new(64, &OURS, [compare("echo", echo(100))])
+            .with(|setup| setup.protocol = Protocol::UdpEcho),
         Case::new(0, &[Xdp], [step("XDP program", Probe::XdpProgram)]),
     ]
 }
@@ -251,7 +256,7 @@ fn scaling(cores: usize) -> Vec<Case> {
 fn memory() -> Case {
     let counts = [("idle", 0), ("1,000", 1_000), ("10,000", 10_000)];
     let steps = counts.map(|(name, count)| step(name, Probe::Memory(count)));
-    Case::new(0, &WITH_PEERS, steps).with(|setup| setup.sockets = MOST_SOCKETS)
+    Case::new(0, &[&OURS[..], &PEERS].concat(), steps).with(|setup| setup.sockets = MOST_SOCKETS)
 }
 
 fn unbatched() -> Case {
@@ -296,6 +301,13 @@ fn upload() -> Load {
     Load {
         upload: 50 * MB,
         ..once(0, 1)
+    }
+}
+
+fn echo(size: u64) -> Load {
+    Load {
+        upload: size,
+        ..repeated(size, 64)
     }
 }
 

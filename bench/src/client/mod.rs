@@ -19,6 +19,7 @@ use anyhow::Result;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use quicpath::{Backend, Builder};
 use quicpath_app::{
+    datagram_load::{self, Deliveries, FAN_OUT_ALPN},
     fetch::{self, Fetcher},
     load::{self, Outcome, Pace},
     perf,
@@ -124,8 +125,9 @@ impl Client {
         let (alpn, endpoints) = match setup.protocol {
             Protocol::Http if over_tcp => (tcp::ALPN, 0),
             Protocol::Http => (fetch::ALPN, setup.sockets),
-            Protocol::Perf => (perf::ALPN, setup.sockets),
-            Protocol::Echo => (perf::ALPN, 0),
+            Protocol::Perf | Protocol::Echo => (perf::ALPN, setup.sockets),
+            Protocol::FanOut => (FAN_OUT_ALPN, setup.sockets),
+            Protocol::UdpEcho => (perf::ALPN, 0),
         };
         let endpoints = (0..endpoints).take(if on_xdp { 1 } else { usize::MAX });
         let dialer = Dialer {
@@ -162,7 +164,24 @@ impl Client {
         Ok(())
     }
 
-    pub(crate) async fn run(&mut self, load: Load) -> Result<Outcome> {
+    /// The loads of DATAGRAM frames set their own pace, and only they can lose anything.
+    pub(crate) async fn run(&mut self, load: Load) -> Result<Deliveries> {
+        let size = load.download as usize;
+        match self.dialer.protocol {
+            Protocol::Echo => datagram_load::echo(&self.connections(), size, load.until).await,
+            Protocol::FanOut => datagram_load::fan_out(&self.connections(), size, load.until).await,
+            Protocol::Perf | Protocol::Http | Protocol::UdpEcho => Ok(Deliveries {
+                outcome: self.make_requests(load).await?,
+                lost: 0,
+            }),
+        }
+    }
+
+    fn connections(&self) -> Vec<Connection> {
+        self.sessions.iter().filter_map(|it| it.quic()).collect()
+    }
+
+    async fn make_requests(&mut self, load: Load) -> Result<Outcome> {
         let (dialer, sessions, first) = (
             self.dialer.clone(),
             self.sessions.clone(),
@@ -209,7 +228,9 @@ impl Client {
 impl Dialer {
     async fn session(&self, number: usize) -> Result<Session> {
         Ok(match self.protocol {
-            Protocol::Perf => Session::Perf(self.dial(number, Handshake::Full).await?),
+            Protocol::Perf | Protocol::Echo | Protocol::FanOut => {
+                Session::Perf(self.dial(number, Handshake::Full).await?)
+            }
             Protocol::Http if self.over_tcp => Session::Tcp(Box::new(
                 tcp::Http1::connect(&self.place, self.tls.for_tcp())
                     .await?
@@ -218,10 +239,10 @@ impl Dialer {
             Protocol::Http => {
                 Session::Http3(Fetcher::new(self.dial_for_http3(number).await?).await?)
             }
-            Protocol::Echo => {
+            Protocol::UdpEcho => {
                 let socket = tokio::net::UdpSocket::from_std(self.place.socket()?)?;
                 socket.connect(self.place.server).await?;
-                Session::Echo(socket)
+                Session::UdpEcho(socket)
             }
         })
     }

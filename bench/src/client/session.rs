@@ -18,17 +18,24 @@ pub(super) enum Session {
     Http3(Fetcher),
     /// Requests take turns.
     Tcp(Box<Mutex<Http1>>),
-    Echo(UdpSocket),
+    UdpEcho(UdpSocket),
 }
 
 impl Session {
+    pub(super) fn quic(&self) -> Option<Connection> {
+        match self {
+            Self::Perf(connection) => Some(connection.clone()),
+            _ => None,
+        }
+    }
+
     /// Fails unless exactly `download` bytes come back.
     pub(super) async fn request(&self, upload: u64, download: u64) -> Result<()> {
         let received = match self {
             Self::Perf(connection) => return Ok(perf::request(connection, upload, download).await?),
             Self::Http3(fetcher) => Box::pin(get(fetcher.clone(), download)).await?,
             Self::Tcp(connection) => connection.lock().await.get(download).await?,
-            Self::Echo(socket) => {
+            Self::UdpEcho(socket) => {
                 Box::pin(echo(socket, &ECHO_PAYLOAD[..download as usize])).await?
             }
         };

@@ -3,11 +3,12 @@
 mod breakdown;
 mod losses;
 mod plots;
+mod summary;
 mod tables;
 
 use std::{fmt::Write, fs, path::Path};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use crate::{
     results::{Results, Section, distinct},
@@ -15,10 +16,12 @@ use crate::{
 };
 
 const HEADING: &str = "## Figures\n";
+const README_HEADING: &str = "\n## Speed\n";
 const PLOTS: &str = "plots";
 
 pub(crate) struct Report {
     text: String,
+    summary: String,
     /// Each with its file's name.
     plots: Vec<(String, String)>,
 }
@@ -27,8 +30,13 @@ impl Report {
     pub(crate) fn of(results: &Results) -> Result<Self> {
         let mut report = Self {
             text: format!("{HEADING}\n{}", conditions(results)),
+            summary: summary::of(results),
             plots: Vec::new(),
         };
+        if !report.summary.is_empty() {
+            report.text += "\n### Summary\n\nWork per server CPU, against stock quinn's.\n";
+            report.text += &report.summary;
+        }
         for section in &results.sections {
             report.add(section)?;
         }
@@ -88,6 +96,27 @@ impl Report {
             &old[..=start.with_context(|| format!("{page:?} has no line {HEADING:?}"))?],
         )
     }
+
+    pub(crate) fn replace_summary(&self, readme: &Path) -> Result<()> {
+        ensure!(
+            !self.summary.is_empty(),
+            "these results have nothing for {readme:?}; measure the default scenarios"
+        );
+        let old = fs::read_to_string(readme).with_context(|| format!("cannot read {readme:?}"))?;
+        let table = first_table_under(README_HEADING, &old).with_context(|| {
+            format!("{readme:?} has no table under {:?}", README_HEADING.trim())
+        })?;
+        fs::write(readme, old.replacen(table, self.summary.trim(), 1))
+            .with_context(|| format!("cannot write {readme:?}"))
+    }
+}
+
+fn first_table_under<'a>(heading: &str, page: &'a str) -> Option<&'a str> {
+    let (_, rest) = page.split_once(heading)?;
+    let paragraphs = rest.split("\n\n").map(str::trim);
+    paragraphs
+        .take_while(|paragraph| !paragraph.starts_with('#'))
+        .find(|paragraph| paragraph.starts_with('|'))
 }
 
 fn conditions(results: &Results) -> String {

@@ -27,7 +27,8 @@ pub(crate) struct Meters {
     pub(crate) machine_cpu: f64,
     pub(crate) bytes_in: u64,
     pub(crate) bytes_out: u64,
-    pub(crate) packets: u64,
+    pub(crate) packets_in: u64,
+    pub(crate) packets_out: u64,
     pub(crate) syscalls: Option<u64>,
 }
 
@@ -62,7 +63,8 @@ impl Meters {
             machine_cpu: machine_cpu()?,
             bytes_in,
             bytes_out,
-            packets: packets_in + packets_out,
+            packets_in,
+            packets_out,
             syscalls,
         })
     }

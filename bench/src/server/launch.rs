@@ -113,11 +113,13 @@ impl Launch {
         let (port, (program, flags)) = (self.port.to_string(), self.contender.program());
         let serve = ["serve", "--perf", "--listen", &self.listen_address()];
         match program {
-            _ if self.protocol == Protocol::Echo => command
+            _ if self.protocol == Protocol::UdpEcho => command
                 .arg(built("baseline")?)
                 .args(["--echo", "--port", &port]),
             Program::Baseline => command.arg(built("baseline")?).args(["--port", &port]),
-            Program::Peer(name) => command.arg(peer(name)?).args(["--port", &port]),
+            Program::Peer(name) => (command.arg(peer(name)?))
+                .args(["--port", &port])
+                .args(self.protocol.has_datagram_frames().then_some("--datagrams")),
             Program::Quicpath => (command.arg(built("quicpath")?))
                 .args(serve)
                 .args(self.flags.split_whitespace()),
