@@ -21,7 +21,8 @@
 //! # }
 //! ```
 //!
-//! To bring your own threads and runtime, see [`Datapath::into_sockets`].
+//! To bring your own threads and runtime, see [`Datapath::into_sockets`]. For more speed on small
+//! packets, see the [`direct`] engine.
 //!
 //! # Cargo features
 //!
@@ -29,6 +30,8 @@
 //! Without it the API is the same, and the back ends are io_uring and plain sockets. Workers then
 //! pass each other's packets on in user space, and nothing drops junk in the kernel.
 //! [`Datapath::fallbacks`] says so.
+//!
+//! `h3` implements the h3 crate's transport traits for the direct engine.
 //!
 //! # The layers
 //!
@@ -95,5 +98,5 @@ pub use setup::{
     doctor::{Diagnosis, Finding},
     monitor::{Monitor, Stats},
 };
-pub use stack::Socket;
+pub use stack::{Socket, direct};
 pub use takeover::predecessor::Predecessor;

@@ -10,6 +10,10 @@ use std::{
 
 /// The most datagrams in a train or a batch. It is `UDP_MAX_SEGMENTS` before Linux 6.9.
 pub(crate) const MAX_SEGMENTS: usize = 64;
+/// The largest UDP payload over IPv4.
+pub(crate) const MAX_TRAIN_BYTES: usize = 65_507;
+/// No datagram and no GRO batch is longer.
+pub(crate) const MAX_BATCH_LEN: usize = 1 << 16;
 
 /// The ECN field of the IP header, unless it is zero (RFC 3168 §5).
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

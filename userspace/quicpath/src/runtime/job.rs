@@ -20,7 +20,7 @@ use crate::{
     error::{BoxError, During, Error},
     host::cpus::pin_to,
     packet::datagram::RecvMeta,
-    stack::{Endpoint, Endpoints, ServerConfig, Socket},
+    stack::{Endpoints, Engine, ServerConfig, Socket},
 };
 
 /// How long closed connections and the application get to wind up.
@@ -32,7 +32,7 @@ const SETTLING_TIME: Duration = Duration::from_secs(1);
 const RETRY_LIFETIME: Duration = Duration::from_secs(15);
 
 /// Stops all workers when one ends, however it ends.
-struct StopOnDrop(Worker);
+struct StopOnDrop(Worker<()>);
 
 impl Drop for StopOnDrop {
     fn drop(&mut self) {
@@ -41,21 +41,23 @@ impl Drop for StopOnDrop {
 }
 
 #[derive(Debug, Clone, Copy)]
-pub(crate) struct Timing {
+pub(crate) struct WorkerSettings {
     /// How long a shutdown lets connections go on.
     pub(crate) grace: Duration,
     /// How long a busy worker lets packets pile up. Zero turns moderation off.
     pub(crate) moderation: Duration,
+    /// Whether tasks need not be `Send`.
+    pub(crate) has_local_tasks: bool,
 }
 
 pub(crate) struct Job {
-    pub(crate) worker: Worker,
+    pub(crate) worker: Worker<()>,
     /// All that the process may use.
     pub(crate) cpus: Vec<usize>,
     /// At least one.
     pub(crate) sockets: Vec<Socket>,
     pub(crate) config: ServerConfig,
-    pub(crate) timing: Timing,
+    pub(crate) worker_settings: WorkerSettings,
     /// Cuts the grace period short.
     pub(crate) dismissed: watch::Receiver<bool>,
     pub(crate) started: mpsc::Sender<()>,
@@ -66,19 +68,21 @@ pub(crate) struct Job {
 }
 
 impl Job {
-    pub(crate) fn run<A, F>(self, application: A) -> Result<(), Error>
+    pub(crate) fn run<E, A, F>(self, application: A) -> Result<(), Error>
     where
-        A: Fn(Endpoint, Worker) -> F,
+        E: Engine,
+        A: Fn(E, Worker<E>) -> F,
         F: Future<Output = Result<(), BoxError>>,
     {
         let stop_all = StopOnDrop(self.worker.clone());
         pin_to(&[self.sockets[0].cpu]).during("pin a worker")?;
         let cpus = self.cpus.clone();
         let (delay, counters) = (
-            self.timing.moderation,
+            self.worker_settings.moderation,
             self.sockets[0].lane.counters.clone(),
         );
-        let runtime = runtime::Builder::new_current_thread()
+        let mut builder = runtime::Builder::new_current_thread();
+        builder
             .enable_all()
             .on_thread_park(move || {
                 if !delay.is_zero() && moderation::is_due() {
@@ -88,28 +92,39 @@ impl Job {
             })
             .thread_name("quicpath-block")
             // Threads for blocking work would inherit the pin, and compete with their worker.
-            .on_thread_start(move || _ = pin_to(&cpus))
-            .build()
-            .during("start a tokio runtime")?;
-        let result = runtime.block_on(self.serve(application, stop_all));
-        // A read from a dead disk must not hold up the exit.
-        runtime.shutdown_background();
-        result
+            .on_thread_start(move || _ = pin_to(&cpus));
+        let has_local_tasks = self.worker_settings.has_local_tasks;
+        let work = self.serve(application, stop_all);
+        // Neither is waited for, because a read from a dead disk must not hold up the exit.
+        if has_local_tasks {
+            let runtime = builder
+                .build_local(Default::default())
+                .during("start a tokio runtime")?;
+            let result = runtime.block_on(work);
+            runtime.shutdown_background();
+            result
+        } else {
+            let runtime = builder.build().during("start a tokio runtime")?;
+            let result = runtime.block_on(work);
+            runtime.shutdown_background();
+            result
+        }
     }
 
-    async fn serve<A, F>(self, application: A, stop_all: StopOnDrop) -> Result<(), Error>
+    async fn serve<E, A, F>(self, application: A, stop_all: StopOnDrop) -> Result<(), Error>
     where
-        A: Fn(Endpoint, Worker) -> F,
+        E: Engine,
+        A: Fn(E, Worker<E>) -> F,
         F: Future<Output = Result<(), BoxError>>,
     {
         let Self {
-            mut worker,
+            worker,
             mut dismissed,
             draining: (draining, has_connections),
             ..
         } = self;
-        let (endpoints, breakage) = Endpoints::open(self.sockets, self.config, on_receive)?;
-        worker.client = endpoints.client.clone();
+        let (endpoints, breakage) = Endpoints::<E>::open(self.sockets, self.config, on_receive)?;
+        let worker = worker.with_client(endpoints.client.clone());
         let _ = self.started.send(());
         drop(self.started);
 
@@ -118,7 +133,7 @@ impl Job {
             worker: index,
             cause,
         };
-        let run = |endpoint: &Endpoint| {
+        let run = |endpoint: &E| {
             let (endpoint, worker) = (endpoint.clone(), worker.clone());
             let caught = AssertUnwindSafe(async { application(endpoint, worker).await });
             caught.catch_unwind().map(move |outcome| match outcome {
@@ -162,7 +177,7 @@ impl Job {
                 .by_ref()
                 .filter(|result| std::future::ready(result.is_err()));
             tokio::select! {
-                _ = timeout(self.timing.grace, drained) => {}
+                _ = timeout(self.worker_settings.grace, drained) => {}
                 Ok(_) = dismissed.wait_for(|&is_dismissed| is_dismissed) => {}
                 Some(failure) = failures.next() => result = failure,
             }

@@ -8,13 +8,13 @@ use std::{
 use tokio::sync::{Barrier, watch};
 
 use super::{
-    job::{Job, Timing, panicked},
+    job::{Job, WorkerSettings, panicked},
     worker::Worker,
 };
 use crate::{
     error::{BoxError, During, Error},
     host::cpus::allowed_cpus,
-    stack::{Endpoint, ServerConfig, Socket},
+    stack::{Engine, ServerConfig, Socket},
     sync::lock,
     takeover::handover::{Handover, HandoverThread, WorkerSignals},
 };
@@ -79,14 +79,15 @@ impl Server {
         Ok(())
     }
 
-    pub(crate) fn start<A, F>(
+    pub(crate) fn start<E, A, F>(
         sockets_by_worker: Vec<Vec<Socket>>,
         config: ServerConfig,
-        timing: Timing,
+        worker_settings: WorkerSettings,
         application: A,
     ) -> Result<Self, Error>
     where
-        A: Fn(Endpoint, Worker) -> F + Clone + Send + 'static,
+        E: Engine,
+        A: Fn(E, Worker<E>) -> F + Clone + Send + 'static,
         F: Future<Output = Result<(), BoxError>>,
     {
         let cpus = allowed_cpus()?;
@@ -112,7 +113,7 @@ impl Server {
                 cpus: cpus.clone(),
                 sockets,
                 config: config.clone(),
-                timing,
+                worker_settings,
                 dismissed: server.dismissed.subscribe(),
                 started: started.clone(),
                 all_done: all_done.clone(),

@@ -5,16 +5,27 @@ use tokio::sync::watch;
 use super::arrivals;
 use crate::stack::Endpoint;
 
-/// Tells an application which worker it runs on, and when to wind down.
+/// Tells an application which worker it runs on, and when to wind down. `E` is its kind of endpoint.
 #[derive(Debug, Clone)]
-pub struct Worker {
+pub struct Worker<E = Endpoint> {
     pub(super) index: usize,
     pub(super) stop: watch::Sender<bool>,
     pub(super) retiring: watch::Sender<bool>,
-    pub(super) client: Option<Endpoint>,
+    pub(super) client: Option<E>,
 }
 
-impl Worker {
+impl Worker<()> {
+    pub(super) fn with_client<E>(self, client: Option<E>) -> Worker<E> {
+        Worker {
+            index: self.index,
+            stop: self.stop,
+            retiring: self.retiring,
+            client,
+        }
+    }
+}
+
+impl<E> Worker<E> {
     /// The worker's number, counted from zero.
     pub fn index(&self) -> usize {
         self.index
@@ -22,7 +33,7 @@ impl Worker {
 
     /// The worker's endpoint for dialling out, if [`Builder::dial_from`](crate::Builder::dial_from)
     /// asked for one. It is closed with the server's endpoints.
-    pub fn client(&self) -> Option<&Endpoint> {
+    pub fn client(&self) -> Option<&E> {
         self.client.as_ref()
     }
 

@@ -15,7 +15,7 @@ use crate::{
     io::{udp::uring::probe::UringOptions, xsk::modes::ZeroCopy},
     lane::{pacing::Pacing, router::Tx},
     packet::quic_lb::QuicLbSettings,
-    runtime::job::Timing,
+    runtime::job::WorkerSettings,
     stack::{EndpointConfig, FrontEndSettings},
     takeover::identity::IdentitySettings,
 };
@@ -45,7 +45,7 @@ pub struct Builder {
     pub(super) deny: Vec<IpNet>,
     pub(super) identity: IdentitySettings,
     pub(super) front_end: FrontEndSettings,
-    pub(super) timing: Timing,
+    pub(super) worker_settings: WorkerSettings,
     pub(super) user: Option<User>,
 }
 
@@ -77,9 +77,10 @@ impl Builder {
             deny: Vec::new(),
             identity: IdentitySettings::default(),
             front_end: FrontEndSettings::default(),
-            timing: Timing {
+            worker_settings: WorkerSettings {
                 grace: DEFAULT_GRACE,
                 moderation: DEFAULT_MODERATION,
+                has_local_tasks: false,
             },
             user: None,
         }
@@ -158,7 +159,15 @@ impl Builder {
     /// during a long upload or while dozens of peers are active. That trades latency for CPU.
     /// 100 µs by default, and at most 1 ms. Zero turns it off, and so does busy polling.
     pub fn coalesce(mut self, time: Duration) -> Self {
-        self.timing.moderation = time;
+        self.worker_settings.moderation = time;
+        self
+    }
+
+    /// Lets the tasks of [`Datapath::serve`](crate::Datapath::serve) call [`tokio::task::spawn_local`],
+    /// so that one program can run on quinn and on the [direct engine](crate::direct). Off by default,
+    /// because a `LocalSet` of the program's own then no longer gets those tasks.
+    pub fn local_tasks(mut self, local: bool) -> Self {
+        self.worker_settings.has_local_tasks = local;
         self
     }
 
@@ -203,7 +212,7 @@ impl Builder {
     /// How long [`Server::shutdown`](crate::Server::shutdown) lets connections go on. Ten
     /// seconds by default.
     pub fn shutdown_grace(mut self, grace: Duration) -> Self {
-        self.timing.grace = grace;
+        self.worker_settings.grace = grace;
         self
     }
 

@@ -14,7 +14,7 @@ use crate::{
     io::{udp::uring::probe::UringOptions, xsk::modes::ZeroCopy},
     lane::{pacing::Pacing, router::Tx},
     packet::{listener::MAX_LISTENERS, topology::Topology},
-    runtime::job::Timing,
+    runtime::job::WorkerSettings,
     stack::FrontEndSettings,
     takeover::identity::IdentitySettings,
 };
@@ -42,7 +42,7 @@ pub(super) struct Config {
     pub(super) defence: Defence,
     pub(super) identity: IdentitySettings,
     pub(super) front_end: FrontEndSettings,
-    pub(super) timing: Timing,
+    pub(super) worker_settings: WorkerSettings,
     pub(super) user: Option<User>,
 }
 
@@ -54,7 +54,7 @@ impl Config {
         check_limits(&builder)?;
         let backend = implied_backend(&builder)?;
         if builder.front_end.busy_poll.is_some() {
-            builder.timing.moderation = Duration::ZERO;
+            builder.worker_settings.moderation = Duration::ZERO;
             builder.uring.busy_poll = true;
         }
         let workers = match builder.workers {
@@ -84,7 +84,7 @@ impl Config {
             pacing: builder.pacing,
             identity: builder.identity,
             front_end: builder.front_end,
-            timing: builder.timing,
+            worker_settings: builder.worker_settings,
             user: builder.user,
         })
     }
@@ -127,7 +127,7 @@ fn check_limits(builder: &Builder) -> Result<(), Error> {
             ));
         }
     }
-    if builder.timing.moderation > MAX_MODERATION {
+    if builder.worker_settings.moderation > MAX_MODERATION {
         return invalid("packets cannot be coalesced for more than 1 ms; choose less");
     }
     if builder.pacing.max_burst == 0 {

@@ -6,8 +6,8 @@ use super::{backend::Backend, monitor::Monitor};
 use crate::{
     bpf::sources::Sources,
     error::{BoxError, Error},
-    runtime::{job::Timing, server::Server, worker::Worker},
-    stack::{Socket, set_token_key},
+    runtime::{job::WorkerSettings, server::Server, worker::Worker},
+    stack::{Engine, ServerConfig, Socket, direct, set_token_key},
     takeover::{handover::Handover, keys::TokenKey, predecessor::Predecessor},
 };
 
@@ -19,7 +19,7 @@ pub struct Datapath {
     pub(super) fallbacks: Vec<String>,
     pub(super) monitor: Monitor,
     pub(super) sockets: Vec<Socket>,
-    pub(super) timing: Timing,
+    pub(super) worker_settings: WorkerSettings,
     pub(super) sources: Sources,
     pub(super) token_key: Option<TokenKey>,
     pub(super) handover: Option<Handover>,
@@ -78,13 +78,33 @@ impl Datapath {
     ///
     /// With a [key file](crate::Builder::key_file), or if [upgradable](crate::Builder::upgradable),
     /// the datapath's own key replaces the one for tokens.
-    pub fn serve<A, F>(
-        self,
-        mut config: quinn::ServerConfig,
+    pub fn serve<A, F>(self, config: quinn::ServerConfig, application: A) -> Result<Server, Error>
+    where
+        A: Fn(quinn::Endpoint, Worker) -> F + Clone + Send + 'static,
+        F: Future<Output = Result<(), BoxError>>,
+    {
+        self.serve_on(config, application)
+    }
+
+    /// As [`Self::serve`], with the endpoints of the [direct engine](direct). The workers' tasks can
+    /// call [`tokio::task::spawn_local`].
+    pub fn serve_direct<A, F>(
+        mut self,
+        config: quinn::ServerConfig,
         application: A,
     ) -> Result<Server, Error>
     where
-        A: Fn(quinn::Endpoint, Worker) -> F + Clone + Send + 'static,
+        A: Fn(direct::Endpoint, Worker<direct::Endpoint>) -> F + Clone + Send + 'static,
+        F: Future<Output = Result<(), BoxError>>,
+    {
+        self.worker_settings.has_local_tasks = true;
+        self.serve_on(config, application)
+    }
+
+    fn serve_on<E, A, F>(self, mut config: ServerConfig, application: A) -> Result<Server, Error>
+    where
+        E: Engine,
+        A: Fn(E, Worker<E>) -> F + Clone + Send + 'static,
         F: Future<Output = Result<(), BoxError>>,
     {
         if self.addresses.is_empty() {
@@ -99,7 +119,7 @@ impl Datapath {
         if let Some(key) = self.token_key {
             set_token_key(&mut config, key);
         }
-        let mut server = Server::start(by_worker, config, self.timing, application)?;
+        let mut server = Server::start(by_worker, config, self.worker_settings, application)?;
         if let Some(handover) = self.handover {
             server.await_successor(handover)?;
         }
@@ -117,8 +137,21 @@ impl Datapath {
     ///
     /// As [`Socket::open`] does.
     pub fn into_client(self) -> Result<quinn::Endpoint, Error> {
+        Ok(Engine::open(self.into_client_socket()?, None, |_| {})?.0)
+    }
+
+    /// As [`Self::into_client`], on the [direct engine](direct).
+    ///
+    /// # Panics
+    ///
+    /// As [`direct::Endpoint::new`] does.
+    pub fn into_direct_client(self) -> Result<direct::Endpoint, Error> {
+        direct::Endpoint::new(self.into_client_socket()?, None)
+    }
+
+    fn into_client_socket(self) -> Result<Socket, Error> {
         match <[Socket; 1]>::try_from(self.sockets) {
-            Ok([socket]) if socket.is_client() => socket.into_client_endpoint(),
+            Ok([socket]) if socket.is_client() => Ok(socket),
             _ => Err(Error::InvalidSettings(
                 "a lone client has `dial_from`, one worker and no listener; \
                  use `serve` or `into_sockets` for more"

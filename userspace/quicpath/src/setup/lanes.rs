@@ -118,7 +118,7 @@ impl Setup<'_> {
                 steering: programs,
             },
             sockets,
-            timing: config.timing,
+            worker_settings: config.worker_settings,
             sources,
             token_key: self.identity.token_key(),
             handover,

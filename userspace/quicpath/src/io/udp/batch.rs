@@ -8,10 +8,7 @@ use std::{
 
 use rustix::io::Errno;
 
-use crate::packet::datagram::{Ecn, MAX_SEGMENTS, Transmit};
-
-/// The largest UDP payload over IPv4.
-const MAX_TRAIN_BYTES: usize = 65_507;
+use crate::packet::datagram::{Ecn, MAX_SEGMENTS, MAX_TRAIN_BYTES, Transmit};
 
 /// A batch is full with two full trains, or with as many lone datagrams as are worth one call.
 const FULL_BYTES: usize = 2 * (MAX_TRAIN_BYTES - 1500);

@@ -28,12 +28,10 @@ use super::{
 };
 use crate::{
     lane::{seam::Lane, sender::Refusal},
-    packet::datagram::{Ecn, MAX_SEGMENTS, RecvMeta, Transmit},
+    packet::datagram::{Ecn, MAX_SEGMENTS, Transmit},
+    stack::socket::OnReceive,
     sync::lock,
 };
-
-/// Is shown all that a lane receives, on the thread that received it.
-pub(crate) type OnReceive = fn(&[RecvMeta]);
 
 pub(super) struct Adapter {
     /// A worker has one thread, so this is never contended there.

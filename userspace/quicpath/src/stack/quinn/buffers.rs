@@ -13,11 +13,8 @@ use quinn::udp::BATCH_SIZE;
 
 use crate::{
     lane::receiver::Sink,
-    packet::datagram::{MAX_SEGMENTS, RecvMeta, copy_truncating},
+    packet::datagram::{MAX_BATCH_LEN, MAX_SEGMENTS, RecvMeta, copy_truncating},
 };
-
-/// No datagram and no GRO batch is longer.
-const MAX_BATCH_LEN: usize = 1 << 16;
 
 /// What lasts from one receive to the next.
 pub(super) struct ReceiveBuffers {

@@ -8,10 +8,7 @@ use std::{
 use tokio::{sync::watch, task::yield_now};
 
 use super::adapter::Adapter;
-use crate::{lane::seam::Lane, sync::lock};
-
-/// For this long, the worker's timers and other sockets go unnoticed.
-const SPIN: Duration = Duration::from_micros(20);
+use crate::{stack::spin::spin, sync::lock};
 
 /// Runs until the socket is dropped. Each yield has the runtime look for I/O without sleeping.
 pub(super) async fn keep_polling(
@@ -29,18 +26,11 @@ pub(super) async fn keep_polling(
             if traffic.borrow_and_update().has_changed() {
                 last_heard = Instant::now();
             } else {
-                spin(&mut lock(&adapter.state).lane);
+                let lane = &mut lock(&adapter.state).lane;
+                if spin(lane) {
+                    lane.wake_receiver();
+                }
             }
-        }
-    }
-}
-
-/// Reading a ring's index notices a packet sooner than epoll does.
-fn spin(lane: &mut Lane) {
-    let (sockets, start) = (lane.busy_poll(), Instant::now());
-    while sockets.can_poll_without_syscall() && start.elapsed() < SPIN {
-        if sockets.has_arrivals() {
-            return lane.wake_receiver();
         }
     }
 }

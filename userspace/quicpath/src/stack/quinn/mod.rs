@@ -6,8 +6,6 @@
 mod adapter;
 mod buffers;
 mod busy_poll;
-mod crypto;
-pub(super) mod endpoints;
+mod endpoint;
 mod gather;
 mod parked;
-pub(super) mod socket;

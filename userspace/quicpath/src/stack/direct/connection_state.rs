@@ -1,0 +1,203 @@
+//! One connection, as the loop and the application's handles share it.
+
+use std::{
+    cell::{RefCell, RefMut},
+    ops::Deref,
+    rc::Rc,
+    time::Instant,
+};
+
+use bytes::Bytes;
+use quinn_proto::{
+    ConnectionError, ConnectionHandle, Dir, Event, StreamEvent, StreamId, Transmit, VarInt,
+};
+
+use super::{agenda::Agenda, waiters::Waiters};
+
+/// What a task can wait for. The connection's end wakes them all.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Topic {
+    Handshake,
+    End,
+    NewStream(Dir),
+    StreamCredit(Dir),
+    Datagram,
+    DatagramRoom,
+    Readable(StreamId),
+    Writable(StreamId),
+    Stopped(StreamId),
+}
+
+pub(super) struct Shared {
+    state: RefCell<State>,
+    pub(super) waiters: Waiters<Topic>,
+    id: ConnectionHandle,
+    agenda: Rc<Agenda>,
+}
+
+pub(super) struct State {
+    pub(super) proto: quinn_proto::Connection,
+    /// Why it ended.
+    pub(super) error: Option<ConnectionError>,
+    pub(super) is_established: bool,
+    pub(super) is_on_agenda: bool,
+    /// Nothing more is built until this has left.
+    pub(super) held: Option<Box<HeldTrain>>,
+}
+
+/// A train that the lane refused.
+pub(super) struct HeldTrain {
+    pub(super) transmit: Transmit,
+    pub(super) contents: Vec<u8>,
+    pub(super) until: Release,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Release {
+    /// When the lane has room again.
+    Room,
+    At(Instant),
+}
+
+impl State {
+    /// Whether a stream that is opened now goes in 0-RTT packets, which the server may reject.
+    pub(super) fn is_early(&self) -> bool {
+        self.proto.side().is_client() && self.proto.is_handshaking()
+    }
+
+    /// The IDs of rejected streams are used again, so their handles must not touch the connection.
+    pub(super) fn has_rejected_early_streams(&self) -> bool {
+        self.proto.side().is_client() && self.is_established && !self.proto.accepted_0rtt()
+    }
+
+    /// The latest time at which the loop must look at it again.
+    pub(super) fn deadline(&mut self) -> Option<Instant> {
+        let release = self.held.as_ref().and_then(|held| match held.until {
+            Release::At(time) => Some(time),
+            Release::Room => None,
+        });
+        self.proto.poll_timeout().into_iter().chain(release).min()
+    }
+}
+
+impl Shared {
+    pub(super) fn new(
+        id: ConnectionHandle,
+        proto: quinn_proto::Connection,
+        agenda: Rc<Agenda>,
+    ) -> Self {
+        let state = State {
+            proto,
+            error: None,
+            is_established: false,
+            is_on_agenda: false,
+            held: None,
+        };
+        Self {
+            state: RefCell::new(state),
+            waiters: Waiters::default(),
+            id,
+            agenda,
+        }
+    }
+
+    /// Never kept across an `await`.
+    pub(super) fn state(&self) -> RefMut<'_, State> {
+        self.state.borrow_mut()
+    }
+
+    /// Gives the connection a turn at sending.
+    pub(super) fn schedule(&self, state: &mut State) {
+        if !std::mem::replace(&mut state.is_on_agenda, true) {
+            self.agenda.push_back(self.id);
+        }
+    }
+
+    /// A handle calls this after anything that may need a packet.
+    pub(super) fn note_change(&self, state: &mut State) {
+        self.schedule(state);
+        self.agenda.stir();
+    }
+
+    pub(super) fn close(&self, code: VarInt, reason: Bytes) {
+        let state = &mut *self.state();
+        if state.error.is_none() {
+            state.proto.close(Instant::now(), code, reason);
+            // The peer has no use for it any more, and the close must not wait behind it.
+            state.held = None;
+            self.end(state, ConnectionError::LocallyClosed);
+            self.note_change(state);
+        }
+    }
+
+    pub(super) fn end(&self, state: &mut State, reason: ConnectionError) {
+        state.error.get_or_insert(reason);
+        if self.waiters.wake_all() {
+            self.agenda.stir();
+        }
+    }
+
+    /// Wakes the tasks that wait for what has happened.
+    pub(super) fn announce(&self, state: &mut State) {
+        let mut has_woken = false;
+        while let Some(event) = state.proto.poll() {
+            let wake = |topic| self.waiters.wake(topic);
+            has_woken |= match event {
+                Event::Stream(StreamEvent::Opened { dir }) => wake(Topic::NewStream(dir)),
+                Event::Stream(StreamEvent::Available { dir }) => wake(Topic::StreamCredit(dir)),
+                Event::Stream(StreamEvent::Readable { id }) => wake(Topic::Readable(id)),
+                Event::Stream(StreamEvent::Writable { id }) => wake(Topic::Writable(id)),
+                Event::Stream(StreamEvent::Finished { id }) => wake(Topic::Stopped(id)),
+                Event::Stream(StreamEvent::Stopped { id, .. }) => {
+                    wake(Topic::Stopped(id)) | wake(Topic::Writable(id))
+                }
+                Event::DatagramReceived => wake(Topic::Datagram),
+                Event::DatagramsUnblocked => wake(Topic::DatagramRoom),
+                Event::HandshakeDataReady => wake(Topic::Handshake),
+                Event::Connected => {
+                    state.is_established = true;
+                    // Early streams may have been rejected, and the peer's limits are new.
+                    self.waiters.wake_all()
+                }
+                Event::ConnectionLost { reason } => {
+                    self.end(state, reason);
+                    false
+                }
+            };
+        }
+        if has_woken {
+            self.agenda.stir();
+        }
+    }
+}
+
+/// The application's hold on a connection. Dropping the last one closes the connection.
+#[derive(Clone)]
+pub(super) struct Handle(Rc<CloseOnDrop>);
+
+struct CloseOnDrop(Rc<Shared>);
+
+impl Handle {
+    pub(super) fn new(shared: Rc<Shared>) -> Self {
+        Self(Rc::new(CloseOnDrop(shared)))
+    }
+
+    /// A reference that does not keep the connection open.
+    pub(super) fn shared(&self) -> Rc<Shared> {
+        self.0.0.clone()
+    }
+}
+
+impl Deref for Handle {
+    type Target = Shared;
+
+    fn deref(&self) -> &Shared {
+        &self.0.0
+    }
+}
+
+impl Drop for CloseOnDrop {
+    fn drop(&mut self) {
+        self.0.close(0u32.into(), Bytes::new());
+    }
+}

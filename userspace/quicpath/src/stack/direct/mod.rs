@@ -1,0 +1,65 @@
+//! The direct engine: quinn's API on one loop for each endpoint.
+//!
+//! quinn gives each connection a task, a channel, a mutex and a timer, so that it can be used from
+//! any thread. A worker needs none of them. Here one loop drives the same unmodified quinn-proto
+//! for all of an endpoint's connections, and the handles stay on their thread.
+//!
+//! ```no_run
+//! use quicpath::direct::Incoming;
+//!
+//! async fn echo(incoming: Incoming) -> Result<(), quicpath::BoxError> {
+//!     let connection = incoming.await?;
+//!     loop {
+//!         connection.send_datagram(connection.read_datagram().await?)?;
+//!     }
+//! }
+//!
+//! # fn serve(config: quinn::ServerConfig) -> Result<(), quicpath::BoxError> {
+//! let datapath = quicpath::Builder::new().listen("[::]:4433".parse()?).bind()?;
+//! let server = datapath.serve_direct(config, |endpoint, _worker| async move {
+//!     while let Some(incoming) = endpoint.accept().await {
+//!         tokio::task::spawn_local(echo(incoming));
+//!     }
+//!     Ok(())
+//! })?;
+//! server.wait()?;
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! # Porting from quinn
+//!
+//! Import the types below from here. Configurations, errors and numbers are still quinn's own.
+//!
+//! - No handle is `Send`, so start tasks with [`tokio::task::spawn_local`]. tokio's timers,
+//!   channels and `spawn_blocking` work as usual.
+//! - An endpoint cannot be rebound.
+//! - [`RecvStream::read_to_end`] reads in order, so it cannot follow an unordered read.
+//! - A stream that was reset reports that to every later read, and a connection keeps the first
+//!   reason for which it ended.
+//!
+//! With the cargo feature `h3`, the module `h3` takes the place of the crate h3-quinn.
+
+mod agenda;
+mod alarms;
+mod connecting;
+mod connection;
+mod connection_state;
+mod driver;
+mod endpoint;
+mod endpoint_state;
+#[cfg(feature = "h3")]
+pub mod h3;
+mod incoming;
+mod intake;
+mod outlet;
+mod recv_stream;
+mod send_stream;
+mod waiters;
+
+pub use connecting::{Connecting, ZeroRttAccepted};
+pub use connection::Connection;
+pub use endpoint::Endpoint;
+pub use incoming::{Incoming, IncomingFuture, RetryError};
+pub use recv_stream::RecvStream;
+pub use send_stream::SendStream;
