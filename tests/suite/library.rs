@@ -14,7 +14,7 @@ use rustix::thread::{CpuSet, sched_getaffinity};
 
 use crate::support::*;
 
-pub(crate) fn server_config() -> quinn::ServerConfig {
+pub(crate) fn server_tls() -> rustls::ServerConfig {
     let made = rcgen::generate_simple_self_signed(["localhost".into()]).unwrap();
     let mut tls = rustls::ServerConfig::builder_with_provider(
         rustls::crypto::aws_lc_rs::default_provider().into(),
@@ -25,7 +25,11 @@ pub(crate) fn server_config() -> quinn::ServerConfig {
     .with_single_cert(vec![made.cert.into()], made.signing_key.into())
     .unwrap();
     tls.alpn_protocols = vec![quicpath_app::perf::ALPN.into()];
-    quinn::ServerConfig::with_crypto(Arc::new(QuicServerConfig::try_from(tls).unwrap()))
+    tls
+}
+
+pub(crate) fn server_config() -> quinn::ServerConfig {
+    quinn::ServerConfig::with_crypto(Arc::new(QuicServerConfig::try_from(server_tls()).unwrap()))
 }
 
 fn bind(lab: &Lab, builder: Builder) -> Datapath {

@@ -87,6 +87,31 @@ async fn what_comes_on_a_qpack_stream_does_not_use_up_the_window() {
     assert_ne!(soon(receive.read_to_end(1000)).await.unwrap(), b"");
 }
 
+#[tokio::test]
+async fn a_download_that_is_stopped_while_the_window_is_full_is_reset() {
+    for engine in ENGINES {
+        let served = Served::new(lab(), &format!("{UDP} {engine}"));
+        served.put_file(5_000_000);
+        let mut transport = TransportConfig::default();
+        transport.receive_window(100_000u32.into());
+        let quic = soon(served.client().dial_h3_with(V4, transport))
+            .await
+            .unwrap();
+        let start = async || {
+            let (mut send, receive) = quic.open_bi().await.unwrap();
+            send.write_all(&get_request("/file")).await.unwrap();
+            receive
+        };
+        // The first is never read, so it keeps the whole window.
+        let _first = start().await;
+        eventually("a full window", || quic.stats().udp_rx.bytes > 100_000).await;
+        let mut second = start().await;
+        eventually("the second request", || served.total("requests") == 2).await;
+        second.stop(H3_NO_ERROR.into()).unwrap();
+        eventually("the reset", || quic.stats().frame_rx.reset_stream > 0).await;
+    }
+}
+
 /// Joins the payloads of a response's DATA frames, whose sizes follow the congestion window.
 fn body_of(mut frames: &[u8]) -> Vec<u8> {
     let mut body = Vec::new();

@@ -63,7 +63,9 @@ async fn expect_lossless_upgrades(
                 tokio::time::sleep(std::time::Duration::from_millis(500)).await;
             }
         }));
-        let new = Process::serve(&mut served.successor(program(&served.lab), flags)).unwrap();
+        // Each engine takes over from itself and from the other.
+        let flags = format!("{flags} {}", ENGINES[upgrade / 2 % 2]);
+        let new = Process::serve(&mut served.successor(program(&served.lab), &flags)).unwrap();
         assert_eq!(new.ready_field("backend"), Some(&*backend));
         old.push(std::mem::replace(&mut served.process, new));
         download.read_to(upgrade * 2_000_000).await.unwrap();

@@ -41,6 +41,7 @@ fn download(cell: Cell, tools: &Tools, address: SocketAddr) -> Result<()> {
             .args(["get", &format!("https://{NAME}:{PORT}/{name}")])
             .args(["--connect-to", &address.to_string(), "--output", &name])
             .args(["--connect-timeout", "30s"])
+            .args(["--engine", &tools.engine])
             .args(cell.backend.flags())
             .arg("--cacert")
             .arg(site.path("ca.pem"));

@@ -50,6 +50,9 @@ struct Args {
     /// Only these back ends
     #[arg(long, value_delimiter = ',')]
     backend: Vec<Backend>,
+    /// The engine of `quicpath serve` and `quicpath get`
+    #[arg(long, default_value = "direct", value_parser = ["direct", "quinn"])]
+    engine: String,
     /// How many cells run at a time
     #[arg(long, default_value_t = 12, value_parser = clap::value_parser!(u16).range(1..))]
     jobs: u16,
@@ -80,6 +83,7 @@ fn main() -> Result<ExitCode> {
     let began = Instant::now();
     let (site, stacks) = (Site::new()?, path::absolute(args.stacks)?);
     let tools = Tools {
+        engine: args.engine.clone(),
         aioquic: if axes.clients.contains(&Client::Aioquic) {
             Forker::start(&stacks, &site.scratch()?)
         } else {
@@ -122,8 +126,15 @@ fn run(mut cells: Vec<Cell>, tools: &Tools, jobs: u16) -> HashMap<Cell, Outcome>
 
     let mut testbeds = HashMap::new();
     for &Cell { case, backend, .. } in cells.iter().filter(|cell| cell.case != Case::Get) {
-        (testbeds.entry((backend, case.setup())))
-            .or_insert_with(|| Testbed::new(&tools.quicpath, &tools.site, backend, case.setup()));
+        (testbeds.entry((backend, case.setup()))).or_insert_with(|| {
+            Testbed::new(
+                &tools.quicpath,
+                &tools.site,
+                &tools.engine,
+                backend,
+                case.setup(),
+            )
+        });
     }
     let run_one = |cell: Cell| match cell.case {
         Case::Get => get::run(cell, tools),

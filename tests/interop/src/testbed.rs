@@ -57,6 +57,7 @@ impl Testbed {
     pub(crate) fn new(
         quicpath: &Path,
         site: &Site,
+        engine: &str,
         backend: Backend,
         setup: Setup,
     ) -> Result<Self> {
@@ -71,7 +72,11 @@ impl Testbed {
         };
         let key_log = site.scratch()?.join("keys");
         let mut command = lab.server.command(quicpath);
-        command.arg("serve").args(backend.flags()).args(flags);
+        command
+            .arg("serve")
+            .args(["--engine", engine])
+            .args(backend.flags())
+            .args(flags);
         for (flag, name) in [("--root", "root"), ("--cert", chain), ("--key", "key.pem")] {
             command.arg(flag).arg(site.path(name));
         }

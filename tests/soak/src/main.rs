@@ -47,6 +47,10 @@ struct Args {
     #[arg(long, value_enum, default_value = "xdp")]
     backend: Backend,
 
+    /// What drives the server's connections
+    #[arg(long, default_value = "direct", value_parser = ["direct", "quinn"])]
+    engine: String,
+
     /// The quicpath program [default: the one beside this]
     #[arg(long, value_name = "FILE")]
     server: Option<PathBuf>,
@@ -62,7 +66,7 @@ fn main() -> Result<()> {
     let mut rng = Rng::with_seed(seed);
     let lab = Lab::with_queues(Profile::Wire, 2, 2)?;
     let site = Site::new(&mut rng)?;
-    let mut server = Server::start(&lab, program, args.backend, site.folder())?;
+    let mut server = Server::start(&lab, program, &args.engine, args.backend, site.folder())?;
     println!("seed {seed}: {}", server.process.ready_line());
 
     let tally = Tally::default();

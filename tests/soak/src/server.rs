@@ -54,6 +54,7 @@ impl Server {
     pub(crate) fn start(
         lab: &Lab,
         program: PathBuf,
+        engine: &str,
         backend: Backend,
         root: &Path,
     ) -> Result<Self> {
@@ -68,7 +69,7 @@ impl Server {
                 .args(["serve", "--perf", "--workers", "2", "--root"])
                 .arg(root)
                 .args(["--max-memory", "256MiB", "--max-descriptors", "8000"])
-                .arg("--backend")
+                .args(["--engine", engine, "--backend"])
                 .args(flags),
         )?;
         let mut server = Self {

@@ -46,7 +46,7 @@ impl Client {
         protocols: &[&[u8]],
         transport: TransportConfig,
     ) -> Connecting {
-        let config = config(protocols, transport);
+        let config = client_config(protocols, transport);
         self.0.connect_with(config, server, "localhost").unwrap()
     }
 
@@ -75,7 +75,10 @@ impl Client {
     }
 }
 
-pub(super) fn config(protocols: &[&[u8]], transport: TransportConfig) -> quinn::ClientConfig {
+pub(crate) fn client_config(
+    protocols: &[&[u8]],
+    transport: TransportConfig,
+) -> quinn::ClientConfig {
     let mut tls = Trust::Anyone.client_config(b"").unwrap();
     tls.alpn_protocols = protocols.iter().map(|name| name.to_vec()).collect();
     let mut config = quinn::ClientConfig::new(Arc::new(QuicClientConfig::try_from(tls).unwrap()));

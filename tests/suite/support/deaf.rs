@@ -29,7 +29,7 @@ impl DeafClient {
         let (mut transport, mut cubic) = (TransportConfig::default(), CubicConfig::default());
         cubic.initial_window(1 << 40);
         (transport.congestion_controller_factory(Arc::new(cubic))).mtu_discovery_config(None);
-        let (config, now) = (client::config(&[b"h3"], transport), Instant::now());
+        let (config, now) = (client::client_config(&[b"h3"], transport), Instant::now());
         let mut endpoint = Endpoint::new(Default::default(), None, false, None);
         let (_, connection) = endpoint.connect(now, config, server, "localhost").unwrap();
         let mut client = Self {

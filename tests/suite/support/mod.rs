@@ -14,7 +14,7 @@ use std::{
 
 use quicpath_lab::{Lab, Profile, SERVER_V4, SERVER_V6};
 
-pub(crate) use client::{Client, Http3};
+pub(crate) use client::{Client, Http3, client_config};
 pub(crate) use deaf::DeafClient;
 pub(crate) use raw::{Datagram, Raw};
 pub(crate) use relay::Relay;
@@ -27,13 +27,16 @@ pub(crate) const V4: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(SERVER_V4
 pub(crate) const V6: SocketAddr = SocketAddr::new(std::net::IpAddr::V6(SERVER_V6), 4433);
 
 /// The flags of each way that `quicpath serve` can move packets.
-pub(crate) const BACKENDS: [&str; 5] = [
+pub(crate) const BACKENDS: [&str; 7] = [
+    "--backend xdp --iface eth0 --engine quinn",
+    "--backend uring --engine quinn",
     XDP,
     XDP_RING,
     URING,
     "--uring-sqpoll --uring-zero-copy",
     UDP,
 ];
+pub(crate) const ENGINES: [&str; 2] = ["--engine direct", "--engine quinn"];
 pub(crate) const URING: &str = "--backend uring";
 pub(crate) const UDP: &str = "--backend udp";
 pub(crate) const XDP: &str = "--backend xdp --iface eth0";

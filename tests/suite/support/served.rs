@@ -36,6 +36,19 @@ pub(crate) fn public_folder() -> TempDir {
     folder
 }
 
+/// `QUICPATH_TEST_ENGINE` names the engine for the tests that do not choose one.
+fn with_engine(flags: &str) -> Vec<String> {
+    let engine = std::env::var("QUICPATH_TEST_ENGINE")
+        .ok()
+        .filter(|_| !flags.contains("--engine"));
+    let chosen = engine.map(|engine| format!("--engine={engine}"));
+    flags
+        .split_whitespace()
+        .map(Into::into)
+        .chain(chosen)
+        .collect()
+}
+
 /// One value of each worker or queue.
 fn column(rows: &Value, name: &str) -> Vec<u64> {
     let rows = rows.as_array().unwrap();
@@ -79,7 +92,7 @@ impl Served {
         command
             .args(["serve", "--perf", "--root"])
             .arg(root)
-            .args(flags.split_whitespace());
+            .args(with_engine(flags));
         let process = Process::serve(&mut command).unwrap();
         Self {
             process,
@@ -93,7 +106,7 @@ impl Served {
         command
             .args(["serve", "--perf", "--takeover", "--root"])
             .arg(self.root())
-            .args(flags.split_whitespace());
+            .args(with_engine(flags));
         command
     }
 

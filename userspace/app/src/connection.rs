@@ -1,12 +1,13 @@
 //! The life of one QUIC connection: its handshake, the protocol that it asked for, and its end.
 
-use std::{pin::pin, sync::Arc, time::Duration};
+use std::{pin::pin, rc::Rc, sync::Arc, time::Duration};
 
 use anyhow::{Result, bail};
 use futures_util::FutureExt;
-use quinn::{Connecting, Connection, crypto::rustls::HandshakeData};
+use quinn::crypto::rustls::HandshakeData;
 use tokio::{
     sync::oneshot,
+    task::{AbortHandle, spawn_local},
     time::{Instant, timeout_at},
 };
 
@@ -14,7 +15,10 @@ use crate::{
     Service, Tally,
     admission::{GaugeGuard, count},
     budget::Account,
-    digest, fetch, http3,
+    datagrams::{self, FAN_OUT_ALPN, Room},
+    digest,
+    engine::{Connecting, Connection},
+    fetch, http3,
     input::Input,
     lifetime::Slot,
     perf,
@@ -22,18 +26,19 @@ use crate::{
 
 pub(crate) const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(20);
 
-pub(crate) struct ConnectionTask {
+pub(crate) struct ConnectionTask<C> {
+    pub(crate) room: Rc<Room<C>>,
     pub(crate) service: Service,
     pub(crate) account: Account,
     pub(crate) tally: Arc<Tally>,
     pub(crate) handshaking: Option<GaugeGuard>,
 }
 
-impl ConnectionTask {
+impl<C: Connection> ConnectionTask<C> {
     /// Winds down when `leaving` resolves.
     pub(crate) async fn run(
         mut self,
-        mut connecting: Connecting,
+        mut connecting: impl Connecting<C>,
         leaving: impl Future<Output = ()>,
     ) -> Result<()> {
         let (account, buffer_len) = (self.account.clone(), self.service.0.receive_buffer_len);
@@ -47,11 +52,11 @@ impl ConnectionTask {
             () = &mut evicted => false,
         };
         // This always works on a server.
-        let Ok((quic, handshake)) = connecting.into_0rtt() else {
+        let Some((quic, handshake)) = connecting.into_0rtt() else {
             bail!("the connection is a client's");
         };
         let session = Slot::fill(&quic, account.clone());
-        let input = Arc::new(Input::new(quic.clone(), account.clone(), buffer_len));
+        let input = Rc::new(Input::new(quic.clone(), account.clone(), buffer_len));
         if !has_hello {
             count(&self.tally.handshakes_failed);
             bail!("no acceptable ClientHello came");
@@ -82,7 +87,7 @@ impl ConnectionTask {
     /// `leaving` is not polled for each request.
     async fn serve(
         &mut self,
-        input: &Arc<Input>,
+        input: &Rc<Input<C>>,
         handshake: impl Future<Output = ()>,
         leaving: impl Future<Output = ()>,
     ) -> Result<()> {
@@ -93,9 +98,16 @@ impl ConnectionTask {
         }
         let (protocol, (dismissal, dismissed)) = (protocol(&input.quic), oneshot::channel::<()>());
         let mut serving = match protocol.as_deref() {
-            Some(perf::ALPN) => tokio::spawn(perf::serve_within_budget(input.clone()).map(Ok)),
-            Some(digest::ALPN) => tokio::spawn(digest::serve(input.clone()).map(Ok)),
-            Some(fetch::ALPN) => tokio::spawn(http3::serve(
+            Some(perf::ALPN) => spawn_local(perf::serve_within_budget(input.clone()).map(Ok)),
+            Some(digest::ALPN) => spawn_local(digest::serve(input.clone()).map(Ok)),
+            Some(FAN_OUT_ALPN) => {
+                let fan_out = self
+                    .room
+                    .clone()
+                    .serve(input.quic.clone(), self.account.clone());
+                spawn_local(fan_out.map(Ok))
+            }
+            Some(fetch::ALPN) => spawn_local(http3::serve(
                 input.clone(),
                 dismissed.map(drop),
                 self.service.0.site.clone(),
@@ -103,6 +115,7 @@ impl ConnectionTask {
             )),
             _ => bail!("the handshake ended without a protocol"),
         };
+        let _datagrams = self.read_datagrams(&input.quic, protocol.as_deref());
         handshake.await;
         self.handshaking = None;
         tokio::select! {
@@ -115,15 +128,37 @@ impl ConnectionTask {
         }
         serving.await?
     }
+
+    /// A perf server allows datagrams before it knows the protocol, so it must read them on all.
+    fn read_datagrams(&self, quic: &C, protocol: Option<&[u8]>) -> Option<AbortOnDrop> {
+        if !self.service.0.perf {
+            return None;
+        }
+        let (quic, tally) = (quic.clone(), self.tally.clone());
+        let task = match protocol? {
+            FAN_OUT_ALPN => return None,
+            perf::ALPN => spawn_local(datagrams::echo(quic, self.account.clone(), tally)),
+            _ => spawn_local(datagrams::discard(quic, tally)),
+        };
+        Some(AbortOnDrop(task.abort_handle()))
+    }
 }
 
-impl Drop for ConnectionTask {
+impl<C> Drop for ConnectionTask<C> {
     fn drop(&mut self) {
         self.account.close();
     }
 }
 
-fn protocol(quic: &Connection) -> Option<Vec<u8>> {
+struct AbortOnDrop(AbortHandle);
+
+impl Drop for AbortOnDrop {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
+}
+
+fn protocol(quic: &impl Connection) -> Option<Vec<u8>> {
     let hello = quic.handshake_data()?.downcast::<HandshakeData>().ok()?;
     hello.protocol
 }

@@ -13,16 +13,14 @@ use std::{
 use anyhow::{Result, ensure};
 use bytes::{BufMut, Bytes};
 use futures_util::future::try_join_all;
-use quinn::Connection;
 use tokio::time::timeout;
 
+pub use crate::datagrams::FAN_OUT_ALPN;
 use crate::{
+    engine::Connection,
     load::{Outcome, Until},
     lock,
 };
-
-/// A server passes each datagram of a connection with this protocol on to all its other ones.
-pub const FAN_OUT_ALPN: &[u8] = b"quicpath-fanout";
 
 /// A datagram starts with its run's tag and its own number.
 const HEADER_LEN: usize = 2 * size_of::<u64>();
@@ -41,7 +39,11 @@ pub struct Deliveries {
 /// Each connection sends a datagram of `size` bytes, and the next when that has come back.
 ///
 /// [`Until::Requests`] counts the datagrams that all connections send.
-pub async fn echo(connections: &[Connection], size: usize, until: Until) -> Result<Deliveries> {
+pub async fn echo(
+    connections: &[impl Connection],
+    size: usize,
+    until: Until,
+) -> Result<Deliveries> {
     let run = &Run::new(size, until)?;
     let repeat = |(first, connection)| async move {
         for number in (first..).step_by(connections.len()) {
@@ -60,7 +62,11 @@ pub async fn echo(connections: &[Connection], size: usize, until: Until) -> Resu
 /// have received it.
 ///
 /// [`Until::Requests`] counts the turns.
-pub async fn fan_out(connections: &[Connection], size: usize, until: Until) -> Result<Deliveries> {
+pub async fn fan_out(
+    connections: &[impl Connection],
+    size: usize,
+    until: Until,
+) -> Result<Deliveries> {
     ensure!(
         connections.len() > 1,
         "a fan-out takes at least two connections"
@@ -121,7 +127,7 @@ impl Run {
     }
 
     /// Returns nothing once the run is over.
-    fn send(&self, connection: &Connection, number: usize) -> Result<Option<Sent>> {
+    fn send(&self, connection: &impl Connection, number: usize) -> Result<Option<Sent>> {
         let at = Instant::now();
         let is_over = match self.until {
             Until::Time(time) => at - self.start >= time,
@@ -141,7 +147,7 @@ impl Run {
     }
 
     /// Skips every datagram but this one.
-    async fn receive(&self, connection: &Connection, sent: &Sent) -> Result<()> {
+    async fn receive(&self, connection: &impl Connection, sent: &Sent) -> Result<()> {
         loop {
             let received = connection.read_datagram().await?;
             if received.starts_with(&sent.datagram[..HEADER_LEN]) {
@@ -167,7 +173,7 @@ impl Run {
 mod tests {
     use std::{net::Ipv4Addr, sync::Arc};
 
-    use quinn::{ClientConfig, Endpoint, ServerConfig};
+    use quinn::{ClientConfig, Connection, Endpoint, ServerConfig};
     use rustls::RootCertStore;
 
     use super::*;

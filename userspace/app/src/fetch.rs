@@ -2,8 +2,13 @@
 
 use anyhow::{Result, ensure};
 use bytes::{Buf, Bytes};
-use h3::client::{RequestStream, SendRequest};
+use h3::{
+    client::{RequestStream, SendRequest},
+    quic::OpenStreams,
+};
 use http::{Request, Uri, header, response::Parts};
+
+use crate::engine::Connection;
 
 /// The protocol's name in the TLS handshake.
 pub const ALPN: &[u8] = b"h3";
@@ -12,29 +17,26 @@ const MAX_HEADER_BYTES: u64 = 256 * 1024;
 
 /// Makes requests. The connection closes when the last clone is dropped.
 #[derive(Clone)]
-pub struct Fetcher(SendRequest<h3_quinn::OpenStreams, Bytes>);
+pub struct Fetcher<C: Connection = quinn::Connection>(SendRequest<C::Http3Streams, Bytes>);
 
 /// A response whose body is still to be read.
-pub struct Response {
+pub struct Response<C: Connection = quinn::Connection> {
     /// The status and the headers.
     pub head: Parts,
-    stream: RequestStream<h3_quinn::BidiStream<Bytes>, Bytes>,
+    stream: RequestStream<<C::Http3Streams as OpenStreams<Bytes>>::BidiStream, Bytes>,
     received: u64,
 }
 
-impl Fetcher {
+impl<C: Connection> Fetcher<C> {
     /// Starts HTTP/3 on a connection that negotiated [`ALPN`].
-    pub async fn new(connection: quinn::Connection) -> Result<Self> {
-        let (mut driver, requests) = h3::client::builder()
-            .max_field_section_size(MAX_HEADER_BYTES)
-            .build(h3_quinn::Connection::new(connection))
-            .await?;
-        tokio::spawn(async move { driver.wait_idle().await });
-        Ok(Self(requests))
+    pub async fn new(connection: C) -> Result<Self> {
+        let mut builder = h3::client::builder();
+        builder.max_field_section_size(MAX_HEADER_BYTES);
+        Ok(Self(connection.start_http3(builder).await?))
     }
 
     /// Sends a GET, and waits for the head of the final response.
-    pub async fn get(&mut self, uri: Uri) -> Result<Response> {
+    pub async fn get(&mut self, uri: Uri) -> Result<Response<C>> {
         let request = Request::get(uri).header(header::USER_AGENT, "quicpath");
         let mut stream = self.0.send_request(request.body(())?).await?;
         // The server may have answered and stopped reading already.
@@ -52,7 +54,7 @@ impl Fetcher {
     }
 }
 
-impl Response {
+impl<C: Connection> Response<C> {
     /// The length of the body, if the server gave it.
     pub fn announced_len(&self) -> Option<u64> {
         let value = self.head.headers.get(header::CONTENT_LENGTH)?;

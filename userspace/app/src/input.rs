@@ -5,15 +5,13 @@
 //! it is granted.
 
 use std::{
-    sync::Mutex,
+    cell::RefCell,
     time::{Duration, Instant},
 };
 
-use quinn::Connection;
-
 use crate::{
     budget::{Account, Need, Resource},
-    lock,
+    engine::Connection,
 };
 
 pub(crate) const FIRST_WINDOW: u32 = 32 << 10;
@@ -30,12 +28,12 @@ const SHORTEST_PERIOD: Duration = Duration::from_millis(25);
 /// A handshake's CRYPTO frames, with some repeats.
 const HANDSHAKE_FRAMES: u64 = 16;
 
-pub(crate) struct Input {
-    pub(crate) quic: Connection,
+pub(crate) struct Input<C: Connection> {
+    pub(crate) quic: C,
     pub(crate) account: Account,
     /// However little a frame carries, it keeps its whole buffer of up to this size until it is read.
     buffer_len: u64,
-    state: Mutex<State>,
+    state: RefCell<State>,
 }
 
 struct State {
@@ -46,9 +44,9 @@ struct State {
     pieces_read: u64,
 }
 
-impl Input {
-    pub(crate) fn new(quic: Connection, account: Account, buffer_len: u64) -> Self {
-        let state = Mutex::new(State {
+impl<C: Connection> Input<C> {
+    pub(crate) fn new(quic: C, account: Account, buffer_len: u64) -> Self {
+        let state = RefCell::new(State {
             window: FIRST_WINDOW,
             largest_window: LARGEST_WINDOW_FOR_HEADERS,
             period_start: Instant::now(),
@@ -64,12 +62,12 @@ impl Input {
     }
 
     pub(crate) fn expect_uploads(&self) {
-        lock(&self.state).largest_window = LARGEST_WINDOW_FOR_UPLOADS;
+        self.state.borrow_mut().largest_window = LARGEST_WINDOW_FOR_UPLOADS;
     }
 
     /// Call it for all that is read from any stream. A piece is what one STREAM frame brought.
     pub(crate) fn note_read(&self, pieces: usize, bytes: usize) {
-        let mut state = lock(&self.state);
+        let mut state = self.state.borrow_mut();
         state.pieces_read += pieces as u64;
         state.bytes_in_period += bytes as u64;
         if state.bytes_in_period < u64::from(state.window / 2)
@@ -94,20 +92,22 @@ impl Input {
     }
 
     fn charged(&self) -> u64 {
-        u64::from(lock(&self.state).window) * MEMORY_PER_BYTE
+        u64::from(self.state.borrow().window) * MEMORY_PER_BYTE
     }
 
     /// It errs on the high side: a repeated frame, or one with only a FIN, is never read.
     fn most_held(&self) -> u64 {
         let frames = self.quic.stats().frame_rx;
-        let unread = frames.stream.saturating_sub(lock(&self.state).pieces_read)
+        let unread = frames
+            .stream
+            .saturating_sub(self.state.borrow().pieces_read)
             + frames.crypto.saturating_sub(HANDSHAKE_FRAMES);
         unread * self.buffer_len
     }
 }
 
 /// The connection closes with this, and a closed one takes no more input.
-impl Drop for Input {
+impl<C: Connection> Drop for Input<C> {
     fn drop(&mut self) {
         let unused = self.charged().saturating_sub(self.most_held());
         self.account.give_back(Resource::Memory, unused);

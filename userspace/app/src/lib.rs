@@ -1,15 +1,18 @@
-//! What the `quicpath` command speaks, on any quinn endpoint. The benchmark's baselines run the
+//! What the `quicpath` command speaks, on either engine. The benchmark's baselines run the
 //! same code on plain sockets, so that only the datapath differs.
 //!
 //! This crate is a part of quicpath's implementation and makes no promise of stability.
 
+mod acceptor;
 mod access;
 mod admission;
 mod budget;
 mod certificate;
 mod connection;
 pub mod datagram_load;
+mod datagrams;
 pub mod digest;
+pub mod engine;
 pub mod fetch;
 mod http3;
 mod https;

@@ -9,7 +9,7 @@ use std::sync::{
     atomic::{AtomicBool, Ordering::Relaxed},
 };
 
-use crate::budget::Account;
+use crate::{budget::Account, engine::Connection};
 
 /// What a TLS session shares with the task that serves its connection.
 #[derive(Default)]
@@ -20,7 +20,7 @@ pub(crate) struct Slot {
 
 impl Slot {
     /// `None` if the session is not one of ours.
-    pub(crate) fn fill(connection: &quinn::Connection, account: Account) -> Option<Arc<Self>> {
+    pub(crate) fn fill(connection: &impl Connection, account: Account) -> Option<Arc<Self>> {
         let slot = *connection.peer_identity()?.downcast::<Arc<Self>>().ok()?;
         slot.account.get_or_init(|| account);
         Some(slot)

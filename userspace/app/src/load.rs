@@ -99,6 +99,44 @@ where
     R: Fn(usize) -> F + Send + Sync + 'static,
     F: Future<Output = Result<()>> + Send + 'static,
 {
+    drive(pace, until, request, |tasks, run, work| {
+        _ = tasks.spawn(run.perform(work))
+    })
+    .await
+}
+
+/// As [`run`], in local tasks.
+pub async fn run_locally<R, F>(pace: Pace, until: Until, request: R) -> Result<Outcome>
+where
+    R: Fn(usize) -> F + 'static,
+    F: Future<Output = Result<()>> + 'static,
+{
+    drive(pace, until, request, |tasks, run, work| {
+        _ = tasks.spawn_local(run.perform(work))
+    })
+    .await
+}
+
+/// What one task does.
+enum Work {
+    /// One request after another, whose numbers are `step` apart.
+    Repeat {
+        first: usize,
+        step: usize,
+    },
+    Once {
+        number: usize,
+        due: Instant,
+    },
+}
+
+type Spawn<R> = fn(&mut JoinSet<Result<()>>, Arc<Run<R>>, Work);
+
+async fn drive<R, F>(pace: Pace, until: Until, request: R, spawn: Spawn<R>) -> Result<Outcome>
+where
+    R: Fn(usize) -> F,
+    F: Future<Output = Result<()>>,
+{
     let run = Arc::new(Run {
         nanos: Mutex::new(Histogram::new_with_max(LONGEST_NANOS, 3)?),
         start: Instant::now(),
@@ -109,10 +147,15 @@ where
     match pace {
         Pace::Closed(count) => {
             for first in 0..count {
-                tasks.spawn(run.clone().repeat(first, count));
+                spawn(&mut tasks, run.clone(), Work::Repeat { first, step: count });
             }
         }
-        Pace::Open(interval) => skipped = run.clone().keep_starting(interval, &mut tasks).await?,
+        Pace::Open(interval) => {
+            skipped = run
+                .clone()
+                .keep_starting(interval, &mut tasks, spawn)
+                .await?
+        }
     }
     while let Some(ended) = tasks.join_next().await {
         ended??;
@@ -134,8 +177,8 @@ struct Run<R> {
 
 impl<R, F> Run<R>
 where
-    R: Fn(usize) -> F + Send + Sync + 'static,
-    F: Future<Output = Result<()>> + Send + 'static,
+    R: Fn(usize) -> F,
+    F: Future<Output = Result<()>>,
 {
     fn includes(&self, number: usize, due: Instant) -> bool {
         match self.until {
@@ -153,7 +196,14 @@ where
         Ok(end)
     }
 
-    async fn repeat(self: Arc<Self>, mut number: usize, step: usize) -> Result<()> {
+    async fn perform(self: Arc<Self>, work: Work) -> Result<()> {
+        match work {
+            Work::Repeat { first, step } => self.repeat(first, step).await,
+            Work::Once { number, due } => self.time(number, due).await.map(drop),
+        }
+    }
+
+    async fn repeat(&self, mut number: usize, step: usize) -> Result<()> {
         let mut due = self.start;
         while self.includes(number, due) {
             due = self.time(number, due).await?;
@@ -167,6 +217,7 @@ where
         self: Arc<Self>,
         interval: Duration,
         tasks: &mut JoinSet<Result<()>>,
+        spawn: Spawn<R>,
     ) -> Result<u64> {
         let ((mut ticker, mut due), mut skipped) = (Ticker::new(interval)?, 0);
         for number in 0.. {
@@ -179,9 +230,8 @@ where
             while let Some(ended) = tasks.try_join_next() {
                 ended??;
             }
-            let run = self.clone();
             if tasks.len() < MAX_OUTSTANDING {
-                tasks.spawn(async move { run.time(number, due).await.map(drop) });
+                spawn(tasks, self.clone(), Work::Once { number, due });
             } else {
                 skipped += 1;
             }

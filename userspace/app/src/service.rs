@@ -1,17 +1,15 @@
-//! The server's settings, and the acceptance of QUIC connections.
+//! The server's settings, and what its workers share.
 
 use std::{path::PathBuf, sync::Arc};
 
 use anyhow::Result;
-use futures_util::FutureExt;
-use quinn::{Incoming, ServerConfig, TransportConfig};
+use quinn::{ConnectionId, ServerConfig, TransportConfig};
 
 use crate::{
-    Budget, Tally,
-    admission::{Admission, Verdict, count},
-    budget::Account,
+    Budget,
+    admission::Admission,
     certificate::Certificate,
-    connection::ConnectionTask,
+    datagrams::{self, Hall},
     digest, fetch, input, perf,
     qlog::Qlog,
     site::Site,
@@ -29,7 +27,7 @@ pub struct Settings {
     pub root: Option<PathBuf>,
     /// A certificate chain and its key, or else a self-signed certificate.
     pub identity: Option<(PathBuf, PathBuf)>,
-    /// Whether the perf and digest protocols are served.
+    /// Whether the perf, fan-out and digest protocols are served.
     pub perf: bool,
     /// Whether names that start with a dot are served.
     pub dot_files: bool,
@@ -52,8 +50,9 @@ pub(crate) struct Shared {
     pub(crate) receive_buffer_len: u64,
     certificate: Arc<Certificate>,
     config: ServerConfig,
-    admission: Admission,
-    perf: bool,
+    pub(crate) admission: Admission,
+    pub(crate) perf: bool,
+    pub(crate) hall: Arc<Hall>,
     qlog: Option<Qlog>,
 }
 
@@ -64,7 +63,7 @@ impl Service {
         let certificate = Arc::new(Certificate::load(settings.identity)?);
         let mut protocols = vec![fetch::ALPN];
         if settings.perf {
-            protocols.extend([perf::ALPN, digest::ALPN]);
+            protocols.extend([perf::ALPN, datagrams::FAN_OUT_ALPN, digest::ALPN]);
         }
         let (mut config, tcp_tls) = tls::server_configs(certificate.clone(), &protocols)?;
         config.transport_config(transport(settings.perf).into());
@@ -85,6 +84,7 @@ impl Service {
             },
             qlog: settings.qlog.map(Qlog::new).transpose()?,
             perf: settings.perf,
+            hall: Arc::default(),
             tcp_tls,
             site,
             certificate,
@@ -113,73 +113,13 @@ impl Service {
         self.0.certificate.reload()
     }
 
-    /// Refuses a client, sends it a Retry, or serves it in a task of its own. That winds down when
-    /// `leaving` resolves.
-    pub fn admit(
-        &self,
-        incoming: Incoming,
-        tally: &Arc<Tally>,
-        leaving: impl Future<Output = ()> + Send + 'static,
-    ) {
-        let proved = (incoming.remote_address_validated()).then(|| incoming.remote_address().ip());
-        match self.0.admission.judge(proved, tally) {
-            Verdict::Refuse => {
-                count(&tally.connections_refused);
-                incoming.refuse();
-            }
-            Verdict::Retry => {
-                count(&tally.retries_sent);
-                // It fails only for a validated address.
-                let _ = incoming.retry();
-            }
-            Verdict::Accept(account) => self.accept(incoming, account, tally.clone(), leaving),
-        }
-    }
-
-    fn accept(
-        &self,
-        incoming: Incoming,
-        account: Account,
-        tally: Arc<Tally>,
-        leaving: impl Future<Output = ()> + Send + 'static,
-    ) {
-        let peer = incoming.remote_address();
-        let accepted = match self
-            .0
-            .qlog
-            .as_ref()
-            .and_then(|qlog| qlog.stream(incoming.orig_dst_cid()))
-        {
-            None => incoming.accept(),
-            stream => {
-                let (mut config, mut transport) = (self.config(), transport(self.0.perf));
-                transport.qlog_stream(stream);
-                config.transport_config(transport.into());
-                incoming.accept_with(config.into())
-            }
-        };
-        let failed = move |error: anyhow::Error| {
-            tracing::debug!("connection from {peer} failed: {:?}", error.to_string())
-        };
-        let connecting = match accepted {
-            Ok(connecting) => connecting,
-            Err(error) => {
-                count(&tally.handshakes_failed);
-                return failed(error.into());
-            }
-        };
-        count(&tally.connections_accepted);
-        let place = tally.connections_open.raise();
-        let task = ConnectionTask {
-            service: self.clone(),
-            account,
-            handshaking: Some(tally.handshakes_open.raise()),
-            tally,
-        };
-        tokio::spawn(task.run(connecting, leaving).map(move |ended| {
-            drop(place);
-            ended.unwrap_or_else(failed);
-        }));
+    /// The configuration for one connection, if it gets a qlog file.
+    pub(crate) fn config_with_qlog(&self, id: ConnectionId) -> Option<ServerConfig> {
+        let stream = self.0.qlog.as_ref()?.stream(id)?;
+        let (mut config, mut transport) = (self.config(), transport(self.0.perf));
+        transport.qlog_stream(Some(stream));
+        config.transport_config(transport.into());
+        Some(config)
     }
 }
 
@@ -188,7 +128,8 @@ fn transport(perf: bool) -> TransportConfig {
     transport
         .receive_window(input::FIRST_WINDOW.into())
         .max_concurrent_uni_streams(16u32.into())
-        .datagram_receive_buffer_size(None);
+        .datagram_receive_buffer_size(perf.then_some(datagrams::RECEIVE_BUFFER_LEN))
+        .datagram_send_buffer_size(datagrams::SEND_BUFFER_LEN);
     if !perf {
         // A file server reads only headers, so it need not allow what quinn would for an upload.
         transport.stream_receive_window((128u32 << 10).into());

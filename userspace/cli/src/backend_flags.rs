@@ -15,6 +15,10 @@ pub(crate) struct BackendFlags {
     #[arg(long, default_value = "auto")]
     backend: Backend,
 
+    /// What drives the connections: quicpath's own loop, which is faster, or quinn's tasks
+    #[arg(long, default_value = "direct")]
+    pub(crate) engine: Engine,
+
     /// Whether AF_XDP runs in zero-copy mode: auto does only on drivers that are known to be sound
     #[arg(long, default_value = "auto")]
     zero_copy: ZeroCopy,
@@ -38,6 +42,13 @@ pub(crate) struct BackendFlags {
     /// Write every datagram to a pcapng file; with SSLKEYLOGFILE set, Wireshark can decrypt it
     #[arg(long, value_name = "FILE")]
     capture: Option<PathBuf>,
+}
+
+#[derive(Debug, Clone, Copy, ValueEnum, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Engine {
+    Direct,
+    Quinn,
 }
 
 /// Declares a flag's values, which have the names of one of the library's enums.

@@ -8,9 +8,9 @@ use std::{
 
 use anyhow::{Result, anyhow};
 use futures_util::future::select_ok;
-use quicpath_app::Trust;
+use quicpath_app::{Trust, engine::Endpoint};
 use quinn::{
-    ClientConfig, Connection, ConnectionError, Endpoint, TransportConfig, TransportErrorCode,
+    ClientConfig, ConnectionError, TransportConfig, TransportErrorCode,
     crypto::rustls::QuicClientConfig,
 };
 use tokio::time::{sleep, timeout};
@@ -95,7 +95,7 @@ impl Dialer {
     }
 
     /// Races the addresses. Later connections go straight to the winner.
-    pub(crate) async fn connect(&mut self, endpoint: &Endpoint) -> Result<Connection> {
+    pub(crate) async fn connect<E: Endpoint>(&mut self, endpoint: &E) -> Result<E::Connection> {
         // An address that refused says more than one that was silent.
         let (failed, mut failures) = tokio::sync::mpsc::channel(1);
         let attempts = (0..).zip(&self.addresses).map(|(turn, &address)| {
@@ -118,7 +118,11 @@ impl Dialer {
         Ok(connection)
     }
 
-    async fn connect_to(&self, endpoint: &Endpoint, address: SocketAddr) -> Result<Connection> {
+    async fn connect_to<E: Endpoint>(
+        &self,
+        endpoint: &E,
+        address: SocketAddr,
+    ) -> Result<E::Connection> {
         let connecting = endpoint.connect_with(self.config.clone(), address, &self.name);
         let connecting = connecting
             .map_err(|error| anyhow!("cannot dial {address}: {error}; check the address"));
@@ -165,7 +169,7 @@ impl Dialer {
 }
 
 /// Gives the closes time to leave. Waiting until they can no longer be repeated is not worth it.
-pub(crate) async fn hang_up(endpoint: &Endpoint, code: u32) {
+pub(crate) async fn hang_up(endpoint: &impl Endpoint, code: u32) {
     endpoint.close(code.into(), b"");
     let _ = timeout(CLOSING_TIME, endpoint.wait_idle()).await;
 }

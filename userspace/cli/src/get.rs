@@ -7,13 +7,14 @@ use http::{Uri, header};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use quicpath_app::{
     Trust,
+    engine::{Connection, Endpoint},
     fetch::{self, Fetcher, Response},
 };
-use quinn::Endpoint;
+
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::{
-    backend_flags::BackendFlags,
+    backend_flags::{BackendFlags, Engine},
     dial::{self, DialFlags, Dialer},
     output::Output,
 };
@@ -104,19 +105,46 @@ pub(crate) async fn run(args: &Args) -> Result<()> {
     let output = Output::open(args.output.as_deref())?;
 
     let builder = args.backend.builder().dial_from(dialer.local_ip());
-    let endpoint = builder.bind()?.into_client()?;
+    let (datapath, uri) = (builder.bind()?, &args.url.uri);
+    let signalled = async {
+        tokio::select! {
+            _ = interrupt.recv() => anyhow!("interrupted"),
+            _ = terminate.recv() => anyhow!("terminated"),
+        }
+    };
+    match args.backend.engine {
+        Engine::Direct => {
+            get(
+                datapath.into_direct_client()?,
+                dialer,
+                uri,
+                output,
+                signalled,
+            )
+            .await
+        }
+        Engine::Quinn => get(datapath.into_client()?, dialer, uri, output, signalled).await,
+    }
+}
+
+async fn get(
+    endpoint: impl Endpoint,
+    dialer: Dialer,
+    uri: &Uri,
+    output: Output,
+    signalled: impl Future<Output = anyhow::Error>,
+) -> Result<()> {
     // Dropping the download removes its unfinished file.
     let result = tokio::select! {
-        result = download(&endpoint, dialer, &args.url.uri, output) => result,
-        _ = interrupt.recv() => Err(anyhow!("interrupted")),
-        _ = terminate.recv() => Err(anyhow!("terminated")),
+        result = download(&endpoint, dialer, uri, output) => result,
+        error = signalled => Err(error),
     };
     dial::hang_up(&endpoint, H3_NO_ERROR).await;
     result
 }
 
 async fn download(
-    endpoint: &Endpoint,
+    endpoint: &impl Endpoint,
     mut dialer: Dialer,
     uri: &Uri,
     output: Output,
@@ -136,7 +164,7 @@ async fn download(
     output.finish().await
 }
 
-fn check_status(response: &Response) -> Result<()> {
+fn check_status(response: &Response<impl Connection>) -> Result<()> {
     let status = response.head.status;
     match response.head.headers.get(header::LOCATION) {
         _ if status.is_success() => Ok(()),

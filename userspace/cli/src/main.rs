@@ -128,7 +128,7 @@ fn fail(error: &anyhow::Error) -> u8 {
 fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
-        .build()
+        .build_local(Default::default())
         .context("cannot start a tokio runtime")?;
     let result = runtime.block_on(work);
     // A write to a stalled pipe must not hold up the exit.

@@ -73,7 +73,7 @@ pub(crate) struct Guard {
 
 impl Guard {
     /// Runs on each worker, so that the guard sleeps while nothing comes.
-    pub(crate) async fn report_traffic(self, worker: Worker) {
+    pub(crate) async fn report_traffic<E>(self, worker: Worker<E>) {
         loop {
             worker.next_datagram().await;
             self.traffic.notify_one();

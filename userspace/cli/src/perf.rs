@@ -1,24 +1,26 @@
 //! `quicpath perf`.
 
-use std::{net::IpAddr, sync::Arc, thread, time::Duration};
+use std::{net::IpAddr, thread, time::Duration};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use bytesize::ByteSize;
 use clap::value_parser;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use http::uri::Authority;
-use quicpath::Socket;
+use quicpath::{Socket, direct};
 use quicpath_app::{
     Trust,
+    datagram_load::{self, Deliveries, FAN_OUT_ALPN},
+    engine::{Connection, Endpoint},
     load::{self, Outcome, Pace, Until},
     perf,
 };
-use quinn::{Connection, Endpoint, TokioRuntime};
+
 use serde_json::json;
 use tokio::sync::watch;
 
 use crate::{
-    backend_flags::BackendFlags,
+    backend_flags::{BackendFlags, Engine},
     dial::{self, DialFlags, Dialer},
 };
 
@@ -46,6 +48,14 @@ pub(crate) struct Args {
     /// The bytes that each request sends
     #[arg(long, value_name = "SIZE")]
     upload: Option<ByteSize>,
+
+    /// Send DATAGRAM frames instead of requests: each connection has one echoed after another, or they take turns to have one fanned out to all the others
+    #[arg(long, value_name = "LOAD", conflicts_with_all = ["download", "upload", "streams", "rate"])]
+    datagrams: Option<DatagramLoad>,
+
+    /// The bytes in each DATAGRAM frame
+    #[arg(long, value_name = "N", default_value_t = 200, requires = "datagrams", value_parser = value_parser!(u16).range(16..=1100))]
+    datagram_size: u16,
 
     /// How many connections to open before the clock starts
     #[arg(long, short, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=100_000))]
@@ -82,6 +92,12 @@ pub(crate) struct Args {
     backend: BackendFlags,
 }
 
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum DatagramLoad {
+    Echo,
+    FanOut,
+}
+
 fn parse_server(text: &str) -> Result<(String, u16), &'static str> {
     if text.parse::<IpAddr>().is_ok() {
         return Ok((text.into(), DEFAULT_PORT));
@@ -102,10 +118,17 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         "each worker needs a connection; raise --connections to {}",
         args.workers
     );
-    let (host, port) = &args.server;
+    let fans_out = args.datagrams == Some(DatagramLoad::FanOut);
+    ensure!(
+        !fans_out || (args.connections > 1 && args.workers == 1),
+        "a fan-out takes one worker and several connections; try --connections 64"
+    );
+    let ((host, port), protocol) = (
+        &args.server,
+        if fans_out { FAN_OUT_ALPN } else { perf::ALPN },
+    );
     // Only zeros cross, so nobody gains by posing as the server.
-    let dialer =
-        (args.dial).dialer(host, dial::resolve(host, *port)?, Trust::Anyone, perf::ALPN)?;
+    let dialer = (args.dial).dialer(host, dial::resolve(host, *port)?, Trust::Anyone, protocol)?;
     let builder = args
         .backend
         .builder()
@@ -121,8 +144,15 @@ pub(crate) fn run(args: &Args) -> Result<()> {
             .map(|socket| (socket, connecting.subscribe()))
             .collect();
         let threads = jobs.into_iter().map(|(socket, still_connecting)| {
-            let work = args.work(socket, dialer.clone(), still_connecting, &connecting);
-            thread::Builder::new().spawn_scoped(scope, move || crate::block_on(work))
+            let (dialer, connecting) = (dialer.clone(), (&connecting, still_connecting));
+            thread::Builder::new().spawn_scoped(scope, move || match args.backend.engine {
+                Engine::Direct => {
+                    crate::block_on(args.work::<direct::Endpoint>(socket, dialer, connecting))
+                }
+                Engine::Quinn => {
+                    crate::block_on(args.work::<quinn::Endpoint>(socket, dialer, connecting))
+                }
+            })
         });
         let join = |thread: thread::ScopedJoinHandle<'_, _>| {
             thread.join().map_err(|_| anyhow!("a worker panicked"))?
@@ -133,14 +163,23 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         threads
             .into_iter()
             .map(join)
-            .collect::<Result<Vec<Outcome>>>()
+            .collect::<Result<Vec<Deliveries>>>()
     })?;
-    let outcome = outcomes.into_iter().reduce(Outcome::merge);
+    let outcome = outcomes.into_iter().reduce(|all, more| Deliveries {
+        outcome: all.outcome.merge(more.outcome),
+        lost: all.lost + more.lost,
+    });
     crate::print(&args.report(&outcome.context("there is no worker")?, backend, zero_copy))
 }
 
 impl Args {
     fn sizes(&self) -> (u64, u64) {
+        let size = self.datagram_size.into();
+        match self.datagrams {
+            Some(DatagramLoad::Echo) => return (size, size),
+            Some(DatagramLoad::FanOut) => return (0, size),
+            None => {}
+        }
         let default = ByteSize::mb(if self.upload.is_some() { 0 } else { 10 });
         (
             self.upload.unwrap_or_default().0,
@@ -149,35 +188,29 @@ impl Args {
     }
 
     /// No clock starts before every worker has let go of `still_connecting`.
-    async fn work(
+    async fn work<E: Endpoint>(
         &self,
         socket: Socket,
         dialer: Dialer,
-        still_connecting: watch::Receiver<()>,
-        connecting: &watch::Sender<()>,
-    ) -> Result<Outcome> {
+        (connecting, still_connecting): (&watch::Sender<()>, watch::Receiver<()>),
+    ) -> Result<Deliveries> {
         let worker = socket.worker();
         let share = |total: u32| (total as usize + worker) / self.workers as usize;
-        let (socket, config) = socket.open()?;
-        let endpoint =
-            Endpoint::new_with_abstract_socket(config, None, socket, Arc::new(TokioRuntime))?;
+        let endpoint = E::client_on(socket)?;
         let connections = connect(&endpoint, dialer, share(self.connections)).await?;
         drop(still_connecting);
         connecting.closed().await;
 
-        let pace = match self.rate {
-            Some(rate) => Pace::Open(Duration::from_secs(self.workers.into()) / rate),
-            None => Pace::Closed(connections.len() * self.streams as usize),
-        };
         let until = (self.requests).map_or(Until::Time(self.duration), |count| {
             Until::Requests(share(count))
         });
-        let (upload, download) = self.sizes();
-        let outcome = load::run(pace, until, move |number| {
-            let connection = connections[number % connections.len()].clone();
-            async move { Ok(perf::request(&connection, upload, download).await?) }
-        });
-        let outcome = outcome.await;
+        let size = self.datagram_size.into();
+        let outcome = match self.datagrams {
+            Some(DatagramLoad::Echo) => datagram_load::echo(&connections, size, until).await,
+            Some(DatagramLoad::FanOut) => datagram_load::fan_out(&connections, size, until).await,
+            None => (self.request(connections, until).await)
+                .map(|outcome| Deliveries { outcome, lost: 0 }),
+        };
         dial::hang_up(&endpoint, 0).await;
         outcome.map_err(|error| {
             anyhow!(
@@ -187,7 +220,21 @@ impl Args {
         })
     }
 
-    fn report(&self, outcome: &Outcome, backend: quicpath::Backend, zero_copy: bool) -> String {
+    async fn request(&self, connections: Vec<impl Connection>, until: Until) -> Result<Outcome> {
+        let pace = match self.rate {
+            Some(rate) => Pace::Open(Duration::from_secs(self.workers.into()) / rate),
+            None => Pace::Closed(connections.len() * self.streams as usize),
+        };
+        let (upload, download) = self.sizes();
+        let request = move |number: usize| {
+            let connection = connections[number % connections.len()].clone();
+            async move { Ok(perf::request(&connection, upload, download).await?) }
+        };
+        load::run_locally(pace, until, request).await
+    }
+
+    fn report(&self, done: &Deliveries, backend: quicpath::Backend, zero_copy: bool) -> String {
+        let outcome = &done.outcome;
         let (requests, seconds) = (outcome.requests(), outcome.elapsed.as_secs_f64());
         let (upload, download) = self.sizes();
         let per_second = requests as f64 / seconds;
@@ -198,11 +245,13 @@ impl Args {
                 latencies.map(|(name, time)| (name.into(), (time.as_nanos() as f64 / 1e3).into()));
             let report = json!({
                 "backend": backend,
+                "engine": self.backend.engine,
                 "zero_copy": zero_copy,
                 "connections": self.connections,
                 "seconds": seconds,
                 "requests": requests,
                 "requests_skipped": outcome.skipped,
+                "datagrams_lost": done.lost,
                 "requests_per_second": per_second,
                 "upload_bytes": requests * upload,
                 "download_bytes": requests * download,
@@ -212,9 +261,10 @@ impl Args {
             });
             return format!("{report:#}\n");
         }
-        let skipped = match outcome.skipped {
-            0 => String::new(),
-            count => format!("; {count} more were skipped, since too many were outstanding"),
+        let skipped = match (outcome.skipped, done.lost) {
+            (0, 0) => String::new(),
+            (0, count) => format!("; {count} more datagrams were lost"),
+            (count, _) => format!("; {count} more were skipped, since too many were outstanding"),
         };
         format!(
             "backend={backend} zero_copy={zero_copy} connections={}\n\
@@ -231,7 +281,11 @@ impl Args {
     }
 }
 
-async fn connect(endpoint: &Endpoint, mut dialer: Dialer, count: usize) -> Result<Vec<Connection>> {
+async fn connect<E: Endpoint>(
+    endpoint: &E,
+    mut dialer: Dialer,
+    count: usize,
+) -> Result<Vec<E::Connection>> {
     let first = dialer.connect(endpoint).await?;
     let others = stream::iter(vec![dialer; count - 1])
         .map(|mut dialer| async move { dialer.connect(endpoint).await })

@@ -1,19 +1,20 @@
 //! `quicpath serve`.
 
-use std::{fs::File, sync::Arc, time::Duration};
+use std::{fs::File, rc::Rc, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use futures_util::future::{OptionFuture, join_all};
 use quicpath::{BoxError, Datapath, Predecessor, Sources, Worker};
-use quicpath_app::Service;
-use quinn::Endpoint;
+use quicpath_app::{Service, engine::Endpoint};
 use sd_notify::NotifyState;
 use tokio::{
     net::{TcpListener, UnixListener},
+    task::spawn_local,
     time::sleep,
 };
 
 use crate::{
+    backend_flags::Engine,
     control,
     listeners::{Listeners, accept_clients},
     lists::{Journal, Lists},
@@ -81,25 +82,29 @@ pub(crate) async fn run(args: Args) -> Result<()> {
 
     let (ready, status, sources) = (
         ready_line(&datapath, &listeners),
-        Arc::new(Status::new(&datapath, budget.clone())),
+        Arc::new(Status::new(&datapath, args.backend.engine, budget.clone())),
         datapath.sources(),
     );
     let https = listeners.https.into_iter().map(TcpListener::from_std);
     let https = https.collect::<Result<_, _>>()?;
     let control = listeners.control.map(UnixListener::from_std).transpose()?;
     let metrics = listeners.metrics.map(TcpListener::from_std).transpose()?;
-    let (served, watched) = (service.clone(), status.clone());
-    let server = datapath.serve(service.config(), move |endpoint, worker| {
-        tokio::spawn(reclaimer.clone().collect_on_request());
-        tokio::spawn(guard.clone().report_traffic(worker.clone()));
-        accept(
-            endpoint,
-            worker,
-            served.clone(),
-            watched.clone(),
-            args.retire_time,
-        )
-    })?;
+    let work = Work {
+        service: service.clone(),
+        status: status.clone(),
+        reclaimer,
+        guard,
+        retire_time: args.retire_time,
+    };
+    let config = service.config();
+    let server = match args.backend.engine {
+        Engine::Direct => datapath.serve_direct(config, move |endpoint, worker| {
+            work.clone().run(endpoint, worker)
+        }),
+        Engine::Quinn => datapath.serve(config, move |endpoint, worker| {
+            work.clone().run(endpoint, worker)
+        }),
+    }?;
     // A predecessor has retired by now, so no failure may end this process.
     if let Some(Err(error)) = journal.map(|journal| lists.catch_up(&journal)) {
         tracing::warn!("the last change to the sources may be lost: {error:#}");
@@ -199,26 +204,36 @@ fn serve_https(
     join_all(tasks)
 }
 
-async fn accept(
-    endpoint: Endpoint,
-    worker: Worker,
+/// What a worker does for each of its endpoints.
+#[derive(Clone)]
+struct Work {
     service: Service,
     status: Arc<Status>,
+    reclaimer: Reclaimer,
+    guard: Guard,
     retire_time: Duration,
-) -> Result<(), BoxError> {
-    tokio::spawn(status.clone().answer_health_checks(worker.index()));
-    while let Some(incoming) = endpoint.accept().await {
-        let (tally, worker) = (&status.tallies[worker.index()], worker.clone());
-        service.admit(incoming, tally, async move {
-            let retired = async {
-                worker.retiring().await;
-                sleep(retire_time).await;
-            };
-            tokio::select! {
-                () = worker.stopping() => {}
-                () = retired => {}
-            }
-        });
+}
+
+impl Work {
+    async fn run<E: Endpoint>(self, endpoint: E, worker: Worker<E>) -> Result<(), BoxError> {
+        spawn_local(self.reclaimer.collect_on_request());
+        spawn_local(self.guard.report_traffic(worker.clone()));
+        spawn_local(self.status.clone().answer_health_checks(worker.index()));
+        let (tally, worker) = (self.status.tallies[worker.index()].clone(), Rc::new(worker));
+        let leaving = || leaving(worker.clone(), self.retire_time);
+        self.service.serve(endpoint, tally, leaving).await;
+        Ok(())
     }
-    Ok(())
+}
+
+/// Resolves when a connection should wind down.
+async fn leaving<E>(worker: Rc<Worker<E>>, retire_time: Duration) {
+    let retired = async {
+        worker.retiring().await;
+        sleep(retire_time).await;
+    };
+    tokio::select! {
+        () = worker.stopping() => {}
+        () = retired => {}
+    }
 }

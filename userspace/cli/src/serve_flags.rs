@@ -71,7 +71,7 @@ pub(crate) struct Args {
     #[arg(long)]
     pub(crate) https: bool,
 
-    /// Also serve the QUIC perf protocol, which gives anyone unlimited downloads
+    /// Also serve the QUIC perf protocol, which gives anyone unlimited downloads, and echo and fan out datagrams
     #[arg(long)]
     perf: bool,
 
@@ -96,7 +96,7 @@ pub(crate) struct Args {
     max_peer_rate: Option<NonZeroU64>,
 
     #[command(flatten, next_help_heading = "Datapath")]
-    backend: BackendFlags,
+    pub(crate) backend: BackendFlags,
 
     /// Let in only these sources; may be repeated
     #[arg(long, value_name = "PREFIX", value_parser = values::parse_prefix, help_heading = "Defence")]
@@ -224,6 +224,7 @@ impl Args {
         let mut builder = (self.backend.builder())
             .endpoint_config(endpoint)
             .upgradable(true)
+            .local_tasks(true)
             .whole_batches(self.keeps_batches_whole())
             .shutdown_grace(self.drain_time);
         for address in self.addresses() {

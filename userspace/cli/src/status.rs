@@ -18,10 +18,13 @@ use tokio::{
     time::{Instant, sleep},
 };
 
+use crate::backend_flags::Engine;
+
 const HEALTH_CHECK_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(crate) struct Status {
     backend: Backend,
+    engine: Engine,
     addresses: Vec<SocketAddr>,
     monitor: Monitor,
     budget: Budget,
@@ -35,10 +38,11 @@ pub(crate) struct Status {
 }
 
 impl Status {
-    pub(crate) fn new(datapath: &Datapath, budget: Budget) -> Self {
+    pub(crate) fn new(datapath: &Datapath, engine: Engine, budget: Budget) -> Self {
         let workers = 0..datapath.workers();
         Self {
             backend: datapath.backend(),
+            engine,
             addresses: datapath.local_addrs().into(),
             monitor: datapath.monitor(),
             budget,
@@ -63,6 +67,7 @@ impl Status {
         }
         Ok(json!({
             "backend": self.backend,
+            "engine": self.engine,
             "zero_copy": !stats.queues.is_empty() && stats.queues.iter().all(is_zero_copy),
             "listen": self.addresses,
             "pid": std::process::id(),

@@ -93,7 +93,7 @@ fn block_on(work: impl Future<Output = Result<()>>) -> Result<()> {
     let cpus = allowed_cpus()?;
     (tokio::runtime::Builder::new_current_thread().enable_all())
         .on_thread_start(move || _ = pin_to(&cpus))
-        .build()?
+        .build_local(Default::default())?
         .block_on(work)
 }
 
@@ -127,9 +127,6 @@ async fn serve(
         batching.wrap(socket)?,
         Arc::new(TokioRuntime),
     )?;
-    let tally = Arc::default();
-    while let Some(incoming) = endpoint.accept().await {
-        service.admit(incoming, &tally, pending());
-    }
+    service.serve(endpoint, Arc::default(), pending).await;
     Ok(())
 }

@@ -37,6 +37,7 @@ pub(crate) enum Client {
 pub(crate) struct Tools {
     pub(crate) site: Site,
     pub(crate) quicpath: PathBuf,
+    pub(crate) engine: String,
     /// Where `cargo xtask interop` installs the stacks that are not the system's.
     pub(crate) stacks: PathBuf,
     pub(crate) aioquic: Result<Forker>,

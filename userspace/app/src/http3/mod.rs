@@ -2,6 +2,7 @@
 
 mod convert;
 mod output;
+mod priority;
 mod receive;
 mod request;
 mod send;
@@ -10,6 +11,7 @@ mod write_queue;
 
 use std::{
     pin::pin,
+    rc::Rc,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -18,7 +20,7 @@ use anyhow::Result;
 use h3::error::Code;
 use tokio::{task::JoinSet, time::timeout};
 
-use crate::{Tally, admission::count, input::Input, site::Site};
+use crate::{Tally, admission::count, engine::Connection, input::Input, site::Site};
 use output::Output;
 pub(crate) use output::STALL_TIMEOUT;
 pub(crate) use request::REQUEST_TIMEOUT;
@@ -27,13 +29,13 @@ use write_queue::WriteQueue;
 pub(crate) const MAX_HEADER_BYTES: u64 = 32 * 1024;
 const PROBE_TIMEOUT: Duration = Duration::from_secs(30);
 
-pub(crate) fn close_for_load(quic: &quinn::Connection, reason: &str) {
+pub(crate) fn close_for_load(quic: &impl Connection, reason: &str) {
     let code = convert::var_int(Code::H3_EXCESSIVE_LOAD.value());
     quic.close(code, reason.as_bytes());
 }
 
 pub(crate) async fn serve(
-    input: Arc<Input>,
+    input: Rc<Input<impl Connection>>,
     stopping: impl Future<Output = ()>,
     site: Arc<Site>,
     tally: Arc<Tally>,
@@ -51,7 +53,7 @@ pub(crate) async fn serve(
                 Ok(Some(request)) => {
                     count(&tally.requests);
                     if let Some(response) = output.begin() {
-                        requests.spawn(request::respond(request, response, output.clone(), site.clone()));
+                        requests.spawn_local(request::respond(request, response, output.clone(), site.clone()));
                     } else {
                         request::abandon(request, Code::H3_REQUEST_REJECTED);
                     }
@@ -78,7 +80,7 @@ pub(crate) async fn serve(
 
 /// Closing discards what the peer has not acknowledged, and h3 cannot tell when it has. quinn
 /// keeps sending until then, so this waits for it to fall silent, or for the peer to close.
-async fn linger(quic: &quinn::Connection) {
+async fn linger(quic: &impl Connection) {
     // Not acknowledgements, and not probes for long: a peer can call both forth for ever.
     let data_and_probes = || {
         let frames = quic.stats().frame_tx;

@@ -1,11 +1,15 @@
 //! Decides how far each response is read ahead of the client, and charges for that.
 //!
-//! The responses of a connection share a window equally, so none waits for another, and quinn takes
-//! turns among them on the wire. A chunk is charged from before it is read until it is acknowledged.
+//! The responses of a connection share a window equally, so that each has something to send
+//! when its turn comes. The most urgent ones share a whole window among themselves. A chunk is
+//! charged from before it is read until it is acknowledged.
 
 use std::{
+    cell::RefCell,
+    collections::{BTreeMap, btree_map::Entry},
     io,
     pin::pin,
+    rc::Rc,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -14,15 +18,17 @@ use std::{
 };
 
 use bytes::Bytes;
+use h3::quic::StreamId;
 use tokio::{
     sync::Notify,
     time::{error::Elapsed, timeout},
 };
 
-use super::write_queue::WriteQueue;
+use super::{priority::Rank, write_queue::WriteQueue};
 use crate::{
     admission::{Gauge, GaugeGuard},
     budget::{Charge, Need, Resource},
+    engine::Connection,
     input::Input,
     site::Body,
 };
@@ -42,16 +48,19 @@ const PREPAID_OUTPUT: u64 = 2 * SMALLEST_CHUNK;
 const REQUEST_MEMORY: u64 = 8 << 10;
 
 /// Of one connection.
-pub(super) struct Output {
-    pub(super) input: Arc<Input>,
+pub(super) struct Output<C: Connection> {
+    pub(super) input: Rc<Input<C>>,
     write_queue: Arc<WriteQueue>,
     responses: Gauge,
+    /// How many responses have each rank.
+    ranks: RefCell<BTreeMap<Rank, u64>>,
     chunks_taken: Arc<AtomicU64>,
 }
 
-pub(super) struct Response {
-    output: Arc<Output>,
+pub(super) struct Response<C: Connection> {
+    output: Rc<Output<C>>,
     backlog: Arc<Backlog>,
+    rank: Option<Rank>,
     _counted: GaugeGuard,
 }
 
@@ -84,20 +93,21 @@ impl Drop for Chunk {
     }
 }
 
-impl Output {
-    pub(super) fn new(input: Arc<Input>, write_queue: Arc<WriteQueue>) -> Arc<Self> {
+impl<C: Connection> Output<C> {
+    pub(super) fn new(input: Rc<Input<C>>, write_queue: Arc<WriteQueue>) -> Rc<Self> {
         // quinn's own limit would make the streams compete again.
         input.quic.set_send_window(u64::MAX);
-        Arc::new(Self {
+        Rc::new(Self {
             input,
             write_queue,
             responses: Gauge::default(),
+            ranks: RefCell::default(),
             chunks_taken: Arc::default(),
         })
     }
 
     /// `None` if there is no memory for another request.
-    pub(super) fn begin(self: &Arc<Self>) -> Option<Response> {
+    pub(super) fn begin(self: &Rc<Self>) -> Option<Response<C>> {
         let cost = REQUEST_MEMORY + PREPAID_OUTPUT;
         let backlog = Backlog {
             bytes: AtomicU64::new(0),
@@ -108,6 +118,7 @@ impl Output {
         Some(Response {
             output: self.clone(),
             backlog: Arc::new(backlog),
+            rank: None,
             _counted: self.responses.raise(),
         })
     }
@@ -125,7 +136,22 @@ impl Output {
     }
 }
 
-impl Response {
+impl<C: Connection> Response<C> {
+    /// Call it once, right before the response's head is written.
+    pub(super) fn set_rank(&mut self, stream: StreamId, rank: Rank) {
+        self.rank = Some(rank);
+        *self.output.ranks.borrow_mut().entry(rank).or_default() += 1;
+        self.output.write_queue.announce(stream, rank);
+    }
+
+    /// How many responses it shares a window with, itself included.
+    fn rivals(&self) -> u64 {
+        match self.output.ranks.borrow().first_key_value() {
+            Some((&first, &equals)) if Some(first) == self.rank => equals,
+            _ => self.output.responses.get(),
+        }
+    }
+
     /// Waits until there is room for more of `body`, and reads that.
     pub(super) async fn next_chunk(&self, body: &mut Body) -> io::Result<Option<Bytes>> {
         let (len, charge) = loop {
@@ -157,9 +183,10 @@ impl Response {
             .cwnd
             .saturating_mul(CONGESTION_WINDOWS))
         .clamp(SMALLEST_WINDOW, LARGEST_WINDOW);
-        let responses = self.output.responses.get();
+        let responses = self.rivals();
         // A stream that the client has paused leaves its share to the others.
-        let flowing = responses.saturating_sub(self.output.write_queue.waiting() as u64);
+        let paused = self.output.write_queue.waiting() as u64;
+        let flowing = responses.min(self.output.responses.get().saturating_sub(paused));
         let len = wanted.min(SMALLEST_CHUNK.max(window / responses.max(1) / 4));
         if backlog + len <= window / flowing.max(1)
             && let Some(charge) = input.account.take(Resource::Memory, len, Need::Speed)
@@ -168,5 +195,18 @@ impl Response {
         }
         let len = wanted.min(SMALLEST_CHUNK);
         (backlog + len <= PREPAID_OUTPUT).then_some((len, None))
+    }
+}
+
+impl<C: Connection> Drop for Response<C> {
+    fn drop(&mut self) {
+        if let Some(rank) = self.rank
+            && let Entry::Occupied(mut equals) = self.output.ranks.borrow_mut().entry(rank)
+        {
+            *equals.get_mut() -= 1;
+            if *equals.get() == 0 {
+                equals.remove();
+            }
+        }
     }
 }

@@ -5,6 +5,7 @@
 
 use std::{
     pin::pin,
+    rc::Rc,
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering::Relaxed},
@@ -20,11 +21,12 @@ use h3::{
     quic::{self, StreamErrorIncoming, StreamId},
 };
 use quinn::{Dir, ReadError};
-use tokio::{runtime::Handle, time::timeout};
+use tokio::{runtime::Handle, task::spawn_local, time::timeout};
 
 use super::convert::{Polled, connection_lost, stream_id, var_int};
 use crate::{
     budget::{Charge, Need, Resource},
+    engine::{self, Connection, RecvStream as _},
     input::Input,
 };
 
@@ -43,11 +45,11 @@ const REST_READER_MEMORY: u64 = 2 << 10;
 /// The types of QPACK's encoder and decoder streams (RFC 9204, section 4.2).
 const QPACK_STREAMS: [u8; 2] = [0x02, 0x03];
 
-pub(super) struct RecvStream {
+pub(super) struct RecvStream<C: Connection> {
     /// `None` once it has ended, or another task reads it.
-    stream: Option<quinn::RecvStream>,
+    stream: Option<C::RecvStream>,
     id: quinn::StreamId,
-    input: Arc<Input>,
+    input: Rc<Input<C>>,
     held: Arc<AtomicUsize>,
     paid: usize,
     charges: Vec<Charge>,
@@ -71,8 +73,8 @@ impl Drop for Piece {
     }
 }
 
-impl RecvStream {
-    pub(super) fn new(stream: quinn::RecvStream, input: Arc<Input>) -> Self {
+impl<C: Connection> RecvStream<C> {
+    pub(super) fn new(stream: C::RecvStream, input: Rc<Input<C>>) -> Self {
         Self {
             id: stream.id(),
             stream: Some(stream),
@@ -103,7 +105,7 @@ impl RecvStream {
     }
 }
 
-impl quic::RecvStream for RecvStream {
+impl<C: Connection> quic::RecvStream for RecvStream<C> {
     type Buf = Bytes;
 
     fn poll_data(&mut self, cx: &mut Context<'_>) -> Polled<Option<Bytes>> {
@@ -128,7 +130,7 @@ impl quic::RecvStream for RecvStream {
             && let Some(mut stream) = self.stream.take()
         {
             let input = self.input.clone();
-            tokio::spawn(async move { discard(&mut stream, usize::MAX, &input).await });
+            spawn_local(async move { discard(&mut stream, usize::MAX, &input).await });
         }
         Poll::Ready(self.lend(&chunk.bytes).map(Some))
     }
@@ -147,7 +149,7 @@ impl quic::RecvStream for RecvStream {
 /// quinn would send STOP_SENDING with code 0 for a stream whose FIN was not read, and clients take
 /// that for a failed request. So the rest is read, and only a long or slow one is stopped, with the
 /// code of RFC 9114, section 4.1.
-impl Drop for RecvStream {
+impl<C: Connection> Drop for RecvStream<C> {
     fn drop(&mut self) {
         let Some(stream) = self.stream.take() else {
             return;
@@ -161,8 +163,8 @@ impl Drop for RecvStream {
         }
         let input = self.input.clone();
         let charge = (input.account).take(Resource::Memory, REST_READER_MEMORY, Need::Speed);
-        if let (Some(charge), Ok(runtime)) = (charge, Handle::try_current()) {
-            runtime.spawn(async move {
+        if let (Some(charge), Ok(_runtime)) = (charge, Handle::try_current()) {
+            spawn_local(async move {
                 let _ = timeout(REST_TIMEOUT, discard(&mut rest.0, MAX_REST_LEN, &input)).await;
                 drop((rest, charge));
             });
@@ -170,16 +172,16 @@ impl Drop for RecvStream {
     }
 }
 
-struct Rest(quinn::RecvStream);
+struct Rest<S: engine::RecvStream>(S);
 
-impl Drop for Rest {
+impl<S: engine::RecvStream> Drop for Rest<S> {
     fn drop(&mut self) {
         // It does nothing to a stream that was read to its end.
         let _ = self.0.stop(var_int(Code::H3_NO_ERROR.value()));
     }
 }
 
-async fn discard(stream: &mut quinn::RecvStream, mut left: usize, input: &Input) {
+async fn discard<C: Connection>(stream: &mut C::RecvStream, mut left: usize, input: &Input<C>) {
     while left > 0 {
         let Ok(Some(chunk)) = stream.read_chunk(left, true).await else {
             return;

@@ -1,6 +1,6 @@
 //! One HTTP/3 request, from its first byte to the end of its response.
 
-use std::{future::poll_fn, sync::Arc, time::Duration};
+use std::{future::poll_fn, rc::Rc, sync::Arc, time::Duration};
 
 use anyhow::{Result, bail};
 use bytes::Bytes;
@@ -14,28 +14,29 @@ use tokio::time::timeout;
 
 use super::{
     output::{Output, Response},
-    transport::Connection,
+    priority::Rank,
+    transport,
 };
-use crate::{access::Entry, site::Site};
+use crate::{access::Entry, engine::Connection, site::Site};
 
 pub(crate) const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 
-pub(super) type Resolver = h3::server::RequestResolver<Connection, Bytes>;
+pub(super) type Resolver<C> = h3::server::RequestResolver<transport::Connection<C>, Bytes>;
 
 /// Resets a request whose headers were not read.
 ///
 /// h3 forgets a stream only if it has been given the stream's headers, and would otherwise remember
 /// its ID until the connection ends. So it gets an empty list of them.
-pub(super) fn abandon(mut request: Resolver, code: Code) {
+pub(super) fn abandon(mut request: Resolver<impl Connection>, code: Code) {
     const NO_FIELDS: Bytes = Bytes::from_static(&[0, 0]);
     request.frame_stream.reset(code.value());
     let _ = request.accept_with_frame(Ok(Some(Frame::Headers(NO_FIELDS))));
 }
 
-pub(super) async fn respond(
-    mut request: Resolver,
-    response: Response,
-    output: Arc<Output>,
+pub(super) async fn respond<C: Connection>(
+    mut request: Resolver<C>,
+    mut response: Response<C>,
+    output: Rc<Output<C>>,
     site: Arc<Site>,
 ) -> Result<()> {
     let first_frame = poll_fn(|cx| request.frame_stream.poll_next(cx));
@@ -59,9 +60,11 @@ pub(super) async fn respond(
     let (reply, _charge) = site.respond(&request, &input.account).await;
     let (head, mut body) = reply.into_parts();
     let mut logged = Entry::new(|| input.quic.remote_address(), &request, head.status);
+    let rank = Rank::of(request.headers(), stream.send_id().index());
     drop(request);
     let send = async {
         let head = http::Response::from_parts(head, ());
+        response.set_rank(stream.send_id(), rank);
         stream.send_response(head).await?;
         while let Some(chunk) = response.next_chunk(&mut body).await? {
             let len = chunk.len() as u64;

@@ -8,6 +8,7 @@ use std::{
 };
 
 use bytes::{Buf, Bytes};
+use futures_util::FutureExt;
 use h3::quic::{self, StreamErrorIncoming, StreamId, WriteBuf};
 use quinn::WriteError;
 
@@ -15,14 +16,17 @@ use super::{
     convert::{Polled, connection_lost, stream_id, var_int},
     write_queue::{WriteQueue, Writer},
 };
-use crate::budget::{Account, Charge, Need, Resource};
+use crate::{
+    budget::{Account, Charge, Need, Resource},
+    engine::{Connection, SendStream as _},
+};
 
 const HEADERS_FRAME: u8 = 0x01;
 /// A connection's own charge covers headers of this length on each of its streams.
 const USUAL_HEADERS_LEN: usize = 256;
 
-pub(super) struct SendStream {
-    stream: quinn::SendStream,
+pub(super) struct SendStream<C: Connection> {
+    stream: C::SendStream,
     writer: Writer,
     account: Account,
     /// What quinn has yet to take of a frame's header and payload.
@@ -41,9 +45,9 @@ impl AsRef<[u8]> for Payload {
     }
 }
 
-impl SendStream {
+impl<C: Connection> SendStream<C> {
     pub(super) fn new(
-        stream: quinn::SendStream,
+        stream: C::SendStream,
         write_queue: Arc<WriteQueue>,
         account: Account,
     ) -> Self {
@@ -60,16 +64,21 @@ impl SendStream {
     }
 }
 
-impl quic::SendStream<Bytes> for SendStream {
+impl<C: Connection> quic::SendStream<Bytes> for SendStream<C> {
     fn send_data<T: Into<WriteBuf<Bytes>>>(&mut self, data: T) -> Result<(), StreamErrorIncoming> {
         if self.is_writing() {
             return Err(StreamErrorIncoming::Unknown("a frame is unfinished".into()));
         }
         let mut frame = data.into();
         let header = frame.copy_to_bytes(frame.chunk().len());
+        let is_head = header.first() == Some(&HEADERS_FRAME);
+        if is_head && let Some(rank) = self.writer.adopt_rank(self.send_id()) {
+            // A stream that is closed says so at the write.
+            let _ = self.stream.set_priority(rank.stream_priority());
+        }
         // A redirect repeats the request's query, and may stay in quinn after the request has ended.
         let mut charge = None;
-        if header.first() == Some(&HEADERS_FRAME) && frame.remaining() > USUAL_HEADERS_LEN {
+        if is_head && frame.remaining() > USUAL_HEADERS_LEN {
             let len = frame.remaining() as u64;
             let full = || StreamErrorIncoming::Unknown("there is no memory for its headers".into());
             charge =
@@ -89,7 +98,14 @@ impl quic::SendStream<Bytes> for SendStream {
         while self.is_writing() {
             let write =
                 |cx: &mut Context<'_>| pin!(self.stream.write_chunks(&mut self.frame)).poll(cx);
-            ready!(self.writer.poll(cx, write)).map_err(write_error)?;
+            let written = self.writer.poll(cx, write);
+            // While the connection's window is full, quinn does not tell a writer that it was stopped.
+            if written.is_pending()
+                && let Some(Ok(Some(code))) = self.stream.stopped().now_or_never()
+            {
+                return Poll::Ready(Err(write_error(WriteError::Stopped(code))));
+            }
+            ready!(written).map_err(write_error)?;
         }
         self.frame = Default::default();
         self.writer.leave_queue();

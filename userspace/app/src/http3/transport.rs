@@ -1,13 +1,14 @@
-//! h3's view of a quinn connection. h3-quinn's would copy all output, hide when quinn frees it, and
+//! h3's view of a QUIC connection. h3-quinn's would copy all output, hide when quinn frees it, and
 //! end unread streams with a code that HTTP/3 does not have.
 
 use std::{
+    rc::Rc,
     sync::Arc,
     task::{Context, Poll, ready},
 };
 
 use bytes::Bytes;
-use futures_util::{FutureExt, future::BoxFuture};
+use futures_util::{FutureExt, future::LocalBoxFuture};
 use h3::{
     error::Code,
     quic::{self, ConnectionErrorIncoming, StreamErrorIncoming, StreamId, WriteBuf},
@@ -20,38 +21,43 @@ use super::{
     send::SendStream,
     write_queue::WriteQueue,
 };
-use crate::input::Input;
+use crate::{
+    engine::{self, Halves},
+    input::Input,
+};
 
 /// A call to quinn that lasts from one poll to the next.
-struct Call<T>(Option<BoxFuture<'static, Result<T, ConnectionError>>>);
+struct Call<T>(Option<LocalBoxFuture<'static, Result<T, ConnectionError>>>);
 
 impl<T> Call<T> {
-    fn poll<F>(
+    fn poll<C: Clone, F>(
         &mut self,
         cx: &mut Context<'_>,
-        quic: &quinn::Connection,
-        start: impl FnOnce(quinn::Connection) -> F,
+        quic: &C,
+        start: impl FnOnce(C) -> F,
     ) -> Polled<T, ConnectionErrorIncoming>
     where
-        F: Future<Output = Result<T, ConnectionError>> + Send + 'static,
+        F: Future<Output = Result<T, ConnectionError>> + 'static,
     {
-        let call = self.0.get_or_insert_with(|| start(quic.clone()).boxed());
+        let call = self
+            .0
+            .get_or_insert_with(|| start(quic.clone()).boxed_local());
         let result = ready!(call.poll_unpin(cx));
         self.0 = None;
         Poll::Ready(result.map_err(connection_error))
     }
 }
 
-pub(super) struct Connection {
-    input: Arc<Input>,
+pub(super) struct Connection<C: engine::Connection> {
+    input: Rc<Input<C>>,
     write_queue: Arc<WriteQueue>,
-    accept_bidi: Call<(quinn::SendStream, quinn::RecvStream)>,
-    accept_uni: Call<quinn::RecvStream>,
-    open_uni: Call<quinn::SendStream>,
+    accept_bidi: Call<Halves<C>>,
+    accept_uni: Call<C::RecvStream>,
+    open_uni: Call<C::SendStream>,
 }
 
-impl Connection {
-    pub(super) fn new(input: Arc<Input>, write_queue: Arc<WriteQueue>) -> Self {
+impl<C: engine::Connection> Connection<C> {
+    pub(super) fn new(input: Rc<Input<C>>, write_queue: Arc<WriteQueue>) -> Self {
         Self {
             input,
             write_queue,
@@ -61,20 +67,20 @@ impl Connection {
         }
     }
 
-    fn send_stream(&self, stream: quinn::SendStream) -> SendStream {
+    fn send_stream(&self, stream: C::SendStream) -> SendStream<C> {
         SendStream::new(stream, self.write_queue.clone(), self.input.account.clone())
     }
 }
 
-impl quic::Connection<Bytes> for Connection {
-    type RecvStream = RecvStream;
+impl<C: engine::Connection> quic::Connection<Bytes> for Connection<C> {
+    type RecvStream = RecvStream<C>;
     type OpenStreams = Self;
 
     fn poll_accept_recv(
         &mut self,
         cx: &mut Context<'_>,
-    ) -> Polled<RecvStream, ConnectionErrorIncoming> {
-        let accept = async |quic: quinn::Connection| quic.accept_uni().await;
+    ) -> Polled<RecvStream<C>, ConnectionErrorIncoming> {
+        let accept = async |quic: C| quic.accept_uni().await;
         let accepted = self.accept_uni.poll(cx, &self.input.quic, accept);
         accepted.map_ok(|stream| RecvStream::new(stream, self.input.clone()))
     }
@@ -82,8 +88,8 @@ impl quic::Connection<Bytes> for Connection {
     fn poll_accept_bidi(
         &mut self,
         cx: &mut Context<'_>,
-    ) -> Polled<BidiStream, ConnectionErrorIncoming> {
-        let accept = async |quic: quinn::Connection| quic.accept_bi().await;
+    ) -> Polled<BidiStream<C>, ConnectionErrorIncoming> {
+        let accept = async |quic: C| quic.accept_bi().await;
         let accepted = self.accept_bidi.poll(cx, &self.input.quic, accept);
         accepted.map_ok(|(send, receive)| BidiStream {
             send: self.send_stream(send),
@@ -96,17 +102,17 @@ impl quic::Connection<Bytes> for Connection {
     }
 }
 
-impl quic::OpenStreams<Bytes> for Connection {
-    type BidiStream = BidiStream;
-    type SendStream = SendStream;
+impl<C: engine::Connection> quic::OpenStreams<Bytes> for Connection<C> {
+    type BidiStream = BidiStream<C>;
+    type SendStream = SendStream<C>;
 
-    fn poll_open_bidi(&mut self, _: &mut Context<'_>) -> Polled<BidiStream> {
+    fn poll_open_bidi(&mut self, _: &mut Context<'_>) -> Polled<BidiStream<C>> {
         let reason = "an HTTP/3 server opens no bidirectional stream";
         Poll::Ready(Err(StreamErrorIncoming::Unknown(reason.into())))
     }
 
-    fn poll_open_send(&mut self, cx: &mut Context<'_>) -> Polled<SendStream> {
-        let open = async |quic: quinn::Connection| quic.open_uni().await;
+    fn poll_open_send(&mut self, cx: &mut Context<'_>) -> Polled<SendStream<C>> {
+        let open = async |quic: C| quic.open_uni().await;
         (self.open_uni.poll(cx, &self.input.quic, open))
             .map_ok(|stream| self.send_stream(stream))
             .map_err(
@@ -121,21 +127,21 @@ impl quic::OpenStreams<Bytes> for Connection {
     }
 }
 
-pub(super) struct BidiStream {
-    send: SendStream,
-    receive: RecvStream,
+pub(super) struct BidiStream<C: engine::Connection> {
+    send: SendStream<C>,
+    receive: RecvStream<C>,
 }
 
-impl quic::BidiStream<Bytes> for BidiStream {
-    type SendStream = SendStream;
-    type RecvStream = RecvStream;
+impl<C: engine::Connection> quic::BidiStream<Bytes> for BidiStream<C> {
+    type SendStream = SendStream<C>;
+    type RecvStream = RecvStream<C>;
 
-    fn split(self) -> (SendStream, RecvStream) {
+    fn split(self) -> (SendStream<C>, RecvStream<C>) {
         (self.send, self.receive)
     }
 }
 
-impl quic::RecvStream for BidiStream {
+impl<C: engine::Connection> quic::RecvStream for BidiStream<C> {
     type Buf = Bytes;
 
     fn poll_data(&mut self, cx: &mut Context<'_>) -> Polled<Option<Bytes>> {
@@ -151,7 +157,7 @@ impl quic::RecvStream for BidiStream {
     }
 }
 
-impl quic::SendStream<Bytes> for BidiStream {
+impl<C: engine::Connection> quic::SendStream<Bytes> for BidiStream<C> {
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Polled<()> {
         self.send.poll_ready(cx)
     }

@@ -1,0 +1,109 @@
+//! Which response goes first (RFC 9218).
+
+use http::HeaderMap;
+use sfv::{Dictionary, ListEntry, Parser};
+
+const DEFAULT_URGENCY: i32 = 3;
+/// Below the urgency, a rank has this many bits for the request's place in the order.
+const ORDER_BITS: u32 = 27;
+/// No real value is longer, and a parsed one takes many times its length.
+const MAX_FIELD_LEN: usize = 256;
+
+/// A response's place in its connection's order. The lowest goes first, and equals take turns.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Rank(i32);
+
+impl Rank {
+    /// `number` counts the connection's requests from zero.
+    ///
+    /// A request without a valid `priority` field takes turns with the others. The RFC's default is
+    /// one after another, but then such a client's small request would wait for its large one.
+    pub(super) fn of(headers: &HeaderMap, number: u64) -> Self {
+        let (urgency, is_incremental) = parse(headers).unwrap_or((DEFAULT_URGENCY, true));
+        let order = if is_incremental {
+            0
+        } else {
+            (number + 1).min((1 << ORDER_BITS) - 1) as i32
+        };
+        Self(urgency << ORDER_BITS | order)
+    }
+
+    /// QUIC streams with a higher value go first. The control stream has zero.
+    pub(super) fn stream_priority(self) -> i32 {
+        -self.0
+    }
+}
+
+/// A parameter of the wrong type or range is ignored (RFC 9218 §4).
+fn parse(headers: &HeaderMap) -> Option<(i32, bool)> {
+    let lines = Vec::from_iter(
+        headers
+            .get_all("priority")
+            .iter()
+            .map(|line| line.as_bytes()),
+    );
+    let field = lines.join(&b',');
+    if !(1..=MAX_FIELD_LEN).contains(&field.len()) {
+        return None;
+    }
+    let parameters: Dictionary = Parser::new(&field).parse().ok()?;
+    let value = |name: &str| match parameters.get(name)? {
+        ListEntry::Item(item) => Some(&item.bare_item),
+        ListEntry::InnerList(_) => None,
+    };
+    let urgency = value("u").and_then(|urgency| i32::try_from(urgency.as_integer()?).ok());
+    Some((
+        urgency
+            .filter(|urgency| (0..=7).contains(urgency))
+            .unwrap_or(DEFAULT_URGENCY),
+        value("i")
+            .and_then(|flag| flag.as_boolean())
+            .unwrap_or(false),
+    ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn rank(lines: &[&str], number: u64) -> Rank {
+        let mut headers = HeaderMap::new();
+        for line in lines {
+            headers.append("priority", line.parse().unwrap());
+        }
+        Rank::of(&headers, number)
+    }
+
+    #[test]
+    fn urgency_comes_first_and_then_the_order_of_requests() {
+        let ranks = [
+            rank(&["u=0"], u64::MAX >> 4),
+            rank(&["u=1, i"], 9),
+            rank(&["u=1"], 2),
+            rank(&["u=1, i=?0"], 3),
+            rank(&[], 1),
+            rank(&["u=7"], u64::MAX >> 4),
+        ];
+        assert!(ranks.is_sorted_by(|a, b| a < b), "{ranks:?}");
+        assert!(ranks.iter().all(|rank| rank.stream_priority() < 0));
+    }
+
+    #[test]
+    fn what_cannot_be_understood_is_ignored() {
+        assert_eq!(rank(&["u=2", "i"], 5), rank(&["i, x=(1 2), u=2"], 0));
+        for odd in [
+            "u=8",
+            "u=-1",
+            "u=1.0",
+            "u=a",
+            "u=(0)",
+            "i=1",
+            "u=99999999999",
+        ] {
+            assert_eq!(rank(&[odd], 5), rank(&["u=3"], 5), "{odd}");
+        }
+        for broken in ["", "U=0", "u=0,,", &"u=0,".repeat(99)] {
+            assert_eq!(rank(&[broken], 5), rank(&[], 5), "{broken}");
+        }
+    }
+}
