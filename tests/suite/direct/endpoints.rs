@@ -8,8 +8,13 @@ use std::{
 
 use bytes::Bytes;
 use quinn::{
-    ConnectError, ConnectionError, TransportErrorCode,
+    ConnectError, ConnectionError, TransportErrorCode, VarInt,
     congestion::{Controller, ControllerFactory},
+    crypto::rustls::QuicServerConfig,
+};
+use rustls::{
+    server::{ClientHello, ResolvesServerCert},
+    sign::CertifiedKey,
 };
 use tokio::task::{LocalSet, spawn_local};
 
@@ -34,6 +39,21 @@ async fn a_client_is_retried_ignored_or_refused() {
     assert_eq!(close.error_code, TransportErrorCode::CONNECTION_REFUSED);
     let stats = pair.server.stats();
     assert_eq!((stats.ignored_handshakes, stats.refused_handshakes), (1, 1));
+}
+
+#[tokio::test(flavor = "local")]
+async fn the_first_of_a_burst_of_clients_is_answered_before_the_last_is_accepted() {
+    let pair = Pair::new();
+    let _dialling = [(); 20].map(|()| pair.client.connect(V4, "localhost").unwrap());
+    let mut accepted = Vec::new();
+    while accepted.len() < 20 {
+        let connecting = soon(pair.server.accept()).await.unwrap().accept().unwrap();
+        accepted.push(connecting.into_0rtt().unwrap().0);
+    }
+    let unanswered = accepted
+        .iter()
+        .filter(|it| it.stats().udp_tx.datagrams == 0);
+    assert!(unanswered.count() <= 4);
 }
 
 #[tokio::test(flavor = "local")]
@@ -84,6 +104,8 @@ async fn when_the_loop_is_dropped_nobody_waits_for_it() {
     soon(pair.server.wait_idle()).await;
 }
 
+const WIDE_WINDOW: u64 = u32::MAX as u64;
+
 /// A fixed window, and a panic on request.
 #[derive(Clone, Default)]
 struct Brittle(Arc<AtomicBool>);
@@ -98,7 +120,7 @@ impl Controller for Brittle {
         self.initial_window()
     }
     fn initial_window(&self) -> u64 {
-        1 << 30
+        WIDE_WINDOW
     }
     fn clone_box(&self) -> Box<dyn Controller> {
         Box::new(self.clone())
@@ -127,6 +149,53 @@ async fn a_panic_in_one_connection_spares_the_others() {
     assert!(reason.contains("panicked"), "{reason}");
     expect_alive(&client, &server).await;
     assert_eq!(pair.client.open_connections(), 1);
+}
+
+#[derive(Debug)]
+struct NoCertificate;
+
+impl ResolvesServerCert for NoCertificate {
+    fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        panic!("asked to panic")
+    }
+}
+
+#[tokio::test(flavor = "local")]
+async fn a_panic_in_a_tls_callback_fails_that_handshake_alone() {
+    let mut tls = crate::library::server_tls();
+    tls.cert_resolver = Arc::new(NoCertificate);
+    let pair = Pair::with(ServerConfig::with_crypto(Arc::new(
+        QuicServerConfig::try_from(tls).unwrap(),
+    )));
+    let _dialling = pair.client.connect(V4, "localhost").unwrap();
+    let incoming = soon(pair.server.accept()).await.unwrap();
+    let reason = soon(incoming).await.unwrap_err().to_string();
+    assert!(reason.contains("panicked"), "{reason}");
+    soon(pair.server.wait_idle()).await;
+}
+
+/// The window never closes, so the connection fills its share of every turn.
+#[tokio::test(flavor = "local")]
+async fn timers_fire_on_a_connection_that_always_has_more_to_send() {
+    let pair = Pair::with_transport(|it| {
+        it.congestion_controller_factory(Arc::new(Brittle::default()));
+        it.send_window(u64::MAX)
+            .max_idle_timeout(Some(VarInt::from_u32(1000).into()));
+    });
+    let mut wide = TransportConfig::default();
+    wide.stream_receive_window(VarInt::MAX);
+    let (client, server) = pair.connect_with(client_config(&[ALPN], wide)).await;
+    expect_alive(&client, &server).await;
+    pair.lab.client.run("ip address flush dev eth0").unwrap();
+    let (mut send, chunk) = (
+        server.open_uni().await.unwrap(),
+        Bytes::from(vec![0; 1 << 20]),
+    );
+    send.write_all_chunks(&mut vec![chunk; 100_000])
+        .await
+        .unwrap();
+    assert_eq!(soon(server.closed()).await, ConnectionError::TimedOut);
+    assert!(server.stats().udp_tx.bytes < WIDE_WINDOW - 1_000_000);
 }
 
 /// Both ends run on this thread, so the count of datagrams does not depend on the machine's speed.

@@ -68,6 +68,7 @@ async fn a_read_says_why_it_cannot_have_what_it_asked_for() {
         stream.read(&mut [0]).await,
         Err(ReadError::IllegalOrderedRead)
     );
+    assert_eq!(soon(stream.received_reset()).await, Ok(None));
 }
 
 #[tokio::test(flavor = "local")]
@@ -127,6 +128,19 @@ async fn a_writer_learns_of_a_stop_while_the_connections_window_is_full() {
     client.set_send_window(0);
     soon(server.accept_uni()).await.unwrap().stop(CODE).unwrap();
     assert_eq!(soon(send.write(b"y")).await, Err(WriteError::Stopped(CODE)));
+}
+
+#[tokio::test(flavor = "local")]
+async fn a_finished_stream_that_is_stopped_is_reset_when_it_is_dropped() {
+    let pair = Pair::new();
+    let (client, server) = pair.connect().await;
+    let mut send = client.open_uni().await.unwrap();
+    send.write_all(&vec![0; 1_000_000]).await.unwrap();
+    send.finish().unwrap();
+    soon(server.accept_uni()).await.unwrap().stop(CODE).unwrap();
+    assert_eq!(soon(send.stopped()).await, Ok(Some(CODE)));
+    drop(send);
+    eventually("the reset", || server.stats().frame_rx.reset_stream > 0).await;
 }
 
 #[tokio::test(flavor = "local")]

@@ -134,11 +134,11 @@ impl<C: Connection> ConnectionTask<C> {
         if !self.service.0.perf {
             return None;
         }
-        let (quic, tally) = (quic.clone(), self.tally.clone());
+        let (quic, account, tally) = (quic.clone(), self.account.clone(), self.tally.clone());
         let task = match protocol? {
             FAN_OUT_ALPN => return None,
-            perf::ALPN => spawn_local(datagrams::echo(quic, self.account.clone(), tally)),
-            _ => spawn_local(datagrams::discard(quic, tally)),
+            perf::ALPN => spawn_local(datagrams::echo(quic, account, tally)),
+            _ => spawn_local(datagrams::discard(quic, account, tally)),
         };
         Some(AbortOnDrop(task.abort_handle()))
     }

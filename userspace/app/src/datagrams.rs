@@ -15,7 +15,7 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 use tokio::{
     sync::broadcast::{self, error::RecvError},
-    task::{AbortHandle, spawn_local},
+    task::{AbortHandle, coop::consume_budget, spawn_local},
 };
 
 use crate::{
@@ -31,32 +31,57 @@ pub const FAN_OUT_ALPN: &[u8] = b"quicpath-fanout";
 /// Every connection's datagrams are read as they come, so this need only hold one burst.
 pub(crate) const RECEIVE_BUFFER_LEN: usize = 256 << 10;
 pub(crate) const SEND_BUFFER_LEN: usize = 64 << 10;
-/// The queue itself can be half empty, and each datagram is an allocation.
-const SEND_BUFFER_MEMORY: u64 = 3 * SEND_BUFFER_LEN as u64;
+/// Neither queue shrinks. That for sending can be half empty, and each datagram is an allocation.
+const BUFFERS_MEMORY: u64 = (RECEIVE_BUFFER_LEN + 3 * SEND_BUFFER_LEN) as u64;
 /// How far one room may fall behind the others.
 const BACKLOG_BETWEEN_ROOMS: usize = 1024;
 
-pub(crate) async fn discard(quic: impl Connection, tally: Arc<Tally>) {
-    while quic.read_datagram().await.is_ok() {
+pub(crate) async fn discard(quic: impl Connection, account: Account, tally: Arc<Tally>) {
+    let mut reader = Reader::new(&quic, account);
+    while reader.next().await.is_some() {
         count(&tally.datagrams_dropped);
     }
 }
 
 pub(crate) async fn echo(quic: impl Connection, account: Account, tally: Arc<Tally>) {
-    let mut has_paid = false;
-    while let Some(datagram) = receive(&quic).await {
-        has_paid = has_paid || pay_for_send_buffer(&account);
-        if has_paid {
-            send(&quic, datagram, &tally);
-        } else {
-            count(&tally.datagrams_dropped);
-        }
+    let mut reader = Reader::new(&quic, account);
+    while let Some(datagram) = reader.next().await {
+        send(&quic, datagram, &tally);
     }
 }
 
-/// A copy, because the engine's own keeps the whole buffer that it arrived in.
-async fn receive(quic: &impl Connection) -> Option<Bytes> {
-    Some(Bytes::copy_from_slice(&quic.read_datagram().await.ok()?))
+/// Charges a connection for its buffers when it first uses them.
+struct Reader<'a, C> {
+    quic: &'a C,
+    unpaid: Option<Account>,
+}
+
+impl<'a, C: Connection> Reader<'a, C> {
+    fn new(quic: &'a C, account: Account) -> Self {
+        Self {
+            quic,
+            unpaid: Some(account),
+        }
+    }
+
+    /// Closes the connection if there is no memory for it.
+    fn pay(&mut self) -> Option<()> {
+        if let Some(account) = self.unpaid.take()
+            && !account.take_until_close(Resource::Memory, BUFFERS_MEMORY, Need::Essential)
+        {
+            self.quic.close(0u32.into(), b"the server is full");
+            return None;
+        }
+        Some(())
+    }
+
+    /// A copy, because the engine's own keeps the whole buffer that it arrived in.
+    async fn next(&mut self) -> Option<Bytes> {
+        // A few packets can hold thousands of empty datagrams.
+        consume_budget().await;
+        let datagram = Bytes::copy_from_slice(&self.quic.read_datagram().await.ok()?);
+        self.pay().map(|()| datagram)
+    }
 }
 
 /// Never waits, so that a slow receiver holds up nobody.
@@ -67,10 +92,6 @@ fn send(quic: &impl Connection, datagram: Bytes, tally: &Tally) {
     ) {
         count(&tally.datagrams_dropped);
     }
-}
-
-fn pay_for_send_buffer(account: &Account) -> bool {
-    account.take_until_close(Resource::Memory, SEND_BUFFER_MEMORY, Need::Essential)
 }
 
 /// Links the rooms of all workers.
@@ -114,11 +135,12 @@ impl<C: Connection> Room<C> {
 
     /// Keeps the connection in the room until it ends.
     pub(crate) async fn serve(self: Rc<Self>, quic: C, account: Account) {
-        if !pay_for_send_buffer(&account) {
-            return quic.close(0u32.into(), b"the server is full");
+        let mut reader = Reader::new(&quic, account);
+        if reader.pay().is_none() {
+            return;
         }
         let seat = self.join(quic.clone());
-        while let Some(datagram) = receive(&quic).await {
+        while let Some(datagram) = reader.next().await {
             self.deliver(&datagram, Some(seat.number));
             if self.hall.rooms_in_use.load(Relaxed) > 1 {
                 let _ = self.hall.between_rooms.send((self.number, datagram));

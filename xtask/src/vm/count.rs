@@ -36,7 +36,7 @@ struct Args {
     nics: Vec<Driver>,
 
     /// The ratios are to the first
-    #[arg(long, value_delimiter = ',', default_values = ["quinn", "udp", "uring", "copy", "zero-copy"])]
+    #[arg(long, value_delimiter = ',', default_values = ["quinn", "udp", "uring", "copy", "zero-copy", "zero-copy-quinn"])]
     servers: Vec<Server>,
 
     #[arg(long, value_delimiter = ',', default_values = ["rpc", "download"])]
@@ -73,6 +73,8 @@ enum Server {
     Uring,
     Copy,
     ZeroCopy,
+    /// Zero-copy mode with `--engine quinn`
+    ZeroCopyQuinn,
     /// Zero-copy mode with `--tx xdp`
     RingOnly,
 }
@@ -97,6 +99,7 @@ impl Server {
             Self::Uring => "--backend uring".into(),
             Self::Copy => format!("--backend xdp --iface {nic} --zero-copy off"),
             Self::ZeroCopy => format!("--iface {nic} --zero-copy on"),
+            Self::ZeroCopyQuinn => format!("--iface {nic} --zero-copy on --engine quinn"),
             Self::RingOnly => format!("--iface {nic} --zero-copy on --tx xdp"),
         };
         format!("quicpath serve --perf {flags}")

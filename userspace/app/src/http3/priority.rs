@@ -30,7 +30,7 @@ impl Rank {
 
     /// QUIC streams with a higher value go first. The control stream has zero.
     pub(super) fn stream_priority(self) -> i32 {
-        -self.0
+        -1 - self.0
     }
 }
 
@@ -77,6 +77,7 @@ mod tests {
     #[test]
     fn urgency_comes_first_and_then_the_order_of_requests() {
         let ranks = [
+            rank(&["u=0, i"], 0),
             rank(&["u=0"], u64::MAX >> 4),
             rank(&["u=1, i"], 9),
             rank(&["u=1"], 2),

@@ -95,7 +95,7 @@ impl Job {
             .on_thread_start(move || _ = pin_to(&cpus));
         let has_local_tasks = self.worker_settings.has_local_tasks;
         let work = self.serve(application, stop_all);
-        // Neither is waited for, because a read from a dead disk must not hold up the exit.
+        // Blocking tasks are not waited for: a read from a dead disk must not hold up the exit.
         if has_local_tasks {
             let runtime = builder
                 .build_local(Default::default())

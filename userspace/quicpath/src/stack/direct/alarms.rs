@@ -1,7 +1,7 @@
 //! The timers of all of an endpoint's connections.
 //!
-//! A busy connection puts its deadline off with nearly every packet. So an alarm is only ever moved
-//! forward. One that rings early costs a look at its connection, which then sets it again.
+//! A busy connection puts its deadline off with nearly every packet. So an alarm is only ever set
+//! earlier. One that rings early costs a look at its connection, which then sets it again.
 
 use std::{collections::BTreeSet, time::Instant};
 

@@ -13,17 +13,17 @@ use quinn::ConnectionError;
 
 use super::{
     connection::Connection,
-    connection_state::{Handle, Shared, Topic},
+    connection_state::{ConnectionRef, SharedConnection, Topic},
 };
 
 /// A handshake in progress, as [`quinn::Connecting`] is. Await it for the connection.
 pub struct Connecting {
     /// `None` once the future has resolved, so that it no longer keeps the connection open.
-    handle: Option<Handle>,
+    handle: Option<ConnectionRef>,
 }
 
 impl Connecting {
-    pub(super) fn new(handle: Handle) -> Self {
+    pub(super) fn new(handle: ConnectionRef) -> Self {
         Self {
             handle: Some(handle),
         }
@@ -67,7 +67,7 @@ impl Connecting {
         self.handle().state().proto.remote_address()
     }
 
-    fn handle(&self) -> &Handle {
+    fn handle(&self) -> &ConnectionRef {
         self.handle
             .as_ref()
             .expect("a `Connecting` is not used after it has resolved")
@@ -86,7 +86,7 @@ impl Future for Connecting {
 }
 
 /// Resolves when the handshake ends. On a client, it says whether the server took the 0-RTT data.
-pub struct ZeroRttAccepted(Rc<Shared>);
+pub struct ZeroRttAccepted(Rc<SharedConnection>);
 
 impl Future for ZeroRttAccepted {
     type Output = bool;
@@ -97,7 +97,10 @@ impl Future for ZeroRttAccepted {
     }
 }
 
-fn poll_handshake(shared: &Shared, cx: &Context<'_>) -> Poll<Result<(), ConnectionError>> {
+fn poll_handshake(
+    shared: &SharedConnection,
+    cx: &Context<'_>,
+) -> Poll<Result<(), ConnectionError>> {
     let state = shared.state();
     if state.is_established {
         return Poll::Ready(Ok(()));

@@ -14,7 +14,7 @@ use quinn::{
 };
 
 use super::{
-    connection_state::{Handle, Topic},
+    connection_state::{ConnectionRef, Topic},
     recv_stream::RecvStream,
     send_stream::SendStream,
 };
@@ -24,13 +24,13 @@ use super::{
 /// Clones are handles of the same connection. It is closed with code 0 when they and its streams
 /// are all dropped. Any of its futures can be dropped unfinished without losing anything.
 #[derive(Clone)]
-pub struct Connection(Handle);
+pub struct Connection(ConnectionRef);
 
 /// A stream's ID, and whether the stream began before the handshake had ended.
 type NewStream = (StreamId, bool);
 
 impl Connection {
-    pub(super) fn new(handle: Handle) -> Self {
+    pub(super) fn new(handle: ConnectionRef) -> Self {
         Self(handle)
     }
 

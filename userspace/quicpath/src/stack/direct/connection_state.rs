@@ -28,21 +28,29 @@ pub(super) enum Topic {
     Stopped(StreamId),
 }
 
-pub(super) struct Shared {
-    state: RefCell<State>,
+pub(super) struct SharedConnection {
+    state: RefCell<ConnectionState>,
     pub(super) waiters: Waiters<Topic>,
     id: ConnectionHandle,
     agenda: Rc<Agenda>,
 }
 
-pub(super) struct State {
+pub(super) struct ConnectionState {
     pub(super) proto: quinn_proto::Connection,
     /// Why it ended.
     pub(super) error: Option<ConnectionError>,
     pub(super) is_established: bool,
-    pub(super) is_on_agenda: bool,
+    pub(super) place: Place,
     /// Nothing more is built until this has left.
     pub(super) held: Option<Box<HeldTrain>>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Place {
+    Resting,
+    OnAgenda,
+    /// The endpoint has forgotten it, and its number may be another connection's.
+    Removed,
 }
 
 /// A train that the lane refused.
@@ -59,7 +67,7 @@ pub(super) enum Release {
     At(Instant),
 }
 
-impl State {
+impl ConnectionState {
     /// Whether a stream that is opened now goes in 0-RTT packets, which the server may reject.
     pub(super) fn is_early(&self) -> bool {
         self.proto.side().is_client() && self.proto.is_handshaking()
@@ -80,17 +88,17 @@ impl State {
     }
 }
 
-impl Shared {
+impl SharedConnection {
     pub(super) fn new(
         id: ConnectionHandle,
         proto: quinn_proto::Connection,
         agenda: Rc<Agenda>,
     ) -> Self {
-        let state = State {
+        let state = ConnectionState {
             proto,
             error: None,
             is_established: false,
-            is_on_agenda: false,
+            place: Place::Resting,
             held: None,
         };
         Self {
@@ -102,19 +110,28 @@ impl Shared {
     }
 
     /// Never kept across an `await`.
-    pub(super) fn state(&self) -> RefMut<'_, State> {
+    pub(super) fn state(&self) -> RefMut<'_, ConnectionState> {
         self.state.borrow_mut()
     }
 
     /// Gives the connection a turn at sending.
-    pub(super) fn schedule(&self, state: &mut State) {
-        if !std::mem::replace(&mut state.is_on_agenda, true) {
+    pub(super) fn schedule(&self, state: &mut ConnectionState) {
+        if state.place == Place::Resting {
+            state.place = Place::OnAgenda;
             self.agenda.push_back(self.id);
         }
     }
 
+    /// As [`Self::schedule`], ahead of the others.
+    pub(super) fn schedule_first(&self, state: &mut ConnectionState) {
+        if state.place == Place::Resting {
+            state.place = Place::OnAgenda;
+            self.agenda.push_front(self.id);
+        }
+    }
+
     /// A handle calls this after anything that may need a packet.
-    pub(super) fn note_change(&self, state: &mut State) {
+    pub(super) fn note_change(&self, state: &mut ConnectionState) {
         self.schedule(state);
         self.agenda.stir();
     }
@@ -130,7 +147,7 @@ impl Shared {
         }
     }
 
-    pub(super) fn end(&self, state: &mut State, reason: ConnectionError) {
+    pub(super) fn end(&self, state: &mut ConnectionState, reason: ConnectionError) {
         state.error.get_or_insert(reason);
         if self.waiters.wake_all() {
             self.agenda.stir();
@@ -138,7 +155,7 @@ impl Shared {
     }
 
     /// Wakes the tasks that wait for what has happened.
-    pub(super) fn announce(&self, state: &mut State) {
+    pub(super) fn announce(&self, state: &mut ConnectionState) {
         let mut has_woken = false;
         while let Some(event) = state.proto.poll() {
             let wake = |topic| self.waiters.wake(topic);
@@ -173,25 +190,25 @@ impl Shared {
 
 /// The application's hold on a connection. Dropping the last one closes the connection.
 #[derive(Clone)]
-pub(super) struct Handle(Rc<CloseOnDrop>);
+pub(super) struct ConnectionRef(Rc<CloseOnDrop>);
 
-struct CloseOnDrop(Rc<Shared>);
+struct CloseOnDrop(Rc<SharedConnection>);
 
-impl Handle {
-    pub(super) fn new(shared: Rc<Shared>) -> Self {
+impl ConnectionRef {
+    pub(super) fn new(shared: Rc<SharedConnection>) -> Self {
         Self(Rc::new(CloseOnDrop(shared)))
     }
 
     /// A reference that does not keep the connection open.
-    pub(super) fn shared(&self) -> Rc<Shared> {
+    pub(super) fn shared(&self) -> Rc<SharedConnection> {
         self.0.0.clone()
     }
 }
 
-impl Deref for Handle {
-    type Target = Shared;
+impl Deref for ConnectionRef {
+    type Target = SharedConnection;
 
-    fn deref(&self) -> &Shared {
+    fn deref(&self) -> &SharedConnection {
         &self.0.0
     }
 }

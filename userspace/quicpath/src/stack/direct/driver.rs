@@ -22,7 +22,7 @@ use tokio::{
     time::{Sleep, sleep},
 };
 
-use super::{endpoint_state::Shared, intake::Intake, outlet::Outlet};
+use super::{endpoint_state::SharedEndpoint, intake::Intake, outlet::Outlet};
 use crate::{
     lane::seam::Lane,
     stack::{
@@ -39,7 +39,7 @@ const TIMERS_PER_TURN: usize = 256;
 const LONGEST_RUN: Duration = Duration::from_micros(200);
 
 pub(super) struct Driver {
-    endpoint: Rc<Shared>,
+    endpoint: Rc<SharedEndpoint>,
     lane: Lane,
     intake: Intake,
     outlet: Outlet,
@@ -62,7 +62,7 @@ enum Break {
 }
 
 impl Driver {
-    pub(super) fn new(endpoint: Rc<Shared>, open: OpenLane, on_receive: OnReceive) -> Self {
+    pub(super) fn new(endpoint: Rc<SharedEndpoint>, open: OpenLane, on_receive: OnReceive) -> Self {
         let longest_datagram = open.config.get_max_udp_payload_size() as usize;
         Self {
             endpoint,
@@ -146,8 +146,9 @@ impl Driver {
         let now = Instant::now();
         let flushed = self.lane.flush(cx, now)?;
         if flushed.has_unblocked {
-            self.outlet.release(now, endpoint, agenda);
+            self.outlet.release(now, endpoint);
         }
+        endpoint.end_turn();
         let deadlines = endpoint.alarms.next().into_iter().chain(flushed.retry_at);
         Ok((now, deadlines.min()))
     }

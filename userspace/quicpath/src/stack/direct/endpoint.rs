@@ -1,6 +1,6 @@
 //! An endpoint, as the application sees it.
 
-use std::{fmt, io, net::SocketAddr, rc::Rc, sync::Arc, time::Instant};
+use std::{fmt, io, net::SocketAddr, rc::Rc, sync::Arc, task::Poll, time::Instant};
 
 use bytes::Bytes;
 use quinn::{ClientConfig, ConnectError, EndpointStats, ServerConfig, VarInt};
@@ -9,7 +9,7 @@ use tokio::task::{JoinHandle, spawn_local};
 use super::{
     connecting::Connecting,
     driver::Driver,
-    endpoint_state::{Handle, Shared, Topic},
+    endpoint_state::{EndpointRef, SharedEndpoint, Topic},
     incoming::Incoming,
 };
 use crate::{
@@ -25,7 +25,7 @@ use crate::{
 /// Clones are handles of the same endpoint. It runs until they and its connections are gone.
 #[derive(Clone)]
 pub struct Endpoint {
-    handle: Handle,
+    handle: EndpointRef,
     local_addr: SocketAddr,
     default_client_config: Option<ClientConfig>,
 }
@@ -49,15 +49,12 @@ impl Endpoint {
     }
 
     /// The next client, or `None` once the endpoint is closed.
+    ///
+    /// Once a few handshakes have begun, it waits until the loop has served the other connections.
     pub async fn accept(&self) -> Option<Incoming> {
-        let next = || {
-            let mut state = self.handle.state();
-            let is_over = state.closed.is_some() || !state.has_loop;
-            state
-                .incoming
-                .pop_front()
-                .map(Some)
-                .or(is_over.then_some(None))
+        let next = || match self.handle.state().next_incoming() {
+            Poll::Ready(next) => Some(next),
+            Poll::Pending => None,
         };
         let incoming = self.handle.waiters.until(Topic::Incoming, next).await?;
         Some(Incoming::new(incoming, self.handle.clone()))
@@ -121,7 +118,7 @@ impl Endpoint {
 
     /// How many connections it has, those that are closing included.
     pub fn open_connections(&self) -> usize {
-        self.handle.state().proto.open_connections()
+        self.handle.state().open_connections
     }
 
     /// How many handshakes it has begun and declined.
@@ -158,9 +155,9 @@ impl Engine for Endpoint {
             discovers_mtu,
             None,
         );
-        let shared = Rc::new(Shared::new(proto, counters));
+        let shared = Rc::new(SharedEndpoint::new(proto, counters));
         let endpoint = Self {
-            handle: Handle::new(shared.clone()),
+            handle: EndpointRef::new(shared.clone()),
             local_addr: open.local_addr,
             default_client_config: None,
         };

@@ -7,6 +7,7 @@ use std::{
     panic::{AssertUnwindSafe, catch_unwind},
     rc::Rc,
     sync::Arc,
+    task::Poll,
     time::Instant,
 };
 
@@ -17,14 +18,21 @@ use quinn_proto::{
     Transmit, TransportError, TransportErrorCode, VarInt,
 };
 
-use super::{agenda::Agenda, alarms::Alarms, connection_state as connection, waiters::Waiters};
+use super::{
+    agenda::Agenda,
+    alarms::Alarms,
+    connection_state::{ConnectionRef, ConnectionState, Place, SharedConnection},
+    waiters::Waiters,
+};
 use crate::packet::{
     counters::LaneCounters,
     datagram::{Ecn, RecvMeta},
 };
 
-/// Replies wait only until the end of the turn, and few turns receive as many datagrams.
+/// How many replies may wait for the end of a turn. Past that, a peer has to ask again.
 const MAX_REPLIES: usize = 1024;
+/// Each takes as long as a hundred datagrams, so a burst of them would hold up every connection.
+const HANDSHAKES_PER_TURN: usize = 4;
 const NO_LOOP: &str = "the endpoint's socket has failed, or its runtime has ended";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -33,16 +41,17 @@ pub(super) enum Topic {
     Idle,
 }
 
-pub(super) struct Shared {
-    state: RefCell<State>,
+pub(super) struct SharedEndpoint {
+    state: RefCell<EndpointState>,
     pub(super) waiters: Rc<Waiters<Topic>>,
     pub(super) agenda: Rc<Agenda>,
 }
 
-pub(super) struct State {
+pub(super) struct EndpointState {
     pub(super) proto: quinn_proto::Endpoint,
     /// quinn-proto bounds these by the server's `max_incoming`.
-    pub(super) incoming: VecDeque<Incoming>,
+    incoming: VecDeque<Incoming>,
+    pub(super) handshakes_in_turn: usize,
     /// Datagrams of no connection: Retry, refusals, resets and version negotiation.
     pub(super) replies: VecDeque<(Transmit, Vec<u8>)>,
     pub(super) alarms: Alarms,
@@ -51,25 +60,29 @@ pub(super) struct State {
     pub(super) closed: Option<(VarInt, Bytes)>,
     pub(super) has_handles: bool,
     pub(super) has_loop: bool,
+    /// quinn-proto's own count keeps a connection whose first packet caused a panic.
+    pub(super) open_connections: usize,
     /// By quinn-proto's handle, which is a small number.
-    connections: Vec<Option<Rc<connection::Shared>>>,
+    connections: Vec<Option<Rc<SharedConnection>>>,
     waiters: Rc<Waiters<Topic>>,
     agenda: Rc<Agenda>,
     counters: Arc<LaneCounters>,
 }
 
-impl Shared {
+impl SharedEndpoint {
     pub(super) fn new(proto: quinn_proto::Endpoint, counters: Arc<LaneCounters>) -> Self {
         let (waiters, agenda) = (Rc::<Waiters<_>>::default(), Rc::<Agenda>::default());
-        let state = State {
+        let state = EndpointState {
             proto,
             incoming: VecDeque::new(),
+            handshakes_in_turn: 0,
             replies: VecDeque::new(),
             alarms: Alarms::default(),
             stats: EndpointStats::default(),
             closed: None,
             has_handles: true,
             has_loop: true,
+            open_connections: 0,
             connections: Vec::new(),
             waiters: waiters.clone(),
             agenda: agenda.clone(),
@@ -83,26 +96,44 @@ impl Shared {
     }
 
     /// Never kept across an `await`.
-    pub(super) fn state(&self) -> RefMut<'_, State> {
+    pub(super) fn state(&self) -> RefMut<'_, EndpointState> {
         self.state.borrow_mut()
     }
 }
 
-impl State {
+impl EndpointState {
     pub(super) fn is_idle(&self) -> bool {
-        self.proto.open_connections() == 0
+        self.open_connections == 0
+    }
+
+    /// `Ready(None)` once no client can come any more.
+    pub(super) fn next_incoming(&mut self) -> Poll<Option<Incoming>> {
+        if self.incoming.is_empty() && (self.closed.is_some() || !self.has_loop) {
+            Poll::Ready(None)
+        } else if self.incoming.is_empty() || self.handshakes_in_turn >= HANDSHAKES_PER_TURN {
+            Poll::Pending
+        } else {
+            Poll::Ready(self.incoming.pop_front())
+        }
+    }
+
+    pub(super) fn end_turn(&mut self) {
+        if std::mem::take(&mut self.handshakes_in_turn) >= HANDSHAKES_PER_TURN {
+            self.wake(Topic::Incoming);
+        }
     }
 
     pub(super) fn add(
         &mut self,
         id: ConnectionHandle,
         proto: quinn_proto::Connection,
-    ) -> connection::Handle {
-        let shared = Rc::new(connection::Shared::new(id, proto, self.agenda.clone()));
+    ) -> ConnectionRef {
+        let shared = Rc::new(SharedConnection::new(id, proto, self.agenda.clone()));
         if self.connections.len() <= id.0 {
             self.connections.resize(id.0 + 1, None);
         }
         self.connections[id.0] = Some(shared.clone());
+        self.open_connections += 1;
         shared.note_change(&mut shared.state());
         if let Some((code, reason)) = &self.closed {
             shared.close(*code, reason.clone());
@@ -110,7 +141,7 @@ impl State {
         if !self.has_loop {
             self.abort(id, NO_LOOP);
         }
-        connection::Handle::new(shared)
+        ConnectionRef::new(shared)
     }
 
     pub(super) fn reply(&mut self, transmit: Transmit, contents: Vec<u8>) {
@@ -160,13 +191,14 @@ impl State {
     pub(super) fn visit(
         &mut self,
         id: ConnectionHandle,
-        work: impl FnOnce(&connection::Shared, &mut connection::State),
+        work: impl FnOnce(&SharedConnection, &mut ConnectionState),
     ) {
         let Some(Some(shared)) = self.connections.get(id.0) else {
             return;
         };
         let is_drained = catch_unwind(AssertUnwindSafe(|| {
             let state = &mut *shared.state();
+            let was_on_agenda = state.place == Place::OnAgenda;
             work(shared, state);
             while let Some(event) = state.proto.poll_endpoint_events() {
                 // Once quinn-proto knows of that, the handle may go to another connection.
@@ -178,10 +210,9 @@ impl State {
                 }
             }
             shared.announce(state);
-            // One that is on the agenda sets its alarm after its turn.
-            if !state.is_on_agenda
-                && let Some(deadline) = state.deadline()
-            {
+            // One that has only just come on the agenda sets its alarm after its turn.
+            let is_new_on_agenda = !was_on_agenda && state.place == Place::OnAgenda;
+            if !is_new_on_agenda && let Some(deadline) = state.deadline() {
                 self.alarms.ring_by(id, deadline);
             }
             state.proto.is_drained()
@@ -196,12 +227,7 @@ impl State {
     /// Ends a connection without a word to its peer.
     fn abort(&mut self, id: ConnectionHandle, reason: &str) {
         if let Some(shared) = &self.connections[id.0] {
-            let error = ConnectionError::TransportError(TransportError {
-                code: TransportErrorCode::INTERNAL_ERROR,
-                frame: None,
-                reason: reason.into(),
-            });
-            shared.end(&mut shared.state(), error);
+            shared.end(&mut shared.state(), internal_error(reason));
         }
         self.remove(id);
     }
@@ -210,8 +236,8 @@ impl State {
         let Some(shared) = self.connections[id.0].take() else {
             return;
         };
-        // For good, so that its handles add nothing to the agenda.
-        shared.state().is_on_agenda = true;
+        shared.state().place = Place::Removed;
+        self.open_connections -= 1;
         self.alarms.cancel(id);
         self.proto.handle_event(id, EndpointEvent::drained());
         if self.is_idle() {
@@ -246,22 +272,30 @@ impl State {
     }
 }
 
+pub(super) fn internal_error(reason: &str) -> ConnectionError {
+    ConnectionError::TransportError(TransportError {
+        code: TransportErrorCode::INTERNAL_ERROR,
+        frame: None,
+        reason: reason.into(),
+    })
+}
+
 /// The application's hold on an endpoint. Without any, the loop ends with the last connection.
 #[derive(Clone)]
-pub(super) struct Handle(Rc<ReleaseOnDrop>);
+pub(super) struct EndpointRef(Rc<ReleaseOnDrop>);
 
-struct ReleaseOnDrop(Rc<Shared>);
+struct ReleaseOnDrop(Rc<SharedEndpoint>);
 
-impl Handle {
-    pub(super) fn new(shared: Rc<Shared>) -> Self {
+impl EndpointRef {
+    pub(super) fn new(shared: Rc<SharedEndpoint>) -> Self {
         Self(Rc::new(ReleaseOnDrop(shared)))
     }
 }
 
-impl Deref for Handle {
-    type Target = Shared;
+impl Deref for EndpointRef {
+    type Target = SharedEndpoint;
 
-    fn deref(&self) -> &Shared {
+    fn deref(&self) -> &SharedEndpoint {
         &self.0.0
     }
 }

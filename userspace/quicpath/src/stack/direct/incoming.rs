@@ -3,6 +3,7 @@
 use std::{
     fmt,
     net::{IpAddr, SocketAddr},
+    panic::{AssertUnwindSafe, catch_unwind},
     pin::Pin,
     sync::Arc,
     task::{Context, Poll},
@@ -11,20 +12,24 @@ use std::{
 
 use quinn::{ConnectionError, ConnectionId, ServerConfig};
 
-use super::{connecting::Connecting, connection::Connection, endpoint_state::Handle};
+use super::{
+    connecting::Connecting,
+    connection::Connection,
+    endpoint_state::{EndpointRef, internal_error},
+};
 
 /// A client that is yet to be answered, as [`quinn::Incoming`] is. Awaiting it accepts the client,
 /// and dropping it refuses the client.
 pub struct Incoming {
     /// `None` only between the answer and the drop.
     attempt: Option<quinn_proto::Incoming>,
-    endpoint: Handle,
+    endpoint: EndpointRef,
 }
 
 const UNANSWERED: &str = "every answer consumes the `Incoming`";
 
 impl Incoming {
-    pub(super) fn new(attempt: quinn_proto::Incoming, endpoint: Handle) -> Self {
+    pub(super) fn new(attempt: quinn_proto::Incoming, endpoint: EndpointRef) -> Self {
         Self {
             attempt: Some(attempt),
             endpoint,
@@ -44,9 +49,17 @@ impl Incoming {
     fn begin(mut self, config: Option<Arc<ServerConfig>>) -> Result<Connecting, ConnectionError> {
         let (attempt, mut reply) = (self.attempt.take().expect(UNANSWERED), Vec::new());
         let mut endpoint = self.endpoint.state();
-        match endpoint
-            .proto
-            .accept(attempt, Instant::now(), &mut reply, config)
+        endpoint.handshakes_in_turn += 1;
+        self.endpoint.agenda.stir();
+        // This runs the application's TLS callbacks.
+        #[allow(clippy::result_large_err, reason = "quinn-proto's own error")]
+        let accept = || {
+            endpoint
+                .proto
+                .accept(attempt, Instant::now(), &mut reply, config)
+        };
+        match catch_unwind(AssertUnwindSafe(accept))
+            .map_err(|_| internal_error("accepting the connection panicked"))?
         {
             Ok((id, proto)) => {
                 endpoint.stats.accepted_handshakes += 1;

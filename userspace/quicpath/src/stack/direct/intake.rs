@@ -9,14 +9,15 @@ use std::{
 
 use bytes::BytesMut;
 
-use super::endpoint_state::State;
+use super::endpoint_state::EndpointState;
 use crate::{
     lane::{receiver::Sink, seam::Lane},
     packet::datagram::{MAX_BATCH_LEN, RecvMeta},
 };
 
-/// A turn stops receiving after this many datagrams, so that the first of them is answered soon.
+/// A turn reads no further input after this many datagrams, so that the first is answered soon.
 const DATAGRAMS_PER_TURN: usize = 128;
+/// One read of the kernel socket brings up to this many datagrams or GRO batches.
 const STAGED_BATCHES: usize = 32;
 
 pub(super) struct Intake {
@@ -48,7 +49,7 @@ impl Intake {
         cx: &mut Context<'_>,
         now: Instant,
         lane: &mut Lane,
-        endpoint: &mut State,
+        endpoint: &mut EndpointState,
     ) -> io::Result<&[RecvMeta]> {
         self.heard.clear();
         let mut sink = Feed {
@@ -64,7 +65,7 @@ impl Intake {
 
 struct Feed<'a> {
     intake: &'a mut Intake,
-    endpoint: &'a mut State,
+    endpoint: &'a mut EndpointState,
     now: Instant,
     datagrams: usize,
 }

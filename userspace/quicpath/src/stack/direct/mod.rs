@@ -33,7 +33,11 @@
 //!
 //! - No handle is `Send`, so start tasks with [`tokio::task::spawn_local`]. tokio's timers,
 //!   channels and `spawn_blocking` work as usual.
-//! - An endpoint cannot be rebound.
+//! - An endpoint is made from a datapath's socket, and cannot be rebound.
+//! - Methods are `async fn`, so their futures have no names. Streams implement tokio's I/O traits,
+//!   and not those of futures-io.
+//! - The loop goes by the real clock, also while tokio's is paused.
+//! - A writer learns that the peer has stopped its stream even while the connection's window is full.
 //! - [`RecvStream::read_to_end`] reads in order, so it cannot follow an unordered read.
 //! - A stream that was reset reports that to every later read, and a connection keeps the first
 //!   reason for which it ended.
@@ -53,6 +57,7 @@ pub mod h3;
 mod incoming;
 mod intake;
 mod outlet;
+mod parked;
 mod recv_stream;
 mod send_stream;
 mod waiters;

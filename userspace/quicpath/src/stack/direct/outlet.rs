@@ -6,8 +6,9 @@ use quinn_proto::ConnectionHandle;
 
 use super::{
     agenda::Agenda,
-    connection_state::{self as connection, HeldTrain, Release},
-    endpoint_state::State,
+    connection_state::{ConnectionState, HeldTrain, Place, Release},
+    endpoint_state::EndpointState,
+    parked::Parked,
 };
 use crate::{
     lane::{seam::Lane, sender::Refusal},
@@ -24,8 +25,7 @@ pub(super) struct Outlet {
     /// Every train is built here, so a connection keeps no buffer.
     train: Vec<u8>,
     longest_train: usize,
-    /// The connections that hold a train until the lane has room, in the order they were refused.
-    parked: Vec<ConnectionHandle>,
+    parked: Parked,
 }
 
 impl Outlet {
@@ -33,12 +33,12 @@ impl Outlet {
         Self {
             train: Vec::new(),
             longest_train,
-            parked: Vec::new(),
+            parked: Parked::default(),
         }
     }
 
     /// Gives each connection on the agenda one turn at most. Those with more go to its end.
-    pub(super) fn send(&mut self, lane: &mut Lane, endpoint: &mut State, agenda: &Agenda) {
+    pub(super) fn send(&mut self, lane: &mut Lane, endpoint: &mut EndpointState, agenda: &Agenda) {
         let mut now = Instant::now();
         for (transmit, contents) in endpoint.replies.drain(..) {
             // The lane counts a refusal, and the peer asks again.
@@ -50,7 +50,7 @@ impl Outlet {
         for _ in 0..waiting {
             let Some(id) = agenda.pop() else { break };
             endpoint.visit(id, |shared, state| {
-                state.is_on_agenda = false;
+                state.place = Place::Resting;
                 let sent = self.take_turn(lane, &mut now, id, state, share);
                 if sent >= share && state.held.is_none() {
                     shared.schedule(state);
@@ -69,7 +69,7 @@ impl Outlet {
         lane: &mut Lane,
         now: &mut Instant,
         id: ConnectionHandle,
-        state: &mut connection::State,
+        state: &mut ConnectionState,
         share: usize,
     ) -> usize {
         let mut sent = 0;
@@ -79,7 +79,7 @@ impl Outlet {
             }
             match commit(lane, *now, &held.transmit, &held.contents) {
                 Ok(datagrams) => (sent, state.held) = (datagrams, None),
-                Err(refusal) => held.until = self.hold(id, *now, refusal),
+                Err(refusal) => held.until = self.hold(id, *now, refusal, sent),
             }
         }
         while sent < share && state.held.is_none() {
@@ -105,7 +105,7 @@ impl Outlet {
                 Err(refusal) => {
                     state.held = Some(Box::new(HeldTrain {
                         contents: contents.to_vec(),
-                        until: self.hold(id, *now, refusal),
+                        until: self.hold(id, *now, refusal, sent),
                         transmit,
                     }));
                 }
@@ -114,30 +114,30 @@ impl Outlet {
         sent
     }
 
-    fn hold(&mut self, id: ConnectionHandle, now: Instant, refusal: Refusal) -> Release {
+    /// Says until when a refused train is held.
+    fn hold(
+        &mut self,
+        id: ConnectionHandle,
+        now: Instant,
+        refusal: Refusal,
+        sent: usize,
+    ) -> Release {
         match refusal {
             Refusal::OverRate(wait) => Release::At(now + wait),
             Refusal::Full => {
-                // A link can stay dead while connections come and go.
-                if self.parked.len() == self.parked.capacity() {
-                    let mut seen = std::collections::HashSet::new();
-                    self.parked.retain(|&id| seen.insert(id));
-                }
-                self.parked.push(id);
+                self.parked.push(id, sent);
                 Release::Room
             }
         }
     }
 
     /// The lane has room again. Those who waited for it go first.
-    pub(super) fn release(&mut self, now: Instant, endpoint: &mut State, agenda: &Agenda) {
-        for id in self.parked.drain(..).rev() {
-            endpoint.visit(id, |_, state| {
+    pub(super) fn release(&mut self, now: Instant, endpoint: &mut EndpointState) {
+        for id in self.parked.drain().rev() {
+            endpoint.visit(id, |shared, state| {
                 if let Some(held) = state.held.as_mut().filter(|it| it.until == Release::Room) {
                     held.until = Release::At(now);
-                    if !std::mem::replace(&mut state.is_on_agenda, true) {
-                        agenda.push_front(id);
-                    }
+                    shared.schedule_first(state);
                 }
             });
         }

@@ -14,7 +14,7 @@ use quinn::{
 };
 use tokio::io::ReadBuf;
 
-use super::connection_state::{Handle, State, Topic};
+use super::connection_state::{ConnectionRef, ConnectionState, Topic};
 
 /// Receives a stream's bytes, as [`quinn::RecvStream`] does. Dropping it before the stream's end
 /// stops the stream with code 0.
@@ -22,7 +22,7 @@ use super::connection_state::{Handle, State, Topic};
 /// Dropping an unfinished read loses nothing, except for [`Self::read_exact`] and
 /// [`Self::read_to_end`].
 pub struct RecvStream {
-    connection: Handle,
+    connection: ConnectionRef,
     id: StreamId,
     is_0rtt: bool,
     /// Whether it may have left a waker behind.
@@ -39,7 +39,7 @@ enum End {
 }
 
 impl RecvStream {
-    pub(super) fn new(connection: Handle, id: StreamId, is_0rtt: bool) -> Self {
+    pub(super) fn new(connection: ConnectionRef, id: StreamId, is_0rtt: bool) -> Self {
         Self {
             connection,
             id,
@@ -197,11 +197,15 @@ impl RecvStream {
             if self.is_rejected(state) {
                 return Poll::Ready(Err(ResetError::ZeroRttRejected));
             }
-            if self.end.is_none()
-                && let Ok(Some(code)) = state.proto.recv_stream(self.id).received_reset()
-            {
-                self.end = Some(End::Reset(code));
-                self.connection.note_change(state);
+            if self.end.is_none() {
+                match state.proto.recv_stream(self.id).received_reset() {
+                    Ok(None) => {}
+                    Ok(Some(code)) => {
+                        self.end = Some(End::Reset(code));
+                        self.connection.note_change(state);
+                    }
+                    Err(ClosedStream { .. }) => return Poll::Ready(Ok(None)),
+                }
             }
             match (self.end, &state.error) {
                 (Some(End::Clean), _) => Poll::Ready(Ok(None)),
@@ -227,7 +231,7 @@ impl RecvStream {
         self.id
     }
 
-    fn is_rejected(&self, state: &State) -> bool {
+    fn is_rejected(&self, state: &ConnectionState) -> bool {
         self.is_0rtt && state.has_rejected_early_streams()
     }
 }

@@ -12,27 +12,24 @@ use bytes::Bytes;
 use quinn::{ClosedStream, StoppedError, StreamId, VarInt, WriteError, Written};
 use quinn_proto::FinishError;
 
-use super::connection_state::{Handle, State, Topic};
+use super::connection_state::{ConnectionRef, ConnectionState, Topic};
 
 /// Sends a stream's bytes, as [`quinn::SendStream`] does. Dropping it finishes the stream.
 pub struct SendStream {
-    connection: Handle,
+    connection: ConnectionRef,
     id: StreamId,
     is_0rtt: bool,
     /// Whether it may have left a waker behind.
     has_waited: bool,
-    /// Whether it was finished or reset, so that the drop has nothing to do.
-    has_ended: bool,
 }
 
 impl SendStream {
-    pub(super) fn new(connection: Handle, id: StreamId, is_0rtt: bool) -> Self {
+    pub(super) fn new(connection: ConnectionRef, id: StreamId, is_0rtt: bool) -> Self {
         Self {
             connection,
             id,
             is_0rtt,
             has_waited: false,
-            has_ended: false,
         }
     }
 
@@ -119,7 +116,6 @@ impl SendStream {
         }
         match state.proto.send_stream(self.id).finish() {
             Ok(()) => {
-                self.has_ended = true;
                 self.connection.note_change(state);
                 Ok(())
             }
@@ -134,7 +130,7 @@ impl SendStream {
         let state = &mut *self.connection.state();
         if !self.is_rejected(state) {
             state.proto.send_stream(self.id).reset(code)?;
-            self.has_ended = true;
+
             self.connection.note_change(state);
         }
         Ok(())
@@ -186,7 +182,7 @@ impl SendStream {
         self.id
     }
 
-    fn is_rejected(&self, state: &State) -> bool {
+    fn is_rejected(&self, state: &ConnectionState) -> bool {
         self.is_0rtt && state.has_rejected_early_streams()
     }
 }
@@ -202,12 +198,14 @@ impl Drop for SendStream {
                 .waiters
                 .forget_sole(Topic::Writable(self.id));
         }
-        if !self.has_ended {
-            let mut stream = state.proto.send_stream(self.id);
+        let mut stream = state.proto.send_stream(self.id);
+        let has_changed = match stream.finish() {
+            Ok(()) => true,
             // STOP_SENDING must be answered with RESET_STREAM (RFC 9000 §3.5).
-            if let Err(FinishError::Stopped(code)) = stream.finish() {
-                let _ = stream.reset(code);
-            }
+            Err(FinishError::Stopped(code)) => stream.reset(code).is_ok(),
+            Err(FinishError::ClosedStream) => false,
+        };
+        if has_changed {
             self.connection.note_change(state);
         }
     }
