@@ -213,7 +213,10 @@ fn perf_counts_what_crossed_in_both_loops_on_every_back_end() {
             report["latency_us"]["min"].as_f64().unwrap() > 0.0 && sent() - before > 101 * 20_000
         );
     }
-    assert_eq!(served.total("connections_accepted"), 5 * 5);
+    assert_eq!(
+        served.total("connections_accepted"),
+        5 * BACKENDS.len() as u64
+    );
     let text = output(&mut client(&served, "perf fd77::1 -d 50ms --download 1")).unwrap();
     assert!(text.contains("p99.9"), "{text}");
 }

@@ -93,7 +93,12 @@ impl Filtered {
         let client = self.stranger(host);
         let is_kept =
             |&id: &u16| self.outcome(&client, &[&packet(id)[..]; BATCH]) == "keep_in_budget";
-        (BATCH * (0..=u16::MAX).take_while(is_kept).count()) as u32
+        let mut ids = 0..=u16::MAX;
+        let mut batches = ids.by_ref().take_while(is_kept).count();
+        // A budget that was spent within one tick of the coarse clock has credit again at the next.
+        thread::sleep(Duration::from_millis(20));
+        batches += ids.take_while(is_kept).count();
+        (BATCH * batches) as u32
     }
 }
 
