@@ -21,7 +21,9 @@ fn main() {
     println!("cargo:rerun-if-changed=bpf");
     println!("cargo:rerun-if-env-changed=CLANG");
     if let Err(error) = build() {
-        println!("cargo::error={error}");
+        for line in error.to_string().lines() {
+            println!("cargo::error={line}");
+        }
     }
 }
 
@@ -38,7 +40,7 @@ fn compile_programs(out: &Path) -> Result<()> {
         _ => "bpfel",
     };
     let arch = env::var("CARGO_CFG_TARGET_ARCH")?;
-    let status = Command::new(&clang)
+    let output = Command::new(&clang)
         // v3 would spill half words to the stack: see `stack.h`.
         .args(["-target", target, "-mcpu=v2", "-O2", "-g"])
         .args(["-Wall", "-Wextra", "-Werror", "-fno-strict-aliasing"])
@@ -48,10 +50,11 @@ fn compile_programs(out: &Path) -> Result<()> {
         .arg("-fdebug-compilation-dir=.")
         .args(["-c", "bpf/quicpath.bpf.c", "-o"])
         .arg(out.join("quicpath.bpf.o"))
-        .status()
+        .output()
         .map_err(|error| format!("cannot run {clang}: {error}; install clang or set CLANG"))?;
-    if !status.success() {
-        return Err(format!("{clang} could not compile the BPF programs").into());
+    if !output.status.success() {
+        let complaint = String::from_utf8_lossy(&output.stderr);
+        return Err(format!("{clang} could not compile the BPF programs:\n{complaint}").into());
     }
     Ok(())
 }

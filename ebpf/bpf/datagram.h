@@ -66,8 +66,9 @@ static __always_inline bool is_own_address(const struct address *ip)
 	return bpf_map_lookup_elem(&qp_addresses, key);
 }
 
+/* With a `flow`, its next frames may take the shortcut. */
 static __always_inline int redirect(const struct frame *frame, struct qp_listener port,
-                                    struct claim claim)
+                                    struct claim claim, struct flow *flow)
 {
 	const struct qp_config *config = frame->config;
 	struct qp_stats *stats = frame->stats;
@@ -96,10 +97,12 @@ static __always_inline int redirect(const struct frame *frame, struct qp_listene
 	if (bpf_redirect_map(&qp_xsks, slot, XDP_PASS) != XDP_REDIRECT)
 		return OUTCOME(stats->pass_other_queue, XDP_PASS);
 
-	struct qp_steered *steered = lookup_number(&qp_steered, worker);
-
-	if (steered)
-		steered->to_xsk++;
+	count_steered_to_xsk(worker);
+	if (flow) {
+		flow->slot = slot;
+		flow->queue = frame->queue;
+		flow->longest_frame = frame->len;
+	}
 	if (port.worker != QP_ANY_WORKER)
 		return OUTCOME(stats->redirect_by_port, XDP_REDIRECT);
 	if (claim.kind == CLAIM_WORKER)
@@ -188,17 +191,17 @@ static __always_inline int handle_udp(const struct frame *frame, const struct ip
 		return OUTCOME(stats->pass_no_id, XDP_PASS);
 	/* The port decides for a client, because a peer's stateless reset has a random ID. */
 	if (!is_server)
-		return redirect(frame, port, (struct claim){CLAIM_WORKER, port.worker, 0});
+		return redirect(frame, port, (struct claim){CLAIM_WORKER, port.worker, 0}, NULL);
 
 	struct id id = read_id(head);
 
 	if (is_known && !id.is_long && id.prefix == flow->id_prefix && id.tag == flow->id_tag)
-		return redirect(frame, port, (struct claim){CLAIM_WORKER, flow->worker, 0});
+		return redirect(frame, port, (struct claim){CLAIM_WORKER, flow->worker, 0}, flow);
 
 	struct claim claim = read_claim(config, id);
 
 	if (claim.kind == CLAIM_WORKER)
-		*flow = (struct flow){key, id.prefix, id.tag, port.listener, claim.value};
+		*flow = (struct flow){key, id.prefix, id.tag, port.listener, claim.value, 0, 0, 0};
 	verdict = sheds ? shed(frame, ip, head[0], id, claim, is_known) : UNDECIDED;
-	return verdict == UNDECIDED ? redirect(frame, port, claim) : verdict;
+	return verdict == UNDECIDED ? redirect(frame, port, claim, NULL) : verdict;
 }

@@ -22,6 +22,9 @@ struct flow {
 	__u64 id_prefix;
 	__u32 id_tag;
 	__u16 listener, worker;
+	/* For the shortcut: where in qp_xsks a frame went, from which queue, and its length. */
+	__u32 slot;
+	__u16 queue, longest_frame;
 };
 
 struct {

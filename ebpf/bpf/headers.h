@@ -78,13 +78,16 @@ static __always_inline bool is_remote_ipv6(const struct address *ip)
 
 static __always_inline bool ipv4_checksum_holds(const struct iphdr *ip)
 {
-	const __u16 *words = (const __u16 *)ip;
-	__u32 sum = 0;
+	const __u32 *words = (const __u32 *)ip;
+	__u64 sum = (__u64)words[0] + words[1] + words[2] + words[3] + words[4];
 
-#pragma unroll
-	for (unsigned int i = 0; i < sizeof(*ip) / sizeof(*words); i++)
-		sum += words[i];
+	sum = (sum & 0xffff) + (sum >> 16);
 	return (sum & 0xffff) + (sum >> 16) == 0xffff;
+}
+
+static __always_inline bool is_fragment(const struct iphdr *ip)
+{
+	return ip->frag_off & bpf_htons(IPV4_MORE_FRAGMENTS | IPV4_FRAGMENT_OFFSET);
 }
 
 static __always_inline bool same_mac(const __u8 *left, const __u8 *right)

@@ -128,5 +128,13 @@ static __always_inline void count(__u64 *counter)
 	++*counter;
 }
 
+static __always_inline void count_steered_to_xsk(__u32 worker)
+{
+	struct qp_steered *steered = lookup_number(&qp_steered, worker);
+
+	if (steered)
+		steered->to_xsk++;
+}
+
 /* Evaluates to the verdict, so that no branch can return without naming its counter. */
 #define OUTCOME(counter, verdict) (count(&(counter)), (verdict))

@@ -9,6 +9,7 @@
 #include "headers.h"
 #include "lengths.h"
 #include "maps.h"
+#include "shortcut.h"
 
 static __always_inline int handle_ipv4(const struct frame *frame, const struct iphdr *ip)
 {
@@ -20,7 +21,7 @@ static __always_inline int handle_ipv4(const struct frame *frame, const struct i
 	if (ip->protocol != IPPROTO_UDP)
 		return OUTCOME(stats->pass_not_udp, XDP_PASS);
 	/* Taking even the first fragment would keep the kernel from reassembling the datagram. */
-	if (ip->frag_off & bpf_htons(IPV4_MORE_FRAGMENTS | IPV4_FRAGMENT_OFFSET))
+	if (is_fragment(ip))
 		return OUTCOME(stats->pass_fragment, XDP_PASS);
 	if (ip->ihl > 5)
 		return OUTCOME(stats->pass_ip_options, XDP_PASS);
@@ -130,12 +131,12 @@ static __always_inline int handle_frame(struct xdp_md *ctx)
 SEC("xdp.frags")
 int qp_xdp(struct xdp_md *ctx)
 {
-	return handle_frame(ctx);
+	return take_shortcut(ctx) ? XDP_REDIRECT : handle_frame(ctx);
 }
 
 /* For a tail call from a program without "frags": the kernel wants both to agree. */
 SEC("xdp")
 int qp_xdp_nofrags(struct xdp_md *ctx)
 {
-	return handle_frame(ctx);
+	return take_shortcut(ctx) ? XDP_REDIRECT : handle_frame(ctx);
 }

@@ -45,9 +45,9 @@ pub(super) const DEFENCE_OUTCOMES: [&str; 8] = [
     "drop_reset_rate",
 ];
 
-const IP: usize = 14;
-const UDP_V4: usize = IP + 20;
-const UDP_V6: usize = IP + 40;
+pub(super) const IP: usize = 14;
+pub(super) const UDP_V4: usize = IP + 20;
+pub(super) const UDP_V6: usize = IP + 40;
 
 /// The one counter that `run` raised by one, and the worker that it steered to, if any.
 pub(super) fn observe(steering: &Steering, run: impl FnOnce()) -> (&'static str, Option<u32>) {
@@ -175,12 +175,12 @@ pub(super) fn v4(payload: &[u8]) -> Vec<u8> {
     frame(CLIENT_V4, (SERVER_V4, 4433), payload)
 }
 
-fn v6(payload: &[u8]) -> Vec<u8> {
+pub(super) fn v6(payload: &[u8]) -> Vec<u8> {
     frame(CLIENT_V6, (SERVER_V6, 4433), payload)
 }
 
 /// Overwrites bytes, and leaves an IPv4 header's checksum right.
-fn edit(mut frame: Vec<u8>, at: usize, bytes: &[u8]) -> Vec<u8> {
+pub(super) fn edit(mut frame: Vec<u8>, at: usize, bytes: &[u8]) -> Vec<u8> {
     frame[at..][..bytes.len()].copy_from_slice(bytes);
     if frame[12..14] == [8, 0] && at != IP + 10 {
         frame[IP + 10..IP + 12].fill(0);

@@ -3,3 +3,4 @@
 mod filter;
 mod fixtures;
 mod model;
+mod shortcut;
