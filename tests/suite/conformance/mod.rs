@@ -1,6 +1,8 @@
 //! Every back end behaves as a plain socket does. Each case returns what both ends observed, and
 //! that must equal what they observed with a plain socket as the server.
 
+mod engines;
+
 use std::net::SocketAddr;
 
 use quicpath::{Backend, Builder, Tx, ZeroCopy};
