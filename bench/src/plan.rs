@@ -41,6 +41,10 @@ pub(crate) struct Flags {
     #[arg(long, value_name = "NAME", hide_possible_values = true)]
     baseline: Option<Contender>,
 
+    /// Run only the rows of the report that end in this text, such as "9 B × 64"
+    #[arg(long, value_name = "TEXT")]
+    row: Option<String>,
+
     /// Leave out the servers that have to be installed first
     #[arg(long)]
     no_peers: bool,
@@ -91,13 +95,19 @@ impl Flags {
         jobs.retain(|job| !(job.cases.is_empty() && job.gaps.is_empty()));
         ensure!(
             !jobs.is_empty(),
-            "none of these contenders can take part in these scenarios; see --list"
+            "these scenarios have no such row, or none that these contenders can take part in; see --list"
         );
         Ok(jobs)
     }
 
     fn job(&self, scenario: Scenario, profile: Profile, testbed: &Testbed, cores: usize) -> Job {
         let (mut cases, mut gaps) = (catalog::cases(scenario, cores), Vec::new());
+        if let Some(row) = &self.row {
+            for case in &mut cases {
+                case.steps.retain(|step| step.label.text.ends_with(row));
+            }
+            cases.retain(|case| !case.steps.is_empty());
+        }
         if self.smoke {
             // One case of each kind is enough.
             cases.dedup_by_key(|case| {

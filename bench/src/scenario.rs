@@ -21,7 +21,7 @@ pub(crate) enum Scenario {
     Echo,
     /// 64 connections, each with its own socket, take turns to send a 200-byte DATAGRAM to the rest
     FanOut,
-    /// The time for a 1 KB reply, with one request outstanding and at a fixed rate
+    /// The time for a 1 KB reply, at light and heavy loads, in a closed loop and at a fixed rate
     Latency,
     /// New connections that ask for one byte, 16 at a time; and 144 clients that connect at once
     Handshakes,

@@ -37,7 +37,7 @@ pub(crate) fn cases(scenario: Scenario, cores: usize) -> Vec<Case> {
         Scenario::Rpc => vec![headline(64, rpc(64))],
         Scenario::Echo => vec![datagrams(Protocol::Echo, echo(DATAGRAM))],
         Scenario::FanOut => vec![datagrams(Protocol::FanOut, repeated(DATAGRAM, 1))],
-        Scenario::Latency => vec![latency()],
+        Scenario::Latency => vec![light_latency(), heavy_latency()],
         Scenario::Handshakes => vec![handshakes()],
         Scenario::Ladder => vec![ladder()],
         Scenario::Ttlb => ttlb(),
@@ -63,7 +63,7 @@ fn everyone_and(more: &[Contender]) -> Vec<Contender> {
     [&OURS[..], &ON_QUINN_ENGINE, &PEERS, more].concat()
 }
 
-fn latency() -> Case {
+fn light_latency() -> Case {
     let fixed_rate = Load {
         pace: Pace::Open(Duration::from_micros(200)),
         until: Until::Time(2 * RUN_TIME),
@@ -75,6 +75,20 @@ fn latency() -> Case {
     ];
     let contenders = everyone_and(&[XdpBusy, UringBusy, QuinnTuned]);
     Case::new(1, &contenders, steps).budget(4)
+}
+
+/// Enough connections and traffic that a worker pauses to gather packets.
+fn heavy_latency() -> Case {
+    let fixed_rate = Load {
+        pace: Pace::Open(Duration::from_micros(50)),
+        until: Until::Time(2 * RUN_TIME),
+        ..rpc(64)
+    };
+    let steps = [
+        compare("20,000 a second on 64 connections", fixed_rate),
+        compare("64 outstanding", rpc(64)),
+    ];
+    Case::new(64, &[&OURS[..], &ON_QUINN_ENGINE].concat(), steps).budget(4)
 }
 
 fn handshakes() -> Case {
