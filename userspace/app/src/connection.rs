@@ -62,7 +62,8 @@ impl<C: Connection> ConnectionTask<C> {
             bail!("no acceptable ClientHello came");
         }
         let tally = self.tally.clone();
-        let handshake = async {
+        // On the heap, so that a connection does not keep room for it for life.
+        let handshake = Box::pin(async {
             if timeout_at(deadline, handshake).await.is_err() {
                 quic.close(0u32.into(), b"the handshake took too long");
             }
@@ -71,7 +72,8 @@ impl<C: Connection> ConnectionTask<C> {
             } else {
                 count(&tally.handshakes_failed);
             }
-        };
+        });
+        let leaving = pin!(leaving);
         let reason = tokio::select! {
             ended = self.serve(&input, handshake, leaving) => return ended,
             () = evicted => "the server is full, and this address holds the most",

@@ -127,7 +127,8 @@ fn transport(perf: bool) -> TransportConfig {
     let mut transport = TransportConfig::default();
     transport
         .receive_window(input::FIRST_WINDOW.into())
-        .max_concurrent_uni_streams(16u32.into())
+        // HTTP/3 needs three. With more than twelve, quinn starts with a table of twice the size.
+        .max_concurrent_uni_streams(8u32.into())
         .datagram_receive_buffer_size(perf.then_some(datagrams::RECEIVE_BUFFER_LEN))
         .datagram_send_buffer_size(datagrams::SEND_BUFFER_LEN);
     if !perf {

@@ -22,6 +22,7 @@ mod config;
 mod control;
 mod envelope;
 mod key_file;
+mod padding;
 mod pem;
 mod range;
 mod url;
@@ -29,5 +30,5 @@ mod values;
 mod wire;
 
 targets!(
-    cid, config, control, envelope, key_file, pem, range, url, values, wire
+    cid, config, control, envelope, key_file, padding, pem, range, url, values, wire
 );

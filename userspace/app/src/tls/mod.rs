@@ -2,13 +2,14 @@
 
 mod groups;
 mod key_log;
+mod packet_keys;
+mod padding;
 mod quic;
 mod tcp;
 
 use std::sync::Arc;
 
 use anyhow::Result;
-use quinn::crypto::rustls::QuicServerConfig;
 use rustls::crypto::{CryptoProvider, SupportedKxGroup, aws_lc_rs};
 
 pub(crate) use key_log::key_log;
@@ -45,9 +46,9 @@ pub(crate) fn server_configs(
         // A ticket works once, so early data cannot be replayed.
         tls.session_storage = sessions.clone();
         tls.max_early_data_size = u32::MAX;
-        Ok(QuicServerConfig::try_from(tls)?)
+        Ok(tls)
     })?;
-    let quic = quinn::ServerConfig::with_crypto(Arc::new(quic::Config { configs, sessions }));
+    let quic = quinn::ServerConfig::with_crypto(Arc::new(quic::Config::new(configs, sessions)?));
 
     // There is no early data over TCP, so these tickets need no record.
     let ticketer = aws_lc_rs::Ticketer::new()?;
