@@ -60,6 +60,12 @@ async fn with_frames_that_are_too_small_it_steps_down_to_copy_mode_and_keeps_its
     let connection = served.client().perf(V4).await;
 
     set_mtu(&served.lab, 1500);
+    // The watchdog has nothing to see while no long frame comes.
+    eventually("the step down", || {
+        answers_ping(&served.lab.client, 1500);
+        served.process.log().contains(STEP_DOWN)
+    })
+    .await;
     expect_mode_and_mtu(&served, Mode::Copy, 1500).await;
     served
         .await_log("the NIC cuts packets off after 1024 bytes")
