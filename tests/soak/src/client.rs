@@ -66,9 +66,12 @@ impl<'a> Client<'a> {
                 } else {
                     SERVER_V6.into()
                 };
+                let start = self.soak.seconds();
                 (timeout(TIMEOUT, self.visit(&endpoint, address, visit)).await)
                     .unwrap_or_else(|elapsed| Err(elapsed.into()))
-                    .with_context(|| format!("{visit:?} at {address} failed"))?;
+                    .with_context(|| {
+                        format!("{visit:?} at {address}, begun at {start:.1} s, failed")
+                    })?;
                 sleep(millis(&mut self.rng, 0..300)).await;
             }
         }

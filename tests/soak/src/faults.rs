@@ -14,7 +14,7 @@ use rustix::process::Signal;
 
 use crate::{Soak, client::PORT, tally::Event};
 
-#[derive(Clone, Copy)]
+#[derive(Debug, Clone, Copy)]
 enum Fault {
     Loss,
     Junk,
@@ -44,7 +44,14 @@ impl<'a> Faults<'a> {
     }
 
     /// Deals every fault in a random order, again and again. The first deal is always completed.
-    pub(crate) fn inject(&self, time: Duration, rng: &mut Rng, failed: &AtomicBool) -> Result<()> {
+    /// `journal` gets a line for each.
+    pub(crate) fn inject(
+        &self,
+        time: Duration,
+        rng: &mut Rng,
+        failed: &AtomicBool,
+        journal: &mut Vec<String>,
+    ) -> Result<()> {
         let deadline = Instant::now() + time;
         let mut deck = [
             Fault::Loss,
@@ -61,7 +68,12 @@ impl<'a> Faults<'a> {
                     return Ok(());
                 }
                 thread::sleep(millis(rng, 200..1200));
+                let start = self.0.seconds();
                 self.cause(fault, rng)?;
+                journal.push(format!(
+                    "{start:.1} to {:.1} s: {fault:?}",
+                    self.0.seconds()
+                ));
             }
         }
         Ok(())

@@ -75,6 +75,7 @@ fn main() -> Result<()> {
         site: &site,
         server: &server,
         tally: &tally,
+        start: Instant::now(),
     };
     let outcome = soak.run(args.time, &mut rng);
     print!("\n{tally}");
@@ -93,16 +94,27 @@ struct Soak<'a> {
     site: &'a Site,
     server: &'a Server,
     tally: &'a Tally,
+    start: Instant,
 }
 
 impl Soak<'_> {
+    fn seconds(self) -> f64 {
+        self.start.elapsed().as_secs_f64()
+    }
+
     fn run(self, time: Duration, rng: &mut Rng) -> Result<()> {
         let faults = Faults::new(self)?;
         greed::add_address(&self.lab.client)?;
-        let (start, mut resident) = (Instant::now(), Vec::new());
+        let (start, mut resident) = (self.start, Vec::new());
         while resident.is_empty() || start.elapsed() < time {
             let left = time.saturating_sub(start.elapsed());
-            self.round(&faults, left.min(LONGEST_ROUND), rng)?;
+            let mut journal = Vec::new();
+            let outcome = self.round(&faults, left.min(LONGEST_ROUND), rng, &mut journal);
+            if outcome.is_err() {
+                eprintln!("this round's faults:\n{}", journal.join("\n"));
+                eprintln!("{}", self.server.counters().unwrap_or_default());
+            }
+            outcome?;
             let rest = self.server.await_rest()?;
             println!("{:>5} s  {rest}", start.elapsed().as_secs());
             resident.push(rest.resident_kib);
@@ -119,7 +131,13 @@ impl Soak<'_> {
 
     /// The clients go on until the faults have ended and the server has reached its limit, and
     /// then finish what they began.
-    fn round(self, faults: &Faults, time: Duration, rng: &mut Rng) -> Result<()> {
+    fn round(
+        self,
+        faults: &Faults,
+        time: Duration,
+        rng: &mut Rng,
+        journal: &mut Vec<String>,
+    ) -> Result<()> {
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_all()
             .build()?;
@@ -129,7 +147,7 @@ impl Soak<'_> {
         let clients = try_join_all(clients);
         thread::scope(|scope| {
             let injector = scope.spawn(|| {
-                let outcome = (faults.inject(time, &mut fault_rng, &is_over))
+                let outcome = (faults.inject(time, &mut fault_rng, &is_over, journal))
                     .and_then(|()| self.server.await_refusal(&is_over));
                 is_over.store(true, Relaxed);
                 outcome
