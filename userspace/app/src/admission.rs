@@ -15,7 +15,7 @@ use crate::{
 
 /// From this many unfinished handshakes on one worker, new clients must prove their address.
 const PRESSURE: u64 = 256;
-/// quinn, rustls and h3 take about 45 KB for a quiet connection.
+/// quinn, rustls and h3 take some tens of KB for a quiet connection.
 const CONNECTION_MEMORY: u64 = 64 << 10;
 
 /// What one worker has done, and has in hand.

@@ -12,7 +12,11 @@ use headers::{
 };
 use http::{HeaderMap, StatusCode, header};
 
+use super::recent::Stamp;
+
+#[derive(Clone)]
 pub(super) struct Version {
+    pub(super) stamp: Stamp,
     tag: ETag,
     modified: SystemTime,
 }
@@ -29,6 +33,7 @@ impl Version {
         // A date can be neither before 1970 nor in the future.
         let modified = file.modified().ok()?.min(SystemTime::now()).max(UNIX_EPOCH);
         Some(Self {
+            stamp: Stamp::of(file),
             tag: tag.parse().ok()?,
             modified,
         })

@@ -5,6 +5,7 @@ mod conditions;
 mod disk;
 mod media_type;
 mod range;
+mod recent;
 mod root;
 mod target;
 
@@ -86,13 +87,14 @@ impl Site {
         let Some(target) = Target::parse(uri.path(), self.shows_dot_files) else {
             return status(StatusCode::NOT_FOUND);
         };
-        let found = match &self.root {
-            Some((_, root)) => {
+        let root = self.root.as_ref().map(|(_, root)| lock(root).clone());
+        let found = match root {
+            Some(root) if let Some(entry) = root.recall(&target.path) => Ok(entry),
+            Some(root) => {
                 let Some(descriptor) = account.take(Resource::Descriptors, 1, Need::Essential)
                 else {
                     return status(StatusCode::SERVICE_UNAVAILABLE);
                 };
-                let root = lock(root).clone();
                 let mut found = root.find(&target.path).await;
                 if let Ok(Entry::File(body, _)) = &mut found {
                     body.hold(descriptor);

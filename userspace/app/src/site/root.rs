@@ -14,7 +14,7 @@ use rustix::{
     io::Errno,
 };
 
-use super::{body::Body, conditions::Version, disk::Disk};
+use super::{body::Body, conditions::Version, disk::Disk, recent};
 
 /// ext4, XFS, Btrfs, F2FS and tmpfs, which open a file whose name is cached without any I/O.
 const LOCAL_FILE_SYSTEMS: [u32; 5] = [0xef53, 0x5846_5342, 0x9123_683e, 0xf2f5_2010, 0x0102_1994];
@@ -52,6 +52,13 @@ impl Root {
         })
     }
 
+    /// A small file that [`Self::find`] has just found, if it is unchanged.
+    pub(super) fn recall(&self, path: &Path) -> Option<Entry> {
+        let recalled = self.is_local.then(|| recent::recall(&self.folder, path));
+        let (contents, version) = recalled.flatten()?;
+        Some(Entry::File(Body::Bytes(contents), Some(version)))
+    }
+
     pub(super) async fn find(&self, path: &Path) -> io::Result<Entry> {
         if self.is_local {
             // CACHED makes the kernel give up where it would wait, and NO_XDEV at another mount.
@@ -65,8 +72,9 @@ impl Root {
                 }
                 opened => classify(opened, Disk::Local),
             };
-            if !matches!(opened, Ok(Entry::Elsewhere)) {
-                return opened;
+            match opened? {
+                Entry::Elsewhere => {}
+                entry => return Ok(read_if_small(entry, path).await),
             }
         }
         self.find_on(Disk::Other, path, ResolveFlags::empty()).await
@@ -77,6 +85,18 @@ impl Root {
         disk.wait_for(move || classify(open_below(&folder, &path, resolve), disk))
             .await
     }
+}
+
+async fn read_if_small(entry: Entry, path: &Path) -> Entry {
+    if let Entry::File(body, Some(version)) = &entry
+        && body.len() <= recent::LONGEST_FILE
+        && version.stamp.has_settled()
+        && let Ok(contents) = body.peek(recent::LONGEST_FILE).await
+    {
+        recent::remember(path, &contents, version);
+        return Entry::File(Body::Bytes(contents), Some(version.clone()));
+    }
+    entry
 }
 
 fn open_below(folder: &OwnedFd, path: &Path, resolve: ResolveFlags) -> Result<OwnedFd, Errno> {

@@ -1,0 +1,185 @@
+//! The small files that this thread has read in the last second.
+//!
+//! Each use still asks the kernel whether the path leads to the same, unchanged file. That is one
+//! system call in place of four. It is not confined to the root and may wait for a disk, so it only
+//! ever confirms what a confined open has found a moment ago.
+
+use std::{
+    cell::RefCell,
+    collections::HashMap,
+    fs::Metadata,
+    os::{fd::OwnedFd, unix::fs::MetadataExt},
+    path::{Path, PathBuf},
+    time::{Duration, Instant, UNIX_EPOCH},
+};
+
+use bytes::Bytes;
+use rustix::fs::{AtFlags, statat};
+
+use super::conditions::Version;
+
+/// A response keeps the whole file alive, and every request has paid for this much.
+pub(super) const LONGEST_FILE: u64 = 16 << 10;
+const LIFETIME: Duration = Duration::from_secs(1);
+const MAX_BYTES: usize = 1 << 20;
+/// For the table's slot and the entity tag.
+const BYTES_PER_ENTRY: usize = 512;
+/// Two changes within one tick of the kernel's clock may get the same time.
+const SETTLING_TIME: Duration = Duration::from_millis(100);
+
+thread_local!(static RECENT: RefCell<Recent> = RefCell::default());
+
+/// It differs after a write, a change of permissions, and a rename or link.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Stamp {
+    device_and_inode: (u64, u64),
+    changed: (i64, i64),
+}
+
+impl Stamp {
+    pub(super) fn of(file: &Metadata) -> Self {
+        Self {
+            device_and_inode: (file.dev(), file.ino()),
+            changed: (file.ctime(), file.ctime_nsec()),
+        }
+    }
+
+    #[allow(clippy::unnecessary_cast, reason = "the types depend on the CPU")]
+    fn at(folder: &OwnedFd, path: &Path) -> Option<Self> {
+        let file = statat(folder, path, AtFlags::NO_AUTOMOUNT).ok()?;
+        Some(Self {
+            device_and_inode: (file.st_dev as u64, file.st_ino as u64),
+            changed: (file.st_ctime as i64, file.st_ctime_nsec as i64),
+        })
+    }
+
+    /// Whether the next change is sure to show. It is not where times are in whole seconds.
+    pub(super) fn has_settled(self) -> bool {
+        let (Ok(seconds), Ok(nanos @ 1..)) = (self.changed.0.try_into(), self.changed.1.try_into())
+        else {
+            return false;
+        };
+        let now = UNIX_EPOCH.elapsed().unwrap_or_default();
+        now.saturating_sub(Duration::new(seconds, nanos)) > SETTLING_TIME
+    }
+}
+
+#[derive(Default)]
+struct Recent {
+    files: HashMap<PathBuf, (Bytes, Version)>,
+    bytes: usize,
+    expiry: Option<Instant>,
+}
+
+impl Recent {
+    fn forget_if_old(&mut self) {
+        if self.expiry.is_some_and(|expiry| expiry <= Instant::now()) {
+            *self = Self::default();
+        }
+    }
+}
+
+pub(super) fn recall(folder: &OwnedFd, path: &Path) -> Option<(Bytes, Version)> {
+    RECENT.with_borrow_mut(|recent| {
+        recent.forget_if_old();
+        let found @ (_, version) = recent.files.get(path)?;
+        (Stamp::at(folder, path) == Some(version.stamp)).then(|| found.clone())
+    })
+}
+
+/// The version's stamp had settled before the contents were read.
+pub(super) fn remember(path: &Path, contents: &Bytes, version: &Version) {
+    RECENT.with_borrow_mut(|recent| {
+        let bytes = recent.bytes + contents.len() + path.as_os_str().len() + BYTES_PER_ENTRY;
+        if bytes <= MAX_BYTES {
+            recent.bytes = bytes;
+            (recent.expiry).get_or_insert_with(|| Instant::now() + LIFETIME);
+            (recent.files).insert(path.into(), (contents.clone(), version.clone()));
+        }
+    });
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+    use crate::site::root::{Entry, Root};
+
+    /// Reads the file until the thread remembers it.
+    async fn learn(root: &Root, name: &str) -> Bytes {
+        for _ in 0..1000 {
+            root.find(name.as_ref()).await.unwrap();
+            if let Some(Entry::File(body, _)) = root.recall(name.as_ref()) {
+                return body.peek(LONGEST_FILE).await.unwrap();
+            }
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+        panic!("{name} is never remembered");
+    }
+
+    fn folder() -> tempfile::TempDir {
+        // Only local file systems are remembered.
+        tempfile::tempdir_in("/dev/shm").unwrap()
+    }
+
+    #[tokio::test]
+    async fn every_change_shows_at_the_next_request() {
+        let folder = folder();
+        let (root, file) = (Root::open(folder.path()).unwrap(), folder.path().join("a"));
+        let changes: [fn(&Path) -> std::io::Result<()>; _] = [
+            |file| fs::write(file, "new"),
+            |file| {
+                let modified = file.metadata()?.modified()?;
+                fs::write(file, "new")?;
+                fs::File::open(file)?.set_modified(modified)
+            },
+            |file| {
+                fs::write(file.with_file_name("b"), "new")?;
+                fs::rename(file.with_file_name("b"), file)
+            },
+            |file| fs::set_permissions(file, std::os::unix::fs::PermissionsExt::from_mode(0o600)),
+            |file| fs::remove_file(file),
+        ];
+        for change in changes {
+            fs::write(&file, "old").unwrap();
+            assert_eq!(learn(&root, "a").await, "old");
+            change(&file).unwrap();
+            assert!(root.recall("a".as_ref()).is_none());
+        }
+    }
+
+    #[tokio::test]
+    async fn it_is_bounded_in_size_and_in_time() {
+        let folder = folder();
+        let root = Root::open(folder.path()).unwrap();
+        let names = Vec::from_iter((0..200).map(|number| number.to_string()));
+        for name in &names {
+            fs::write(folder.path().join(name), [7; LONGEST_FILE as usize]).unwrap();
+        }
+        learn(&root, "199").await;
+        for name in &names {
+            root.find(name.as_ref()).await.unwrap();
+        }
+        let held = || RECENT.with_borrow(|recent| recent.files.len() * LONGEST_FILE as usize);
+        assert!((1..=MAX_BYTES).contains(&held()));
+        tokio::time::sleep(LIFETIME).await;
+        assert!(root.recall("199".as_ref()).is_none());
+        assert_eq!(held(), 0);
+    }
+
+    #[test]
+    fn a_change_that_is_recent_or_in_whole_seconds_has_not_settled() {
+        let now = UNIX_EPOCH.elapsed().unwrap().as_secs() as i64;
+        let has_settled = |changed| {
+            let device_and_inode = (1, 1);
+            Stamp {
+                device_and_inode,
+                changed,
+            }
+            .has_settled()
+        };
+        let times = [(now - 9, 5), (now - 9, 0), (now + 99, 5), (-1, 5)];
+        assert_eq!(times.map(has_settled), [true, false, false, false]);
+    }
+}
