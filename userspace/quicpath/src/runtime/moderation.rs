@@ -3,7 +3,7 @@
 //! acknowledgements that it causes.
 //!
 //! The pause delays whoever waits for an answer. So a worker pauses only during a long upload, or
-//! while so many peers are active that none of them sets the pace.
+//! while many peers together keep it busy.
 
 use std::{
     cell::RefCell,
@@ -15,6 +15,8 @@ use crate::packet::datagram::RecvMeta;
 const WINDOW: Duration = Duration::from_millis(2);
 /// How many bits of the 64-bit bitmap of ports make a crowd. About 30 peers set that many.
 const CROWD_BITS: u32 = 24;
+/// With longer gaps, a pause gathers only two or three datagrams and doubles the time of a request.
+const LONGEST_GAP_IN_CROWD: Duration = Duration::from_micros(33);
 /// Half a gigabit a second.
 const UPLOAD_BYTES: usize = 128 * 1024;
 /// A short datagram ends a message, and the senders of shorter messages wait for replies.
@@ -43,6 +45,7 @@ struct Traffic {
 #[derive(Default)]
 struct Window {
     peers: u64,
+    batches: u32,
     bytes: usize,
     messages: usize,
     full_size: usize,
@@ -54,6 +57,7 @@ impl Traffic {
         for batch in batches {
             self.has_received = true;
             window.peers |= 1 << peer_bit(batch);
+            window.batches = window.batches.saturating_add(1);
             window.bytes = window.bytes.saturating_add(batch.len);
             window.full_size = window.full_size.max(batch.stride);
             let ends_short = !batch.len.is_multiple_of(window.full_size);
@@ -65,7 +69,7 @@ impl Traffic {
     fn is_pause_due(&mut self, now: Instant) -> bool {
         let age = now - *self.window_start.get_or_insert(now);
         if age >= WINDOW {
-            self.was_heavy = std::mem::take(&mut self.window).is_heavy() && age < 4 * WINDOW;
+            self.was_heavy = std::mem::take(&mut self.window).is_heavy(age) && age < 4 * WINDOW;
             self.window_start = Some(now);
         }
         std::mem::take(&mut self.has_received) && self.was_heavy
@@ -73,10 +77,12 @@ impl Traffic {
 }
 
 impl Window {
-    fn is_heavy(&self) -> bool {
+    fn is_heavy(&self, age: Duration) -> bool {
         let is_upload =
             self.bytes >= UPLOAD_BYTES && self.bytes / BYTES_PER_MESSAGE >= self.messages;
-        is_upload || self.peers.count_ones() >= CROWD_BITS
+        let is_crowd =
+            self.peers.count_ones() >= CROWD_BITS && age <= LONGEST_GAP_IN_CROWD * self.batches;
+        is_upload || is_crowd
     }
 }
 
@@ -118,6 +124,11 @@ mod tests {
         assert_eq!(share_of_pauses(1, 60, 20), 0.0);
         assert_eq!(share_of_pauses(8, 60, 10), 0.0);
         assert_eq!(share_of_pauses(1, 60_100, 50), 0.0, "60 KB requests");
+        assert_eq!(
+            share_of_pauses(64, 60, 50),
+            0.0,
+            "a crowd with time to spare"
+        );
         assert_eq!(share_of_pauses(1000, 60, 200), 0.0);
         assert_eq!(share_of_pauses(1, 14_000, 1000), 0.0);
     }
