@@ -1,20 +1,19 @@
 //! The small files that this thread has read in the last second.
 //!
-//! Each use still asks the kernel whether the path leads to the same, unchanged file. That is one
-//! system call in place of four. It is not confined to the root and may wait for a disk, so it only
-//! ever confirms what a confined open has found a moment ago.
+//! Each use still asks the kernel whether the path leads to the same, unchanged file. That costs
+//! less than opening and reading it. The second bounds what its time of change cannot show: writes
+//! through `mmap`, and an overwrite that is still under way.
 
 use std::{
     cell::RefCell,
     collections::HashMap,
     fs::Metadata,
-    os::{fd::OwnedFd, unix::fs::MetadataExt},
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     time::{Duration, Instant, UNIX_EPOCH},
 };
 
 use bytes::Bytes;
-use rustix::fs::{AtFlags, statat};
 
 use super::conditions::Version;
 
@@ -33,6 +32,7 @@ thread_local!(static RECENT: RefCell<Recent> = RefCell::default());
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Stamp {
     device_and_inode: (u64, u64),
+    len: u64,
     changed: (i64, i64),
 }
 
@@ -40,17 +40,9 @@ impl Stamp {
     pub(super) fn of(file: &Metadata) -> Self {
         Self {
             device_and_inode: (file.dev(), file.ino()),
+            len: file.len(),
             changed: (file.ctime(), file.ctime_nsec()),
         }
-    }
-
-    #[allow(clippy::unnecessary_cast, reason = "the types depend on the CPU")]
-    fn at(folder: &OwnedFd, path: &Path) -> Option<Self> {
-        let file = statat(folder, path, AtFlags::NO_AUTOMOUNT).ok()?;
-        Some(Self {
-            device_and_inode: (file.st_dev as u64, file.st_ino as u64),
-            changed: (file.st_ctime as i64, file.st_ctime_nsec as i64),
-        })
     }
 
     /// Whether the next change is sure to show. It is not where times are in whole seconds.
@@ -79,11 +71,15 @@ impl Recent {
     }
 }
 
-pub(super) fn recall(folder: &OwnedFd, path: &Path) -> Option<(Bytes, Version)> {
+/// `look_up` tells what is at the path now.
+pub(super) fn recall(
+    path: &Path,
+    look_up: impl FnOnce() -> Option<Metadata>,
+) -> Option<(Bytes, Version)> {
     RECENT.with_borrow_mut(|recent| {
         recent.forget_if_old();
         let found @ (_, version) = recent.files.get(path)?;
-        (Stamp::at(folder, path) == Some(version.stamp)).then(|| found.clone())
+        (Stamp::of(&look_up()?) == version.stamp).then(|| found.clone())
     })
 }
 
@@ -150,6 +146,19 @@ mod tests {
     }
 
     #[tokio::test]
+    async fn a_link_out_of_the_root_does_not_lead_to_a_remembered_file() {
+        let (folder, outside) = (folder(), folder());
+        let root = Root::open(folder.path()).unwrap();
+        let (old, new) = (folder.path().join("d"), outside.path().join("d"));
+        fs::create_dir(&old).unwrap();
+        fs::write(old.join("a"), "old").unwrap();
+        learn(&root, "d/a").await;
+        fs::rename(&old, &new).unwrap();
+        std::os::unix::fs::symlink(&new, &old).unwrap();
+        assert!(root.recall("d/a".as_ref()).is_none());
+    }
+
+    #[tokio::test]
     async fn it_is_bounded_in_size_and_in_time() {
         let folder = folder();
         let root = Root::open(folder.path()).unwrap();
@@ -175,6 +184,7 @@ mod tests {
             let device_and_inode = (1, 1);
             Stamp {
                 device_and_inode,
+                len: 1,
                 changed,
             }
             .has_settled()

@@ -19,6 +19,10 @@ use super::{body::Body, conditions::Version, disk::Disk, recent};
 /// ext4, XFS, Btrfs, F2FS and tmpfs, which open a file whose name is cached without any I/O.
 const LOCAL_FILE_SYSTEMS: [u32; 5] = [0xef53, 0x5846_5342, 0x9123_683e, 0xf2f5_2010, 0x0102_1994];
 
+const CONFINED: ResolveFlags = ResolveFlags::BENEATH.union(ResolveFlags::NO_MAGICLINKS);
+/// CACHED makes the kernel give up where it would wait, and NO_XDEV at another mount.
+const AT_ONCE: ResolveFlags = ResolveFlags::CACHED.union(ResolveFlags::NO_XDEV);
+
 pub(super) enum Entry {
     File(Body, Option<Version>),
     Folder,
@@ -54,19 +58,24 @@ impl Root {
 
     /// A small file that [`Self::find`] has just found, if it is unchanged.
     pub(super) fn recall(&self, path: &Path) -> Option<Entry> {
-        let recalled = self.is_local.then(|| recent::recall(&self.folder, path));
-        let (contents, version) = recalled.flatten()?;
+        let look_up = || {
+            let flags = OFlags::PATH | OFlags::CLOEXEC;
+            let found = openat2(
+                &*self.folder,
+                path,
+                flags,
+                Mode::empty(),
+                CONFINED | AT_ONCE,
+            );
+            File::from(found.ok()?).metadata().ok()
+        };
+        let (contents, version) = self.is_local.then(|| recent::recall(path, look_up))??;
         Some(Entry::File(Body::Bytes(contents), Some(version)))
     }
 
     pub(super) async fn find(&self, path: &Path) -> io::Result<Entry> {
         if self.is_local {
-            // CACHED makes the kernel give up where it would wait, and NO_XDEV at another mount.
-            let opened = match open_below(
-                &self.folder,
-                path,
-                ResolveFlags::CACHED | ResolveFlags::NO_XDEV,
-            ) {
+            let opened = match open_below(&self.folder, path, AT_ONCE) {
                 Err(Errno::AGAIN | Errno::INVAL) => {
                     self.find_on(Disk::Local, path, ResolveFlags::NO_XDEV).await
                 }
@@ -102,8 +111,7 @@ async fn read_if_small(entry: Entry, path: &Path) -> Entry {
 fn open_below(folder: &OwnedFd, path: &Path, resolve: ResolveFlags) -> Result<OwnedFd, Errno> {
     // Without NONBLOCK, opening a FIFO would wait for a writer.
     let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
-    let resolve = resolve | ResolveFlags::BENEATH | ResolveFlags::NO_MAGICLINKS;
-    openat2(folder, path, flags, Mode::empty(), resolve)
+    openat2(folder, path, flags, Mode::empty(), resolve | CONFINED)
 }
 
 fn classify(opened: Result<OwnedFd, Errno>, disk: Disk) -> io::Result<Entry> {
