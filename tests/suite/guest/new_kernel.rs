@@ -114,7 +114,9 @@ async fn an_upload_is_intact_on_several_queues() {
 #[tokio::test]
 #[ignore = "runs in `cargo xtask vm`"]
 async fn http3_works_on_several_queues_with_busy_polling_and_through_a_flap() {
-    let mut served = Served::new(virtio(2), &format!("{ZERO_COPY} --workers 2 --busy-poll"));
+    // Under emulation, one turn of a worker can outlast the default window.
+    let flags = format!("{ZERO_COPY} --workers 2 --busy-poll=200ms");
+    let mut served = Served::new(virtio(2), &flags);
     let (contents, client) = (served.put_file(4_000_000), served.http3(V4).await);
     let flap = || {
         _ = served
@@ -124,8 +126,14 @@ async fn http3_works_on_several_queues_with_busy_polling_and_through_a_flap() {
             .unwrap()
     };
     client.expect_file_despite(&contents, &[&flap]).await;
+    // The socket sends until the neighbour is known again. How much depends on the machine's speed.
+    let sent = || ["tx_ring", "tx_socket"].map(|name| served.total(name));
+    let before = sent();
+    client.expect_file(&contents).await;
+    let after = sent();
+    assert!(after[0] - before[0] > 2500, "{before:?}, then {after:?}");
+    assert_ne!(served.total("busy_polls"), 0);
     client.quic.close(0x100u32.into(), b"");
-    assert!(served.total("tx_ring") > 2500 && served.total("busy_polls") > 0);
     eventually("every frame", || {
         is_accounted_for(|name| served.per_queue(name))
     })
