@@ -60,6 +60,8 @@ pub(crate) enum Handshake {
     None,
     Full,
     Resumed,
+    /// The requests use open connections, while other clients connect without a pause.
+    Beside,
 }
 
 impl Step {

@@ -58,6 +58,22 @@ pub(crate) enum Contender {
     XdpOther,
     /// uring of that other build
     UringOther,
+    /// An ordinary quinn program, on a current-thread runtime or, with more cores, a multi-thread one
+    Ordinary,
+    /// That program with quicpath's one call, on AF_XDP
+    OneCall,
+    /// The one call on io_uring
+    OneCallUring,
+    /// The one call on a kernel socket
+    OneCallUdp,
+    /// That program with an acceptor, on AF_XDP
+    Acceptor,
+    /// That program as a closure for each worker, on AF_XDP
+    Closure,
+    /// The ordinary program on noq
+    Noq,
+    /// That with quicpath's one call, on AF_XDP
+    NoqOneCall,
     /// ngtcp2
     Ngtcp2,
     /// s2n-quic on sockets
@@ -107,6 +123,17 @@ impl Contender {
             Self::UdpQuinn => (Quicpath, "--backend udp --engine quinn"),
             Self::XdpOther => (OtherQuicpath, "--backend xdp --iface IFACE"),
             Self::UringOther => (OtherQuicpath, "--backend uring"),
+            Self::Ordinary => (Baseline, "--ordinary unchanged"),
+            Self::OneCall => (Baseline, "--ordinary one-call --backend xdp --iface IFACE"),
+            Self::OneCallUring => (Baseline, "--ordinary one-call --backend uring"),
+            Self::OneCallUdp => (Baseline, "--ordinary one-call --backend udp"),
+            Self::Acceptor => (Baseline, "--ordinary acceptor --backend xdp --iface IFACE"),
+            Self::Closure => (Baseline, "--ordinary closure --backend xdp --iface IFACE"),
+            Self::Noq => (Baseline, "--ordinary noq-unchanged"),
+            Self::NoqOneCall => (
+                Baseline,
+                "--ordinary noq-one-call --backend xdp --iface IFACE",
+            ),
             Self::Ngtcp2 => (Peer("ngtcp2"), ""),
             Self::S2nQuic => (Peer("s2n-quic"), ""),
             Self::S2nQuicXdp => (Peer("s2n-quic"), "--xdp IFACE"),
@@ -124,7 +151,11 @@ impl Contender {
     }
 
     pub(crate) fn is_quicpath(self) -> bool {
-        matches!(self.program().0, Program::Quicpath) || self.has_xdp_client()
+        match self.program() {
+            (Program::Quicpath, _) => true,
+            (Program::Baseline, flags) => flags.contains("--backend") || self.has_xdp_client(),
+            _ => false,
+        }
     }
 
     pub(crate) fn has_xdp_client(self) -> bool {
@@ -156,6 +187,7 @@ impl Contender {
     pub(crate) fn speaks(self, protocol: Protocol) -> bool {
         match protocol {
             Protocol::Perf | Protocol::Echo | Protocol::FanOut => self.peer() != Some("nginx"),
+            Protocol::Http if self.program().1.contains("--ordinary") => false,
             Protocol::Http => self.peer().is_none_or(|peer| peer == "nginx"),
             Protocol::UdpEcho => [
                 Self::Quinn,

@@ -25,6 +25,10 @@ pub(crate) enum Scenario {
     Latency,
     /// New connections that ask for one byte, 16 at a time; and 144 clients that connect at once
     Handshakes,
+    /// An ordinary quinn or noq program after each step of moving it to quicpath, on one thread and on two
+    Adoption,
+    /// The time for a 1 KB reply of that program, alone and while 16 clients at a time shake hands
+    AdoptionLatency,
     /// Ten HTTP/3 requests for 100 MB on one connection, from sendmsg up to AF_XDP
     Ladder,
     /// Time to the last byte, handshake included, for clients that start together
@@ -84,7 +88,7 @@ impl Scenario {
             Self::Download | Self::Upload | Self::Rpc => {
                 &[Profile::Wire, Profile::Hosts, Profile::Veth]
             }
-            Self::Echo | Self::FanOut => &[Profile::Wire, Profile::Hosts],
+            Self::Echo | Self::FanOut | Self::Adoption => &[Profile::Wire, Profile::Hosts],
             _ => &[Profile::Wire],
         }
     }
@@ -94,13 +98,14 @@ impl Scenario {
         use Metric::*;
         match self {
             Self::Download | Self::Upload | Self::Files => &[PerServerCpu, Goodput, PerMachineCpu],
-            Self::Rpc | Self::Crowd | Self::Packets | Self::UringOptions => {
+            Self::Rpc | Self::Adoption | Self::Crowd | Self::Packets | Self::UringOptions => {
                 &[PerServerCpu, Rate, PerMachineCpu]
             }
             Self::Echo | Self::FanOut => {
                 &[PerServerCpu, Rate, PerMachineCpu, PacketsEach, Undelivered]
             }
             Self::Latency => &[P50, P99, P999],
+            Self::AdoptionLatency => &[P50, P99],
             Self::Handshakes => &[PerServerCpu, Rate, P50, Resumed],
             Self::Ladder => &[Goodput, PerServerCpu, Syscalls],
             Self::Ttlb => &[P50, Syscalls],

@@ -3,6 +3,7 @@
 
 #include "filter.h"
 #include "reuseport.h"
+#include "tail_call.h"
 #include "xdp.h"
 
 /* No helper in use is reserved for GPL programs. */

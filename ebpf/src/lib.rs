@@ -4,7 +4,7 @@
 
 pub use layout::*;
 
-/// The ELF object with the programs `qp_xdp`, `qp_xdp_nofrags`, `qp_reuseport` and `qp_filter`.
+/// The ELF object with the programs `qp_xdp`, `qp_call`, their twins without `xdp.frags`, `qp_reuseport` and `qp_filter`.
 pub static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/quicpath.bpf.o"));
 
 #[allow(missing_docs, non_camel_case_types, unsafe_code)]

@@ -32,12 +32,12 @@ pub(crate) fn server_config() -> quinn::ServerConfig {
     quinn::ServerConfig::with_crypto(Arc::new(QuicServerConfig::try_from(server_tls()).unwrap()))
 }
 
-fn bind(lab: &Lab, builder: Builder) -> Datapath {
+pub(crate) fn bind(lab: &Lab, builder: Builder) -> Datapath {
     let _there = lab.server.enter().unwrap();
     builder.interface("eth0").bind().unwrap()
 }
 
-async fn serve_perf(endpoint: Endpoint, _: Worker) -> Result<(), BoxError> {
+pub(crate) async fn serve_perf(endpoint: Endpoint, _: Worker) -> Result<(), BoxError> {
     while let Some(incoming) = endpoint.accept().await {
         tokio::spawn(quicpath_app::perf::serve(incoming.await?));
     }
@@ -184,19 +184,57 @@ fn errors_are_typed() {
     ));
 }
 
-#[test]
-fn moving_the_example_to_quicpath_changes_at_most_ten_lines() {
-    let diff = std::process::Command::new("diff")
-        .current_dir(concat!(
-            env!("CARGO_MANIFEST_DIR"),
-            "/../userspace/quicpath/examples"
-        ))
-        .args(["echo_on_quinn.rs", "echo_on_quicpath.rs"])
-        .output();
-    let diff = String::from_utf8(diff.unwrap().stdout).unwrap();
-    let changed = diff
-        .lines()
-        .filter(|line| line.starts_with(['<', '>']))
-        .count();
-    assert!((1..=10).contains(&changed), "{diff}");
+#[tokio::test]
+async fn cpus_can_be_chosen_and_pinning_turned_off() {
+    let (all, last) = (own_cpus(), *own_cpus().last().unwrap());
+    for (builder, expected) in [
+        (Builder::new().cpus([last]), vec![vec![last]]),
+        (
+            Builder::new().cpus([last]).pin(false).workers(2),
+            vec![vec![last]; 2],
+        ),
+        (Builder::new().pin(false).workers(1), vec![all]),
+    ] {
+        let (lab, (seen, of_threads)) = (lab(), std::sync::mpsc::channel());
+        let server = bind(&lab, builder).serve(server_config(), move |_, worker| {
+            seen.send(std::thread::spawn(own_cpus).join().unwrap())
+                .unwrap();
+            async move {
+                worker.stopping().await;
+                Ok(())
+            }
+        });
+        drop(server.unwrap());
+        assert_eq!(Vec::from_iter(of_threads), expected);
+    }
+    for (builder, complaint) in [
+        (Builder::new().cpus(0..), "may not use CPU"),
+        (Builder::new().cpus([]), "empty"),
+    ] {
+        assert!(builder.check().unwrap_err().to_string().contains(complaint));
+    }
+}
+
+#[tokio::test]
+async fn the_server_has_flags_for_its_cpus() {
+    let cpus = own_cpus();
+    let pinned_to = |flags: &str| {
+        let served = Served::new(lab(), flags);
+        let threads = std::fs::read_dir(format!("/proc/{}/task", served.process.id())).unwrap();
+        let worker = threads
+            .flatten()
+            .find(|it| std::fs::read(it.path().join("comm")).unwrap() == b"quicpath-0\n");
+        let id = worker
+            .unwrap()
+            .file_name()
+            .to_str()
+            .unwrap()
+            .parse()
+            .unwrap();
+        let mask = sched_getaffinity(rustix::process::Pid::from_raw(id)).unwrap();
+        Vec::from_iter(cpus.iter().copied().filter(|&cpu| mask.is_set(cpu)))
+    };
+    let last = *cpus.last().unwrap();
+    assert_eq!(pinned_to(&format!("--cpus {last}-{last},{last}")), [last]);
+    assert_eq!(pinned_to("--pin off"), cpus);
 }

@@ -1,5 +1,6 @@
 //! quicpath against the real kernel, in labs of its own. Run with `cargo xtask test`.
 
+mod adoption;
 mod allocations;
 mod balancer;
 mod benchmark;
@@ -23,11 +24,13 @@ mod http3;
 mod inspection;
 mod library;
 mod limits;
+mod observing;
 mod operations;
 mod pacing;
 mod priorities;
 mod queues;
 mod rings;
+mod shared_hook;
 mod start_up;
 mod steering;
 mod streams;

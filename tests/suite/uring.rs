@@ -21,7 +21,8 @@ async fn receiving_resumes_after_a_burst_empties_the_buffer_ring() {
     const BUFFERS: u64 = 32;
     for sqpoll in [false, true] {
         let lab = lab();
-        let builder = Builder::new().backend(Backend::Uring).uring_sqpoll(sqpoll);
+        // Without either option, a caller's socket receives by `recvmmsg`.
+        let builder = Builder::new().uring_zero_copy(!sqpoll).uring_sqpoll(sqpoll);
         let (mut server, mut client) = (
             Raw::quicpath(&lab.server, builder),
             Raw::plain(&lab.client, "0.0.0.0:0"),
@@ -40,37 +41,6 @@ async fn receiving_resumes_after_a_burst_empties_the_buffer_ring() {
         assert!(enters < BURST / 5, "{enters} calls, sqpoll: {sqpoll}");
         server.meet(&mut client, V4).await;
     }
-}
-
-#[tokio::test]
-async fn order_holds_as_long_batches_take_recvmmsg_and_short_ones_io_uring_again() {
-    let lab = Lab::new(quicpath_lab::Profile::Veth).unwrap();
-    let mut server = Raw::quicpath(&lab.server, Builder::new().backend(Backend::Uring));
-    let (client, mut rng) = (
-        Raw::plain(&lab.client, "0.0.0.0:0"),
-        fastrand::Rng::with_seed(7),
-    );
-    let (mut sent, mut received) = (0u16, 0u16);
-    for round in 0..600 {
-        for _ in 0..rng.usize(1..50) {
-            let datagrams = if round % 100 < 3 { rng.u16(1..20) } else { 1 };
-            let train =
-                (sent..sent + datagrams).flat_map(|number| number.to_be_bytes().repeat(500));
-            client
-                .send_train(&Datagram::to(V4, Vec::from_iter(train)), Some(1000))
-                .await;
-            sent += datagrams;
-        }
-        while received < sent {
-            let datagram = server.receive().await;
-            assert_eq!(datagram.payload[..2], received.to_be_bytes());
-            received += 1;
-            if rng.u8(..) < 16 {
-                server.send(&datagram.reply([0])).await;
-            }
-        }
-    }
-    assert!(server.count("uring_receives_armed") > 6);
 }
 
 #[tokio::test]

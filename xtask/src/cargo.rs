@@ -32,6 +32,27 @@ pub(crate) fn anywhere(subcommand: &str) -> Command {
     command
 }
 
+/// For a user's project. Nothing is optimised, and any profile is overridden, so that all share one build.
+pub(crate) fn outside(subcommand: &str) -> Result<Command> {
+    let mut command = anywhere(subcommand);
+    command
+        .env("CARGO_TARGET_DIR", outside_target()?)
+        .env("AWS_LC_SYS_NO_JITTER_ENTROPY", "1");
+    for setting in [
+        "opt-level=0",
+        "debug=false",
+        "incremental=false",
+        "package.'*'.debug-assertions=false",
+    ] {
+        command.args(["--config", &format!("profile.dev.{setting}")]);
+    }
+    Ok(command)
+}
+
+pub(crate) fn outside_target() -> Result<PathBuf> {
+    Ok(target_folder()?.join("install"))
+}
+
 /// Builds these programs, and returns their folder, wherever the target folder is.
 ///
 /// `quick` builds what the tests do, which takes no time after them.

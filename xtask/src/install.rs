@@ -15,24 +15,13 @@ use crate::{
     root,
 };
 
-const LIBRARIES: [&str; 3] = ["quicpath", "quicpath-app", "quicpath-ebpf"];
+const LIBRARIES: [&str; 4] = [
+    "quicpath",
+    "quicpath-app",
+    "quicpath-control",
+    "quicpath-ebpf",
+];
 const VERSION: &str = env!("CARGO_PKG_VERSION");
-
-const USERS_PROGRAM: &str = "
-fn main() {
-    // It panics if quicpath has brought a second provider.
-    quinn::rustls::ServerConfig::builder();
-}
-
-pub fn start(config: quinn::ServerConfig, address: std::net::SocketAddr) -> Result<(), quicpath::Error> {
-    EXAMPLE
-    Ok(())
-}
-
-async fn serve(_: quinn::Endpoint) -> Result<(), quicpath::BoxError> {
-    Ok(())
-}
-";
 
 /// Serves in a build without the `xdp` feature, and expects to be told what it lacks.
 const PROGRAM_WITHOUT_XDP: &str = r#"
@@ -81,7 +70,7 @@ pub(crate) fn run() -> Result<()> {
     let folder = tempfile::tempdir()?;
     let outside = Outside {
         folder: folder.path().into(),
-        target: cargo::target_folder()?.join("install"),
+        target: cargo::outside_target()?,
         url: format!(
             "file://{}",
             Path::new(cargo::WORKSPACE).canonicalize()?.display()
@@ -119,27 +108,15 @@ impl Outside {
         Ok(())
     }
 
-    /// Nothing is optimised, and the profile of this workspace is overridden, so all can share.
-    fn cargo(&self, subcommand: &str) -> Command {
-        let mut command = cargo::anywhere(subcommand);
-        command
-            .current_dir(&self.folder)
-            .env("CARGO_TARGET_DIR", &self.target)
-            .env("AWS_LC_SYS_NO_JITTER_ENTROPY", "1");
-        for setting in [
-            "opt-level=0",
-            "debug=false",
-            "incremental=false",
-            "package.'*'.debug-assertions=false",
-        ] {
-            command.args(["--config", &format!("profile.dev.{setting}")]);
-        }
-        command
+    fn cargo(&self, subcommand: &str) -> Result<Command> {
+        let mut command = cargo::outside(subcommand)?;
+        command.current_dir(&self.folder);
+        Ok(command)
     }
 
     fn install_and_serve(&self, source: &[&str]) -> Result<()> {
         complete(
-            self.cargo("install")
+            self.cargo("install")?
                 .args(["--debug", "--force", "--root", "."])
                 .args(source),
         )?;
@@ -181,32 +158,57 @@ impl Outside {
         self.install_and_serve(&Vec::from_iter(source))
     }
 
+    /// Moves a quinn server over with the README's one line.
     fn depend_on_library(&self) -> Result<()> {
-        let readme = fs::read_to_string(Path::new(cargo::WORKSPACE).join("README.md"))?;
-        let example = readme
-            .split("```rust\n")
-            .nth(1)
-            .and_then(|rest| rest.split("```").next());
-        let program = USERS_PROGRAM.replace("EXAMPLE", example.context("there is none")?);
-        let project = self.new_project("user", "", &program)?;
-        complete(self.cargo("run").current_dir(&project))?;
-        self.expect_none_of(&project, &["aws-lc-rs"])
+        let read = |path| fs::read_to_string(Path::new(cargo::WORKSPACE).join(path));
+        let (readme, stock) = (
+            read("README.md")?,
+            read("userspace/quicpath/examples/echo_on_quinn.rs")?,
+        );
+        let [before, after] = ["-let ", "+let "]
+            .map(|start| Some(&readme.lines().find(|line| line.starts_with(start))?[1..]));
+        let (before, after) = before.zip(after).context("it has no line to change")?;
+        ensure!(
+            stock.contains(before),
+            "the echo server lacks the line {before:?}"
+        );
+        let project = self.new_project("user", "", &stock.replace(before, after))?;
+        complete(self.cargo("build")?.current_dir(&project))?;
+        // The suite's own test of the example, with this program in its place.
+        let mut echo = std::ffi::OsString::from("QUICPATH_TEST_ECHO=");
+        echo.push(self.target.join("debug/user"));
+        let report = output(
+            root::command("env")
+                .arg(echo)
+                .arg(cargo::build_suite()?)
+                .arg("the_echo_server_"),
+        )?;
+        ensure!(report.contains(" 1 passed"), "{report}");
+        self.expect_none_of(
+            &project,
+            &["aws-lc-rs", "axum", "noq", "web-transport-quinn"],
+        )
     }
 
     fn depend_without_xdp(&self) -> Result<()> {
         let dependencies = "quicpath.default-features = false
             ipnet = '2'
-            rcgen = { version = '0.14', default-features = false, features = ['ring'] }
-            serde = '1'
-            tokio = { version = '1', features = ['macros'] }";
+            serde = '1'";
         let project = self.new_project("user-without-xdp", dependencies, PROGRAM_WITHOUT_XDP)?;
         // The API is the same: the program that names all of the release's compiles here too.
         let api = Path::new(cargo::WORKSPACE).join("tests/release/00df39f/api.rs");
         fs::copy(api, project.join("src/api.rs"))?;
-        complete(self.cargo("run").current_dir(&project))?;
+        complete(self.cargo("run")?.current_dir(&project))?;
         self.expect_none_of(
             &project,
-            &["aws-lc-rs", "aya", "bindgen", "libbpf-sys", "quicpath-ebpf"],
+            &[
+                "aws-lc-rs",
+                "aya",
+                "bindgen",
+                "hyper",
+                "libbpf-sys",
+                "quicpath-ebpf",
+            ],
         )
     }
 
@@ -219,6 +221,8 @@ impl Outside {
             "package = {{ name = '{name}', edition = '2024' }}
             [dependencies]
             quinn = {{ version = '0.11', default-features = false, features = ['rustls-ring'] }}
+            rcgen = {{ version = '0.14', default-features = false, features = ['ring'] }}
+            tokio = {{ version = '1', features = ['io-util', 'macros'] }}
             quicpath.git = '{url}'
             {dependencies}"
         );
@@ -233,7 +237,7 @@ impl Outside {
 
     fn expect_none_of(&self, project: &Path, unwanted: &[&str]) -> Result<()> {
         let tree = output(
-            self.cargo("tree")
+            self.cargo("tree")?
                 .args(["--prefix", "none"])
                 .current_dir(project),
         )?;

@@ -12,8 +12,9 @@ use syn::visit::{self, Visit};
 use crate::cargo;
 
 /// From the bottom up. Each may import from itself and from those before it.
-const LAYERS: [&str; 11] = [
-    "sync", "error", "packet", "host", "bpf", "io", "lane", "takeover", "stack", "runtime", "setup",
+const LAYERS: [&str; 12] = [
+    "sync", "error", "fallback", "packet", "host", "bpf", "io", "lane", "takeover", "stack",
+    "runtime", "setup",
 ];
 
 const STACKS: [&str; 2] = ["quinn", "noq"];

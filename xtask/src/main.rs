@@ -4,6 +4,7 @@ mod bench;
 mod cargo;
 mod debian;
 mod demo;
+mod examples;
 mod fuzz;
 mod install;
 mod interop;
@@ -40,6 +41,8 @@ enum Task {
     Bench(Forwarded),
     /// Run other QUIC stacks against quicpath, and print the matrix; --help tells more
     Interop(Forwarded),
+    /// Build the example programs, and run outside clients against them on each back end
+    Examples(Forwarded),
     /// Test zero-copy mode and old kernels in QEMU, and boot the appliance
     Vm(vm::Args),
     /// Install from git and from the packaged crates, and build the README's example elsewhere
@@ -80,6 +83,7 @@ fn main() -> ExitCode {
         }
         Task::Bench(Forwarded { args }) => bench::run(&args),
         Task::Interop(Forwarded { args }) => interop::run(&args),
+        Task::Examples(Forwarded { args }) => examples::run(&args),
         Task::Vm(args) => vm::run(&args),
         Task::InstallTest => install::run(),
         Task::Soak(Forwarded { args }) => soak::run(&args),
@@ -156,7 +160,10 @@ fn lint() -> Result<()> {
         command
     };
     complete(in_workspace("cargo").args(["fmt", "--all", "--check"]))?;
-    complete(in_workspace("sh").args(["-c", "clang-format --dry-run --Werror ebpf/bpf/*"]))?;
+    complete(in_workspace("sh").args([
+        "-c",
+        "clang-format --dry-run --Werror ebpf/bpf/* ebpf/examples/*",
+    ]))?;
     // This also compiles the C, which always has -Wall -Wextra -Werror.
     complete(cargo::command("clippy").args(["--all-targets", "--", "--deny", "warnings"]))?;
     let without_xdp = [
@@ -175,6 +182,7 @@ fn lint() -> Result<()> {
             .arg("--no-deps")
             .env("RUSTDOCFLAGS", "--deny warnings"),
     )?;
+    examples::lint()?;
     interop::lint()?;
     fuzz::lint()?;
     peers::lint(&cargo::target_folder()?.join("peers"))

@@ -66,6 +66,11 @@ const PACKAGES: &[(Purpose, &str, &str)] = &[
     (Purpose::Lab, "mount", "command -v mount"),
     (Purpose::Lab, "ngtcp2-client", "command -v gtlsclient"),
     (Purpose::Test, "bpftool", "bpftool version"),
+    (
+        Purpose::Test,
+        "libbpf-dev",
+        "test -e /usr/include/bpf/bpf_helpers.h",
+    ),
     (Purpose::Test, "curl", "command -v curl"),
     (Purpose::Test, "groff-base", "command -v groff"),
     (Purpose::Test, "openssl", "command -v openssl"),

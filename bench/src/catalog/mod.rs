@@ -1,5 +1,6 @@
 //! The cases of each scenario.
 
+mod adoption;
 mod terms;
 
 use std::time::Duration;
@@ -39,6 +40,8 @@ pub(crate) fn cases(scenario: Scenario, cores: usize) -> Vec<Case> {
         Scenario::FanOut => vec![datagrams(Protocol::FanOut, repeated(DATAGRAM, 1))],
         Scenario::Latency => vec![light_latency(), heavy_latency()],
         Scenario::Handshakes => vec![handshakes()],
+        Scenario::Adoption => adoption::work(cores),
+        Scenario::AdoptionLatency => adoption::latency(cores),
         Scenario::Ladder => vec![ladder()],
         Scenario::Ttlb => ttlb(),
         Scenario::Sizes => vec![sizes()],
@@ -77,7 +80,7 @@ fn light_latency() -> Case {
     Case::new(1, &contenders, steps).budget(4)
 }
 
-/// Enough connections and traffic that a worker pauses to gather packets.
+/// A worker pauses to gather packets from 30,000 a second on. One rate is on each side of that.
 fn heavy_latency() -> Case {
     let fixed_rate = Load {
         pace: Pace::Open(Duration::from_micros(50)),
@@ -86,6 +89,13 @@ fn heavy_latency() -> Case {
     };
     let steps = [
         compare("20,000 a second on 64 connections", fixed_rate),
+        compare(
+            "40,000 a second on 64 connections",
+            Load {
+                pace: Pace::Open(Duration::from_micros(25)),
+                ..fixed_rate
+            },
+        ),
         compare("64 outstanding", rpc(64)),
     ];
     Case::new(64, &[&OURS[..], &ON_QUINN_ENGINE].concat(), steps).budget(4)

@@ -190,7 +190,7 @@ impl Client {
         let outcome = load::run(load.pace, load.until, move |number| {
             let (dialer, session) = (dialer.clone(), (first + number).checked_rem(sessions.len()));
             let session = session
-                .filter(|_| load.handshake == Handshake::None)
+                .filter(|_| matches!(load.handshake, Handshake::None | Handshake::Beside))
                 .map(|index| sessions[index].clone());
             async move {
                 match session {
@@ -200,7 +200,10 @@ impl Client {
                 }
             }
         });
-        let outcome = outcome.await?;
+        let outcome = tokio::select! {
+            outcome = outcome => outcome?,
+            Err(error) = self.dialer.keep_connecting(), if load.handshake == Handshake::Beside => return Err(error),
+        };
         self.requests_made += outcome.requests() as usize;
         Ok(outcome)
     }
@@ -271,6 +274,14 @@ impl Dialer {
             perf::request(&connection, load.upload, load.download).await?;
         }
         Ok(())
+    }
+
+    /// Ends only with an error.
+    async fn keep_connecting(&self) -> Result<()> {
+        const AT_ONCE: usize = 16;
+        let dial = |client| self.dial(client, Handshake::Full);
+        let connections = stream::iter(0..).map(dial).buffer_unordered(AT_ONCE);
+        connections.try_for_each(async |_| Ok(())).await
     }
 
     /// Each client has its own name for the server, and so its own tickets.

@@ -6,6 +6,7 @@ mod checks;
 mod clients;
 mod codes;
 mod endings;
+mod examples;
 mod faults;
 mod get;
 mod matrix;
@@ -62,6 +63,9 @@ struct Args {
     /// The folder with the stacks that are not the system's
     #[arg(long, value_name = "DIR", default_value = "target/interop")]
     stacks: PathBuf,
+    /// In place of the matrix, check the example programs in this folder
+    #[arg(long, value_name = "DIR", hide = true)]
+    examples: Option<PathBuf>,
     /// Print the clients that these filters need, and run nothing
     #[arg(long, hide = true)]
     needs: bool,
@@ -93,6 +97,10 @@ fn main() -> Result<ExitCode> {
         site,
         stacks,
     };
+    if let Some(programs) = args.examples {
+        let all_passed = examples::run(&path::absolute(programs)?, &axes.backends, &tools);
+        return Ok(ExitCode::from(u8::from(!all_passed)));
+    }
     let exists = |cell: &Cell| cell.client.is_tried_in(cell.case);
     let outcomes = run(axes.cells().filter(exists).collect(), &tools, args.jobs);
     axes.print(&outcomes);

@@ -1,4 +1,4 @@
-//! Every back end behaves as a plain socket does. Each case returns what both ends observed, and
+//! Every back end behaves as a plain socket does, for quinn and for noq. Each case returns what both ends observed, and
 //! that must equal what they observed with a plain socket as the server.
 
 mod engines;
@@ -117,10 +117,22 @@ async fn expect_same_as_plain_socket(case: impl AsyncFn(&mut Fixture<'_>)) {
         for (listen, address) in addresses.into_iter().take(count) {
             let oracle = observe(&lab, Raw::plain(&lab.server, listen), address, &case).await;
             assert!(!oracle.is_empty());
-            for (builder, workers) in back_ends(queues) {
-                let what = format!("{listen} dialled as {address}, {queues} queues, {builder:?}");
+            let for_quinn = back_ends(queues).into_iter().map(|it| (it, false));
+            // What is particular to noq does not depend on the driver or the queues.
+            let for_noq = each_back_end()
+                .into_iter()
+                .filter(|_| queues == 1 && !in_vm());
+            for ((builder, workers), is_noq) in for_quinn.chain(for_noq.map(|it| ((it, 1), true))) {
+                let what = format!(
+                    "{listen} dialled as {address}, {queues} queues, noq: {is_noq}, {builder:?}"
+                );
                 println!("{what}");
-                let server = Raw::with_workers(
+                let open = if is_noq {
+                    Raw::through_noq
+                } else {
+                    Raw::with_workers
+                };
+                let server = open(
                     &lab.server,
                     builder.listen(listen.parse().unwrap()),
                     workers,

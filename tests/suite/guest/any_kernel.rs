@@ -166,3 +166,26 @@ async fn fq_holds_trains_until_their_departure_times() {
             .unwrap();
     }
 }
+
+#[tokio::test]
+#[ignore = "runs in `cargo xtask vm`"]
+async fn a_cgroups_quota_lowers_the_workers_and_unpins_them() {
+    let lab = super::virtio(1);
+    lab.server
+        .run("mount -t cgroup2 none /sys/fs/cgroup; mkdir /sys/fs/cgroup/small")
+        .unwrap();
+    super::set_machine_wide("/sys/fs/cgroup/cgroup.subtree_control", "+cpu");
+    super::set_machine_wide("/sys/fs/cgroup/small/cpu.max", "100000 100000");
+    let served = Served::launched(lab, UDP, |lab, _| {
+        let mut shell = lab.server.command("sh");
+        shell.args([
+            "-ec",
+            "echo $$ > /sys/fs/cgroup/small/cgroup.procs; exec $0 $@",
+        ]);
+        shell.arg(built("quicpath"));
+        shell
+    });
+    assert!(std::thread::available_parallelism().unwrap().get() > 1);
+    assert_eq!(served.process.ready_field("workers"), Some("1"));
+    served.await_log("workers are not pinned").await;
+}

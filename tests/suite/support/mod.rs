@@ -2,6 +2,7 @@
 
 mod client;
 mod deaf;
+mod noq_socket;
 mod raw;
 mod relay;
 mod served;
@@ -12,6 +13,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use quicpath::{Backend, Builder};
 use quicpath_lab::{Lab, Profile, SERVER_V4, SERVER_V6};
 
 pub(crate) use client::{Client, Http3, client_config};
@@ -41,6 +43,12 @@ pub(crate) const URING: &str = "--backend uring";
 pub(crate) const UDP: &str = "--backend udp";
 pub(crate) const XDP: &str = "--backend xdp --iface eth0";
 pub(crate) const XDP_RING: &str = "--backend xdp --iface eth0 --tx xdp";
+
+/// The library's builder for xdp, uring and udp.
+pub(crate) fn each_back_end() -> [Builder; 3] {
+    [Backend::Xdp, Backend::Uring, Backend::Udp]
+        .map(|it| Builder::new().interface("eth0").backend(it))
+}
 
 /// What a command that must fail says.
 pub(crate) fn complaint(command: &mut std::process::Command) -> String {

@@ -9,14 +9,14 @@ use std::{
     task::Poll,
 };
 
-use quicpath::{Builder, Monitor, Stats};
+use quicpath::{Builder, Monitor, Socket, Stats};
 use quicpath_lab::Host;
 use quinn::{
     AsyncUdpSocket, Runtime, TokioRuntime,
     udp::{EcnCodepoint, RecvMeta, Transmit},
 };
 
-use super::{eventually, soon, total};
+use super::{eventually, noq_socket::NoqSocket, soon, total};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct Datagram {
@@ -87,14 +87,25 @@ impl Raw {
     }
 
     pub(crate) fn with_workers(host: &Host, builder: Builder, workers: usize) -> Self {
+        Self::opened_by(host, builder, workers, |socket| socket.open().unwrap().0)
+    }
+
+    pub(crate) fn through_noq(host: &Host, builder: Builder, workers: usize) -> Self {
+        let open = |socket: Socket| Arc::new(NoqSocket::new(socket.open_noq().unwrap().0)) as _;
+        Self::opened_by(host, builder, workers, open)
+    }
+
+    fn opened_by(
+        host: &Host,
+        builder: Builder,
+        workers: usize,
+        open: fn(Socket) -> Arc<dyn AsyncUdpSocket>,
+    ) -> Self {
         let _there = host.enter().unwrap();
         let datapath = builder.workers(workers).junk_rate(None).bind().unwrap();
         let monitor = datapath.monitor();
         let sockets = datapath.into_sockets().unwrap().into_iter();
-        Self::over(
-            sockets.map(|socket| socket.open().unwrap().0).collect(),
-            Some(monitor),
-        )
+        Self::over(sockets.map(open).collect(), Some(monitor))
     }
 
     fn over(workers: Vec<Arc<dyn AsyncUdpSocket>>, monitor: Option<Monitor>) -> Self {

@@ -11,6 +11,9 @@ pub(crate) struct BackendFlags {
     #[arg(long, value_name = "IF")]
     iface: Option<String>,
 
+    #[command(flatten)]
+    tail_call: TailCall,
+
     /// How packets move
     #[arg(long, default_value = "auto")]
     backend: Backend,
@@ -44,6 +47,26 @@ pub(crate) struct BackendFlags {
     capture: Option<PathBuf>,
 }
 
+#[derive(clap::Args)]
+pub(crate) struct TailCall {
+    /// Leave the XDP hook to your own program, which calls ours through this pinned program array
+    #[arg(long, value_name = "MAP", requires = "iface")]
+    tail_call: Option<PathBuf>,
+
+    /// The entry of that array [default: 0]
+    #[arg(long, value_name = "N", requires = "tail_call")]
+    tail_call_slot: Option<u32>,
+}
+
+impl TailCall {
+    pub(crate) fn applied_to(&self, builder: Builder) -> Builder {
+        match &self.tail_call {
+            Some(map) => builder.tail_call(map, self.tail_call_slot.unwrap_or(0)),
+            None => builder,
+        }
+    }
+}
+
 #[derive(Debug, Clone, Copy, ValueEnum, serde::Serialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Engine {
@@ -71,7 +94,7 @@ choices!(Tx: Auto, Xdp);
 
 impl BackendFlags {
     pub(crate) fn builder(&self) -> Builder {
-        let mut builder = Builder::new()
+        let mut builder = (self.tail_call.applied_to(Builder::new()))
             .backend(self.backend.into())
             .zero_copy(self.zero_copy.into())
             .tx(self.tx.into())

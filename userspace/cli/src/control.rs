@@ -1,56 +1,18 @@
-//! The Unix socket on which a server tells its counters and takes changes to its sources, as JSON.
-//!
-//! Its name is abstract, so it belongs to the network namespace, as the port does, and no file is
-//! left behind. Anyone in the namespace may read the counters, as with `/proc/net/snmp`. The
-//! sources are for root and the serving user.
+//! Asks a running server through its control socket.
 
 use std::{
     fs,
     io::{self, Read},
     net::{Shutdown, SocketAddr},
-    os::{linux::net::SocketAddrExt, unix::net},
-    sync::Arc,
+    os::unix::net,
     time::Duration,
 };
 
-use anyhow::{Context, Result, anyhow, bail};
-use serde_json::{Value, json};
-use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
-    net::UnixStream,
-};
+use anyhow::{Context, Result, bail};
+use quicpath_control::{Change, MAX_MESSAGE_LEN, NAME_PREFIX, name};
+use serde_json::Value;
 
-use crate::{lists::Lists, prefixes::Change, status::Status};
-
-const NAME_PREFIX: &str = "quicpath/";
 const TIMEOUT: Duration = Duration::from_secs(5);
-const MAX_MESSAGE_LEN: u64 = 16 << 20;
-
-/// A client that sends nothing gets the counters.
-pub(crate) async fn answer(
-    mut client: UnixStream,
-    status: Arc<Status>,
-    lists: Arc<Lists>,
-) -> Result<()> {
-    let own = rustix::process::geteuid().as_raw();
-    let is_trusted = [0, own].contains(&client.peer_cred()?.uid());
-    let mut request = Vec::new();
-    (&mut client)
-        .take(if is_trusted { MAX_MESSAGE_LEN } else { 4096 })
-        .read_to_end(&mut request)
-        .await?;
-    let reply = if request.is_empty() {
-        status.report()
-    } else if is_trusted {
-        serde_json::from_slice(&request)
-            .map_err(Into::into)
-            .and_then(|change| Ok(json!(lists.change(|current| current.after(&change))?)))
-    } else {
-        Err(anyhow!("the sources are for root and user {own}; use sudo"))
-    };
-    let reply = reply.unwrap_or_else(|error| json!({ "error": error.to_string() }));
-    Ok(client.write_all(reply.to_string().as_bytes()).await?)
-}
 
 /// Asks the server on `address`, or else the only one in this network namespace.
 pub(crate) fn ask(address: Option<SocketAddr>, change: Option<&Change>) -> Result<Value> {
@@ -95,11 +57,9 @@ fn only_server() -> Result<SocketAddr> {
     servers.dedup();
     match servers[..] {
         [only] => Ok(only),
-        [] => bail!("no server runs in this network namespace; start one with `quicpath serve`"),
+        [] => bail!(
+            "no server runs in this network namespace; start one with `quicpath serve`, or give your own program `Builder::observe`"
+        ),
         _ => bail!("several servers run here; choose one of {servers:?} with --listen"),
     }
-}
-
-pub(crate) fn name(address: SocketAddr) -> io::Result<net::SocketAddr> {
-    net::SocketAddr::from_abstract_name(format!("{NAME_PREFIX}{address}"))
 }

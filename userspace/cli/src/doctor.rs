@@ -3,11 +3,16 @@
 use anyhow::Result;
 use quicpath::{Backend, Builder, Diagnosis};
 
+use crate::backend_flags::TailCall;
+
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// The interface that XDP would be attached to
     #[arg(long, value_name = "IF")]
     iface: Option<String>,
+
+    #[command(flatten)]
+    tail_call: TailCall,
 
     /// Print the findings as JSON
     #[arg(long)]
@@ -15,7 +20,7 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: &Args) -> Result<()> {
-    let mut builder = Builder::new();
+    let mut builder = args.tail_call.applied_to(Builder::new());
     if let Some(name) = &args.iface {
         builder = builder.interface(name);
     }

@@ -4,25 +4,17 @@
 use std::{
     io,
     net::{SocketAddr, TcpListener},
-    os::{fd::OwnedFd, unix::net::UnixListener},
-    time::Duration,
+    os::unix::net::UnixListener,
 };
 
 use anyhow::{Result, anyhow, ensure};
 use quicpath::{Builder, Datapath, Predecessor};
+use quicpath_control::{self as control, Lists};
 use socket2::{Domain, Socket, Type};
-use tokio::{
-    task::JoinSet,
-    time::{sleep, timeout},
-};
 
-use crate::{control, serve_flags::Args};
+use crate::serve_flags::Args;
 
-const CONTROL: &str = "control";
 const BACKLOG: i32 = 1024;
-/// For the control socket and the metrics.
-const MAX_CLIENTS: usize = 64;
-const CLIENT_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(crate) struct Listeners {
     pub(crate) https: Vec<TcpListener>,
@@ -64,15 +56,14 @@ impl Listeners {
                 .map(&mut tcp)
                 .collect::<Result<_>>()?,
             metrics: args.metrics.map(tcp).transpose()?,
-            control: inherit(CONTROL).map(Into::into),
+            control: inherit(control::SOCKET).map(Into::into),
         })
     }
 
     /// The control socket is named for the datapath's first address, which is known only now.
-    pub(crate) fn join(&mut self, datapath: &mut Datapath) -> io::Result<()> {
+    pub(crate) fn join(&mut self, datapath: &mut Datapath, lists: &Lists) -> io::Result<()> {
         if self.control.is_none() {
-            let bound = control::name(datapath.local_addrs()[0])
-                .and_then(|name| UnixListener::bind_addr(&name));
+            let bound = control::listen(datapath.local_addrs()[0]);
             let unheard = |error| {
                 tracing::warn!(
                     "`quicpath stats` will not work: {error}; `ss -xlp` shows who has the socket"
@@ -80,15 +71,9 @@ impl Listeners {
             };
             self.control = bound.map_err(unheard).ok();
         }
-        if let Some(control) = &self.control {
-            control.set_nonblocking(true)?;
-            datapath.bequeath(CONTROL, OwnedFd::from(control.try_clone()?));
-        }
-        for listener in self.https.iter().chain(&self.metrics) {
-            datapath.bequeath(
-                listener.local_addr()?.to_string(),
-                listener.try_clone()?.into(),
-            );
+        let tcp = self.https.iter().chain(&self.metrics);
+        for (name, descriptor) in control::for_successor(self.control.as_ref(), tcp, lists)? {
+            datapath.bequeath(name, descriptor);
         }
         Ok(())
     }
@@ -118,26 +103,4 @@ fn listen(address: SocketAddr, only_v6: bool) -> io::Result<TcpListener> {
     }
     socket.listen(BACKLOG)?;
     Ok(socket.into())
-}
-
-/// Runs what `accept` returns for each client, a few at a time and each for a short while, until
-/// `closing` resolves.
-pub(crate) async fn accept_clients<F>(
-    accept: impl AsyncFn() -> io::Result<F>,
-    closing: impl Future<Output = ()>,
-) where
-    F: Future<Output = Result<()>> + Send + 'static,
-{
-    let (mut clients, mut closing) = (JoinSet::new(), std::pin::pin!(closing));
-    loop {
-        tokio::select! {
-            accepted = accept(), if clients.len() < MAX_CLIENTS => match accepted {
-                Ok(answer) => _ = clients.spawn(timeout(CLIENT_TIMEOUT, answer)),
-                // Out of descriptors, it fails again at once.
-                Err(_) => sleep(Duration::from_millis(100)).await,
-            },
-            Some(_) = clients.join_next() => {}
-            () = &mut closing => return clients.detach_all(),
-        }
-    }
 }

@@ -11,13 +11,10 @@ mod generate;
 mod get;
 mod limits;
 mod listeners;
-mod lists;
 mod log;
 mod memory;
-mod metrics;
 mod output;
 mod perf;
-mod prefixes;
 mod serve;
 mod serve_flags;
 mod sources;
@@ -103,7 +100,7 @@ fn run(cli: Cli) -> u8 {
         Command::Get(args) => block_on(get::run(&args)),
         Command::Perf(args) => perf::run(&args),
         Command::Stats(args) => stats::run(&args),
-        Command::Sources(args) => sources::run(&args),
+        Command::Sources(args) => sources::run(args),
         Command::Doctor(args) => doctor::run(&args),
         Command::Generate(args) => generate::run(&args, Cli::command()),
     };

@@ -3,23 +3,17 @@
 use std::{fs::File, rc::Rc, sync::Arc, time::Duration};
 
 use anyhow::Result;
-use futures_util::future::{OptionFuture, join_all};
-use quicpath::{BoxError, Datapath, Predecessor, Sources, Worker};
+use futures_util::future::join_all;
+use quicpath::{BoxError, Builder, Datapath, Predecessor, Sources, Worker};
 use quicpath_app::{Service, engine::Endpoint};
+use quicpath_control::{Journal, Lists, Prefixes};
 use sd_notify::NotifyState;
-use tokio::{
-    net::{TcpListener, UnixListener},
-    task::spawn_local,
-    time::sleep,
-};
+use tokio::{net::TcpListener, task::spawn_local, time::sleep};
 
 use crate::{
     backend_flags::Engine,
-    control,
-    listeners::{Listeners, accept_clients},
-    lists::{Journal, Lists},
+    listeners::Listeners,
     memory::{self, Guard, Reclaimer},
-    metrics,
     serve_flags::Args,
     status::Status,
     supervisor::{Ending, Signals, notify, supervise},
@@ -31,7 +25,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     let (service, user) = (Service::new(args.service())?, args.user()?);
     let builder = args.builder(user.as_ref())?;
     let configured = args.prefixes();
-    configured.enforced_by(builder.clone()).check()?;
+    with_sources(builder.clone(), &configured).check()?;
     args.limits.check()?;
     Listeners::check(&args)?;
     if args.check {
@@ -47,16 +41,21 @@ pub(crate) async fn run(args: Args) -> Result<()> {
 
     let mut predecessor = find_predecessor(&args, user.map(|user| user.uid.into()))?;
     let mut listeners = Listeners::open(&args, predecessor.as_mut())?;
-    let journal = predecessor.as_mut().and_then(Journal::of);
-    let inherited = journal.as_ref().map(Journal::read).transpose()?;
-    let prefixes = inherited.unwrap_or_default().applied_to(&configured);
-    let builder = prefixes.enforced_by(builder);
+    let journal =
+        (predecessor.as_mut()).and_then(|old| Some(Journal::from(old.descriptor(Journal::NAME)?)));
+    let inherited = journal
+        .as_ref()
+        .map(|journal| journal.applied_to(&configured));
+    let builder = with_sources(
+        builder,
+        inherited.transpose()?.as_ref().unwrap_or(&configured),
+    );
     let mut datapath = match predecessor {
         Some(predecessor) => builder.take_over(predecessor)?,
         None => builder.bind()?,
     };
-    listeners.join(&mut datapath)?;
-    let lists = Arc::new(Lists::new(configured, prefixes, &mut datapath)?);
+    let lists = Arc::new(Lists::new(configured, datapath.sources())?);
+    listeners.join(&mut datapath, &lists)?;
     for path in args
         .cert
         .iter()
@@ -87,8 +86,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     );
     let https = listeners.https.into_iter().map(TcpListener::from_std);
     let https = https.collect::<Result<_, _>>()?;
-    let control = listeners.control.map(UnixListener::from_std).transpose()?;
-    let metrics = listeners.metrics.map(TcpListener::from_std).transpose()?;
+    let observers = quicpath_control::Listeners::new(listeners.control, listeners.metrics)?;
     let work = Work {
         service: service.clone(),
         status: status.clone(),
@@ -117,23 +115,10 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     let https = serve_https(https, &service, &sources, &status);
     // They also answer while it drains, but not in a successor's stead.
     let observers = async {
-        let (status, lists) = (&status, &lists);
-        let control = OptionFuture::from(control.map(|listener| {
-            let accept = async move || {
-                Ok(control::answer(
-                    listener.accept().await?.0,
-                    status.clone(),
-                    lists.clone(),
-                ))
-            };
-            accept_clients(accept, server.retiring())
-        }));
-        let metrics = OptionFuture::from(metrics.map(|listener| {
-            let accept =
-                async move || Ok(metrics::answer(listener.accept().await?.0, status.clone()));
-            accept_clients(accept, server.retiring())
-        }));
-        tokio::join!(control, metrics, server.retiring());
+        tokio::select! {
+            never = observers.serve(status.clone(), lists) => match never {},
+            () = server.retiring() => {}
+        }
         status.closing.send_replace(true);
         std::future::pending().await
     };
@@ -149,6 +134,11 @@ pub(crate) async fn run(args: Args) -> Result<()> {
             anyhow::bail!("stopped with requests still open")
         }
     }
+}
+
+fn with_sources(builder: Builder, prefixes: &Prefixes) -> Builder {
+    let builder = prefixes.allow.iter().copied().fold(builder, Builder::allow);
+    prefixes.deny.iter().copied().fold(builder, Builder::deny)
 }
 
 fn find_predecessor(args: &Args, user: Option<u32>) -> Result<Option<Predecessor>> {

@@ -4,6 +4,7 @@ use std::{
     ffi::CString,
     net::{Ipv6Addr, SocketAddr},
     num::NonZeroU64,
+    ops::RangeInclusive,
     path::PathBuf,
     time::Duration,
 };
@@ -14,6 +15,7 @@ use ipnet::IpNet;
 use nix::unistd::{User, getgrouplist};
 use quicpath::Builder;
 use quicpath_app::Settings;
+use quicpath_control::Prefixes;
 
 use crate::{
     backend_flags::BackendFlags,
@@ -29,6 +31,13 @@ const RESET_INTERVAL: Duration = Duration::from_micros(500);
 enum Retry {
     Auto,
     Always,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Pin {
+    Auto,
+    On,
+    Off,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -79,9 +88,17 @@ pub(crate) struct Args {
     #[arg(long)]
     separate_datagrams: bool,
 
-    /// The number of workers [default: one for each CPU in the affinity mask]
+    /// The number of workers [default: one for each CPU, within the cgroup's quota]
     #[arg(long, value_name = "N", help_heading = "Datapath")]
     workers: Option<usize>,
+
+    /// The CPUs that workers run on, such as 0,4-7 [default: those in the affinity mask]
+    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = values::parse_cpu_range, help_heading = "Datapath")]
+    cpus: Vec<RangeInclusive<u16>>,
+
+    /// Whether each worker keeps to one CPU: auto does unless a cgroup's quota makes it share them
+    #[arg(long, default_value = "auto", help_heading = "Datapath")]
+    pin: Pin,
 
     /// The most datagrams that leave back to back for one peer [default: 90]
     #[arg(long, value_name = "N", help_heading = "Datapath")]
@@ -176,9 +193,9 @@ pub(crate) struct Args {
 }
 
 impl Args {
-    pub(crate) fn prefixes(&self) -> crate::prefixes::Prefixes {
+    pub(crate) fn prefixes(&self) -> Prefixes {
         let [allow, deny] = [&self.allow, &self.deny].map(|list| list.iter().copied().collect());
-        crate::prefixes::Prefixes { allow, deny }
+        Prefixes { allow, deny }
     }
 
     pub(crate) fn addresses(&self) -> Vec<SocketAddr> {
@@ -232,6 +249,12 @@ impl Args {
         }
         if let Some(workers) = self.workers {
             builder = builder.workers(workers);
+        }
+        if !self.cpus.is_empty() {
+            builder = builder.cpus(self.cpus.iter().cloned().flatten().map(usize::from));
+        }
+        if self.pin != Pin::Auto {
+            builder = builder.pin(self.pin == Pin::On);
         }
         if let Some(max_burst) = self.max_burst {
             builder = builder.max_burst(max_burst);

@@ -8,9 +8,10 @@ use std::{
 };
 
 use anyhow::Result;
+use quicpath_control::is_gauge;
 use serde_json::Value;
 
-use crate::{control, status::is_gauge};
+use crate::control;
 
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 const INTERVAL: Duration = Duration::from_secs(1);

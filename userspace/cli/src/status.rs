@@ -9,9 +9,9 @@ use std::{
     time::Duration,
 };
 
-use anyhow::Result;
-use quicpath::{Backend, Datapath, Monitor};
+use quicpath::{BoxError, Datapath, Monitor};
 use quicpath_app::{Budget, HttpsTally, Tally};
+use quicpath_control::Subject;
 use serde_json::{Value, json};
 use tokio::{
     sync::watch,
@@ -23,7 +23,6 @@ use crate::backend_flags::Engine;
 const HEALTH_CHECK_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(crate) struct Status {
-    backend: Backend,
     engine: Engine,
     addresses: Vec<SocketAddr>,
     monitor: Monitor,
@@ -41,7 +40,6 @@ impl Status {
     pub(crate) fn new(datapath: &Datapath, engine: Engine, budget: Budget) -> Self {
         let workers = 0..datapath.workers();
         Self {
-            backend: datapath.backend(),
             engine,
             addresses: datapath.local_addrs().into(),
             monitor: datapath.monitor(),
@@ -54,32 +52,6 @@ impl Status {
         }
     }
 
-    pub(crate) fn report(&self) -> Result<Value> {
-        let stats = self.monitor.stats()?;
-        let is_zero_copy = |queue: &quicpath::Counters| queue.get("zero_copy") == Some(1);
-        let mut workers = json!(stats.workers);
-        for (worker, tally) in self.tallies.iter().enumerate() {
-            if let (Some(counters), Value::Object(more)) =
-                (workers[worker].as_object_mut(), json!(**tally))
-            {
-                counters.extend(more);
-            }
-        }
-        Ok(json!({
-            "backend": self.backend,
-            "engine": self.engine,
-            "zero_copy": !stats.queues.is_empty() && stats.queues.iter().all(is_zero_copy),
-            "listen": self.addresses,
-            "pid": std::process::id(),
-            "steering": stats.steering,
-            "workers": workers,
-            "queues": stats.queues,
-            "budget": Value::from_iter(self.budget.report()),
-            "https": *self.https,
-            "log": { "lines_dropped": crate::log::lines_dropped() },
-        }))
-    }
-
     /// Runs on the worker for as long as that does.
     pub(crate) async fn answer_health_checks(self: Arc<Self>, worker: usize) {
         let mut checks = self.health_check.subscribe();
@@ -89,9 +61,27 @@ impl Status {
             let _ = checks.changed().await;
         }
     }
+}
 
-    /// Why a load balancer should send no clients here, if there is a reason.
-    pub(crate) async fn health_problem(&self) -> Option<String> {
+impl Subject for Status {
+    fn report(&self) -> Result<Value, BoxError> {
+        let mut report = self.monitor.report()?;
+        for (worker, tally) in self.tallies.iter().enumerate() {
+            if let (Some(counters), Value::Object(more)) =
+                (report["workers"][worker].as_object_mut(), json!(**tally))
+            {
+                counters.extend(more);
+            }
+        }
+        report["engine"] = json!(self.engine);
+        report["listen"] = json!(self.addresses);
+        report["budget"] = Value::from_iter(self.budget.report());
+        report["https"] = json!(*self.https);
+        report["log"] = json!({ "lines_dropped": crate::log::lines_dropped() });
+        Ok(report)
+    }
+
+    async fn health_problem(&self) -> Option<String> {
         if *self.closing.borrow() {
             return Some("draining".into());
         }
@@ -111,11 +101,4 @@ impl Status {
             sleep(Duration::from_millis(1)).await;
         }
     }
-}
-
-/// Whether a value of a worker or of the budget is a level, and not a count of events.
-pub(crate) fn is_gauge(name: &str) -> bool {
-    ["_open", "_held", "_limit"]
-        .iter()
-        .any(|ending| name.ends_with(ending))
 }

@@ -3,6 +3,7 @@
 use std::{
     net::{IpAddr, Ipv4Addr, SocketAddr},
     num::{NonZeroU32, NonZeroU64},
+    ops::RangeInclusive,
 };
 
 use bytesize::ByteSize;
@@ -27,6 +28,14 @@ pub(crate) fn parse_local_address(text: &str) -> Result<SocketAddr, &'static str
     text.parse()
         .or_else(on_loopback)
         .map_err(|_| "give a port, or an address with one, such as 0.0.0.0:9464")
+}
+
+pub(crate) fn parse_cpu_range(text: &str) -> Result<RangeInclusive<u16>, &'static str> {
+    let (first, last) = text.split_once('-').unwrap_or((text, text));
+    match (first.trim().parse(), last.trim().parse()) {
+        (Ok(first), Ok(last)) if first <= last => Ok(first..=last),
+        _ => Err("give numbers and rising ranges, such as 0,4-7"),
+    }
 }
 
 /// A bare `512` is more likely a missing unit than a wish to serve nobody.

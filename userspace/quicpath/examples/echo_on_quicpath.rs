@@ -9,17 +9,11 @@ async fn main() -> Result<()> {
     let made = rcgen::generate_simple_self_signed(["localhost".into()])?;
     let (chain, key) = (vec![made.cert.into()], made.signing_key.into());
     let config = quinn::ServerConfig::with_single_cert(chain, key)?;
-    let address = "[::]:4433".parse()?;
+    let address = std::env::args().nth(1);
+    let address = address.ok_or("give an address and a port")?.parse()?;
 
-    let builder = quicpath::Builder::new().interface("eth0").listen(address);
-    let server = builder
-        .bind()?
-        .serve(config, |endpoint, _| serve(endpoint))?;
+    let endpoint = quicpath::server(config, address)?;
     println!("ready on {address}");
-    Ok(server.wait()?)
-}
-
-async fn serve(endpoint: quinn::Endpoint) -> Result<()> {
     while let Some(incoming) = endpoint.accept().await {
         tokio::spawn(echo(incoming));
     }

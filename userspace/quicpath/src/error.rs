@@ -84,6 +84,16 @@ pub enum Error {
 }
 
 impl Error {
+    /// With the kind that a socket's own error would have. The source is `self`.
+    pub(crate) fn into_io(self) -> io::Error {
+        let kind = match &self {
+            Self::AddressInUse { .. } => io::ErrorKind::AddrInUse,
+            Self::Listen { cause, .. } | Self::System { cause, .. } => cause.kind(),
+            _ => io::ErrorKind::Other,
+        };
+        io::Error::new(kind, self)
+    }
+
     pub(crate) fn unavailable(cause: impl Into<String>, remedy: impl Into<String>) -> Self {
         Self::Unavailable {
             cause: cause.into(),

@@ -1,28 +1,27 @@
 //! A faster datapath for [quinn].
 //!
-//! An XDP program steers QUIC packets by connection ID into per-worker AF_XDP sockets. Each
-//! worker is a pinned thread with an ordinary [`quinn::Endpoint`], and has a kernel UDP socket
-//! for whatever the fast path declines. Where XDP cannot run, io_uring drives that socket alone.
+//! An XDP program steers QUIC packets by connection ID into AF_XDP sockets, and ordinary
+//! [`quinn::Endpoint`]s run on those. Where XDP cannot run, io_uring or a plain socket does.
+//! One line moves a server over:
 //!
 //! ```no_run
-//! # fn serve(config: quinn::ServerConfig) -> Result<(), quicpath::BoxError> {
-//! let datapath = quicpath::Builder::new()
-//!     .interface("eth0")
-//!     .listen("[::]:4433".parse()?)
-//!     .bind()?;
-//! let server = datapath.serve(config, |endpoint, _worker| async move {
-//!     while let Some(incoming) = endpoint.accept().await {
-//!         tokio::spawn(async move { incoming.await });
-//!     }
-//!     Ok(())
-//! })?;
-//! server.wait()?;
+//! # async fn serve(config: quinn::ServerConfig) -> std::io::Result<()> {
+//! # let address = "192.0.2.1:443".parse().unwrap();
+//! let endpoint = quicpath::server(config, address)?; // was quinn::Endpoint::server
+//! while let Some(incoming) = endpoint.accept().await {
+//!     tokio::spawn(async move { incoming.await });
+//! }
 //! # Ok(())
 //! # }
 //! ```
 //!
-//! To bring your own threads and runtime, see [`Datapath::into_sockets`]. For more speed on small
-//! packets, see the [`direct`] engine.
+//! | Step | Call | What runs where |
+//! |---|---|---|
+//! | 1 | [`server`] | One endpoint, on your runtime |
+//! | 2 | [`Datapath::into_acceptor`] | A worker thread for each CPU, and one accept loop on your runtime |
+//! | 3 | [`Datapath::serve`] | Your code on each worker, with quinn or the faster [`direct`] engine |
+//!
+//! [`Builder`] has the settings, and makes a [`Datapath`].
 //!
 //! # Cargo features
 //!
@@ -30,6 +29,10 @@
 //! Without it the API is the same, and the back ends are io_uring and plain sockets. Workers then
 //! pass each other's packets on in user space, and nothing drops junk in the kernel.
 //! [`Datapath::fallbacks`] says so.
+//!
+//! `observe`, on by default, adds `Builder::observe` and the Prometheus metrics, and brings hyper.
+//!
+//! `noq` adds `noq_server`, `Datapath::serve_noq` and their kin, for noq in place of quinn.
 //!
 //! `h3` implements the h3 crate's transport traits for the direct engine.
 //!
@@ -61,7 +64,7 @@
 //! 3. The receiver (`lane/receiver.rs`) reads each input in turn from the device (`io/device.rs`).
 //!    The RX ring lends it the frame (`io/xsk/rings.rs`), and it takes the headers off
 //!    (`packet/headers.rs`).
-//! 4. The datagram is copied into one of quinn's buffers (`stack/quinn/buffers.rs`), and the frame
+//! 4. The datagram is copied into one of quinn's buffers (`stack/shared/buffers.rs`), and the frame
 //!    goes back to the kernel.
 //! 5. quinn hands its answer to the adapter, which reserves room for it. The sender
 //!    (`lane/sender.rs`) checks the peer's rate, and chooses the TX ring or the kernel socket.
@@ -69,11 +72,13 @@
 //! 7. When the worker's other tasks have added theirs, the adapter flushes: the frames go on the TX
 //!    ring, and a system call wakes the driver if it needs that.
 
-// Without AF_XDP nothing reads frames, but the code for them is the same in both builds.
-#![cfg_attr(not(feature = "xdp"), allow(dead_code))]
+// Without AF_XDP nothing reads frames, and without an observer nothing lists the sources. The code
+// for them is the same in every build.
+#![cfg_attr(not(all(feature = "xdp", feature = "observe")), allow(dead_code))]
 
 mod bpf;
 mod error;
+mod fallback;
 mod host;
 mod io;
 mod lane;
@@ -86,16 +91,22 @@ mod takeover;
 
 pub use bpf::sources::Sources;
 pub use error::{BoxError, Error};
+pub use fallback::{Fallback, FallbackKind};
 pub use io::xsk::modes::ZeroCopy;
 pub use ipnet::IpNet;
 pub use lane::router::Tx;
 pub use packet::counters::Counters;
-pub use runtime::{server::Server, worker::Worker};
+#[cfg(feature = "observe")]
+pub use quicpath_control::{Metric, MetricKind};
+pub use runtime::{acceptor::Acceptor, server::Server, worker::Worker};
+#[cfg(feature = "noq")]
+pub use setup::drop_in::noq_server;
 pub use setup::{
     backend::Backend,
     builder::Builder,
     datapath::Datapath,
     doctor::{Diagnosis, Finding},
+    drop_in::server,
     monitor::{Monitor, Stats},
 };
 pub use stack::{Socket, direct};

@@ -8,7 +8,7 @@ use std::{
 };
 
 use anyhow::Result;
-use quicpath::{Backend, Builder, Tx};
+use quicpath::Builder;
 use quicpath_bench::Port;
 use quinn::{
     AsyncUdpSocket,
@@ -19,22 +19,8 @@ use crate::batching::Batching;
 
 const BUFFER_LEN: usize = 1 << 16;
 
-#[derive(clap::Args)]
-#[group(id = "echo_flags")]
-pub(crate) struct Args {
-    #[arg(long)]
-    pub(crate) echo: bool,
-    /// Run on quicpath, as `quicpath serve` would with these flags
-    #[arg(long, requires = "echo", value_parser = ["xdp", "uring", "udp"])]
-    backend: Option<String>,
-    #[arg(long, requires = "backend")]
-    iface: Option<String>,
-    #[arg(long, requires = "backend", value_parser = ["xdp"])]
-    tx: Option<String>,
-}
-
-pub(crate) async fn serve(args: &Args, address: SocketAddr) -> Result<()> {
-    let socket = open(args, address)?;
+pub(crate) async fn serve(builder: Option<Builder>, address: SocketAddr) -> Result<()> {
+    let socket = open(builder, address)?;
     let (mut storage, mut metas) = (
         vec![0; BATCH_SIZE * BUFFER_LEN],
         [RecvMeta::default(); BATCH_SIZE],
@@ -66,31 +52,20 @@ pub(crate) async fn serve(args: &Args, address: SocketAddr) -> Result<()> {
     }
 }
 
-fn open(args: &Args, address: SocketAddr) -> Result<Arc<dyn AsyncUdpSocket>> {
-    let backend = match args.backend.as_deref() {
-        None => {
-            let socket = Batching::Gso.wrap(quicpath_bench::socket(address, Port::Exclusive)?)?;
-            println!("ready backend=quinn-gso workers=1");
-            return Ok(socket);
-        }
-        Some("xdp") => Backend::Xdp,
-        Some("uring") => Backend::Uring,
-        Some(_) => Backend::Udp,
+fn open(builder: Option<Builder>, address: SocketAddr) -> Result<Arc<dyn AsyncUdpSocket>> {
+    let Some(builder) = builder else {
+        let socket = Batching::Gso.wrap(quicpath_bench::socket(address, Port::Exclusive)?)?;
+        println!("ready backend=quinn-gso workers=1");
+        return Ok(socket);
     };
-    let tx = if args.tx.is_some() { Tx::Xdp } else { Tx::Auto };
-    let mut builder = Builder::new()
+    let datapath = builder
         .whole_batches(true)
-        .listen(address)
         .workers(1)
         .junk_rate(None)
-        .backend(backend)
-        .tx(tx);
-    if let Some(name) = &args.iface {
-        builder = builder.interface(name);
-    }
-    let datapath = builder.bind()?;
+        .bind()?;
     println!(
-        "ready backend={backend} zero_copy={} workers=1",
+        "ready backend={} zero_copy={} workers=1",
+        datapath.backend(),
         datapath.is_zero_copy()
     );
     Ok(datapath.into_sockets()?.remove(0).open()?.0)

@@ -1,12 +1,14 @@
-//! The servers that are neither `quicpath serve` nor a peer: stock quinn, its weaker forms, and an
-//! echo without QUIC.
+//! The servers that are neither `quicpath serve` nor a peer: stock quinn, its weaker forms, an
+//! ordinary program that moves to quicpath, and an echo without QUIC.
 //!
 //! Stock quinn has its own socket with GSO, GRO and raised buffers. Its application code, TLS
 //! settings, allocator and kind of runtime are those of `quicpath serve`. It is a program apart
 //! from the client, because shared code pages would favour it.
 
 mod batching;
+mod datapath;
 mod echo;
+mod ordinary;
 
 use std::{
     future::pending,
@@ -45,17 +47,26 @@ struct Args {
     batching: Batching,
     #[arg(long)]
     tuned: bool,
+    #[arg(long)]
+    echo: bool,
+    #[arg(long)]
+    ordinary: Option<ordinary::Step>,
     #[command(flatten)]
-    echo: echo::Args,
+    datapath: datapath::Flags,
 }
 
 fn main() -> Result<()> {
     let args = Args::parse();
     let address = (Ipv6Addr::UNSPECIFIED, args.port).into();
-    if args.echo.echo {
-        return block_on(echo::serve(&args.echo, address));
+    let builder = args.datapath.builder(address);
+    if args.echo {
+        return block_on(echo::serve(builder, address));
     }
     quicpath_app::raise_open_file_limit()?;
+    if let Some(step) = args.ordinary {
+        let tls = ordinary::tls(&args.cert, &args.key)?;
+        return ordinary::run(step, tls, address, builder, args.workers);
+    }
     let service = Service::new(quicpath_app::Settings {
         root: args.root,
         identity: Some((args.cert, args.key)),

@@ -1,12 +1,23 @@
 //! Headless Chromium, which loads `page.html` and lets its script fetch the files.
 
-use std::net::IpAddr;
+use std::{
+    net::{IpAddr, SocketAddr},
+    path::Path,
+    process::Command,
+};
 
 use anyhow::{Context, Result, ensure};
+use quicpath_lab::Host;
 use serde_json::Value;
 
 use super::Fetch;
-use crate::{case::Behaviour, matrix::label, program::Program, site::NAME, wire::from_hex};
+use crate::{
+    case::Behaviour,
+    matrix::label,
+    program::Program,
+    site::{NAME, Site},
+    wire::from_hex,
+};
 
 const FLAGS: &[&str] = &[
     // It runs as root, in a lab with no way out.
@@ -43,39 +54,53 @@ pub(super) fn fetch(fetch: &Fetch<'_>) -> Result<()> {
 }
 
 fn load_page(fetch: &Fetch<'_>) -> Result<Value> {
-    let address = match fetch.address.ip() {
+    let mut server = fetch.address;
+    // QUIC takes a private authority only for a host with a forced port, but any port will do.
+    if fetch.behaviour == Behaviour::Discover {
+        server.set_port(1);
+    }
+    let (behaviour, names) = (label(&fetch.behaviour), fetch.names.join(","));
+    let mut command = command(fetch.host, &fetch.tools.site, server, &fetch.folder);
+    command.arg(fetch.url(&format!("page.html#{behaviour},{names}")));
+    if fetch.behaviour == Behaviour::Chacha20 {
+        // BoringSSL prefers ChaCha20 on a CPU without AES-NI.
+        command.env("OPENSSL_ia32cap", "~0x200000000000000");
+    }
+    Ok(serde_json::from_str(&report(&mut command, &fetch.folder)?)?)
+}
+
+/// Up to the URL. It finds the site at the server's address, and speaks only QUIC to that port.
+pub(crate) fn command(host: &Host, site: &Site, server: SocketAddr, home: &Path) -> Command {
+    let address = match server.ip() {
         IpAddr::V4(address) => address.to_string(),
         IpAddr::V6(address) => format!("[{address}]"),
     };
-    // QUIC takes a private authority only for a host with a forced port, but any port will do.
-    let forced_port = match fetch.behaviour {
-        Behaviour::Discover => 1,
-        _ => fetch.address.port(),
-    };
-    let (behaviour, names) = (label(&fetch.behaviour), fetch.names.join(","));
-    let key_hash = &fetch.tools.site.key_hash;
     // When the first process of a PID namespace dies, the kernel kills the rest.
-    let mut command = fetch.host.command("unshare");
+    let mut command = host.command("unshare");
     command
         .args(["--pid", "--fork", "--kill-child", "chromium-headless-shell"])
         .args(FLAGS)
         .arg(format!(
             "--host-resolver-rules=MAP {NAME} {address}, MAP * ~NOTFOUND"
         ))
-        .arg(format!("--origin-to-force-quic-on={NAME}:{forced_port}"))
-        .arg(format!("--ignore-certificate-errors-spki-list={key_hash}"))
-        .arg(fetch.url(&format!("page.html#{behaviour},{names}")))
-        .env("HOME", &fetch.folder)
-        .env("TMPDIR", &fetch.folder);
-    if fetch.behaviour == Behaviour::Chacha20 {
-        // BoringSSL prefers ChaCha20 on a CPU without AES-NI.
-        command.env("OPENSSL_ia32cap", "~0x200000000000000");
-    }
-    let mut browser = Program::start(&mut command, &fetch.folder)?;
+        .arg(format!(
+            "--origin-to-force-quic-on={NAME}:{}",
+            server.port()
+        ))
+        .arg(format!(
+            "--ignore-certificate-errors-spki-list={}",
+            site.key_hash
+        ))
+        .env("HOME", home)
+        .env("TMPDIR", home);
+    command
+}
+
+/// What the page logs between `<report>` tags.
+pub(crate) fn report(command: &mut Command, home: &Path) -> Result<String> {
+    let mut browser = Program::start(command, home)?;
     browser.wait_until(|browser| Ok(browser.log()?.contains("</report>")))?;
     let log = browser.log()?;
     let report = (log.split_once("<report>")).and_then(|(_, rest)| rest.split_once("</report>"));
-    Ok(serde_json::from_str(
-        report.context("the page made no report")?.0,
-    )?)
+    Ok(report.context("the page made no report")?.0.into())
 }

@@ -1,7 +1,7 @@
 //! The other stacks, and how each is told to fetch files.
 
 mod aioquic;
-mod chromium;
+pub(crate) mod chromium;
 mod curl;
 mod ngtcp2;
 

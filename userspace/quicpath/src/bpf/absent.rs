@@ -4,7 +4,10 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::thread::CapabilitySet;
 
-use super::rules::{Defence, Rules};
+use super::{
+    rules::{Defence, Rules},
+    slot::Slot,
+};
 use crate::{
     error::Error,
     host::{drivers::XskMode, link::Link, lookup::HostAddress},
@@ -40,6 +43,14 @@ pub(crate) fn find_bpf_link(_: &Link, _: &CidCodec) -> Option<OwnedFd> {
     None
 }
 
+pub(crate) fn program_name(_: u32) -> Option<String> {
+    None
+}
+
+pub(crate) fn check_slot(_: &Slot) -> Result<(), Error> {
+    Err(missing_feature("a tail call"))
+}
+
 pub(crate) enum Steering {}
 
 macro_rules! unreachable_methods {
@@ -62,6 +73,8 @@ impl Steering {
         fn share_bpf_link() -> Option<OwnedFd>;
         fn install_xdp() -> Result<(), Error>;
         fn detach_xdp();
+        fn enter_slot(&Slot) -> Result<(), Error>;
+        fn is_slot_replaced(&Slot) -> bool;
         fn arrivals() -> Result<Arrivals, Error>;
         fn attach_reuseport(&[impl AsFd]) -> Result<(), Error>;
         fn attach_filter(&[impl AsFd]) -> Result<(), Error>;

@@ -3,6 +3,7 @@
 pub(crate) mod filter;
 pub(crate) mod losses;
 pub(crate) mod rules;
+pub(crate) mod slot;
 pub(crate) mod sources;
 #[cfg_attr(not(feature = "xdp"), path = "absent.rs")]
 pub(crate) mod steering;

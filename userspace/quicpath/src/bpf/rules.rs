@@ -19,9 +19,13 @@ pub(crate) struct Defence {
     pub(crate) rules: Rules,
 }
 
-/// Whether each prefix is allowed, by its length. IPv4 is mapped into IPv6.
+/// Whether each prefix is allowed. IPv4 is mapped into IPv6.
 #[derive(Default, Clone)]
-pub(crate) struct Rules(BTreeMap<u8, HashMap<u128, bool>>);
+pub(crate) struct Rules {
+    by_length: BTreeMap<u8, HashMap<u128, bool>>,
+    /// The allowed and the denied prefixes, as they were given.
+    pub(super) lists: [Vec<IpNet>; 2],
+}
 
 impl Rules {
     pub(crate) fn new(allow: &[IpNet], deny: &[IpNet]) -> Result<Self, Error> {
@@ -35,6 +39,7 @@ impl Rules {
             }
             _ => {}
         }
+        rules.lists = [allow.into(), deny.into()];
         // IPv4 has a default of its own, so that ::/0 does not cover it.
         let defaults: [IpAddr; 2] = [Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()];
         let defaults = defaults.map(|ip| IpNet::new_assert(ip, 0));
@@ -46,7 +51,7 @@ impl Rules {
             for prefix in prefixes {
                 let len = prefix.prefix_len() + (128 - prefix.max_prefix_len());
                 rules
-                    .0
+                    .by_length
                     .entry(len)
                     .or_default()
                     .insert(bits(prefix.network()), verdict);
@@ -56,19 +61,19 @@ impl Rules {
     }
 
     pub(crate) fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.by_length.is_empty()
     }
 
     pub(crate) fn admits(&self, source: IpAddr) -> bool {
         let network = |len: u8| bits(source) & u128::MAX.unbounded_shl((128 - len).into());
-        (self.0.iter().rev())
+        (self.by_length.iter().rev())
             .find_map(|(&len, prefixes)| prefixes.get(&network(len)).copied())
             .unwrap_or(true)
     }
 
     /// Each prefix's length, first address and verdict.
     pub(crate) fn entries(&self) -> impl Iterator<Item = (u8, u128, bool)> {
-        (self.0.iter()).flat_map(|(&len, prefixes)| {
+        (self.by_length.iter()).flat_map(|(&len, prefixes)| {
             prefixes
                 .iter()
                 .map(move |(&bits, &verdict)| (len, bits, verdict))

@@ -59,6 +59,11 @@ impl Sources {
         self.rules().is_none_or(|rules| rules.admits(source))
     }
 
+    /// The allowed and the denied prefixes.
+    pub(crate) fn lists(&self) -> [Vec<IpNet>; 2] {
+        read_lock(&self.0.rules).lists.clone()
+    }
+
     pub(crate) fn rules(&self) -> Option<Arc<Rules>> {
         let has_rules = self.0.has_rules.load(Relaxed);
         has_rules.then(|| read_lock(&self.0.rules).clone())

@@ -2,6 +2,7 @@
 
 use std::{
     io,
+    net::IpAddr,
     os::fd::{AsRawFd, BorrowedFd},
     thread,
     time::{Duration, Instant},
@@ -82,6 +83,13 @@ impl Link {
         let link = Self::named(name)?;
         let parent = (link.vlan).and_then(|vlan| Netlink::open().ok()?.link(vlan.parent));
         Ok(parent.unwrap_or(link))
+    }
+
+    /// The interface that has this address, if one does.
+    pub(crate) fn with_address(ip: IpAddr) -> Option<Self> {
+        let mut netlink = Netlink::open().ok()?;
+        let mut addresses = netlink.host_addresses().ok()?.into_iter();
+        netlink.link(addresses.find(|it| it.ip == ip.to_canonical())?.interface)
     }
 
     pub(super) fn from_message(message: &LinkMessage) -> Self {
@@ -167,13 +175,17 @@ impl Link {
     }
 
     pub(crate) fn hook_is_free(&self) -> Result<(), Error> {
-        let Some(id) = self.xdp_program else {
-            return Ok(());
-        };
-        Err(Error::unavailable(
-            format!("{} already has an XDP program (ID {id})", self.name),
-            format!("stop its owner (`bpftool prog show id {id}`), or use another back end"),
-        ))
+        (self.xdp_program).map_or(Ok(()), |id| Err(self.hook_is_taken(id, None)))
+    }
+
+    pub(crate) fn hook_is_taken(&self, id: u32, program_name: Option<String>) -> Error {
+        let named = program_name.map_or(String::new(), |name| format!(", named {name:?}"));
+        Error::unavailable(
+            format!("{} already has an XDP program (ID {id}{named})", self.name),
+            format!(
+                "stop its owner (`bpftool prog show id {id}`), share the hook with `--tail-call` or `Builder::tail_call`, or use another back end"
+            ),
+        )
     }
 
     /// The driver's own words on why it refuses a program. A bpf_link has no way to carry them,

@@ -89,7 +89,7 @@ impl Device for Sockets {
 impl Sockets {
     /// Whether [`Self::has_arrivals`] can see anything.
     pub(crate) fn can_poll_without_syscall(&self) -> bool {
-        !self.rx_rings.is_empty() || self.udp.has_uring()
+        !self.rx_rings.is_empty() || self.udp.receives_by_uring()
     }
 
     /// Reads the indices of the RX rings and of io_uring, without a system call.

@@ -11,7 +11,7 @@ use std::{
 pub(crate) trait Reactor: Send + Sync {
     fn watch(&self, fd: Arc<dyn Descriptor>, interest: Interest) -> io::Result<Box<dyn Watch>>;
 
-    /// Whether a lane is only ever called from the thread that opened it.
+    /// Whether a lane is only ever called, and dropped, on the thread that opened it.
     fn is_single_threaded(&self) -> bool;
 }
 

@@ -6,7 +6,7 @@
 
 use std::{
     io::IoSliceMut,
-    sync::Arc,
+    sync::{Arc, Once},
     task::{Context, Poll},
 };
 
@@ -90,6 +90,7 @@ pub(crate) struct Exchange {
     spread_by: SpreadBy,
     inbox: mpsc::Receiver<Misrouted>,
     workers: Arc<[mpsc::Sender<Misrouted>]>,
+    stand_in_warning: Once,
 }
 
 impl Exchange {
@@ -111,12 +112,21 @@ impl Exchange {
             spread_by,
             inbox,
             workers: workers.clone(),
+            stand_in_warning: Once::new(),
         })
     }
 
     pub(crate) fn inbox(&self, counters: Arc<LaneCounters>) -> Inbox {
         let sender = self.workers[self.worker as usize].clone();
         Inbox { sender, counters }
+    }
+
+    /// Knows the other processes that run now.
+    pub(super) fn codec(&self) -> CidCodec {
+        CidCodec {
+            other_generations: self.processes.running(),
+            ..self.codec
+        }
     }
 
     pub(super) fn is_retired(&self) -> bool {
@@ -155,10 +165,7 @@ impl Exchange {
         meta: &RecvMeta,
         counters: &LaneCounters,
     ) -> usize {
-        let codec = CidCodec {
-            other_generations: self.processes.running(),
-            ..self.codec
-        };
+        let codec = self.codec();
         if codec.workers == 1 && codec.other_generations == 0 {
             return batch.len();
         }
@@ -188,10 +195,26 @@ impl Exchange {
         let worker = match codec.claim(datagram) {
             Claim::OtherProcess { generation, worker } => return (generation, worker),
             Claim::Worker(worker) => worker,
-            Claim::FirstPacket(hash) if self.spread_by == SpreadBy::Program => hash % codec.workers,
+            Claim::FirstPacket(hash) if self.spread_by == SpreadBy::Program => {
+                self.or_stand_in(hash % codec.workers)
+            }
             _ => self.worker,
         };
         (codec.generation, worker)
+    }
+
+    /// A worker whose socket was dropped reads nothing, so this one takes its new clients.
+    fn or_stand_in(&self, worker: u32) -> u32 {
+        if !self.workers[worker as usize].is_closed() {
+            return worker;
+        }
+        self.stand_in_warning.call_once(|| {
+            tracing::warn!(
+                "worker {} takes new clients for worker {worker}, whose socket is gone; unless the server is stopping, serve every socket of `into_sockets`",
+                self.worker
+            );
+        });
+        self.worker
     }
 
     fn forward(

@@ -4,6 +4,7 @@
 //! runtime.
 
 mod capture;
+pub(crate) mod gate;
 pub(crate) mod misrouted;
 pub(crate) mod pacing;
 pub(crate) mod parts;

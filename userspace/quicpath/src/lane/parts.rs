@@ -1,8 +1,8 @@
 //! What a lane is made from. The parts can be moved to the thread that is to open them.
 
-use std::sync::Arc;
+use std::{any::Any, sync::Arc};
 
-use super::{misrouted::Exchange, pacing::Pacing, pcapng::Capture, router::Tx};
+use super::{gate::Progress, misrouted::Exchange, pacing::Pacing, pcapng::Capture, router::Tx};
 use crate::{
     bpf::{sources::Sources, steering::Steering},
     host::routes::resolver::Resolver,
@@ -23,6 +23,9 @@ pub(crate) struct LaneParts {
     pub(crate) capture: Option<Arc<Capture>>,
     pub(crate) steering: Option<Arc<Steering>>,
     pub(crate) counters: Arc<LaneCounters>,
+    pub(crate) progress: Progress,
+    /// Whatever is to live until the datapath's last lane is gone.
+    pub(crate) companion: Option<Arc<dyn Any + Send + Sync>>,
 }
 
 /// A lane's ties to AF_XDP, which last while rings come and go.

@@ -26,6 +26,7 @@ use pcap_file::{
 
 use crate::{
     error::{BoxError, During, Error, is_disk_trouble, root_cause, write_remedy},
+    fallback::{FallbackKind, Fallbacks},
     host::sys,
     packet::counters::LaneCounters,
     sync::lock,
@@ -73,7 +74,7 @@ impl Capture {
     pub(crate) fn create(
         path: &Path,
         has_predecessor: bool,
-        fallbacks: &mut Vec<String>,
+        fallbacks: &Fallbacks,
     ) -> Result<Option<Arc<Self>>, Error> {
         let (asked, path) = (path, own_capture_path(path, has_predecessor));
         if path != asked {
@@ -84,7 +85,8 @@ impl Capture {
         let file = match options.open(&path) {
             Ok(file) => file,
             Err(cause) if is_disk_trouble(&cause) => {
-                fallbacks.push(unwritable_capture(&path, &cause).to_string());
+                let reason = unwritable_capture(&path, &cause);
+                fallbacks.note(FallbackKind::Capture, "not capturing", reason);
                 return Ok(None);
             }
             Err(cause) => return Err(unwritable_capture(&path, &cause)),

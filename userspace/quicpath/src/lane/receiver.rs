@@ -8,7 +8,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{parts::Admission, router::Router};
+use super::{
+    gate::{Gate, Progress, Stage},
+    parts::Admission,
+    router::Router,
+};
 use crate::{
     bpf::rules::Rules,
     host::routes::resolver::Resolver,
@@ -60,6 +64,7 @@ impl Input {
 pub(super) struct Receiver {
     local_addr: SocketAddr,
     admission: Option<Admission>,
+    progress: Progress,
     /// `None` without AF_XDP.
     resolver: Option<Arc<Resolver>>,
     last_link_check: Option<Instant>,
@@ -72,12 +77,14 @@ impl Receiver {
     pub(super) fn new(
         local_addr: SocketAddr,
         admission: Option<Admission>,
+        progress: Progress,
         resolver: Option<Arc<Resolver>>,
         counters: Arc<LaneCounters>,
     ) -> Self {
         Self {
             local_addr,
             admission,
+            progress,
             resolver,
             last_link_check: None,
             first_input: 0,
@@ -96,10 +103,38 @@ impl Receiver {
         cx: &mut Context<'_>,
         now: Instant,
         device: &mut dyn Device,
-        mut router: Option<&mut Router>,
+        router: Option<&mut Router>,
         sink: &mut impl Sink,
     ) -> io::Result<()> {
         self.waker.clone_from(cx.waker());
+        let codec = match &self.admission {
+            Some(admission) if self.progress.has_reached(Stage::Draining) => {
+                admission.exchange.codec()
+            }
+            _ => return self.read_inputs(cx, now, device, router, sink),
+        };
+        let mut gate = Gate {
+            sink,
+            codec,
+            dropped: 0,
+        };
+        self.read_inputs(cx, now, device, router, &mut gate)?;
+        if gate.dropped > 0 {
+            self.counters.drop_rx_draining.add(gate.dropped);
+            // The input that had them has registered no waker.
+            cx.waker().wake_by_ref();
+        }
+        Ok(())
+    }
+
+    fn read_inputs(
+        &mut self,
+        cx: &mut Context<'_>,
+        now: Instant,
+        device: &mut dyn Device,
+        mut router: Option<&mut Router>,
+        sink: &mut impl Sink,
+    ) -> io::Result<()> {
         if sink.room() == 0 {
             return Ok(());
         }

@@ -8,7 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::packet::datagram::Transmit;
+use crate::packet::datagram::{OwnedTransmit, Transmit};
 
 const MAX_TRAINS: usize = 64;
 /// By then the peer has sent its packet again.
@@ -18,19 +18,8 @@ const PATIENCE: Duration = Duration::from_secs(1);
 pub(super) struct RescueQueue(VecDeque<Waiting>);
 
 struct Waiting {
-    /// Without its contents.
-    header: Transmit<'static>,
-    contents: Vec<u8>,
+    train: OwnedTransmit,
     deadline: Instant,
-}
-
-impl Waiting {
-    fn transmit(&self) -> Transmit<'_> {
-        Transmit {
-            contents: &self.contents,
-            ..self.header
-        }
-    }
 }
 
 impl RescueQueue {
@@ -43,11 +32,7 @@ impl RescueQueue {
         let has_room = self.0.len() < MAX_TRAINS;
         if has_room {
             self.0.push_back(Waiting {
-                header: Transmit {
-                    contents: &[],
-                    ..*transmit
-                },
-                contents: transmit.contents.to_vec(),
+                train: transmit.into(),
                 deadline: now + PATIENCE,
             });
         }
@@ -63,11 +48,11 @@ impl RescueQueue {
     ) -> u64 {
         let mut expired = 0;
         self.0.retain(|waiting| {
-            if send(&waiting.transmit()) {
+            if send(&waiting.train.transmit()) {
                 return false;
             }
             if now >= waiting.deadline {
-                expired += waiting.transmit().datagram_count() as u64;
+                expired += waiting.train.transmit().datagram_count() as u64;
             }
             now < waiting.deadline
         });
@@ -78,7 +63,7 @@ impl RescueQueue {
     pub(super) fn clear(&mut self) -> u64 {
         let dropped = self.0.drain(..);
         dropped
-            .map(|waiting| waiting.transmit().datagram_count() as u64)
+            .map(|waiting| waiting.train.transmit().datagram_count() as u64)
             .sum()
     }
 }

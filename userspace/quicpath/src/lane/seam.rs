@@ -1,6 +1,7 @@
 //! The interface between the datapath and a QUIC stack.
 
 use std::{
+    any::Any,
     io,
     sync::Arc,
     task::{Context, Waker},
@@ -46,6 +47,7 @@ pub(crate) struct Lane {
     counters: Arc<LaneCounters>,
     /// The programs stay attached until the last lane is gone.
     _steering: Option<Arc<Steering>>,
+    _companion: Option<Arc<dyn Any + Send + Sync>>,
 }
 
 impl Lane {
@@ -73,7 +75,13 @@ impl Lane {
                 )),
                 None => Box::new(sockets),
             },
-            receiver: Receiver::new(local_addr, parts.admission, resolver, counters.clone()),
+            receiver: Receiver::new(
+                local_addr,
+                parts.admission,
+                parts.progress,
+                resolver,
+                counters.clone(),
+            ),
             sender: Sender::new(
                 local_addr,
                 parts.pacing,
@@ -86,6 +94,7 @@ impl Lane {
             reactor,
             counters,
             _steering: parts.steering,
+            _companion: parts.companion,
         };
         lane.adopt_new_rings().during("watch an AF_XDP socket")?;
         Ok(lane)

@@ -21,6 +21,7 @@ use super::{
     sender::Refusal,
 };
 use crate::{
+    host::{socket_buffers::raise_buffers, sys},
     io::{
         epoll::Epoll,
         udp::{
@@ -115,6 +116,8 @@ fn parts(lab: &Lab) -> LaneParts {
         capture: None,
         steering: None,
         counters: Arc::default(),
+        progress: Default::default(),
+        companion: None,
     }
 }
 
@@ -162,15 +165,69 @@ fn a_lane_echoes_on_a_kernel_socket() {
     assert_eq!(counters.uring_enters.get(), 0);
 }
 
+fn parts_with_uring(lab: &Lab) -> LaneParts {
+    let mut parts = parts(lab);
+    let udp = parts.socket.udp.try_clone().unwrap();
+    let features = UringFeatures::probe(UringOptions::default(), &Default::default()).unwrap();
+    let uring = IdleUring::new(&udp, features).unwrap();
+    parts.socket = IdleSocket::new(udp, Some(uring)).unwrap();
+    parts
+}
+
+#[test]
+fn order_holds_as_long_batches_take_recvmmsg_and_short_ones_io_uring_again() {
+    let (lab, epoll, mut rng) = (
+        Lab::new(Profile::Veth).unwrap(),
+        Epoll::new(),
+        fastrand::Rng::with_seed(7),
+    );
+    let (parts, client, waker) = (parts_with_uring(&lab), client(&lab), epoll.waker());
+    raise_buffers(&parts.socket.udp).unwrap();
+    sys::set_option(&client, libc::SOL_UDP, libc::UDP_SEGMENT, [1000]).unwrap();
+    let (counters, cx) = (parts.counters.clone(), &mut Context::from_waker(&waker));
+    let mut lane = Lane::open(parts, epoll.clone(), Instant::now()).unwrap();
+    let (mut sent, mut received) = (0u16, 0u16);
+    for round in 0..600 {
+        for _ in 0..rng.usize(1..50) {
+            let datagrams = if round % 100 < 3 { rng.u16(1..20) } else { 1 };
+            let train =
+                (sent..sent + datagrams).flat_map(|number| number.to_be_bytes().repeat(500));
+            client.send(&Vec::from_iter(train)).unwrap();
+            sent += datagrams;
+        }
+        while received < sent {
+            let (now, mut batches) = (Instant::now(), Received::default());
+            lane.receive(cx, now, &mut batches).unwrap();
+            for datagram in batches.0.iter().flat_map(|(_, batch)| batch.chunks(1000)) {
+                assert_eq!(datagram[..2], received.to_be_bytes());
+                received += 1;
+            }
+            let Some((meta, _)) = batches.0.first() else {
+                epoll.sleep(None);
+                continue;
+            };
+            // Two trains enter the ring, which also runs its receive.
+            for len in (1..=2).filter(|_| rng.bool()) {
+                let reply = SendRequest {
+                    destination: meta.source,
+                    source: None,
+                    datagrams: 1,
+                    longest: len,
+                };
+                lane.reserve(now, reply)
+                    .unwrap()
+                    .commit(&[0; 2][..len], None, None);
+            }
+            lane.flush(cx, now).unwrap();
+        }
+    }
+    assert!(counters.uring_receives_armed.get() > 6);
+}
+
 #[test]
 fn a_lane_echoes_on_io_uring() {
     let lab = Lab::new(Profile::Veth).unwrap();
-    let mut parts = parts(&lab);
-    let udp = parts.socket.udp.try_clone().unwrap();
-    let features = UringFeatures::probe(UringOptions::default(), &mut Vec::new()).unwrap();
-    let uring = IdleUring::new(&udp, features).unwrap();
-    parts.socket = IdleSocket::new(udp, Some(uring)).unwrap();
-    let counters = expect_echoes(&lab, parts, &[]);
+    let counters = expect_echoes(&lab, parts_with_uring(&lab), &[]);
     assert_eq!(
         [counters.rx_socket.get(), counters.tx_socket.get()],
         [u64::from(ROUNDS); 2]

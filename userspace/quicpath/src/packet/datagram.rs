@@ -51,6 +51,34 @@ pub(crate) struct Transmit<'a> {
     pub(crate) segment_size: Option<usize>,
 }
 
+/// A copy of a train that has to wait.
+pub(crate) struct OwnedTransmit {
+    /// Without its contents.
+    header: Transmit<'static>,
+    contents: Vec<u8>,
+}
+
+impl From<&Transmit<'_>> for OwnedTransmit {
+    fn from(transmit: &Transmit<'_>) -> Self {
+        Self {
+            header: Transmit {
+                contents: &[],
+                ..*transmit
+            },
+            contents: transmit.contents.into(),
+        }
+    }
+}
+
+impl OwnedTransmit {
+    pub(crate) fn transmit(&self) -> Transmit<'_> {
+        Transmit {
+            contents: &self.contents,
+            ..self.header
+        }
+    }
+}
+
 impl Transmit<'_> {
     /// The size of all but the last datagram. Never zero.
     pub(crate) fn segment_size(&self) -> usize {

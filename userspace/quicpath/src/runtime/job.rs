@@ -15,12 +15,13 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{arrivals, moderation, worker::Worker};
+use super::{arrivals, moderation, placement::Placement, worker::Worker};
 use crate::{
     error::{BoxError, During, Error},
     host::cpus::pin_to,
     packet::datagram::RecvMeta,
-    stack::{Endpoints, Engine, ServerConfig, Socket},
+    stack::{Endpoints, Engine, EngineConfig, Socket},
+    takeover::keys::TokenKey,
 };
 
 /// How long closed connections and the application get to wind up.
@@ -50,13 +51,16 @@ pub(crate) struct WorkerSettings {
     pub(crate) has_local_tasks: bool,
 }
 
-pub(crate) struct Job {
+pub(crate) struct Job<C> {
     pub(crate) worker: Worker<()>,
     /// All that the process may use.
     pub(crate) cpus: Vec<usize>,
+    pub(crate) placement: Placement,
     /// At least one.
     pub(crate) sockets: Vec<Socket>,
-    pub(crate) config: ServerConfig,
+    pub(crate) config: watch::Receiver<C>,
+    /// Replaces the one in each configuration.
+    pub(crate) token_key: Option<TokenKey>,
     pub(crate) worker_settings: WorkerSettings,
     /// Cuts the grace period short.
     pub(crate) dismissed: watch::Receiver<bool>,
@@ -67,15 +71,19 @@ pub(crate) struct Job {
     pub(crate) draining: (watch::Sender<()>, watch::Receiver<()>),
 }
 
-impl Job {
+impl<C: EngineConfig> Job<C> {
     pub(crate) fn run<E, A, F>(self, application: A) -> Result<(), Error>
     where
-        E: Engine,
+        E: Engine<Config = C>,
         A: Fn(E, Worker<E>) -> F,
         F: Future<Output = Result<(), BoxError>>,
     {
         let stop_all = StopOnDrop(self.worker.clone());
-        pin_to(&[self.sockets[0].cpu]).during("pin a worker")?;
+        if self.placement.pins {
+            pin_to(&[self.sockets[0].cpu]).during("pin a worker")?;
+        } else if self.placement.cpus != self.cpus {
+            pin_to(&self.placement.cpus).during("keep a worker to its CPUs")?;
+        }
         let cpus = self.cpus.clone();
         let (delay, counters) = (
             self.worker_settings.moderation,
@@ -113,17 +121,23 @@ impl Job {
 
     async fn serve<E, A, F>(self, application: A, stop_all: StopOnDrop) -> Result<(), Error>
     where
-        E: Engine,
+        E: Engine<Config = C>,
         A: Fn(E, Worker<E>) -> F,
         F: Future<Output = Result<(), BoxError>>,
     {
         let Self {
             worker,
             mut dismissed,
+            mut config,
+            token_key,
             draining: (draining, has_connections),
             ..
         } = self;
-        let (endpoints, breakage) = Endpoints::<E>::open(self.sockets, self.config, on_receive)?;
+        let latest = |config: &mut watch::Receiver<C>| {
+            config.borrow_and_update().clone().with_token_key(token_key)
+        };
+        let (endpoints, breakage) =
+            Endpoints::<E>::open(self.sockets, latest(&mut config), on_receive)?;
         let worker = worker.with_client(endpoints.client.clone());
         let _ = self.started.send(());
         drop(self.started);
@@ -151,12 +165,19 @@ impl Job {
             endpoints.servers_idle().await;
             self.all_done.wait().await;
         };
+        let rotation = async {
+            // It fails once the server is gone, and that has stopped the workers.
+            while config.changed().await.is_ok() {
+                endpoints.set_server_config(latest(&mut config));
+            }
+        };
         let mut result = tokio::select! {
             // A broken socket also ends the application's accept loop, and is the better reason.
             biased;
             cause = breakage => Err(failed(cause)),
             () = worker.stopping() => Ok(()),
             () = retirement => Ok(()),
+            () = rotation => Ok(()),
             Some(result) = applications.next() => result,
         };
         drop(stop_all);

@@ -1,6 +1,7 @@
 //! The threads of [`Datapath::serve`](crate::Datapath::serve): one pinned worker for each CPU,
 //! with a single-threaded tokio runtime.
 
+pub(crate) mod acceptor;
 mod arrivals;
 pub(crate) mod job;
 mod moderation;

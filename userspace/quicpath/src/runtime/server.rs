@@ -9,24 +9,29 @@ use tokio::sync::{Barrier, watch};
 
 use super::{
     job::{Job, WorkerSettings, panicked},
+    placement::Placement,
     worker::Worker,
 };
 use crate::{
     error::{BoxError, During, Error},
     host::cpus::allowed_cpus,
-    stack::{Engine, ServerConfig, Socket},
+    stack::{Engine, EngineConfig, ServerConfig, Socket},
     sync::lock,
-    takeover::handover::{Handover, HandoverThread, WorkerSignals},
+    takeover::{
+        handover::{Handover, HandoverThread, WorkerSignals},
+        keys::TokenKey,
+    },
 };
 
 /// Running workers. Dropping it shuts them down and waits for them.
 ///
-/// One thread may shut it down while another waits.
+/// One thread may shut it down while another waits. `C` is its kind of configuration.
 #[derive(Debug)]
 #[must_use = "dropping a server shuts it down"]
-pub struct Server {
-    stop: watch::Sender<bool>,
-    retiring: watch::Sender<bool>,
+pub struct Server<C = ServerConfig> {
+    config: Mutex<watch::Sender<C>>,
+    pub(crate) stop: watch::Sender<bool>,
+    pub(crate) retiring: watch::Sender<bool>,
     dismissed: watch::Sender<bool>,
     handover_thread: Mutex<Option<HandoverThread>>,
     /// Each worker holds a receiver for as long as it runs.
@@ -34,7 +39,13 @@ pub struct Server {
     threads: Mutex<Vec<JoinHandle<Result<(), Error>>>>,
 }
 
-impl Server {
+impl<C> Server<C> {
+    /// Gives every worker this configuration for new clients, as when a certificate is renewed.
+    /// Connections that are open keep theirs, and the datapath keeps its key for tokens.
+    pub fn set_server_config(&self, config: C) {
+        lock(&self.config).send_replace(config);
+    }
+
     /// Begins a graceful shutdown, and returns at once.
     ///
     /// New clients are ignored and [`Worker::stopping`] resolves. Connections go on until they
@@ -57,7 +68,13 @@ impl Server {
         self.running.closed().await;
     }
 
-    /// Blocks until all workers have ended. A failure or panic of any is reported once.
+    /// Resolves when all workers have ended. A failure or panic of any is reported once.
+    pub async fn finished(&self) -> Result<(), Error> {
+        self.stopped().await;
+        self.wait()
+    }
+
+    /// As [`Self::finished`], for a thread that runs no async tasks: it blocks.
     pub fn wait(&self) -> Result<(), Error> {
         let mut threads = lock(&self.threads);
         let results = threads.drain(..).enumerate().map(|(index, thread)| {
@@ -67,6 +84,13 @@ impl Server {
         let results: Vec<_> = results.collect();
         lock(&self.handover_thread).take();
         results.into_iter().collect()
+    }
+
+    /// After this, dropping it waits for nothing, and no successor is answered.
+    pub(super) fn let_workers_end_alone(&self) {
+        if !self.running.is_closed() {
+            lock(&self.threads).clear();
+        }
     }
 
     pub(crate) fn await_successor(&mut self, handover: Handover) -> Result<(), Error> {
@@ -81,17 +105,22 @@ impl Server {
 
     pub(crate) fn start<E, A, F>(
         sockets_by_worker: Vec<Vec<Socket>>,
-        config: ServerConfig,
+        config: C,
+        token_key: Option<TokenKey>,
         worker_settings: WorkerSettings,
+        placement: &Placement,
         application: A,
     ) -> Result<Self, Error>
     where
-        E: Engine,
+        C: EngineConfig,
+        E: Engine<Config = C>,
         A: Fn(E, Worker<E>) -> F + Clone + Send + 'static,
         F: Future<Output = Result<(), BoxError>>,
     {
         let cpus = allowed_cpus()?;
+        let (config_sender, config) = watch::channel(config);
         let server = Self {
+            config: config_sender.into(),
             stop: watch::Sender::new(false),
             retiring: watch::Sender::new(false),
             dismissed: watch::Sender::new(false),
@@ -112,7 +141,9 @@ impl Server {
                 },
                 cpus: cpus.clone(),
                 sockets,
+                placement: placement.clone(),
                 config: config.clone(),
+                token_key,
                 worker_settings,
                 dismissed: server.dismissed.subscribe(),
                 started: started.clone(),
@@ -136,7 +167,7 @@ impl Server {
     }
 }
 
-impl Drop for Server {
+impl<C> Drop for Server<C> {
     fn drop(&mut self) {
         self.shutdown();
         if let Err(error) = self.wait() {

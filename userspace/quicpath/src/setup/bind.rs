@@ -7,13 +7,14 @@ use rustix::{
     time::ClockId,
 };
 
-use super::{backend::Backend, config::Config, datapath::Datapath};
+use super::{backend::Backend, config::Config, datapath::Datapath, observer::ObserverSockets};
 use crate::{
     bpf::{
         filter::replace_filter,
         steering::{Steering, require_bpf},
     },
     error::{During, Error},
+    fallback::{FallbackKind, Fallbacks},
     host::{
         link::{Link, has_fq},
         nic::Nic,
@@ -28,7 +29,6 @@ use crate::{
         xsk::{
             binder::XskSettings,
             fast_path::{FastPath, LoadedFastPath},
-            interface::no_interface,
         },
     },
     lane::{pcapng::Capture, router::Tx},
@@ -48,7 +48,8 @@ pub(super) struct Setup<'a> {
     pub(super) listeners: Vec<Listener>,
     /// In the order of [`Topology::lanes`].
     pub(super) udp: Vec<UdpSocket>,
-    pub(super) fallbacks: Vec<String>,
+    pub(super) fallbacks: Fallbacks,
+    pub(super) observer: Option<ObserverSockets>,
     /// Dropped last, so that after a failure the old process resumes only once this one has let go.
     pub(super) predecessor: Option<Predecessor>,
 }
@@ -64,17 +65,16 @@ pub(super) struct Started {
 
 pub(super) fn bind(config: &Config, predecessor: Option<Predecessor>) -> Result<Datapath, Error> {
     let mut setup = Setup::take_ports(config, predecessor)?;
+    setup.open_observer()?;
     // Few clients want XDP, so one without an interface is not told about it at each start.
     let mut loaded = if config.interface.is_none() && config.addresses.is_empty() {
         None
     } else {
-        setup.try_backend(Backend::Xdp, "AF_XDP", |setup| setup.load_xdp())?
+        setup.try_backend(Backend::Xdp, |setup| setup.load_xdp())?
     };
     setup.ask_predecessor_for_interface(loaded.as_mut())?;
     let mut fast_path = match loaded {
-        Some(loaded) => setup.try_backend(Backend::Xdp, "AF_XDP", |setup| {
-            loaded.start(&setup.listeners, &mut setup.fallbacks)
-        })?,
+        Some(loaded) => setup.try_backend(Backend::Xdp, |setup| loaded.start(&setup.listeners))?,
         None => None,
     };
     if let Some(predecessor) = &setup.predecessor {
@@ -99,7 +99,7 @@ pub(super) fn bind(config: &Config, predecessor: Option<Predecessor>) -> Result<
         // Beside AF_XDP the kernel socket mostly carries long trains, where io_uring gains nothing.
         (Backend::Xdp, Vec::new())
     } else {
-        match setup.try_backend(Backend::Uring, "io_uring", Setup::start_uring)? {
+        match setup.try_backend(Backend::Uring, Setup::start_uring)? {
             Some(urings) => (Backend::Uring, urings),
             None => (Backend::Udp, Vec::new()),
         }
@@ -110,7 +110,7 @@ pub(super) fn bind(config: &Config, predecessor: Option<Predecessor>) -> Result<
         urings,
     };
     let capture = match &config.capture {
-        Some(path) => Capture::create(path, setup.predecessor.is_some(), &mut setup.fallbacks)?,
+        Some(path) => Capture::create(path, setup.predecessor.is_some(), &setup.fallbacks)?,
         None => None,
     };
     setup.into_datapath(started, steering, capture)
@@ -118,7 +118,7 @@ pub(super) fn bind(config: &Config, predecessor: Option<Predecessor>) -> Result<
 
 impl<'a> Setup<'a> {
     fn take_ports(config: &'a Config, mut predecessor: Option<Predecessor>) -> Result<Self, Error> {
-        let (workers, mut fallbacks) = (config.topology.workers, Vec::new());
+        let (workers, fallbacks) = (config.topology.workers, Fallbacks::default());
         let link = config.link()?;
         let nic = link.as_ref().map(|link| Nic::named(&link.name));
         let inherited = predecessor
@@ -127,16 +127,17 @@ impl<'a> Setup<'a> {
         let mut setup = Self {
             config,
             link,
-            cpus: worker_cpus(workers, nic.as_ref())?,
+            cpus: worker_cpus(workers, &config.placement.cpus, nic.as_ref()),
             identity: Identity::new(
                 &config.identity,
                 config.topology,
                 predecessor.as_ref(),
-                &mut fallbacks,
+                &fallbacks,
             )?,
             listeners: Vec::new(),
             udp: inherited.unwrap_or_default(),
             fallbacks,
+            observer: None,
             predecessor,
         };
         let listeners =
@@ -152,6 +153,20 @@ impl<'a> Setup<'a> {
         Ok(setup)
     }
 
+    /// Before privileges are dropped, since a low port needs them.
+    fn open_observer(&mut self) -> Result<(), Error> {
+        if let Some(observation) = self.config.observation {
+            let (address, predecessor) = (self.listeners[0].address, self.predecessor.as_mut());
+            self.observer = Some(ObserverSockets::open(
+                observation,
+                address,
+                predecessor,
+                &self.fallbacks,
+            )?);
+        }
+        Ok(())
+    }
+
     /// The predecessor may be unable to get the interface back, so what can be foreseen comes first.
     fn ask_predecessor_for_interface(
         &self,
@@ -165,7 +180,7 @@ impl<'a> Setup<'a> {
         }
         // Only an attach shows which queues a driver borrows, and with that driver it is free.
         let link = (self.link.as_ref()).filter(|link| !Nic::named(&link.name).can_borrow_queues());
-        let Some((loaded, link)) = loaded.zip(link) else {
+        let Some((loaded, link)) = loaded.zip(link).filter(|_| self.config.slot.is_none()) else {
             return predecessor.ask_for_interface();
         };
         loaded.bpf_link = predecessor.ask_for_bpf_link(link, &self.identity.codec)?;
@@ -176,7 +191,6 @@ impl<'a> Setup<'a> {
     fn try_backend<T>(
         &mut self,
         backend: Backend,
-        name: &str,
         start: impl FnOnce(&mut Self) -> Result<T, Error>,
     ) -> Result<Option<T>, Error> {
         let chosen = self.config.backend;
@@ -185,7 +199,11 @@ impl<'a> Setup<'a> {
         }
         match start(self) {
             Err(reason) if chosen == Backend::Auto => {
-                self.fallbacks.push(format!("not using {name}: {reason}"));
+                let (kind, consequence) = match backend {
+                    Backend::Xdp => (FallbackKind::Xdp, "not using AF_XDP"),
+                    _ => (FallbackKind::Uring, "not using io_uring"),
+                };
+                self.fallbacks.note(kind, consequence, reason);
                 Ok(None)
             }
             started => started.map(Some),
@@ -193,12 +211,17 @@ impl<'a> Setup<'a> {
     }
 
     fn load_xdp(&self) -> Result<LoadedFastPath, Error> {
-        let link = self.link.as_ref().ok_or_else(no_interface)?;
+        let link = self
+            .link
+            .as_ref()
+            .ok_or_else(|| self.config.why_no_interface())?;
         let settings = XskSettings {
             topology: self.config.topology,
             zero_copy: self.config.zero_copy,
             busy_poll: self.config.front_end.busy_poll.is_some(),
             cpus: self.cpus.clone(),
+            slot: self.config.slot.clone(),
+            fallbacks: self.fallbacks.clone(),
         };
         let mut loaded =
             LoadedFastPath::new(link, &self.identity.codec, settings, &self.config.defence)?;
@@ -207,7 +230,7 @@ impl<'a> Setup<'a> {
     }
 
     fn start_uring(&mut self) -> Result<Vec<IdleUring>, Error> {
-        let features = UringFeatures::probe(self.config.uring, &mut self.fallbacks)?;
+        let features = UringFeatures::probe(self.config.uring, &self.fallbacks)?;
         self.udp
             .iter()
             .map(|socket| IdleUring::new(socket, features))
@@ -236,12 +259,12 @@ impl<'a> Setup<'a> {
             };
             match self.steering_without_xdp(sockets) {
                 Ok(loaded) => steering = Some(Arc::new(loaded)),
-                Err(reason) => self.fallbacks.push(format!("{fallback}: {reason}")),
+                Err(reason) => self
+                    .fallbacks
+                    .note(FallbackKind::SocketPrograms, fallback, reason),
             }
         }
-        if let Err(fallback) = replace_filter(steering.as_deref(), sockets) {
-            self.fallbacks.push(fallback);
-        }
+        replace_filter(steering.as_deref(), sockets, &self.fallbacks);
         Ok(steering)
     }
 
@@ -256,8 +279,7 @@ impl<'a> Setup<'a> {
     /// Turns on departure times if there is a rate ceiling, and announces what the host lacks.
     fn prepare_sockets(&mut self) -> Result<(), Error> {
         if let Some(Err(reason)) = self.udp.first().map(check_buffers) {
-            self.fallbacks
-                .push(format!("bursts may be dropped: {reason}"));
+            (self.fallbacks).note(FallbackKind::SocketBuffers, "bursts may be dropped", reason);
         }
         if self.config.pacing.max_rate.is_none() {
             return Ok(());
@@ -266,17 +288,20 @@ impl<'a> Setup<'a> {
             sockopt::set_txtime(socket, ClockId::Monotonic, TxTimeFlags::empty())
                 .during("turn on SO_TXTIME")?;
         }
-        let coarse = "the rate ceiling holds only in bursts of up to 4 ms";
-        if self.config.tx == Tx::Xdp {
-            self.fallbacks.push(format!(
-                "{coarse}: the TX ring has no departure times; do not force it"
-            ));
+        let reason = if self.config.tx == Tx::Xdp {
+            Error::unavailable("the TX ring has no departure times", "do not force it")
         } else if !has_fq(self.link.as_ref()).during("list the qdiscs")? {
             let name = self.link.as_ref().map_or("IFACE", |link| &link.name);
-            self.fallbacks.push(format!(
-                "{coarse}: there is no fq qdisc to honour SO_TXTIME; run `tc qdisc replace dev {name} root fq`"
-            ));
-        }
+            Error::unavailable(
+                "there is no fq qdisc to honour SO_TXTIME",
+                format!("run `tc qdisc replace dev {name} root fq`"),
+            )
+        } else {
+            return Ok(());
+        };
+        let consequence = "the rate ceiling holds only in bursts of up to 4 ms";
+        self.fallbacks
+            .note(FallbackKind::Pacing, consequence, reason);
         Ok(())
     }
 }

@@ -8,14 +8,16 @@ use std::{
 };
 
 use ipnet::IpNet;
+use rustix::thread::CpuSet;
 
 use super::backend::Backend;
 use crate::{
+    bpf::slot::Slot,
     host::user::User,
     io::{udp::uring::probe::UringOptions, xsk::modes::ZeroCopy},
     lane::{pacing::Pacing, router::Tx},
     packet::quic_lb::QuicLbSettings,
-    runtime::job::WorkerSettings,
+    runtime::{job::WorkerSettings, placement::CpuSettings},
     stack::{EndpointConfig, FrontEndSettings},
     takeover::identity::IdentitySettings,
 };
@@ -31,9 +33,13 @@ const DEFAULT_JUNK_RATE: u32 = 250;
 #[must_use]
 pub struct Builder {
     pub(super) interface: Option<String>,
+    /// Whether the first address is to name the interface.
+    pub(super) infers_interface: bool,
+    pub(super) slot: Option<Slot>,
     pub(super) addresses: Vec<SocketAddr>,
     pub(super) client_ip: Option<IpAddr>,
     pub(super) workers: Option<usize>,
+    pub(super) cpus: CpuSettings,
     pub(super) backend: Backend,
     pub(super) zero_copy: ZeroCopy,
     pub(super) tx: Tx,
@@ -47,6 +53,13 @@ pub struct Builder {
     pub(super) front_end: FrontEndSettings,
     pub(super) worker_settings: WorkerSettings,
     pub(super) user: Option<User>,
+    pub(super) observation: Option<Observation>,
+}
+
+/// What [`Builder::observe`] asks for.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Observation {
+    pub(super) metrics: Option<SocketAddr>,
 }
 
 impl Default for Builder {
@@ -56,13 +69,16 @@ impl Default for Builder {
 }
 
 impl Builder {
-    /// `[::]:4433`, one worker for each CPU in the affinity mask, and no XDP.
+    /// `[::]:4433`, no XDP, and one worker for each CPU that the affinity mask and the cgroup's quota allow.
     pub fn new() -> Self {
         Self {
             interface: None,
+            infers_interface: false,
+            slot: None,
             addresses: Vec::new(),
             client_ip: None,
             workers: None,
+            cpus: CpuSettings::default(),
             backend: Backend::Auto,
             zero_copy: ZeroCopy::Auto,
             tx: Tx::Auto,
@@ -83,12 +99,24 @@ impl Builder {
                 has_local_tasks: false,
             },
             user: None,
+            observation: None,
         }
     }
 
     /// The interface to attach XDP to, or a VLAN on it. Clients on other interfaces are still served.
     pub fn interface(mut self, name: impl Into<String>) -> Self {
         self.interface = Some(name.into());
+        self
+    }
+
+    /// Leaves the interface's XDP hook to your own program, which calls quicpath's with `bpf_tail_call`.
+    /// `map` is the path where your program's `BPF_MAP_TYPE_PROG_ARRAY` is pinned, and `slot` is an
+    /// empty entry of it. [`Monitor::fallbacks`](crate::Monitor::fallbacks) tells if no packet arrives that way.
+    pub fn tail_call(mut self, map: impl Into<PathBuf>, slot: u32) -> Self {
+        self.slot = Some(Slot {
+            map: map.into(),
+            index: slot,
+        });
         self
     }
 
@@ -112,6 +140,24 @@ impl Builder {
     /// The number of workers, up to 1,024. It may exceed the number of CPUs or of queues.
     pub fn workers(mut self, count: usize) -> Self {
         self.workers = Some(count);
+        self
+    }
+
+    /// The CPUs that workers run on, all of which must be in the affinity mask. By default there is
+    /// then one worker for each.
+    pub fn cpus(mut self, cpus: impl IntoIterator<Item = usize>) -> Self {
+        // One more than there can be, so that an endless range is refused too.
+        self.cpus.cpus = Some(cpus.into_iter().take(CpuSet::MAX_CPU + 1).collect());
+        self
+    }
+
+    /// Whether each worker is pinned to one CPU. A thread that its tasks start inherits the pin,
+    /// except for those of `spawn_blocking`.
+    ///
+    /// By default they are pinned, unless a cgroup's quota allows fewer CPUs than the affinity mask
+    /// and none were [chosen](Self::cpus).
+    pub fn pin(mut self, on: bool) -> Self {
+        self.cpus.pins = Some(on);
         self
     }
 
@@ -266,6 +312,17 @@ impl Builder {
     pub fn run_as(mut self, uid: u32, gid: u32, groups: &[u32]) -> Self {
         let groups = groups.into();
         self.user = Some(User { uid, gid, groups });
+        self
+    }
+
+    /// Makes `quicpath stats` and `quicpath sources` work for this program. With an address, it also
+    /// serves `/metrics` for Prometheus and `/healthz` there. One thread answers them.
+    ///
+    /// Anyone in the network namespace may read the counters. Only root and the program's own user
+    /// may change the sources. Off by default.
+    #[cfg(feature = "observe")]
+    pub fn observe(mut self, metrics: Option<SocketAddr>) -> Self {
+        self.observation = Some(Observation { metrics });
         self
     }
 

@@ -12,7 +12,7 @@ use rustix::{
 
 use super::{backend::Backend, builder::Builder, config::Config};
 use crate::{
-    bpf::steering::require_bpf,
+    bpf::steering::{check_slot, require_bpf},
     error::Error,
     host::{link::Link, nic::Nic, privilege},
     io::{
@@ -49,6 +49,7 @@ fn check(config: &Config) -> Result<(), Error> {
     check_addresses(config)?;
     if let (Backend::Xdp, Some(link)) = (config.backend, &link) {
         check_xdp(link, config.zero_copy)?;
+        config.slot.as_ref().map_or(Ok(()), check_slot)?;
     }
     match &config.user {
         Some(user) => user.try_as(|| check_as_serving_user(config)),
@@ -90,7 +91,7 @@ fn check_as_serving_user(config: &Config) -> Result<(), Error> {
                 sqpoll: false,
                 ..config.uring
             },
-            &mut Vec::new(),
+            &Default::default(),
         )?;
     }
     if let Some(path) = &config.capture {

@@ -6,15 +6,24 @@ use std::{
     time::Duration,
 };
 
-use super::{backend::Backend, builder::Builder};
+use super::{
+    backend::Backend,
+    builder::{Builder, Observation},
+};
 use crate::{
-    bpf::rules::{Defence, Rules},
+    bpf::{
+        rules::{Defence, Rules},
+        slot::Slot,
+    },
     error::Error,
-    host::{cpus::allowed_cpus, link::Link, user::User},
-    io::{udp::uring::probe::UringOptions, xsk::modes::ZeroCopy},
+    host::{link::Link, user::User},
+    io::{
+        udp::uring::probe::UringOptions,
+        xsk::{interface::no_interface, modes::ZeroCopy},
+    },
     lane::{pacing::Pacing, router::Tx},
     packet::{listener::MAX_LISTENERS, topology::Topology},
-    runtime::job::WorkerSettings,
+    runtime::{job::WorkerSettings, placement::Placement},
     stack::FrontEndSettings,
     takeover::identity::IdentitySettings,
 };
@@ -27,11 +36,14 @@ const MAX_WORKERS: usize = 1024;
 pub(super) struct Config {
     /// There is one if the back end is `Xdp`.
     pub(super) interface: Option<String>,
+    pub(super) infers_interface: bool,
+    pub(super) slot: Option<Slot>,
     /// Empty only for a datapath that dials out.
     pub(super) addresses: Vec<SocketAddr>,
     pub(super) client_ip: Option<IpAddr>,
     /// As yet without queues.
     pub(super) topology: Topology,
+    pub(super) placement: Placement,
     /// `Auto` only if no option implies a back end.
     pub(super) backend: Backend,
     pub(super) zero_copy: ZeroCopy,
@@ -44,6 +56,7 @@ pub(super) struct Config {
     pub(super) front_end: FrontEndSettings,
     pub(super) worker_settings: WorkerSettings,
     pub(super) user: Option<User>,
+    pub(super) observation: Option<Observation>,
 }
 
 impl Config {
@@ -51,7 +64,11 @@ impl Config {
         if builder.addresses.is_empty() && builder.client_ip.is_none() {
             builder.addresses.push(DEFAULT_ADDRESS);
         }
+        if builder.infers_interface {
+            builder.interface = Link::with_address(builder.addresses[0].ip()).map(|link| link.name);
+        }
         check_limits(&builder)?;
+        let placement = Placement::new(&builder.cpus)?;
         let backend = implied_backend(&builder)?;
         if builder.front_end.busy_poll.is_some() {
             builder.worker_settings.moderation = Duration::ZERO;
@@ -60,7 +77,7 @@ impl Config {
         let workers = match builder.workers {
             Some(count) => count,
             None if builder.addresses.is_empty() => 1,
-            None => allowed_cpus()?.len(),
+            None => placement.capacity,
         };
         Ok(Self {
             topology: Topology {
@@ -74,7 +91,10 @@ impl Config {
                 rules: Rules::new(&builder.allow, &builder.deny)?,
             },
             backend,
+            placement,
             interface: builder.interface,
+            infers_interface: builder.infers_interface,
+            slot: builder.slot,
             addresses: builder.addresses,
             client_ip: builder.client_ip,
             zero_copy: builder.zero_copy,
@@ -86,12 +106,23 @@ impl Config {
             front_end: builder.front_end,
             worker_settings: builder.worker_settings,
             user: builder.user,
+            observation: builder.observation,
         })
     }
 
     /// The device that XDP is to be attached to: the interface, or the NIC under a VLAN.
     pub(super) fn link(&self) -> Result<Option<Link>, Error> {
         self.interface.as_deref().map(Link::carrier).transpose()
+    }
+
+    pub(super) fn why_no_interface(&self) -> Error {
+        match self.addresses.first() {
+            Some(address) if self.infers_interface => Error::unavailable(
+                format!("{} is not the address of one interface", address.ip()),
+                "listen on the NIC's own address, or name the NIC with `Builder::interface`",
+            ),
+            _ => no_interface(),
+        }
     }
 }
 
@@ -129,6 +160,9 @@ fn check_limits(builder: &Builder) -> Result<(), Error> {
     }
     if builder.worker_settings.moderation > MAX_MODERATION {
         return invalid("packets cannot be coalesced for more than 1 ms; choose less");
+    }
+    if builder.slot.is_some() && builder.interface.is_none() {
+        return invalid("a tail call needs an interface; name the one that has your XDP program");
     }
     if builder.pacing.max_burst == 0 {
         return invalid("a burst of 0 datagrams sends nothing; choose 1 or more");

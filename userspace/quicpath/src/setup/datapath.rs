@@ -1,13 +1,20 @@
 //! A datapath between binding and serving.
 
-use std::{fmt, net::SocketAddr, os::fd::OwnedFd};
+use std::{fmt, mem, net::SocketAddr, os::fd::OwnedFd, sync::Arc};
 
-use super::{backend::Backend, monitor::Monitor};
+use super::{
+    backend::Backend,
+    monitor::Monitor,
+    observer::{Observer, ObserverSockets},
+};
 use crate::{
     bpf::sources::Sources,
     error::{BoxError, Error},
-    runtime::{job::WorkerSettings, server::Server, worker::Worker},
-    stack::{Engine, ServerConfig, Socket, direct, set_token_key},
+    runtime::{
+        acceptor::Acceptor, job::WorkerSettings, placement::Placement, server::Server,
+        worker::Worker,
+    },
+    stack::{Engine, EngineConfig, Owner, Socket, direct},
     takeover::{handover::Handover, keys::TokenKey, predecessor::Predecessor},
 };
 
@@ -20,6 +27,8 @@ pub struct Datapath {
     pub(super) monitor: Monitor,
     pub(super) sockets: Vec<Socket>,
     pub(super) worker_settings: WorkerSettings,
+    pub(super) placement: Placement,
+    pub(super) observer: Option<Arc<Observer>>,
     pub(super) sources: Sources,
     pub(super) token_key: Option<TokenKey>,
     pub(super) handover: Option<Handover>,
@@ -48,7 +57,7 @@ impl Datapath {
     }
 
     /// One line for each faster choice that could not be had, with the cause and the remedy. Each
-    /// is also logged as a warning.
+    /// is also logged as a warning. [`Monitor::fallbacks`] has them as typed values, and later ones too.
     pub fn fallbacks(&self) -> &[String] {
         &self.fallbacks
     }
@@ -68,6 +77,57 @@ impl Datapath {
         if let Some(handover) = &mut self.handover {
             handover.descriptors.push((name.into(), descriptor));
         }
+    }
+
+    /// The one endpoint of a datapath with [one worker](crate::Builder::workers) and one address, on
+    /// the current tokio runtime. It is [`server`](crate::server) with your own settings.
+    ///
+    /// Nobody can take over from it. A [key file](crate::Builder::key_file)'s key for tokens holds
+    /// until you set another configuration.
+    ///
+    /// # Panics
+    ///
+    /// As [`Socket::open`] does.
+    pub fn into_server(self, config: quinn::ServerConfig) -> Result<quinn::Endpoint, Error> {
+        self.into_lone_server(config)
+    }
+
+    /// As [`Self::into_server`], for noq.
+    #[cfg(feature = "noq")]
+    pub fn into_noq_server(self, config: noq::ServerConfig) -> Result<noq::Endpoint, Error> {
+        self.into_lone_server(config)
+    }
+
+    pub(super) fn into_lone_server<E: Engine>(mut self, config: E::Config) -> Result<E, Error> {
+        let socket = match <[Socket; 1]>::try_from(mem::take(&mut self.sockets)) {
+            Ok([socket]) if !socket.is_client() => socket,
+            _ => {
+                return Err(Error::InvalidSettings(
+                    "one endpoint is one worker on one address, and dials out from there; \
+                     use `workers(1)`, or `into_acceptor` or `serve` for more"
+                        .into(),
+                ));
+            }
+        };
+        let config = config.with_token_key(self.token_key);
+        let (endpoint, _) = E::open(socket, Some(config), Owner::Caller)?;
+        self.commit(None::<&Server>)?;
+        Ok(endpoint)
+    }
+
+    /// Starts the workers, and returns one handle that accepts the clients of them all.
+    pub fn into_acceptor(self, config: quinn::ServerConfig) -> Result<Acceptor, Error> {
+        if self.sockets.iter().any(Socket::is_client) {
+            return Err(Error::InvalidSettings(
+                "an acceptor has no endpoint to dial out from; drop `dial_from`, or use `serve`"
+                    .into(),
+            ));
+        }
+        Acceptor::start(self.addresses.clone(), |feed| {
+            self.serve(config, move |endpoint, worker| {
+                feed.clone().run(endpoint, worker)
+            })
+        })
     }
 
     /// Starts the workers, each a pinned thread with a single-threaded tokio runtime, and runs
@@ -101,7 +161,25 @@ impl Datapath {
         self.serve_on(config, application)
     }
 
-    fn serve_on<E, A, F>(self, mut config: ServerConfig, application: A) -> Result<Server, Error>
+    /// As [`Self::serve`], with noq's endpoints.
+    #[cfg(feature = "noq")]
+    pub fn serve_noq<A, F>(
+        self,
+        config: noq::ServerConfig,
+        application: A,
+    ) -> Result<Server<noq::ServerConfig>, Error>
+    where
+        A: Fn(noq::Endpoint, Worker<noq::Endpoint>) -> F + Clone + Send + 'static,
+        F: Future<Output = Result<(), BoxError>>,
+    {
+        self.serve_on(config, application)
+    }
+
+    fn serve_on<E, A, F>(
+        mut self,
+        config: E::Config,
+        application: A,
+    ) -> Result<Server<E::Config>, Error>
     where
         E: Engine,
         A: Fn(E, Worker<E>) -> F + Clone + Send + 'static,
@@ -113,21 +191,47 @@ impl Datapath {
             ));
         }
         let mut by_worker: Vec<Vec<Socket>> = (0..self.workers()).map(|_| Vec::new()).collect();
-        for socket in self.sockets {
+        for socket in mem::take(&mut self.sockets) {
             by_worker[socket.worker()].push(socket);
         }
-        if let Some(key) = self.token_key {
-            set_token_key(&mut config, key);
-        }
-        let mut server = Server::start(by_worker, config, self.worker_settings, application)?;
-        if let Some(handover) = self.handover {
+        let (key, settings) = (self.token_key, self.worker_settings);
+        let mut server = Server::start(
+            by_worker,
+            config,
+            key,
+            settings,
+            &self.placement,
+            application,
+        )?;
+        if let Some(handover) = self.handover.take() {
             server.await_successor(handover)?;
         }
-        // Last, because a failure after it would leave nobody serving.
+        self.commit(Some(&server))?;
+        Ok(server)
+    }
+
+    /// Has a predecessor retire. It comes last, because a failure after it would leave nobody serving.
+    fn commit<C>(&self, server: Option<&Server<C>>) -> Result<(), Error> {
         if let Some(predecessor) = &self.predecessor {
             predecessor.commit()?;
         }
-        Ok(server)
+        if let Some(observer) = &self.observer {
+            observer.start(server);
+        }
+        Ok(())
+    }
+
+    pub(super) fn add_observer(&mut self, sockets: ObserverSockets) -> Result<(), Error> {
+        let (observer, descriptors) =
+            Observer::new(sockets, self.monitor(), self.sources(), &self.addresses)?;
+        for (name, descriptor) in descriptors {
+            self.bequeath(name, descriptor);
+        }
+        let observer = self.observer.insert(observer.into());
+        for socket in &mut self.sockets {
+            socket.lane.companion = Some(observer.clone());
+        }
+        Ok(())
     }
 
     /// The endpoint of a datapath that [only dials out](crate::Builder::dial_from), on the current
@@ -137,7 +241,7 @@ impl Datapath {
     ///
     /// As [`Socket::open`] does.
     pub fn into_client(self) -> Result<quinn::Endpoint, Error> {
-        Ok(Engine::open(self.into_client_socket()?, None, |_| {})?.0)
+        Ok(Engine::open(self.into_client_socket()?, None, Owner::Caller)?.0)
     }
 
     /// As [`Self::into_client`], on the [direct engine](direct).
@@ -150,6 +254,9 @@ impl Datapath {
     }
 
     fn into_client_socket(self) -> Result<Socket, Error> {
+        if self.addresses.is_empty() {
+            self.commit(None::<&Server>)?;
+        }
         match <[Socket; 1]>::try_from(self.sockets) {
             Ok([socket]) if socket.is_client() => Ok(socket),
             _ => Err(Error::InvalidSettings(
@@ -165,9 +272,7 @@ impl Datapath {
     /// Nobody can take over from those, and their tokens have the key of the caller's own
     /// [`quinn::ServerConfig`]. Only the end of a takeover can fail here.
     pub fn into_sockets(self) -> Result<Vec<Socket>, Error> {
-        if let Some(predecessor) = &self.predecessor {
-            predecessor.commit()?;
-        }
+        self.commit(None::<&Server>)?;
         Ok(self.sockets)
     }
 }

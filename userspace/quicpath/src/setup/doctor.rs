@@ -7,7 +7,10 @@ use serde::Serialize;
 
 use super::{backend::Backend, builder::Builder, config::Config};
 use crate::{
-    bpf::steering::{possible_cpus, require_bpf, xdp_features},
+    bpf::{
+        slot::Slot,
+        steering::{check_slot, possible_cpus, program_name, require_bpf, xdp_features},
+    },
     error::{During, Error},
     host::{
         cpus::interrupt_cpus,
@@ -104,7 +107,8 @@ impl Diagnosis {
             queues: numbers.len() as u32,
             ..config.topology
         };
-        let modes = Modes::of(config.zero_copy, link, &nic);
+        let modes = Modes::of(config.zero_copy, link, &nic)
+            .map(|modes| modes.behind(config.slot.as_ref(), config.zero_copy));
         let copy = modes.as_ref().ok().map(|modes| Plan {
             nic: &nic,
             topology,
@@ -134,10 +138,7 @@ impl Diagnosis {
                 "xdp_features",
                 check_kind(link, &nic).and_then(|()| describe_xdp_features(&nic, features)),
             ),
-            self.note(
-                "xdp_program",
-                link.hook_is_free().map(|()| "none attached".into()),
-            ),
+            self.note("xdp_program", xdp_program(link, config.slot.as_ref())),
             self.note("queues", queues(&nic)),
             self.note("mtu", modes.map(|_| link.mtu.to_string())),
             self.note("memlock", memlock(locked_bytes.unwrap_or(0))),
@@ -199,6 +200,22 @@ fn kernel_release() -> Result<String, Error> {
         ));
     }
     Ok(release())
+}
+
+fn xdp_program(link: &Link, slot: Option<&Slot>) -> Result<String, Error> {
+    match (link.xdp_program, slot) {
+        (None, None) => Ok("none attached".into()),
+        (Some(id), None) => Err(link.hook_is_taken(id, program_name(id))),
+        (None, Some(slot)) => Err(Error::unavailable(
+            "none attached, so nothing would make the tail call",
+            format!("attach the program that calls {slot}"),
+        )),
+        (Some(id), Some(slot)) => {
+            check_slot(slot)?;
+            let name = program_name(id).map_or(String::new(), |name| format!(", named {name:?},"));
+            Ok(format!("ID {id}{name} is to call {slot}"))
+        }
+    }
 }
 
 fn describe_xdp_features(nic: &Nic, features: Option<u64>) -> Result<String, Error> {
@@ -310,7 +327,7 @@ fn socket_buffers() -> Result<String, Error> {
 }
 
 fn io_uring() -> Result<String, Error> {
-    let deferred = match UringFeatures::probe(UringOptions::default(), &mut Vec::new())?.mode {
+    let deferred = match UringFeatures::probe(UringOptions::default(), &Default::default())?.mode {
         UringMode::Deferred => "with",
         _ => "without",
     };

@@ -15,6 +15,7 @@ use super::{
 use crate::{
     bpf::{losses::Losses, sources::Sources, steering::Steering},
     error::{During, Error},
+    fallback::FallbackKind,
     host::{drivers::XskMode, nic::Nic},
     io::{udp::socket::IdleSocket, xsk::fast_path::FastPath},
     lane::{
@@ -25,6 +26,8 @@ use crate::{
     stack::Socket,
     takeover::{handover::Handover, identity::Identity},
 };
+
+pub(super) const FIREWALL_WARNING: &str = "AF_XDP bypasses the host's firewall and tcpdump; to block a source, deny its prefix with `--deny` or `Builder::deny`";
 
 impl Setup<'_> {
     pub(super) fn into_datapath(
@@ -78,6 +81,8 @@ impl Setup<'_> {
                     capture: capture.clone(),
                     steering: steering.clone(),
                     counters: Arc::default(),
+                    progress: Default::default(),
+                    companion: None,
                 },
                 identity: if topology.is_client(lane) {
                     self.identity.of_client_lane(index)
@@ -91,24 +96,28 @@ impl Setup<'_> {
 
         let handover = (config.identity.is_upgradable)
             .then(|| self.prepare_handover(&sockets, &programs, fast_path.as_ref()));
-        for fallback in &self.fallbacks {
-            tracing::warn!("{fallback}");
+        self.fallbacks.start_logging();
+        if !config.placement.pins {
+            tracing::info!("workers are not pinned to CPUs");
         }
         if backend == Backend::Xdp && topology.listeners > 0 {
-            tracing::warn!(
-                "AF_XDP bypasses the host's firewall; to block a source, deny its prefix with `--deny` or `Builder::deny`"
-            );
+            tracing::warn!("{FIREWALL_WARNING}");
         }
         if let Some(mode) = fast_path.as_ref().and_then(|fast_path| fast_path.mode) {
             self.announce_choices(mode);
         }
-        Ok(Datapath {
+        let mut datapath = Datapath {
             backend,
             zero_copy: fast_path
                 .as_ref()
                 .is_some_and(|fast_path| fast_path.mode == Some(XskMode::ZeroCopy)),
             addresses: self.addresses(),
-            fallbacks: self.fallbacks,
+            fallbacks: self
+                .fallbacks
+                .all()
+                .iter()
+                .map(ToString::to_string)
+                .collect(),
             monitor: Monitor {
                 workers: topology.workers,
                 lanes: sockets.iter().map(probe).collect(),
@@ -116,14 +125,26 @@ impl Setup<'_> {
                     .map(|fast_path| fast_path.queues)
                     .unwrap_or_default(),
                 steering: programs,
+                without_xdp: if backend == Backend::Xdp {
+                    Backend::Udp
+                } else {
+                    backend
+                },
+                fallbacks: self.fallbacks,
             },
             sockets,
             worker_settings: config.worker_settings,
+            placement: config.placement.clone(),
+            observer: None,
             sources,
             token_key: self.identity.token_key(),
             handover,
             predecessor: self.predecessor,
-        })
+        };
+        if let Some(sockets) = self.observer {
+            datapath.add_observer(sockets)?;
+        }
+        Ok(datapath)
     }
 
     fn announce_choices(&self, mode: XskMode) {
@@ -172,9 +193,13 @@ impl Setup<'_> {
     ) -> Handover {
         let listener = Handover::listen(self.listeners[0].address, self.predecessor.as_mut());
         if let Err(error) = &listener {
-            self.fallbacks.push(format!(
-                "no takeover will be possible: {error}; `ss -xlp` shows who has the socket"
-            ));
+            let reason =
+                Error::unavailable(error.to_string(), "`ss -xlp` shows who has the socket");
+            (self.fallbacks).note(
+                FallbackKind::Takeover,
+                "no takeover will be possible",
+                reason,
+            );
         }
         let (mut udp, mut inboxes) = (Vec::new(), Vec::new());
         for Socket { lane, .. } in sockets {
@@ -195,6 +220,7 @@ impl Setup<'_> {
             listener: listener.ok(),
             descriptors: Vec::new(),
             is_orphan: false,
+            fallbacks: self.fallbacks.clone(),
         }
     }
 }

@@ -7,6 +7,9 @@ mod check;
 mod config;
 pub(crate) mod datapath;
 pub(crate) mod doctor;
+pub(crate) mod drop_in;
 mod lanes;
 pub(crate) mod monitor;
+#[cfg_attr(not(feature = "observe"), path = "no_observer.rs")]
+mod observer;
 mod start;

@@ -7,9 +7,12 @@ use std::{
 
 use serde::Serialize;
 
+use super::backend::Backend;
 use crate::{
     bpf::{losses::Losses, steering::Steering},
     error::Error,
+    fallback::{Fallback, Fallbacks},
+    host::drivers::XskMode,
     io::xsk::{binder::QueueList, drops::RingDrops},
     packet::counters::{Counters, LaneCounters},
     sync::lock,
@@ -19,6 +22,10 @@ use crate::{
 #[derive(Debug, Clone, Default, Serialize)]
 #[non_exhaustive]
 pub struct Stats {
+    /// The back end that carries packets now. It changes when AF_XDP is lost, and when it returns.
+    pub backend: Backend,
+    /// Whether every AF_XDP socket is in zero-copy mode now.
+    pub zero_copy: bool,
     /// The outcomes of the BPF programs. Empty if none is loaded.
     pub steering: Counters,
     /// What each worker received, sent and dropped.
@@ -35,6 +42,9 @@ pub struct Monitor {
     pub(crate) lanes: Arc<[LaneProbe]>,
     pub(crate) queues: QueueList,
     pub(crate) steering: Weak<Steering>,
+    /// What drives the kernel sockets.
+    pub(crate) without_xdp: Backend,
+    pub(crate) fallbacks: Fallbacks,
 }
 
 /// One lane's counters, and those that the kernel keeps for it.
@@ -65,7 +75,15 @@ impl Monitor {
             }
             stats.workers[lane.worker as usize].add(lane.counters.named());
         }
-        for queue in lock(&self.queues).iter().map_while(Weak::upgrade) {
+        let queues = Vec::from_iter(lock(&self.queues).iter().map_while(Weak::upgrade));
+        stats.backend = if queues.is_empty() {
+            self.without_xdp
+        } else {
+            Backend::Xdp
+        };
+        stats.zero_copy =
+            !queues.is_empty() && queues.iter().all(|queue| queue.mode == XskMode::ZeroCopy);
+        for queue in queues {
             let mut gauges = Counters::default();
             gauges.add(queue.gauges());
             let unused = gauges.iter().map(|(name, _)| (name, 0));
@@ -75,6 +93,11 @@ impl Monitor {
             stats.queues.push(gauges);
         }
         Ok(stats)
+    }
+
+    /// What the datapath does without at this moment. Each is also logged as a warning when it begins.
+    pub fn fallbacks(&self) -> Vec<Fallback> {
+        self.fallbacks.all()
     }
 }
 

@@ -1,21 +1,24 @@
 //! The front ends, which put a QUIC stack on a lane. No other layer imports a stack:
 //! those above only pass on the types that are re-exported here.
 //!
-//! A new stack gets a folder beside `quinn/` and `direct/`, and drives
-//! [`Lane`](crate::lane::seam::Lane).
+//! A new stack gets a folder beside `quinn/`, `noq/` and `direct/`. It drives
+//! [`Lane`](crate::lane::seam::Lane) itself, or through `shared/` if many tasks use its socket.
 
-mod crypto;
 pub mod direct;
 mod endpoints;
+mod home;
+#[cfg(feature = "noq")]
+mod noq;
 mod quinn;
 mod reactor;
+mod shared;
 mod socket;
 mod spin;
 
-pub(crate) use ::quinn::{Endpoint, EndpointConfig, ServerConfig};
+pub(crate) use ::quinn::{Endpoint, EndpointConfig, Incoming, ServerConfig};
 
 pub use self::socket::Socket;
 pub(crate) use self::{
-    endpoints::{Endpoints, Engine, set_token_key},
-    socket::FrontEndSettings,
+    endpoints::{Endpoints, Engine, EngineConfig},
+    socket::{FrontEndSettings, Owner, current_runtime},
 };

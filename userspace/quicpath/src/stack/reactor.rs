@@ -9,14 +9,15 @@ use std::{
     task::{Context, Poll, ready},
 };
 
-use tokio::{
-    io::unix::AsyncFd,
-    runtime::{Handle, RuntimeFlavor},
-};
+use tokio::{io::unix::AsyncFd, runtime::Handle};
 
 use crate::io::reactor::{Descriptor, Interest, Reactor, Watch};
 
-pub(super) struct TokioReactor(pub(super) Handle);
+pub(super) struct TokioReactor {
+    pub(super) runtime: Handle,
+    /// A runtime's flavour does not tell: one with a single thread can move to another.
+    pub(super) stays_on_thread: bool,
+}
 
 impl Reactor for TokioReactor {
     fn watch(&self, fd: Arc<dyn Descriptor>, interest: Interest) -> io::Result<Box<dyn Watch>> {
@@ -24,7 +25,7 @@ impl Reactor for TokioReactor {
             Interest::Readable => tokio::io::Interest::READABLE,
             Interest::Writable => tokio::io::Interest::WRITABLE,
         };
-        let _runtime = self.0.enter();
+        let _runtime = self.runtime.enter();
         // SAFETY: the `AsyncFd` shares ownership of a `Descriptor`, which keeps one and the same
         // descriptor open, and nothing swaps it for another.
         let fd = unsafe { AsyncFd::register_with_interest(Watched(fd), events) }?;
@@ -32,7 +33,7 @@ impl Reactor for TokioReactor {
     }
 
     fn is_single_threaded(&self) -> bool {
-        self.0.runtime_flavor() == RuntimeFlavor::CurrentThread
+        self.stays_on_thread
     }
 }
 

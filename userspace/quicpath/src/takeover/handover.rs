@@ -31,6 +31,7 @@ use super::{
 use crate::{
     bpf::{filter::replace_filter, steering::Steering},
     error::{During, Error},
+    fallback::{FallbackKind, Fallbacks},
     io::xsk::fast_path::FastPathSwitch,
     lane::misrouted::{Inbox, OtherProcesses},
     packet::cid::{CidCodec, GENERATIONS},
@@ -69,6 +70,7 @@ pub(crate) struct Handover {
     pub(crate) descriptors: Vec<(String, OwnedFd)>,
     /// Whether a successor has taken over and then ended.
     pub(crate) is_orphan: bool,
+    pub(crate) fallbacks: Fallbacks,
 }
 
 enum Outcome {
@@ -324,11 +326,13 @@ impl Handover {
         if let Some(steering) = &steering
             && let Err(reason) = steering.attach_reuseport(&sockets)
         {
-            tracing::warn!("steering in user space: {reason}");
+            (self.fallbacks).note(
+                FallbackKind::SocketPrograms,
+                "steering in user space",
+                reason,
+            );
         }
-        if let Err(fallback) = replace_filter(steering.as_deref(), &sockets) {
-            tracing::warn!("{fallback}");
-        }
+        replace_filter(steering.as_deref(), &sockets, &self.fallbacks);
         if let Some(fast_path) = &self.fast_path
             && !self.is_orphan
         {

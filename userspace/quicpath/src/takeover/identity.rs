@@ -10,6 +10,7 @@ use super::{
 };
 use crate::{
     error::Error,
+    fallback::{FallbackKind, Fallbacks},
     lane::misrouted::OtherProcesses,
     packet::{
         cid,
@@ -40,7 +41,7 @@ impl Identity {
         settings: &IdentitySettings,
         topology: Topology,
         predecessor: Option<&Predecessor>,
-        fallbacks: &mut Vec<String>,
+        fallbacks: &Fallbacks,
     ) -> Result<Self, Error> {
         let mut secret = predecessor.map_or_else(Secret::random, |old| old.offer.secret);
         if let Some(path) = &settings.key_file {
@@ -48,9 +49,14 @@ impl Identity {
             if predecessor.is_none() {
                 secret = stored;
             } else if stored != secret {
-                fallbacks.push(format!(
-                    "not using the keys in {path:?}: a takeover keeps the running server's; restart to change them"
-                ));
+                fallbacks.note(
+                    FallbackKind::KeyFile,
+                    format!("not using the keys in {path:?}"),
+                    Error::unavailable(
+                        "a takeover keeps the running server's",
+                        "restart to change them",
+                    ),
+                );
             }
         }
         let (generation, generations) = match predecessor {

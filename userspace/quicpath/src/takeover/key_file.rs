@@ -13,6 +13,7 @@ use hex::FromHex;
 use super::keys::Secret;
 use crate::{
     error::{Error, is_disk_trouble, write_remedy},
+    fallback::{FallbackKind, Fallbacks},
     host::sys,
 };
 
@@ -25,7 +26,7 @@ const START_AFRESH: &str = "restore it, or delete it to get new keys";
 pub(crate) fn read_or_create(
     path: &Path,
     fresh: Secret,
-    fallbacks: &mut Vec<String>,
+    fallbacks: &Fallbacks,
 ) -> Result<Secret, Error> {
     if let Some(stored) = read(path)? {
         return Ok(stored);
@@ -45,7 +46,8 @@ pub(crate) fn read_or_create(
         }
         Err(cause) if is_disk_trouble(&cause) => {
             let reason = unwritable(path, &cause);
-            fallbacks.push(format!("the keys will not outlast this server: {reason}"));
+            let consequence = "the keys will not outlast this server";
+            fallbacks.note(FallbackKind::KeyFile, consequence, reason);
             Ok(fresh)
         }
         Err(cause) => Err(unwritable(path, &cause)),
@@ -140,7 +142,8 @@ mod tests {
 
     #[test]
     fn a_file_is_made_once_and_for_its_owner_alone() {
-        let read_or_create = |path, fresh| super::read_or_create(path, fresh, &mut Vec::new());
+        let read_or_create =
+            |path, fresh| super::read_or_create(path, fresh, &Fallbacks::default());
         let folder = tempfile::tempdir().unwrap();
         let (path, first) = (folder.path().join("keys"), Secret::random());
         assert!(read_or_create(&path, first).unwrap() == first);

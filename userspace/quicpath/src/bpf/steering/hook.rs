@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use aya::{
     maps::{Array, Map, MapData, MapInfo},
-    programs::{ProgramFd, Xdp, loaded_links, loaded_programs},
+    programs::{ProgramFd, ProgramInfo, Xdp, loaded_links, loaded_programs},
 };
 use quicpath_ebpf::qp_config;
 
@@ -20,17 +20,17 @@ use crate::{
 impl Steering {
     /// Has the verifier check the program now, so that attaching it later is quick.
     pub(crate) fn verify_xdp(&self) -> Result<(), Error> {
-        self.xdp_program().map(drop)
+        self.xdp_program(XDP_PROGRAM).map(drop)
     }
 
-    fn xdp_program(&self) -> Result<ProgramFd, Error> {
+    pub(super) fn xdp_program(&self, name: &'static str) -> Result<ProgramFd, Error> {
         let mut object = lock(&self.object);
-        let program = loaded(&mut object, XDP_PROGRAM, Xdp::load)?;
+        let program = loaded(&mut object, name, Xdp::load)?;
         (program.fd().during("find a BPF program")?.try_clone()).during("find a BPF program")
     }
 
     pub(crate) fn attach_xdp(&self, link: &Link) -> Result<(), Error> {
-        let program = self.xdp_program()?;
+        let program = self.xdp_program(XDP_PROGRAM)?;
         let cause = match xdp::create_link(program.as_fd(), link.index) {
             Ok(bpf_link) => {
                 self.adopt_bpf_link(bpf_link);
@@ -57,7 +57,7 @@ impl Steering {
 
     /// Puts this process's program into its link. If it is there already, nothing happens.
     pub(crate) fn install_xdp(&self) -> Result<(), Error> {
-        let program = self.xdp_program()?;
+        let program = self.xdp_program(XDP_PROGRAM)?;
         let bpf_link = lock(&self.link);
         let update = |bpf_link: &OwnedFd| xdp::update_link(bpf_link.as_fd(), program.as_fd());
         (bpf_link.as_ref().map_or(Ok(()), update)).during("replace the XDP program")
@@ -66,7 +66,19 @@ impl Steering {
     /// The program stays attached while another process has the link too.
     pub(crate) fn detach_xdp(&self) {
         lock(&self.link).take();
+        lock(&self.tenancy).take();
     }
+}
+
+/// It takes `CAP_SYS_ADMIN`.
+pub(crate) fn program_name(id: u32) -> Option<String> {
+    Some(String::from_utf8_lossy(find_program(id)?.name()).into())
+}
+
+fn find_program(id: u32) -> Option<ProgramInfo> {
+    loaded_programs()
+        .flatten()
+        .find(|program| program.id() == id)
 }
 
 /// The BPF link of a predecessor whose release cannot pass it on. Finding it takes `CAP_SYS_ADMIN`.
@@ -74,9 +86,7 @@ impl Steering {
 /// The hook may be another server's. A predecessor's program has the same key as this process.
 pub(crate) fn find_bpf_link(link: &Link, codec: &CidCodec) -> Option<OwnedFd> {
     let id = link.xdp_program?;
-    let program = loaded_programs()
-        .flatten()
-        .find(|program| program.id() == id)?;
+    let program = find_program(id)?;
     let is_config = |map: &u32| MapInfo::from_id(*map).is_ok_and(|map| map.name() == b"qp_config");
     let config = program.map_ids().ok()??.into_iter().find(is_config)?;
     let config =

@@ -4,6 +4,7 @@ mod addresses;
 mod defence;
 mod filter;
 mod hook;
+mod tail_call;
 #[cfg(test)]
 mod testing;
 
@@ -27,7 +28,11 @@ use aya::{
 use quicpath_ebpf::{qp_binding, qp_config, qp_lengths, qp_stats, qp_steered};
 use rustix::thread::CapabilitySet;
 
-pub(crate) use self::hook::find_bpf_link;
+use self::tail_call::Tenancy;
+pub(crate) use self::{
+    hook::{find_bpf_link, program_name},
+    tail_call::check_slot,
+};
 use crate::{
     bpf::rules::MAX_RULES,
     error::{During, Error, root_cause},
@@ -76,6 +81,8 @@ pub(crate) struct Steering {
     topology: Topology,
     object: Mutex<Ebpf>,
     link: Mutex<Option<OwnedFd>>,
+    /// In place of the link, if another program has the hook.
+    tenancy: Mutex<Option<Tenancy>>,
 }
 
 impl Steering {
@@ -102,6 +109,7 @@ impl Steering {
             topology,
             object: Mutex::new(object),
             link: Mutex::default(),
+            tenancy: Mutex::default(),
         };
         steering.configure(|config| {
             config.cid_key = codec.key;

@@ -54,7 +54,9 @@ const GROUPS: [u32; 9] = [
 /// Is told about the interface and the host's addresses whenever they may have changed.
 pub(crate) trait Observer: Send {
     /// `None` if the interface is gone.
-    fn link_changed(&self, link: Option<&Link>);
+    fn link_changed(&mut self, link: Option<&Link>);
+    /// Follows [`Self::link_changed`], about once a second while packets take the kernel sockets.
+    fn sockets_had_packets(&mut self, link: &Link);
     /// When to tell it about the interface even if nothing has changed.
     fn next_look(&self) -> Option<Instant>;
     fn vlans_changed(&self, link: &Link, vlans: &[Link]) -> Result<(), Error>;
@@ -124,9 +126,10 @@ impl Watcher {
             );
             let _ = rustix::io::read(&self.shared.wake_up, &mut [0; 8]);
             self.follow_announcements();
-            if self.shared.must_recheck_link.swap(false, Relaxed)
-                || next_look.is_some_and(|at| at <= Instant::now())
-            {
+            if self.shared.must_recheck_link.swap(false, Relaxed) {
+                self.look_at_link();
+                self.observer.sockets_had_packets(&self.link);
+            } else if next_look.is_some_and(|at| at <= Instant::now()) {
                 self.look_at_link();
             }
             for (query, ticket) in inbox.try_iter().take(MAX_WAITING_QUERIES) {

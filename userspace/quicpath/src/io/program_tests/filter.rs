@@ -16,6 +16,7 @@ use super::{
 };
 use crate::{
     bpf::{filter::replace_filter, losses::Losses, rules::Rules, steering::Steering},
+    fallback::Fallbacks,
     host::sys,
     packet::{
         cid::{
@@ -51,7 +52,7 @@ impl Filtered {
         let server = Arc::new(UdpSocket::bind("[::]:4433").unwrap());
         server.set_nonblocking(true).unwrap();
         sys::set_option(&server, libc::SOL_UDP, libc::UDP_GRO, [1]).unwrap();
-        replace_filter(Some(&steering), &[&server]).unwrap();
+        put_filter(Some(&steering), &server);
         Self {
             steering,
             codec,
@@ -262,10 +263,16 @@ fn a_process_that_sheds_nothing_takes_anothers_filter_off() {
         Steering::load(rig.steering.topology(), &rig.codec),
     );
     for steering in [None, Some(&unshedding.unwrap())] {
-        replace_filter(Some(&rig.steering), &[&rig.server]).unwrap();
+        put_filter(Some(&rig.steering), &rig.server);
         assert_eq!(rig.outcome(&client, &[&[0]]), "drop_runt");
-        replace_filter(steering, &[&rig.server]).unwrap();
+        put_filter(steering, &rig.server);
         send(&client, &[&[0]]);
         await_that(|| rig.server.recv(&mut [0]).is_ok());
     }
+}
+
+fn put_filter(steering: Option<&Steering>, socket: &UdpSocket) {
+    let fallbacks = Fallbacks::default();
+    replace_filter(steering, &[socket], &fallbacks);
+    assert!(fallbacks.all().is_empty(), "{:?}", fallbacks.all());
 }

@@ -141,8 +141,8 @@ impl KernelSocket {
         }
     }
 
-    pub(crate) fn has_uring(&self) -> bool {
-        matches!(self.driver, Driver::Uring(_))
+    pub(crate) fn receives_by_uring(&self) -> bool {
+        matches!(&self.driver, Driver::Uring(uring) if uring.receives())
     }
 
     pub(crate) fn poll_driver(&mut self) {

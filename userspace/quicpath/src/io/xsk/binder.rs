@@ -19,8 +19,9 @@ use super::{
     watchdog::{self, Reading, Watchdog},
 };
 use crate::{
-    bpf::steering::Steering,
+    bpf::{slot::Slot, steering::Steering},
     error::Error,
+    fallback::{FallbackKind, Fallbacks},
     host::{
         drivers::{Driver, XskMode},
         link::Link,
@@ -45,6 +46,9 @@ pub(crate) struct XskSettings {
     pub(crate) busy_poll: bool,
     /// Each worker's.
     pub(crate) cpus: Vec<usize>,
+    /// If another program has the hook, and calls ours.
+    pub(crate) slot: Option<Slot>,
+    pub(crate) fallbacks: Fallbacks,
 }
 
 /// All that the sockets depend on.
@@ -135,7 +139,7 @@ impl Binder {
                 let _ = self.release();
                 self.hook.detach();
                 self.detached_from = Some(link.index);
-                tracing::warn!("kernel sockets carry all traffic: {reason}");
+                self.fall_back(reason);
             }
             if self.detached_from == Some(link.index) {
                 return;
@@ -147,7 +151,7 @@ impl Binder {
         let wanted = match link.zip(nic.as_ref()) {
             // A zero-copy driver binds only while it is up, and that will be announced.
             Some((link, nic)) if !link.is_up || nic.is_unreadable => return,
-            Some((link, _)) if link.xdp_program.is_some() && !self.hook.is_on(link.index) => {
+            Some((link, _)) if self.hook.is_taken(link) => {
                 return self.await_hook(link);
             }
             Some((link, nic)) => self.needs_of(link, nic).map(|needs| (link, needs)),
@@ -180,15 +184,24 @@ impl Binder {
             // Without the program, a driver may have other queues.
             self.needs = link.and_then(|link| self.needs_of(link, &Nic::named(&link.name)).ok());
             self.retry = self.needs.as_ref().map(|_| (Instant::now(), wait));
-            tracing::warn!("kernel sockets carry all traffic: {reason}");
+            self.fall_back(reason);
         }
+    }
+
+    fn fall_back(&self, reason: Error) {
+        (self.settings.fallbacks).note(
+            FallbackKind::Xdp,
+            "kernel sockets carry all traffic",
+            reason,
+        );
     }
 
     fn await_hook(&mut self, link: &Link) {
         if !std::mem::replace(&mut self.awaits_hook, true)
             && let Err(reason) = self.release().and(link.hook_is_free())
         {
-            tracing::warn!("kernel sockets carry all traffic for now: {reason}");
+            let consequence = "kernel sockets carry all traffic for now";
+            (self.settings.fallbacks).note(FallbackKind::Xdp, consequence, reason);
         }
         self.needs = None;
     }
@@ -213,7 +226,12 @@ impl Binder {
         let reading = Reading {
             has_carrier: link.has_carrier,
             mtu: link.mtu,
-            nic: link.received,
+            // Behind another program, ours sees only some of what the NIC counts.
+            nic: if self.hook.slot.is_none() {
+                link.received
+            } else {
+                Default::default()
+            },
             xdp,
             queues: queues
                 .iter()
@@ -225,9 +243,10 @@ impl Binder {
             queue.wake_driver();
         }
         if let Some(fault) = state.watchdog.judge(reading) {
-            tracing::warn!(
-                "leaving zero-copy mode on {}: {fault}; use `--zero-copy off` on this host",
-                link.name
+            self.settings.fallbacks.note(
+                FallbackKind::ZeroCopy,
+                format!("leaving zero-copy mode on {}", link.name),
+                Error::unavailable(fault.to_string(), "use `--zero-copy off` on this host"),
             );
             self.settings.zero_copy = ZeroCopy::Off;
             let _ = self.release();
@@ -242,27 +261,35 @@ impl Binder {
         let loses_nothing = (self.zero_copy.as_ref()).is_none_or(|state| {
             (needs.as_ref()).is_some_and(|needs| needs.modes.can_keep(state.frame_size))
         });
-        let what = if is_same_device && loses_nothing && !lock(&self.queues).is_empty() {
-            "what the old queues and frames cannot"
+        let (kind, what) = if is_same_device && loses_nothing && !lock(&self.queues).is_empty() {
+            (
+                FallbackKind::NewQueues,
+                "what the old queues and frames cannot",
+            )
         } else {
             let _ = self.release();
-            "all traffic"
+            (FallbackKind::Xdp, "all traffic")
         };
         // Otherwise the idle program stays, which spares the NIC a reset now and at the takeover.
         if !is_same_device {
             self.hook.detach();
         }
         (self.needs, self.retry) = (needs, None);
-        tracing::warn!(
-            "kernel sockets carry {what}: the privileges for AF_XDP are dropped; take over with a new process"
+        self.settings.fallbacks.note(
+            kind,
+            format!("kernel sockets carry {what}"),
+            Error::unavailable(
+                "the privileges for AF_XDP are dropped",
+                "take over with a new process",
+            ),
         );
     }
 
     fn bind_again(&mut self, link: &Link) -> Result<(), Error> {
-        let mut fallbacks = Vec::new();
-        let zero_copy = self.bind(link, &mut fallbacks)? == XskMode::ZeroCopy;
-        for line in fallbacks {
-            tracing::warn!("{line}");
+        let zero_copy = self.bind(link)? == XskMode::ZeroCopy;
+        self.settings.fallbacks.clear(FallbackKind::Xdp);
+        if zero_copy {
+            self.settings.fallbacks.clear(FallbackKind::ZeroCopy);
         }
         let name = &link.name;
         if std::mem::take(&mut self.awaits_hook) {
@@ -279,11 +306,7 @@ impl Binder {
     ///
     /// Zero-copy sockets are bound before the program is attached. The driver then only maps their
     /// memory, and finds all fill rings stocked at its one restart.
-    pub(super) fn bind(
-        &mut self,
-        link: &Link,
-        fallbacks: &mut Vec<String>,
-    ) -> Result<XskMode, Error> {
+    pub(super) fn bind(&mut self, link: &Link) -> Result<XskMode, Error> {
         let mut nic = Nic::named(&link.name);
         // An attach can reset the NIC, so what can be foreseen comes first.
         let mut needs = self.needs_of(link, &nic)?;
@@ -293,8 +316,12 @@ impl Binder {
             needs.modes.zero_copy_plan(link, copy)?;
         }
         self.hook.check_available(link)?;
+        let owns_hook = self.hook.slot.is_none();
         // A socket polls the NAPI that it was bound to, and an attach may make new ones.
-        if (nic.can_borrow_queues() || self.settings.busy_poll) && !self.hook.is_on(link.index) {
+        if owns_hook
+            && (nic.can_borrow_queues() || self.settings.busy_poll)
+            && !self.hook.is_on(link.index)
+        {
             self.hook.attach(link, &nic)?;
             let before = std::mem::replace(&mut nic, Nic::named(&link.name));
             self.has_borrowed_queues = nic.queues() > before.queues();
@@ -312,14 +339,21 @@ impl Binder {
             Err(reason) if self.settings.zero_copy == ZeroCopy::On => return Err(reason),
             other => other,
         };
-        self.hook.attach(link, &nic)?;
+        if owns_hook {
+            self.hook.attach(link, &nic)?;
+        }
         let (bound, plan) = without_copies.or_else(|reason| {
             let bound = bind_queues(copy)?;
             if self.settings.zero_copy == ZeroCopy::Auto {
-                fallbacks.push(format!("not using AF_XDP in zero-copy mode: {reason}"));
+                let consequence = "not using AF_XDP in zero-copy mode";
+                (self.settings.fallbacks).note(FallbackKind::ZeroCopy, consequence, reason);
             }
             Ok::<_, Error>((bound, copy))
         })?;
+        // Only now: while another server has the queues, the slot is that server's.
+        if !owns_hook {
+            self.hook.attach(link, &nic)?;
+        }
         let (mode, frame_size) = (self.hand_out(bound, plan)?, plan.frame_size);
         self.zero_copy = (mode == XskMode::ZeroCopy).then(|| ZeroCopyState {
             frame_size,
@@ -366,7 +400,8 @@ impl Binder {
 
     fn needs_of(&self, link: &Link, nic: &Nic) -> Result<Needs, Error> {
         check_kind(link, nic)?;
-        let modes = Modes::of(self.settings.zero_copy, link, nic)?;
+        let modes = Modes::of(self.settings.zero_copy, link, nic)?
+            .behind(self.hook.slot.as_ref(), self.settings.zero_copy);
         let mut queues = nic.used_queues();
         queues.retain(|&number| number < self.most_queues);
         if queues.is_empty() {

@@ -8,6 +8,7 @@ use std::{
 
 use super::{
     binder::{Binder, QueueList, XskSettings},
+    calls::Calls,
     hook::Hook,
     interface::{check_bridge, check_jumbo_flag, check_kind, check_vlan_tags},
     mailbox::Mailbox,
@@ -16,9 +17,10 @@ use super::{
 use crate::{
     bpf::{
         rules::Defence,
-        steering::{Steering, require_bpf},
+        steering::{Steering, check_slot, require_bpf},
     },
     error::Error,
+    fallback::FallbackKind,
     host::{
         drivers::{Driver, XskMode},
         link::Link,
@@ -74,15 +76,33 @@ struct Follower {
     binder: Arc<Mutex<Binder>>,
     steering: Arc<Steering>,
     listeners: Vec<Listener>,
+    /// If the hook is shared.
+    calls: Option<Calls>,
 }
 
 impl Observer for Follower {
-    fn link_changed(&self, link: Option<&Link>) {
+    fn link_changed(&mut self, link: Option<&Link>) {
         lock(&self.binder).follow(link);
+        if let Some(calls) = &mut self.calls {
+            calls.look(link, self.steering.arrivals().unwrap_or_default().frames);
+        }
+    }
+
+    fn sockets_had_packets(&mut self, link: &Link) {
+        if let Some(calls) = &mut self.calls
+            && lock(&self.binder).hook.is_on(link.index)
+        {
+            calls.judge_silence(link);
+        }
     }
 
     fn next_look(&self) -> Option<Instant> {
-        lock(&self.binder).next_reading()
+        let for_calls = self.calls.as_ref().and_then(Calls::next_look);
+        lock(&self.binder)
+            .next_reading()
+            .into_iter()
+            .chain(for_calls)
+            .min()
     }
 
     fn vlans_changed(&self, link: &Link, vlans: &[Link]) -> Result<(), Error> {
@@ -143,7 +163,10 @@ impl LoadedFastPath {
         };
         let steering = Arc::new(Steering::load(capacity, codec)?);
         steering.defend(defence)?;
-        steering.verify_xdp()?;
+        match &settings.slot {
+            Some(slot) => check_slot(slot)?,
+            None => steering.verify_xdp()?,
+        }
         Ok(Self {
             link: link.clone(),
             steering,
@@ -154,15 +177,12 @@ impl LoadedFastPath {
         })
     }
 
-    pub(crate) fn start(
-        self,
-        listeners: &[Listener],
-        fallbacks: &mut Vec<String>,
-    ) -> Result<FastPath, Error> {
+    pub(crate) fn start(self, listeners: &[Listener]) -> Result<FastPath, Error> {
         let (link, steering, capacity) = (&self.link, self.steering, self.capacity);
         let mailboxes: Vec<_> = capacity.lanes().map(|_| Arc::default()).collect();
-        let hook = Hook::new(steering.clone(), link, self.bpf_link);
-        let awaited = self.may_await_hook.then(|| hook.check_available(link));
+        let (slot, fallbacks) = (self.settings.slot.clone(), self.settings.fallbacks.clone());
+        let hook = Hook::new(steering.clone(), link, self.bpf_link, slot.clone());
+        let awaited = (self.may_await_hook && slot.is_none()).then(|| hook.check_available(link));
         let mut binder = Binder::new(
             self.settings,
             capacity.queues,
@@ -172,14 +192,14 @@ impl LoadedFastPath {
         );
         let mode = if let Some(Err(reason)) = awaited {
             binder.awaits_hook = true;
-            fallbacks.push(format!("not using AF_XDP: {reason}"));
+            fallbacks.note(FallbackKind::Xdp, "not using AF_XDP", reason);
             tracing::info!(
                 "AF_XDP will take over if the XDP hook of {} comes free",
                 link.name
             );
             None
         } else {
-            Some(binder.bind(link, fallbacks)?)
+            Some(binder.bind(link)?)
         };
         if link.has_carrier
             && !link
@@ -193,12 +213,14 @@ impl LoadedFastPath {
         }
 
         if let Err(reason) = check_bridge(link) {
-            fallbacks.push(format!(
-                "kernel sockets carry the bridge's traffic: {reason}"
-            ));
+            fallbacks.note(
+                FallbackKind::Bridge,
+                "kernel sockets carry the bridge's traffic",
+                reason,
+            );
         }
         if let Err(reason) = check_vlan_tags(link, &Nic::named(&link.name)) {
-            fallbacks.push(format!("not telling VLANs apart: {reason}"));
+            fallbacks.note(FallbackKind::VlanTags, "not telling VLANs apart", reason);
         }
 
         let (queues, binder) = (binder.queues.clone(), Arc::new(Mutex::new(binder)));
@@ -206,6 +228,7 @@ impl LoadedFastPath {
             binder: binder.clone(),
             steering: steering.clone(),
             listeners: listeners.to_vec(),
+            calls: slot.map(|slot| Calls::new(slot, link, fallbacks)),
         };
         let (resolver, routing) = Resolver::new(link.clone(), Box::new(follower))?;
         let resolver = Arc::new(resolver);
@@ -242,9 +265,11 @@ impl FastPath {
             zero_copy: super::modes::ZeroCopy::Off,
             busy_poll: false,
             cpus: vec![0],
+            slot: None,
+            fallbacks: Default::default(),
         };
         let link = Link::named("eth0").unwrap();
         let loaded = LoadedFastPath::new(&link, codec, settings, &Defence::default()).unwrap();
-        loaded.start(listeners, &mut Vec::new()).unwrap()
+        loaded.start(listeners).unwrap()
     }
 }

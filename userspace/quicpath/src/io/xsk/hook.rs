@@ -1,9 +1,12 @@
-//! This process's hold on an interface's XDP hook.
+//! This process's hold on an interface's XDP hook, or on a slot that the hook's owner calls.
 
 use std::{os::fd::OwnedFd, sync::Arc, time::Duration};
 
 use crate::{
-    bpf::steering::Steering,
+    bpf::{
+        slot::Slot,
+        steering::{Steering, check_slot},
+    },
     error::Error,
     host::{
         drivers::{Driver, Interruption},
@@ -19,11 +22,18 @@ pub(super) struct Hook {
     steering: Arc<Steering>,
     /// The interface's index.
     attached_to: Option<u32>,
+    /// If the hook is shared.
+    pub(super) slot: Option<Slot>,
 }
 
 impl Hook {
     /// `inherited` is a predecessor's BPF link on this interface.
-    pub(super) fn new(steering: Arc<Steering>, link: &Link, inherited: Option<OwnedFd>) -> Self {
+    pub(super) fn new(
+        steering: Arc<Steering>,
+        link: &Link,
+        inherited: Option<OwnedFd>,
+        slot: Option<Slot>,
+    ) -> Self {
         let attached_to = inherited.map(|bpf_link| {
             steering.adopt_bpf_link(bpf_link);
             link.index
@@ -31,6 +41,7 @@ impl Hook {
         Self {
             steering,
             attached_to,
+            slot,
         }
     }
 
@@ -38,16 +49,29 @@ impl Hook {
         self.attached_to == Some(interface)
     }
 
-    /// Fails if another program has the hook.
+    /// Whether another program has the hook, and is not meant to call ours.
+    pub(super) fn is_taken(&self, link: &Link) -> bool {
+        self.slot.is_none() && link.xdp_program.is_some() && !self.is_on(link.index)
+    }
+
+    /// Fails if another program has the hook, or the slot.
     pub(super) fn check_available(&self, link: &Link) -> Result<(), Error> {
         if self.is_on(link.index) {
             return Ok(());
+        }
+        if let Some(slot) = &self.slot {
+            return check_slot(slot);
         }
         (link.await_state(HOOK_PATIENCE, |link| link.xdp_program.is_none())?).hook_is_free()
     }
 
     /// Makes this process's program the one that runs on the interface.
     pub(super) fn attach(&mut self, link: &Link, nic: &Nic) -> Result<(), Error> {
+        if let Some(slot) = &self.slot {
+            self.steering.enter_slot(slot)?;
+            self.attached_to = Some(link.index);
+            return Ok(());
+        }
         // The link is dead if its device was removed, or if the operator has detached it.
         if self.is_on(link.index) && self.steering.install_xdp().is_ok() {
             return Ok(());
@@ -72,6 +96,13 @@ impl Hook {
 
     /// Undoes what a failed successor has done to the link. Fails if somebody has detached the link.
     pub(super) fn restore_program(&self, link: &Link) -> Result<(), Error> {
+        if let Some(slot) = &self.slot {
+            // The operator has loaded a new program, with a new array.
+            if self.is_on(link.index) && self.steering.is_slot_replaced(slot) {
+                return self.steering.enter_slot(slot);
+            }
+            return Ok(());
+        }
         match self.steering.install_xdp() {
             Err(Error::System { cause, .. })
                 if self.is_on(link.index) && cause.raw_os_error() == Some(libc::ENOLINK) =>

@@ -5,6 +5,7 @@
 #[cfg(not(feature = "xdp"))]
 mod absent;
 pub(crate) mod binder;
+mod calls;
 pub(crate) mod drops;
 pub(crate) mod fast_path;
 #[cfg(feature = "xdp")]

@@ -6,7 +6,7 @@ use super::{
     plan::Plan,
 };
 use crate::{
-    bpf::steering::xdp_features,
+    bpf::{slot::Slot, steering::xdp_features},
     error::Error,
     host::{
         drivers::{Driver, XskMode, ZeroCopySupport},
@@ -45,6 +45,7 @@ enum Obstacle {
     FaultyDriver(&'static str),
     LinkDown,
     Mtu,
+    SharedHook,
 }
 
 impl Modes {
@@ -66,6 +67,14 @@ impl Modes {
             copy: FrameSize::for_copy(link.mtu),
             zero_copy,
         })
+    }
+
+    /// Behind another program the watchdog cannot tell what the NIC loses, so `Auto` takes copy mode.
+    pub(crate) fn behind(mut self, slot: Option<&Slot>, choice: ZeroCopy) -> Self {
+        if slot.is_some() && choice == ZeroCopy::Auto && self.allow_zero_copy() {
+            self.zero_copy = Err(Obstacle::SharedHook);
+        }
+        self
     }
 
     pub(crate) fn allow_zero_copy(self) -> bool {
@@ -112,6 +121,12 @@ impl Obstacle {
                 format!(
                     "in zero-copy mode, the driver of {name} ({}) can {fault}",
                     nic.driver
+                ),
+                "to take that risk, use `--zero-copy on` or `ZeroCopy::On`",
+            ),
+            Self::SharedHook => Error::unavailable(
+                format!(
+                    "behind another XDP program, quicpath would not notice if {name} lost packets in that mode"
                 ),
                 "to take that risk, use `--zero-copy on` or `ZeroCopy::On`",
             ),

@@ -17,6 +17,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use quinn::EndpointConfig;
 use tokio::{
     task::yield_now,
     time::{Sleep, sleep},
@@ -62,8 +63,13 @@ enum Break {
 }
 
 impl Driver {
-    pub(super) fn new(endpoint: Rc<SharedEndpoint>, open: OpenLane, on_receive: OnReceive) -> Self {
-        let longest_datagram = open.config.get_max_udp_payload_size() as usize;
+    pub(super) fn new(
+        endpoint: Rc<SharedEndpoint>,
+        open: OpenLane,
+        config: &EndpointConfig,
+        on_receive: OnReceive,
+    ) -> Self {
+        let longest_datagram = config.get_max_udp_payload_size() as usize;
         Self {
             endpoint,
             lane: open.lane,

@@ -15,8 +15,9 @@ use super::{
 use crate::{
     error::Error,
     stack::{
-        endpoints::Engine,
-        socket::{OnReceive, Socket},
+        endpoints::{CLOSE_REASON, Engine},
+        quinn::endpoint_config,
+        socket::{Owner, Socket},
     },
 };
 
@@ -39,7 +40,7 @@ impl Endpoint {
     /// Outside a [`tokio::runtime::LocalRuntime`] or a [`tokio::task::LocalSet`] that has I/O and
     /// time enabled.
     pub fn new(socket: Socket, config: Option<ServerConfig>) -> Result<Self, Error> {
-        let (endpoint, driver) = Self::open(socket, config, |_| {})?;
+        let (endpoint, driver) = Self::open(socket, config, Owner::Caller)?;
         spawn_local(async move {
             if let Ok(Err(error)) = driver.await {
                 tracing::error!("an endpoint's socket has failed: {error}; bind a new one");
@@ -141,16 +142,19 @@ impl Endpoint {
 }
 
 impl Engine for Endpoint {
+    type Config = ServerConfig;
+
     fn open(
         socket: Socket,
         config: Option<ServerConfig>,
-        on_receive: OnReceive,
+        owner: Owner,
     ) -> Result<(Self, JoinHandle<io::Result<()>>), Error> {
-        let counters = socket.lane.counters.clone();
-        let open = socket.open_lane()?;
+        let (settings, counters) = (endpoint_config(&socket), socket.lane.counters.clone());
+        // Neither the endpoint nor its loop is `Send`.
+        let open = socket.open_lane(true)?;
         let discovers_mtu = !open.may_fragment;
         let proto = quinn_proto::Endpoint::new(
-            Arc::new(open.config.clone()),
+            Arc::new(settings.clone()),
             config.map(Arc::new),
             discovers_mtu,
             None,
@@ -163,16 +167,16 @@ impl Engine for Endpoint {
         };
         Ok((
             endpoint,
-            spawn_local(Driver::new(shared, open, on_receive).run()),
+            spawn_local(Driver::new(shared, open, &settings, owner.on_receive()).run()),
         ))
     }
 
-    fn set_server_config(&self, config: Option<ServerConfig>) {
-        self.set_server_config(config);
+    fn set_server_config(&self, config: ServerConfig) {
+        self.set_server_config(Some(config));
     }
 
-    fn close(&self, code: VarInt, reason: &[u8]) {
-        self.close(code, reason);
+    fn close(&self) {
+        self.close(0u32.into(), CLOSE_REASON);
     }
 
     fn wait_idle(&self) -> impl Future<Output = ()> {

@@ -1,11 +1,8 @@
 //! The front end for quinn 0.11.
-//!
-//! quinn shares its socket between an endpoint's task and every connection's, and never says when
-//! to flush. So the lane is behind a mutex here, and a task of ours does the flushing.
 
 mod adapter;
-mod buffers;
-mod busy_poll;
+mod crypto;
 mod endpoint;
-mod gather;
-mod parked;
+mod runtime;
+
+pub(super) use self::crypto::endpoint_config;

@@ -56,7 +56,10 @@ impl IdleUring {
 }
 
 pub(crate) struct Uring {
-    /// The socket in [`UringMode::Deferred`], and otherwise the ring.
+    /// Whether `recvmmsg` does all the receiving. A multishot receive is run by the thread that
+    /// armed it, which is costly or impossible once the lane has moved to another.
+    only_sends: bool,
+    /// The socket if [`Self::watches_socket`], and otherwise the ring.
     watched: Arc<OwnedFd>,
     /// Receiving and flushing each have a watch, since one holds only one waker. The second is
     /// needed only when sends outlast their submission.
@@ -89,7 +92,9 @@ impl Uring {
             mut ring,
             mut features,
         } = idle;
-        if features.mode == UringMode::Deferred && !reactor.is_single_threaded() {
+        let may_move = !reactor.is_single_threaded();
+        let only_sends = may_move && !features.needs_multishot();
+        if features.mode == UringMode::Deferred && may_move {
             features.mode = UringMode::Cooperative;
             ring = Ring::new(socket.as_fd(), features.mode, ENTRIES)?;
         }
@@ -99,11 +104,13 @@ impl Uring {
         }
         // Deferred work does not wake epoll on the ring, and wakes an eventfd only after an RCU
         // grace period. But it leaves the datagrams in the socket, so that can be watched.
-        let watched = match features.mode {
-            UringMode::Deferred => duplicate(socket)?,
-            UringMode::Cooperative | UringMode::Polled => duplicate(&ring)?,
+        let watched = if only_sends || features.mode == UringMode::Deferred {
+            duplicate(socket)?
+        } else {
+            duplicate(&ring)?
         };
         Ok(Self {
+            only_sends,
             receiver_watch: reactor.watch(watched.clone(), Interest::Readable)?,
             watched,
             sender_watch: None,
@@ -123,7 +130,11 @@ impl Uring {
     }
 
     fn watches_socket(&self) -> bool {
-        self.features.mode == UringMode::Deferred
+        self.only_sends || self.features.mode == UringMode::Deferred
+    }
+
+    pub(crate) fn receives(&self) -> bool {
+        !self.only_sends
     }
 
     pub(crate) fn is_usable_from_this_thread(&self) -> bool {
@@ -138,7 +149,7 @@ impl Uring {
         metas: &mut [RecvMeta],
     ) -> io::Result<usize> {
         // What the ring has taken from the socket is older than what is still there.
-        let filled = if self.bulk_reads_left > 0 && !self.ring.has_received() {
+        let filled = if (self.only_sends || self.bulk_reads_left > 0) && !self.ring.has_received() {
             self.ring.cancel_receive();
             self.receiver = self.ring.is_armed().then(|| cx.waker().clone());
             let (socket, readable) = (self.watched.as_fd(), &mut *self.receiver_watch);
@@ -147,7 +158,7 @@ impl Uring {
         } else {
             self.poll_buffers(cx, buffers, metas)?
         };
-        if filled > 0 && self.watches_socket() {
+        if filled > 0 && self.features.mode == UringMode::Deferred {
             self.bulk_reader.has_more |= self.bulk_reads_left == 0;
             self.bulk_reads_left = if metas[..filled].iter().any(|meta| meta.len >= LONG_BATCH) {
                 BULK_READS

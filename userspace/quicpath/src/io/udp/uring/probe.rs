@@ -7,7 +7,10 @@ use std::{
 };
 
 use super::ring::{Ring, UringMode};
-use crate::error::Error;
+use crate::{
+    error::Error,
+    fallback::{FallbackKind, Fallbacks},
+};
 
 const PATIENCE: Duration = Duration::from_secs(2);
 
@@ -29,6 +32,11 @@ pub(crate) struct UringFeatures {
 }
 
 impl UringFeatures {
+    /// The options that work through the ring's own receive.
+    pub(super) fn needs_multishot(self) -> bool {
+        self.mode == UringMode::Polled || self.polls_napi || self.zero_copy_send
+    }
+
     /// The best mode that works. What was asked for by name is an error if it does not.
     pub(crate) fn probe(
         UringOptions {
@@ -36,7 +44,7 @@ impl UringFeatures {
             busy_poll,
             zero_copy_send,
         }: UringOptions,
-        fallbacks: &mut Vec<String>,
+        fallbacks: &Fallbacks,
     ) -> Result<Self, Error> {
         let try_mode = |mode| receive_once(mode).map(|has_zero_copy| (mode, has_zero_copy));
         let found = if sqpoll {
@@ -47,9 +55,11 @@ impl UringFeatures {
         } else {
             try_mode(UringMode::Deferred).or_else(|cause| {
                 let found = try_mode(UringMode::Cooperative)?;
-                fallbacks.push(format!(
-                    "io_uring runs without deferred task work: {cause}; a newer kernel has it"
-                ));
+                fallbacks.note(
+                    FallbackKind::UringDeferredWork,
+                    "io_uring runs without deferred task work",
+                    Error::unavailable(cause.to_string(), "a newer kernel has it"),
+                );
                 Ok(found)
             })
         };
@@ -67,14 +77,16 @@ impl UringFeatures {
     }
 }
 
-fn can_poll_napi(fallbacks: &mut Vec<String>) -> bool {
+fn can_poll_napi(fallbacks: &Fallbacks) -> bool {
     let tried = UnixDatagram::unbound()
         .and_then(|socket| Ring::new(socket.as_fd(), UringMode::Cooperative, 2))
         .and_then(|ring| ring.enable().and_then(|()| ring.register_napi()));
     if let Err(cause) = &tried {
-        fallbacks.push(format!(
-            "io_uring does not poll the NIC's driver: {cause}; use Linux 6.9 or later"
-        ));
+        fallbacks.note(
+            FallbackKind::UringBusyPoll,
+            "io_uring does not poll the NIC's driver",
+            Error::unavailable(cause.to_string(), "use Linux 6.9 or later"),
+        );
     }
     tried.is_ok()
 }

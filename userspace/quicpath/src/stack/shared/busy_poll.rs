@@ -1,18 +1,18 @@
 //! The task that keeps a worker awake for a while after each packet.
 
 use std::{
-    sync::Weak,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
 use tokio::{sync::watch, task::yield_now};
 
-use super::adapter::Adapter;
+use super::lane::Core;
 use crate::{stack::spin::spin, sync::lock};
 
-/// Runs until the socket is dropped. Each yield has the runtime look for I/O without sleeping.
+/// Runs until the lane is closed. Each yield has the runtime look for I/O without sleeping.
 pub(super) async fn keep_polling(
-    adapter: Weak<Adapter>,
+    core: Arc<Core>,
     mut traffic: watch::Receiver<()>,
     window: Duration,
 ) {
@@ -20,16 +20,12 @@ pub(super) async fn keep_polling(
         let mut last_heard = Instant::now();
         while last_heard.elapsed() < window {
             yield_now().await;
-            let Some(adapter) = adapter.upgrade() else {
-                return;
-            };
             if traffic.borrow_and_update().has_changed() {
                 last_heard = Instant::now();
-            } else {
-                let lane = &mut lock(&adapter.state).lane;
-                if spin(lane) {
-                    lane.wake_receiver();
-                }
+            } else if let Some(state) = lock(&core.state).as_mut()
+                && spin(&mut state.lane)
+            {
+                state.lane.wake_receiver();
             }
         }
     }

@@ -1,4 +1,4 @@
-//! Fills quinn's receive buffers, with whole batches or with one datagram each.
+//! Fills the receive buffers of quinn or noq, with whole batches or with one datagram each.
 //!
 //! quinn copies each buffer into one allocation, and keeps all of it for as long as it keeps one
 //! byte. Whole batches thus save allocations, but a peer that hides one byte of a stream in each
@@ -53,7 +53,7 @@ impl ReceiveBuffers {
     pub(super) fn sink<'a, 'b>(
         &'a mut self,
         buffers: &'a mut [IoSliceMut<'b>],
-    ) -> QuinnSink<'a, 'b> {
+    ) -> StackSink<'a, 'b> {
         let len = buffers.len().min(BATCH_SIZE);
         let mut slots = Slots {
             buffers: &mut buffers[..len],
@@ -66,26 +66,26 @@ impl ReceiveBuffers {
                 slots.buffers = &mut slots.buffers[..slots.filled];
             }
         }
-        QuinnSink {
+        StackSink {
             slots,
             staging: self.staging.as_mut(),
         }
     }
 }
 
-pub(super) struct QuinnSink<'a, 'b> {
+pub(super) struct StackSink<'a, 'b> {
     slots: Slots<'a, 'b>,
     staging: Option<&'a mut Staging>,
 }
 
-impl<'a> QuinnSink<'a, '_> {
+impl<'a> StackSink<'a, '_> {
     /// What is in each of the first buffers.
     pub(super) fn filled(self) -> &'a [RecvMeta] {
         &self.slots.metas[..self.slots.filled]
     }
 }
 
-impl Sink for QuinnSink<'_, '_> {
+impl Sink for StackSink<'_, '_> {
     fn room(&self) -> usize {
         self.slots.room()
     }
@@ -210,7 +210,7 @@ mod tests {
         state: &mut ReceiveBuffers,
         count: usize,
         len: usize,
-        feed: impl FnOnce(&mut QuinnSink<'_, '_>),
+        feed: impl FnOnce(&mut StackSink<'_, '_>),
     ) -> Vec<String> {
         let mut storage = vec![0; count * len];
         let mut buffers = Vec::from_iter(storage.chunks_mut(len).map(IoSliceMut::new));
@@ -251,7 +251,7 @@ mod tests {
 
     #[test]
     fn frames_are_joined_as_gro_would_join_them_and_only_for_whole_batches() {
-        let feed = |sink: &mut QuinnSink<'_, '_>| {
+        let feed = |sink: &mut StackSink<'_, '_>| {
             for (port, payload) in [
                 (1, "aa"),
                 (1, "bb"),

@@ -5,17 +5,38 @@
 
 use std::time::{Duration, Instant};
 
+use crate::packet::datagram::RecvMeta;
+
 const MAX_DATAGRAMS: usize = 256;
 const MAX_AGE: Duration = Duration::from_micros(200);
 
 #[derive(Default)]
 pub(super) struct Gather {
+    /// A multi-thread runtime runs the task that was woken last first. So the flush task gets its
+    /// turn after one connection's, while the others have yet to answer.
+    runs_early: bool,
+    /// The most peers in one receive since the last flush.
+    peers_heard: usize,
     queued: usize,
     queued_at_last_look: usize,
     first_look: Option<Instant>,
 }
 
 impl Gather {
+    pub(super) fn new(runs_early: bool) -> Self {
+        Self {
+            runs_early,
+            ..Self::default()
+        }
+    }
+
+    pub(super) fn expect_answers(&mut self, received: &[RecvMeta]) {
+        if self.runs_early {
+            let peers = received.chunk_by(|a, b| a.source == b.source).count();
+            self.peers_heard = self.peers_heard.max(peers);
+        }
+    }
+
     /// Returns whether these are the first since the last flush.
     pub(super) fn add(&mut self, datagrams: usize) -> bool {
         self.queued += datagrams;
@@ -25,12 +46,13 @@ impl Gather {
     /// Once this says no, the caller flushes, and gathering starts afresh.
     pub(super) fn wants_more(&mut self, now: Instant) -> bool {
         let grew = self.queued > std::mem::replace(&mut self.queued_at_last_look, self.queued);
-        // A lone datagram never waits for company.
+        // A lone datagram never waits for company, unless that is known to be on its way.
         let wants_more = grew
-            && (2..MAX_DATAGRAMS).contains(&self.queued)
+            && (self.queued > 1 || self.peers_heard > 1)
+            && self.queued < MAX_DATAGRAMS
             && now < *self.first_look.get_or_insert(now) + MAX_AGE;
         if !wants_more {
-            *self = Self::default();
+            *self = Self::new(self.runs_early);
         }
         wants_more
     }
@@ -56,6 +78,23 @@ mod tests {
         assert_eq!(steps_to_flush(&[(20, 0), (20, 0), (0, 0), (20, 0)]), 2);
         assert_eq!(steps_to_flush(&[(200, 0), (56, 0), (1, 0)]), 1);
         assert_eq!(steps_to_flush(&[(2, 0), (2, 199), (2, 200), (2, 201)]), 2);
+    }
+
+    #[test]
+    fn a_lone_answer_waits_only_if_the_task_runs_early_and_other_peers_were_heard() {
+        for (runs_early, ports, waits) in [
+            (true, [1, 2], true),
+            (true, [1, 1], false),
+            (false, [1, 2], false),
+        ] {
+            let mut gather = Gather::new(runs_early);
+            gather.expect_answers(&ports.map(|port| RecvMeta {
+                source: ([10, 0, 0, 2], port).into(),
+                ..RecvMeta::default()
+            }));
+            gather.add(1);
+            assert_eq!(gather.wants_more(Instant::now()), waits);
+        }
     }
 
     #[test]

@@ -2,21 +2,35 @@
 //!
 //! quinn's own implementations depend on which TLS provider a user has turned on.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use quinn::{
-    ConnectionId,
+    ConnectionId, EndpointConfig,
     crypto::{AeadKey, CryptoError, HandshakeTokenKey, HmacKey},
 };
 use quinn_proto::{ConnectionIdGenerator, InvalidCid};
 
 use crate::{
     packet::cid,
+    stack::socket::Socket,
     takeover::{
         identity::LaneIdentity,
         keys::{Secret, TokenCipher, TokenKey},
     },
 };
+
+/// The user's settings, with the socket's own IDs and reset key.
+pub(in crate::stack) fn endpoint_config(socket: &Socket) -> EndpointConfig {
+    let (identity, chosen) = (
+        socket.identity.clone(),
+        socket.settings.endpoint_config.clone(),
+    );
+    let reset_key = Arc::new(identity.clone());
+    let mut config = chosen.unwrap_or_else(|| EndpointConfig::new(reset_key.clone()));
+    config.reset_key(reset_key);
+    config.cid_generator(move || Box::new(identity.clone()));
+    config
+}
 
 impl ConnectionIdGenerator for LaneIdentity {
     fn generate_cid(&mut self) -> ConnectionId {

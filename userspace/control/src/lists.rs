@@ -2,22 +2,27 @@
 
 use std::{
     fs::File,
-    os::unix::fs::FileExt,
+    io,
+    os::{fd::OwnedFd, unix::fs::FileExt},
     sync::{Mutex, PoisonError},
 };
 
-use anyhow::{Context, Result};
-use quicpath::{Datapath, Predecessor, Sources};
 use rustix::fs::{MemfdFlags, memfd_create};
 use serde::{Deserialize, Serialize};
 
-use crate::prefixes::Prefixes;
+use crate::{BoxError, Prefixes};
 
-const JOURNAL: &str = "sources";
+/// A datapath's sources.
+pub trait Enforcer: Send + Sync + 'static {
+    /// The lists that hold now.
+    fn prefixes(&self) -> Prefixes;
+    /// Replaces them.
+    fn enforce(&self, prefixes: &Prefixes) -> Result<(), BoxError>;
+}
 
 /// How a server's lists differ from those of its settings.
 #[derive(Default, Serialize, Deserialize)]
-pub(crate) struct Difference {
+struct Difference {
     added: Prefixes,
     removed: Prefixes,
 }
@@ -30,7 +35,7 @@ impl Difference {
         }
     }
 
-    pub(crate) fn applied_to(self, configured: &Prefixes) -> Prefixes {
+    fn applied_to(self, configured: &Prefixes) -> Prefixes {
         let mut lists = without(configured, &self.removed);
         lists.allow.extend(self.added.allow);
         lists.deny.extend(self.added.deny);
@@ -45,74 +50,81 @@ fn without(all: &Prefixes, some: &Prefixes) -> Prefixes {
     }
 }
 
-/// A file in memory with a server's latest [`Difference`].
-pub(crate) struct Journal(File);
+/// A file in memory that says how a server's lists differ from those of its settings.
+pub struct Journal(File);
 
-impl Journal {
-    pub(crate) fn of(predecessor: &mut Predecessor) -> Option<Self> {
-        Some(Self(predecessor.descriptor(JOURNAL)?.into()))
-    }
-
-    pub(crate) fn read(&self) -> Result<Difference> {
-        let mut text = vec![0; self.0.metadata()?.len() as usize];
-        self.0.read_exact_at(&mut text, 0)?;
-        // What follows it is left from a longer one.
-        Difference::deserialize(&mut serde_json::Deserializer::from_slice(&text))
-            .context("the running server's sources are being changed; try again")
-    }
-
-    fn write(&self, difference: &Difference) -> Result<()> {
-        Ok(self.0.write_all_at(&serde_json::to_vec(difference)?, 0)?)
+impl From<OwnedFd> for Journal {
+    fn from(inherited: OwnedFd) -> Self {
+        Self(inherited.into())
     }
 }
 
-pub(crate) struct Lists {
+impl Journal {
+    /// Its name among the descriptors of a takeover.
+    pub const NAME: &str = "sources";
+
+    /// A successor's own lists, with the changes that were made to this server's.
+    pub fn applied_to(&self, configured: &Prefixes) -> io::Result<Prefixes> {
+        let mut text = vec![0; self.0.metadata()?.len() as usize];
+        self.0.read_exact_at(&mut text, 0)?;
+        // What follows it is left from a longer one.
+        let difference = Difference::deserialize(&mut serde_json::Deserializer::from_slice(&text))
+            .map_err(|_| {
+                io::Error::other("the running server's sources are being changed; try again")
+            })?;
+        Ok(difference.applied_to(configured))
+    }
+
+    fn write(&self, difference: &Difference) -> io::Result<()> {
+        self.0.write_all_at(&serde_json::to_vec(difference)?, 0)
+    }
+}
+
+/// Changes a datapath's sources, and keeps the journal.
+pub struct Lists {
     configured: Prefixes,
-    current: Mutex<Prefixes>,
-    sources: Sources,
+    /// Held during a change.
+    enforcer: Mutex<Box<dyn Enforcer>>,
     journal: Journal,
 }
 
 impl Lists {
-    /// The datapath has the `current` ones.
-    pub(crate) fn new(
-        configured: Prefixes,
-        current: Prefixes,
-        datapath: &mut Datapath,
-    ) -> Result<Self> {
-        let journal = Journal(memfd_create(JOURNAL, MemfdFlags::CLOEXEC)?.into());
-        journal.write(&Difference::between(&configured, &current))?;
-        datapath.bequeath(JOURNAL, journal.0.try_clone()?.into());
+    /// `configured` are those of the settings.
+    pub fn new(configured: Prefixes, enforcer: impl Enforcer) -> io::Result<Self> {
+        let journal = Journal::from(memfd_create(Journal::NAME, MemfdFlags::CLOEXEC)?);
+        journal.write(&Difference::between(&configured, &enforcer.prefixes()))?;
         Ok(Self {
             configured,
-            current: current.into(),
-            sources: datapath.sources(),
+            enforcer: Mutex::new(Box::new(enforcer)),
             journal,
         })
     }
 
-    /// Takes on what a predecessor was told during the takeover.
-    pub(crate) fn catch_up(&self, journal: &Journal) -> Result<()> {
-        self.change(|_| Ok(journal.read()?.applied_to(&self.configured)))
+    /// Takes on what a predecessor was told.
+    pub fn catch_up(&self, journal: &Journal) -> Result<(), BoxError> {
+        self.change(|_| Ok(journal.applied_to(&self.configured)?))
             .map(drop)
+    }
+
+    pub(crate) fn journal(&self) -> io::Result<OwnedFd> {
+        Ok(self.journal.0.try_clone()?.into())
     }
 
     /// Returns the lists as they are afterwards.
     pub(crate) fn change(
         &self,
-        change: impl FnOnce(&Prefixes) -> Result<Prefixes>,
-    ) -> Result<Prefixes> {
-        let mut current = self.current.lock().unwrap_or_else(PoisonError::into_inner);
+        change: impl FnOnce(&Prefixes) -> Result<Prefixes, BoxError>,
+    ) -> Result<Prefixes, BoxError> {
+        let enforcer = self.enforcer.lock().unwrap_or_else(PoisonError::into_inner);
+        let current = enforcer.prefixes();
         let new = change(&current)?;
-        if new != *current {
-            let [allow, deny] = [&new.allow, &new.deny].map(|list| Vec::from_iter(list.clone()));
-            self.sources.set(&allow, &deny)?;
+        if new != current {
+            enforcer.enforce(&new)?;
             tracing::info!(
                 "{} prefixes are now allowed, and {} denied",
-                allow.len(),
-                deny.len()
+                new.allow.len(),
+                new.deny.len()
             );
-            current.clone_from(&new);
             (self.journal).write(&Difference::between(&self.configured, &new))?;
         }
         Ok(new)

@@ -1,0 +1,197 @@
+//! An ordinary quinn or noq program, as it is and after each step of moving it to quicpath.
+//!
+//! It has a task for each connection and stream, rustls at its defaults, and one room behind a
+//! mutex. With one worker its runtime is a current-thread one, and with more a multi-thread one.
+
+use std::{net::SocketAddr, path::Path, sync::Arc};
+
+use anyhow::{Result, bail};
+use clap::ValueEnum;
+use quicpath::Builder;
+use quicpath_app::{datagram_load::FAN_OUT_ALPN, perf};
+use quicpath_bench::{Port, socket};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
+use tokio::runtime;
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub(crate) enum Step {
+    Unchanged,
+    OneCall,
+    Acceptor,
+    Closure,
+    NoqUnchanged,
+    NoqOneCall,
+}
+
+/// Makes a module with the application for a stack. Both have the same names.
+macro_rules! application {
+    ($module:ident, $stack:ident, $read_chunks:ident) => {
+        mod $module {
+            use std::sync::{Arc, PoisonError, RwLock};
+
+            use anyhow::Result;
+            use bytes::Bytes;
+            use $stack::{
+                Connection, Endpoint, Incoming, RecvStream, SendStream, ServerConfig,
+                crypto::rustls::{HandshakeData, QuicServerConfig},
+            };
+
+            static FILLER: [u8; 1 << 20] = [0; _];
+            static ROOM: RwLock<Vec<Connection>> = RwLock::new(Vec::new());
+
+            pub(super) fn config(tls: rustls::ServerConfig) -> Result<ServerConfig> {
+                Ok(ServerConfig::with_crypto(Arc::new(
+                    QuicServerConfig::try_from(tls)?,
+                )))
+            }
+
+            pub(super) async fn serve(endpoint: Endpoint) {
+                while let Some(incoming) = endpoint.accept().await {
+                    tokio::spawn(serve_client(incoming));
+                }
+            }
+
+            pub(super) async fn serve_client(incoming: Incoming) -> Option<()> {
+                let connection = incoming.await.ok()?;
+                let handshake = connection
+                    .handshake_data()?
+                    .downcast::<HandshakeData>()
+                    .ok()?;
+                if handshake.protocol? == super::FAN_OUT_ALPN {
+                    return fan_out(connection).await;
+                }
+                tokio::spawn(echo(connection.clone()));
+                loop {
+                    let (send, receive) = connection.accept_bi().await.ok()?;
+                    tokio::spawn(respond(send, receive));
+                }
+            }
+
+            async fn echo(connection: Connection) -> Option<()> {
+                loop {
+                    connection
+                        .send_datagram(connection.read_datagram().await.ok()?)
+                        .ok()?;
+                }
+            }
+
+            async fn fan_out(connection: Connection) -> Option<()> {
+                ROOM.write()
+                    .unwrap_or_else(PoisonError::into_inner)
+                    .push(connection.clone());
+                loop {
+                    let datagram = connection.read_datagram().await.ok()?;
+                    for member in &*ROOM.read().unwrap_or_else(PoisonError::into_inner) {
+                        if member.stable_id() != connection.stable_id() {
+                            let _ = member.send_datagram(datagram.clone());
+                        }
+                    }
+                }
+            }
+
+            async fn respond(mut send: SendStream, mut receive: RecvStream) -> Option<()> {
+                let mut size = [0; 8];
+                receive.read_exact(&mut size).await.ok()?;
+                let mut chunks = [const { Bytes::new() }; 16];
+                while receive.$read_chunks(&mut chunks).await.ok()?.is_some() {}
+                let mut left = u64::from_be_bytes(size) as usize;
+                while left > 0 {
+                    let chunk = &FILLER[..left.min(FILLER.len())];
+                    send.write_chunk(Bytes::from_static(chunk)).await.ok()?;
+                    left -= chunk.len();
+                }
+                send.finish().ok()
+            }
+        }
+    };
+}
+
+application!(on_quinn, quinn, read_chunks);
+application!(on_noq, noq, read_many_chunks);
+
+pub(crate) fn tls(cert: &Path, key: &Path) -> Result<rustls::ServerConfig> {
+    let chain = CertificateDer::pem_file_iter(cert)?.collect::<Result<_, _>>()?;
+    let provider = rustls::crypto::aws_lc_rs::default_provider();
+    let mut tls = rustls::ServerConfig::builder_with_provider(provider.into())
+        .with_safe_default_protocol_versions()?
+        .with_no_client_auth()
+        .with_single_cert(chain, PrivateKeyDer::from_pem_file(key)?)?;
+    tls.alpn_protocols = vec![perf::ALPN.into(), FAN_OUT_ALPN.into()];
+    Ok(tls)
+}
+
+pub(crate) fn run(
+    step: Step,
+    tls: rustls::ServerConfig,
+    address: SocketAddr,
+    builder: Option<Builder>,
+    workers: usize,
+) -> Result<()> {
+    let mut runtime = match workers {
+        1 => runtime::Builder::new_current_thread(),
+        _ => runtime::Builder::new_multi_thread(),
+    };
+    let runtime = runtime.worker_threads(workers).enable_all().build()?;
+    runtime.block_on(async {
+        match builder {
+            None => serve_unchanged(step, tls, address).await,
+            Some(builder) => serve_moved(step, tls, builder, workers).await,
+        }
+    })
+}
+
+/// With raised buffers, which `Endpoint::server` would not have.
+async fn serve_unchanged(step: Step, tls: rustls::ServerConfig, address: SocketAddr) -> Result<()> {
+    let socket = socket(address, Port::Exclusive)?;
+    if step == Step::NoqUnchanged {
+        let (config, runtime) = (Some(on_noq::config(tls)?), Arc::new(noq::TokioRuntime));
+        let endpoint = noq::Endpoint::new(Default::default(), config, socket, runtime)?;
+        println!("ready backend=noq-gso");
+        on_noq::serve(endpoint).await;
+    } else {
+        let (config, runtime) = (Some(on_quinn::config(tls)?), Arc::new(quinn::TokioRuntime));
+        let endpoint = quinn::Endpoint::new(Default::default(), config, socket, runtime)?;
+        println!("ready backend=quinn-gso");
+        on_quinn::serve(endpoint).await;
+    }
+    Ok(())
+}
+
+async fn serve_moved(
+    step: Step,
+    tls: rustls::ServerConfig,
+    builder: Builder,
+    workers: usize,
+) -> Result<()> {
+    let has_workers = matches!(step, Step::Acceptor | Step::Closure);
+    let datapath = builder
+        .workers(if has_workers { workers } else { 1 })
+        .bind()?;
+    println!(
+        "ready backend={} zero_copy={}",
+        datapath.backend(),
+        datapath.is_zero_copy()
+    );
+    match step {
+        Step::OneCall => on_quinn::serve(datapath.into_server(on_quinn::config(tls)?)?).await,
+        Step::NoqOneCall => on_noq::serve(datapath.into_noq_server(on_noq::config(tls)?)?).await,
+        Step::Acceptor => {
+            let acceptor = datapath.into_acceptor(on_quinn::config(tls)?)?;
+            while let Some(incoming) = acceptor.accept().await {
+                tokio::spawn(on_quinn::serve_client(incoming));
+            }
+        }
+        Step::Closure => {
+            let serve = async |endpoint, _| {
+                on_quinn::serve(endpoint).await;
+                Ok(())
+            };
+            datapath
+                .serve(on_quinn::config(tls)?, serve)?
+                .finished()
+                .await?;
+        }
+        Step::Unchanged | Step::NoqUnchanged => bail!("the unchanged program has no back end"),
+    }
+    Ok(())
+}

@@ -1,0 +1,214 @@
+//! Runs each program of `userspace/examples` against an outside client, on each back end.
+//!
+//! The examples have no flag for the back end, so each is given a host on which `auto` chooses it.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use quicpath_lab::{Lab, Process, Profile, SERVER_V4, output};
+use rustix::process::Signal;
+use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
+use serde_json::Value;
+
+use crate::{
+    clients::{Tools, chromium},
+    matrix::label,
+    program::Program,
+    site::{NAME, Site},
+    testbed::{Backend, PORT},
+};
+
+type Check = fn(&mut Run<'_>) -> Result<()>;
+
+const EXAMPLES: [(&str, Check); 3] = [
+    ("webtransport", webtransport),
+    ("relay", relay),
+    ("axum", axum),
+];
+
+struct Run<'a> {
+    tools: &'a Tools,
+    server: Process,
+    lab: Lab,
+    /// Has the server's certificate and key.
+    folder: PathBuf,
+}
+
+/// Returns whether all passed. `programs` is the folder that they were built in.
+pub(crate) fn run(programs: &Path, backends: &[Backend], tools: &Tools) -> bool {
+    let mut all_passed = true;
+    for (name, check) in EXAMPLES {
+        for &backend in backends {
+            // A seccomp filter stays with its thread.
+            let one = || run_one(&programs.join(name), backend, check, tools);
+            let result = thread::scope(|scope| scope.spawn(one).join());
+            let result = result.unwrap_or(Err(anyhow!("the check panicked")));
+            all_passed &= result.is_ok();
+            let verdict =
+                result.map_or_else(|error| format!("FAILED: {error:#}"), |()| "ok".into());
+            println!("{name:<14}{:<7}{verdict}", label(&backend));
+        }
+    }
+    all_passed
+}
+
+fn run_one(program: &Path, backend: Backend, check: Check, tools: &Tools) -> Result<()> {
+    let (lab, folder) = (Lab::new(Profile::Wire)?, tools.site.scratch()?);
+    install_certificate(&tools.site, &folder)?;
+    if backend == Backend::Udp {
+        deny_io_uring()?;
+    }
+    let mut command = lab.server.command(program);
+    command.current_dir(&folder);
+    match backend {
+        Backend::Xdp => command.args([
+            &format!("{SERVER_V4}:{PORT}"),
+            "short.pem",
+            "key.pem",
+            "eth0",
+        ]),
+        _ => command.args([&format!("[::]:{PORT}"), "short.pem", "key.pem"]),
+    };
+    let server = Process::serve(&mut command)?;
+    let mut run = Run {
+        tools,
+        server,
+        lab,
+        folder,
+    };
+    check(&mut run).with_context(|| format!("the server's log: {:?}", run.server.log()))?;
+
+    let (log, by_kernel) = (run.server.log(), run.lab.server.udp_counters()?.received);
+    let chosen = match [
+        log.contains("not using AF_XDP:"),
+        log.contains("not using io_uring:"),
+    ] {
+        [false, _] => Backend::Xdp,
+        [true, false] => Backend::Uring,
+        [true, true] => Backend::Udp,
+    };
+    ensure!(chosen == backend, "it chose another back end: {log}");
+    ensure!(
+        (by_kernel == 0) == (backend == Backend::Xdp),
+        "the kernel received {by_kernel} datagrams"
+    );
+    Ok(())
+}
+
+fn install_certificate(site: &Site, folder: &Path) -> Result<()> {
+    for name in ["short.pem", "key.pem", "ca.pem"] {
+        fs::copy(site.path(name), folder.join(name))?;
+    }
+    Ok(())
+}
+
+/// As Docker's default profile does.
+fn deny_io_uring() -> Result<()> {
+    let (calls, deny) = (
+        [(libc::SYS_io_uring_setup, vec![])],
+        SeccompAction::Errno(libc::EPERM as u32),
+    );
+    let filter = SeccompFilter::new(
+        calls.into(),
+        SeccompAction::Allow,
+        deny,
+        std::env::consts::ARCH.try_into()?,
+    )?;
+    Ok(seccompiler::apply_filter(&BpfProgram::try_from(filter)?)?)
+}
+
+fn webtransport(run: &mut Run<'_>) -> Result<()> {
+    let page = run.folder.join("webtransport.html");
+    fs::write(
+        &page,
+        include_str!("../../../userspace/examples/webtransport.html"),
+    )?;
+    let url = format!("file://{}#https://{NAME}:{PORT}/", page.display());
+    let (site, server) = (&run.tools.site, (SERVER_V4, PORT).into());
+    let report = chromium::report(
+        chromium::command(&run.lab.client, site, server, &run.folder).arg(url),
+        &run.folder,
+    )?;
+    ensure!(
+        report == "echoed 1000000 bytes and the datagram hello",
+        "{report}"
+    );
+    Ok(())
+}
+
+fn relay(run: &mut Run<'_>) -> Result<()> {
+    let mut python = run
+        .lab
+        .client
+        .command(run.tools.stacks.join("aioquic/bin/python"));
+    python.args(["-B", "-c", include_str!("../aioquic/rooms.py")]);
+    python.args([&SERVER_V4.to_string(), &PORT.to_string(), NAME, "ca.pem"]);
+    let said = Program::start(&mut python, &run.folder)?.finish()?;
+    ensure!(said.contains("everyone heard the whole room"), "{said}");
+
+    let mut stats = run.lab.server.command(&run.tools.quicpath);
+    let stats: Value = serde_json::from_str(&output(stats.args(["stats", "--json"]))?)?;
+    let workers = stats["workers"]
+        .as_array()
+        .context("stats has no workers")?;
+    let has_sent = |worker: &&Value| worker["tx_ring"] != 0 || worker["tx_socket"] != 0;
+    ensure!(
+        workers.iter().filter(has_sent).count() > 1,
+        "the rooms span no workers: {stats}"
+    );
+    ensure!(
+        run.server.stop(Signal::INT)?.success(),
+        "it did not stop cleanly"
+    );
+    Ok(())
+}
+
+fn axum(run: &mut Run<'_>) -> Result<()> {
+    let curl = |path: &str, flags: &[&str]| {
+        let mut curl = run.lab.client.command(run.tools.stacks.join("curl-ngtcp2"));
+        curl.args([
+            "--disable",
+            "--no-progress-meter",
+            "--fail",
+            "--http3-only",
+            "--noproxy",
+            "*",
+        ])
+        .args([
+            "--cacert",
+            "ca.pem",
+            "--resolve",
+            &format!("{NAME}:{PORT}:{SERVER_V4}"),
+        ])
+        .args(flags)
+        .arg(format!("https://{NAME}:{PORT}{path}"));
+        Program::start(&mut curl, &run.folder)?.finish()
+    };
+    let upload = format!("@{}", run.tools.site.path("root/medium").display());
+    curl("/echo", &["--data-binary", &upload, "--output", "echo"])?;
+    ensure!(
+        fs::read(run.folder.join("echo"))? == fs::read(&upload[1..])?,
+        "the echo differs"
+    );
+
+    // From here on curl trusts only the new certificate.
+    install_certificate(&Site::new()?, &run.folder)?;
+    run.server.signal(Signal::HUP)?;
+    let deadline = Instant::now() + Duration::from_secs(60);
+    while !run.server.log().contains("the certificate is reloaded") {
+        ensure!(Instant::now() < deadline, "it did not reload");
+        thread::sleep(Duration::from_millis(10));
+    }
+    let greeting = curl("/hello/world", &[])?;
+    ensure!(greeting == "Hello, world!\n", "it answered {greeting:?}");
+    ensure!(
+        run.server.stop(Signal::INT)?.success(),
+        "it did not stop cleanly"
+    );
+    Ok(())
+}

@@ -1,0 +1,57 @@
+//! The steps by which a program moves to the library, and the mistakes that it can make on the way.
+
+mod acceptor;
+mod mistakes;
+mod noq;
+mod one_call;
+mod rotation;
+mod threads;
+
+use quicpath_lab::Lab;
+
+use crate::support::*;
+
+/// Answers each stream with its own bytes. quinn and noq have the same names for this.
+macro_rules! echo {
+    ($incoming:expr) => {
+        tokio::spawn(async move {
+            let connection = $incoming.await.ok()?;
+            while let Ok((mut send, mut receive)) = connection.accept_bi().await {
+                tokio::spawn(async move { tokio::io::copy(&mut receive, &mut send).await });
+            }
+            Some(())
+        })
+    };
+}
+use echo;
+
+async fn serve_echo(endpoint: quinn::Endpoint) -> Result<(), quicpath::BoxError> {
+    while let Some(incoming) = endpoint.accept().await {
+        echo!(incoming);
+    }
+    Ok(())
+}
+
+async fn expect_echo(connection: &quinn::Connection, len: usize) {
+    let ((mut send, mut receive), sent) = (connection.open_bi().await.unwrap(), random_bytes(len));
+    let write = async {
+        send.write_all(&sent).await.unwrap();
+        send.finish().unwrap();
+    };
+    let ((), echo) = soon(async { tokio::join!(write, receive.read_to_end(len)) }).await;
+    assert!(echo.unwrap() == sent, "the echo differs");
+}
+
+/// Each has a port of its own, and all talk at once.
+async fn expect_echoes(lab: &Lab, clients: usize, len: usize) {
+    let talk = async |_| {
+        let connection = Client::on(&lab.client).perf(V4).await;
+        expect_echo(&connection, len).await;
+    };
+    futures_util::future::join_all((0..clients).map(talk)).await;
+}
+
+fn is_port_free(lab: &Lab) -> bool {
+    let _there = lab.server.enter().unwrap();
+    std::net::UdpSocket::bind("[::]:4433").is_ok()
+}

@@ -1,0 +1,212 @@
+//! Step 1: one endpoint on the caller's runtime.
+
+use std::{io::ErrorKind, num::NonZeroU64, process::Command, sync::Arc};
+
+use quicpath::{Builder, Error};
+use quicpath_lab::{Lab, Process, Profile, output};
+
+use super::{expect_echo, expect_echoes, is_port_free, serve_echo};
+use crate::{
+    library::{bind, server_config},
+    support::*,
+};
+
+async fn expect_every_queue_to_be_read() {
+    let lab = Lab::with_queues(Profile::Wire, 4, 4).unwrap();
+    let endpoint = {
+        let _there = lab.server.enter().unwrap();
+        quicpath::server(server_config(), V4).unwrap()
+    };
+    assert_eq!(endpoint.local_addr().unwrap(), V4);
+    tokio::spawn(serve_echo(endpoint.clone()));
+    expect_echoes(&lab, 24, 100_000).await;
+    assert_eq!(lab.server.udp_counters().unwrap().received, 0);
+
+    endpoint.close(0u32.into(), b"");
+    drop(endpoint);
+    expect_no_program(&lab).await;
+    eventually("a free port", || is_port_free(&lab)).await;
+}
+
+#[tokio::test]
+async fn it_reads_every_queue_of_the_addresss_interface_on_one_thread() {
+    expect_every_queue_to_be_read().await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 3)]
+async fn it_reads_every_queue_of_the_addresss_interface_on_several_threads() {
+    expect_every_queue_to_be_read().await;
+}
+
+#[test]
+fn the_example_moves_over_by_one_line() {
+    let folder = concat!(
+        env!("CARGO_MANIFEST_DIR"),
+        "/../userspace/quicpath/examples"
+    );
+    let diff = Command::new("diff")
+        .current_dir(folder)
+        .args(["echo_on_quinn.rs", "echo_on_quicpath.rs"])
+        .output();
+    let diff = String::from_utf8(diff.unwrap().stdout).unwrap();
+    let changed = diff.lines().filter(|line| line.starts_with(['<', '>']));
+    assert_eq!(changed.count(), 2, "{diff}");
+}
+
+/// `cargo xtask install-test` runs this too, on the same program in a project of its own.
+#[tokio::test]
+async fn the_echo_server_serves_and_says_what_it_bypasses_or_lacks_without_a_log() {
+    let program = std::env::var_os("QUICPATH_TEST_ECHO");
+    let (program, folder) = (
+        program.map_or_else(|| built("examples/echo_on_quicpath"), Into::into),
+        public_folder(),
+    );
+    output(
+        Command::new("install")
+            .arg(program)
+            .arg(folder.path().join("echo")),
+    )
+    .unwrap();
+    for (user, address, warning) in [
+        (&[][..], "10.77.0.1:4433", "bypasses the host's firewall"),
+        (
+            &[],
+            "[::ffff:10.77.0.1]:4433",
+            "bypasses the host's firewall",
+        ),
+        (&[], "[::]:4433", "listen on the NIC's own address"),
+        (&AS_NOBODY, "10.77.0.1:4433", "sudo setcap"),
+    ] {
+        let lab = lab();
+        let mut command = lab.server.command_with(user, folder.path().join("echo"));
+        let server = Process::serve(command.arg(address)).unwrap();
+        let connection = soon(Client::on(&lab.client).dial(V4, &[])).await.unwrap();
+        expect_echo(&connection, 1_000_000).await;
+        eventually(warning, || server.log().contains(warning)).await;
+        let is_on_xdp = warning.contains("firewall");
+        assert_eq!(lab.server.xdp_program().unwrap().is_some(), is_on_xdp);
+        assert_eq!(lab.server.udp_counters().unwrap().received == 0, is_on_xdp);
+    }
+}
+
+#[test]
+fn without_a_runtime_or_the_port_it_names_the_remedy_and_attaches_nothing() {
+    let lab = lab();
+    let _there = lab.server.enter().unwrap();
+    let error = quicpath::server(server_config(), V4).unwrap_err();
+    assert!(error.to_string().contains("#[tokio::main]"), "{error}");
+    let socket = Builder::new()
+        .workers(1)
+        .listen(V6)
+        .bind()
+        .unwrap()
+        .into_sockets()
+        .unwrap()
+        .remove(0);
+    assert!(
+        socket
+            .open()
+            .unwrap_err()
+            .to_string()
+            .contains("#[tokio::main]")
+    );
+
+    let (runtime, _taken) = (
+        tokio::runtime::Runtime::new().unwrap(),
+        std::net::UdpSocket::bind(V4).unwrap(),
+    );
+    let _inside = runtime.enter();
+    let error = quicpath::server(server_config(), V4).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::AddrInUse);
+    assert!(matches!(error.downcast(), Ok(Error::AddressInUse { .. })));
+    assert_eq!(lab.server.xdp_program().unwrap(), None);
+    let error = Builder::new()
+        .workers(2)
+        .listen("[::]:0".parse().unwrap())
+        .bind()
+        .unwrap()
+        .into_server(server_config());
+    assert!(error.unwrap_err().to_string().contains("workers(1)"));
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 4)]
+async fn connections_on_many_threads_all_finish_under_a_rate_ceiling() {
+    for builder in each_back_end() {
+        let (lab, rate) = (lab(), NonZeroU64::new(8_000_000).unwrap());
+        let datapath = bind(&lab, builder.workers(1).max_peer_rate(rate));
+        let monitor = datapath.monitor();
+        tokio::spawn(serve_echo(datapath.into_server(server_config()).unwrap()));
+        expect_echoes(&lab, 8, 300_000).await;
+        assert_ne!(total(&monitor, "tx_over_rate"), 0);
+    }
+}
+
+/// Each sender has a peer of its own, and waits for it after every `window` trains of `len` bytes.
+async fn send_from_many_threads(
+    lab: &Lab,
+    server: &Arc<Raw>,
+    window: u16,
+    len: usize,
+    in_order: bool,
+) {
+    let senders = (0..4).map(|_| {
+        let (server, mut peer) = (server.clone(), Raw::plain(&lab.client, "10.77.0.2:0"));
+        let address = peer.socket.local_addr().unwrap();
+        tokio::spawn(async move {
+            let (per_train, mut received) = (len.div_ceil(1200) as u16, Vec::new());
+            let send = async {
+                for first in (0..window * per_train).step_by(per_train.into()) {
+                    let train = (first..first + per_train)
+                        .flat_map(|it| it.to_be_bytes().repeat(len.min(1200) / 2));
+                    server
+                        .send_train(&Datagram::to(address, Vec::from_iter(train)), Some(1200))
+                        .await;
+                }
+            };
+            let receive = async {
+                for _ in 0..window * per_train {
+                    received.push(u16::from_be_bytes(
+                        *peer.receive().await.payload.first_chunk().unwrap(),
+                    ));
+                }
+            };
+            tokio::join!(send, receive);
+            if !in_order {
+                received.sort();
+            }
+            assert!(
+                received.iter().copied().eq(0..window * per_train),
+                "{received:?}"
+            );
+        })
+    });
+    futures_util::future::try_join_all(senders).await.unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 4)]
+async fn senders_on_many_threads_lose_nothing_and_keep_their_order() {
+    for builder in each_back_end() {
+        let lab = lab();
+        let mut server = Raw::quicpath(&lab.server, builder.listen(V4));
+        server
+            .meet(&mut Raw::plain(&lab.client, "0.0.0.0:0"), V4)
+            .await;
+        let server = Arc::new(server);
+        soon(async {
+            while server.count("tx_contended") < 200 {
+                send_from_many_threads(&lab, &server, 50, 100, true).await;
+            }
+        })
+        .await;
+
+        // A qdisc that is served from two CPUs may reorder.
+        let slow_link = "tc qdisc add dev eth0 root tbf rate 200mbit burst 100000 limit 50000000";
+        lab.server.run(slow_link).unwrap();
+        soon(async {
+            while server.count("tx_blocked") == 0 {
+                send_from_many_threads(&lab, &server, 300, 12_000, false).await;
+            }
+        })
+        .await;
+    }
+}

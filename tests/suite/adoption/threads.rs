@@ -1,0 +1,60 @@
+//! An endpoint of the caller's is tied to no thread.
+
+use std::thread;
+
+use tokio::runtime::{self, Runtime};
+
+use super::{expect_echoes, is_port_free, serve_echo};
+use crate::{
+    library::{bind, server_config},
+    support::*,
+};
+
+fn one_thread() -> Runtime {
+    runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .unwrap()
+}
+
+fn on_new_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+    thread::scope(|scope| scope.spawn(work).join().unwrap())
+}
+
+#[test]
+fn it_serves_on_while_its_runtime_moves_from_thread_to_thread() {
+    if passed_alone() {
+        return;
+    }
+    for builder in each_back_end() {
+        let (lab, runtime) = (lab(), one_thread());
+        let datapath = bind(&lab, builder.workers(1));
+        let endpoint = on_new_thread(|| {
+            runtime.block_on(async { datapath.into_server(server_config()).unwrap() })
+        });
+        runtime.spawn(serve_echo(endpoint.clone()));
+        for _ in 0..3 {
+            on_new_thread(|| runtime.block_on(expect_echoes(&lab, 2, 100_000)));
+        }
+        // The end of the runtime frees the port, although the endpoint is still there.
+        on_new_thread(|| drop(runtime));
+        assert!(is_port_free(&lab));
+        drop(endpoint);
+    }
+}
+
+#[tokio::test]
+async fn a_socket_that_is_dropped_on_another_thread_frees_its_port_at_once() {
+    if passed_alone() {
+        return;
+    }
+    for builder in each_back_end() {
+        let lab = lab();
+        let mut server = Raw::quicpath(&lab.server, builder);
+        server
+            .meet(&mut Raw::plain(&lab.client, "0.0.0.0:0"), V4)
+            .await;
+        on_new_thread(|| drop(server));
+        assert!(is_port_free(&lab));
+    }
+}

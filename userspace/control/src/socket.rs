@@ -1,0 +1,65 @@
+//! The Unix socket on which a server tells its counters and takes changes to its sources, as JSON.
+//!
+//! Its name is abstract, so it belongs to the network namespace, as the port does, and no file is
+//! left behind. Anyone in the namespace may read the counters, as with `/proc/net/snmp`. The
+//! sources are for root and the serving user.
+
+use std::{
+    io,
+    net::SocketAddr,
+    os::{linux::net::SocketAddrExt, unix::net},
+    sync::Arc,
+};
+
+use serde_json::json;
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::UnixStream,
+};
+
+use crate::{BoxError, Lists, Subject};
+
+/// Its name among the descriptors of a takeover.
+pub const SOCKET: &str = "control";
+/// The server's first address follows this.
+pub const NAME_PREFIX: &str = "quicpath/";
+/// For a request of a trusted user, and for an answer.
+pub const MAX_MESSAGE_LEN: u64 = 16 << 20;
+
+/// Where the server with this first address listens.
+pub fn name(address: SocketAddr) -> io::Result<net::SocketAddr> {
+    net::SocketAddr::from_abstract_name(format!("{NAME_PREFIX}{address}"))
+}
+
+/// Opens the socket of the server with this first address.
+pub fn listen(address: SocketAddr) -> io::Result<net::UnixListener> {
+    let listener = net::UnixListener::bind_addr(&name(address)?)?;
+    listener.set_nonblocking(true)?;
+    Ok(listener)
+}
+
+/// A client that sends nothing gets the counters.
+pub(crate) async fn answer(
+    mut client: UnixStream,
+    subject: Arc<impl Subject>,
+    lists: Arc<Lists>,
+) -> Result<(), BoxError> {
+    let own = rustix::process::geteuid().as_raw();
+    let is_trusted = [0, own].contains(&client.peer_cred()?.uid());
+    let mut request = Vec::new();
+    (&mut client)
+        .take(if is_trusted { MAX_MESSAGE_LEN } else { 4096 })
+        .read_to_end(&mut request)
+        .await?;
+    let reply = if request.is_empty() {
+        subject.report()
+    } else if is_trusted {
+        serde_json::from_slice(&request)
+            .map_err(Into::into)
+            .and_then(|change| Ok(json!(lists.change(|current| current.after(&change))?)))
+    } else {
+        Err(format!("the sources are for root and user {own}; use sudo").into())
+    };
+    let reply = reply.unwrap_or_else(|error| json!({ "error": error.to_string() }));
+    Ok(client.write_all(reply.to_string().as_bytes()).await?)
+}

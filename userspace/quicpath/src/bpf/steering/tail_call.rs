@@ -1,0 +1,167 @@
+//! Puts the XDP program where another program calls it.
+//!
+//! A slot keeps its program when our process is killed, and a dead server's program would take the
+//! next one's packets for junk. So the slot gets only an entry program, which calls the real one
+//! through an array of our own. The kernel empties that array when the process ends, and the entry
+//! then passes every packet.
+
+use std::{fs, io, os::fd::AsFd, path::PathBuf};
+
+use aya::{
+    maps::{Array, Map, MapData, MapError, MapType, ProgramArray},
+    programs::{ProgramInfo, Xdp},
+};
+
+use super::{Steering, XDP_PROGRAM, loaded};
+use crate::{
+    bpf::slot::Slot,
+    error::{During, Error, root_cause},
+    sync::lock,
+};
+
+/// An entry program, the array that it calls through, and the program in that. A slot takes only
+/// a program that agrees with its caller on `xdp.frags`.
+const CHAINS: [[&str; 3]; 2] = [
+    ["qp_call_nofrags", "qp_next_nofrags", "qp_xdp_nofrags"],
+    ["qp_call", "qp_next", XDP_PROGRAM],
+];
+
+/// Fails if the slot is missing, or holds a program that is not some quicpath's.
+pub(crate) fn check_slot(slot: &Slot) -> Result<(), Error> {
+    OpenSlot::vacant(slot).map(drop)
+}
+
+impl Steering {
+    pub(crate) fn enter_slot(&self, slot: &Slot) -> Result<(), Error> {
+        lock(&self.tenancy).take();
+        let mut open = OpenSlot::vacant(slot)?;
+        for [entry, array, program] in CHAINS {
+            let entry_program = self.xdp_program(entry)?;
+            match open.programs.set(slot.index, &entry_program, 0) {
+                Err(error) if root_cause(&error).raw_os_error() == Some(libc::EINVAL) => continue,
+                set => set.during("fill the slot for the tail call")?,
+            }
+            let tenancy = self.pin_entry(entry, open)?;
+            let program = self.xdp_program(program)?;
+            self.with_map(array, |map| {
+                ProgramArray::try_from(map)?.set(0, &program, 0)
+            })?;
+            *lock(&self.tenancy) = Some(tenancy);
+            return Ok(());
+        }
+        Err(Error::unavailable(
+            format!("{slot} takes no XDP program"),
+            "name an array that only an XDP program uses",
+        ))
+    }
+
+    /// Whether the operator has pinned another array in place of the one that has our program.
+    pub(crate) fn is_slot_replaced(&self, slot: &Slot) -> bool {
+        let ours = lock(&self.tenancy).as_ref().map(|it| it.slot.map_id);
+        OpenSlot::new(slot).is_ok_and(|open| Some(open.map_id) != ours)
+    }
+
+    fn pin_entry(&self, name: &'static str, slot: OpenSlot) -> Result<Tenancy, Error> {
+        let mut object = lock(&self.object);
+        let entry = loaded(&mut object, name, Xdp::load)?;
+        let program_id = entry.info().during("find a BPF program")?.id();
+        let tenancy = Tenancy { slot, program_id };
+        let pin = &tenancy.slot.pin;
+        // It may be missing. If it stays, pinning fails.
+        let _ = fs::remove_file(pin);
+        entry.pin(pin).map_err(|error| {
+            Error::unavailable(
+                format!("cannot pin a program as {pin:?}: {}", root_cause(&error)),
+                "let this user write to that folder",
+            )
+        })?;
+        Ok(tenancy)
+    }
+}
+
+struct OpenSlot {
+    programs: ProgramArray<MapData>,
+    /// The same map. Reading a program array gives IDs, and aya has no call for that.
+    program_ids: Array<MapData, u32>,
+    map_id: u32,
+    index: u32,
+    /// Marks the slot's program as some quicpath's. Asking for a program's name takes `CAP_SYS_ADMIN`.
+    pin: PathBuf,
+}
+
+impl OpenSlot {
+    fn new(slot: &Slot) -> Result<Self, Error> {
+        let Slot { map: path, index } = slot;
+        let unopened = |error: MapError| {
+            let cause = root_cause(&error);
+            let remedy = match cause.kind() {
+                io::ErrorKind::NotFound => "load your XDP program first, and pin its array there",
+                _ => "name a pinned map that this user may read and write",
+            };
+            Error::unavailable(format!("cannot open the BPF map {path:?}: {cause}"), remedy)
+        };
+        let map = MapData::from_pin(path).map_err(unopened)?;
+        let info = map.info().map_err(unopened)?;
+        if !matches!(info.map_type(), Ok(MapType::ProgramArray)) {
+            return Err(Error::unavailable(
+                format!("{path:?} is not a program array"),
+                "name the map that your XDP program passes to bpf_tail_call",
+            ));
+        }
+        if *index >= info.max_entries() {
+            return Err(Error::unavailable(
+                format!("there is no {slot}"),
+                format!("choose one below {}", info.max_entries()),
+            ));
+        }
+        let copy = (map.fd().as_fd().try_clone_to_owned()).during("open a BPF map")?;
+        let copy = MapData::from_fd(copy).map_err(unopened)?;
+        Ok(Self {
+            programs: Map::ProgramArray(map).try_into().map_err(unopened)?,
+            program_ids: Map::Array(copy).try_into().map_err(unopened)?,
+            map_id: info.id(),
+            index: *index,
+            pin: path.with_file_name({
+                let mut name = path.file_name().unwrap_or_default().to_owned();
+                name.push(format!("_quicpath_{index}"));
+                name
+            }),
+        })
+    }
+
+    fn vacant(slot: &Slot) -> Result<Self, Error> {
+        let open = Self::new(slot)?;
+        match open.program_id() {
+            Some(id) if open.pinned_id() != Some(id) => Err(Error::unavailable(
+                format!("{slot} holds another program (ID {id})"),
+                "choose an empty slot",
+            )),
+            _ => Ok(open),
+        }
+    }
+
+    fn program_id(&self) -> Option<u32> {
+        self.program_ids.get(&self.index, 0).ok()
+    }
+
+    fn pinned_id(&self) -> Option<u32> {
+        Some(ProgramInfo::from_pin(&self.pin).ok()?.id())
+    }
+}
+
+/// Our entry program in a slot. Dropping it empties the slot, unless a successor has it by now.
+pub(super) struct Tenancy {
+    slot: OpenSlot,
+    program_id: u32,
+}
+
+impl Drop for Tenancy {
+    /// What a process without privileges must leave is harmless, and the next start replaces it.
+    fn drop(&mut self) {
+        let (slot, ours) = (&mut self.slot, Some(self.program_id));
+        let is_gone = slot.program_id() != ours || slot.programs.clear_index(&slot.index).is_ok();
+        if is_gone && slot.pinned_id() == ours {
+            let _ = fs::remove_file(&slot.pin);
+        }
+    }
+}

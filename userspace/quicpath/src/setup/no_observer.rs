@@ -1,0 +1,42 @@
+//! Stands in for `observer.rs` without the `observe` feature. No builder can ask for one then.
+
+use std::{net::SocketAddr, os::fd::OwnedFd};
+
+use super::{builder::Observation, monitor::Monitor};
+use crate::{
+    bpf::sources::Sources, error::Error, fallback::Fallbacks, runtime::server::Server,
+    takeover::predecessor::Predecessor,
+};
+
+pub(super) enum ObserverSockets {}
+
+impl ObserverSockets {
+    pub(super) fn open(
+        _: Observation,
+        _: SocketAddr,
+        _: Option<&mut Predecessor>,
+        _: &Fallbacks,
+    ) -> Result<Self, Error> {
+        Err(Error::unavailable(
+            "this build lacks quicpath's cargo feature `observe`",
+            "add it in Cargo.toml",
+        ))
+    }
+}
+
+pub(super) enum Observer {}
+
+impl Observer {
+    pub(super) fn new(
+        sockets: ObserverSockets,
+        _: Monitor,
+        _: Sources,
+        _: &[SocketAddr],
+    ) -> Result<(Self, Vec<(String, OwnedFd)>), Error> {
+        match sockets {}
+    }
+
+    pub(super) fn start<C>(&self, _: Option<&Server<C>>) {
+        match *self {}
+    }
+}
