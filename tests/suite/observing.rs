@@ -83,26 +83,31 @@ async fn one_call_brings_stats_sources_and_metrics_until_the_endpoint_is_gone() 
 #[tokio::test]
 async fn a_successor_keeps_the_listeners_and_the_changes_to_the_sources() {
     let lab = lab();
-    let start = |predecessor: Option<Predecessor>| -> Server {
+    let start = |predecessor: Option<Predecessor>, prepare: fn(&quicpath::Datapath)| -> Server {
         let _there = lab.server.enter().unwrap();
         let datapath = match predecessor {
             Some(old) => observed().backend(Backend::Udp).take_over(old),
             None => observed().backend(Backend::Uring).upgradable(true).bind(),
         };
-        datapath
-            .unwrap()
-            .serve(server_config(), serve_perf)
-            .unwrap()
+        let datapath = datapath.unwrap();
+        prepare(&datapath);
+        datapath.serve(server_config(), serve_perf).unwrap()
     };
-    let old = start(None);
+    let old = start(None, |_| {});
     quicpath(&lab, "sources --deny 192.0.2.0/24");
     let predecessor = {
         let _there = lab.server.enter().unwrap();
         Predecessor::find("[::]:4433".parse().unwrap(), None).unwrap()
     };
-    let _new = start(Some(predecessor.unwrap()));
+    let _new = start(Some(predecessor.unwrap()), |datapath| {
+        let [allow, deny] = ["10.0.0.0/8", "192.0.2.0/24"].map(|it| [it.parse().unwrap()]);
+        datapath.sources().set(&allow, &deny).unwrap();
+    });
     soon(old.finished()).await.unwrap();
-    assert_eq!(quicpath(&lab, "sources"), "deny 192.0.2.0/24\n");
+    assert_eq!(
+        quicpath(&lab, "sources"),
+        "allow 10.0.0.0/8\ndeny 192.0.2.0/24\n"
+    );
     assert!(get(&lab, "/metrics").contains("backend=\"udp\""));
 }
 

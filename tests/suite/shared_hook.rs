@@ -136,7 +136,7 @@ async fn a_stop_empties_the_slot_and_what_a_crash_leaves_there_drops_nothing() {
     again.signal(Signal::TERM).unwrap();
     eventually("an empty slot", || !blocklist.is_slot_filled(&served.lab)).await;
     assert!(again.wait().unwrap().success());
-    assert!(!fs::exists(format!("{}/next_quicpath_0", blocklist.pins)).unwrap());
+    assert!(!fs::exists(format!("{}/next_quicpath_0_eth0", blocklist.pins)).unwrap());
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
@@ -231,6 +231,13 @@ async fn a_wrong_map_or_slot_is_refused_and_nobodys_program_is_replaced() {
         let message = refusal(flags);
         assert!(message.contains(remedy), "{message}");
     }
+    let second_nic =
+        "ip link add eth1 type veth peer name eth2; ip link set eth1 up; ip link set eth2 up";
+    served.lab.server.run(second_nic).unwrap();
+    let elsewhere =
+        format!("serve --listen [::]:443 --backend xdp --iface eth1 --tail-call {pins}/next");
+    let message = complaint(&mut served.quicpath(&elsewhere));
+    assert!(message.contains("holds another program"), "{message}");
     served
         .expect_fast_path(&served.client().perf(V4).await)
         .await;

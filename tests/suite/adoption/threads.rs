@@ -1,6 +1,9 @@
 //! An endpoint of the caller's is tied to no thread.
 
-use std::thread;
+use std::{
+    task::{Context, Poll, Waker},
+    thread,
+};
 
 use tokio::runtime::{self, Runtime};
 
@@ -57,4 +60,31 @@ async fn a_socket_that_is_dropped_on_another_thread_frees_its_port_at_once() {
         on_new_thread(|| drop(server));
         assert!(is_port_free(&lab));
     }
+}
+
+/// After an error from sending, quinn would leave the connection's handles waiting for ever.
+#[test]
+fn once_its_runtime_has_ended_a_socket_counts_what_is_sent_and_fails_to_receive() {
+    let (lab, runtime) = (lab(), one_thread());
+    let datapath = bind(&lab, quicpath::Builder::new().workers(1));
+    let monitor = datapath.monitor();
+    let socket = datapath.into_sockets().unwrap().remove(0);
+    let (socket, _) = runtime.block_on(async { socket.open() }).unwrap();
+    drop(runtime);
+
+    let transmit = quinn::udp::Transmit {
+        destination: "10.77.0.2:5000".parse().unwrap(),
+        ecn: None,
+        contents: b"late",
+        segment_size: None,
+        src_ip: None,
+    };
+    socket.try_send(&transmit).unwrap();
+    let counters = &monitor.stats().unwrap().workers[0];
+    assert!(counters.iter().any(|it| it == ("drop_tx_refused", 1)));
+    let mut cx = Context::from_waker(Waker::noop());
+    let Poll::Ready(Err(error)) = socket.poll_recv(&mut cx, &mut [], &mut []) else {
+        panic!("it still receives");
+    };
+    assert!(error.to_string().contains("bind a new one"));
 }

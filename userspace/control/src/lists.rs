@@ -83,6 +83,8 @@ impl Journal {
 /// Changes a datapath's sources, and keeps the journal.
 pub struct Lists {
     configured: Prefixes,
+    /// What they were at the start, or after the last catching up, apart from the program's changes.
+    inherited: Mutex<Prefixes>,
     /// Held during a change.
     enforcer: Mutex<Box<dyn Enforcer>>,
     journal: Journal,
@@ -95,15 +97,22 @@ impl Lists {
         journal.write(&Difference::between(&configured, &enforcer.prefixes()))?;
         Ok(Self {
             configured,
+            inherited: enforcer.prefixes().into(),
             enforcer: Mutex::new(Box::new(enforcer)),
             journal,
         })
     }
 
-    /// Takes on what a predecessor was told.
+    /// Takes on what a predecessor was told since the last time, and keeps this program's own changes.
     pub fn catch_up(&self, journal: &Journal) -> Result<(), BoxError> {
-        self.change(|_| Ok(journal.applied_to(&self.configured)?))
-            .map(drop)
+        let mut inherited = self
+            .inherited
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner);
+        let latest = journal.applied_to(&self.configured)?;
+        self.change(|current| Ok(Difference::between(&inherited, &latest).applied_to(current)))?;
+        *inherited = latest;
+        Ok(())
     }
 
     pub(crate) fn journal(&self) -> io::Result<OwnedFd> {

@@ -47,7 +47,7 @@ pub(crate) fn program_name(_: u32) -> Option<String> {
     None
 }
 
-pub(crate) fn check_slot(_: &Slot) -> Result<(), Error> {
+pub(crate) fn check_slot(_: &Slot, _: &str) -> Result<(), Error> {
     Err(missing_feature("a tail call"))
 }
 
@@ -73,8 +73,8 @@ impl Steering {
         fn share_bpf_link() -> Option<OwnedFd>;
         fn install_xdp() -> Result<(), Error>;
         fn detach_xdp();
-        fn enter_slot(&Slot) -> Result<(), Error>;
-        fn is_slot_replaced(&Slot) -> bool;
+        fn enter_slot(&Slot, &str) -> Result<(), Error>;
+        fn is_slot_replaced(&Slot, &str) -> bool;
         fn arrivals() -> Result<Arrivals, Error>;
         fn attach_reuseport(&[impl AsFd]) -> Result<(), Error>;
         fn attach_filter(&[impl AsFd]) -> Result<(), Error>;

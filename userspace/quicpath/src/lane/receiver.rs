@@ -207,7 +207,9 @@ impl Receiver {
         }
         let metas = &mut metas[..received];
         (self.counters.rx_socket).add(metas.iter().map(RecvMeta::datagram_count).sum());
-        self.check_for_new_queues(now);
+        if metas.iter().any(|meta| !is_from_this_host(meta)) {
+            self.check_for_new_queues(now);
+        }
         let rules = self
             .admission
             .as_ref()
@@ -323,4 +325,10 @@ fn note_heard_by_socket(router: Option<&mut Router>, metas: &[RecvMeta]) {
 fn poses_as_ipv4(meta: &RecvMeta) -> bool {
     let is_ipv4 = |ip: IpAddr| ip.to_canonical().is_ipv4();
     is_ipv4(meta.source.ip()) && meta.destination.is_some_and(|ip| !is_ipv4(ip))
+}
+
+/// Such a datagram never passes XDP, so it says nothing about the NIC.
+fn is_from_this_host(meta: &RecvMeta) -> bool {
+    let source = meta.source.ip().to_canonical();
+    source.is_loopback() || meta.destination.map(|ip| ip.to_canonical()) == Some(source)
 }

@@ -13,7 +13,7 @@ use crate::{
 /// Further clients wait in their workers' endpoints, within [`quinn::ServerConfig::max_incoming`].
 const BACKLOG: usize = 64;
 
-/// Yields the new clients of every worker, on any runtime. [`Datapath::into_acceptor`](crate::Datapath::into_acceptor) makes one.
+/// Yields the new clients of every worker, on any tokio runtime. [`Datapath::into_acceptor`](crate::Datapath::into_acceptor) makes one.
 ///
 /// A connection's packets and timers stay on its worker, and its handles work from any thread.
 /// Dropping the acceptor begins a shutdown, and does not wait for it.

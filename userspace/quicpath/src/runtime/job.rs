@@ -171,10 +171,16 @@ impl<C: EngineConfig> Job<C> {
                 endpoints.set_server_config(latest(&mut config));
             }
         };
+        let mut is_broken = false;
         let mut result = tokio::select! {
             // A broken socket also ends the application's accept loop, and is the better reason.
             biased;
-            cause = breakage => Err(failed(cause)),
+            cause = breakage => {
+                // Behind an acceptor, nobody may ask for the result.
+                tracing::error!("worker {index} has lost a socket, so the server stops: {cause}");
+                is_broken = true;
+                Err(failed(cause))
+            }
             () = worker.stopping() => Ok(()),
             () = retirement => Ok(()),
             () = rotation => Ok(()),
@@ -204,7 +210,13 @@ impl<C: EngineConfig> Job<C> {
             }
         }
 
-        let closed = endpoints.close();
+        let closed = endpoints.close().then(async |_| {
+            // A broken endpoint is idle at once. Its connections' tasks have yet to run and tell
+            // their handles, which may be on other threads.
+            if is_broken {
+                std::future::pending().await
+            }
+        });
         let wind_up = async {
             while let Some(last) = applications.next().await {
                 if result.is_ok() {

@@ -49,7 +49,9 @@ fn check(config: &Config) -> Result<(), Error> {
     check_addresses(config)?;
     if let (Backend::Xdp, Some(link)) = (config.backend, &link) {
         check_xdp(link, config.zero_copy)?;
-        config.slot.as_ref().map_or(Ok(()), check_slot)?;
+        if let Some(slot) = &config.slot {
+            check_slot(slot, &link.name)?;
+        }
     }
     match &config.user {
         Some(user) => user.try_as(|| check_as_serving_user(config)),

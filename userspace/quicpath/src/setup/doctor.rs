@@ -211,7 +211,7 @@ fn xdp_program(link: &Link, slot: Option<&Slot>) -> Result<String, Error> {
             format!("attach the program that calls {slot}"),
         )),
         (Some(id), Some(slot)) => {
-            check_slot(slot)?;
+            check_slot(slot, &link.name)?;
             let name = program_name(id).map_or(String::new(), |name| format!(", named {name:?},"));
             Ok(format!("ID {id}{name} is to call {slot}"))
         }

@@ -201,6 +201,8 @@ impl Observer {
                 Ok(_) = is_retired.wait_for(|&is_retired| is_retired) => {}
                 _ = is_dropped.wait_for(|&is_dropped| is_dropped) => {}
             }
+            // The runtime stays, for the clients that were accepted.
+            let _ = is_dropped.wait_for(|&is_dropped| is_dropped).await;
             Ok(())
         };
         let on_failure = failed.clone();

@@ -26,15 +26,15 @@ const CHAINS: [[&str; 3]; 2] = [
     ["qp_call", "qp_next", XDP_PROGRAM],
 ];
 
-/// Fails if the slot is missing, or holds a program that is not some quicpath's.
-pub(crate) fn check_slot(slot: &Slot) -> Result<(), Error> {
-    OpenSlot::vacant(slot).map(drop)
+/// Fails if the slot is missing, or holds a program that is not some quicpath's for this interface.
+pub(crate) fn check_slot(slot: &Slot, interface: &str) -> Result<(), Error> {
+    OpenSlot::vacant(slot, interface).map(drop)
 }
 
 impl Steering {
-    pub(crate) fn enter_slot(&self, slot: &Slot) -> Result<(), Error> {
+    pub(crate) fn enter_slot(&self, slot: &Slot, interface: &str) -> Result<(), Error> {
         lock(&self.tenancy).take();
-        let mut open = OpenSlot::vacant(slot)?;
+        let mut open = OpenSlot::vacant(slot, interface)?;
         for [entry, array, program] in CHAINS {
             let entry_program = self.xdp_program(entry)?;
             match open.programs.set(slot.index, &entry_program, 0) {
@@ -56,9 +56,9 @@ impl Steering {
     }
 
     /// Whether the operator has pinned another array in place of the one that has our program.
-    pub(crate) fn is_slot_replaced(&self, slot: &Slot) -> bool {
+    pub(crate) fn is_slot_replaced(&self, slot: &Slot, interface: &str) -> bool {
         let ours = lock(&self.tenancy).as_ref().map(|it| it.slot.map_id);
-        OpenSlot::new(slot).is_ok_and(|open| Some(open.map_id) != ours)
+        OpenSlot::new(slot, interface).is_ok_and(|open| Some(open.map_id) != ours)
     }
 
     fn pin_entry(&self, name: &'static str, slot: OpenSlot) -> Result<Tenancy, Error> {
@@ -85,12 +85,13 @@ struct OpenSlot {
     program_ids: Array<MapData, u32>,
     map_id: u32,
     index: u32,
-    /// Marks the slot's program as some quicpath's. Asking for a program's name takes `CAP_SYS_ADMIN`.
+    /// Marks the slot's program as that of a quicpath on this interface, which has ended or let go if
+    /// we got its queues. Asking for a program's name takes `CAP_SYS_ADMIN`.
     pin: PathBuf,
 }
 
 impl OpenSlot {
-    fn new(slot: &Slot) -> Result<Self, Error> {
+    fn new(slot: &Slot, interface: &str) -> Result<Self, Error> {
         let Slot { map: path, index } = slot;
         let unopened = |error: MapError| {
             let cause = root_cause(&error);
@@ -123,14 +124,15 @@ impl OpenSlot {
             index: *index,
             pin: path.with_file_name({
                 let mut name = path.file_name().unwrap_or_default().to_owned();
-                name.push(format!("_quicpath_{index}"));
+                // A BPF file system allows no dot in a name.
+                name.push(format!("_quicpath_{index}_{}", interface.replace('.', "_")));
                 name
             }),
         })
     }
 
-    fn vacant(slot: &Slot) -> Result<Self, Error> {
-        let open = Self::new(slot)?;
+    fn vacant(slot: &Slot, interface: &str) -> Result<Self, Error> {
+        let open = Self::new(slot, interface)?;
         match open.program_id() {
             Some(id) if open.pinned_id() != Some(id) => Err(Error::unavailable(
                 format!("{slot} holds another program (ID {id})"),

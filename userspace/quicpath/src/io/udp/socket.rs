@@ -65,13 +65,17 @@ impl IdleSocket {
         reactor: Arc<dyn Reactor>,
         counters: Arc<LaneCounters>,
     ) -> io::Result<KernelSocket> {
-        let driver = match self.uring {
-            Some(idle) => Driver::Uring(Box::new(Uring::open(
-                idle,
-                &self.udp,
-                reactor.clone(),
-                counters.clone(),
-            )?)),
+        let uring = self.uring.and_then(|idle| {
+            let unopened = |error| {
+                tracing::warn!(
+                    "a socket does without io_uring, which could not be opened on its runtime: {error}; \
+                     open it before dropping privileges, or raise `ulimit -l` and `ulimit -n`"
+                );
+            };
+            (Uring::open(idle, &self.udp, reactor.clone(), counters.clone()).map_err(unopened)).ok()
+        });
+        let driver = match uring {
+            Some(uring) => Driver::Uring(Box::new(uring)),
             None => Driver::Syscalls {
                 readable: reactor.watch(self.udp.clone(), Interest::Readable)?,
                 reader: Reader::new(),

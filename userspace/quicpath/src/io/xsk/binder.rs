@@ -138,7 +138,9 @@ impl Binder {
             if let Err(reason) = self.hook.restore_program(link) {
                 let _ = self.release();
                 self.hook.detach();
-                self.detached_from = Some(link.index);
+                // Whoever detaches our link means it. A slot that cannot be filled is tried again.
+                self.detached_from = self.hook.slot.is_none().then_some(link.index);
+                self.needs = None;
                 self.fall_back(reason);
             }
             if self.detached_from == Some(link.index) {

@@ -164,7 +164,7 @@ impl LoadedFastPath {
         let steering = Arc::new(Steering::load(capacity, codec)?);
         steering.defend(defence)?;
         match &settings.slot {
-            Some(slot) => check_slot(slot)?,
+            Some(slot) => check_slot(slot, &link.name)?,
             None => steering.verify_xdp()?,
         }
         Ok(Self {

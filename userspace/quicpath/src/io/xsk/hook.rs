@@ -60,7 +60,7 @@ impl Hook {
             return Ok(());
         }
         if let Some(slot) = &self.slot {
-            return check_slot(slot);
+            return check_slot(slot, &link.name);
         }
         (link.await_state(HOOK_PATIENCE, |link| link.xdp_program.is_none())?).hook_is_free()
     }
@@ -68,7 +68,7 @@ impl Hook {
     /// Makes this process's program the one that runs on the interface.
     pub(super) fn attach(&mut self, link: &Link, nic: &Nic) -> Result<(), Error> {
         if let Some(slot) = &self.slot {
-            self.steering.enter_slot(slot)?;
+            self.steering.enter_slot(slot, &link.name)?;
             self.attached_to = Some(link.index);
             return Ok(());
         }
@@ -98,8 +98,8 @@ impl Hook {
     pub(super) fn restore_program(&self, link: &Link) -> Result<(), Error> {
         if let Some(slot) = &self.slot {
             // The operator has loaded a new program, with a new array.
-            if self.is_on(link.index) && self.steering.is_slot_replaced(slot) {
-                return self.steering.enter_slot(slot);
+            if self.is_on(link.index) && self.steering.is_slot_replaced(slot, &link.name) {
+                return self.steering.enter_slot(slot, &link.name);
             }
             return Ok(());
         }

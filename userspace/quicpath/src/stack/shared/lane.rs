@@ -29,7 +29,10 @@ use super::{
 use crate::{
     error::Error,
     lane::{gate::Progress, sender::Refusal},
-    packet::datagram::{MAX_SEGMENTS, RecvMeta, Transmit},
+    packet::{
+        counters::LaneCounters,
+        datagram::{MAX_SEGMENTS, RecvMeta, Transmit},
+    },
     stack::{
         home::Home,
         socket::{Owner, Socket},
@@ -45,6 +48,7 @@ pub(crate) struct SharedLane {
     pub(crate) may_fragment: bool,
     pub(super) runtime: Handle,
     pub(super) core: Arc<Core>,
+    counters: Arc<LaneCounters>,
     progress: Progress,
     /// Only a worker's own thread may close its lane, because its io_uring belongs to that thread.
     worker_thread: Option<ThreadId>,
@@ -87,7 +91,7 @@ impl SharedLane {
             side_queue: side_queue.clone(),
             refused: Vec::new(),
             flush_task: flush_task.clone(),
-            counters: open.counters,
+            counters: open.counters.clone(),
         };
         let core = Arc::new(Core {
             state: Mutex::new(Some(state)),
@@ -107,6 +111,7 @@ impl SharedLane {
             may_fragment: open.may_fragment,
             runtime,
             core,
+            counters: open.counters,
             progress: open.progress,
             worker_thread: owner.is_worker().then(|| thread::current().id()),
         };
@@ -139,7 +144,8 @@ impl SharedLane {
 
     /// Queues all of the datagrams, or none. After a refusal, use a [`Wait`](super::Wait).
     ///
-    /// An error kills the connection, so what the kernel refuses is only counted.
+    /// An error would end the connection's task without waking those who wait for it. So what the
+    /// kernel refuses is only counted, and so is what comes too late: receiving reports the end.
     pub(crate) fn queue(&self, transmit: &Transmit<'_>) -> io::Result<Result<(), Refusal>> {
         if transmit.datagram_count() > MAX_SEGMENTS {
             return Err(io::ErrorKind::InvalidInput.into());
@@ -153,7 +159,11 @@ impl SharedLane {
             Err(TryLockError::WouldBlock) => lock(&self.core.state),
             Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
         };
-        Ok((state.as_mut().ok_or_else(|| self.core.ending())?).send(transmit))
+        let Some(state) = state.as_mut() else {
+            (self.counters.drop_tx_refused).add(transmit.datagram_count() as u64);
+            return Ok(Ok(()));
+        };
+        Ok(state.send(transmit))
     }
 }
 

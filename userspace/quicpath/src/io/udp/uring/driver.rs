@@ -96,6 +96,8 @@ impl Uring {
         let only_sends = may_move && !features.needs_multishot();
         if features.mode == UringMode::Deferred && may_move {
             features.mode = UringMode::Cooperative;
+            // First, because both count against the limit on locked memory.
+            drop(ring);
             ring = Ring::new(socket.as_fd(), features.mode, ENTRIES)?;
         }
         ring.enable()?;
