@@ -21,7 +21,8 @@ struct Blocklist {
 
 impl Blocklist {
     fn new() -> Self {
-        let folder = tempfile::tempdir().unwrap();
+        // libbpf would turn the dot of the usual prefix into an underscore.
+        let folder = TempDir::with_prefix("quicpath-").unwrap();
         let point = folder.path().join("bpf");
         fs::create_dir(&point).unwrap();
         let script = "mount -t bpf bpf $0; echo ready; exec sleep 600";

@@ -99,7 +99,8 @@ async fn an_upload_with_default_offloads_is_intact() {
     for example in ["examples/echo_on_quinn", "examples/echo_on_quicpath"] {
         let lab = Lab::new(Profile::Veth).unwrap();
         let _server =
-            quicpath_lab::Process::serve(&mut lab.server.command(built(example))).unwrap();
+            quicpath_lab::Process::serve(lab.server.command(built(example)).arg(V4.to_string()))
+                .unwrap();
         let connection = soon(Client::on(&lab.client).dial(V4, &[])).await.unwrap();
         let (mut send, mut receive) = connection.open_bi().await.unwrap();
         let contents = random_bytes(30_000_000);

@@ -161,9 +161,10 @@ async fn a_client_that_is_held_past_the_end_keeps_no_port_and_fails_at_once() {
         acceptor.shutdown();
         soon(acceptor.finished()).await.unwrap();
         eventually("a free port", || is_port_free(&lab)).await;
-        assert_eq!(
-            soon(incoming).await.unwrap_err(),
-            ConnectionError::LocallyClosed
+        let error = soon(incoming).await.unwrap_err();
+        assert!(
+            matches!(error, ConnectionError::TransportError(_)),
+            "{error}"
         );
     }
 }

@@ -1,13 +1,14 @@
 //! One call gives every worker a new certificate.
 
 use std::{
-    sync::{Arc, mpsc},
+    sync::{Arc, Mutex, mpsc},
     time::Duration,
 };
 
 use quicpath::Builder;
 use quicpath_lab::Lab;
 use rustls::pki_types::CertificateDer;
+use tokio::sync::oneshot;
 
 use super::{echo, expect_echo, serve_echo};
 use crate::{
@@ -90,18 +91,25 @@ async fn at_every_step() {
 
 #[tokio::test]
 async fn a_retry_token_from_before_holds_afterwards() {
-    let (lab, keys, (retried, has_retried)) =
-        (lab(), tempfile::tempdir().unwrap(), mpsc::channel());
+    let (lab, keys) = (lab(), tempfile::tempdir().unwrap());
+    let pause = Arc::new(Mutex::new(
+        None::<(oneshot::Sender<()>, mpsc::Receiver<()>)>,
+    ));
+    let pause_of_worker = pause.clone();
     let datapath = bind(&lab, builder(1).key_file(keys.path().join("keys")));
     let server = datapath.serve(server_config(), move |endpoint, _| {
-        let retried = retried.clone();
+        let pause = pause_of_worker.clone();
         async move {
             while let Some(incoming) = endpoint.accept().await {
                 if incoming.remote_address_validated() {
                     echo!(incoming);
-                } else {
-                    incoming.retry()?;
-                    retried.send(())?;
+                    continue;
+                }
+                incoming.retry()?;
+                // The token is made, and the Retry cannot leave while this thread blocks.
+                if let Some((retried, rotated)) = pause.lock().unwrap().take() {
+                    retried.send(()).unwrap();
+                    rotated.recv()?;
                 }
             }
             Ok(())
@@ -109,12 +117,12 @@ async fn a_retry_token_from_before_holds_afterwards() {
     });
     let server = server.unwrap();
     let old = certificate(&Client::on(&lab.client).perf(V4).await);
-    while has_retried.try_recv().is_ok() {}
 
+    let ((retried, has_retried), (rotated, has_rotated)) = (oneshot::channel(), mpsc::channel());
+    *pause.lock().unwrap() = Some((retried, has_rotated));
     let dialling = Client::on(&lab.client).dial(V4, &[quicpath_app::perf::ALPN]);
-    // The client sends its first packet, and then cannot answer while this thread blocks.
-    tokio::task::yield_now().await;
-    has_retried.recv_timeout(PATIENCE).unwrap();
+    soon(has_retried).await.unwrap();
     server.set_server_config(server_config());
+    rotated.send(()).unwrap();
     assert_ne!(certificate(&soon(dialling).await.unwrap()), old);
 }
