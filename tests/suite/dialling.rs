@@ -222,6 +222,33 @@ fn perf_counts_what_crossed_in_both_loops_on_every_back_end() {
 }
 
 #[test]
+fn perf_spreads_its_connections_over_ports_and_so_over_the_servers_workers() {
+    let served = Served::new(
+        Lab::with_queues(Profile::Wire, 2, 2).unwrap(),
+        &format!("{XDP} --workers 2"),
+    );
+    let perf = |flags: &str| client(&served, &format!("perf {V4} -n 64 --download 1 {flags}"));
+    let text = output(&mut perf("-c 64")).unwrap();
+    let first = text.lines().next().unwrap();
+    assert!(
+        first.starts_with("client    backend=") && first.ends_with("ports=64"),
+        "{text}"
+    );
+    let accepted = served.per_worker("connections_accepted");
+    assert!(accepted.iter().all(|&count| count > 0), "{accepted:?}");
+
+    for (flags, ports) in [("--iface eth0", 16), ("--ports 7 --workers 3", 7)] {
+        let text = output(&mut perf(&format!("-c 20 {flags}"))).unwrap();
+        assert!(
+            text.contains(&format!("ports={ports}\nrequests  64 ")),
+            "{text}"
+        );
+    }
+    assert_eq!(served.total("connections_accepted"), 64 + 2 * 20);
+    assert!(one_line_error(&mut perf("-c 2 --ports 3")).contains("--ports from 1 to 2"));
+}
+
+#[test]
 fn perf_names_the_flag_that_the_server_lacks() {
     let lab = lab();
     let _server =

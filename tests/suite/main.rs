@@ -36,5 +36,6 @@ mod steering;
 mod streams;
 mod support;
 mod transfers;
+mod trial;
 mod upgrade;
 mod uring;

@@ -5,6 +5,7 @@ mod host_traffic;
 mod igb;
 mod igb_faults;
 mod igb_takeovers;
+mod igb_trial;
 mod new_kernel;
 mod old_kernel;
 mod slow;

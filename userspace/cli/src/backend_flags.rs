@@ -78,7 +78,7 @@ pub(crate) enum Engine {
 macro_rules! choices {
     ($name:ident: $($value:ident),*) => {
         #[derive(Clone, Copy, ValueEnum)]
-        enum $name { $($value),* }
+        pub(crate) enum $name { $($value),* }
 
         impl From<$name> for quicpath::$name {
             fn from(choice: $name) -> Self {
@@ -93,6 +93,17 @@ choices!(ZeroCopy: Auto, On, Off);
 choices!(Tx: Auto, Xdp);
 
 impl BackendFlags {
+    /// How many ports a client can afford: each has its own rings, and its own poller if any.
+    pub(crate) fn most_client_ports(&self) -> u32 {
+        if self.uring_sqpoll || self.busy_poll.is_some() {
+            1
+        } else if self.iface.is_some() {
+            16
+        } else {
+            64
+        }
+    }
+
     pub(crate) fn builder(&self) -> Builder {
         let mut builder = (self.tail_call.applied_to(Builder::new()))
             .backend(self.backend.into())

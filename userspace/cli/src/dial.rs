@@ -1,4 +1,4 @@
-//! From a server's name to a connection, for `get` and `perf`.
+//! From a server's name to a connection, for the commands that are clients.
 
 use std::{
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs},
@@ -8,6 +8,7 @@ use std::{
 
 use anyhow::{Result, anyhow};
 use futures_util::future::select_ok;
+use http::uri::Authority;
 use quicpath_app::{Trust, engine::Endpoint};
 use quinn::{
     ClientConfig, ConnectionError, TransportConfig, TransportErrorCode,
@@ -48,6 +49,20 @@ pub(crate) fn parse_time(text: &str) -> Result<Duration, &'static str> {
     };
     time.filter(|time| (1..1 << 40).contains(&time.as_millis()))
         .ok_or("give a time from 1ms up, such as 500ms, 10s or 2m")
+}
+
+pub(crate) fn parse_server(text: &str, default_port: u16) -> Result<(String, u16), &'static str> {
+    if text.parse::<IpAddr>().is_ok() {
+        return Ok((text.into(), default_port));
+    }
+    let split = |authority: Authority| {
+        let port = match authority.as_str().strip_prefix(authority.host())? {
+            "" => default_port,
+            _ => authority.port_u16()?,
+        };
+        Some((authority.host().into(), port))
+    };
+    (text.parse().ok().and_then(split)).ok_or("give HOST or HOST:PORT, such as [::1]:4433")
 }
 
 pub(crate) fn resolve(host: &str, port: u16) -> Result<Vec<SocketAddr>> {

@@ -21,6 +21,7 @@ mod sources;
 mod stats;
 mod status;
 mod supervisor;
+mod trial;
 mod values;
 
 use std::{
@@ -58,6 +59,8 @@ enum Command {
     Get(get::Args),
     /// Measure a server that speaks the QUIC perf protocol
     Perf(perf::Args),
+    /// Find out whether quicpath beats stock quinn on this host, and with which flags
+    Trial(trial::Args),
     /// Show the counters of a running server
     Stats(stats::Args),
     /// Show or change which sources a running server lets in
@@ -99,6 +102,7 @@ fn run(cli: Cli) -> u8 {
         Command::Serve(args) => block_on(serve::run(*args)),
         Command::Get(args) => block_on(get::run(&args)),
         Command::Perf(args) => perf::run(&args),
+        Command::Trial(args) => trial::run(args),
         Command::Stats(args) => stats::run(&args),
         Command::Sources(args) => sources::run(args),
         Command::Doctor(args) => doctor::run(&args),

@@ -1,12 +1,11 @@
 //! `quicpath perf`.
 
-use std::{net::IpAddr, thread, time::Duration};
+use std::{thread, time::Duration};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use bytesize::ByteSize;
 use clap::value_parser;
-use futures_util::{StreamExt, TryStreamExt, stream};
-use http::uri::Authority;
+use futures_util::{StreamExt, TryStreamExt, future::join_all, stream};
 use quicpath::{Socket, direct};
 use quicpath_app::{
     Trust,
@@ -25,6 +24,7 @@ use crate::{
 };
 
 const DEFAULT_PORT: u16 = 4433;
+const MOST_PORTS: i64 = 1024;
 const HANDSHAKES_AT_ONCE: usize = 64;
 const PERCENTILES: [(&str, f64); 6] = [
     ("min", 0.0),
@@ -77,9 +77,13 @@ pub(crate) struct Args {
     #[arg(long, short = 'n', value_name = "N", conflicts_with = "duration", value_parser = value_parser!(u32).range(1..))]
     requests: Option<u32>,
 
-    /// The threads that share the connections, each with a port of its own
-    #[arg(long, value_name = "N", default_value_t = 1)]
+    /// The threads that share the connections
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=MOST_PORTS))]
     workers: u32,
+
+    /// The source ports that the connections are spread over, so that they reach all of the server's queues [default: one for each connection, up to 64]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=MOST_PORTS))]
+    ports: Option<u32>,
 
     /// Print the result as JSON
     #[arg(long)]
@@ -99,17 +103,7 @@ enum DatagramLoad {
 }
 
 fn parse_server(text: &str) -> Result<(String, u16), &'static str> {
-    if text.parse::<IpAddr>().is_ok() {
-        return Ok((text.into(), DEFAULT_PORT));
-    }
-    let split = |authority: Authority| {
-        let port = match authority.as_str().strip_prefix(authority.host())? {
-            "" => DEFAULT_PORT,
-            _ => authority.port_u16()?,
-        };
-        Some((authority.host().into(), port))
-    };
-    (text.parse().ok().and_then(split)).ok_or("give HOST or HOST:PORT, such as [::1]:4433")
+    dial::parse_server(text, DEFAULT_PORT)
 }
 
 pub(crate) fn run(args: &Args) -> Result<()> {
@@ -117,6 +111,12 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         args.workers <= args.connections,
         "each worker needs a connection; raise --connections to {}",
         args.workers
+    );
+    ensure!(
+        (args.workers..=args.connections).contains(&args.ports()),
+        "each worker needs a port, and each port a connection; give --ports from {} to {}",
+        args.workers,
+        args.connections
     );
     let fans_out = args.datagrams == Some(DatagramLoad::FanOut);
     ensure!(
@@ -134,23 +134,29 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         .builder()
         .whole_batches(true)
         .dial_from(dialer.local_ip());
-    let datapath = builder.workers(args.workers as usize).bind()?;
+    // If this fails, the bind below says which limit is in the way.
+    let _ = quicpath_app::raise_open_file_limit();
+    // The datapath gives each of its workers a port. One thread here may drive several of them.
+    let datapath = builder.workers(args.ports() as usize).bind()?;
     let (backend, zero_copy) = (datapath.backend(), datapath.is_zero_copy());
 
     let connecting = watch::Sender::new(());
-    let sockets = datapath.into_sockets()?.into_iter();
+    let mut by_worker = Vec::from_iter((0..args.workers).map(|_| Vec::new()));
+    for socket in datapath.into_sockets()? {
+        by_worker[socket.worker() % args.workers as usize].push(socket);
+    }
     let outcomes = thread::scope(|scope| {
-        let jobs: Vec<_> = sockets
-            .map(|socket| (socket, connecting.subscribe()))
+        let jobs: Vec<_> = (by_worker.into_iter())
+            .map(|sockets| (sockets, connecting.subscribe()))
             .collect();
-        let threads = jobs.into_iter().map(|(socket, still_connecting)| {
+        let threads = jobs.into_iter().map(|(sockets, still_connecting)| {
             let (dialer, connecting) = (dialer.clone(), (&connecting, still_connecting));
             thread::Builder::new().spawn_scoped(scope, move || match args.backend.engine {
                 Engine::Direct => {
-                    crate::block_on(args.work::<direct::Endpoint>(socket, dialer, connecting))
+                    crate::block_on(args.work::<direct::Endpoint>(sockets, dialer, connecting))
                 }
                 Engine::Quinn => {
-                    crate::block_on(args.work::<quinn::Endpoint>(socket, dialer, connecting))
+                    crate::block_on(args.work::<quinn::Endpoint>(sockets, dialer, connecting))
                 }
             })
         });
@@ -173,6 +179,11 @@ pub(crate) fn run(args: &Args) -> Result<()> {
 }
 
 impl Args {
+    fn ports(&self) -> u32 {
+        let affordable = self.connections.min(self.backend.most_client_ports());
+        self.ports.unwrap_or(affordable.max(self.workers))
+    }
+
     fn sizes(&self) -> (u64, u64) {
         let size = self.datagram_size.into();
         match self.datagrams {
@@ -190,14 +201,19 @@ impl Args {
     /// No clock starts before every worker has let go of `still_connecting`.
     async fn work<E: Endpoint>(
         &self,
-        socket: Socket,
+        sockets: Vec<Socket>,
         dialer: Dialer,
         (connecting, still_connecting): (&watch::Sender<()>, watch::Receiver<()>),
     ) -> Result<Deliveries> {
-        let worker = socket.worker();
-        let share = |total: u32| (total as usize + worker) / self.workers as usize;
-        let endpoint = E::client_on(socket)?;
-        let connections = connect(&endpoint, dialer, share(self.connections)).await?;
+        let worker = sockets.first().context("a worker has no port")?.worker();
+        // The first workers get the remainder, as they do of the ports.
+        let share = |total: u32| {
+            (worker..total as usize)
+                .step_by(self.workers as usize)
+                .len()
+        };
+        let endpoints = (sockets.into_iter().map(E::client_on)).collect::<Result<Vec<_>>>()?;
+        let connections = connect(&endpoints, dialer, share(self.connections)).await?;
         drop(still_connecting);
         connecting.closed().await;
 
@@ -211,7 +227,7 @@ impl Args {
             None => (self.request(connections, until).await)
                 .map(|outcome| Deliveries { outcome, lost: 0 }),
         };
-        dial::hang_up(&endpoint, 0).await;
+        join_all(endpoints.iter().map(|endpoint| dial::hang_up(endpoint, 0))).await;
         outcome.map_err(|error| {
             anyhow!(
                 "a request failed: {:?}; look at the server's log",
@@ -248,6 +264,7 @@ impl Args {
                 "engine": self.backend.engine,
                 "zero_copy": zero_copy,
                 "connections": self.connections,
+                "ports": self.ports(),
                 "seconds": seconds,
                 "requests": requests,
                 "requests_skipped": outcome.skipped,
@@ -267,11 +284,12 @@ impl Args {
             (count, _) => format!("; {count} more were skipped, since too many were outstanding"),
         };
         format!(
-            "backend={backend} zero_copy={zero_copy} connections={}\n\
+            "client    backend={backend} zero_copy={zero_copy} connections={} ports={}\n\
              requests  {requests} in {seconds:.2} s, {per_second:.1} a second{skipped}\n\
              goodput   {:.1} Mbit/s down, {:.1} Mbit/s up\n\
              latency   {}\n",
             self.connections,
+            self.ports(),
             down / 1e6,
             up / 1e6,
             latencies
@@ -281,14 +299,16 @@ impl Args {
     }
 }
 
+/// The endpoints take turns.
 async fn connect<E: Endpoint>(
-    endpoint: &E,
+    endpoints: &[E],
     mut dialer: Dialer,
     count: usize,
 ) -> Result<Vec<E::Connection>> {
-    let first = dialer.connect(endpoint).await?;
-    let others = stream::iter(vec![dialer; count - 1])
-        .map(|mut dialer| async move { dialer.connect(endpoint).await })
+    let first = dialer.connect(&endpoints[0]).await?;
+    let turns = endpoints.iter().cycle().skip(1);
+    let others = stream::iter(vec![dialer; count - 1].into_iter().zip(turns))
+        .map(|(mut dialer, endpoint)| async move { dialer.connect(endpoint).await })
         .buffer_unordered(HANDSHAKES_AT_ONCE);
     stream::iter([Ok(first)]).chain(others).try_collect().await
 }

@@ -1,0 +1,81 @@
+//! The ways of serving that a trial compares with stock quinn.
+
+use std::fmt;
+
+use clap::ValueEnum;
+use quicpath::{Backend, ZeroCopy};
+use serde::{Deserialize, Serialize};
+
+use crate::backend_flags::Engine;
+
+/// A back end with an engine. They are tried in this order, which puts the riskiest last.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(super) enum Mode {
+    Udp,
+    UdpQuinn,
+    Uring,
+    UringQuinn,
+    Xdp,
+    XdpQuinn,
+    ZeroCopy,
+    ZeroCopyQuinn,
+}
+
+impl Mode {
+    /// Those in `wanted`, once each and in order. No wish at all stands for every mode.
+    pub(super) fn among(wanted: &[Self]) -> impl Iterator<Item = Self> {
+        (Self::value_variants().iter().copied())
+            .filter(|mode| wanted.is_empty() || wanted.contains(mode))
+    }
+
+    pub(super) fn backend(self) -> Backend {
+        match self {
+            Self::Udp | Self::UdpQuinn => Backend::Udp,
+            Self::Uring | Self::UringQuinn => Backend::Uring,
+            Self::Xdp | Self::XdpQuinn | Self::ZeroCopy | Self::ZeroCopyQuinn => Backend::Xdp,
+        }
+    }
+
+    pub(super) fn engine(self) -> Engine {
+        match self {
+            Self::Udp | Self::Uring | Self::Xdp | Self::ZeroCopy => Engine::Direct,
+            _ => Engine::Quinn,
+        }
+    }
+
+    pub(super) fn attaches_xdp(self) -> bool {
+        self.backend() == Backend::Xdp
+    }
+
+    pub(super) fn is_zero_copy(self) -> bool {
+        matches!(self, Self::ZeroCopy | Self::ZeroCopyQuinn)
+    }
+
+    pub(super) fn zero_copy(self) -> ZeroCopy {
+        if self.is_zero_copy() {
+            ZeroCopy::On
+        } else {
+            ZeroCopy::Off
+        }
+    }
+
+    /// The flags that give `quicpath serve` this mode.
+    pub(super) fn flags(self, iface: &str) -> String {
+        let mut flags = format!("--backend {}", self.backend());
+        if self.attaches_xdp() {
+            let zero_copy = if self.is_zero_copy() { "on" } else { "off" };
+            flags += &format!(" --iface {iface} --zero-copy {zero_copy}");
+        }
+        if matches!(self.engine(), Engine::Quinn) {
+            flags += " --engine quinn";
+        }
+        flags
+    }
+}
+
+impl fmt::Display for Mode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.to_possible_value().ok_or(fmt::Error)?.get_name())
+    }
+}

@@ -1,0 +1,74 @@
+//! Makes the server's words fit to print and to publish: no addresses, and no control characters.
+
+use std::net::{IpAddr, SocketAddr};
+
+use super::record::Setting;
+use crate::trial::control::Host;
+
+const ANY_IFACE: &str = "IF";
+
+pub(super) struct Scrubber {
+    /// The interface's name, if it must not be shown.
+    hidden: Option<String>,
+    shown: String,
+}
+
+impl Scrubber {
+    pub(super) fn new(iface: Option<&str>, setting: Setting) -> Self {
+        // udev names some interfaces for their MAC address. The name also ends up in a command that
+        // the operator is told to run.
+        let is_harmless = |name: &&str| {
+            !name.starts_with("enx")
+                && !name.starts_with("wlx")
+                && name
+                    .chars()
+                    .all(|it| it.is_ascii_alphanumeric() || "._-".contains(it))
+        };
+        let iface = iface.filter(|name| !name.is_empty());
+        let shown = iface
+            .filter(is_harmless)
+            .filter(|_| setting != Setting::Lab);
+        Self {
+            hidden: iface.filter(|_| shown.is_none()).map(Into::into),
+            shown: shown.unwrap_or(ANY_IFACE).into(),
+        }
+    }
+
+    pub(super) fn iface(&self) -> &str {
+        &self.shown
+    }
+
+    pub(super) fn clean(&self, text: &str) -> String {
+        let mut text = text.replace(char::is_control, " ");
+        if let Some(name) = &self.hidden {
+            text = text.replace(name, ANY_IFACE);
+        }
+        Vec::from_iter(text.split(' ').map(without_address)).join(" ")
+    }
+
+    pub(super) fn clean_host(&self, host: &Host) -> Host {
+        Host {
+            quicpath: self.clean(&host.quicpath),
+            kernel: self.clean(&host.kernel),
+            cpu: self.clean(&host.cpu),
+            driver: host.driver.as_deref().map(|text| self.clean(text)),
+            queues: host.queues.as_deref().map(|text| self.clean(text)),
+            ..*host
+        }
+    }
+}
+
+fn without_address(word: &str) -> String {
+    let bare = word.trim_matches(|letter| "\"`(),;.".contains(letter));
+    let is_address =
+        |text: &&str| text.parse::<IpAddr>().is_ok() || text.parse::<SocketAddr>().is_ok();
+    let unprefixed = bare.split('/').next().unwrap_or(bare);
+    let forms = [
+        unprefixed,
+        unprefixed.strip_suffix(':').unwrap_or(unprefixed),
+    ];
+    match forms.into_iter().find(is_address) {
+        Some(address) => word.replace(address, "ADDRESS"),
+        None => word.into(),
+    }
+}
