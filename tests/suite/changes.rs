@@ -21,7 +21,7 @@ fn sent_on(host: &Host, name: &str) -> u64 {
 }
 
 /// A second cable between the lab's hosts, `eth2` at both ends, as 10.77.2.0/24.
-fn add_cable(lab: &Lab) {
+pub(crate) fn add_cable(lab: &Lab) {
     lab.server.connect("eth2", &lab.client, "eth2", 1).unwrap();
     for (host, last) in [(&lab.server, 1), (&lab.client, 2)] {
         run(

@@ -54,6 +54,29 @@ async fn a_file_sets_flags_however_it_was_saved_and_the_command_line_overrides_i
 }
 
 #[test]
+fn the_spellings_that_people_try_first_are_accepted() {
+    let (lab, folder) = (lab(), tempfile::tempdir().unwrap());
+    let config = folder.path().join("a.toml");
+    let cpu = (0..).find(|&cpu| rustix::thread::sched_getaffinity(None).unwrap().is_set(cpu));
+    let text = format!(
+        "interface = 'eth0'\nlisten = [443, ':444', '*:445']\nzero-copy = false\npin = true\n\
+         junk-rate = false\ncpus = '{0},{0}-{0}'",
+        cpu.unwrap()
+    );
+    fs::write(&config, text).unwrap();
+    let mut command = lab.server.command(built("quicpath"));
+    let server = Process::serve(command.args(["serve", "--config"]).arg(&config)).unwrap();
+    assert_eq!(
+        server.ready_line(),
+        "ready backend=xdp zero_copy=false workers=1 listen=[::]:443,[::]:444,[::]:445"
+    );
+    fs::write(&config, "iface = 'eth0'\nlisten = 80\nzero-copy = true").unwrap();
+    let mut command = lab.server.command(built("quicpath"));
+    let said = complaint(command.args(["serve", "--check", "--config"]).arg(config));
+    assert!(said.contains("no zero-copy mode"), "{said}");
+}
+
+#[test]
 fn a_mistake_in_the_file_is_told_with_its_line() {
     let folder = tempfile::tempdir().unwrap();
     for (text, message) in [
@@ -74,7 +97,43 @@ fn a_mistake_in_the_file_is_told_with_its_line() {
             b"max-burst = 1\nmax_burst = 2",
             "line 2: max-burst is set twice",
         ),
-        (b"\nroot = /srv", "line 2: "),
+        (
+            b"\nroot = /srv",
+            "line 2: this is not TOML; write root = \"/srv\"",
+        ),
+        (
+            b"port = 443",
+            "no key \"port\"; write it as in listen = 443",
+        ),
+        (b"ssl_certificate a.pem;", "as in cert = \"chain.pem\""),
+        (b"gzip = true", "the keys are the flags"),
+        (b"listen = :443", "write listen = [\":443\"]"),
+        (b"listen [::]:443;", "write listen = [\"[::]:443\"]"),
+        (
+            b"listen = [1, [::]:2]",
+            "write listen = [\"1\", \"[::]:2\"]",
+        ),
+        (b"listen = 'localhost:443'", "an IP address with one"),
+        (
+            b"listen = 1\nlisten = 2",
+            "line 2: listen is set twice; write one list",
+        ),
+        (b"deny = '::1, ::2'", "write deny = [\"::1\", \"::2\"]"),
+        (b"interface: eth0 # the NIC", "write iface = \"eth0\"\n"),
+        ("iface = “eth0”".as_bytes(), "write iface = \"eth0\""),
+        (b"iface = 'a'\ninterface = 'b'", "iface is set twice"),
+        (b"--https", "write https = true"),
+        (b"https = No", "write https = false"),
+        (b"perf = true\rhttps = true", "save the file with LF"),
+        (b"; a comment", "start a comment with #"),
+        (b"[server]\nperf = true", "line 1: \"server\" is a section"),
+        (
+            b"root = false",
+            "root is not a switch; write root = \"DIR\"",
+        ),
+        (b"retry = true", "choose among auto, always"),
+        (b"workers = 'auto'", "remove the line to get the default"),
+        (b"lb-key = 8f95f092", "write lb-key = \"...\""),
         (b"\xff\xfer\0", "line 1: this is not UTF-8"),
         (b"iface = 'missing0'", "there is no interface named"),
         (b"user = 'no one'", "there is no user"),

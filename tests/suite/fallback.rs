@@ -29,7 +29,7 @@ const NO_XDP: Case<'_> = Case {
     remedy: "",
 };
 
-fn finding<'a>(diagnosis: &'a Value, name: &str) -> &'a Value {
+pub(crate) fn finding<'a>(diagnosis: &'a Value, name: &str) -> &'a Value {
     let findings = diagnosis["findings"].as_array().unwrap();
     findings
         .iter()
@@ -188,7 +188,7 @@ async fn the_mtu_is_9000_and_the_driver_has_no_jumbo_xdp() {
 }
 
 /// The server's address moves to a bridge with a MAC address of its own.
-fn add_bridge(lab: &Lab, bridge: &str, port: &str) {
+pub(crate) fn add_bridge(lab: &Lab, bridge: &str, port: &str) {
     let script = format!("ip link add {bridge} address 02:00:00:00:00:99 type bridge; ip address flush dev {port}
         ip link set {port} master {bridge} up; ip address add 10.77.0.1/24 dev {bridge}; ip link set {bridge} up");
     lab.server.run(&script).unwrap();

@@ -51,7 +51,14 @@ async fn one_call_brings_stats_sources_and_metrics_until_the_endpoint_is_gone() 
         (&json!("xdp"), &json!(["[::]:4433"]))
     );
     assert_ne!(stats["workers"][0]["rx_xsk"].as_u64().unwrap(), 0);
-    assert!(quicpath(&lab, "stats").contains("  rx_xsk "));
+    let text = quicpath(&lab, "stats");
+    for part in [
+        "Fast path:  100% of",
+        "Load:       the program",
+        "  rx_xsk ",
+    ] {
+        assert!(text.contains(part), "{text}");
+    }
     for text in [get(&lab, "/metrics"), monitor.prometheus().unwrap()] {
         assert!(
             text.contains("\nquicpath_worker_events_total{event=\"rx_xsk\",worker=\"0\"} "),
@@ -109,6 +116,13 @@ async fn a_successor_keeps_the_listeners_and_the_changes_to_the_sources() {
         "allow 10.0.0.0/8\ndeny 192.0.2.0/24\n"
     );
     assert!(get(&lab, "/metrics").contains("backend=\"udp\""));
+    let text = quicpath(&lab, "stats");
+    for part in [
+        "AF_XDP was not asked for",
+        "the busiest worker, number 0 of 1",
+    ] {
+        assert!(text.contains(part), "{text}");
+    }
 }
 
 #[tokio::test]

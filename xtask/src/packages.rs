@@ -76,6 +76,7 @@ const PACKAGES: &[(Purpose, &str, &str)] = &[
     (Purpose::Test, "openssl", "command -v openssl"),
     (Purpose::Test, "systemd", "command -v systemd-analyze"),
     (Purpose::Test, "nftables", "command -v nft"),
+    (Purpose::Test, "runc", "command -v runc"),
     (Purpose::Test, "tshark", "command -v tshark"),
     (Purpose::Memcheck, "valgrind", "command -v valgrind"),
     (Purpose::Fuzz, "g++", "command -v c++"),

@@ -1,6 +1,7 @@
 //! What the tests share. Everything here panics where a test cannot go on.
 
 mod client;
+mod container;
 mod deaf;
 mod noq_socket;
 mod raw;
@@ -17,6 +18,7 @@ use quicpath::{Backend, Builder};
 use quicpath_lab::{Lab, Profile, SERVER_V4, SERVER_V6};
 
 pub(crate) use client::{Client, Http3, client_config};
+pub(crate) use container::{Container, IMAGE_USER, Options};
 pub(crate) use deaf::DeafClient;
 pub(crate) use raw::{Datagram, Raw};
 pub(crate) use relay::Relay;

@@ -7,7 +7,7 @@ use tokio::task::spawn_local;
 
 use crate::{
     Service, Tally,
-    admission::{Verdict, count},
+    admission::{HandshakeFailure, Verdict, count},
     budget::Account,
     connection::ConnectionTask,
     datagrams::Room,
@@ -77,7 +77,7 @@ impl<E: Endpoint> Acceptor<'_, E> {
         let connecting = match accepted {
             Ok(connecting) => connecting,
             Err(error) => {
-                count(&tally.handshakes_failed);
+                tally.count_failure(HandshakeFailure::Hello);
                 return failed(error.into());
             }
         };

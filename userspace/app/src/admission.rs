@@ -11,6 +11,8 @@ use std::{
 use crate::{
     budget::{Account, Budget, Resource, Source},
     input,
+    paths::Paths,
+    responses::Responses,
 };
 
 /// From this many unfinished handshakes on one worker, new clients must prove their address.
@@ -31,6 +33,49 @@ pub struct Tally {
     pub(crate) connections_open: Gauge,
     #[serde(serialize_with = "gauge")]
     pub(crate) handshakes_open: Gauge,
+    #[serde(skip)]
+    pub(crate) details: Details,
+}
+
+/// What is reported only as a sum over the workers.
+#[derive(Debug, Default, serde::Serialize)]
+pub(crate) struct Details {
+    pub(crate) responses: Responses,
+    pub(crate) paths: Paths,
+    handshake_failures: HandshakeFailures,
+}
+
+#[derive(Debug, Default, serde::Serialize)]
+struct HandshakeFailures {
+    hello: AtomicU64,
+    timeout: AtomicU64,
+    aborted: AtomicU64,
+}
+
+pub(crate) enum HandshakeFailure {
+    /// No acceptable ClientHello came. Junk ends here.
+    Hello,
+    /// The client fell silent after its hello, as a forged one does.
+    Timeout,
+    /// It was closed after the hello, as by a client that distrusts the certificate.
+    Aborted,
+}
+
+impl Tally {
+    /// Responses, failed handshakes, round trips and losses, as nested objects of counters.
+    pub fn details(&self) -> impl serde::Serialize {
+        &self.details
+    }
+
+    pub(crate) fn count_failure(&self, failure: HandshakeFailure) {
+        let failures = &self.details.handshake_failures;
+        count(&self.handshakes_failed);
+        count(match failure {
+            HandshakeFailure::Hello => &failures.hello,
+            HandshakeFailure::Timeout => &failures.timeout,
+            HandshakeFailure::Aborted => &failures.aborted,
+        });
+    }
 }
 
 fn gauge<S: serde::Serializer>(gauge: &Gauge, serializer: S) -> Result<S::Ok, S::Error> {

@@ -3,6 +3,7 @@
 use std::{
     path::{Path, PathBuf},
     sync::{Arc, PoisonError, RwLock},
+    time::Duration,
 };
 
 use anyhow::{Result, anyhow, ensure};
@@ -28,6 +29,12 @@ impl Certificate {
     pub(crate) fn load(files: Option<(PathBuf, PathBuf)>) -> Result<Self> {
         let current = Arc::new(read(files.as_ref())?).into();
         Ok(Self { files, current })
+    }
+
+    /// That of the first of the chain to expire.
+    pub(crate) fn expiry(&self) -> Option<UnixTime> {
+        let current = self.current.read().unwrap_or_else(PoisonError::into_inner);
+        current.cert.iter().filter_map(expiry).min()
     }
 
     pub(crate) fn reload(&self) -> Result<()> {
@@ -76,17 +83,23 @@ fn read(files: Option<&(PathBuf, PathBuf)>) -> Result<CertifiedKey> {
 }
 
 /// A client's verifier looks at the dates before anything else, so it needs no authority to tell.
+fn objection_at(time: UnixTime, certificate: &CertificateDer<'_>) -> Option<CertificateError> {
+    let (parsed, no_roots) = (certificate.try_into().ok()?, RootCertStore::empty());
+    match verify_server_cert_signed_by_trust_anchor(&parsed, &no_roots, &[], time, &[]) {
+        Err(rustls::Error::InvalidCertificate(cause)) => Some(cause),
+        _ => None,
+    }
+}
+
+fn expiry(certificate: &CertificateDer<'_>) -> Option<UnixTime> {
+    match objection_at(UnixTime::since_unix_epoch(Duration::MAX), certificate)? {
+        CertificateError::ExpiredContext { not_after, .. } => Some(not_after),
+        _ => None,
+    }
+}
+
 fn problem_with_dates(certificate: &CertificateDer<'_>) -> Option<String> {
-    let verdict = verify_server_cert_signed_by_trust_anchor(
-        &certificate.try_into().ok()?,
-        &RootCertStore::empty(),
-        &[],
-        UnixTime::now(),
-        &[],
-    );
-    let Err(rustls::Error::InvalidCertificate(cause)) = verdict else {
-        return None;
-    };
+    let cause = objection_at(UnixTime::now(), certificate)?;
     let span = |from: UnixTime, to: UnixTime| {
         let hours = to.as_secs().saturating_sub(from.as_secs()).div_ceil(3600);
         if hours < 48 {

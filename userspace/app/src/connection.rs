@@ -13,7 +13,7 @@ use tokio::{
 
 use crate::{
     Service, Tally,
-    admission::{GaugeGuard, count},
+    admission::{GaugeGuard, HandshakeFailure},
     budget::Account,
     datagrams::{self, FAN_OUT_ALPN, Room},
     digest,
@@ -21,6 +21,7 @@ use crate::{
     fetch, http3,
     input::Input,
     lifetime::Slot,
+    paths::{self, Sampler},
     perf,
 };
 
@@ -58,20 +59,26 @@ impl<C: Connection> ConnectionTask<C> {
         let session = Slot::fill(&quic, account.clone());
         let input = Rc::new(Input::new(quic.clone(), account.clone(), buffer_len));
         if !has_hello {
-            count(&self.tally.handshakes_failed);
+            self.tally.count_failure(HandshakeFailure::Hello);
             bail!("no acceptable ClientHello came");
         }
         let tally = self.tally.clone();
         // On the heap, so that a connection does not keep room for it for life.
         let handshake = Box::pin(async {
-            if timeout_at(deadline, handshake).await.is_err() {
+            let is_late = timeout_at(deadline, handshake).await.is_err();
+            if is_late {
                 quic.close(0u32.into(), b"the handshake took too long");
             }
             if session.is_some_and(|session| session.is_established()) {
                 account.prove(peer.ip().into());
-            } else {
-                count(&tally.handshakes_failed);
+                return true;
             }
+            tally.count_failure(if is_late {
+                HandshakeFailure::Timeout
+            } else {
+                HandshakeFailure::Aborted
+            });
+            false
         });
         let leaving = pin!(leaving);
         let reason = tokio::select! {
@@ -86,11 +93,11 @@ impl<C: Connection> ConnectionTask<C> {
     }
 
     /// Serving starts before the handshake ends, to answer 0-RTT. It is a task of its own, so that
-    /// `leaving` is not polled for each request.
+    /// `leaving` is not polled for each request. `handshake` tells whether it succeeded.
     async fn serve(
         &mut self,
         input: &Rc<Input<C>>,
-        handshake: impl Future<Output = ()>,
+        handshake: impl Future<Output = bool>,
         leaving: impl Future<Output = ()>,
     ) -> Result<()> {
         let mut handshake = pin!(futures_util::future::maybe_done(handshake));
@@ -118,17 +125,25 @@ impl<C: Connection> ConnectionTask<C> {
             _ => bail!("the handshake ended without a protocol"),
         };
         let _datagrams = self.read_datagrams(&input.quic, protocol.as_deref());
-        handshake.await;
+        handshake.as_mut().await;
         self.handshaking = None;
+        // Before that, the round-trip time is a guess, and a forged client loses every packet.
+        let sampler = (handshake.take_output() == Some(true))
+            .then(|| Sampler::new(&input.quic, &self.tally.details.paths));
+        let mut sampling = pin!(paths::keep_sampling(sampler));
         tokio::select! {
             ended = &mut serving => return ended?,
+            never = &mut sampling => match never {},
             () = leaving => drop(dismissal),
         }
         // Only an HTTP/3 client can be told to finish.
         if protocol.as_deref() != Some(fetch::ALPN) {
             input.quic.close(0u32.into(), b"shutting down");
         }
-        serving.await?
+        tokio::select! {
+            ended = serving => ended?,
+            never = sampling => match never {},
+        }
     }
 
     /// A perf server allows datagrams before it knows the protocol, so it must read them on all.

@@ -113,6 +113,11 @@ impl Service {
         self.0.certificate.reload()
     }
 
+    /// When the chain in service expires, in seconds since 1970.
+    pub fn certificate_expiry(&self) -> Option<u64> {
+        Some(self.0.certificate.expiry()?.as_secs())
+    }
+
     /// The configuration for one connection, if it gets a qlog file.
     pub(crate) fn config_with_qlog(&self, id: ConnectionId) -> Option<ServerConfig> {
         let stream = self.0.qlog.as_ref()?.stream(id)?;

@@ -8,7 +8,7 @@ use quicpath::Builder;
 #[derive(clap::Args)]
 pub(crate) struct BackendFlags {
     /// The interface to attach XDP to [default: no XDP]
-    #[arg(long, value_name = "IF")]
+    #[arg(long, alias = "interface", value_name = "IF")]
     iface: Option<String>,
 
     #[command(flatten)]

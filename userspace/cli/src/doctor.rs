@@ -1,15 +1,25 @@
 //! `quicpath doctor`.
 
+use std::net::SocketAddr;
+
 use anyhow::Result;
 use quicpath::{Backend, Builder, Diagnosis};
 
-use crate::backend_flags::TailCall;
+use crate::{backend_flags::TailCall, values};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// The interface that XDP would be attached to
-    #[arg(long, value_name = "IF")]
+    #[arg(long, alias = "interface", value_name = "IF")]
     iface: Option<String>,
+
+    /// An address that the server would listen on; may be repeated [default: 4433]
+    #[arg(long, value_name = "ADDR", value_parser = values::parse_listen_address)]
+    listen: Vec<SocketAddr>,
+
+    /// The number of workers that it would have [default: one for each CPU, within the cgroup's quota]
+    #[arg(long, value_name = "N")]
+    workers: Option<usize>,
 
     #[command(flatten)]
     tail_call: TailCall,
@@ -24,6 +34,10 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     if let Some(name) = &args.iface {
         builder = builder.interface(name);
     }
+    if let Some(workers) = args.workers {
+        builder = builder.workers(workers);
+    }
+    let builder = args.listen.iter().copied().fold(builder, Builder::listen);
     let diagnosis = builder.diagnose()?;
     let report = if args.json {
         serde_json::to_string_pretty(&diagnosis)? + "\n"

@@ -81,7 +81,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
 
     let (ready, status, sources) = (
         ready_line(&datapath, &listeners),
-        Arc::new(Status::new(&datapath, args.backend.engine, budget.clone())),
+        Arc::new(Status::new(&datapath, args.backend.engine, service.clone())),
         datapath.sources(),
     );
     let https = listeners.https.into_iter().map(TcpListener::from_std);

@@ -56,8 +56,8 @@ pub(crate) struct Args {
     #[arg(long)]
     pub(crate) check: bool,
 
-    /// An address to listen on; may be repeated [default: IPv6 and IPv4, port 4433]
-    #[arg(long, value_name = "ADDR")]
+    /// An address to listen on, or a port of every address; may be repeated [default: 4433]
+    #[arg(long, value_name = "ADDR", value_parser = values::parse_listen_address)]
     listen: Vec<SocketAddr>,
 
     /// The folder to serve [default: a built-in page]

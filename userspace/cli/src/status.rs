@@ -10,7 +10,7 @@ use std::{
 };
 
 use quicpath::{BoxError, Datapath, Monitor};
-use quicpath_app::{Budget, HttpsTally, Tally};
+use quicpath_app::{HttpsTally, Service, Tally};
 use quicpath_control::Subject;
 use serde_json::{Value, json};
 use tokio::{
@@ -26,7 +26,7 @@ pub(crate) struct Status {
     engine: Engine,
     addresses: Vec<SocketAddr>,
     monitor: Monitor,
-    budget: Budget,
+    service: Service,
     pub(crate) tallies: Vec<Arc<Tally>>,
     pub(crate) https: Arc<HttpsTally>,
     /// Set once it takes no new clients.
@@ -37,13 +37,13 @@ pub(crate) struct Status {
 }
 
 impl Status {
-    pub(crate) fn new(datapath: &Datapath, engine: Engine, budget: Budget) -> Self {
+    pub(crate) fn new(datapath: &Datapath, engine: Engine, service: Service) -> Self {
         let workers = 0..datapath.workers();
         Self {
             engine,
             addresses: datapath.local_addrs().into(),
             monitor: datapath.monitor(),
-            budget,
+            service,
             tallies: workers.clone().map(|_| Arc::default()).collect(),
             https: Arc::default(),
             closing: watch::Sender::new(false),
@@ -63,6 +63,18 @@ impl Status {
     }
 }
 
+/// Both have the same shape, unless `sum` is still null.
+fn add_up(sum: &mut Value, more: Value) {
+    if let Value::Object(members) = more {
+        for (name, member) in members {
+            add_up(&mut sum[name], member);
+        }
+    } else {
+        let [before, more] = [&*sum, &more].map(|count| count.as_u64().unwrap_or(0));
+        *sum = before.wrapping_add(more).into();
+    }
+}
+
 impl Subject for Status {
     fn report(&self) -> Result<Value, BoxError> {
         let mut report = self.monitor.report()?;
@@ -75,9 +87,18 @@ impl Subject for Status {
         }
         report["engine"] = json!(self.engine);
         report["listen"] = json!(self.addresses);
-        report["budget"] = Value::from_iter(self.budget.report());
+        report["budget"] = Value::from_iter(self.service.budget().report());
         report["https"] = json!(*self.https);
         report["log"] = json!({ "lines_dropped": crate::log::lines_dropped() });
+        report["certificate_expiry"] = json!(self.service.certificate_expiry());
+        let mut details = Value::Null;
+        for tally in &self.tallies {
+            add_up(&mut details, json!(tally.details()));
+        }
+        report["handshake_failures"] = details["handshake_failures"].take();
+        report["paths"] = details["paths"].take();
+        report["responses"] =
+            json!({ "h3": details["responses"], "http1": self.https.responses() });
         Ok(report)
     }
 

@@ -1,7 +1,7 @@
 //! The values of flags that no library parses.
 
 use std::{
-    net::{IpAddr, Ipv4Addr, SocketAddr},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     num::{NonZeroU32, NonZeroU64},
     ops::RangeInclusive,
 };
@@ -17,6 +17,15 @@ pub(crate) fn parse_prefix(text: &str) -> Result<IpNet, &'static str> {
     prefix
         .map(|prefix| prefix.trunc())
         .map_err(|_| "give an address or a prefix, such as 192.0.2.0/24 or 2001:db8::/32")
+}
+
+/// A port alone, also as `:443` or `*:443`, is on every address.
+pub(crate) fn parse_listen_address(text: &str) -> Result<SocketAddr, &'static str> {
+    let port = (text.strip_prefix("*:").or(text.strip_prefix(':'))).unwrap_or(text);
+    let everywhere = |_| (port.parse()).map(|port: u16| (Ipv6Addr::UNSPECIFIED, port).into());
+    text.parse().or_else(everywhere).map_err(
+        |_| "give a port, or an IP address with one, such as 443, 192.0.2.1:443 or [2001:db8::1]:443",
+    )
 }
 
 /// A port alone is on loopback.

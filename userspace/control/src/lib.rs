@@ -2,6 +2,7 @@
 //!
 //! This crate is internal. The library's `Builder::observe` and `quicpath serve` are both built on it.
 
+mod histogram;
 mod listeners;
 mod lists;
 mod metrics;

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use prometheus::{Counter, Gauge, Opts, Registry, TextEncoder};
 use serde_json::Value;
 
+use crate::histogram::round_trips;
 use MetricKind::{Counter as Count, Gauge as Level};
 
 /// One value of a metric.
@@ -55,6 +56,17 @@ mod families {
     pub(super) const DROPS: Family = (Count, "quicpath_worker_drops_total", &["worker", "reason"], "Datagrams that each worker dropped, by reason.");
     pub(super) const OPEN: Family = (Level, "quicpath_worker_open", &["worker", "kind"], "What each worker has in hand.");
     pub(super) const QUEUES: Family = (Level, "quicpath_queue_state", &["queue", "name"], "The frames and the mode of each AF_XDP queue.");
+    pub(super) const INTERFACE: Family = (Level, "quicpath_interface_info", &["name"], "Always 1, with the interface on which AF_XDP is wanted.");
+    pub(super) const BYTES: Family = (Count, "quicpath_worker_bytes_total", &["worker", "direction"], "The UDP payload that each worker received and sent.");
+    pub(super) const WORKER_CPU: Family = (Count, "quicpath_worker_cpu_seconds_total", &["worker"], "The CPU time of each worker's thread.");
+    pub(super) const CPU: Family = (Count, "quicpath_cpu_seconds_total", &[], "The CPU time of the whole process.");
+    pub(super) const RESPONSES: Family = (Count, "quicpath_responses_total", &["protocol", "status"], "HTTP responses that were begun.");
+    pub(super) const BODY_BYTES: Family = (Count, "quicpath_response_bytes_total", &["protocol"], "The bytes of HTTP responses' bodies.");
+    pub(super) const HANDSHAKE_FAILURES: Family = (Count, "quicpath_handshake_failures_total", &["reason"], "QUIC handshakes that failed.");
+    pub(super) const SENT: Family = (Count, "quicpath_packets_sent_total", &[], "QUIC packets sent on established connections.");
+    pub(super) const LOST: Family = (Count, "quicpath_packets_lost_total", &[], "Those of the QUIC packets sent that were declared lost.");
+    pub(super) const CONGESTION: Family = (Count, "quicpath_congestion_events_total", &[], "Times that a connection slowed down for a loss or an ECN mark.");
+    pub(super) const EXPIRY: Family = (Level, "quicpath_certificate_expiry_timestamp_seconds", &[], "When the first certificate of the chain in service expires.");
 }
 
 /// Whether a value of a worker or of the budget is a level, and not a count of events.
@@ -111,12 +123,45 @@ pub fn metrics_of(report: &Value) -> Vec<Metric> {
     for (worker, name, value) in numbered(&report["workers"]) {
         match name.strip_prefix("drop_") {
             Some(reason) => add(DROPS, &[&worker, reason], value),
+            None if name == "rx_bytes" => add(BYTES, &[&worker, "in"], value),
+            None if name == "tx_bytes" => add(BYTES, &[&worker, "out"], value),
             None if is_gauge(name) => add(OPEN, &[&worker, name.trim_end_matches("_open")], value),
             None => add(EVENTS, &[&worker, name], value),
         }
     }
     for (queue, name, value) in numbered(&report["queues"]) {
         add(QUEUES, &[&queue, name], value);
+    }
+    if let Some(name) = report["interface"].as_str() {
+        add(INTERFACE, &[name], 1.0);
+    }
+    let clocks = report["cpu"]["worker_seconds"].as_array();
+    for (worker, seconds) in clocks.into_iter().flatten().enumerate() {
+        if let Some(seconds) = seconds.as_f64() {
+            add(WORKER_CPU, &[&worker.to_string()], seconds);
+        }
+    }
+    for (protocol, responses) in report["responses"].as_object().into_iter().flatten() {
+        for (status, value) in values(&responses["by_status"]) {
+            add(RESPONSES, &[protocol, status], value);
+        }
+        if let Some(bytes) = responses["body_bytes"].as_f64() {
+            add(BODY_BYTES, &[protocol], bytes);
+        }
+    }
+    for (reason, value) in values(&report["handshake_failures"]) {
+        add(HANDSHAKE_FAILURES, &[reason], value);
+    }
+    for (pointer, family) in [
+        ("/cpu/process_seconds", CPU),
+        ("/paths/packets_sent", SENT),
+        ("/paths/packets_lost", LOST),
+        ("/paths/congestion_events", CONGESTION),
+        ("/certificate_expiry", EXPIRY),
+    ] {
+        if let Some(value) = report.pointer(pointer).and_then(Value::as_f64) {
+            add(family, &[], value);
+        }
     }
     metrics
 }
@@ -144,6 +189,13 @@ pub fn exposition(metrics: &[Metric]) -> prometheus::Result<String> {
         }
     }
     TextEncoder::new().encode_to_string(&registry.gather())
+}
+
+/// All of `/metrics`.
+pub(crate) fn page(report: &Value) -> prometheus::Result<String> {
+    let mut text = exposition(&metrics_of(report))?;
+    TextEncoder::new().encode_utf8(round_trips(report).as_slice(), &mut text)?;
+    Ok(text)
 }
 
 fn values(object: &Value) -> impl Iterator<Item = (&str, f64)> {

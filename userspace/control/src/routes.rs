@@ -8,7 +8,7 @@ use hyper_util::rt::TokioIo;
 use prometheus::TEXT_FORMAT;
 use tokio::net::TcpStream;
 
-use crate::{BoxError, Subject, exposition, metrics_of};
+use crate::{BoxError, Subject, metrics};
 
 pub(crate) async fn answer(client: TcpStream, subject: Arc<impl Subject>) -> Result<(), BoxError> {
     let respond = service_fn(|request: Request<_>| {
@@ -25,7 +25,7 @@ async fn respond(path: &str, subject: &impl Subject) -> Response<String> {
     let (code, text) = match path {
         "/metrics" => match subject
             .report()
-            .and_then(|report| Ok(exposition(&metrics_of(&report))?))
+            .and_then(|report| Ok(metrics::page(&report)?))
         {
             Ok(text) => (StatusCode::OK, text),
             Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, format!("{error}\n")),

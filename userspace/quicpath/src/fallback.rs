@@ -18,6 +18,15 @@ pub struct Fallback {
     /// Why. The message ends with the remedy.
     pub cause: Arc<Error>,
     consequence: String,
+    extent: Extent,
+}
+
+/// How much a fallback keeps from AF_XDP sockets that are bound.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Extent {
+    /// Some of the traffic, or none.
+    Part,
+    AllTraffic,
 }
 
 /// What a datapath can do without.
@@ -33,6 +42,9 @@ pub enum FallbackKind {
     NewQueues,
     /// AF_XDP for the traffic of a bridge that the interface is a port of.
     Bridge,
+    /// AF_XDP for clients that cannot arrive on the interface: it is down, or they dial an address
+    /// of another one.
+    Interface,
     /// VLAN tags, which the NIC hides from XDP.
     VlanTags,
     /// The [tail call](crate::Builder::tail_call): no packet arrives that way.
@@ -89,13 +101,45 @@ struct List {
 
 impl Fallbacks {
     pub(crate) fn note(&self, kind: FallbackKind, consequence: impl Into<String>, cause: Error) {
+        self.add(Fallback {
+            kind,
+            cause: cause.into(),
+            consequence: consequence.into(),
+            extent: Extent::Part,
+        });
+    }
+
+    /// For a check that is repeated: only a change of its verdict is logged.
+    pub(crate) fn follow(
+        &self,
+        kind: FallbackKind,
+        consequence: &str,
+        extent: Extent,
+        verdict: Result<(), Error>,
+    ) {
+        let Err(cause) = verdict else {
+            return self.clear(kind);
+        };
         let fallback = Fallback {
             kind,
             cause: cause.into(),
             consequence: consequence.into(),
+            extent,
         };
+        let line = fallback.to_string();
+        if !self.all().iter().any(|known| known.to_string() == line) {
+            self.add(fallback);
+        }
+    }
+
+    /// Whether no client's packet can reach AF_XDP, even if its sockets are bound.
+    pub(crate) fn leave_xdp_idle(&self) -> bool {
+        (lock(&self.0).fallbacks.iter()).any(|known| known.extent == Extent::AllTraffic)
+    }
+
+    fn add(&self, fallback: Fallback) {
         let mut list = lock(&self.0);
-        list.fallbacks.retain(|known| known.kind != kind);
+        list.fallbacks.retain(|known| known.kind != fallback.kind);
         list.fallbacks.push(fallback.clone());
         if list.is_logged {
             // A log that blocks must not hold up those who read the list.

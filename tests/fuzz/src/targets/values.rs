@@ -43,6 +43,10 @@ pub(super) fn check(input: &[u8]) {
         assert!(text.contains('/') || prefix.prefix_len() == prefix.max_prefix_len());
         assert_eq!(parse_prefix(&prefix.to_string()), Ok(prefix));
     }
+    if let Ok(address) = parse_listen_address(text) {
+        assert!(text.contains(['.', '[']) || address.ip().is_unspecified());
+        assert_eq!(parse_listen_address(&address.to_string()), Ok(address));
+    }
     if let Ok(address) = parse_local_address(text) {
         assert!(text.contains(':') || address.ip().is_loopback());
     }

@@ -53,7 +53,7 @@ pub(crate) async fn serve(
                 Ok(Some(request)) => {
                     count(&tally.requests);
                     if let Some(response) = output.begin() {
-                        requests.spawn_local(request::respond(request, response, output.clone(), site.clone()));
+                        requests.spawn_local(request::respond(request, response, output.clone(), site.clone(), tally.clone()));
                     } else {
                         request::abandon(request, Code::H3_REQUEST_REJECTED);
                     }

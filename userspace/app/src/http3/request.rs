@@ -10,6 +10,7 @@ use h3::{
     proto::frame::Frame,
     quic::{SendStream, StreamErrorIncoming},
 };
+use http::StatusCode;
 use tokio::time::timeout;
 
 use super::{
@@ -17,7 +18,7 @@ use super::{
     priority::Rank,
     transport,
 };
-use crate::{access::Entry, engine::Connection, site::Site};
+use crate::{Tally, access::Entry, engine::Connection, site::Site};
 
 pub(crate) const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -38,6 +39,7 @@ pub(super) async fn respond<C: Connection>(
     mut response: Response<C>,
     output: Rc<Output<C>>,
     site: Arc<Site>,
+    tally: Arc<Tally>,
 ) -> Result<()> {
     let first_frame = poll_fn(|cx| request.frame_stream.poll_next(cx));
     let resolved = match timeout(REQUEST_TIMEOUT, first_frame).await {
@@ -52,13 +54,21 @@ pub(super) async fn respond<C: Connection>(
         // Anything but headers ends the connection.
         Ok(frame) => request.accept_with_frame(frame)?,
     };
-    let (request, stream) = timeout(REQUEST_TIMEOUT, resolved.resolve()).await??;
+    let responses = &tally.details.responses;
+    let (request, stream) =
+        (timeout(REQUEST_TIMEOUT, resolved.resolve()).await?).inspect_err(|error| {
+            // h3 gives this response itself.
+            if matches!(error, StreamError::HeaderTooBig { .. }) {
+                responses.count(StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE);
+            }
+        })?;
     // Dropping the other half reads the rest of the request.
     let (mut stream, _) = stream.split();
 
     let input = &output.input;
     let (reply, _charge) = site.respond(&request, &input.account).await;
     let (head, mut body) = reply.into_parts();
+    responses.count(head.status);
     let mut logged = Entry::new(|| input.quic.remote_address(), &request, head.status);
     let rank = Rank::of(request.headers(), stream.send_id().index());
     drop(request);
@@ -69,6 +79,7 @@ pub(super) async fn respond<C: Connection>(
         while let Some(chunk) = response.next_chunk(&mut body).await? {
             let len = chunk.len() as u64;
             stream.send_data(chunk).await?;
+            responses.add_bytes(len);
             if let Some(entry) = &mut logged {
                 entry.bytes += len;
             }

@@ -34,6 +34,7 @@ use crate::{
     budget::{Account, Charge, Need, Resource},
     connection::HANDSHAKE_TIMEOUT,
     http3::{MAX_HEADER_BYTES, REQUEST_TIMEOUT},
+    responses::Responses,
     site::{Body, Site, refusal, with_header},
 };
 use socket::Socket;
@@ -52,6 +53,15 @@ pub struct HttpsTally {
     connections_accepted: AtomicU64,
     connections_refused: AtomicU64,
     connections_denied: AtomicU64,
+    #[serde(skip)]
+    responses: Responses,
+}
+
+impl HttpsTally {
+    /// The responses by their status, and the bytes of their bodies.
+    pub fn responses(&self) -> impl serde::Serialize {
+        &self.responses
+    }
 }
 
 impl Service {
@@ -90,9 +100,10 @@ impl Service {
             };
             count(&tally.connections_accepted);
             let (service, admits, closing) = (self.clone(), admits.clone(), closing.clone());
+            let tally = tally.clone();
             connections.spawn(async move {
                 let ended = tokio::select! {
-                    ended = service.serve_tcp_connection(tcp, peer, &account, admits, closing) => ended,
+                    ended = service.serve_tcp_connection(tcp, peer, &account, &tally, admits, closing) => ended,
                     () = account.evicted() => Err(anyhow!("the server is full, and its address holds the most")),
                 };
                 if let Err(error) = ended {
@@ -109,6 +120,7 @@ impl Service {
         tcp: TcpStream,
         peer: SocketAddr,
         account: &Account,
+        tally: &Arc<HttpsTally>,
         admits: impl Fn(IpAddr) -> bool,
         mut closing: watch::Receiver<bool>,
     ) -> Result<()> {
@@ -129,7 +141,7 @@ impl Service {
                 if !has_room {
                     return Err("there is no memory for a response");
                 }
-                Ok(respond(&site, request.map(drop), peer, &account).await)
+                Ok(respond(&site, request.map(drop), peer, &account, tally.clone()).await)
             }
         });
         let mut connection = pin!(
@@ -158,12 +170,14 @@ async fn respond(
     request: Request<()>,
     peer: SocketAddr,
     account: &Account,
+    tally: Arc<HttpsTally>,
 ) -> Response<StreamBody<impl Frames + use<>>> {
     let host = host(&request);
     let (response, charge) = match host {
         Ok(_) => site.respond(&request, account).await,
         Err(code) => (refusal(&request, code), None),
     };
+    tally.responses.count(response.status());
     let mut logged = Entry::new(|| peer, &request, response.status());
     if let Some(entry) = &mut logged {
         entry.is_complete = response.body().len() == 0;
@@ -172,7 +186,7 @@ async fn respond(
     let port = host.ok().flatten().and_then(|host| host.port_u16());
     let advice = format!("h3=\":{}\"; ma={ALT_SVC_SECONDS}", port.unwrap_or(443));
     with_header(response, header::ALT_SVC, &advice)
-        .map(|body| StreamBody::new(frames(body, logged, charge)))
+        .map(|body| StreamBody::new(frames(body, logged, charge, tally)))
 }
 
 /// RFC 9112, section 3.2: there is exactly one, and it is valid or empty. HTTP/1.0 may have none.
@@ -192,13 +206,19 @@ fn host(request: &Request<()>) -> Result<Option<Authority>, StatusCode> {
 trait Frames: Stream<Item = io::Result<Frame<Bytes>>> + Send {}
 impl<T: Stream<Item = io::Result<Frame<Bytes>>> + Send> Frames for T {}
 
-fn frames(body: Body, logged: Option<Entry>, charge: Option<Charge>) -> impl Frames {
-    let state = (body, logged, charge);
-    stream::try_unfold(state, |(mut body, mut logged, charge)| async move {
+fn frames(
+    body: Body,
+    logged: Option<Entry>,
+    charge: Option<Charge>,
+    tally: Arc<HttpsTally>,
+) -> impl Frames {
+    let state = (body, logged, charge, tally);
+    stream::try_unfold(state, |(mut body, mut logged, charge, tally)| async move {
         let chunk = body.next_chunk(BUFFER_LEN).await?;
+        (tally.responses).add_bytes(chunk.as_ref().map_or(0, Bytes::len) as u64);
         if let Some((entry, chunk)) = logged.as_mut().zip(chunk.as_ref()) {
             (entry.bytes, entry.is_complete) = (entry.bytes + chunk.len() as u64, body.len() == 0);
         }
-        Ok(chunk.map(|chunk| (Frame::data(chunk), (body, logged, charge))))
+        Ok(chunk.map(|chunk| (Frame::data(chunk), (body, logged, charge, tally))))
     })
 }

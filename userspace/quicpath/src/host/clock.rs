@@ -1,6 +1,9 @@
-//! The clock of `SO_TXTIME`, which an `Instant` runs on but does not reveal.
+//! The clocks that the standard library does not reveal: that of `SO_TXTIME`, and those of CPU time.
 
-use std::time::Instant;
+use std::{
+    sync::OnceLock,
+    time::{Duration, Instant},
+};
 
 use super::sys;
 
@@ -13,4 +16,23 @@ pub(crate) fn monotonic_epoch() -> Instant {
         now.checked_sub(since).unwrap_or(now)
     };
     reading().min(reading()).min(reading())
+}
+
+/// Lets other threads read how much CPU time one thread has used, at no cost to that thread.
+#[derive(Default)]
+pub(crate) struct ThreadClock(OnceLock<Option<libc::clockid_t>>);
+
+impl ThreadClock {
+    pub(crate) fn follow_this_thread(&self) {
+        self.0.get_or_init(sys::thread_cpu_clock);
+    }
+
+    /// `None` before it follows a thread, and after that thread's end.
+    pub(crate) fn cpu_time(&self) -> Option<Duration> {
+        sys::read_clock((*self.0.get()?)?)
+    }
+}
+
+pub(crate) fn process_cpu_time() -> Option<Duration> {
+    sys::read_clock(libc::CLOCK_PROCESS_CPUTIME_ID)
 }

@@ -85,6 +85,10 @@ impl Link {
         Ok(parent.unwrap_or(link))
     }
 
+    pub(crate) fn with_index(index: u32) -> Option<Self> {
+        Netlink::open().ok()?.link(index)
+    }
+
     /// The interface that has this address, if one does.
     pub(crate) fn with_address(ip: IpAddr) -> Option<Self> {
         let mut netlink = Netlink::open().ok()?;

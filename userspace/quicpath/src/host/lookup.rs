@@ -150,6 +150,10 @@ impl Netlink {
     }
 }
 
+pub(crate) fn host_addresses() -> io::Result<Vec<HostAddress>> {
+    Netlink::open()?.host_addresses()
+}
+
 /// Whether a `local` route covers the address, or duplicate address detection is still testing it.
 pub(crate) fn is_or_will_be_local(ip: Ipv6Addr) -> io::Result<bool> {
     let mut netlink = Netlink::open()?;

@@ -1,6 +1,7 @@
 //! What the kernel knows of this host: links, routes, NICs and their drivers, CPUs and privileges.
 
 pub(crate) mod clock;
+pub(crate) mod container;
 pub(crate) mod cpus;
 pub(crate) mod drivers;
 pub(crate) mod huge_pages;

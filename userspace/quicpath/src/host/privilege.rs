@@ -1,10 +1,13 @@
 //! The capabilities and limits that steering and AF_XDP need.
 
 use rustix::{
+    io::Errno,
+    net::{AddressFamily, SocketFlags, SocketType, socket_with},
     process::{Resource, getrlimit},
     thread::{CapabilitySet, capabilities},
 };
 
+use super::sys;
 use crate::error::{During, Error};
 
 pub(crate) const MEMLOCK_REMEDY: &str = "grant CAP_IPC_LOCK, or run `ulimit -l unlimited`";
@@ -34,6 +37,40 @@ pub(crate) fn require(needed: CapabilitySet, needed_by: &'static str) -> Result<
         needed_by,
         missing: missing.join(", "),
     })
+}
+
+/// A container's seccomp profile may deny the call to a process that has the capabilities.
+pub(crate) fn require_bpf_call() -> Result<(), Error> {
+    match sys::try_bpf() {
+        Err(cause)
+            if matches!(
+                cause.raw_os_error(),
+                Some(libc::EPERM | libc::EACCES | libc::ENOSYS)
+            ) =>
+        {
+            Err(Error::unavailable(
+                format!("a seccomp filter or the kernel denies the bpf system call: {cause}"),
+                "allow bpf",
+            ))
+        }
+        _ => Ok(()),
+    }
+}
+
+pub(crate) fn require_xdp_socket() -> Result<(), Error> {
+    let opened = socket_with(
+        AddressFamily::XDP,
+        SocketType::RAW,
+        SocketFlags::CLOEXEC,
+        None,
+    );
+    match opened {
+        Err(cause @ (Errno::PERM | Errno::ACCESS | Errno::AFNOSUPPORT)) => Err(Error::unavailable(
+            format!("a seccomp filter or the kernel denies AF_XDP sockets: {cause}"),
+            "allow that address family, on a kernel with CONFIG_XDP_SOCKETS",
+        )),
+        _ => Ok(()),
+    }
 }
 
 pub(crate) fn require_locked_memory(bytes: u64) -> Result<(), Error> {

@@ -178,10 +178,12 @@ impl Receiver {
             maps_ipv4: self.local_addr.is_ipv6(),
             last_peer: None,
             frames: 0,
+            bytes: 0,
             counters: &self.counters,
         };
         device.receive_frames(cx, ring, &mut parser)?;
         self.counters.rx_xsk.add(parser.frames);
+        self.counters.rx_bytes.add(parser.bytes);
         if parser.frames > 0 && parser.last_peer.is_none() {
             // None was kept, and no waker was registered. The ring may have more.
             cx.waker().wake_by_ref();
@@ -207,6 +209,7 @@ impl Receiver {
         }
         let metas = &mut metas[..received];
         (self.counters.rx_socket).add(metas.iter().map(RecvMeta::datagram_count).sum());
+        (self.counters.rx_bytes).add(metas.iter().map(|meta| meta.len as u64).sum());
         if metas.iter().any(|meta| !is_from_this_host(meta)) {
             self.check_for_new_queues(now);
         }
@@ -279,6 +282,7 @@ struct FrameParser<'a, S> {
     maps_ipv4: bool,
     last_peer: Option<SocketAddr>,
     frames: u64,
+    bytes: u64,
     counters: &'a LaneCounters,
 }
 
@@ -292,6 +296,7 @@ impl<S: Sink> FrameSink for FrameParser<'_, S> {
         let Ok(datagram) = parse(frame) else {
             return self.counters.drop_rx_malformed.add(1);
         };
+        self.bytes += datagram.payload.len() as u64;
         let as_reported = |ip| match ip {
             IpAddr::V4(ip) if self.maps_ipv4 => ip.to_ipv6_mapped().into(),
             ip => ip,

@@ -194,6 +194,7 @@ impl Reservation<'_> {
             Way::Ring(hop) => sender.write_frames(device, &transmit, &hop),
             Way::Socket(reason) => sender.queue_on_socket(device, &transmit, spacing, reason),
         }
+        sender.counters.tx_bytes.add(contents.len() as u64);
         sender.pacer.charge(destination, spacing, contents.len());
     }
 }

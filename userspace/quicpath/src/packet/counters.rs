@@ -43,9 +43,11 @@ macro_rules! lane_counters {
 lane_counters! {
     rx_xsk,
     rx_socket,
+    rx_bytes,
     strays_forwarded,
     strays_received,
     to_older_process,
+    tx_bytes,
     tx_ring,
     tx_ring_kicks,
     tx_socket,

@@ -84,6 +84,7 @@ impl<C: EngineConfig> Job<C> {
         } else if self.placement.cpus != self.cpus {
             pin_to(&self.placement.cpus).during("keep a worker to its CPUs")?;
         }
+        self.sockets[0].worker_clock.follow_this_thread();
         let cpus = self.cpus.clone();
         let (delay, counters) = (
             self.worker_settings.moderation,

@@ -76,6 +76,7 @@ fn check_addresses(config: &Config) -> Result<(), Error> {
 fn check_xdp(link: &Link, zero_copy: ZeroCopy) -> Result<(), Error> {
     let nic = Nic::named(&link.name);
     require_bpf(privilege::FOR_XDP, "AF_XDP")?;
+    privilege::require_xdp_socket()?;
     check_kind(link, &nic)?;
     Modes::of(zero_copy, link, &nic)?;
     if zero_copy == ZeroCopy::On && offers_zero_copy(link) == Some(false) {

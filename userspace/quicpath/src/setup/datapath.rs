@@ -36,7 +36,7 @@ pub struct Datapath {
 }
 
 impl Datapath {
-    /// The back end in use, which is never [`Backend::Auto`].
+    /// The back end that carries packets at the start, which is never [`Backend::Auto`].
     pub fn backend(&self) -> Backend {
         self.backend
     }

@@ -1,22 +1,25 @@
 //! Looks at the host as [`Builder::bind`] would, without binding, attaching or changing anything.
 
-use std::fs;
+use std::{fs, net::SocketAddr};
 
 use rustix::net::AddressFamily;
 use serde::Serialize;
 
-use super::{backend::Backend, builder::Builder, config::Config};
+use super::{backend::Backend, builder::Builder, config::Config, container_advice};
 use crate::{
     bpf::{
         slot::Slot,
         steering::{check_slot, possible_cpus, program_name, require_bpf, xdp_features},
     },
     error::{During, Error},
+    fallback::Extent,
     host::{
+        container::Container,
         cpus::interrupt_cpus,
         drivers::{Driver, XskMode},
         huge_pages::free_huge_pages,
         link::Link,
+        lookup::host_addresses,
         nic::{Nic, XDP_BASIC_AND_REDIRECT, XDP_ZERO_COPY, kernel_is_at_least},
         privilege,
         socket_buffers::{check_buffers, raise_buffers},
@@ -29,7 +32,8 @@ use crate::{
         },
         xsk::{
             interface::{
-                check_bridge, check_jumbo_flag, check_kind, check_vlan_tags, no_interface,
+                check_addresses, check_bridge, check_jumbo_flag, check_kind, check_vlan_tags,
+                no_interface,
             },
             modes::{Modes, ZeroCopy, offers_zero_copy},
             plan::Plan,
@@ -78,12 +82,21 @@ impl Diagnosis {
             findings: Vec::new(),
         };
         diagnosis.note("kernel", kernel_release());
-        let is_privileged = diagnosis.note(
-            "capabilities",
-            require_bpf(privilege::FOR_XDP, "AF_XDP").map(|()| "enough for AF_XDP".into()),
-        );
+        let container = Container::detect();
+        if let Some(container) = container {
+            diagnosis.note("container", Ok(format!("it runs in {container}")));
+        }
+        diagnosis.note("cpus", cpus(config));
+        let is_privileged = diagnosis.examine_privileges();
         let has_xdp = match &config.interface {
-            Some(name) => diagnosis.examine(&Link::carrier(name)?, config)?,
+            Some(name) => {
+                let link = Link::carrier(name)?;
+                if let Some(container) = container {
+                    let nic = Nic::named(&link.name);
+                    diagnosis.note("network", container_advice::network(container, &nic));
+                }
+                diagnosis.examine(&link, config)? & diagnosis.examine_reach(&link, config)?
+            }
             None => diagnosis.note("interface", Err(no_interface())),
         };
         diagnosis.note("socket_buffers", socket_buffers());
@@ -95,7 +108,42 @@ impl Diagnosis {
             (false, false) => Backend::Udp,
         };
         diagnosis.zero_copy &= diagnosis.backend == Backend::Xdp;
+        if let Some(container) = container {
+            diagnosis.advise_for(container);
+        }
         Ok(diagnosis)
+    }
+
+    /// Returns whether they allow AF_XDP.
+    fn examine_privileges(&mut self) -> bool {
+        let held = privilege::require(privilege::FOR_XDP, "AF_XDP");
+        let allowed = || {
+            require_bpf(privilege::FOR_XDP, "AF_XDP")?;
+            privilege::require_xdp_socket()?;
+            Ok("bpf and AF_XDP sockets are allowed".into())
+        };
+        self.note("capabilities", held.map(|()| "enough for AF_XDP".into()))
+            && self.note("system_calls", allowed())
+    }
+
+    /// Returns whether the clients of any listener arrive on the interface.
+    fn examine_reach(&mut self, link: &Link, config: &Config) -> Result<bool, Error> {
+        let listening = Vec::from_iter(config.addresses.iter().map(SocketAddr::ip));
+        let host = host_addresses().during("list the host's addresses")?;
+        let verdict = check_addresses(link, &listening, &host);
+        let is_reached = !matches!(verdict, Err((Extent::AllTraffic, _)));
+        let good = |()| format!("can be reached through {}", link.name);
+        self.note("addresses", verdict.map(good).map_err(|(_, cause)| cause));
+        Ok(is_reached)
+    }
+
+    fn advise_for(&mut self, container: Container) {
+        for finding in &mut self.findings {
+            let advice = container_advice::remedy(container, finding.name, &finding.detail);
+            if let Some((remedy, advice)) = finding.remedy.as_mut().zip(advice) {
+                *remedy += &format!(". {advice}");
+            }
+        }
     }
 
     /// Returns whether the interface allows AF_XDP.
@@ -200,6 +248,26 @@ fn kernel_release() -> Result<String, Error> {
         ));
     }
     Ok(release())
+}
+
+fn cpus(config: &Config) -> Result<String, Error> {
+    let (workers, placement) = (config.topology.workers as usize, &config.placement);
+    let (allowed, quota) = (placement.cpus.len(), placement.capacity);
+    let pinned = if placement.pins {
+        "pinned"
+    } else {
+        "not pinned"
+    };
+    let mut detail = format!("{allowed} allowed");
+    if quota < allowed {
+        detail += &format!(", with a cgroup's quota for {quota}");
+    }
+    detail += &format!("; workers: {workers}, {pinned}");
+    if workers > quota {
+        let remedy = "use fewer workers, or allow more CPUs and raise the quota";
+        return Err(Error::unavailable(detail, remedy));
+    }
+    Ok(detail)
 }
 
 fn xdp_program(link: &Link, slot: Option<&Slot>) -> Result<String, Error> {

@@ -4,6 +4,7 @@ use std::{
     mem,
     net::SocketAddr,
     sync::{Arc, Weak},
+    time::Instant,
 };
 
 use super::{
@@ -16,7 +17,7 @@ use crate::{
     bpf::{losses::Losses, sources::Sources, steering::Steering},
     error::{During, Error},
     fallback::FallbackKind,
-    host::{drivers::XskMode, nic::Nic},
+    host::{clock::ThreadClock, drivers::XskMode, nic::Nic},
     io::{udp::socket::IdleSocket, xsk::fast_path::FastPath},
     lane::{
         misrouted::{Exchange, SpreadBy},
@@ -59,11 +60,14 @@ impl Setup<'_> {
             Exchange::for_listener(*codec, generations.clone(), listener, spread_by)
         });
         let (mut urings, mut sockets) = (urings.into_iter(), Vec::new());
+        let clocks: Arc<[Arc<ThreadClock>]> =
+            (0..topology.workers).map(|_| Arc::default()).collect();
         for (lane, udp) in topology.lanes().zip(udp) {
             let index = topology.lane_index(lane);
             sockets.push(Socket {
                 worker: lane.worker,
                 cpu: self.cpus[lane.worker as usize],
+                worker_clock: clocks[lane.worker as usize].clone(),
                 lane: LaneParts {
                     socket: IdleSocket::new(udp, urings.next())
                         .during("set a UDP socket's options")?,
@@ -108,9 +112,7 @@ impl Setup<'_> {
         }
         let mut datapath = Datapath {
             backend,
-            zero_copy: fast_path
-                .as_ref()
-                .is_some_and(|fast_path| fast_path.mode == Some(XskMode::ZeroCopy)),
+            zero_copy: false,
             addresses: self.addresses(),
             fallbacks: self
                 .fallbacks
@@ -120,6 +122,11 @@ impl Setup<'_> {
                 .collect(),
             monitor: Monitor {
                 workers: topology.workers,
+                clocks,
+                started: Instant::now(),
+                interface: (self.link.as_ref())
+                    .filter(|_| matches!(config.backend, Backend::Auto | Backend::Xdp))
+                    .map(|link| link.name.clone()),
                 lanes: sockets.iter().map(probe).collect(),
                 queues: fast_path
                     .map(|fast_path| fast_path.queues)
@@ -141,6 +148,7 @@ impl Setup<'_> {
             handover,
             predecessor: self.predecessor,
         };
+        (datapath.backend, datapath.zero_copy) = datapath.monitor.carrier();
         if let Some(sockets) = self.observer {
             datapath.add_observer(sockets)?;
         }

@@ -5,6 +5,7 @@ mod bind;
 pub(crate) mod builder;
 mod check;
 mod config;
+mod container_advice;
 pub(crate) mod datapath;
 pub(crate) mod doctor;
 pub(crate) mod drop_in;

@@ -3,6 +3,7 @@
 use std::{
     fmt,
     sync::{Arc, Weak},
+    time::Instant,
 };
 
 use serde::Serialize;
@@ -12,7 +13,7 @@ use crate::{
     bpf::{losses::Losses, steering::Steering},
     error::Error,
     fallback::{Fallback, Fallbacks},
-    host::drivers::XskMode,
+    host::{clock::ThreadClock, drivers::XskMode},
     io::xsk::{binder::QueueList, drops::RingDrops},
     packet::counters::{Counters, LaneCounters},
     sync::lock,
@@ -22,7 +23,8 @@ use crate::{
 #[derive(Debug, Clone, Default, Serialize)]
 #[non_exhaustive]
 pub struct Stats {
-    /// The back end that carries packets now. It changes when AF_XDP is lost, and when it returns.
+    /// The back end that carries packets now. It changes when AF_XDP is lost or no client can reach
+    /// it, and when it returns.
     pub backend: Backend,
     /// Whether every AF_XDP socket is in zero-copy mode now.
     pub zero_copy: bool,
@@ -39,6 +41,11 @@ pub struct Stats {
 #[derive(Clone)]
 pub struct Monitor {
     pub(crate) workers: u32,
+    /// Each worker's. They follow no thread if the program brings its own.
+    pub(crate) clocks: Arc<[Arc<ThreadClock>]>,
+    pub(crate) started: Instant,
+    /// Where AF_XDP is wanted.
+    pub(crate) interface: Option<String>,
     pub(crate) lanes: Arc<[LaneProbe]>,
     pub(crate) queues: QueueList,
     pub(crate) steering: Weak<Steering>,
@@ -75,14 +82,8 @@ impl Monitor {
             }
             stats.workers[lane.worker as usize].add(lane.counters.named());
         }
+        (stats.backend, stats.zero_copy) = self.carrier();
         let queues = Vec::from_iter(lock(&self.queues).iter().map_while(Weak::upgrade));
-        stats.backend = if queues.is_empty() {
-            self.without_xdp
-        } else {
-            Backend::Xdp
-        };
-        stats.zero_copy =
-            !queues.is_empty() && queues.iter().all(|queue| queue.mode == XskMode::ZeroCopy);
         for queue in queues {
             let mut gauges = Counters::default();
             gauges.add(queue.gauges());
@@ -93,6 +94,16 @@ impl Monitor {
             stats.queues.push(gauges);
         }
         Ok(stats)
+    }
+
+    /// The back end that carries packets now, and whether it does so in zero-copy mode.
+    pub(super) fn carrier(&self) -> (Backend, bool) {
+        let queues = Vec::from_iter(lock(&self.queues).iter().map_while(Weak::upgrade));
+        if queues.is_empty() || self.fallbacks.leave_xdp_idle() {
+            return (self.without_xdp, false);
+        }
+        let zero_copy = queues.iter().all(|queue| queue.mode == XskMode::ZeroCopy);
+        (Backend::Xdp, zero_copy)
     }
 
     /// What the datapath does without at this moment. Each is also logged as a warning when it begins.

@@ -6,6 +6,7 @@ use std::{
     os::{fd::OwnedFd, unix::net::UnixListener},
     sync::{Mutex, OnceLock},
     thread::{self, JoinHandle},
+    time::Duration,
 };
 
 use quicpath_control::{self as control, Enforcer, Journal, Lists, Metric, Prefixes, Subject};
@@ -17,6 +18,7 @@ use crate::{
     bpf::sources::Sources,
     error::{BoxError, During, Error},
     fallback::{FallbackKind, Fallbacks},
+    host::clock::process_cpu_time,
     runtime::server::Server,
     sync::lock,
     takeover::predecessor::Predecessor,
@@ -39,6 +41,14 @@ impl Monitor {
         let mut report = json!(self.stats()?);
         report["pid"] = std::process::id().into();
         report["fallbacks"] = json!(self.fallbacks());
+        report["interface"] = json!(self.interface);
+        report["uptime_seconds"] = self.started.elapsed().as_secs_f64().into();
+        let seconds = |time: Option<Duration>| time.as_ref().map(Duration::as_secs_f64);
+        let workers = self.clocks.iter().map(|clock| seconds(clock.cpu_time()));
+        report["cpu"] = json!({
+            "process_seconds": seconds(process_cpu_time()),
+            "worker_seconds": Vec::from_iter(workers),
+        });
         Ok(report)
     }
 }

@@ -13,6 +13,7 @@ use tokio::runtime::Handle;
 use super::reactor::TokioReactor;
 use crate::{
     error::Error,
+    host::clock::ThreadClock,
     lane::{gate::Progress, parts::LaneParts, seam::Lane},
     packet::{counters::LaneCounters, datagram::RecvMeta},
     takeover::identity::LaneIdentity,
@@ -59,6 +60,8 @@ pub(crate) fn current_runtime() -> Result<Handle, Error> {
 pub struct Socket {
     pub(crate) worker: u32,
     pub(crate) cpu: usize,
+    /// All of a worker's sockets share it.
+    pub(crate) worker_clock: Arc<ThreadClock>,
     pub(crate) lane: LaneParts,
     pub(crate) identity: LaneIdentity,
     pub(crate) settings: FrontEndSettings,

@@ -64,7 +64,8 @@ const SLOT_PATIENCE: Duration = Duration::from_millis(500);
 
 /// Checks that this build and this process can use the programs.
 pub(crate) fn require_bpf(needed: CapabilitySet, needed_by: &'static str) -> Result<(), Error> {
-    privilege::require(needed, needed_by)
+    privilege::require(needed, needed_by)?;
+    privilege::require_bpf_call()
 }
 
 /// What the driver advertises of XDP. Kernels before 6.3 do not tell.

@@ -60,7 +60,8 @@ pub(crate) trait Observer: Send {
     /// When to tell it about the interface even if nothing has changed.
     fn next_look(&self) -> Option<Instant>;
     fn vlans_changed(&self, link: &Link, vlans: &[Link]) -> Result<(), Error>;
-    fn addresses_changed(&self, addresses: &[HostAddress]) -> Result<(), Error>;
+    /// Also follows every change of the interface, its VLANs and its bridge.
+    fn addresses_changed(&mut self, addresses: &[HostAddress]) -> Result<(), Error>;
 }
 
 /// What the thread shares with the workers.
@@ -203,6 +204,7 @@ impl Watcher {
         let carrier = link.vlan.map_or(link.index, |vlan| vlan.parent);
         carrier == self.link.index
             || link.name == self.link.name
+            || Some(link.index) == self.link.controller
             || self.egress_links.contains_key(&link.index)
     }
 

@@ -18,11 +18,24 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 
 /// Through libc, because rustix's own look-up of the vDSO crashes under valgrind.
 pub(super) fn monotonic_time() -> Duration {
+    read_clock(libc::CLOCK_MONOTONIC).unwrap_or_default()
+}
+
+/// The clock of the calling thread's CPU time, which any thread of the process can read.
+pub(super) fn thread_cpu_clock() -> Option<libc::clockid_t> {
+    let mut clock = 0;
+    // SAFETY: the thread is this one, and the call writes one integer through the pointer.
+    let errno = unsafe { libc::pthread_getcpuclockid(libc::pthread_self(), &raw mut clock) };
+    (errno == 0).then_some(clock)
+}
+
+/// `None` for the clock of a thread that has ended.
+pub(super) fn read_clock(clock: libc::clockid_t) -> Option<Duration> {
     // SAFETY: the structure has only integers.
     let mut time: libc::timespec = unsafe { std::mem::zeroed() };
-    // SAFETY: the pointer is to a live `timespec`. With this clock the call cannot fail.
-    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &raw mut time) };
-    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+    // SAFETY: the pointer is to a live `timespec`.
+    check(unsafe { libc::clock_gettime(clock, &raw mut time) }).ok()?;
+    Some(Duration::new(time.tv_sec as u64, time.tv_nsec as u32))
 }
 
 /// Has this thread's writes fail with `EFBIG` or `EPIPE`, where a signal would end the process.
@@ -62,6 +75,14 @@ pub(super) fn set_ids_of_process(uid: u32, gid: u32) -> io::Result<()> {
     check(unsafe { libc::setresgid(gid, gid, gid) })?;
     // SAFETY: as above.
     check(unsafe { libc::setresuid(uid, uid, uid) })
+}
+
+/// Asks `bpf` for a map of no type, which the kernel refuses as invalid if the call gets that far.
+pub(super) fn try_bpf() -> io::Result<()> {
+    const MAP_CREATE: c_int = 0;
+    // SAFETY: with a size of zero, the kernel reads nothing through the pointer.
+    let result = unsafe { libc::syscall(libc::SYS_bpf, MAP_CREATE, ptr::null::<u8>(), 0) };
+    check(result as c_int)
 }
 
 /// One that is not bound, and that no child process inherits.

@@ -78,6 +78,8 @@ pub(super) struct Binder {
     lanes: Vec<Weak<Mailbox>>,
     /// What was last bound or tried. `None` while the interface is gone or unfit.
     needs: Option<Needs>,
+    /// What the present sockets were made for.
+    bound_for: Option<Needs>,
     /// After a failure: when it was, and how long to wait.
     retry: Option<(Instant, Duration)>,
     zero_copy: Option<ZeroCopyState>,
@@ -107,6 +109,7 @@ impl Binder {
             hook,
             lanes: lanes.iter().map(Arc::downgrade).collect(),
             needs: None,
+            bound_for: None,
             retry: None,
             zero_copy: None,
             has_borrowed_queues: false,
@@ -168,7 +171,7 @@ impl Binder {
             return;
         }
         if privilege::require(privilege::FOR_XDP, "AF_XDP").is_err() {
-            return self.keep_what_works(needs);
+            return self.keep_what_works(wanted.map(|(_, needs)| needs));
         }
         let wait = (self.retry.take().filter(|_| needs == self.needs))
             .map_or(FIRST_RETRY, |(_, wait)| (2 * wait).min(SLOWEST_RETRY));
@@ -257,7 +260,12 @@ impl Binder {
     }
 
     /// Without privileges nothing can be bound again, so whatever still works is kept.
-    fn keep_what_works(&mut self, needs: Option<Needs>) {
+    fn keep_what_works(&mut self, wanted: Result<Needs, Error>) {
+        let needs = wanted.as_ref().ok().cloned();
+        if needs.is_some() && needs == self.bound_for {
+            self.needs = needs;
+            return self.settings.fallbacks.clear(FallbackKind::NewQueues);
+        }
         let is_same_device = (needs.as_ref()).is_some_and(|needs| self.hook.is_on(needs.device));
         // In zero-copy mode a packet that outgrows the frames is lost, the host's own too.
         let loses_nothing = (self.zero_copy.as_ref()).is_none_or(|state| {
@@ -277,14 +285,21 @@ impl Binder {
             self.hook.detach();
         }
         (self.needs, self.retry) = (needs, None);
-        self.settings.fallbacks.note(
-            kind,
-            format!("kernel sockets carry {what}"),
-            Error::unavailable(
-                "the privileges for AF_XDP are dropped",
-                "take over with a new process",
+        let remedy = "take over with a new process";
+        let reason = match wanted {
+            Err(Error::Unavailable {
+                cause,
+                remedy: first,
+            }) => Error::unavailable(
+                format!("{cause}, and the privileges for AF_XDP are dropped"),
+                format!("{first}, then {remedy}"),
             ),
-        );
+            _ => Error::unavailable(
+                "the interface has changed, and the privileges for AF_XDP are dropped",
+                remedy,
+            ),
+        };
+        (self.settings.fallbacks).note(kind, format!("kernel sockets carry {what}"), reason);
     }
 
     fn bind_again(&mut self, link: &Link) -> Result<(), Error> {
@@ -357,6 +372,7 @@ impl Binder {
             self.hook.attach(link, &nic)?;
         }
         let (mode, frame_size) = (self.hand_out(bound, plan)?, plan.frame_size);
+        self.bound_for = self.needs.clone();
         self.zero_copy = (mode == XskMode::ZeroCopy).then(|| ZeroCopyState {
             frame_size,
             watchdog: Watchdog::new(Driver::named(&nic.driver)),
@@ -425,7 +441,8 @@ impl Binder {
 
     /// The queues come free as the workers read their mail, and binding waits a while for that.
     fn release(&mut self) -> Result<(), Error> {
-        self.zero_copy = None;
+        (self.zero_copy, self.bound_for) = (None, None);
+        self.settings.fallbacks.clear(FallbackKind::NewQueues);
         self.steering.close_queues()?;
         lock(&self.queues).clear();
         self.post(std::iter::repeat_with(LaneRings::default));

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use crate::{
     bpf::slot::Slot,
     error::Error,
-    fallback::{FallbackKind, Fallbacks},
+    fallback::{Extent, FallbackKind, Fallbacks},
     host::link::Link,
 };
 
@@ -103,10 +103,11 @@ impl Calls {
             ),
         };
         self.verdict = Verdict::Absent;
-        (self.fallbacks).note(
+        (self.fallbacks).follow(
             FallbackKind::TailCall,
             "no packet arrives by the tail call",
-            cause,
+            Extent::AllTraffic,
+            Err(cause),
         );
     }
 }

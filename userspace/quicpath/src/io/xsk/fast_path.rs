@@ -10,9 +10,10 @@ use super::{
     binder::{Binder, QueueList, XskSettings},
     calls::Calls,
     hook::Hook,
-    interface::{check_bridge, check_jumbo_flag, check_kind, check_vlan_tags},
+    interface::{check_jumbo_flag, check_kind},
     mailbox::Mailbox,
     modes::Modes,
+    reach::Reach,
 };
 use crate::{
     bpf::{
@@ -78,11 +79,19 @@ struct Follower {
     listeners: Vec<Listener>,
     /// If the hook is shared.
     calls: Option<Calls>,
+    reach: Reach,
+}
+
+fn redirected(steering: &Steering) -> u64 {
+    let outcomes = steering.outcomes().unwrap_or_default();
+    let redirects = (outcomes.iter()).filter(|(name, _)| name.starts_with("redirect_"));
+    redirects.map(|(_, frames)| frames).sum()
 }
 
 impl Observer for Follower {
     fn link_changed(&mut self, link: Option<&Link>) {
         lock(&self.binder).follow(link);
+        self.reach.look(link, || redirected(&self.steering));
         if let Some(calls) = &mut self.calls {
             calls.look(link, self.steering.arrivals().unwrap_or_default().frames);
         }
@@ -102,6 +111,7 @@ impl Observer for Follower {
             .next_reading()
             .into_iter()
             .chain(for_calls)
+            .chain(self.reach.next_look())
             .min()
     }
 
@@ -109,7 +119,8 @@ impl Observer for Follower {
         self.steering.set_macs(link.mac, vlans)
     }
 
-    fn addresses_changed(&self, addresses: &[HostAddress]) -> Result<(), Error> {
+    fn addresses_changed(&mut self, addresses: &[HostAddress]) -> Result<(), Error> {
+        self.reach.review(addresses, || redirected(&self.steering));
         self.steering.set_addresses(addresses, &self.listeners)
     }
 }
@@ -148,6 +159,7 @@ impl LoadedFastPath {
         defence: &Defence,
     ) -> Result<Self, Error> {
         require_bpf(privilege::FOR_XDP, "AF_XDP")?;
+        privilege::require_xdp_socket()?;
         if let Some(driver) = Driver::test_override() {
             tracing::warn!("for a test, {} is taken for a NIC of {driver}", link.name);
         }
@@ -212,22 +224,15 @@ impl LoadedFastPath {
             );
         }
 
-        if let Err(reason) = check_bridge(link) {
-            fallbacks.note(
-                FallbackKind::Bridge,
-                "kernel sockets carry the bridge's traffic",
-                reason,
-            );
-        }
-        if let Err(reason) = check_vlan_tags(link, &Nic::named(&link.name)) {
-            fallbacks.note(FallbackKind::VlanTags, "not telling VLANs apart", reason);
-        }
-
         let (queues, binder) = (binder.queues.clone(), Arc::new(Mutex::new(binder)));
         let follower = Follower {
             binder: binder.clone(),
             steering: steering.clone(),
             listeners: listeners.to_vec(),
+            reach: Reach::new(
+                listeners.iter().map(|it| it.address.ip()).collect(),
+                fallbacks.clone(),
+            ),
             calls: slot.map(|slot| Calls::new(slot, link, fallbacks)),
         };
         let (resolver, routing) = Resolver::new(link.clone(), Box::new(follower))?;

@@ -1,8 +1,11 @@
 //! Which interfaces AF_XDP can serve.
 
+use std::net::IpAddr;
+
 use crate::{
     error::Error,
-    host::{drivers::Driver, link::Link, nic::Nic},
+    fallback::Extent,
+    host::{drivers::Driver, link::Link, lookup::HostAddress, nic::Nic},
 };
 
 pub(crate) fn no_interface() -> Error {
@@ -70,6 +73,54 @@ pub(crate) fn check_bridge(link: &Link) -> Result<(), Error> {
         )),
         _ => Ok(()),
     }
+}
+
+/// Finds a listener whose clients arrive on another interface, and tells whether all listeners' do.
+pub(crate) fn check_addresses(
+    link: &Link,
+    listening: &[IpAddr],
+    host: &[HostAddress],
+) -> Result<(), (Extent, Error)> {
+    let name = &link.name;
+    let remote = listening.iter().map(IpAddr::to_canonical);
+    let remote = Vec::from_iter(remote.filter(|ip| !ip.is_loopback()));
+    if remote.is_empty() && !listening.is_empty() {
+        let cause = Error::unavailable(
+            format!("it listens only on loopback, and XDP is on {name}"),
+            format!("listen on an address of {name}, or on [::]"),
+        );
+        return Err((Extent::AllTraffic, cause));
+    }
+    let elsewhere = (remote.iter()).filter_map(|&ip| Some((ip, other_holder(link, ip, host)?)));
+    let elsewhere = Vec::from_iter(elsewhere);
+    let Some((ip, other)) = elsewhere.first() else {
+        return Ok(());
+    };
+    let cause = format!("{ip} is an address of {other}, and XDP is on {name}");
+    Err(if elsewhere.len() == remote.len() {
+        let remedy = format!("name {other} as the interface, or listen on an address of {name}");
+        (Extent::AllTraffic, Error::unavailable(cause, remedy))
+    } else {
+        let remedy = "run a server for each interface";
+        (Extent::Part, Error::unavailable(cause, remedy))
+    })
+}
+
+/// The interface that has the address, unless its packets may well arrive on `link`.
+fn other_holder(link: &Link, ip: IpAddr, host: &[HostAddress]) -> Option<String> {
+    const LOOPBACK: u32 = 1;
+    let is_ours = |index| index == link.index || Some(index) == link.controller;
+    let mut other = None;
+    for address in host.iter().filter(|address| address.ip == ip) {
+        let holder = Link::with_index(address.interface)?;
+        // A service address behind a balancer is kept on one of these, and arrives on any NIC.
+        let is_placeholder = holder.index == LOOPBACK || Nic::named(&holder.name).driver == "dummy";
+        if is_placeholder || is_ours(holder.vlan.map_or(holder.index, |vlan| vlan.parent)) {
+            return None;
+        }
+        other = Some(holder.name);
+    }
+    other
 }
 
 /// Without its tag, a frame for a bridged VLAN passes for one of the interface's own.

@@ -18,6 +18,7 @@ pub(crate) mod modes;
 pub(crate) mod plan;
 #[cfg(feature = "xdp")]
 pub(crate) mod queue;
+mod reach;
 #[cfg(feature = "xdp")]
 pub(crate) mod rings;
 #[cfg(feature = "xdp")]

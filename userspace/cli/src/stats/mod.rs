@@ -1,5 +1,9 @@
 //! `quicpath stats`.
 
+mod causes;
+mod period;
+mod summary;
+
 use std::{
     io::{self, IsTerminal, Write},
     net::SocketAddr,
@@ -12,9 +16,13 @@ use quicpath_control::is_gauge;
 use serde_json::Value;
 
 use crate::control;
+use period::Period;
+use summary::summary;
 
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 const INTERVAL: Duration = Duration::from_secs(1);
+/// Between the two reports that tell what happens now.
+const GLANCE: Duration = Duration::from_millis(500);
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -36,12 +44,17 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     if args.watch {
         return watch(args.listen, report);
     }
-    let text = if args.json {
-        format!("{report:#}\n")
-    } else {
-        tables(&report, &report)
+    if args.json {
+        return crate::print(&format!("{report:#}\n"));
+    }
+    thread::sleep(GLANCE);
+    // The server may have ended meanwhile.
+    let later = control::ask(args.listen, None).ok();
+    let period = match &later {
+        Some(later) => Period::between(&report, later),
+        None => Period::since_start(&report),
     };
-    crate::print(&text)
+    crate::print(&page(&period, period.now))
 }
 
 /// Ends when the reader or the server has gone.
@@ -68,7 +81,7 @@ fn watch(address: Option<SocketAddr>, mut before: Value) -> Result<()> {
         for section in ["steering", "workers", "budget", "https", "log"] {
             to_rates(&mut shown[section], &before[section], seconds);
         }
-        let text = tables(&shown, &now);
+        let text = page(&Period::between(&before, &now), &shown);
         if writeln!(io::stdout(), "{separator}{text}\nCounters are per second.").is_err() {
             return Ok(());
         }
@@ -100,8 +113,9 @@ fn to_rates(now: &mut Value, before: &Value, seconds: f64) {
     }
 }
 
-/// Rows whose totals are zero are left out.
-fn tables(shown: &Value, totals: &Value) -> String {
+/// Rows whose totals are zero are left out. Scripts read the first line.
+fn page(period: &Period<'_>, shown: &Value) -> String {
+    let totals = period.now;
     let backend = shown["backend"].as_str().unwrap_or_default().escape_debug();
     let sections = [
         ("steering", None),
@@ -120,8 +134,9 @@ fn tables(shown: &Value, totals: &Value) -> String {
         )
     });
     format!(
-        "backend={backend} zero_copy={}\n{}",
+        "backend={backend} zero_copy={}\n{}{}",
         shown["zero_copy"],
+        summary(period),
         tables.concat()
     )
 }
