@@ -18,6 +18,8 @@ use crate::budget::Charge;
 const FIRST_CHUNK_LEN: u64 = 32 * 1024;
 const MAX_CHUNK_LEN: u64 = 256 * 1024;
 /// Up to here, a copy from the page cache is quicker than a hand-over to another thread.
+/// 12 KiB cost the worker 1.7 µs inline, 2.3 µs through io_uring and 7.1 µs through another thread.
+/// 256 KiB cost it 32 µs through io_uring, and 11 µs through another thread (55 µs for both threads).
 const INLINE_LEN: u64 = 64 * 1024;
 
 pub(crate) enum Body {

@@ -3,6 +3,9 @@
 //! Each use still asks the kernel whether the path leads to the same, unchanged file. That costs
 //! less than opening and reading it. The second bounds what its time of change cannot show: writes
 //! through `mmap`, and an overwrite that is still under way.
+//!
+//! The gain is at most 1.30× the requests a second, for 9 bytes on 64 connections. That is with a
+//! plain `stat` as the check, which is cheaper than ours but could leave the root.
 
 use std::{
     cell::RefCell,

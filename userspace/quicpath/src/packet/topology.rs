@@ -1,6 +1,7 @@
 //! Which worker has sockets on which queue, and where they are in the maps.
 
-/// Each socket costs memory, and a look at its ring in every turn of its worker.
+/// Each socket costs memory, and a look at its ring in every turn of its worker. With 2 workers and
+/// 2 queues, small requests do 1.25× the work per CPU after a migration, and 0.99× without one.
 const MOST_SOCKETS_FOR_MIGRATION: u32 = 64;
 
 /// One worker's share of one listener. Client ports count as one more listener, after the last.

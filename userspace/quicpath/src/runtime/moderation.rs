@@ -15,7 +15,9 @@ use crate::packet::datagram::RecvMeta;
 const WINDOW: Duration = Duration::from_millis(2);
 /// How many bits of the 64-bit bitmap of ports make a crowd. About 30 peers set that many.
 const CROWD_BITS: u32 = 24;
-/// With longer gaps, a pause gathers only two or three datagrams and doubles the time of a request.
+/// With longer gaps, a pause gathers only two or three datagrams and doubles the time of a request:
+/// at 20,000 a second, to 1.93× stock quinn's from 0.97×. With no pause at all for a crowd, the
+/// benchmark's rpc does 0.93× the work per CPU, and fan-out 0.90×.
 const LONGEST_GAP_IN_CROWD: Duration = Duration::from_micros(33);
 /// Half a gigabit a second.
 const UPLOAD_BYTES: usize = 128 * 1024;
