@@ -25,6 +25,7 @@ mod http3;
 mod inspection;
 mod library;
 mod limits;
+mod manual;
 mod monitoring;
 mod observing;
 mod operations;
