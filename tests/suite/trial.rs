@@ -33,9 +33,12 @@ fn offer_in(lab: &Lab, flags: &str) -> Process {
 }
 
 pub(crate) fn drive(lab: &Lab, server: &Process, flags: &str) -> Command {
+    quicpath(&lab.client, &drive_words(server, flags))
+}
+
+fn drive_words(server: &Process, flags: &str) -> String {
     let token = server.ready_field("token").unwrap();
-    let words = format!("trial drive {SERVER_V4} --token {token} {BRIEFLY} {flags}");
-    quicpath(&lab.client, &words)
+    format!("trial drive {SERVER_V4} --token {token} {BRIEFLY} {flags}")
 }
 
 fn report(command: &mut Command) -> Value {
@@ -113,7 +116,16 @@ fn between_two_hosts_it_measures_every_mode_and_load_and_leaves_no_trace() {
     let settings = interface_settings(&lab.server);
     let mut server = offer_in(&lab, "--iface eth0 --workers 2");
     let loads = ["rpc", "echo", "download", "upload", "latency"];
-    let report = report(drive(&lab, &server, "--loads").arg(loads.join(",")));
+    // Another boot ID makes the client take itself for a second host.
+    let boot_id = tempfile::NamedTempFile::new().unwrap();
+    let mask = "mount --bind \"$0\" /proc/sys/kernel/random/boot_id && exec \"$@\"";
+    let mut client = lab.client.command("unshare");
+    (client
+        .args(["--mount", "sh", "-c", mask])
+        .arg(boot_id.path()))
+    .arg(built("quicpath"))
+    .args(drive_words(&server, "--loads").split(' '));
+    let report = report(client.arg(loads.join(",")));
     assert!(server.wait().unwrap().success());
     assert_eq!(interface_settings(&lab.server), settings);
 
@@ -143,7 +155,8 @@ fn between_two_hosts_it_measures_every_mode_and_load_and_leaves_no_trace() {
     }
     assert_eq!(mode(&report, "zero-copy")["status"], "not_tried");
     assert_eq!(report["stock"].as_array().unwrap().len(), loads.len());
-    assert_eq!(report["setting"], "one_machine");
+    assert_eq!(report["setting"], "two_hosts");
+    assert_eq!(report["verdict"]["judged_by"], "machine");
     assert_eq!(report["host_packet_bytes"], 1500);
     let host = &report["host"];
     assert!(
@@ -216,6 +229,27 @@ fn it_tells_when_the_link_is_the_limit_and_when_xdp_is_on_the_wrong_interface() 
             .starts_with("only 0% of the packets"),
         "{xdp}"
     );
+}
+
+#[tokio::test]
+async fn when_the_server_goes_away_the_report_keeps_what_was_measured() {
+    let lab = lab();
+    let server = offer_in(&lab, "--iface eth0");
+    let flags = "--modes udp,xdp,xdp-quinn --loads rpc --json";
+    let mut client = drive(&lab, &server, flags);
+    let client = client.stdout(Stdio::piped()).stderr(Stdio::null());
+    let client = client.spawn().unwrap();
+    eventually("XDP is attached", || {
+        lab.server.xdp_program().unwrap().is_some()
+    })
+    .await;
+    server.signal(Signal::INT).unwrap();
+
+    let ended = client.wait_with_output().unwrap();
+    assert_eq!(ended.status.code(), Some(1));
+    let report: Value = serde_json::from_slice(&ended.stdout).unwrap();
+    assert_eq!(mode(&report, "udp")["status"], "passed", "{report}");
+    assert_ne!(mode(&report, "xdp-quinn")["status"], "passed", "{report}");
 }
 
 #[test]
@@ -300,9 +334,11 @@ async fn however_it_ends_the_interface_is_as_it_was() {
         );
     };
 
-    let (server, _control) = attached();
-    server.signal(Signal::INT).unwrap();
-    expect_clean_end(server);
+    for signal in [Signal::INT, Signal::TSTP] {
+        let (server, _control) = attached();
+        server.signal(signal).unwrap();
+        expect_clean_end(server);
+    }
 
     let (server, control) = attached();
     drop(control);

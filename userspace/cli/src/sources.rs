@@ -11,7 +11,7 @@ use crate::{control, values::parse_prefix};
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// The server's first address [default: the only server in this network namespace]
-    #[arg(long, value_name = "ADDR")]
+    #[arg(long, value_name = "ADDR", value_parser = crate::values::parse_listen_address)]
     listen: Option<SocketAddr>,
 
     /// Let these in; while any prefix is allowed, all others are shut out

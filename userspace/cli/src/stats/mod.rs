@@ -27,7 +27,7 @@ const GLANCE: Duration = Duration::from_millis(500);
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// The server's first address [default: the only server in this network namespace]
-    #[arg(long, value_name = "ADDR")]
+    #[arg(long, value_name = "ADDR", value_parser = crate::values::parse_listen_address)]
     listen: Option<SocketAddr>,
 
     /// Print every counter as JSON, where the table leaves out those that are zero

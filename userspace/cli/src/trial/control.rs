@@ -3,7 +3,7 @@
 //! The server sends a [`Welcome`]. The client then makes one [`Request`] at a time. A message is
 //! its length in two bytes and then JSON, so none can exceed 64 KiB.
 
-use std::{io, time::Duration};
+use std::{collections::BTreeMap, io, time::Duration};
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use socket2::SockRef;
@@ -83,10 +83,12 @@ pub(super) struct Host {
 }
 
 /// Running totals of CPU time, in seconds.
-#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub(super) struct Meters {
     /// The process of the server under test.
     pub(super) server: f64,
+    /// Its threads, by their IDs.
+    pub(super) threads: BTreeMap<u32, f64>,
     /// All cores, with interrupts and softirqs.
     pub(super) machine: f64,
 }
@@ -96,6 +98,13 @@ pub(super) struct Meters {
 pub(super) struct Arrivals {
     pub(super) by_xdp: u64,
     pub(super) by_socket: u64,
+}
+
+impl Meters {
+    pub(super) fn busiest_thread_since(&self, before: &Self) -> f64 {
+        let spent = |(id, now): (_, &f64)| now - before.threads.get(id).unwrap_or(&0.0);
+        self.threads.iter().map(spent).fold(0.0, f64::max)
+    }
 }
 
 impl Offer {

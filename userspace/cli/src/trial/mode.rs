@@ -52,6 +52,11 @@ impl Mode {
         matches!(self, Self::ZeroCopy | Self::ZeroCopyQuinn)
     }
 
+    /// The engines share it, so a fault that is seen with one can strike the other.
+    pub(super) fn shares_datapath_with(self, other: Self) -> bool {
+        (self.backend(), self.is_zero_copy()) == (other.backend(), other.is_zero_copy())
+    }
+
     pub(super) fn zero_copy(self) -> ZeroCopy {
         if self.is_zero_copy() {
             ZeroCopy::On
@@ -60,13 +65,17 @@ impl Mode {
         }
     }
 
-    /// The flags that give `quicpath serve` this mode.
-    pub(super) fn flags(self, iface: &str) -> String {
-        let mut flags = format!("--backend {}", self.backend());
-        if self.attaches_xdp() {
-            let zero_copy = if self.is_zero_copy() { "on" } else { "off" };
-            flags += &format!(" --iface {iface} --zero-copy {zero_copy}");
-        }
+    /// The flags that give `quicpath serve` this mode. For a NIC that the trial has not seen, they
+    /// leave the server free to fall back, and to choose zero-copy mode.
+    pub(super) fn flags(self, tried_iface: Option<&str>) -> String {
+        let zero_copy = if self.is_zero_copy() { "on" } else { "off" };
+        let mut flags = match (self.backend(), tried_iface) {
+            (Backend::Xdp, None) => "--iface IF".into(),
+            (Backend::Xdp, Some(iface)) => {
+                format!("--backend xdp --iface {iface} --zero-copy {zero_copy}")
+            }
+            (backend, _) => format!("--backend {backend}"),
+        };
         if matches!(self.engine(), Engine::Quinn) {
             flags += " --engine quinn";
         }

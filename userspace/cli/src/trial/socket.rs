@@ -5,7 +5,7 @@ use std::{
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket},
 };
 
-use rustix::net::sockopt;
+use rustix::net::sockopt::{self, Ipv4PathMtuDiscovery, Ipv6PathMtuDiscovery};
 use socket2::{Domain, SockFilter, Socket, Type};
 
 /// What quicpath gives its own sockets.
@@ -73,6 +73,11 @@ fn open(address: SocketAddr) -> io::Result<Socket> {
         .or_else(|_| sockopt::set_socket_recv_buffer_size(&socket, BUFFER_SIZE))?;
     sockopt::set_socket_send_buffer_size_force(&socket, BUFFER_SIZE)
         .or_else(|_| sockopt::set_socket_send_buffer_size(&socket, BUFFER_SIZE))?;
+    // No fragments, which would carry a long probe over a path that is too narrow for it.
+    match address {
+        SocketAddr::V4(_) => sockopt::set_ip_mtu_discover(&socket, Ipv4PathMtuDiscovery::PROBE),
+        SocketAddr::V6(_) => sockopt::set_ipv6_mtu_discover(&socket, Ipv6PathMtuDiscovery::PROBE),
+    }?;
     Ok(socket)
 }
 

@@ -4,7 +4,7 @@ use std::{io, net::SocketAddr};
 
 use tracing::subscriber::NoSubscriber;
 
-use super::{backend::Backend, builder::Builder, datapath::Datapath, lanes::FIREWALL_WARNING};
+use super::{builder::Builder, datapath::Datapath, lanes::FIREWALL_WARNING};
 use crate::{
     error::Error,
     stack::{Engine, current_runtime},
@@ -49,7 +49,7 @@ fn open<E: Engine>(config: E::Config, address: SocketAddr) -> Result<E, Error> {
 fn print_warnings(datapath: &Datapath) {
     use io::Write;
 
-    let bypass = (datapath.backend() == Backend::Xdp).then_some(FIREWALL_WARNING);
+    let bypass = datapath.monitor.has_queues().then_some(FIREWALL_WARNING);
     for warning in datapath
         .fallbacks()
         .iter()

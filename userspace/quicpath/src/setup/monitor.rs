@@ -106,6 +106,11 @@ impl Monitor {
         (Backend::Xdp, zero_copy)
     }
 
+    /// Whether AF_XDP is ready for packets, even if none reach it yet.
+    pub(super) fn has_queues(&self) -> bool {
+        !lock(&self.queues).is_empty()
+    }
+
     /// What the datapath does without at this moment. Each is also logged as a warning when it begins.
     pub fn fallbacks(&self) -> Vec<Fallback> {
         self.fallbacks.all()

@@ -73,8 +73,6 @@ pub(super) async fn run(
     )?);
     progress.set_message("warming up");
 
-    let blocked =
-        |port| format!("cannot reach UDP port {port} of the server; open it in the firewall");
     let calibration = HostCheck::calibrate(with_port(server, welcome.echo_port), offer.host.mtu);
     let host_check = (remote.meanwhile(calibration).await?).context(blocked(welcome.echo_port))?;
     let config = exchange::client_config(&welcome.protocol)?;
@@ -102,6 +100,8 @@ pub(super) async fn run(
         host_check,
         stock,
         running: None,
+        has_reached_a_mode: false,
+        has_broken_off: false,
         runs: &runs,
         workers,
         cores,
@@ -109,14 +109,15 @@ pub(super) async fn run(
     };
     let mut modes = Vec::new();
     for mode in Mode::among(&options.modes) {
-        let outcome = match offer.obstacle(mode) {
-            Some(reason) => Outcome::NotTried(reason.into()),
-            None => (driver.try_mode(mode, &schedule(mode)).await)
-                .with_context(|| format!("while trying {mode}"))?,
+        let obstacle = offer.obstacle(mode).map(String::from);
+        let outcome = match obstacle.or_else(|| driver.reason_to_skip(mode, &modes)) {
+            Some(reason) => Outcome::NotTried(reason),
+            None => driver.try_mode(mode, &schedule(mode)).await,
         };
         modes.push((mode, outcome));
     }
-    driver.remote.tell(Request::Finish).await?;
+    // What was measured stands, even if the server is gone by now.
+    let _ = driver.remote.tell(Request::Finish).await;
 
     let shares_machine = offer.boot_id.is_some() && offer.boot_id == boot_id();
     Ok(Record {
@@ -132,6 +133,10 @@ pub(super) async fn run(
         background_cores,
         modes,
     })
+}
+
+fn blocked(port: u16) -> String {
+    format!("cannot reach UDP port {port} of the server; open it in the firewall")
 }
 
 fn footprint(mode: Mode, offer: &Offer) -> Footprint {
@@ -164,6 +169,8 @@ struct Driver<'a> {
     stock: Clients,
     /// The connections to the running mode.
     running: Option<Clients>,
+    has_reached_a_mode: bool,
+    has_broken_off: bool,
     runs: &'a [Run],
     workers: usize,
     cores: usize,
@@ -171,22 +178,41 @@ struct Driver<'a> {
 }
 
 impl Driver<'_> {
-    async fn try_mode(&mut self, mode: Mode, steps: &[Step]) -> Result<Outcome> {
+    fn reason_to_skip(&self, mode: Mode, earlier: &[(Mode, Outcome)]) -> Option<String> {
+        if self.has_broken_off {
+            return Some("the trial had broken off".into());
+        }
+        let (failed, _) = earlier.iter().find(|(other, outcome)| {
+            other.shares_datapath_with(mode) && matches!(outcome, Outcome::Failed(_))
+        })?;
+        Some(format!("it has the same datapath as {failed}"))
+    }
+
+    async fn try_mode(&mut self, mode: Mode, steps: &[Step]) -> Outcome {
         self.progress.set_message(mode.to_string());
         let end = self.progress.position() + steps.len() as u64;
         let outcome = match self.follow(mode, steps).await {
-            Ok(outcome) => return Ok(outcome),
-            Err(Halt::Fatal(error)) => return Err(error),
+            Ok(outcome) => return outcome,
+            Err(Halt::Fatal(error)) => {
+                self.has_broken_off = true;
+                return Outcome::BrokeOff(format!("{error:#}"));
+            }
             Err(Halt::DidNotStart(reason)) => Outcome::NotTried(reason),
             // The server may know the cause of what the client saw.
-            Err(Halt::Fault(seen)) => match self.remote.ask::<Arrivals>(Request::Health).await? {
-                Err(cause) if cause != seen => Outcome::Failed(format!("{seen} ({cause})")),
+            Err(Halt::Fault(seen)) => match self.remote.ask::<Arrivals>(Request::Health).await {
+                Ok(Err(cause)) if cause != seen => Outcome::Failed(format!("{seen} ({cause})")),
                 _ => Outcome::Failed(seen),
             },
         };
-        self.stop().await?;
         self.progress.set_position(end);
-        Ok(outcome)
+        let Err(error) = self.stop().await else {
+            return outcome;
+        };
+        self.has_broken_off = true;
+        match outcome {
+            Outcome::Failed(seen) => Outcome::Failed(format!("{seen}; then {error:#}")),
+            _ => Outcome::BrokeOff(format!("{error:#}")),
+        }
     }
 
     async fn follow(&mut self, mode: Mode, steps: &[Step]) -> Result<Outcome, Halt> {
@@ -201,7 +227,9 @@ impl Driver<'_> {
                 }
                 Step::Stop => {
                     self.check_host().await?;
-                    arrivals = self.ask(Side::Mode, Request::Health).await?;
+                    let visit: Arrivals = self.ask(Side::Mode, Request::Health).await?;
+                    arrivals.by_xdp = arrivals.by_xdp.saturating_add(visit.by_xdp);
+                    arrivals.by_socket = arrivals.by_socket.saturating_add(visit.by_socket);
                     self.stop().await?;
                 }
             }
@@ -216,8 +244,13 @@ impl Driver<'_> {
         let address = with_port(self.remote.address, port);
         let connecting = Clients::connect(address, &self.config, self.workers);
         let clients = (self.remote.meanwhile(connecting).await?).map_err(|error| {
-            Halt::Fault(format!("cannot connect to UDP port {port}: {error:#}"))
+            if self.has_reached_a_mode {
+                Halt::Fault(format!("cannot connect to UDP port {port}: {error:#}"))
+            } else {
+                Halt::Fatal(error.context(blocked(port)))
+            }
         })?;
+        self.has_reached_a_mode = true;
         self.running = Some(clients);
         // New connections have yet to find their MTU and their windows.
         for &run in self.runs {
@@ -269,8 +302,9 @@ impl Driver<'_> {
             server_cpu,
             // The machine's meter is the coarser one.
             machine_cpu: (after.machine - before.machine).max(server_cpu),
+            // Connections are seldom spread evenly, and the fullest worker sets the pace.
+            server_busy: after.busiest_thread_since(&before) / seconds,
             // One connection cannot use more than one core.
-            server_busy: server_cpu / seconds / self.workers.min(connections) as f64,
             client_busy: client_cpu / seconds / self.cores.min(connections) as f64,
             p50: outcome.latency(50.0).as_secs_f64(),
             p99: outcome.latency(99.0).as_secs_f64(),

@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use clap::ValueEnum;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use quicpath_app::{
@@ -151,6 +151,7 @@ impl Clients {
             Load::Upload => (run.transfer_len, 0, Until::Requests(used)),
             Load::Echo => {
                 let done = datagram_load::echo(&self.connections, DATAGRAM_LEN, for_a_time).await?;
+                ensure!(done.outcome.requests() > 0, "no datagram came back");
                 return Ok(done.outcome);
             }
         };

@@ -131,6 +131,10 @@ impl Options {
             "{} failed the checks; do not use that on this host",
             failed.join(" and ")
         );
+        ensure!(
+            !report.has_broken_off(),
+            "the trial broke off; mend the cause that the report names, and start both sides again"
+        );
         Ok(())
     }
 }

@@ -53,6 +53,7 @@ struct ModeReport {
 enum Status {
     Passed,
     Failed,
+    BrokeOff,
     NotTried,
 }
 
@@ -67,7 +68,8 @@ impl Report {
             modes.push(report);
         }
         let mut stock = stock_rows(record);
-        let mut verdict = Verdict::of(&modes, meter, scrubber.iface());
+        let tried_iface = (record.setting != Setting::Lab).then(|| scrubber.iface());
+        let mut verdict = Verdict::of(&modes, meter, tried_iface);
         if record.was_crowded() {
             let rows = modes.iter_mut().flat_map(|mode| &mut mode.loads);
             for row in rows.chain(&mut stock) {
@@ -92,6 +94,10 @@ impl Report {
         }
     }
 
+    pub(super) fn has_broken_off(&self) -> bool {
+        self.modes.iter().any(|it| it.status == Status::BrokeOff)
+    }
+
     pub(super) fn failed_modes(&self) -> Vec<String> {
         let failed = self.modes.iter().filter(|it| it.status == Status::Failed);
         failed.map(|it| it.mode.to_string()).collect()
@@ -111,6 +117,7 @@ impl ModeReport {
         let (runs, arrivals) = match outcome {
             Outcome::Measured { runs, arrivals } => (runs, arrivals),
             Outcome::Failed(reason) => return without_figures(Status::Failed, reason),
+            Outcome::BrokeOff(reason) => return without_figures(Status::BrokeOff, reason),
             Outcome::NotTried(reason) => return without_figures(Status::NotTried, reason),
         };
         let (by_xdp, by_socket) = (arrivals.by_xdp as f64, arrivals.by_socket as f64);

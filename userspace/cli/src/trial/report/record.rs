@@ -33,8 +33,13 @@ pub(in crate::trial) enum Setting {
 
 /// What became of one mode.
 pub(in crate::trial) enum Outcome {
-    Measured { runs: Vec<Runs>, arrivals: Arrivals },
+    Measured {
+        runs: Vec<Runs>,
+        arrivals: Arrivals,
+    },
     Failed(String),
+    /// The trial could not go on, which may or may not be the mode's doing.
+    BrokeOff(String),
     NotTried(String),
 }
 
@@ -54,8 +59,9 @@ pub(in crate::trial) struct Sample {
     pub(in crate::trial) seconds: f64,
     pub(in crate::trial) server_cpu: f64,
     pub(in crate::trial) machine_cpu: f64,
-    /// The share of the cores that the load could use on each side.
+    /// The share of the time in which the busiest worker ran.
     pub(in crate::trial) server_busy: f64,
+    /// The share of the client's cores that the load could use.
     pub(in crate::trial) client_busy: f64,
     pub(in crate::trial) p50: f64,
     pub(in crate::trial) p99: f64,

@@ -116,10 +116,10 @@ impl Report {
         let line = |modes: &[super::ModeReport]| {
             let first = modes.first()?;
             let names = Vec::from_iter(modes.iter().map(|it| it.mode.to_string())).join(", ");
-            let what = if first.status == Status::Failed {
-                "FAILED"
-            } else {
-                "Not tried"
+            let what = match first.status {
+                Status::Failed => "FAILED",
+                Status::BrokeOff => "BROKE OFF",
+                Status::NotTried | Status::Passed => "Not tried",
             };
             Some(format!("{what}: {names}: {}.", first.reason.as_ref()?))
         };

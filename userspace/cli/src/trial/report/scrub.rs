@@ -15,11 +15,9 @@ pub(super) struct Scrubber {
 
 impl Scrubber {
     pub(super) fn new(iface: Option<&str>, setting: Setting) -> Self {
-        // udev names some interfaces for their MAC address. The name also ends up in a command that
-        // the operator is told to run.
+        // The name ends up in a command that the operator is told to run.
         let is_harmless = |name: &&str| {
-            !name.starts_with("enx")
-                && !name.starts_with("wlx")
+            !holds_mac(name)
                 && name
                     .chars()
                     .all(|it| it.is_ascii_alphanumeric() || "._-".contains(it))
@@ -58,10 +56,18 @@ impl Scrubber {
     }
 }
 
+/// udev names some interfaces for their MAC address.
+fn holds_mac(word: &str) -> bool {
+    let is_octet = |part: &str| part.len() == 2 && u8::from_str_radix(part, 16).is_ok();
+    let is_mac = word.split(':').count() == 6 && word.split(':').all(is_octet);
+    is_mac || word.starts_with("enx") || word.starts_with("wlx")
+}
+
 fn without_address(word: &str) -> String {
     let bare = word.trim_matches(|letter| "\"`(),;.".contains(letter));
-    let is_address =
-        |text: &&str| text.parse::<IpAddr>().is_ok() || text.parse::<SocketAddr>().is_ok();
+    let is_address = |text: &&str| {
+        text.parse::<IpAddr>().is_ok() || text.parse::<SocketAddr>().is_ok() || holds_mac(text)
+    };
     let unprefixed = bare.split('/').next().unwrap_or(bare);
     let forms = [
         unprefixed,

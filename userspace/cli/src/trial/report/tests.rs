@@ -107,7 +107,7 @@ fn between_two_hosts_work_that_only_moved_into_softirqs_is_no_gain() {
     let mut record = record([(Mode::Xdp, measured([moved]))]);
     assert_eq!(Report::of(&record).verdict.mode, None);
     record.setting = Setting::Lab;
-    assert_eq!(Report::of(&record).verdict.mode, Some(Mode::Xdp));
+    assert_eq!(Report::of(&record).verdict.flags.unwrap(), "--iface IF");
 }
 
 #[test]
@@ -126,6 +126,17 @@ fn a_fault_on_one_engine_rules_the_mode_out_on_the_other() {
         "{text}"
     );
     assert!(text.contains("keep `--zero-copy off`"), "{text}");
+}
+
+#[test]
+fn a_trial_that_breaks_off_keeps_its_figures_and_doubts_the_last_mode() {
+    let report = Report::of(&record([
+        (Mode::Udp, gaining(1.2)),
+        (Mode::Xdp, gaining(2.0)),
+        (Mode::XdpQuinn, Outcome::BrokeOff("it is gone".into())),
+    ]));
+    assert_eq!(report.verdict.mode, Some(Mode::Udp));
+    assert!(report.has_broken_off() && report.failed_modes().is_empty());
 }
 
 #[test]
@@ -158,8 +169,7 @@ fn a_machine_full_of_other_work_is_not_taken_for_a_slow_link() {
 
 #[test]
 fn no_form_has_an_address_or_a_control_character_of_the_servers() {
-    let reason =
-        "on enx020000770001, 10.77.0.1:4441: [fd77::1]:4441, (fd77::2) and 10.77.0.2/32 \x1b[2J";
+    let reason = "on enx020000770001, 10.77.0.1:4441: [fd77::1]:4441, (fd77::2) and 10.77.0.2/32, 02:00:00:77:00:02, enx020000770002 \x1b[2J";
     let mut record = record([
         (Mode::Uring, Outcome::Failed(reason.into())),
         (Mode::Xdp, gaining(2.0)),
@@ -169,7 +179,7 @@ fn no_form_has_an_address_or_a_control_character_of_the_servers() {
     for form in [Form::Text, Form::Markdown, Form::Json] {
         let text = Report::of(&record).render(form).unwrap();
         assert!(
-            text.contains("on IF, ADDRESS: ADDRESS, (ADDRESS) and ADDRESS/32"),
+            text.contains("on IF, ADDRESS: ADDRESS, (ADDRESS) and ADDRESS/32, ADDRESS, ADDRESS "),
             "{text}"
         );
         assert!(

@@ -75,19 +75,22 @@ impl Meter {
 }
 
 impl Verdict {
-    pub(super) fn of(modes: &[ModeReport], meter: Meter, iface: &str) -> Self {
+    pub(super) fn of(modes: &[ModeReport], meter: Meter, tried_iface: Option<&str>) -> Self {
         let failed = || modes.iter().filter(|it| it.status == Status::Failed);
-        // The engines share the datapath, so a fault seen with one can strike the other.
-        let is_sound = |mode: Mode| {
-            let datapath = |mode: Mode| (mode.backend(), mode.is_zero_copy());
-            failed().all(|it| datapath(it.mode) != datapath(mode))
-        };
+        let broken_off = modes.iter().find(|it| it.status == Status::BrokeOff);
+        let is_sound =
+            |mode| (failed().chain(broken_off)).all(|it| !it.mode.shares_datapath_with(mode));
         let mut gains: Vec<_> = (modes.iter().filter(|it| is_sound(it.mode)))
             .filter_map(|it| Some((it, it.overall.filter(|overall| overall.q1 >= GAIN)?)))
             .collect();
         gains.sort_by(|(_, a), (_, b)| b.median.total_cmp(&a.median));
 
-        let mut text = Vec::new();
+        let mut text = Vec::from_iter(broken_off.map(|it| {
+            format!(
+                "The trial broke off in {}. Do not use that mode unless you know another cause.",
+                it.mode
+            )
+        }));
         if failed().any(|it| it.mode.is_zero_copy()) {
             text.push("Zero-copy mode is not safe on this host: keep `--zero-copy off`.".into());
         }
@@ -121,7 +124,7 @@ impl Verdict {
                 other.mode
             ));
         }
-        let flags = best.mode.flags(iface);
+        let flags = best.mode.flags(tried_iface);
         text.push(format!("Use: `quicpath serve {flags}`"));
         Self {
             judged_by: meter,

@@ -2,6 +2,7 @@
 //! the kernel has taken back all that it attached.
 
 use std::{
+    collections::BTreeMap,
     env,
     os::{
         fd::OwnedFd,
@@ -69,6 +70,10 @@ impl Child {
         }
         let id = Pid::from_raw(self.process.id().try_into()?);
         cpus::seconds(ClockId::pid_cpu_clock_id(id)?)
+    }
+
+    pub(super) fn cpu_seconds_by_thread(&self) -> Result<BTreeMap<u32, f64>> {
+        cpus::seconds_by_thread(self.process.id())
     }
 
     /// Fails if it no longer runs in the mode that it was started in.

@@ -176,8 +176,12 @@ impl Running {
             bail!("{fallback}");
         }
         let stats = self.monitor.stats()?;
+        // That is no fault of the mode's, and the arrivals tell of it.
+        let is_bypassed = (fallbacks.iter())
+            .any(|it| matches!(it.kind, FallbackKind::Interface | FallbackKind::Bridge));
+        let asked_for = (self.mode.backend(), self.mode.is_zero_copy());
         ensure!(
-            (stats.backend, stats.zero_copy) == (self.mode.backend(), self.mode.is_zero_copy()),
+            is_bypassed || (stats.backend, stats.zero_copy) == asked_for,
             "the server has changed to backend={} zero_copy={}; --verbose there shows why",
             stats.backend,
             stats.zero_copy

@@ -1,6 +1,6 @@
 //! This machine's CPUs: which may be used, and how long they have been busy.
 
-use std::{fs, thread, time::Duration};
+use std::{collections::BTreeMap, fs, thread, time::Duration};
 
 use anyhow::{Context, Result};
 use nix::time::ClockId;
@@ -43,6 +43,18 @@ pub(super) fn online() -> Result<u32> {
 
 pub(in crate::trial) fn seconds(clock: ClockId) -> Result<f64> {
     Ok(Duration::from(clock.now()?).as_secs_f64())
+}
+
+/// A thread that ends meanwhile is left out.
+pub(super) fn seconds_by_thread(process: u32) -> Result<BTreeMap<u32, f64>> {
+    let threads = fs::read_dir(format!("/proc/{process}/task"));
+    let read = |thread: fs::DirEntry| {
+        let row = fs::read_to_string(thread.path().join("schedstat")).ok()?;
+        let id = thread.file_name().to_str()?.parse().ok()?;
+        Some((id, number(&row, 0)? / 1e9))
+    };
+    let threads = threads.context("cannot list a server's threads; mount /proc")?;
+    Ok(threads.flatten().filter_map(read).collect())
 }
 
 /// The time that all cores together have not been idle, less that of the calling thread. It blocks
@@ -88,4 +100,25 @@ fn read_idle() -> Result<f64> {
 
 fn number(row: &str, column: usize) -> Option<f64> {
     row.split_whitespace().nth(column)?.parse().ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Other work can only add to the machine's time, so that has a floor but no ceiling.
+    #[test]
+    fn the_meters_see_the_time_that_a_thread_spends() {
+        let spinner = thread::spawn(|| {
+            while seconds(ClockId::CLOCK_THREAD_CPUTIME_ID).unwrap() < 0.2 {}
+            let id = rustix::thread::gettid().as_raw_pid().cast_unsigned();
+            seconds_by_thread(std::process::id()).unwrap()[&id]
+        });
+        assert!((0.18..0.25).contains(&spinner.join().unwrap()));
+
+        let before = machine_seconds().unwrap();
+        let spin = || while seconds(ClockId::CLOCK_THREAD_CPUTIME_ID).unwrap() < 0.2 {};
+        thread::spawn(spin).join().unwrap();
+        assert!(machine_seconds().unwrap() - before > 0.17);
+    }
 }

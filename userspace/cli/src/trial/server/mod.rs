@@ -15,6 +15,7 @@ use std::{
 use anyhow::{Result, anyhow, bail, ensure};
 use clap::value_parser;
 use nix::ifaddrs::getifaddrs;
+use rustix::process::Signal;
 use tokio::{
     signal::unix::{SignalKind, signal},
     time::timeout,
@@ -41,7 +42,7 @@ pub(super) struct Args {
     iface: Option<String>,
 
     /// The address for TCP; the same port and the next two are used for UDP
-    #[arg(long, value_name = "ADDR", default_value_t = (Ipv6Addr::UNSPECIFIED, DEFAULT_PORT).into())]
+    #[arg(long, value_name = "ADDR", value_parser = crate::values::parse_listen_address, default_value_t = (Ipv6Addr::UNSPECIFIED, DEFAULT_PORT).into())]
     listen: SocketAddr,
 
     /// The cores that each server gets
@@ -88,6 +89,8 @@ pub(super) fn run(args: &Args) -> Result<()> {
     crate::block_on(async {
         let mut interrupt = signal(SignalKind::interrupt())?;
         let mut terminate = signal(SignalKind::terminate())?;
+        // After Ctrl-Z, nothing would ever stop the running mode.
+        let mut suspend = signal(SignalKind::from_raw(Signal::TSTP.as_raw()))?;
         crate::print(&format!(
             "ready listen={address} token={token}\n\nOn the second host, within {}, run:\n\n    \
              quicpath trial drive {} --token {token}\n\n",
@@ -98,6 +101,7 @@ pub(super) fn run(args: &Args) -> Result<()> {
         tokio::select! {
             ended = server.run(listener) => ended?,
             _ = interrupt.recv() => bail!("interrupted; the interface is as it was"),
+            _ = suspend.recv() => bail!("a trial cannot be suspended; the interface is as it was"),
             _ = terminate.recv() => bail!("terminated; the interface is as it was"),
         }
         crate::print("The trial is over, and the second host shows the result.\n")

@@ -180,8 +180,11 @@ impl Session<'_> {
             Side::Stock => &mut self.stock,
             Side::Mode => self.running()?,
         };
-        let server = child.cpu_seconds()?;
-        Ok(Meters { server, machine })
+        Ok(Meters {
+            server: child.cpu_seconds()?,
+            threads: child.cpu_seconds_by_thread()?,
+            machine,
+        })
     }
 
     async fn health(&mut self) -> Result<Arrivals> {

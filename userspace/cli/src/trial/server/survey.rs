@@ -12,9 +12,10 @@ use crate::trial::{
 };
 
 /// The doctor's findings that can rule AF_XDP out.
-const NEEDED_FOR_XDP: [&str; 7] = [
+const NEEDED_FOR_XDP: [&str; 8] = [
     "interface",
     "capabilities",
+    "system_calls",
     "xdp_features",
     "xdp_program",
     "queues",
