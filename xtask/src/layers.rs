@@ -183,6 +183,13 @@ impl Visit<'_> for Paths {
         }
         self.visit_block(&item.block);
     }
+
+    fn visit_item_fn(&mut self, item: &syn::ItemFn) {
+        if !matches!(item.vis, syn::Visibility::Public(_)) {
+            self.visit_signature(&item.sig);
+        }
+        self.visit_block(&item.block);
+    }
 }
 
 #[cfg(test)]

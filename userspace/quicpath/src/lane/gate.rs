@@ -8,7 +8,7 @@ use std::{
     },
 };
 
-use super::receiver::Sink;
+use super::sink::Sink;
 use crate::packet::{
     cid::{CidCodec, Claim},
     datagram::{RecvMeta, retain_batches},

@@ -15,5 +15,6 @@ mod rescue;
 pub(crate) mod router;
 pub(crate) mod seam;
 pub(crate) mod sender;
+pub(crate) mod sink;
 #[cfg(all(test, feature = "xdp"))]
 mod tests;

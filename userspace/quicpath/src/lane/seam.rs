@@ -11,8 +11,9 @@ use std::{
 use super::{
     capture::Captured,
     parts::{FastPathParts, LaneParts},
-    receiver::{Receiver, Sink},
+    receiver::Receiver,
     sender::{Flushed, Refusal, Reservation, Sender},
+    sink::Sink,
 };
 use crate::{
     bpf::steering::Steering,

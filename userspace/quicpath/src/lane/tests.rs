@@ -15,10 +15,10 @@ use quicpath_lab::{CLIENT_V4, Lab, Profile, SERVER_V4};
 use super::{
     pacing::Pacing,
     parts::{FastPathParts, LaneParts},
-    receiver::Sink,
     router::Tx,
     seam::Lane,
     sender::Refusal,
+    sink::Sink,
 };
 use crate::{
     host::{socket_buffers::raise_buffers, sys},

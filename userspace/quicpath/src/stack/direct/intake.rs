@@ -11,7 +11,7 @@ use bytes::BytesMut;
 
 use super::endpoint_state::EndpointState;
 use crate::{
-    lane::{receiver::Sink, seam::Lane},
+    lane::{seam::Lane, sink::Sink},
     packet::datagram::{MAX_BATCH_LEN, RecvMeta},
 };
 

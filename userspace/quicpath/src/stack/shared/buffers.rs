@@ -12,7 +12,7 @@ use std::{
 use quinn::udp::BATCH_SIZE;
 
 use crate::{
-    lane::receiver::Sink,
+    lane::sink::Sink,
     packet::datagram::{MAX_BATCH_LEN, MAX_SEGMENTS, RecvMeta, copy_truncating},
 };
 

@@ -36,6 +36,7 @@ use crate::{
     stack::{
         home::Home,
         socket::{Owner, Socket},
+        spin::spin,
     },
     sync::lock,
 };
@@ -101,7 +102,8 @@ impl SharedLane {
             failure: OnceLock::new(),
         });
         if let Some((heard, window)) = heard.zip(open.busy_poll) {
-            runtime.spawn(keep_polling(core.clone(), heard, window));
+            let core = core.clone();
+            runtime.spawn(keep_polling(heard, window, move || core.spin()));
         }
         let task = runtime.spawn(keep_flushing(CloseOnDrop(core.clone())));
         let lane = Self {
@@ -186,6 +188,14 @@ impl fmt::Debug for SharedLane {
 }
 
 impl Core {
+    fn spin(&self) {
+        if let Some(state) = lock(&self.state).as_mut()
+            && spin(&mut state.lane)
+        {
+            state.lane.wake_receiver();
+        }
+    }
+
     /// Before its first turn there is no need.
     fn wake_flush_task(&self) {
         if let Some(task) = self.flush_task.get() {
