@@ -55,7 +55,7 @@ impl Args {
             .with_context(|| format!("cannot read PEM certificates from {chain:?}"))?;
         let private_key = PrivateKeyDer::from_pem_file(key)
             .with_context(|| format!("cannot read a PEM key from {key:?}"))?;
-        let provider = rustls::crypto::ring::default_provider();
+        let provider = rustls::crypto::aws_lc_rs::default_provider();
         let mut tls = rustls::ServerConfig::builder_with_provider(provider.into())
             .with_safe_default_protocol_versions()?
             .with_no_client_auth()

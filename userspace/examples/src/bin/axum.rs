@@ -5,7 +5,10 @@
 use anyhow::Result;
 use axum::{
     Router,
+    body::Body,
     extract::Path,
+    http::{Request, request::Parts},
+    middleware::map_request,
     routing::{get, post},
 };
 use bytes::Bytes;
@@ -24,7 +27,8 @@ async fn main() -> Result<()> {
             "/hello/{name}",
             get(async |Path(name): Path<String>| format!("Hello, {name}!\n")),
         )
-        .route("/echo", post(async |body: Bytes| body));
+        .route("/echo", post(async |body: Bytes| body))
+        .layer(map_request(read_to_the_end));
     let (mut hang_up, mut interrupt) = (
         signal(SignalKind::hangup())?,
         signal(SignalKind::interrupt())?,
@@ -56,6 +60,11 @@ async fn main() -> Result<()> {
             },
         }
     }
+}
+
+/// quinn stops a stream that is dropped unread with the code 0, which curl takes for a failure.
+async fn read_to_the_end(head: Parts, body: Bytes) -> Request<Body> {
+    Request::from_parts(head, body.into())
 }
 
 async fn serve(incoming: Incoming, router: Router, worker: Worker) -> Result<()> {

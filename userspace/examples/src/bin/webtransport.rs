@@ -23,7 +23,7 @@ async fn echo_session(request: Request) -> Result<()> {
     let session = request.ok().await?;
     loop {
         tokio::select! {
-            streams = session.accept_bi() => _ = tokio::spawn(echo_stream(streams?)),
+            streams = session.accept_bi() => drop(tokio::spawn(echo_stream(streams?))),
             datagram = session.read_datagram() => session.send_datagram(datagram?)?,
         }
     }
