@@ -36,6 +36,18 @@ pub(crate) mod error {
     }
 }
 
+pub(crate) mod fallback {
+    pub(crate) enum FallbackKind {
+        KeyFile,
+    }
+
+    pub(crate) struct Fallbacks;
+
+    impl Fallbacks {
+        pub(crate) fn note(&self, _: FallbackKind, _consequence: &str, _: super::error::Error) {}
+    }
+}
+
 pub(crate) mod host {
     pub(crate) mod sys {
         pub(crate) fn block_write_signals() {}
