@@ -164,9 +164,12 @@ async fn serve_moved(
     workers: usize,
 ) -> Result<()> {
     let has_workers = matches!(step, Step::Acceptor | Step::Closure);
-    let datapath = builder
-        .workers(if has_workers { workers } else { 1 })
-        .bind()?;
+    let datapath = if has_workers {
+        builder.workers(workers).bind()?
+    } else {
+        // The settings of `quicpath::server`.
+        builder.workers(1).whole_batches(true).bind()?
+    };
     println!(
         "ready backend={} zero_copy={}",
         datapath.backend(),

@@ -36,7 +36,8 @@ pub fn noq_server(config: noq::ServerConfig, address: SocketAddr) -> io::Result<
 fn open<E: Engine>(config: E::Config, address: SocketAddr) -> Result<E, Error> {
     // First, because an attach can reset the NIC.
     current_runtime()?;
-    let mut builder = Builder::new().listen(address).workers(1);
+    // Whole batches, as from the socket that it replaces. Without them an upload costs a sixth more.
+    let mut builder = (Builder::new().listen(address).workers(1)).whole_batches(true);
     builder.infers_interface = true;
     let datapath = builder.bind()?;
     if tracing::dispatcher::get_default(|log| log.is::<NoSubscriber>()) {
