@@ -263,7 +263,19 @@ fn the_doctor_names_the_program_on_the_hook_and_points_to_the_tail_call() {
         "{alone}"
     );
     assert!(alone.contains("backend=uring"), "{alone}");
+    assert!(!alone.contains("a running quicpath"), "{alone}");
     let shared = doctor(&["--tail-call", &format!("{}/next", blocklist.pins)]);
     assert!(shared.contains("backend=xdp, in copy mode"), "{shared}");
     assert!(!blocklist.is_slot_filled(&lab));
+}
+
+#[test]
+fn the_doctor_knows_a_running_quicpath_on_the_hook() {
+    let served = Served::new(lab(), XDP);
+    let mut command = served.lab.server.command(built("quicpath"));
+    let said = output(command.args(["doctor", "--iface", "eth0"])).unwrap();
+    assert!(
+        said.contains("a running quicpath, and `quicpath stats`"),
+        "{said}"
+    );
 }

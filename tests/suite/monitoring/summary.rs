@@ -76,7 +76,7 @@ async fn traffic_that_goes_on_is_told_apart_from_the_past() {
     });
     assert_has(
         &text.await,
-        &["do not arrive on eth0", "name the interface that clients"],
+        &["do not arrive on eth0", "name that with `--iface`"],
     );
 }
 

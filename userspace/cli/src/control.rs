@@ -58,7 +58,7 @@ fn only_server() -> Result<SocketAddr> {
     match servers[..] {
         [only] => Ok(only),
         [] => bail!(
-            "no server runs in this network namespace; start one with `quicpath serve`, or give your own program `Builder::observe`"
+            "no server runs in this network namespace, or none that can be observed; start one with `quicpath serve`, or give your own program `Builder::observe`"
         ),
         _ => bail!("several servers run here; choose one of {servers:?} with --listen"),
     }

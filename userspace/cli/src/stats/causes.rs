@@ -30,12 +30,12 @@ pub(super) const LIKELY_MISSES_IN: &[Cause] = &[
 pub(super) const NOT_SEEN_BY_XDP: Cause = (
     "",
     "packets do not arrive on IFACE as plain UDP, but on another interface, on loopback or in a tunnel",
-    "name the interface that clients arrive on, which `ip route get CLIENT` usually shows",
+    "see in `ip -s link` which interface they arrive on, and name that with `--iface`, or route the clients to IFACE",
 );
 
 #[rustfmt::skip]
 pub(super) const MISSES_OUT: &[Cause] = &[
-    ("off_ring_trains", "bulk data leaves by the kernel's UDP segmentation, which is cheaper for it here, and so does all data under a rate ceiling", "none is needed"),
+    ("off_ring_trains", "bulk data leaves by the kernel's UDP segmentation, which is cheaper for it here (with a rate ceiling, all data does)", "none is needed"),
     ("off_ring_peer", "replies take the kernel socket when the client's packets came that way", "find out why those miss the fast path, with `quicpath doctor --iface IFACE`"),
     ("off_ring_other_route", "the route to the clients leaves by another interface than IFACE, such as a bridge or a tunnel", "see `ip route get CLIENT`, and route replies through IFACE"),
     ("off_ring_no_next_hop", "the next hop's MAC address is not known", "see whether `ip neighbour show dev IFACE` resolves the gateway"),

@@ -11,6 +11,7 @@ use super::{
 const LOW_PERCENT: u64 = 90;
 const SATURATED: f64 = 0.9;
 const MOST_DROP_CAUSES: usize = 3;
+const NOW: &str = "now";
 
 /// A label and its text.
 type Line = (&'static str, String);
@@ -24,7 +25,7 @@ pub(super) fn summary(recent: &Period<'_>) -> String {
             || !drops(period).is_empty()
     };
     let (period, when) = if has_traffic(recent) && !recent.before.is_null() {
-        (recent, "now")
+        (recent, NOW)
     } else {
         (&whole, "since the start")
     };
@@ -89,6 +90,10 @@ fn fast_path(period: &Period<'_>, when: &str) -> Vec<Line> {
         None
     };
     lines.extend(cause.as_deref().into_iter().flat_map(cause_and_remedy));
+    if cause.is_some() && when != NOW && period.now["backend"] == "xdp" {
+        let doubt = "no traffic now, so this cause may be past; ask again under load";
+        lines.push(("  Note:", doubt.into()));
+    }
     lines
 }
 
@@ -255,6 +260,7 @@ mod tests {
             idle.contains("0% of 9200 packets in") && idle.contains("than that of eth7"),
             "{idle}"
         );
+        assert!(idle.contains("this cause may be past"), "{idle}");
     }
 
     #[test]

@@ -183,11 +183,18 @@ impl Link {
     }
 
     pub(crate) fn hook_is_taken(&self, id: u32, program_name: Option<String>) -> Error {
+        // The doctor is often asked beside the server that is in doubt.
+        let if_ours = match &program_name {
+            Some(name) if name.starts_with("qp_xdp") => {
+                "that is a running quicpath, and `quicpath stats` tells how it does. To start another, "
+            }
+            _ => "",
+        };
         let named = program_name.map_or(String::new(), |name| format!(", named {name:?}"));
         Error::unavailable(
             format!("{} already has an XDP program (ID {id}{named})", self.name),
             format!(
-                "stop its owner (`bpftool prog show id {id}`), share the hook with `--tail-call` or `Builder::tail_call`, or use another back end"
+                "{if_ours}stop its owner (`bpftool prog show id {id}`), share the hook with `--tail-call` or `Builder::tail_call`, or use another back end"
             ),
         )
     }

@@ -362,7 +362,7 @@ impl Binder {
         let (bound, plan) = without_copies.or_else(|reason| {
             let bound = bind_queues(copy)?;
             if self.settings.zero_copy == ZeroCopy::Auto {
-                let consequence = "not using AF_XDP in zero-copy mode";
+                let consequence = "AF_XDP runs in copy mode, not in zero-copy mode";
                 (self.settings.fallbacks).note(FallbackKind::ZeroCopy, consequence, reason);
             }
             Ok::<_, Error>((bound, copy))
