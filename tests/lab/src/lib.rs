@@ -21,7 +21,7 @@ pub use host::{Entered, Host, UdpCounters};
 pub use http3::{UNFINISHED_HEADERS, get_request};
 pub use junk::Junk;
 pub use napi::napi_threads;
-pub use nics::in_vm;
+pub use nics::{in_vm, pair_igb_queues};
 pub use process::{Process, output};
 
 use nics::Borrowed;
@@ -111,6 +111,9 @@ impl Lab {
             if profile == Profile::Hosts {
                 host.receive_in_threads("eth0")?;
             }
+        }
+        if borrowed.is_some() && server.has_igb()? {
+            server.run(&pair_igb_queues("eth0", active))?;
         }
         server.await_carrier("eth0")?;
         client.await_carrier("eth0")?;

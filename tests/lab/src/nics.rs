@@ -14,7 +14,16 @@ pub fn in_vm() -> bool {
     env::var_os(NAMES).is_some()
 }
 
+/// The commands that allow zero-copy mode on an igb that is up, with packets on so many queues.
+pub fn pair_igb_queues(name: &str, used: u32) -> String {
+    format!("ethtool -L {name} combined 8 && ethtool -X {name} equal {used}")
+}
+
 impl Host {
+    pub(crate) fn has_igb(&self) -> Result<bool> {
+        Ok(self.run("ethtool -i eth0")?.starts_with("driver: igb\n"))
+    }
+
     /// Moves one of the guest's own interfaces here. Anywhere but in the VM this is an error.
     pub fn take_from_vm(&self, name: &str, new_name: &str) -> Result<()> {
         ensure!(in_vm(), "this machine's own interfaces are left alone");
@@ -46,6 +55,8 @@ impl Drop for Borrowed {
         let await_queues =
             "timeout 20 sh -c 'until ethtool -L eth0 combined 1; do sleep 0.1; done'";
         for (host, name) in &self.0 {
+            // A table of RSS that was set by hand keeps its queues. Not every NIC has one.
+            let _ = host.run("ethtool -X eth0 default");
             if let Err(error) = host.run(&format!(
                 "{await_queues}; ip link set eth0 netns 1 name {name}"
             )) {

@@ -108,6 +108,30 @@ async fn copy_mode_takes_over_while_the_mtu_is_too_large_for_zero_copy() {
     expect_mode_and_mtu(&served, Mode::ZeroCopy, 1500).await;
 }
 
+/// A zero-copy socket that comes or goes on such a queue can make the driver free a packet twice.
+#[tokio::test]
+#[ignore = "runs in `cargo xtask vm`"]
+async fn queues_with_separate_rx_and_tx_interrupts_rule_out_zero_copy() {
+    let (served, remedy) = (Served::new(igb(2), DEFAULT), "ethtool -L eth0 combined 8");
+    expect_mode_and_mtu(&served, Mode::ZeroCopy, 1500).await;
+
+    served.lab.server.run("ethtool -L eth0 combined 2").unwrap();
+    served.await_log(remedy).await;
+    expect_mode_and_mtu(&served, Mode::Copy, 1500).await;
+    let report = doctor(served.quicpath(""));
+    let refusal =
+        complaint(&mut served.quicpath("serve --iface eth0 --zero-copy on --listen [::]:443"));
+    for text in [report, refusal] {
+        assert!(
+            text.contains("can crash the kernel") && text.contains(remedy),
+            "{text}"
+        );
+    }
+
+    served.lab.server.run(remedy).unwrap();
+    eventually("zero-copy mode", || served.per_queue("zero_copy") == [1; 8]).await;
+}
+
 #[tokio::test]
 #[ignore = "runs in `cargo xtask vm`"]
 async fn an_untested_driver_gets_zero_copy_only_on_request() {
@@ -179,6 +203,6 @@ async fn only_the_queues_that_rss_uses_get_a_umem() {
             .await;
     }
 
-    served.lab.server.run("ethtool -X eth0 default").unwrap();
+    served.lab.server.run("ethtool -X eth0 equal 2").unwrap();
     expect_mode_and_mtu(&served, Mode::ZeroCopy, 1500).await;
 }

@@ -11,7 +11,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use clap::{Parser, ValueEnum};
-use quicpath_lab::{Host, output};
+use quicpath_lab::{Host, output, pair_igb_queues};
 
 use super::{
     image::{Image, Kernel},
@@ -92,6 +92,14 @@ fn name(value: &impl ValueEnum) -> String {
 }
 
 impl Server {
+    /// Only zero-copy mode needs more than the one queue that a guest with one CPU starts with.
+    fn igb_queues(self, nic: &str) -> String {
+        match self {
+            Self::ZeroCopy | Self::ZeroCopyQuinn | Self::RingOnly => pair_igb_queues(nic, 1),
+            _ => format!("ethtool -L {nic} combined 1"),
+        }
+    }
+
     fn command(self, nic: &str) -> String {
         let flags = match self {
             Self::Quinn => return "baseline --port 4433".into(),
@@ -262,7 +270,13 @@ impl<'a> Rig<'a> {
             driver as usize,
             "until grep -qs ^ready /log; do sleep 0.1; kill -0 $server || break; done",
         );
-        let command = server.command(&format!("nic{number}"));
+        let nic = format!("nic{number}");
+        if matches!(driver, Driver::Igb) {
+            // The kernel takes its time to free the queues of the server before.
+            let queues = server.igb_queues(&nic);
+            (self.guest).obey(&format!("until {queues}; do sleep 0.1; done"), PATIENCE)?;
+        }
+        let command = server.command(&nic);
         let start = format!(
             "rm -f /log; {command} --workers 1 --cert /cert.pem --key /key.pem >/log 2>&1 & server=$!"
         );

@@ -3,6 +3,7 @@
 use std::{collections::BTreeSet, fs, io};
 
 use super::{
+    cpus::interrupts,
     drivers::XskMode,
     sys::ethtool::{Ethtool, ethtool, has_offload, rss_table, text},
 };
@@ -182,6 +183,31 @@ impl Nic {
         )
     }
 
+    /// Whether this is an igb that is not known to serve RX and TX by one interrupt for each queue.
+    /// One more interrupt is the link's.
+    pub(crate) fn has_unpaired_queues(&self) -> bool {
+        self.driver == "igb"
+            && !(1..=self.queues() as usize + 1).contains(&interrupts(self).count())
+    }
+
+    /// Why zero-copy mode must not be used then. For a bind or a close, `igb_txrx_ring_disable` stops
+    /// only the RX ring's NAPI, and empties the TX ring while that ring's own NAPI may do the same.
+    pub(crate) fn unpaired_queues(&self) -> Error {
+        let Self { name, most, .. } = self;
+        // The driver pairs them when more than half are in use, but never on an I211 or an 82575.
+        let remedy = if self.queues() <= most.combined / 2 {
+            format!("run `ethtool -L {name} combined {}` first", most.combined)
+        } else {
+            "use copy mode, or mount /sys if it is missing".into()
+        };
+        Error::unavailable(
+            format!(
+                "{name} shows no paired RX and TX interrupts, and without them igb's zero-copy mode can crash the kernel"
+            ),
+            remedy,
+        )
+    }
+
     /// What to do about the driver's refusal of an XDP program, given the kernel's message.
     pub(crate) fn attach_remedy(&self, message: &str) -> String {
         let (name, message) = (&self.name, message.to_lowercase());
@@ -247,6 +273,16 @@ mod tests {
         assert_eq!(ixgbe.queues_among(&[9, 4, 9, 70], 0), [4, 9]);
         assert_eq!(ixgbe.queues_among(&table, 1).len(), 63);
         assert_eq!(ixgbe.queues_among(&[], 0).len(), 63);
+    }
+
+    #[test]
+    fn more_queues_are_advised_only_where_that_can_pair_them() {
+        let advice = |active, most| {
+            let nic = nic("igb", [0, 0, active], [0, 0, most]);
+            nic.unpaired_queues().to_string()
+        };
+        assert!(advice(4, 8).contains("ethtool -L eth0 combined 8"));
+        assert!(advice(2, 2).contains("use copy mode"));
     }
 
     #[test]

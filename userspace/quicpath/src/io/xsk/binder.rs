@@ -170,6 +170,10 @@ impl Binder {
         if needs == self.needs && !self.retry.is_some_and(is_due) {
             return;
         }
+        // Without a program, the driver lets go of the UMEMs without touching its rings.
+        if self.zero_copy.is_some() && nic.as_ref().is_some_and(Nic::has_unpaired_queues) {
+            self.hook.detach();
+        }
         if privilege::require(privilege::FOR_XDP, "AF_XDP").is_err() {
             return self.keep_what_works(wanted.map(|(_, needs)| needs));
         }

@@ -20,11 +20,12 @@ use crate::{
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ZeroCopy {
-    /// On the drivers that quicpath has found sound in this mode: igb, ice, i40e and ixgbe. Should
-    /// the NIC lose packets all the same, the datapath steps down by itself.
+    /// On the drivers that quicpath has found sound in this mode: ice, i40e, ixgbe, and igb with
+    /// paired queues. Should the NIC lose packets all the same, the datapath steps down by itself.
     #[default]
     Auto,
-    /// On any driver. It is an error if AF_XDP or the driver cannot, or not at the interface's MTU.
+    /// On any driver. It is an error if AF_XDP or the driver cannot, or not at the interface's MTU,
+    /// or if the queues are set up in a way that is known to crash the kernel.
     On,
     /// Never.
     Off,
@@ -43,6 +44,7 @@ enum Obstacle {
     TurnedOff,
     UntestedDriver,
     FaultyDriver(&'static str),
+    UnpairedQueues,
     LinkDown,
     Mtu,
     SharedHook,
@@ -59,6 +61,7 @@ impl Modes {
             (ZeroCopy::Auto, ZeroCopySupport::Unchecked | ZeroCopySupport::Absent) => {
                 Err(Obstacle::UntestedDriver)
             }
+            _ if nic.has_unpaired_queues() => Err(Obstacle::UnpairedQueues),
             // ice takes the length of its buffers from the last time that it was up.
             (ZeroCopy::Auto, _) if !link.is_up => Err(Obstacle::LinkDown),
             _ => FrameSize::for_zero_copy(driver, link.mtu).ok_or(Obstacle::Mtu),
@@ -130,6 +133,7 @@ impl Obstacle {
                 ),
                 "to take that risk, use `--zero-copy on` or `ZeroCopy::On`",
             ),
+            Self::UnpairedQueues => nic.unpaired_queues(),
             Self::LinkDown => Error::unavailable(
                 format!("{name} is down"),
                 format!("run `ip link set {name} up`"),
@@ -185,12 +189,20 @@ mod tests {
 
     #[test]
     fn only_sound_drivers_get_zero_copy_unasked() {
-        for driver in ["igb", "ice", "i40e", "ixgbe"] {
+        for driver in ["ice", "i40e", "ixgbe"] {
             assert!(modes(ZeroCopy::Auto, driver, 1500).allow_zero_copy());
         }
         for driver in ["virtio_net", "igc", "mlx5_core", "gve", "idpf", ""] {
             assert!(!modes(ZeroCopy::Auto, driver, 1500).allow_zero_copy());
             assert!(modes(ZeroCopy::On, driver, 1500).allow_zero_copy());
+        }
+    }
+
+    #[test]
+    fn an_igb_whose_interrupts_are_unknown_gets_no_zero_copy() {
+        for choice in [ZeroCopy::Auto, ZeroCopy::On] {
+            let zero_copy = modes(choice, "igb", 1500).zero_copy;
+            assert_eq!(zero_copy, Err(Obstacle::UnpairedQueues));
         }
     }
 
