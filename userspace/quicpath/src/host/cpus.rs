@@ -18,15 +18,9 @@ pub(crate) fn interrupt_cpus(nic: &Nic) -> HashMap<u32, usize> {
             cpus.trim().split([',', '-']).next()?.parse().ok()?,
         ))
     };
-    interrupts(nic).filter_map(located).collect()
-}
-
-/// The numbers of a PCI device's interrupts.
-pub(super) fn interrupts(nic: &Nic) -> impl Iterator<Item = String> + use<> {
-    names_in(&format!(
-        "/sys/bus/pci/devices/{}/msi_irqs",
-        nic.bus_address
-    ))
+    names_in(&nic.interrupts_folder())
+        .filter_map(located)
+        .collect()
 }
 
 /// Drivers end the name with the queue's number, after one of a few words.

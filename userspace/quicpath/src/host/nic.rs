@@ -3,7 +3,6 @@
 use std::{collections::BTreeSet, fs, io};
 
 use super::{
-    cpus::interrupts,
     drivers::XskMode,
     sys::ethtool::{Ethtool, ethtool, has_offload, rss_table, text},
 };
@@ -183,11 +182,16 @@ impl Nic {
         )
     }
 
+    /// It has a file for each interrupt of a PCI device, named by its number.
+    pub(super) fn interrupts_folder(&self) -> String {
+        format!("/sys/bus/pci/devices/{}/msi_irqs", self.bus_address)
+    }
+
     /// Whether this is an igb that is not known to serve RX and TX by one interrupt for each queue.
     /// One more interrupt is the link's.
     pub(crate) fn has_unpaired_queues(&self) -> bool {
-        self.driver == "igb"
-            && !(1..=self.queues() as usize + 1).contains(&interrupts(self).count())
+        let interrupts = || fs::read_dir(self.interrupts_folder()).map_or(0, Iterator::count);
+        self.driver == "igb" && !(1..=self.queues() as usize + 1).contains(&interrupts())
     }
 
     /// Why zero-copy mode must not be used then. For a bind or a close, `igb_txrx_ring_disable` stops
