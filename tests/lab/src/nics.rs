@@ -20,7 +20,8 @@ pub fn pair_igb_queues(name: &str, used: u32) -> String {
 }
 
 impl Host {
-    pub(crate) fn has_igb(&self) -> Result<bool> {
+    /// Whether `eth0` has Intel's igb driver.
+    pub fn has_igb(&self) -> Result<bool> {
         Ok(self.run("ethtool -i eth0")?.starts_with("driver: igb\n"))
     }
 

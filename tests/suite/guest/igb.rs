@@ -22,8 +22,7 @@ pub(super) enum Mode {
 
 pub(super) fn igb(queues: u32) -> Lab {
     let lab = virtio(queues);
-    let driver = lab.server.run("ethtool -i eth0").unwrap();
-    assert!(driver.starts_with("driver: igb\n"), "{driver}");
+    assert!(lab.server.has_igb().unwrap());
     lab
 }
 
