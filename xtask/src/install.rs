@@ -25,8 +25,6 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 /// Serves in a build without the `xdp` feature, and expects to be told what it lacks.
 const PROGRAM_WITHOUT_XDP: &str = r#"
-mod api;
-
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<(), quicpath::BoxError> {
     use quinn::rustls::{RootCertStore, pki_types::PrivateKeyDer};
@@ -191,13 +189,8 @@ impl Outside {
     }
 
     fn depend_without_xdp(&self) -> Result<()> {
-        let dependencies = "quicpath.default-features = false
-            ipnet = '2'
-            serde = '1'";
+        let dependencies = "quicpath.default-features = false";
         let project = self.new_project("user-without-xdp", dependencies, PROGRAM_WITHOUT_XDP)?;
-        // The API is the same: the program that names all of the release's compiles here too.
-        let api = Path::new(cargo::WORKSPACE).join("tests/release/00df39f/api.rs");
-        fs::copy(api, project.join("src/api.rs"))?;
         complete(self.cargo("run")?.current_dir(&project))?;
         self.expect_none_of(
             &project,

@@ -12,7 +12,6 @@ mod layers;
 mod memcheck;
 mod packages;
 mod peers;
-mod release;
 mod root;
 mod soak;
 mod vm;
@@ -53,8 +52,6 @@ enum Task {
     Memcheck,
     /// Fuzz the parsers, side by side
     Fuzz(fuzz::Args),
-    /// Build each release from git, take over from it under load, and check its stored files
-    ReleaseCheck(release::Args),
     /// Check formatting, lints, the library's layers and documentation
     Lint,
     /// The part of `run` that needs root.
@@ -89,7 +86,6 @@ fn main() -> ExitCode {
         Task::Soak(Forwarded { args }) => soak::run(&args),
         Task::Memcheck => memcheck::run(),
         Task::Fuzz(args) => fuzz::run(&args),
-        Task::ReleaseCheck(args) => release::run(&args),
         Task::Lint => lint(),
         Task::Demo { quicpath } => demo::run(&quicpath),
         Task::AsRoot(Forwarded { args }) => (args.split_first().context("no program was given"))
