@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-/// A server of an older release lacks some counters. They count as zero.
+/// A counter that a report lacks counts as zero, as all do at the server's start.
 pub(super) struct Period<'a> {
     /// `Null` stands for the server's start.
     pub(super) before: &'a Value,

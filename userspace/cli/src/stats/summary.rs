@@ -106,11 +106,8 @@ fn why_not_xdp(period: &Period<'_>) -> String {
         return reason + doctor.unwrap_or_default();
     }
     let fallback = period.fallback(&["interface", "bridge", "tail_call"]);
-    fallback.unwrap_or_else(|| match period.now.get("fallbacks") {
-        Some(_) => {
-            "AF_XDP was not asked for; name the interface, and leave the back end at auto".into()
-        }
-        None => "this older server does not tell; read its log".into(),
+    fallback.unwrap_or_else(|| {
+        "AF_XDP was not asked for; name the interface, and leave the back end at auto".into()
     })
 }
 
