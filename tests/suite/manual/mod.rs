@@ -5,6 +5,7 @@ mod examples;
 mod links;
 mod names;
 mod page;
+mod rust;
 
 use std::{
     fs,
