@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: MIT OR Apache-2.0 */
 /*
- * The socket filter: the same shedding for datagrams that take the kernel's UDP stack.
+ * The socket filter. It runs after the host's firewall, so it bears witness for leases, and the
+ * junk that it sheds was meant for no one else.
  *
  * It runs once for a whole GRO batch, and keeps or drops all of it. The datagrams of a batch have
  * the same addresses and ports, and all but the last have the same size.
@@ -12,14 +13,16 @@
 
 #include "budgets.h"
 #include "cid.h"
-#include "flows.h"
 #include "headers.h"
 #include "junk.h"
+#include "lease.h"
 #include "maps.h"
 
 /* A filter answers with the number of bytes to keep. */
 #define FILTER_DROP 0
 #define FILTER_KEEP -1
+
+#define FLOW_BITS 11
 
 /* By a hash of the source and ports, that hash: flows that have lately had one of our IDs. */
 struct {
@@ -40,19 +43,56 @@ struct batch {
 	__u64 first_byte, claim_kind, claim_value, claim_mask;
 };
 
-static __always_inline struct address load_source(const struct __sk_buff *skb)
+/* `position` is 0 for the source, and 1 for the destination. */
+static __always_inline struct address load_address(const struct __sk_buff *skb, __u32 position)
 {
-	bool is_ipv4 = skb->protocol == bpf_htons(ETH_P_IP);
+	__u32 ipv4_at = __builtin_offsetof(struct iphdr, saddr) + position * sizeof(__be32);
+	__u32 ipv6_at =
+		__builtin_offsetof(struct ipv6hdr, saddr) + position * sizeof(struct in6_addr);
 	__u64 words[2] = {};
 
-	if (is_ipv4) {
-		bpf_skb_load_bytes_relative(skb, __builtin_offsetof(struct iphdr, saddr), words,
-		                            sizeof(__be32), BPF_HDR_START_NET);
+	if (skb->protocol == bpf_htons(ETH_P_IP)) {
+		bpf_skb_load_bytes_relative(skb, ipv4_at, words, sizeof(__be32), BPF_HDR_START_NET);
 		return from_ipv4(*(const __be32 *)words);
 	}
-	bpf_skb_load_bytes_relative(skb, __builtin_offsetof(struct ipv6hdr, saddr), words,
-	                            sizeof(words), BPF_HDR_START_NET);
+	bpf_skb_load_bytes_relative(skb, ipv6_at, words, sizeof(words), BPF_HDR_START_NET);
 	return from_ipv6((const struct in6_addr *)words);
+}
+
+/* The size of all but the last datagram of the batch. */
+static __always_inline __u32 stride_of(const struct __sk_buff *skb)
+{
+	__u32 len = skb->len - sizeof(struct udphdr), stride = skb->gso_size;
+
+	return stride && stride < len ? stride : len;
+}
+
+static __always_inline __u32 count_datagrams(const struct __sk_buff *skb)
+{
+	__u32 len = skb->len - sizeof(struct udphdr), stride = stride_of(skb);
+
+	return stride ? (len + stride - 1) / stride : 1;
+}
+
+/* Tells the flow's lease, if it has one, that the host has delivered this batch. */
+static __always_inline void bear_witness(struct __sk_buff *skb, const struct address *source)
+{
+	struct address destination = load_address(skb, 1);
+	__u64 udp = 0, ip = 0, tail = 0;
+
+	bpf_skb_load_bytes(skb, 0, &udp, sizeof(udp));
+
+	struct qp_lease *lease = find_lease(source, &destination, (const struct udphdr *)&udp);
+
+	if (!lease)
+		return;
+	bpf_skb_load_bytes_relative(skb, 0, &ip, sizeof(ip), BPF_HDR_START_NET);
+	bpf_skb_load_bytes(skb, skb->len - sizeof(tail), &tail, sizeof(tail));
+
+	__u8 traffic_class = skb->protocol == bpf_htons(ETH_P_IP) ? ((const struct iphdr *)&ip)->tos
+	                                                          : ipv6_traffic_class(&ip);
+
+	note_arrival(lease, count_datagrams(skb), fingerprint(tail, traffic_class));
 }
 
 static __always_inline __u64 hash_flow(const struct batch *batch)
@@ -93,16 +133,18 @@ static long look_for_own_id(__u64 index, struct batch *batch)
 static __always_inline int filter(struct batch *batch, struct qp_stats *stats)
 {
 	const struct qp_config *config = batch->config;
-	__u32 len = batch->skb->len - sizeof(struct udphdr), stride = batch->skb->gso_size;
+	__u32 stride = stride_of(batch->skb);
 
-	if (!stride || stride > len)
-		stride = len;
 	if (config->has_rules && is_denied(&batch->source))
 		return OUTCOME(stats->drop_denied, FILTER_DROP);
+	if (config->term)
+		bear_witness(batch->skb, &batch->source);
+	if (!config->junk_interval)
+		return OUTCOME(stats->keep_in_budget, FILTER_KEEP);
 	if (stride < QUIC_LEAST_PACKET)
 		return OUTCOME(stats->drop_runt, FILTER_DROP);
 
-	__u32 datagrams = (len + stride - 1) / stride;
+	__u32 datagrams = count_datagrams(batch->skb);
 	__u64 flow = hash_flow(batch);
 	__u64 *heard = lookup_number(&qp_heard, flow >> (64 - FLOW_BITS));
 
@@ -136,7 +178,7 @@ int qp_filter(struct __sk_buff *skb)
 	struct batch batch = {
 		.skb = skb,
 		.config = only_entry(&qp_config),
-		.source = load_source(skb),
+		.source = load_address(skb, 0),
 	};
 	struct qp_stats *stats = only_entry(&qp_stats);
 
@@ -150,4 +192,14 @@ int qp_filter(struct __sk_buff *skb)
 	if (shed)
 		++*shed;
 	return FILTER_DROP;
+}
+
+/* For a client's port, where nothing is shed or denied. */
+SEC("socket")
+int qp_witness(struct __sk_buff *skb)
+{
+	struct address source = load_address(skb, 0);
+
+	bear_witness(skb, &source);
+	return FILTER_KEEP;
 }

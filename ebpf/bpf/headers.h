@@ -16,7 +16,7 @@
 
 #define IPV4_MORE_FRAGMENTS 0x2000
 #define IPV4_FRAGMENT_OFFSET 0x1fff
-#define VLAN_ID_MASK 0x0fff
+#define ECN_MASK 3
 
 struct vlan_tag {
 	__be16 control;
@@ -55,25 +55,15 @@ static __always_inline bool is_mapped(const struct address *ip)
 	return !ip->words[0] && !ip->words[1] && ip->words[2] == bpf_htonl(0xffff);
 }
 
-/* Not "this network", loopback, multicast, reserved or broadcast. */
-static __always_inline bool is_remote_ipv4(__be32 ip)
-{
-	__u8 first = bpf_ntohl(ip) >> 24;
-
-	return first != 0 && first != 127 && first < 224;
-}
-
 static __always_inline bool is_link_local(const struct address *ip)
 {
 	return (ip->words[0] & bpf_htonl(0xffc00000)) == bpf_htonl(0xfe800000);
 }
 
-/* Not ::/32 (unspecified, loopback), link-local, site-local or multicast. */
-static __always_inline bool is_remote_ipv6(const struct address *ip)
+/* From the first two bytes of a header, in the order of the wire. */
+static __always_inline __u8 ipv6_traffic_class(const void *ip)
 {
-	__u32 first = bpf_ntohl(ip->words[0]);
-
-	return first != 0 && first < 0xfe800000;
+	return bpf_ntohs(*(const __be16 *)ip) >> 4;
 }
 
 static __always_inline bool ipv4_checksum_holds(const struct iphdr *ip)
@@ -88,11 +78,4 @@ static __always_inline bool ipv4_checksum_holds(const struct iphdr *ip)
 static __always_inline bool is_fragment(const struct iphdr *ip)
 {
 	return ip->frag_off & bpf_htons(IPV4_MORE_FRAGMENTS | IPV4_FRAGMENT_OFFSET);
-}
-
-static __always_inline bool same_mac(const __u8 *left, const __u8 *right)
-{
-	const __u16 *a = (const __u16 *)left, *b = (const __u16 *)right;
-
-	return a[0] == b[0] && a[1] == b[1] && a[2] == b[2];
 }

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT OR Apache-2.0 */
-/* What the XDP program and the socket filter both shed. */
+/* What the socket filter sheds. */
 #pragma once
 
 #include "budgets.h"

@@ -21,14 +21,11 @@
 #define QP_HANDSHAKE_BURST 16384
 
 #define QP_MAX_LISTENERS 8
-/* As the worker of a listener: the connection ID decides. */
-#define QP_ANY_WORKER 0xffffffff
 
-/** A hardware address. */
-struct qp_mac {
-	/** In the order of the wire. */
-	__u8 octets[6];
-} __attribute__((aligned(2)));
+/* How long a flow is observed, as a part of a lease's time: for its first lease, and to renew it.
+ * The first run is the longer, to use up the burst that a rate limit allows. */
+#define QP_FIRST_RUN 16
+#define QP_RENEWAL_RUN 100
 
 /** The one entry of qp_config. */
 struct qp_config {
@@ -38,21 +35,25 @@ struct qp_config {
 	__u64 elders;
 	/** Nanoseconds between two junk packets of one kind, or zero to shed none. */
 	__u64 junk_interval;
+	/** Nanoseconds of a lease's term, or zero without AF_XDP. */
+	__u64 term;
+	/** What the monotonic clock leaves over, when divided by `term`, as a term ends. */
+	__u64 term_phase;
 	/** This process's. */
 	__u32 generation;
 	/** 1 if qp_sources has entries. */
 	__u32 has_rules;
+	/** 1 if a device has tc filters on its way in. They may shape, which no run would show. */
+	__u32 has_tc_filters;
 	/** How many workers there are. */
 	__u32 workers;
+	/** How many addresses are listened on. */
+	__u32 listeners;
 	/** Listeners times workers. */
 	__u32 lanes;
-	/** How many receive queues have AF_XDP sockets. */
-	__u32 queues;
-	/** The longest Ethernet frame that fits a UMEM frame. */
-	__u16 max_frame;
-	/** The interface's hardware address. */
-	struct qp_mac mac;
-	/** Rises with each change to the maps, and so empties qp_flows. */
+	/** How many groups of workers read different queues. At least 1. */
+	__u32 groups;
+	/** Rises with each change to the maps or the firewall, and so voids all leases. */
 	__u32 epoch;
 };
 
@@ -62,12 +63,89 @@ struct qp_address {
 	__u8 octets[16];
 } __attribute__((aligned(4)));
 
-/** A key of qp_listeners. */
-struct qp_destination {
-	/** One of the host's addresses. */
-	struct qp_address address;
-	/** The UDP port in host order. */
-	__u32 port;
+/** A key of qp_leases. */
+struct qp_flow {
+	/** The peer's. */
+	struct qp_address source;
+	/** The host's. */
+	struct qp_address destination;
+	/** In host order. */
+	__u32 source_port;
+	/** In host order. */
+	__u32 destination_port;
+};
+
+/** No packet has been seen to reach our socket as it arrived. */
+#define QP_UNCONFIRMED 0
+/** Every packet takes the kernel, and is counted on both sides of it. */
+#define QP_OBSERVED 1
+/** The last such run lost none. */
+#define QP_LEASED 2
+
+/** A value of qp_leases. A worker names the lane and leaves the rest zero. */
+struct qp_lease {
+	/** When the lease ends, on the monotonic clock. */
+	__u64 until;
+	/** The device, VLAN, MAC addresses, hop limit and DSCP that it is valid for. */
+	__u64 link[3];
+	/** The connection ID of the latest frame that was redirected. */
+	__u64 id_prefix;
+	/** The rest of that ID. */
+	__u32 id_tag;
+	/** The slot of qp_xsks that it went to. */
+	__u32 slot;
+	/** The receive queue that it came from, plus one. Zero until there is such a frame. */
+	__u16 queue;
+	/** The longest frame that the slot takes. */
+	__u16 max_frame;
+	/** The worker that reads the slot. */
+	__u16 worker;
+	/** QP_UNCONFIRMED, QP_OBSERVED or QP_LEASED. */
+	__u16 state;
+	/** That of qp_config when the flow was observed. */
+	__u32 epoch;
+	/** Frames under the latest lease. */
+	__u32 redirected;
+
+	/** The listener's position among the addresses. Client ports come after the last. */
+	__u32 listener;
+	/** The worker that asked for the lease. */
+	__u32 asker;
+
+	/** How many nanoseconds a run must last. After a loss, that is a whole term. */
+	__u64 run;
+	/** When this run may end. */
+	__u64 run_until;
+	/** When XDP last passed a frame to the kernel. */
+	__u64 passed_at;
+	/** The fingerprint of that frame. */
+	__u64 last_passed;
+	/** The fingerprint of the latest datagram that reached our socket. */
+	__u64 last_arrived;
+	/** Frames that XDP has passed in this run. */
+	__u32 passed;
+	/** Datagrams that have reached our socket in this run. */
+	__u32 arrived;
+};
+
+/** A key of qp_queues. */
+struct qp_queue {
+	/** The NIC's index. */
+	__u32 interface;
+	/** The NIC's number for the receive queue. */
+	__u32 number;
+};
+
+/** A value of qp_queues. A lane's socket is in slot `first + lane * stride` of qp_xsks. */
+struct qp_slots {
+	/** The slot of lane zero. */
+	__u32 first;
+	/** How many of the NIC's queues have sockets. */
+	__u32 stride;
+	/** This queue's position among those. */
+	__u32 position;
+	/** The longest Ethernet frame that fits a UMEM frame. */
+	__u32 max_frame;
 };
 
 /** A key of qp_sources. */
@@ -78,21 +156,14 @@ struct qp_prefix {
 	struct qp_address address;
 };
 
-/** A value of qp_listeners. */
-struct qp_listener {
-	/** The position among the addresses to listen on. Client ports share the one after the
-	 * last. */
-	__u32 listener;
-	/** The worker whose client port this is, or else QP_ANY_WORKER. */
-	__u32 worker;
-};
-
 /** A value of qp_workers: the AF_XDP socket in the same slot of qp_xsks. */
 struct qp_binding {
 	/** The listener's position among the addresses to listen on. */
 	__u32 listener;
 	/** The worker that reads the socket. */
 	__u32 worker;
+	/** The index of the NIC that the socket is bound to. */
+	__u32 interface;
 	/** The receive queue that the socket is bound to. */
 	__u32 queue;
 	/** 1 if the kernel confirmed zero-copy mode. */
@@ -121,17 +192,21 @@ struct qp_steered {
 struct qp_stats {
 	/** To AF_XDP: the connection ID names a worker. */
 	__u64 redirect_by_id;
-	/** To AF_XDP: a long header with an ID that the client chose. */
-	__u64 redirect_first_packet;
-	/** To AF_XDP: a short header with an ID that is not ours. */
+	/** To AF_XDP: an ID that is not ours, where junk is not shed. */
 	__u64 redirect_unknown_id;
 	/** To AF_XDP: addressed to a worker's client port. */
 	__u64 redirect_by_port;
 
+	/** To the kernel: a long header, as in a handshake. */
+	__u64 pass_long_header;
+	/** To the kernel: no worker has asked for a lease on the flow. */
+	__u64 pass_no_lease;
+	/** To the kernel: observed on its way, to earn or renew a lease. */
+	__u64 pass_observed;
+	/** To the kernel: another device, VLAN, MAC, hop limit or DSCP than the lease is for. */
+	__u64 pass_other_link;
 	/** To the kernel: neither IPv4 nor IPv6, such as ARP or a second VLAN tag. */
 	__u64 pass_not_ip;
-	/** To the kernel: tagged for a VLAN that has no device on the interface. */
-	__u64 pass_other_vlan;
 	/** To the kernel: another protocol, or an IPv6 extension header. */
 	__u64 pass_not_udp;
 	/** To the kernel: the IPv4 header has options. */
@@ -140,40 +215,36 @@ struct qp_stats {
 	__u64 pass_fragment;
 	/** To the kernel: a header is cut short, or contradicts another. */
 	__u64 pass_malformed;
-	/** To the kernel: no listener has this address and port. */
+	/** To the kernel: no listener has this port. */
 	__u64 pass_not_ours;
-	/** To the kernel: addressed to another MAC. */
-	__u64 pass_other_mac;
 	/** To the kernel: a wrong IPv4 header checksum, or no UDP checksum over IPv6. */
 	__u64 pass_bad_checksum;
 	/** To the kernel: an IPv6 link-local address, whose scope only the kernel knows. */
 	__u64 pass_link_local;
-	/** To the kernel: the source is the host itself, or impossible. */
+	/** To the kernel: an IPv6 packet with an IPv4-mapped address. */
 	__u64 pass_source;
 	/** To the kernel: longer than a UMEM frame, or with an empty first buffer. */
 	__u64 pass_too_long;
-	/** To the kernel: no connection ID that a worker could be chosen by. */
+	/** To the kernel: no connection ID of ours. */
 	__u64 pass_no_id;
 	/** To the kernel: the worker has no AF_XDP socket on the frame's queue. */
 	__u64 pass_other_queue;
 	/** To the kernel: for a connection of an older process. */
 	__u64 pass_older_process;
 
-	/** Dropped: an IPv6 source that a dual-stack socket would show as an IPv4 address. */
-	__u64 drop_mapped_source;
-	/** Dropped: the source is denied, or not allowed. */
+	/** Filtered out: the source is denied, or not allowed. */
 	__u64 drop_denied;
-	/** Dropped: shorter than any QUIC packet. */
+	/** Filtered out: shorter than any QUIC packet. */
 	__u64 drop_runt;
-	/** Dropped: an Initial in a datagram of less than 1,200 bytes. */
+	/** Filtered out: an Initial in a datagram of less than 1,200 bytes. */
 	__u64 drop_short_initial;
-	/** Dropped: an Initial with an ID that is not ours, over the budget. */
+	/** Filtered out: an Initial with an ID that is not ours, over the budget. */
 	__u64 drop_initial_rate;
-	/** Dropped: another long header with an ID that is not ours, over the budget. */
+	/** Filtered out: another long header with an ID that is not ours, over the budget. */
 	__u64 drop_early_rate;
-	/** Dropped: a short header with an ID that is not ours, over the budget. */
+	/** Filtered out: a short header with an ID that is not ours, over the budget. */
 	__u64 drop_unknown_id_rate;
-	/** Dropped: what may be a stateless reset or call for one, over the budget. */
+	/** Filtered out: what may be a stateless reset or call for one, over the budget. */
 	__u64 drop_reset_rate;
 
 	/** Kernel socket chosen: the connection ID names a worker. */

@@ -8,9 +8,6 @@
 #include "layout.h"
 #include "stack.h"
 
-#define MAX_ADDRESSES 4096
-#define MAX_VLANS 4096
-
 struct {
 	__uint(type, BPF_MAP_TYPE_ARRAY);
 	__uint(max_entries, 1);
@@ -18,21 +15,22 @@ struct {
 	__type(value, struct qp_config);
 } qp_config SEC(".maps");
 
-/* Address and port to listener. A wildcard listener has an entry for each host address. */
+/* By each of our ports, its listener's position. Client ports share the one after the last. */
 struct {
 	__uint(type, BPF_MAP_TYPE_HASH);
-	__uint(max_entries, MAX_ADDRESSES);
-	__type(key, struct qp_destination);
-	__type(value, struct qp_listener);
+	__uint(max_entries, 1);
+	__type(key, __u32);
+	__type(value, __u32);
 } qp_listeners SEC(".maps");
 
-/* The host's own addresses, each with its interface index. */
+/* The busy flows. Workers add and remove them, and the programs grant and renew their leases. */
 struct {
 	__uint(type, BPF_MAP_TYPE_HASH);
-	__uint(max_entries, MAX_ADDRESSES);
-	__type(key, struct qp_address);
-	__type(value, __u32);
-} qp_addresses SEC(".maps");
+	__uint(max_entries, 1);
+	__uint(map_flags, BPF_F_NO_PREALLOC);
+	__type(key, struct qp_flow);
+	__type(value, struct qp_lease);
+} qp_leases SEC(".maps");
 
 /* 1 for a prefix whose packets are let in, and 0 for one that is denied. The longest decides. */
 struct {
@@ -44,24 +42,14 @@ struct {
 	__type(value, __u32);
 } qp_sources SEC(".maps");
 
-/* The 802.1Q devices on the interface: each one's hardware address by its VLAN ID. */
+/* The receive queues that have sockets. */
 struct {
 	__uint(type, BPF_MAP_TYPE_HASH);
-	__uint(max_entries, MAX_VLANS);
-	__uint(map_flags, BPF_F_NO_PREALLOC);
-	__type(key, __u32);
-	__type(value, struct qp_mac);
-} qp_vlans SEC(".maps");
-
-/* By a receive queue's number: its position among those with sockets, plus one. Zero for none. */
-struct {
-	__uint(type, BPF_MAP_TYPE_ARRAY);
 	__uint(max_entries, 1);
-	__type(key, __u32);
-	__type(value, __u32);
+	__type(key, struct qp_queue);
+	__type(value, struct qp_slots);
 } qp_queues SEC(".maps");
 
-/* Slot (listener * workers + worker) * queues + the queue's position. */
 struct {
 	__uint(type, BPF_MAP_TYPE_XSKMAP);
 	__uint(max_entries, 1);

@@ -5,6 +5,7 @@
 #include <linux/udp.h>
 
 #include "cid.h"
+#include "homes.h"
 #include "maps.h"
 
 /* The context does not name the listener, but the kernel refuses a socket of another group. */
@@ -33,13 +34,16 @@ int qp_reuseport(struct sk_reuseport_md *ctx)
 	if (bpf_skb_load_bytes(ctx, sizeof(struct udphdr), head, QUIC_HEAD_LEN) != 0)
 		return OUTCOME(stats->socket_no_id, SK_PASS);
 
-	struct claim claim = read_claim(config, read_id((const __u8 *)head));
+	struct id id = read_id((const __u8 *)head);
+	struct claim claim = read_claim(config, id);
 
 	if (claim.kind == CLAIM_NO_ID)
 		return OUTCOME(stats->socket_no_id, SK_PASS);
 
 	__u32 worker = claim.value % config->workers;
 
+	if (claim.kind == CLAIM_FIRST_PACKET)
+		worker = move_to_queue(config, worker, id);
 	if (!select_socket(ctx, config->workers, worker))
 		return OUTCOME(stats->socket_closed, SK_PASS);
 

@@ -8,6 +8,9 @@
 #include <linux/types.h>
 #include <bpf/bpf_helpers.h>
 
+/* 2^64 over the golden ratio, for quick hashes. */
+#define FIBONACCI 0x9e3779b97f4a7c15
+
 /* The word that has these two halves in memory, in this order. */
 static __always_inline __u64 word_of(__u32 first, __u32 second)
 {

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: MIT OR Apache-2.0 */
 /*
- * The XDP program. It takes only what a UDP socket would plainly get and leaves every doubtful
- * frame to the kernel, which delivers it to the same worker or drops it for its own reasons.
+ * The XDP program. It takes only the frames of a flow that has a lease, and drops none. All else
+ * goes to the kernel, which delivers it to the same worker or does with it what the host wants.
  */
 #pragma once
 
@@ -9,7 +9,6 @@
 #include "headers.h"
 #include "lengths.h"
 #include "maps.h"
-#include "shortcut.h"
 
 static __always_inline int handle_ipv4(const struct frame *frame, const struct iphdr *ip)
 {
@@ -28,14 +27,16 @@ static __always_inline int handle_ipv4(const struct frame *frame, const struct i
 	if (ip->ihl < 5 || bpf_ntohs(ip->tot_len) < sizeof(*ip) ||
 	    (const void *)(udp + 1) > frame->end)
 		return OUTCOME(stats->pass_malformed, XDP_PASS);
+	if (!ipv4_checksum_holds(ip))
+		return OUTCOME(stats->pass_bad_checksum, XDP_PASS);
 
 	struct ip_info ip_info = {
 		.source = from_ipv4(ip->saddr),
 		.destination = from_ipv4(ip->daddr),
 		.header_len = sizeof(*ip),
 		.udp_len = bpf_ntohs(ip->tot_len) - sizeof(*ip),
-		.checksum_holds = ipv4_checksum_holds(ip),
-		.source_is_remote = is_remote_ipv4(ip->saddr),
+		.hop_limit = ip->ttl,
+		.traffic_class = ip->tos,
 	};
 
 	return handle_udp(frame, &ip_info, udp);
@@ -52,21 +53,21 @@ static __always_inline int handle_ipv6(const struct frame *frame, const struct i
 		return OUTCOME(stats->pass_not_udp, XDP_PASS);
 	if ((const void *)(udp + 1) > frame->end)
 		return OUTCOME(stats->pass_malformed, XDP_PASS);
+	if (!udp->check)
+		return OUTCOME(stats->pass_bad_checksum, XDP_PASS);
 
 	struct ip_info ip_info = {
 		.source = from_ipv6(&ip->saddr),
 		.destination = from_ipv6(&ip->daddr),
 		.header_len = sizeof(*ip),
 		.udp_len = bpf_ntohs(ip->payload_len),
-		.checksum_holds = udp->check != 0,
+		.hop_limit = ip->hop_limit,
+		.traffic_class = ipv6_traffic_class(ip),
 	};
 
-	/* It would match the entry of an IPv4 address in qp_listeners. */
-	if (is_mapped(&ip_info.destination))
-		return OUTCOME(stats->pass_not_ours, XDP_PASS);
-	ip_info.source_is_remote = is_remote_ipv6(&ip_info.source);
-	ip_info.is_scoped = is_link_local(&ip_info.source) || is_link_local(&ip_info.destination);
-	ip_info.poses_as_ipv4 = is_mapped(&ip_info.source);
+	/* It would match the lease of an IPv4 flow. */
+	if (is_mapped(&ip_info.source) || is_mapped(&ip_info.destination))
+		return OUTCOME(stats->pass_source, XDP_PASS);
 	return handle_udp(frame, &ip_info, udp);
 }
 
@@ -75,7 +76,6 @@ static __always_inline int handle_ethernet(struct frame *frame)
 	const void *packet = frame->eth + 1;
 	__be16 protocol = frame->eth->h_proto;
 
-	frame->mac = &frame->config->mac;
 	frame->link_header_len = ETH_HLEN;
 	if (protocol == bpf_htons(ETH_P_8021Q)) {
 		const struct vlan_tag *tag = packet;
@@ -83,10 +83,7 @@ static __always_inline int handle_ethernet(struct frame *frame)
 		packet = tag + 1;
 		if (packet > frame->end)
 			return OUTCOME(frame->stats->pass_malformed, XDP_PASS);
-
-		frame->mac = lookup_number(&qp_vlans, bpf_ntohs(tag->control) & VLAN_ID_MASK);
-		if (!frame->mac)
-			return OUTCOME(frame->stats->pass_other_vlan, XDP_PASS);
+		frame->vlan = 1 << 16 | tag->control;
 		frame->link_header_len += sizeof(*tag);
 		protocol = tag->protocol;
 	}
@@ -100,13 +97,13 @@ static __always_inline int handle_ethernet(struct frame *frame)
 static __always_inline int handle_frame(struct xdp_md *ctx)
 {
 	struct frame frame = {
+		.ctx = ctx,
 		.config = only_entry(&qp_config),
 		.stats = only_entry(&qp_stats),
 		.eth = (const void *)(long)ctx->data,
 		.end = (const void *)(long)ctx->data_end,
 		/* Without CAP_PERFMON the verifier does not allow `end - eth`. */
 		.len = bpf_xdp_get_buff_len(ctx),
-		.queue = ctx->rx_queue_index,
 	};
 
 	/* For the verifier: these arrays have their entry. */
@@ -131,12 +128,12 @@ static __always_inline int handle_frame(struct xdp_md *ctx)
 SEC("xdp.frags")
 int qp_xdp(struct xdp_md *ctx)
 {
-	return take_shortcut(ctx) ? XDP_REDIRECT : handle_frame(ctx);
+	return handle_frame(ctx);
 }
 
 /* For a tail call from a program without "frags": the kernel wants both to agree. */
 SEC("xdp")
 int qp_xdp_nofrags(struct xdp_md *ctx)
 {
-	return take_shortcut(ctx) ? XDP_REDIRECT : handle_frame(ctx);
+	return handle_frame(ctx);
 }

@@ -4,7 +4,7 @@
 
 pub use layout::*;
 
-/// The ELF object with the programs `qp_xdp`, `qp_call`, their twins without `xdp.frags`, `qp_reuseport` and `qp_filter`.
+/// The ELF object with the programs `qp_xdp`, `qp_call`, their twins without `xdp.frags`, `qp_reuseport`, `qp_filter` and `qp_witness`.
 pub static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/quicpath.bpf.o"));
 
 #[allow(missing_docs, non_camel_case_types, unsafe_code)]
@@ -20,15 +20,7 @@ mod layout {
     }
 
     plain_data!(
-        qp_address,
-        qp_binding,
-        qp_config,
-        qp_destination,
-        qp_lengths,
-        qp_listener,
-        qp_mac,
-        qp_prefix,
-        qp_stats,
-        qp_steered
+        qp_address, qp_binding, qp_config, qp_flow, qp_lease, qp_lengths, qp_prefix, qp_queue,
+        qp_slots, qp_stats, qp_steered
     );
 }

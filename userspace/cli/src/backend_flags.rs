@@ -7,7 +7,7 @@ use quicpath::Builder;
 
 #[derive(clap::Args)]
 pub(crate) struct BackendFlags {
-    /// The interface to attach XDP to [default: no XDP]
+    /// The NIC to attach XDP to, or a VLAN, macvlan, bond or bridge for the NICs under it [default: no XDP]
     #[arg(long, alias = "interface", value_name = "IF")]
     iface: Option<String>,
 
@@ -29,6 +29,10 @@ pub(crate) struct BackendFlags {
     /// How AF_XDP sends: xdp keeps long trains on the TX ring in copy mode too
     #[arg(long, default_value = "auto")]
     tx: Tx,
+
+    /// How long a flow may use AF_XDP before the host's rules see it again, from 100ms to 25s [default: 4s]
+    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+    lease: Option<Duration>,
 
     /// Have io_uring send long trains without copying them
     #[arg(long)]
@@ -113,6 +117,9 @@ impl BackendFlags {
             .uring_sqpoll(self.uring_sqpoll);
         if let Some(time) = self.busy_poll {
             builder = builder.busy_poll(time);
+        }
+        if let Some(time) = self.lease {
+            builder = builder.lease(time);
         }
         if let Some(path) = &self.capture {
             builder = builder.capture(path);

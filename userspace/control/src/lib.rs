@@ -17,7 +17,7 @@ pub use self::{
     lists::{Enforcer, Journal, Lists},
     metrics::{Metric, MetricKind, exposition, is_gauge, metrics_of},
     prefixes::{Change, Prefixes},
-    socket::{MAX_MESSAGE_LEN, NAME_PREFIX, SOCKET, listen, name},
+    socket::{KERNEL_FLOWS, MAX_MESSAGE_LEN, NAME_PREFIX, SOCKET, listen, name},
 };
 
 /// Any error.

@@ -1,6 +1,6 @@
 //! Turns a server's report into metrics, and those into Prometheus's text.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use prometheus::{Counter, Gauge, Opts, Registry, TextEncoder};
 use serde_json::Value;
@@ -97,12 +97,10 @@ pub fn metrics_of(report: &Value) -> Vec<Metric> {
     };
     let backend = report["backend"].as_str().unwrap_or_default();
     add(INFO, &[env!("CARGO_PKG_VERSION"), backend], 1.0);
-    for fallback in report["fallbacks"].as_array().into_iter().flatten() {
-        add(
-            FALLBACK,
-            &[fallback["kind"].as_str().unwrap_or_default()],
-            1.0,
-        );
+    // Several NICs may each have one of a kind.
+    let fallbacks = report["fallbacks"].as_array().into_iter().flatten();
+    for kind in BTreeSet::from_iter(fallbacks.filter_map(|it| it["kind"].as_str())) {
+        add(FALLBACK, &[kind], 1.0);
     }
     for (section, family) in [("steering", STEERING), ("https", HTTPS), ("log", LOG)] {
         for (name, value) in values(&report[section]) {

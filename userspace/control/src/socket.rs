@@ -2,7 +2,7 @@
 //!
 //! Its name is abstract, so it belongs to the network namespace, as the port does, and no file is
 //! left behind. Anyone in the namespace may read the counters, as with `/proc/net/snmp`. The
-//! sources are for root and the serving user.
+//! sources, and the addresses of clients, are for root and the serving user.
 
 use std::{
     io,
@@ -21,6 +21,8 @@ use crate::{BoxError, Lists, Subject};
 
 /// Its name among the descriptors of a takeover.
 pub const SOCKET: &str = "control";
+/// The member of a report that has the addresses of clients.
+pub const KERNEL_FLOWS: &str = "kernel_flows";
 /// The server's first address follows this.
 pub const NAME_PREFIX: &str = "quicpath/";
 /// For a request of a trusted user, and for an answer.
@@ -52,7 +54,12 @@ pub(crate) async fn answer(
         .read_to_end(&mut request)
         .await?;
     let reply = if request.is_empty() {
-        subject.report()
+        subject.report().map(|mut report| {
+            if !is_trusted {
+                report[KERNEL_FLOWS].take();
+            }
+            report
+        })
     } else if is_trusted {
         serde_json::from_slice(&request)
             .map_err(Into::into)

@@ -19,6 +19,7 @@ pub struct Fallback {
     pub cause: Arc<Error>,
     consequence: String,
     extent: Extent,
+    nic: usize,
 }
 
 /// How much a fallback keeps from AF_XDP sockets that are bound.
@@ -40,7 +41,7 @@ pub enum FallbackKind {
     ZeroCopy,
     /// AF_XDP for queues and frame sizes that the interface has gained since the start.
     NewQueues,
-    /// AF_XDP for the traffic of a bridge that the interface is a port of.
+    /// AF_XDP on a port that has joined the bridge or bond since the start.
     Bridge,
     /// AF_XDP for clients that cannot arrive on the interface: it is down, or they dial an address
     /// of another one.
@@ -57,7 +58,7 @@ pub enum FallbackKind {
     UringBusyPoll,
     /// The kernel sockets' BPF programs, which steer packets and drop junk.
     SocketPrograms,
-    /// The one of those programs that drops junk.
+    /// The one of those programs that drops junk, and that AF_XDP needs for its leases.
     SocketFilter,
     /// Socket buffers that hold a burst.
     SocketBuffers,
@@ -88,9 +89,13 @@ impl Serialize for Fallback {
     }
 }
 
-/// The fallbacks that hold now, at most one of each kind. Clones share them.
+/// The fallbacks that hold now, at most one of each kind for each NIC. Clones share them.
 #[derive(Clone, Default)]
-pub(crate) struct Fallbacks(Arc<Mutex<List>>);
+pub(crate) struct Fallbacks {
+    list: Arc<Mutex<List>>,
+    /// The position of the NIC that its notes are of.
+    nic: usize,
+}
 
 #[derive(Default)]
 struct List {
@@ -100,12 +105,18 @@ struct List {
 }
 
 impl Fallbacks {
+    pub(crate) fn for_nic(&self, nic: usize) -> Self {
+        let list = self.list.clone();
+        Self { list, nic }
+    }
+
     pub(crate) fn note(&self, kind: FallbackKind, consequence: impl Into<String>, cause: Error) {
         self.add(Fallback {
             kind,
             cause: cause.into(),
             consequence: consequence.into(),
             extent: Extent::Part,
+            nic: self.nic,
         });
     }
 
@@ -125,6 +136,7 @@ impl Fallbacks {
             cause: cause.into(),
             consequence: consequence.into(),
             extent,
+            nic: self.nic,
         };
         let line = fallback.to_string();
         if !self.all().iter().any(|known| known.to_string() == line) {
@@ -134,12 +146,13 @@ impl Fallbacks {
 
     /// Whether no client's packet can reach AF_XDP, even if its sockets are bound.
     pub(crate) fn leave_xdp_idle(&self) -> bool {
-        (lock(&self.0).fallbacks.iter()).any(|known| known.extent == Extent::AllTraffic)
+        (lock(&self.list).fallbacks.iter()).any(|known| known.extent == Extent::AllTraffic)
     }
 
     fn add(&self, fallback: Fallback) {
-        let mut list = lock(&self.0);
-        list.fallbacks.retain(|known| known.kind != fallback.kind);
+        let mut list = lock(&self.list);
+        list.fallbacks
+            .retain(|known| (known.kind, known.nic) != (fallback.kind, self.nic));
         list.fallbacks.push(fallback.clone());
         if list.is_logged {
             // A log that blocks must not hold up those who read the list.
@@ -149,18 +162,20 @@ impl Fallbacks {
     }
 
     pub(crate) fn clear(&self, kind: FallbackKind) {
-        lock(&self.0).fallbacks.retain(|known| known.kind != kind);
+        lock(&self.list)
+            .fallbacks
+            .retain(|known| (known.kind, known.nic) != (kind, self.nic));
     }
 
     /// Logs those of the start, and each later one as it comes.
     pub(crate) fn start_logging(&self) {
-        lock(&self.0).is_logged = true;
+        lock(&self.list).is_logged = true;
         for fallback in self.all() {
             tracing::warn!("{fallback}");
         }
     }
 
     pub(crate) fn all(&self) -> Vec<Fallback> {
-        lock(&self.0).fallbacks.clone()
+        lock(&self.list).fallbacks.clone()
     }
 }

@@ -49,7 +49,7 @@
 //! | `lane/` | One worker's share of one address: receive, reserve and commit, flush |
 //! | `io/` | AF_XDP sockets (`xsk/`), and kernel sockets with or without io_uring (`udp/`) |
 //! | `bpf/` | Loads the BPF programs and keeps their maps |
-//! | `host/` | Links, routes, NICs and their drivers, CPUs, privileges |
+//! | `host/` | Links, qdiscs, NICs and their drivers, CPUs, privileges |
 //! | `packet/` | Datagrams, headers, connection IDs, counters. No I/O |
 //!
 //! `lane/seam.rs` is the interface between the datapath and a stack. Below it there is no QUIC
@@ -57,8 +57,9 @@
 //!
 //! # One packet, in and out
 //!
-//! 1. The XDP program reads the worker's number from the connection ID, and redirects the frame
-//!    to that worker's RX ring.
+//! 1. The XDP program finds the flow's lease, which the flow has earned by getting through the
+//!    kernel. It reads the worker's number from the connection ID, and redirects the frame to that
+//!    worker's RX ring.
 //! 2. quinn polls its socket (`stack/quinn/adapter.rs`), which asks the lane to receive
 //!    (`lane/seam.rs`).
 //! 3. The receiver (`lane/receiver.rs`) reads each input in turn from the device (`io/device.rs`).
@@ -67,7 +68,8 @@
 //! 4. The datagram is copied into one of quinn's buffers (`stack/shared/buffers.rs`), and the frame
 //!    goes back to the kernel.
 //! 5. quinn hands its answer to the adapter, which reserves room for it. The sender
-//!    (`lane/sender.rs`) checks the peer's rate, and chooses the TX ring or the kernel socket.
+//!    (`lane/sender.rs`) checks the peer's rate, and chooses the TX ring if the flow has a lease
+//!    for that too (`lane/router.rs`), or else the kernel socket.
 //! 6. The adapter commits the answer. The sender writes headers and datagram into a free frame.
 //! 7. When the worker's other tasks have added theirs, the adapter flushes: the frames go on the TX
 //!    ring, and a system call wakes the driver if it needs that.
@@ -95,7 +97,10 @@ pub use fallback::{Fallback, FallbackKind};
 pub use io::xsk::modes::ZeroCopy;
 pub use ipnet::IpNet;
 pub use lane::router::Tx;
-pub use packet::counters::Counters;
+pub use packet::{
+    counters::Counters,
+    lease::{Direction, KernelFlow, NoLease},
+};
 #[cfg(feature = "observe")]
 pub use quicpath_control::{Metric, MetricKind};
 pub use runtime::{acceptor::Acceptor, server::Server, worker::Worker};

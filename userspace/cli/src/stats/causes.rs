@@ -10,10 +10,13 @@ pub(super) type Cause = (&'static str, &'static str, &'static str);
 pub(super) const SURE_MISSES_IN: &[Cause] = &[
     ("pass_other_queue", "packets arrive on a NIC queue that their worker does not read, as after a client changes its address", "use fewer queues or workers, or take over with a new process if IFACE has gained queues"),
     ("pass_too_long", "packets are longer than an AF_XDP frame, as on a network with jumbo frames", "lower the MTU of IFACE, or the largest datagram that clients send"),
-    ("pass_other_mac", "packets are for another MAC address than that of IFACE, such as a bridge's or a macvlan's", "put the server's address on IFACE itself, or give the bridge the same MAC address"),
+    ("pass_long_header", "packets are of handshakes, which the kernel always sees", "none is needed"),
+    ("pass_no_lease", "flows are too short or too sparse for a lease, or a NAT rule gives them to the server under other addresses", "none is needed for short flows, and the others are named below"),
+    ("pass_observed", "flows take the kernel until it has delivered a run of their packets whole", "none is needed for new flows, and any that are refused are named below"),
+    ("pass_other_link", "packets come by another device, VLAN or router than their flow's lease is for, or with another TTL or DSCP", "have the network keep each flow on one path"),
     ("pass_older_process", "packets belong to connections of the process that this one took over from", "none is needed, as it ends with those connections"),
     ("pass_link_local", "clients use IPv6 link-local addresses", "have them dial a global or unique local address"),
-    ("pass_source", "packets come from one of this host's own addresses, or from an impossible one", "look for a NAT rule or a balancer that rewrites the source"),
+    ("pass_source", "IPv6 packets have an IPv4-mapped address", "look for their sender with tcpdump"),
     ("pass_bad_checksum", "packets have a wrong IPv4 header checksum, or no UDP checksum over IPv6", "look for the sender or middlebox that does this with tcpdump"),
     ("pass_no_id", "packets have no connection ID of ours, so they are probably not QUIC", "look for their sender with tcpdump"),
 ];
@@ -23,8 +26,7 @@ pub(super) const SURE_MISSES_IN: &[Cause] = &[
 pub(super) const LIKELY_MISSES_IN: &[Cause] = &[
     ("pass_fragment", "packets seem to arrive as IPv4 fragments", "raise the MTU of the path, or stop the middlebox that fragments them"),
     ("pass_ip_options", "packets seem to arrive with IPv4 options", "stop the sender or middlebox that adds them"),
-    ("pass_other_vlan", "packets seem to arrive tagged for a VLAN that has no device directly on IFACE", "make that VLAN's device on IFACE, and not on a bridge"),
-    ("pass_not_ours", "packets seem to arrive on IFACE for another address or port, and to reach the server by a NAT rule, a tunnel or a local route", "listen on the very address and port that clients dial, and put that address on an interface"),
+    ("pass_not_ours", "packets seem to arrive on IFACE for another port, and to reach the server by a NAT rule or a tunnel", "listen on the very address and port that clients dial"),
 ];
 
 pub(super) const NOT_SEEN_BY_XDP: Cause = (
@@ -36,10 +38,21 @@ pub(super) const NOT_SEEN_BY_XDP: Cause = (
 #[rustfmt::skip]
 pub(super) const MISSES_OUT: &[Cause] = &[
     ("off_ring_trains", "bulk data leaves by the kernel's UDP segmentation, which is cheaper for it here (with a rate ceiling, all data does)", "none is needed"),
-    ("off_ring_peer", "replies take the kernel socket when the client's packets came that way", "find out why those miss the fast path, with `quicpath doctor --iface IFACE`"),
-    ("off_ring_other_route", "the route to the clients leaves by another interface than IFACE, such as a bridge or a tunnel", "see `ip route get CLIENT`, and route replies through IFACE"),
-    ("off_ring_no_next_hop", "the next hop's MAC address is not known", "see whether `ip neighbour show dev IFACE` resolves the gateway"),
+    ("off_ring_no_lease", "flows are too short or too sparse for a lease", "none is needed"),
+    ("off_ring_observed", "flows take the kernel until it has sent a run of their packets whole", "none is needed for new flows, and any that are refused are named below"),
+    ("off_ring_refused", "the host does something to the replies that the fast path cannot repeat", "see the flows that are named below, which takes root or the server's user"),
     ("off_ring_too_long", "datagrams are longer than an AF_XDP frame", "lower the MTU of IFACE, or the largest datagram that the QUIC stack sends"),
+];
+
+/// By the library's name for it, why a flow has no lease.
+#[rustfmt::skip]
+pub(super) const NO_LEASE: &[(&str, &str)] = &[
+    ("dropped", "the host drops some of its packets, as a rate limit does"),
+    ("rewritten", "the host changes its addresses, ports or ECN field"),
+    ("shaped", "a device has a shaping qdisc or tc filters"),
+    ("unseen", "it does not cross IFACE as it is, but takes NAT, a tunnel or another interface"),
+    ("varies", "its frames or NIC differ from packet to packet, or its VLAN tag cannot be told"),
+    ("table_full", "the table of flows is full"),
 ];
 
 const MORE_WORKERS: &str = "add workers or CPUs, or lift the CPU quota";

@@ -2,6 +2,9 @@
 
 use std::cmp::Reverse;
 
+use quicpath_control::KERNEL_FLOWS;
+use serde_json::Value;
+
 use super::{
     causes::{self, Cause},
     period::Period,
@@ -11,6 +14,7 @@ use super::{
 const LOW_PERCENT: u64 = 90;
 const SATURATED: f64 = 0.9;
 const MOST_DROP_CAUSES: usize = 3;
+const MOST_FLOWS: usize = 3;
 const NOW: &str = "now";
 
 /// A label and its text.
@@ -30,7 +34,13 @@ pub(super) fn summary(recent: &Period<'_>) -> String {
         (&whole, "since the start")
     };
     let interface = recent.now["interface"].as_str().unwrap_or("the interface");
-    let lines = [fast_path(period, when), losses(period, when), load(recent)].concat();
+    let lines = [
+        fast_path(period, when),
+        kernel_flows(recent.now),
+        losses(period, when),
+        load(recent),
+    ]
+    .concat();
     let text = String::from_iter(
         lines
             .iter()
@@ -97,6 +107,32 @@ fn fast_path(period: &Period<'_>, when: &str) -> Vec<Line> {
     lines
 }
 
+/// A line for each reason and direction, with some of its flows.
+fn kernel_flows(report: &Value) -> Vec<Line> {
+    let flows = report[KERNEL_FLOWS]
+        .as_array()
+        .map_or(&[][..], Vec::as_slice);
+    let mut lines = Vec::new();
+    for (reason, words) in causes::NO_LEASE {
+        for (direction, preposition) in [("in", "from"), ("out", "to")] {
+            let alike =
+                (flows.iter()).filter(|it| it["reason"] == *reason && it["direction"] == direction);
+            let mut peers = Vec::from_iter(alike.filter_map(|it| it["peer"].as_str()));
+            if peers.len() > MOST_FLOWS {
+                peers.splice(MOST_FLOWS.., ["more"]);
+            }
+            if !peers.is_empty() {
+                let peers = peers.join(", ");
+                lines.push((
+                    "No lease:",
+                    format!("{preposition} {}: {words}", peers.escape_debug()),
+                ));
+            }
+        }
+    }
+    lines
+}
+
 fn why_not_xdp(period: &Period<'_>) -> String {
     if let Some(reason) = period.fallback(&["xdp"]) {
         // It also knows the remedies for a container.
@@ -105,7 +141,7 @@ fn why_not_xdp(period: &Period<'_>) -> String {
             .map(|_| ". See also `quicpath doctor --iface IFACE`");
         return reason + doctor.unwrap_or_default();
     }
-    let fallback = period.fallback(&["interface", "bridge", "tail_call"]);
+    let fallback = period.fallback(&["interface", "tail_call"]);
     fallback.unwrap_or_else(|| {
         "AF_XDP was not asked for; name the interface, and leave the back end at auto".into()
     })
@@ -119,9 +155,11 @@ fn why_not_in(period: &Period<'_>, missed: u64) -> String {
             (period.fallback(&["new_queues"])).unwrap_or_else(|| words(cause))
         }
         Some((cause, _)) => words(cause),
-        None => period.fallback(&["interface"]).unwrap_or_else(|| {
-            words(best(causes::LIKELY_MISSES_IN).map_or(causes::NOT_SEEN_BY_XDP, |it| it.0))
-        }),
+        None => period
+            .fallback(&["interface", "bridge"])
+            .unwrap_or_else(|| {
+                words(best(causes::LIKELY_MISSES_IN).map_or(causes::NOT_SEEN_BY_XDP, |it| it.0))
+            }),
     }
 }
 
@@ -217,7 +255,7 @@ fn load(period: &Period<'_>) -> Vec<Line> {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::{Value, json};
+    use serde_json::json;
 
     use super::*;
 
@@ -233,13 +271,13 @@ mod tests {
         let before = report(
             10.0,
             [5.0, 1.0],
-            json!({ "pass_other_mac": 9000, "pass_link_local": 0, "drop_runt": 50, "drop_denied": 0 }),
+            json!({ "pass_other_link": 9000, "pass_link_local": 0, "drop_runt": 50, "drop_denied": 0 }),
             json!({ "rx_xsk": 0, "rx_socket": 4500, "tx_ring": 0, "drop_rx_denied": 0 }),
         );
         let now = report(
             12.0,
             [5.2, 2.9],
-            json!({ "pass_other_mac": 9000, "pass_link_local": 150, "drop_runt": 51, "drop_denied": 3 }),
+            json!({ "pass_other_link": 9000, "pass_link_local": 150, "drop_runt": 51, "drop_denied": 3 }),
             json!({ "rx_xsk": 25, "rx_socket": 4575, "tx_ring": 10, "drop_rx_denied": 2 }),
         );
         assert_eq!(
@@ -254,10 +292,25 @@ mod tests {
         );
         let idle = summary(&Period::between(&now, &now));
         assert!(
-            idle.contains("0% of 9200 packets in") && idle.contains("than that of eth7"),
+            idle.contains("0% of 9200 packets in") && idle.contains("another device"),
             "{idle}"
         );
         assert!(idle.contains("this cause may be past"), "{idle}");
+    }
+
+    #[test]
+    fn refused_flows_are_named_by_direction_and_reason() {
+        let flow = |port, direction| json!({ "peer": format!("192.0.2.7:{port}"), "direction": direction, "reason": "shaped" });
+        let flows = Vec::from_iter((1..6).map(|port| flow(port, "out")).chain([flow(9, "in")]));
+        let lines = kernel_flows(&json!({ KERNEL_FLOWS: flows }));
+        let peers = Vec::from_iter(lines.iter().map(|line| line.1.rsplit_once(": ").unwrap().0));
+        assert_eq!(
+            peers,
+            [
+                "from 192.0.2.7:9",
+                "to 192.0.2.7:1, 192.0.2.7:2, 192.0.2.7:3, more"
+            ]
+        );
     }
 
     #[test]

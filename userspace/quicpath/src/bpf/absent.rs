@@ -1,6 +1,11 @@
 //! Stands in for `steering/` without the `xdp` feature. Loading fails, so nothing else is reached.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::{
+    net::SocketAddr,
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    sync::{Arc, atomic::AtomicU32},
+    time::Duration,
+};
 
 use rustix::thread::CapabilitySet;
 
@@ -10,13 +15,13 @@ use super::{
 };
 use crate::{
     error::Error,
-    host::{drivers::XskMode, link::Link, lookup::HostAddress},
+    host::{drivers::XskMode, link::Link},
     packet::{
         cid::CidCodec,
         counters::{Arrivals, Counters},
-        headers::Mac,
+        lease::{NoLease, Terms},
         listener::Listener,
-        topology::{LaneId, Topology},
+        topology::{LaneId, NicQueues, Topology},
     },
 };
 
@@ -39,10 +44,6 @@ pub(crate) fn possible_cpus() -> u32 {
     1
 }
 
-pub(crate) fn find_bpf_link(_: &Link, _: &CidCodec) -> Option<OwnedFd> {
-    None
-}
-
 pub(crate) fn program_name(_: u32) -> Option<String> {
     None
 }
@@ -62,17 +63,15 @@ macro_rules! unreachable_methods {
 }
 
 impl Steering {
-    pub(crate) fn load(_: Topology, _: &CidCodec) -> Result<Self, Error> {
+    pub(crate) fn load(_: Topology, _: usize, _: &CidCodec) -> Result<Self, Error> {
         Err(missing_feature("a BPF program"))
     }
 
     unreachable_methods! {
-        fn attach_xdp(&Link) -> Result<(), Error>;
+        fn attach_xdp(&Link) -> Result<OwnedFd, Error>;
         fn verify_xdp() -> Result<(), Error>;
-        fn adopt_bpf_link(OwnedFd);
-        fn share_bpf_link() -> Option<OwnedFd>;
-        fn install_xdp() -> Result<(), Error>;
-        fn detach_xdp();
+        fn install_xdp(&OwnedFd) -> Result<(), Error>;
+        fn leave_slot();
         fn enter_slot(&Slot, &str) -> Result<(), Error>;
         fn is_slot_replaced(&Slot, &str) -> bool;
         fn arrivals() -> Result<Arrivals, Error>;
@@ -82,11 +81,17 @@ impl Steering {
         fn defend(&Defence) -> Result<(), Error>;
         fn set_rules(&Rules) -> Result<(), Error>;
         fn set_older_generations(u64) -> Result<(), Error>;
-        fn set_addresses(&[HostAddress], &[Listener]) -> Result<(), Error>;
-        fn set_macs(Mac, &[Link]) -> Result<(), Error>;
-        fn add_xsk(u32, LaneId, u32, BorrowedFd<'_>, XskMode) -> Result<(), Error>;
-        fn open_queues(&[u32], u16) -> Result<(), Error>;
-        fn close_queues() -> Result<(), Error>;
+        fn attach_witness(&[impl AsFd]) -> Result<(), Error>;
+        fn start_leasing(Terms, &[Listener]) -> Result<(), Error>;
+        fn void_leases() -> Result<(), Error>;
+        fn set_inbound_shaping(bool) -> Result<(), Error>;
+        fn add_flow(SocketAddr, SocketAddr, LaneId) -> bool;
+        fn remove_flow(SocketAddr, SocketAddr);
+        fn why_no_lease(SocketAddr, SocketAddr, Duration, &mut u64) -> Option<NoLease>;
+        fn groups() -> Arc<AtomicU32>;
+        fn add_xsk(NicQueues<'_>, u32, LaneId, BorrowedFd<'_>, XskMode) -> Result<(), Error>;
+        fn open_queues(NicQueues<'_>, u16) -> Result<(), Error>;
+        fn close_queues(usize) -> Result<(), Error>;
         fn outcomes() -> Result<Counters, Error>;
         fn steered_to(u32) -> Result<[(&'static str, u64); 2], Error>;
         fn shed_from(u64) -> Result<u64, Error>;

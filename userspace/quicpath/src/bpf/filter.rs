@@ -21,7 +21,7 @@ pub(crate) fn replace_filter(
         let _ = sys::set_option(socket, libc::SOL_SOCKET, libc::SO_DETACH_FILTER, [0]);
     }
     if let Some(Err(reason)) = steering.map(|steering| steering.attach_filter(sockets)) {
-        let consequence = "shedding no junk on the kernel sockets";
+        let consequence = "shedding no junk, and receiving nothing by AF_XDP";
         fallbacks.note(FallbackKind::SocketFilter, consequence, reason);
     }
 }

@@ -11,17 +11,14 @@ use std::{
 use netlink_packet_route::{
     RouteNetlinkMessage as Message,
     link::{
-        InfoData, InfoKind, InfoPortKind, InfoVlan, LinkAttribute, LinkFlags, LinkInfo,
-        LinkLayerType, LinkMessage, LinkXdp, VlanProtocol,
+        InfoBondPort, InfoBridge, InfoData, InfoKind, InfoPortData, InfoVlan, LacpState,
+        LinkAttribute, LinkFlags, LinkInfo, LinkLayerType, LinkMessage, LinkXdp, MiiStatus,
+        VlanProtocol,
     },
-    tc::{TcAttribute, TcMessage},
 };
 
-use super::netlink::Netlink;
-use crate::{
-    error::{During, Error},
-    packet::headers::Mac,
-};
+use super::{addresses::host_addresses, netlink::Netlink};
+use crate::error::{During, Error};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub(crate) struct Link {
@@ -29,17 +26,17 @@ pub(crate) struct Link {
     pub(crate) index: u32,
     pub(crate) is_ethernet: bool,
     pub(crate) is_up: bool,
+    /// For a bond's port, the bond must have noticed that too.
     pub(crate) has_carrier: bool,
-    pub(crate) mac: Mac,
     pub(crate) mtu: u32,
     /// The ID of the XDP program that is attached.
     pub(crate) xdp_program: Option<u32>,
-    pub(crate) is_bond: bool,
-    pub(crate) is_bridge: bool,
+    pub(crate) kind: Kind,
     /// The bridge, bond or VRF that it is a port of, and that then gets its frames.
     pub(crate) controller: Option<u32>,
-    pub(crate) is_in_vrf: bool,
-    pub(crate) vlan: Option<Vlan>,
+    /// The device that a VLAN or a macvlan is on, if that is in the same network namespace.
+    pub(crate) parent: Option<u32>,
+    pub(crate) tagging: Tagging,
     pub(crate) received: Received,
 }
 
@@ -53,11 +50,29 @@ pub(crate) struct Received {
     pub(crate) wrong_length: u64,
 }
 
-/// An 802.1Q device whose parent is in the same network namespace.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Vlan {
-    pub(crate) id: u16,
-    pub(crate) parent: u32,
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) enum Kind {
+    #[default]
+    Physical,
+    Veth,
+    Bond,
+    Bridge,
+    /// A VLAN, a macvlan or an ipvlan.
+    Child,
+    Vrf,
+    /// Such as a tunnel or a tap.
+    Other,
+}
+
+/// What a device adds to the frames that it sends. The kernel keeps a tag beside a frame's bytes.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) enum Tagging {
+    #[default]
+    None,
+    /// An 802.1Q tag with this ID.
+    Vlan(u16),
+    /// 802.1ad, a map of priorities, or a bridge that knows VLANs.
+    Unknown,
 }
 
 impl Link {
@@ -78,26 +93,39 @@ impl Link {
         }
     }
 
-    /// The device that XDP is attached to for this one: a VLAN's parent, or else itself.
-    pub(crate) fn carrier(name: &str) -> Result<Self, Error> {
-        let link = Self::named(name)?;
-        let parent = (link.vlan).and_then(|vlan| Netlink::open().ok()?.link(vlan.parent));
-        Ok(parent.unwrap_or(link))
+    pub(super) fn all() -> io::Result<Vec<Self>> {
+        let replies = Netlink::open()?.dump(Message::GetLink(LinkMessage::default()))?;
+        Ok(replies.iter().filter_map(Self::from_reply).collect())
     }
 
     pub(crate) fn with_index(index: u32) -> Option<Self> {
-        Netlink::open().ok()?.link(index)
+        let mut request = LinkMessage::default();
+        request.header.index = index;
+        Self::from_reply(
+            &Netlink::open()
+                .ok()?
+                .get(Message::GetLink(request))
+                .ok()??,
+        )
     }
 
     /// The interface that has this address, if one does.
     pub(crate) fn with_address(ip: IpAddr) -> Option<Self> {
-        let mut netlink = Netlink::open().ok()?;
-        let mut addresses = netlink.host_addresses().ok()?.into_iter();
-        netlink.link(addresses.find(|it| it.ip == ip.to_canonical())?.interface)
+        let mut addresses = host_addresses().ok()?.into_iter();
+        Self::with_index(addresses.find(|it| it.ip == ip.to_canonical())?.interface)
     }
 
-    pub(super) fn from_message(message: &LinkMessage) -> Self {
-        let (mut vlan_id, mut parent, mut parent_is_elsewhere) = (None, None, false);
+    pub(super) fn from_reply(reply: &Message) -> Option<Self> {
+        match reply {
+            Message::NewLink(message) | Message::DelLink(message) => {
+                Some(Self::from_message(message))
+            }
+            _ => None,
+        }
+    }
+
+    fn from_message(message: &LinkMessage) -> Self {
+        let (mut parent, mut parent_is_elsewhere) = (None, false);
         let mut link = Self {
             index: message.header.index,
             is_ethernet: message.header.link_layer_type == LinkLayerType::Ether,
@@ -109,7 +137,6 @@ impl Link {
             match attribute {
                 LinkAttribute::IfName(name) => link.name.clone_from(name),
                 LinkAttribute::Mtu(mtu) => link.mtu = *mtu,
-                LinkAttribute::Address(mac) => link.mac = mac[..].try_into().unwrap_or_default(),
                 LinkAttribute::Xdp(xdp) => {
                     link.xdp_program = xdp.iter().find_map(|attribute| match attribute {
                         LinkXdp::DrvProgId(id) | LinkXdp::SkbProgId(id) => Some(*id),
@@ -130,36 +157,45 @@ impl Link {
                 }
                 LinkAttribute::Link(index) => parent = Some(*index),
                 LinkAttribute::LinkNetNsId(_) => parent_is_elsewhere = true,
-                LinkAttribute::LinkInfo(info) => {
-                    link.is_bond = info.contains(&LinkInfo::Kind(InfoKind::Bond));
-                    link.is_bridge = info.contains(&LinkInfo::Kind(InfoKind::Bridge));
-                    link.is_in_vrf = info.contains(&LinkInfo::PortKind(InfoPortKind::Vrf));
-                    vlan_id = info.iter().find_map(dot1q_id);
+                LinkAttribute::LinkInfo(infos) => {
+                    for info in infos {
+                        link.learn(info);
+                    }
                 }
                 _ => {}
             }
         }
-        let vlan = vlan_id.zip(parent).filter(|_| !parent_is_elsewhere);
-        link.vlan = vlan.map(|(id, parent)| Vlan { id, parent });
+        link.parent = parent.filter(|_| link.kind == Kind::Child && !parent_is_elsewhere);
         link
     }
 
-    pub(crate) fn has_vlans(&self) -> bool {
-        let vlans = Netlink::open().and_then(|mut netlink| netlink.vlans_on(self.index));
-        vlans.is_ok_and(|vlans| !vlans.is_empty())
-    }
-
-    /// The bridge that it is a port of.
-    pub(crate) fn bridge(&self) -> Option<Self> {
-        let controller = Netlink::open().ok()?.link(self.controller?)?;
-        controller.is_bridge.then_some(controller)
-    }
-
-    /// The names of a bridge's or a bond's ports.
-    pub(crate) fn ports(&self) -> Vec<String> {
-        let ports = Netlink::open()
-            .and_then(|mut netlink| netlink.links_with(LinkAttribute::Controller(self.index)));
-        ports.into_iter().flatten().map(|port| port.name).collect()
+    fn learn(&mut self, info: &LinkInfo) {
+        match info {
+            LinkInfo::Kind(kind) => {
+                self.kind = match kind {
+                    InfoKind::Veth => Kind::Veth,
+                    InfoKind::Bond => Kind::Bond,
+                    InfoKind::Bridge => Kind::Bridge,
+                    InfoKind::Vlan | InfoKind::MacVlan | InfoKind::IpVlan => Kind::Child,
+                    InfoKind::Vrf => Kind::Vrf,
+                    _ => Kind::Other,
+                }
+            }
+            LinkInfo::Data(InfoData::Vlan(settings)) => self.tagging = vlan_tagging(settings),
+            LinkInfo::Data(InfoData::Bridge(settings))
+                if settings.contains(&InfoBridge::VlanFiltering(true)) =>
+            {
+                self.tagging = Tagging::Unknown
+            }
+            LinkInfo::PortData(InfoPortData::BondPort(state)) => {
+                self.has_carrier &= state.iter().all(|fact| match fact {
+                    InfoBondPort::MiiStatus(status) => *status == MiiStatus::Up,
+                    InfoBondPort::AdActorOperPortState(it) => it.contains(LacpState::DISTRIBUTING),
+                    _ => true,
+                })
+            }
+            _ => {}
+        }
     }
 
     /// The interface once `is_ready` holds for it, or else as it is when the time is up.
@@ -235,53 +271,15 @@ impl Link {
     }
 }
 
-impl Netlink {
-    pub(super) fn link(&mut self, index: u32) -> Option<Link> {
-        let mut request = LinkMessage::default();
-        request.header.index = index;
-        match self.get(Message::GetLink(request)) {
-            Ok(Some(Message::NewLink(reply))) => Some(Link::from_message(&reply)),
-            _ => None,
+fn vlan_tagging(settings: &[InfoVlan]) -> Tagging {
+    let mut tagging = Tagging::Unknown;
+    for setting in settings {
+        match setting {
+            InfoVlan::Id(id) => tagging = Tagging::Vlan(*id),
+            InfoVlan::Protocol(VlanProtocol::Ieee8021Ad) => return Tagging::Unknown,
+            InfoVlan::EgressQos(map) if !map.is_empty() => return Tagging::Unknown,
+            _ => {}
         }
     }
-
-    pub(super) fn vlans_on(&mut self, parent: u32) -> io::Result<Vec<Link>> {
-        let mut vlans = self.links_with(LinkAttribute::LinkInfo(vec![LinkInfo::Kind(
-            InfoKind::Vlan,
-        )]))?;
-        vlans.retain(|link| link.vlan.is_some_and(|vlan| vlan.parent == parent));
-        Ok(vlans)
-    }
-
-    fn links_with(&mut self, filter: LinkAttribute) -> io::Result<Vec<Link>> {
-        let mut request = LinkMessage::default();
-        request.attributes.push(filter);
-        let replies = self.dump(Message::GetLink(request))?.into_iter();
-        let links = replies.filter_map(|reply| match reply {
-            Message::NewLink(message) => Some(Link::from_message(&message)),
-            _ => None,
-        });
-        Ok(links.collect())
-    }
-}
-
-fn dot1q_id(info: &LinkInfo) -> Option<u16> {
-    let LinkInfo::Data(InfoData::Vlan(settings)) = info else {
-        return None;
-    };
-    let id = settings.iter().find_map(|setting| match setting {
-        InfoVlan::Id(id) => Some(*id),
-        _ => None,
-    });
-    id.filter(|_| settings.contains(&InfoVlan::Protocol(VlanProtocol::Ieee8021Q)))
-}
-
-/// Whether the interface, or else any interface, has the fq qdisc, which honours `SO_TXTIME`.
-pub(crate) fn has_fq(link: Option<&Link>) -> io::Result<bool> {
-    let qdiscs = Netlink::open()?.dump(Message::GetQueueDiscipline(TcMessage::default()))?;
-    Ok(qdiscs.iter().any(|reply| {
-        matches!(reply, Message::NewQueueDiscipline(qdisc)
-            if link.is_none_or(|link| link.index == qdisc.header.index as u32)
-                && qdisc.attributes.contains(&TcAttribute::Kind("fq".into())))
-    }))
+    tagging
 }

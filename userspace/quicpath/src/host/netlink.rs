@@ -1,18 +1,47 @@
-//! A blocking rtnetlink socket.
+//! A netlink socket.
 
 use std::{
+    convert::Infallible,
     io,
     os::fd::{AsFd, BorrowedFd},
 };
 
 use netlink_packet_core::{
-    NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload, NlasIterator,
+    NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST, NetlinkDeserializable, NetlinkHeader, NetlinkMessage,
+    NetlinkPayload, NlasIterator,
 };
 use netlink_packet_route::RouteNetlinkMessage as Message;
 use netlink_sys::{Socket, protocols::NETLINK_ROUTE};
 
 /// The kernel fills at most 32 KiB for each read of a dump.
 const BUFFER_LEN: usize = 64 * 1024;
+
+/// A message of any kind, even one that is newer than the parser.
+pub(super) struct Unparsed {
+    pub(super) header: NetlinkHeader,
+    pub(super) bytes: Vec<u8>,
+}
+
+impl NetlinkDeserializable for Unparsed {
+    type Error = Infallible;
+
+    fn deserialize(&header: &NetlinkHeader, bytes: &[u8]) -> Result<Self, Infallible> {
+        let bytes = bytes.into();
+        Ok(Self { header, bytes })
+    }
+}
+
+impl Unparsed {
+    pub(super) fn parse(&self) -> Option<Message> {
+        Message::deserialize(&self.header, &self.bytes).ok()
+    }
+}
+
+/// The value of the first attribute of this kind.
+pub(super) fn attribute(attributes: &[u8], kind: u16) -> Option<Vec<u8>> {
+    let mut attributes = NlasIterator::new(attributes).map_while(Result::ok);
+    Some(attributes.find(|it| it.kind() == kind)?.value().into())
+}
 
 pub(super) struct Netlink {
     socket: Socket,
@@ -23,7 +52,11 @@ pub(super) struct Netlink {
 
 impl Netlink {
     pub(super) fn open() -> io::Result<Self> {
-        let mut socket = Socket::new(NETLINK_ROUTE)?;
+        Self::for_protocol(NETLINK_ROUTE)
+    }
+
+    fn for_protocol(protocol: isize) -> io::Result<Self> {
+        let mut socket = Socket::new(protocol)?;
         socket.bind_auto()?;
         socket.set_ext_ack(true)?;
         socket.set_cap_ack(true)?;
@@ -36,8 +69,8 @@ impl Netlink {
     }
 
     /// A socket for [`Self::receive`] that never blocks.
-    pub(super) fn subscribe(groups: &[u32]) -> io::Result<Self> {
-        let netlink = Self::open()?;
+    pub(super) fn subscribe(protocol: isize, groups: &[u32]) -> io::Result<Self> {
+        let netlink = Self::for_protocol(protocol)?;
         netlink.socket.set_non_blocking(true)?;
         for &group in groups {
             netlink.socket.add_membership(group)?;
@@ -49,12 +82,20 @@ impl Netlink {
         Ok(self.request(request, NLM_F_ACK)?.pop())
     }
 
+    /// Skips what it cannot parse, such as a kind of device that is newer than the parser.
     pub(super) fn dump(&mut self, request: Message) -> io::Result<Vec<Message>> {
         self.request(request, NLM_F_DUMP)
     }
 
-    /// Skips what it cannot parse, such as a kind of device that is newer than the parser.
-    pub(super) fn request(&mut self, request: Message, flags: u16) -> io::Result<Vec<Message>> {
+    pub(super) fn dump_unparsed(&mut self, request: Message) -> io::Result<Vec<Unparsed>> {
+        self.request(request, NLM_F_DUMP)
+    }
+
+    fn request<T: NetlinkDeserializable>(
+        &mut self,
+        request: Message,
+        flags: u16,
+    ) -> io::Result<Vec<T>> {
         let mut request = NetlinkMessage::from(request);
         request.header.flags = NLM_F_REQUEST | flags;
         request.finalize();
@@ -80,7 +121,9 @@ impl Netlink {
     }
 
     /// The messages of one datagram.
-    pub(super) fn receive(&mut self) -> io::Result<Vec<io::Result<NetlinkPayload<Message>>>> {
+    pub(super) fn receive<T: NetlinkDeserializable>(
+        &mut self,
+    ) -> io::Result<Vec<io::Result<NetlinkPayload<T>>>> {
         self.buffer.clear();
         while let Err(error) = self.socket.recv(&mut self.buffer, 0) {
             if error.kind() != io::ErrorKind::Interrupted {
@@ -105,10 +148,9 @@ impl Netlink {
 fn complaint(error: &[u8]) -> Option<String> {
     const HEADER_LEN: usize = 16;
     const NLMSGERR_ATTR_MSG: u16 = 1;
-    let mut attributes = NlasIterator::new(error.get(HEADER_LEN..)?).map_while(Result::ok);
-    let message = attributes.find(|attribute| attribute.kind() == NLMSGERR_ATTR_MSG)?;
+    let message = attribute(error.get(HEADER_LEN..)?, NLMSGERR_ATTR_MSG)?;
     Some(
-        String::from_utf8_lossy(message.value())
+        String::from_utf8_lossy(&message)
             .trim_end_matches('\0')
             .into(),
     )

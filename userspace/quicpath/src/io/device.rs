@@ -37,11 +37,11 @@ pub(crate) trait Device: Send {
         metas: &mut [RecvMeta],
     ) -> io::Result<usize>;
 
-    /// Has `fill` write a frame for the TX ring. False if none of that length is to be had.
-    fn send_frame(&mut self, len: usize, fill: &mut dyn FnMut(&mut [u8])) -> bool;
+    /// Has `fill` write a frame for a TX ring. False if none of that length is to be had.
+    fn send_frame(&mut self, ring: usize, len: usize, fill: &mut dyn FnMut(&mut [u8])) -> bool;
 
-    /// Queues datagrams for the kernel socket.
-    fn send_datagrams(&mut self, transmit: &Transmit<'_>, spacing: Spacing);
+    /// Queues datagrams for the kernel socket. With a mark, the kernel reports on them.
+    fn send_datagrams(&mut self, transmit: &Transmit<'_>, spacing: Spacing, mark: Option<u64>);
 }
 
 /// The kernel socket is always there. The AF_XDP rings come and go with the interface.
@@ -49,7 +49,8 @@ pub(crate) struct Sockets {
     pub(crate) udp: KernelSocket,
     /// One for each queue that the lane reads.
     pub(crate) rx_rings: Vec<WatchedRxRing>,
-    pub(crate) tx_ring: Option<TxRing>,
+    /// One for each NIC that it can send on.
+    pub(crate) tx_rings: Vec<TxRing>,
 }
 
 impl Device for Sockets {
@@ -76,12 +77,32 @@ impl Device for Sockets {
         self.udp.poll_receive(cx, intake, buffers, metas)
     }
 
-    fn send_frame(&mut self, len: usize, fill: &mut dyn FnMut(&mut [u8])) -> bool {
-        (self.tx_ring.as_mut()).is_some_and(|ring| ring.write(len, fill))
+    fn send_frame(&mut self, ring: usize, len: usize, fill: &mut dyn FnMut(&mut [u8])) -> bool {
+        (self.tx_rings.get_mut(ring)).is_some_and(|ring| ring.write(len, fill))
     }
 
-    fn send_datagrams(&mut self, transmit: &Transmit<'_>, spacing: Spacing) {
-        self.udp.push(transmit, spacing);
+    fn send_datagrams(&mut self, transmit: &Transmit<'_>, spacing: Spacing, mark: Option<u64>) {
+        self.udp.push(transmit, spacing, mark);
+    }
+}
+
+impl Sockets {
+    pub(crate) fn has_frames(&mut self) -> bool {
+        self.rx_rings.iter_mut().any(WatchedRxRing::has_frames)
+    }
+
+    /// For a turn in which the kernel socket may have older datagrams than the rings. It limits each
+    /// ring to the frames that it has now. If there are any, the socket is to be read before them.
+    pub(crate) fn look_behind_rings(&mut self) -> bool {
+        let frames: usize = self
+            .rx_rings
+            .iter_mut()
+            .map(WatchedRxRing::limit_to_present)
+            .sum();
+        if frames > 0 {
+            self.udp.expect_datagrams();
+        }
+        frames > 0
     }
 }
 
@@ -94,7 +115,7 @@ impl Sockets {
 
     /// Reads the indices of the RX rings and of io_uring, without a system call.
     pub(crate) fn has_arrivals(&mut self) -> bool {
-        self.rx_rings.iter_mut().any(WatchedRxRing::has_frames) || self.udp.uring_has_work()
+        self.has_frames() || self.udp.uring_has_work()
     }
 
     pub(crate) fn poll_drivers(&mut self) {

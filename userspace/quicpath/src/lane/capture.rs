@@ -77,15 +77,15 @@ impl<D: Device> Device for Captured<D> {
         Ok(filled)
     }
 
-    fn send_frame(&mut self, len: usize, fill: &mut dyn FnMut(&mut [u8])) -> bool {
-        self.device.send_frame(len, &mut |frame| {
+    fn send_frame(&mut self, ring: usize, len: usize, fill: &mut dyn FnMut(&mut [u8])) -> bool {
+        self.device.send_frame(ring, len, &mut |frame| {
             fill(frame);
             self.tap.frame(frame);
         })
     }
 
-    fn send_datagrams(&mut self, transmit: &Transmit<'_>, spacing: Spacing) {
-        self.device.send_datagrams(transmit, spacing);
+    fn send_datagrams(&mut self, transmit: &Transmit<'_>, spacing: Spacing, mark: Option<u64>) {
+        self.device.send_datagrams(transmit, spacing, mark);
         let payloads = transmit.contents.chunks(transmit.segment_size());
         self.tap.datagrams(
             self.tap.local(transmit.source),
@@ -142,6 +142,8 @@ impl Tap {
             vlan: None,
             source: in_family_of(to, from),
             hop_limit: 64,
+            dscp_bits: 0,
+            flow_label: 0,
             mtu: u16::MAX,
         };
         let destination = (in_family_of(from, to), to.port()).into();

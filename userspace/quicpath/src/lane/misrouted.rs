@@ -6,7 +6,10 @@
 
 use std::{
     io::IoSliceMut,
-    sync::{Arc, Once},
+    sync::{
+        Arc, Once,
+        atomic::{AtomicU32, Ordering::Relaxed},
+    },
     task::{Context, Poll},
 };
 
@@ -16,6 +19,7 @@ use crate::packet::{
     cid::{CidCodec, Claim},
     counters::LaneCounters,
     datagram::{RecvMeta, copy_truncating},
+    topology::move_to_group,
 };
 
 const INBOX_LEN: usize = 1024;
@@ -33,10 +37,11 @@ pub(crate) trait OtherProcesses: Send + Sync {
 }
 
 /// Who spreads the first packets of new connections over the workers.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone)]
 pub(crate) enum SpreadBy {
-    /// Our program, by their ID. So they too have a right worker.
-    Program,
+    /// Our program, by their ID, among the workers that read their queue. So they too have a right
+    /// worker. The number is how many groups of workers read different queues.
+    Program(Arc<AtomicU32>),
     /// The kernel, by their addresses. They stay where they land.
     Kernel,
 }
@@ -109,7 +114,7 @@ impl Exchange {
             processes: processes.clone(),
             listener,
             worker,
-            spread_by,
+            spread_by: spread_by.clone(),
             inbox,
             workers: workers.clone(),
             stand_in_warning: Once::new(),
@@ -195,8 +200,10 @@ impl Exchange {
         let worker = match codec.claim(datagram) {
             Claim::OtherProcess { generation, worker } => return (generation, worker),
             Claim::Worker(worker) => worker,
-            Claim::FirstPacket(hash) if self.spread_by == SpreadBy::Program => {
-                self.or_stand_in(hash % codec.workers)
+            Claim::FirstPacket(hash) if let SpreadBy::Program(groups) = &self.spread_by => {
+                // The whole batch came from one queue, and the program has chosen a reader of that.
+                let (workers, groups) = (codec.workers, groups.load(Relaxed));
+                self.or_stand_in(move_to_group(hash % workers, self.worker, workers, groups))
             }
             _ => self.worker,
         };
@@ -307,8 +314,13 @@ mod tests {
     fn every_datagram_reaches_its_worker_in_order() {
         let mut rng = fastrand::Rng::with_seed(4);
         let codec = CidCodec::random(1, 3);
-        let mut exchange: Vec<_> =
-            Exchange::for_listener(codec, Arc::new(Alone), 0, SpreadBy::Program).collect();
+        let mut exchange: Vec<_> = Exchange::for_listener(
+            codec,
+            Arc::new(Alone),
+            0,
+            SpreadBy::Program(Arc::new(1.into())),
+        )
+        .collect();
         for _ in 0..50 {
             let mut expected = vec![Vec::new(); 3];
             let mut batches = vec![Vec::new(); rng.usize(1..8)];
@@ -335,7 +347,10 @@ mod tests {
         let mut packet =
             packet.filter(|p| matches!(codec.claim(p), Claim::FirstPacket(h) if h % 2 == 1));
         let batches = [vec![packet.next().unwrap()]];
-        for (spread_by, worker) in [(SpreadBy::Kernel, 0), (SpreadBy::Program, 1)] {
+        for (spread_by, worker) in [
+            (SpreadBy::Kernel, 0),
+            (SpreadBy::Program(Arc::new(1.into())), 1),
+        ] {
             let mut exchange: Vec<_> =
                 Exchange::for_listener(codec, Arc::new(Alone), 0, spread_by).collect();
             assert_eq!(
@@ -348,8 +363,13 @@ mod tests {
     #[test]
     fn a_full_inbox_drops_and_counts() {
         let (codec, counters) = (CidCodec::random(1, 2), LaneCounters::default());
-        let mut exchange: Vec<_> =
-            Exchange::for_listener(codec, Arc::new(Alone), 0, SpreadBy::Program).collect();
+        let mut exchange: Vec<_> = Exchange::for_listener(
+            codec,
+            Arc::new(Alone),
+            0,
+            SpreadBy::Program(Arc::new(1.into())),
+        )
+        .collect();
         let batches = vec![vec![short_packet(&codec.issue(1))]; INBOX_LEN + 5];
         assert_eq!(
             steer(&mut exchange, &batches, &counters)[1].len(),

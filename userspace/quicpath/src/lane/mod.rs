@@ -4,17 +4,20 @@
 //! runtime.
 
 mod capture;
+pub(crate) mod flows;
 pub(crate) mod gate;
+mod lease;
 pub(crate) mod misrouted;
+mod order;
 pub(crate) mod pacing;
 pub(crate) mod parts;
 pub(crate) mod pcapng;
 mod peer_table;
 pub(crate) mod receiver;
-mod rescue;
 pub(crate) mod router;
 pub(crate) mod seam;
 pub(crate) mod sender;
 pub(crate) mod sink;
 #[cfg(all(test, feature = "xdp"))]
 mod tests;
+mod witnesses;

@@ -2,10 +2,13 @@
 
 use std::{any::Any, sync::Arc};
 
-use super::{gate::Progress, misrouted::Exchange, pacing::Pacing, pcapng::Capture, router::Tx};
+use super::{
+    flows::Leasing, gate::Progress, misrouted::Exchange, pacing::Pacing, pcapng::Capture,
+    router::Tx,
+};
 use crate::{
     bpf::{sources::Sources, steering::Steering},
-    host::routes::resolver::Resolver,
+    host::watcher::HostWatch,
     io::{
         udp::socket::IdleSocket,
         xsk::{drops::RingDrops, mailbox::Mailbox},
@@ -31,7 +34,8 @@ pub(crate) struct LaneParts {
 /// A lane's ties to AF_XDP, which last while rings come and go.
 pub(crate) struct FastPathParts {
     pub(crate) mailbox: Arc<Mailbox>,
-    pub(crate) resolver: Arc<Resolver>,
+    pub(crate) host: Arc<HostWatch>,
+    pub(crate) leasing: Leasing,
     pub(crate) drops: Arc<RingDrops>,
     pub(crate) tx: Tx,
 }

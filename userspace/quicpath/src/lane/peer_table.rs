@@ -8,8 +8,6 @@ use std::{
 
 use lru::LruCache;
 
-/// A peer that is forgotten is served by the kernel socket until its next packet.
-///
 /// Removals leave marks in a hash table, which hashbrown clears by doubling it, unless it is at most
 /// half full. 28,000 peers keep 65,536 buckets under half full, so a full table never doubles.
 const MAX_PEERS: NonZeroUsize = NonZeroUsize::new(28_000).unwrap();

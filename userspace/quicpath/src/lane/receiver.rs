@@ -9,14 +9,15 @@ use std::{
 };
 
 use super::{
+    flows::Flows,
     gate::{Gate, Progress, Stage},
+    order::Older,
     parts::Admission,
-    router::Router,
     sink::Sink,
 };
 use crate::{
     bpf::rules::Rules,
-    host::routes::resolver::Resolver,
+    host::watcher::HostWatch,
     io::{device::Device, udp::socket::Intake},
     packet::{
         counters::LaneCounters,
@@ -51,7 +52,7 @@ pub(super) struct Receiver {
     admission: Option<Admission>,
     progress: Progress,
     /// `None` without AF_XDP.
-    resolver: Option<Arc<Resolver>>,
+    host: Option<Arc<HostWatch>>,
     last_link_check: Option<Instant>,
     first_input: usize,
     waker: Waker,
@@ -63,14 +64,14 @@ impl Receiver {
         local_addr: SocketAddr,
         admission: Option<Admission>,
         progress: Progress,
-        resolver: Option<Arc<Resolver>>,
+        host: Option<Arc<HostWatch>>,
         counters: Arc<LaneCounters>,
     ) -> Self {
         Self {
             local_addr,
             admission,
             progress,
-            resolver,
+            host,
             last_link_check: None,
             first_input: 0,
             waker: Waker::noop().clone(),
@@ -82,13 +83,13 @@ impl Receiver {
         self.waker.wake_by_ref();
     }
 
-    /// The router is told how each peer was heard, because replies go back the same way.
+    /// `flows` is told of what comes by the kernel socket.
     pub(super) fn receive(
         &mut self,
         cx: &mut Context<'_>,
         now: Instant,
         device: &mut dyn Device,
-        router: Option<&mut Router>,
+        flows: Option<&mut Flows>,
         sink: &mut impl Sink,
     ) -> io::Result<()> {
         self.waker.clone_from(cx.waker());
@@ -96,14 +97,14 @@ impl Receiver {
             Some(admission) if self.progress.has_reached(Stage::Draining) => {
                 admission.exchange.codec()
             }
-            _ => return self.read_inputs(cx, now, device, router, sink),
+            _ => return self.read_inputs(cx, now, device, flows, sink),
         };
         let mut gate = Gate {
             sink,
             codec,
             dropped: 0,
         };
-        self.read_inputs(cx, now, device, router, &mut gate)?;
+        self.read_inputs(cx, now, device, flows, &mut gate)?;
         if gate.dropped > 0 {
             self.counters.drop_rx_draining.add(gate.dropped);
             // The input that had them has registered no waker.
@@ -117,51 +118,72 @@ impl Receiver {
         cx: &mut Context<'_>,
         now: Instant,
         device: &mut dyn Device,
-        mut router: Option<&mut Router>,
+        mut flows: Option<&mut Flows>,
         sink: &mut impl Sink,
     ) -> io::Result<()> {
         if sink.room() == 0 {
             return Ok(());
         }
-        // Each input takes its turn at being first, so that a busy one starves no other.
+        let older = (flows.as_ref()).map_or(Older::Anywhere, |it| it.read_order.older(now));
         let inputs = Input::BESIDE_RINGS + device.sockets().rx_rings.len();
-        self.first_input = (self.first_input + 1) % inputs;
+        // Unless order matters, each input takes its turn at being first, so that none starves.
+        self.first_input = match older {
+            Older::OnRings => Input::BESIDE_RINGS,
+            Older::OnSocket if device.sockets().look_behind_rings() => 0,
+            _ => self.first_input + 1,
+        } % inputs;
+        let mut is_drained = true;
         for input in (self.first_input..inputs).chain(0..self.first_input) {
-            if sink.room() == 0 {
+            let flows = flows.as_deref_mut();
+            let input = Input::numbered(input);
+            if older == Older::OnRings && matches!(input, Input::Socket) {
+                is_drained = !device.sockets().has_frames();
+            }
+            if !is_drained || sink.room() == 0 {
                 break;
             }
-            let router = router.as_deref_mut();
-            match Input::numbered(input) {
-                Input::RxRing(ring) => self.read_ring(cx, device, ring, router, sink)?,
-                Input::Socket => sink.lend(|buffers, metas| {
-                    let filled = self.read_socket(cx, now, device, buffers, metas)?;
-                    note_heard_by_socket(router, &metas[..filled]);
-                    Ok(filled)
-                })?,
-                Input::Inbox => sink.lend(|buffers, metas| {
-                    let filled = self.read_inbox(cx, buffers, metas);
-                    note_heard_by_socket(router, &metas[..filled]);
+            let is_socket = matches!(input, Input::Socket);
+            match input {
+                Input::RxRing(ring) => self.read_ring(cx, device, ring, sink)?,
+                _ => sink.lend(|buffers, metas| {
+                    let filled = if is_socket {
+                        self.read_socket(cx, now, device, buffers, metas)?
+                    } else {
+                        self.read_inbox(cx, buffers, metas)
+                    };
+                    if let Some(flows) = flows {
+                        for (buffer, meta) in buffers.iter().zip(&metas[..filled]) {
+                            flows.hear(now, meta, &buffer[..meta.len]);
+                        }
+                    }
                     Ok(filled)
                 })?,
             }
+            is_drained =
+                !(older == Older::OnSocket && is_socket && device.sockets().udp.has_more());
+        }
+        if let Some(flows) = flows {
+            flows.read_order.end_turn(now, is_drained);
+        }
+        if !is_drained {
+            // The inputs that had to wait have registered no waker.
+            cx.waker().wake_by_ref();
         }
         Ok(())
     }
 
-    /// The XDP program has checked the sources and chosen the worker, so all of these are kept.
+    /// Their flows have leases, and XDP has chosen the worker, so all of these are kept.
     fn read_ring(
         &self,
         cx: &mut Context<'_>,
         device: &mut dyn Device,
         ring: usize,
-        router: Option<&mut Router>,
         sink: &mut impl Sink,
     ) -> io::Result<()> {
         let mut parser = FrameParser {
             sink,
-            router,
             maps_ipv4: self.local_addr.is_ipv6(),
-            last_peer: None,
+            has_kept: false,
             frames: 0,
             bytes: 0,
             counters: &self.counters,
@@ -169,7 +191,7 @@ impl Receiver {
         device.receive_frames(cx, ring, &mut parser)?;
         self.counters.rx_xsk.add(parser.frames);
         self.counters.rx_bytes.add(parser.bytes);
-        if parser.frames > 0 && parser.last_peer.is_none() {
+        if parser.frames > 0 && !parser.has_kept {
             // None was kept, and no waker was registered. The ring may have more.
             cx.waker().wake_by_ref();
         }
@@ -195,7 +217,7 @@ impl Receiver {
         let metas = &mut metas[..received];
         (self.counters.rx_socket).add(metas.iter().map(RecvMeta::datagram_count).sum());
         (self.counters.rx_bytes).add(metas.iter().map(|meta| meta.len as u64).sum());
-        if metas.iter().any(|meta| !is_from_this_host(meta)) {
+        if metas.iter().any(|meta| !meta.is_from_this_host()) {
             self.check_for_new_queues(now);
         }
         let rules = self
@@ -234,13 +256,13 @@ impl Receiver {
 
     /// Packets that come by the kernel socket may be on a queue that is new.
     fn check_for_new_queues(&mut self, now: Instant) {
-        if let Some(resolver) = &self.resolver
+        if let Some(host) = &self.host
             && self
                 .last_link_check
                 .is_none_or(|last| now >= last + LINK_CHECK_INTERVAL)
         {
             self.last_link_check = Some(now);
-            resolver.recheck_link();
+            host.recheck_nics();
         }
     }
 
@@ -262,10 +284,9 @@ impl Receiver {
 /// Takes the headers off each frame, and gives the datagram to the sink.
 struct FrameParser<'a, S> {
     sink: &'a mut S,
-    router: Option<&'a mut Router>,
     /// A dual-stack socket reports IPv4 addresses as mapped ones.
     maps_ipv4: bool,
-    last_peer: Option<SocketAddr>,
+    has_kept: bool,
     frames: u64,
     bytes: u64,
     counters: &'a LaneCounters,
@@ -293,21 +314,8 @@ impl<S: Sink> FrameSink for FrameParser<'_, S> {
             len: datagram.payload.len(),
             stride: datagram.payload.len(),
         };
-        if self.last_peer != Some(meta.source) {
-            self.last_peer = Some(meta.source);
-            if let Some(router) = &mut self.router {
-                router.heard_by_xsk(meta.source);
-            }
-        }
+        self.has_kept = true;
         self.sink.push(meta, datagram.payload);
-    }
-}
-
-fn note_heard_by_socket(router: Option<&mut Router>, metas: &[RecvMeta]) {
-    if let Some(router) = router {
-        for meta in metas {
-            router.heard_by_socket(meta.source);
-        }
     }
 }
 
@@ -315,10 +323,4 @@ fn note_heard_by_socket(router: Option<&mut Router>, metas: &[RecvMeta]) {
 fn poses_as_ipv4(meta: &RecvMeta) -> bool {
     let is_ipv4 = |ip: IpAddr| ip.to_canonical().is_ipv4();
     is_ipv4(meta.source.ip()) && meta.destination.is_some_and(|ip| !is_ipv4(ip))
-}
-
-/// Such a datagram never passes XDP, so it says nothing about the NIC.
-fn is_from_this_host(meta: &RecvMeta) -> bool {
-    let source = meta.source.ip().to_canonical();
-    source.is_loopback() || meta.destination.map(|ip| ip.to_canonical()) == Some(source)
 }

@@ -1,33 +1,26 @@
-//! Decides for each transmit whether it leaves by the TX ring or by the kernel socket.
-//!
-//! The TX ring overtakes whatever waits in a qdisc, and QUIC takes three packets of reordering for
-//! loss. So the choice sticks to a peer.
+//! Decides for each send whether it leaves by a TX ring or by the kernel socket.
 
 use std::{
     mem,
     net::{IpAddr, SocketAddr},
     sync::Arc,
-    time::{Duration, Instant},
+    time::Instant,
 };
-
-use lru::LruCache;
 
 use super::{
+    flows::Flows,
+    lease::{Circumstances, Path, Verdict},
+    order::RingUse,
     pacing::Pacing,
-    peer_table::{PeerKey, peer_table},
+    parts::FastPathParts,
+    witnesses::{Outcome, Witness, Witnesses},
 };
 use crate::{
-    host::{
-        drivers::XskMode,
-        routes::{
-            cache::CachedHop,
-            query::{NoHop, Query, Routes},
-            resolver::Resolver,
-        },
-    },
+    host::{drivers::XskMode, watcher::HostWatch},
+    io::device::Sockets,
     packet::{
-        datagram::SendRequest,
-        headers::{MAX_HEADERS_LEN, NextHop},
+        datagram::{SendRequest, Transmit},
+        headers::MAX_HEADERS_LEN,
     },
 };
 
@@ -37,7 +30,6 @@ const LONG_TRAIN: usize = 3;
 /// So it is in zero-copy mode, if the NIC does the segmenting and the checksums: on virtio_net,
 /// 7,470 instructions per KB of a download against 8,670, in one round. This length is not tuned.
 const LONG_TRAIN_FOR_HARDWARE: usize = 8;
-const QUIET_TIME: Duration = Duration::from_millis(100);
 
 /// How AF_XDP sends.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -47,7 +39,7 @@ pub enum Tx {
     /// where the NIC segments them.
     #[default]
     Auto,
-    /// By the TX ring wherever that can reach the peer. It is an error without AF_XDP.
+    /// By the TX ring wherever a flow has a lease. It is an error without AF_XDP.
     Xdp,
 }
 
@@ -71,202 +63,177 @@ impl Tx {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Way {
-    Ring(NextHop),
+    Ring(Path),
     Socket(OffRing),
 }
 
-/// Why a send does not take the TX ring.
+/// Why a send does not take a TX ring.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum OffRing {
-    /// The peer was not last heard by AF_XDP. Its packets may pass a NAT rule, which must see replies.
-    Peer,
-    NoHop(NoHop),
+    /// The flow is not busy, or there is no room for it.
+    NoLease,
+    /// It is part of a run, which earns or renews a lease.
+    Observed,
+    Refused,
     Trains,
     /// A datagram does not fit a frame, as on a jumbo network.
     TooLong,
 }
 
-pub(super) struct Choice {
-    pub(super) way: Way,
-    /// Whether the peer's last send took the other way.
-    pub(super) has_changed: bool,
+pub(super) enum Choice {
+    /// The same way as the flow's last send, or that one has left.
+    Now(Way),
+    /// What is queued on the socket must leave first.
+    AfterSocket(Way),
+    /// Ask again once this ring has been flushed. It has earlier frames of the flow.
+    AwaitRing(usize),
 }
 
 pub(super) struct Router {
-    /// Those whose latest packet came by AF_XDP.
-    peers: LruCache<PeerKey, Peer>,
-    resolver: Arc<Resolver>,
+    pub(super) flows: Flows,
+    witnesses: Witnesses,
+    host: Arc<HostWatch>,
+    tx: Tx,
     /// The listener's address, unless that is a wildcard.
     source: Option<IpAddr>,
-    port: u16,
+    /// Whether the lane has any ring, even if only to receive.
+    pub(super) has_rings: bool,
+    /// The index of each TX ring's NIC.
+    nics: Vec<u32>,
+    ring_changes: u32,
     shortest_train: Option<usize>,
     /// The longest that fits a frame behind any headers.
     longest_datagram: usize,
-    epoch_seen: u64,
+    paths_seen: u32,
 }
 
 impl Router {
-    pub(super) fn new(
-        resolver: Arc<Resolver>,
-        local: SocketAddr,
-        shortest_train: Option<usize>,
-        frame_capacity: u16,
-    ) -> Self {
+    pub(super) fn new(xdp: &FastPathParts, local: SocketAddr, now: Instant) -> Self {
         Self {
-            peers: peer_table(),
-            resolver,
-            source: Some(local.ip()).filter(|ip| !ip.to_canonical().is_unspecified()),
-            port: local.port(),
-            shortest_train,
-            longest_datagram: usize::from(frame_capacity) - MAX_HEADERS_LEN,
-            epoch_seen: 0,
+            flows: Flows::new(xdp.leasing.clone(), local.port(), now),
+            witnesses: Witnesses::default(),
+            host: xdp.host.clone(),
+            tx: xdp.tx,
+            source: Some(local.ip().to_canonical()).filter(|ip| !ip.is_unspecified()),
+            has_rings: false,
+            nics: Vec::new(),
+            ring_changes: 0,
+            shortest_train: None,
+            longest_datagram: 0,
+            paths_seen: 0,
         }
     }
 
-    pub(super) fn heard_by_xsk(&mut self, address: SocketAddr) {
-        self.peers
-            .get_or_insert_mut(PeerKey(address), Peer::default);
-    }
-
-    pub(super) fn heard_by_socket(&mut self, address: SocketAddr) {
-        self.peers.pop(&PeerKey(address));
+    pub(super) fn rings_changed(&mut self, sockets: &Sockets, pacing: Pacing) {
+        let rings = || sockets.tx_rings.iter();
+        self.has_rings = !sockets.rx_rings.is_empty();
+        self.nics = rings().map(|ring| ring.interface).collect();
+        self.ring_changes = self.ring_changes.wrapping_add(1);
+        self.shortest_train = rings()
+            .filter_map(|ring| self.tx.shortest_train(ring.mode, ring.nic_segments, pacing))
+            .min();
+        let capacity = rings().map(|ring| usize::from(ring.frame_capacity())).min();
+        self.longest_datagram = capacity.map_or(0, |capacity| capacity - MAX_HEADERS_LEN);
     }
 
     pub(super) fn choose(
         &mut self,
         now: Instant,
         request: SendRequest,
-        socket_is_drained: impl FnOnce() -> bool,
+        sockets: &mut Sockets,
     ) -> Choice {
-        let Some(peer) = self.peers.peek_mut(&PeerKey(request.destination)) else {
-            return Choice {
-                way: Way::Socket(OffRing::Peer),
-                has_changed: false,
-            };
+        let (terms, no_lease) = (
+            self.flows.leasing.terms,
+            Choice::Now(Way::Socket(OffRing::NoLease)),
+        );
+        let Some(flow) = self.flows.find_or_admit(request.destination) else {
+            return no_lease;
         };
+        let datagrams = request.datagrams as u32;
+        flow.activity = flow.activity.saturating_add(datagrams);
+        let source = request.source.map(|ip| ip.to_canonical());
+        let source = source.filter(|ip| !ip.is_unspecified()).or(self.source);
+        if self.nics.is_empty() || source.is_some_and(|ip| ip != flow.local.ip()) {
+            return no_lease;
+        }
         let is_too_long = request.longest > self.longest_datagram;
-        let is_long_train = self
-            .shortest_train
-            .is_some_and(|shortest| request.datagrams >= shortest);
-        let way = if peer.stays_on_socket(is_too_long || is_long_train, now, socket_is_drained) {
+        let is_long_train = (self.shortest_train).is_some_and(|len| request.datagrams >= len);
+        let circumstances = Circumstances {
+            host: self.host.changes(),
+            rings: self.ring_changes,
+            names_source: source.is_some(),
+        };
+        let is_drained = || sockets.udp.is_drained();
+        let way = if (flow.order).stays_on_socket(is_too_long || is_long_train, now, is_drained) {
             Way::Socket(if is_too_long {
                 OffRing::TooLong
             } else {
                 OffRing::Trains
             })
         } else {
-            let query = Query {
-                peer: request.destination,
-                source: request
-                    .source
-                    .filter(|ip| !ip.is_unspecified())
-                    .or(self.source),
-                source_port: self.port,
-            };
-            match peer.hop.get(query, &*self.resolver, now) {
-                Ok(hop) => Way::Ring(hop),
-                Err(why) => Way::Socket(OffRing::NoHop(why)),
+            match flow.lease.judge(terms, circumstances, now, datagrams) {
+                Verdict::Granted(path) => Way::Ring(path),
+                Verdict::Observed => Way::Socket(OffRing::Observed),
+                Verdict::Refused => Way::Socket(OffRing::Refused),
             }
         };
-        let by_ring = matches!(way, Way::Ring(_));
-        let has_changed = mem::replace(&mut peer.last_by_ring, by_ring) != by_ring;
-        Choice { way, has_changed }
+        let on_ring = match way {
+            Way::Ring(Path { ring, .. }) => Some(RingUse {
+                ring,
+                frames: sockets.tx_rings[ring].frames_given + u64::from(datagrams),
+                at: now,
+            }),
+            Way::Socket(_) => None,
+        };
+        if let Some(last) = flow.order.on_ring
+            && on_ring.is_none_or(|next| next.ring != last.ring)
+            && let Some(ring) = sockets.tx_rings.get_mut(last.ring)
+            && last.is_pending(ring.frames_taken(), now)
+        {
+            return Choice::AwaitRing(last.ring);
+        }
+        match (mem::replace(&mut flow.order.on_ring, on_ring), on_ring) {
+            (None, Some(_)) => Choice::AfterSocket(way),
+            _ => Choice::Now(way),
+        }
     }
 
-    /// For a peer that the firewall keeps the socket from. False if it was not heard by AF_XDP:
-    /// conntrack has then seen the peer, and the firewall blocks it on purpose.
-    pub(super) fn keep_on_ring(&mut self, address: SocketAddr) -> bool {
-        let Some(peer) = self.peers.peek_mut(&PeerKey(address)) else {
-            return false;
+    /// For a send that is [`OffRing::Observed`]. Returns the mark to queue it with.
+    pub(super) fn witness(&mut self, now: Instant, transmit: &Transmit<'_>) -> Option<u64> {
+        let flow = self.flows.find(transmit.destination)?;
+        let datagrams = transmit.datagram_count() as u32;
+        (self.witnesses).add(now, transmit, flow.local, || {
+            flow.lease.witness(now, datagrams)
+        })
+    }
+
+    /// After the socket has been flushed.
+    pub(super) fn read_reports(&mut self, now: Instant, sockets: &mut Sockets) {
+        if self.witnesses.is_empty() {
+            return;
+        }
+        let (terms, devices) = (self.flows.leasing.terms, self.host.devices());
+        let mut settle = |witness: Witness, outcome: Outcome| {
+            if let Some(flow) = self.flows.find(witness.peer) {
+                flow.lease.report(terms, now, witness.run_number, outcome);
+            }
         };
-        peer.ring_only = true;
-        true
+        sockets.udp.read_reports(&mut |report| {
+            if let Some((witness, outcome)) = self.witnesses.hear(report, &devices, &self.nics) {
+                settle(witness, outcome);
+            }
+        });
+        self.witnesses.expire(now, settle);
+    }
+
+    pub(super) fn review(&mut self, now: Instant) {
+        self.flows
+            .review(now, || self.host.devices().shape_inbound());
     }
 
     /// Since the last call.
-    pub(super) fn routes_changed(&mut self) -> bool {
-        let epoch = self.resolver.epoch();
-        mem::replace(&mut self.epoch_seen, epoch) != epoch
-    }
-}
-
-#[derive(Default)]
-struct Peer {
-    hop: CachedHop,
-    /// Conntrack never saw the peer's packets, so the firewall refuses ours.
-    ring_only: bool,
-    last_by_ring: bool,
-    trains: Option<TrainPeriod>,
-}
-
-struct TrainPeriod {
-    review_at: Instant,
-    last_send: Instant,
-}
-
-impl Peer {
-    /// Whether this send belongs to a period on the socket, which a long train or datagram starts.
-    ///
-    /// The period ends after a time without those, once the ring can overtake nothing:
-    /// the socket is drained, or has had nothing for this peer for as long.
-    fn stays_on_socket(
-        &mut self,
-        is_long: bool,
-        now: Instant,
-        socket_is_drained: impl FnOnce() -> bool,
-    ) -> bool {
-        let review_at = match &self.trains {
-            _ if self.ring_only => None,
-            _ if is_long => Some(now + QUIET_TIME),
-            None => None,
-            Some(period) if now < period.review_at => Some(period.review_at),
-            Some(period) if now >= period.last_send + QUIET_TIME || socket_is_drained() => None,
-            Some(_) => Some(now + QUIET_TIME),
-        };
-        self.trains = review_at.map(|review_at| TrainPeriod {
-            review_at,
-            last_send: now,
-        });
-        self.trains.is_some()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn trains_stick_until_a_quiet_time_and_a_drained_socket() {
-        let (mut peer, start) = (Peer::default(), Instant::now());
-        let mut rides = |datagrams, millis, drained| {
-            peer.stays_on_socket(
-                datagrams >= LONG_TRAIN,
-                start + Duration::from_millis(millis),
-                || drained,
-            )
-        };
-        assert!(!rides(LONG_TRAIN - 1, 0, true));
-        assert!(rides(LONG_TRAIN, 0, true));
-        assert!(rides(1, 99, true));
-        assert!(
-            rides(1, 150, false),
-            "earlier packets still wait in the qdisc"
-        );
-        assert!(rides(1, 240, true), "the socket is asked once per period");
-        assert!(!rides(1, 260, true));
-
-        assert!(rides(10, 300, false));
-        assert!(
-            !rides(1, 400, false),
-            "nothing of this peer's can be waiting"
-        );
-    }
-
-    #[test]
-    fn a_refused_peer_stays_on_the_ring() {
-        let mut peer = Peer::default();
-        assert!(peer.stays_on_socket(true, Instant::now(), || true));
-        peer.ring_only = true;
-        assert!(!peer.stays_on_socket(true, Instant::now(), || true));
+    pub(super) fn paths_changed(&mut self) -> bool {
+        let paths = self.host.changes().paths;
+        mem::replace(&mut self.paths_seen, paths) != paths
     }
 }

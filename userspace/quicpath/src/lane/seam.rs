@@ -21,7 +21,6 @@ use crate::{
     io::{
         device::{Device, Sockets},
         reactor::Reactor,
-        xsk::mailbox::LaneRings,
     },
     packet::{counters::LaneCounters, datagram::SendRequest},
 };
@@ -63,9 +62,9 @@ impl Lane {
         let sockets = Sockets {
             udp: udp.during("watch a UDP socket")?,
             rx_rings: Vec::new(),
-            tx_ring: None,
+            tx_rings: Vec::new(),
         };
-        let resolver = parts.fast_path.as_ref().map(|xdp| xdp.resolver.clone());
+        let host = parts.fast_path.as_ref().map(|xdp| xdp.host.clone());
         let mut lane = Self {
             device: match parts.capture {
                 Some(capture) => Box::new(Captured::new(
@@ -80,7 +79,7 @@ impl Lane {
                 local_addr,
                 parts.admission,
                 parts.progress,
-                resolver,
+                host,
                 counters.clone(),
             ),
             sender: Sender::new(
@@ -109,7 +108,7 @@ impl Lane {
         now: Instant,
         sink: &mut impl Sink,
     ) -> io::Result<()> {
-        (self.receiver).receive(cx, now, &mut *self.device, self.sender.router(), sink)
+        (self.receiver).receive(cx, now, &mut *self.device, self.sender.flows(), sink)
     }
 
     /// Checks the peer's rate, and finds room for one train.
@@ -155,25 +154,42 @@ impl Lane {
         self.receiver.wake();
     }
 
-    /// Takes the rings in the mailbox, if there are any, in place of those that the lane has.
+    /// Takes the rings in the mailbox, if there are any, in place of those that the lane has on
+    /// the same NICs.
     fn adopt_new_rings(&mut self) -> io::Result<()> {
         let Some(xdp) = &self.fast_path else {
             return Ok(());
         };
-        let Some((LaneRings { rx, tx }, lost)) = xdp.mailbox.take(&self.flusher) else {
+        let (mail, mut lost) = xdp.mailbox.take(&self.flusher);
+        if mail.is_empty() {
             return Ok(());
-        };
-        let descriptors = rx.iter().map(|ring| Arc::downgrade(&ring.fd));
-        xdp.drops.watch(descriptors.collect(), &self.counters);
-        let unsent = self.sender.replace_ring(&mut *self.device, tx, xdp);
-        let rx_rings = &mut self.device.sockets().rx_rings;
-        let unread: u64 = rx_rings.drain(..).map(|ring| ring.close()).sum();
-        self.counters
-            .drop_rings_replaced
-            .add(lost + unread + unsent);
-        for ring in rx {
-            rx_rings.push(ring.watch(&*self.reactor)?);
         }
+        self.sender.flush_rings(&mut *self.device);
+        let sockets = self.device.sockets();
+        let is_replaced = |nic| mail.iter().any(|rings| rings.nic == nic);
+        let old_rx = Vec::from_iter(sockets.rx_rings.extract_if(.., |it| is_replaced(it.rx.nic)));
+        let old_tx = Vec::from_iter(sockets.tx_rings.extract_if(.., |it| is_replaced(it.nic)));
+        let mut new_rx = Vec::new();
+        for rings in mail {
+            new_rx.extend(rings.rx);
+            sockets.tx_rings.extend(rings.tx);
+        }
+        let all_rx = sockets.rx_rings.iter().map(|ring| &ring.rx).chain(&new_rx);
+        (xdp.drops).watch(
+            all_rx.map(|ring| Arc::downgrade(&ring.fd)).collect(),
+            &self.counters,
+        );
+        lost += old_rx.into_iter().map(|ring| ring.rx.close()).sum::<u64>();
+        lost += old_tx
+            .into_iter()
+            .map(|mut ring| ring.unsent())
+            .sum::<u64>();
+        self.counters.drop_rings_replaced.add(lost);
+        let watched = new_rx.into_iter().try_for_each(|ring| {
+            (ring.watch(&*self.reactor)).map(|ring| sockets.rx_rings.push(ring))
+        });
+        self.sender.rings_changed(sockets);
+        watched?;
         self.wake_receiver();
         Ok(())
     }

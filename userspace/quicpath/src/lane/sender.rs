@@ -9,13 +9,14 @@ use std::{
 };
 
 use super::{
+    flows::Flows,
+    lease::Path,
     pacing::{Pacer, Pacing},
     parts::FastPathParts,
-    rescue::RescueQueue,
-    router::{OffRing, Router, Way},
+    router::{Choice, OffRing, Router, Way},
 };
 use crate::{
-    host::{clock::monotonic_epoch, routes::query::NoHop},
+    host::{clock::monotonic_epoch, devices::MAX_NICS},
     io::{
         device::{Device, Sockets},
         reactor::Reactor,
@@ -25,7 +26,7 @@ use crate::{
     packet::{
         counters::LaneCounters,
         datagram::{Backlog, Ecn, MAX_SEGMENTS, SendRequest, Transmit},
-        headers::{Headers, NextHop},
+        headers::Headers,
     },
 };
 
@@ -64,11 +65,10 @@ pub(crate) struct Reservation<'a> {
 pub(super) struct Sender {
     local_addr: SocketAddr,
     pacer: Pacer,
-    /// While the lane has a TX ring.
+    /// `None` without AF_XDP.
     router: Option<Router>,
-    has_fast_path: bool,
-    rescued: RescueQueue,
-    ring_refused: bool,
+    /// A bit for each TX ring that has refused a send.
+    rings_refused: u32,
     socket_refused: bool,
     /// The TX ring's count of datagrams when it last made progress, and when that was.
     ring_progress: (u64, Instant),
@@ -88,10 +88,8 @@ impl Sender {
         Self {
             local_addr,
             pacer: Pacer::new(pacing, monotonic_epoch()),
-            router: None,
-            has_fast_path: fast_path.is_some(),
-            rescued: RescueQueue::default(),
-            ring_refused: false,
+            router: fast_path.map(|xdp| Router::new(xdp, local_addr, now)),
+            rings_refused: 0,
             socket_refused: false,
             ring_progress: (0, now),
             now,
@@ -99,12 +97,13 @@ impl Sender {
         }
     }
 
-    pub(super) fn router(&mut self) -> Option<&mut Router> {
-        self.router.as_mut()
+    /// While the lane has rings.
+    pub(super) fn flows(&mut self) -> Option<&mut Flows> {
+        Some(&mut self.router.as_mut().filter(|it| it.has_rings)?.flows)
     }
 
     pub(super) fn is_blocked(&self) -> bool {
-        self.ring_refused || self.socket_refused
+        self.rings_refused != 0 || self.socket_refused
     }
 
     pub(super) fn reserve<'a>(
@@ -126,21 +125,12 @@ impl Sender {
         })?;
         if self.pacer.starts_new_burst(destination, datagrams) {
             self.flush_socket(device);
-            self.flush_ring(device);
+            self.flush_rings(device);
         }
-        let way = self.choose_way(device, request);
-        let (has_room, refused) = match way {
-            Way::Ring(_) => (
-                self.reserve_frames(device, datagrams),
-                &mut self.ring_refused,
-            ),
-            Way::Socket(_) => (device.sockets().udp.has_room(), &mut self.socket_refused),
-        };
-        if !has_room {
-            *refused = true;
+        let Some(way) = self.find_room(device, request) else {
             self.counters.tx_blocked.add(1);
             return Err(Refusal::Full);
-        }
+        };
         Ok(Reservation {
             sender: self,
             device,
@@ -151,24 +141,41 @@ impl Sender {
         })
     }
 
-    fn choose_way(&mut self, device: &mut dyn Device, request: SendRequest) -> Way {
-        let Some(router) = &mut self.router else {
-            return Way::Socket(OffRing::Peer);
-        };
-        let socket_is_drained = || device.sockets().udp.is_drained();
-        let choice = router.choose(self.now, request, socket_is_drained);
-        if choice.has_changed {
-            // What is queued the other way leaves first, to keep the peer's packets in order.
-            match choice.way {
-                Way::Socket(_) => self.flush_ring(device),
-                Way::Ring(_) => self.flush_socket(device),
-            };
+    fn find_room(&mut self, device: &mut dyn Device, request: SendRequest) -> Option<Way> {
+        let mut choice = self.choose(device, request);
+        if let Choice::AwaitRing(_) = choice {
+            self.flush_rings(device);
+            choice = self.choose(device, request);
         }
-        choice.way
+        let way = match choice {
+            Choice::Now(way) => way,
+            Choice::AfterSocket(way) => {
+                self.flush_socket(device);
+                way
+            }
+            Choice::AwaitRing(ring) => {
+                self.rings_refused |= 1 << ring;
+                return None;
+            }
+        };
+        let Sockets { udp, tx_rings, .. } = device.sockets();
+        match way {
+            Way::Ring(Path { ring, .. })
+                if !tx_rings[ring].reserve(request.datagrams, &self.counters) =>
+            {
+                self.rings_refused |= 1 << ring;
+            }
+            Way::Socket(_) if !udp.has_room() => self.socket_refused = true,
+            _ => return Some(way),
+        }
+        None
     }
 
-    fn reserve_frames(&self, device: &mut dyn Device, count: usize) -> bool {
-        (device.sockets().tx_ring.as_mut()).is_some_and(|ring| ring.reserve(count, &self.counters))
+    fn choose(&mut self, device: &mut dyn Device, request: SendRequest) -> Choice {
+        match &mut self.router {
+            Some(router) => router.choose(self.now, request, device.sockets()),
+            None => Choice::Now(Way::Socket(OffRing::NoLease)),
+        }
     }
 }
 
@@ -191,7 +198,7 @@ impl Reservation<'_> {
             segment_size,
         };
         match way {
-            Way::Ring(hop) => sender.write_frames(device, &transmit, &hop),
+            Way::Ring(path) => sender.write_frames(device, &transmit, &path),
             Way::Socket(reason) => sender.queue_on_socket(device, &transmit, spacing, reason),
         }
         sender.counters.tx_bytes.add(contents.len() as u64);
@@ -201,7 +208,8 @@ impl Reservation<'_> {
 
 impl Sender {
     /// Copies each datagram into a frame of its own, behind its headers.
-    fn write_frames(&self, device: &mut dyn Device, transmit: &Transmit<'_>, hop: &NextHop) {
+    fn write_frames(&self, device: &mut dyn Device, transmit: &Transmit<'_>, path: &Path) {
+        let Path { ring, hop } = path;
         let (port, ecn) = (self.local_addr.port(), Ecn::bits(transmit.ecn));
         let Some(headers) = Headers::new(hop, port, transmit.destination, ecn) else {
             return self
@@ -215,7 +223,7 @@ impl Sender {
             (payload, rest) = rest.split_at(size.min(rest.len()));
             let fits_link = headers.packet_len(payload.len()) <= usize::from(hop.mtu);
             let mut fill = |frame: &mut [u8]| headers.write(frame, payload);
-            if fits_link && device.send_frame(headers.frame_len(payload.len()), &mut fill) {
+            if fits_link && device.send_frame(*ring, headers.frame_len(payload.len()), &mut fill) {
                 self.counters.tx_ring.add(1);
             } else {
                 self.counters.drop_tx_too_long.add(1);
@@ -230,12 +238,14 @@ impl Sender {
         spacing: Spacing,
         reason: OffRing,
     ) {
-        device.send_datagrams(transmit, spacing);
-        if self.has_fast_path {
+        let observer = self.router.as_mut().filter(|_| reason == OffRing::Observed);
+        let mark = observer.and_then(|router| router.witness(self.now, transmit));
+        device.send_datagrams(transmit, spacing, mark);
+        if self.router.is_some() {
             let counter = match reason {
-                OffRing::Peer => &self.counters.off_ring_peer,
-                OffRing::NoHop(NoHop::Unresolved) => &self.counters.off_ring_no_next_hop,
-                OffRing::NoHop(NoHop::OtherRoute) => &self.counters.off_ring_other_route,
+                OffRing::NoLease => &self.counters.off_ring_no_lease,
+                OffRing::Observed => &self.counters.off_ring_observed,
+                OffRing::Refused => &self.counters.off_ring_refused,
                 OffRing::Trains => &self.counters.off_ring_trains,
                 OffRing::TooLong => &self.counters.off_ring_too_long,
             };
@@ -260,27 +270,36 @@ impl Sender {
                 break;
             }
         }
-        let ring_backlog = self.flush_ring(device);
+        let ring_backlog = self.flush_rings(device);
+        // After a change of paths, a refused peer may have left a dead link.
+        let paths_changed = self.router.as_mut().is_some_and(|router| {
+            router.review(now);
+            router.paths_changed()
+        });
 
-        let Sockets { udp, tx_ring, .. } = device.sockets();
-        // After a change of routes, a refused peer may have left a dead link for the socket.
-        let routes_changed = self.router.as_mut().is_some_and(Router::routes_changed);
-        let ring_has_room = tx_ring
-            .as_ref()
-            .is_none_or(|ring| ring.spare() >= MAX_SEGMENTS);
-        let has_unblocked = (self.ring_refused && (ring_has_room || routes_changed))
+        let Sockets { udp, tx_rings, .. } = device.sockets();
+        let refused = self.rings_refused;
+        let has_refused = |ring: usize| refused >> ring & 1 == 1;
+        let has_room = |ring| {
+            tx_rings
+                .get(ring)
+                .is_none_or(|it: &TxRing| it.spare() >= MAX_SEGMENTS)
+        };
+        let has_unblocked = (0..MAX_NICS)
+            .any(|ring| has_refused(ring) && (paths_changed || has_room(ring)))
             || (self.socket_refused && udp.has_room());
         if has_unblocked {
             // Sends for a way that is still full are simply refused again.
-            (self.ring_refused, self.socket_refused) = (false, false);
+            (self.rings_refused, self.socket_refused) = (0, false);
         }
-        if self.ring_refused
-            && let Some(ring) = tx_ring
+        for (_, ring) in (0..)
+            .zip(tx_rings)
+            .filter(|&(ring, _)| !has_unblocked && has_refused(ring))
         {
             // The timer does as well, only later.
             let _ = ring.watch_draining(cx, reactor);
         }
-        let is_stalled = ring_backlog == Backlog::Left || self.ring_refused;
+        let is_stalled = ring_backlog == Backlog::Left || self.rings_refused != 0;
         Ok(Flushed {
             retry_at: is_stalled.then(|| self.next_retry()),
             has_unblocked,
@@ -289,7 +308,7 @@ impl Sender {
 
     /// The longer the TX ring takes nothing, the less often it is tried.
     fn next_retry(&mut self) -> Instant {
-        let sent = self.counters.tx_ring.get() + self.counters.tx_rescued.get();
+        let sent = self.counters.tx_ring.get();
         if sent != self.ring_progress.0 {
             self.ring_progress = (sent, self.now);
         }
@@ -297,70 +316,27 @@ impl Sender {
     }
 
     fn flush_socket(&mut self, device: &mut dyn Device) -> Backlog {
-        let backlog = device.sockets().udp.flush(&mut |refused| {
-            (self.router.as_mut()).is_some_and(|router| router.keep_on_ring(refused.destination))
-                && self.rescued.push(refused, self.now)
-        });
-        if !self.rescued.is_empty() {
-            self.flush_ring(device);
+        let backlog = device.sockets().udp.flush();
+        if let Some(router) = &mut self.router {
+            router.read_reports(self.now, device.sockets());
         }
         backlog
     }
 
-    fn flush_ring(&mut self, device: &mut dyn Device) -> Backlog {
-        if !self.rescued.is_empty() {
-            self.resend_rescued(device);
-        }
-        match device
-            .sockets()
-            .tx_ring
-            .as_mut()
-            .map(|ring| ring.flush(&self.counters))
-        {
-            Some(Backlog::Empty) | None if self.rescued.is_empty() => Backlog::Empty,
-            _ => Backlog::Left,
-        }
-    }
-
-    /// Puts on the TX ring what the firewall refused the socket.
-    fn resend_rescued(&mut self, device: &mut dyn Device) {
-        let (mut rescued, now) = (std::mem::take(&mut self.rescued), self.now);
-        let expired = rescued.resend(now, |transmit| {
-            let request = transmit.request();
-            if let Some(router) = &mut self.router
-                && let Way::Ring(hop) = router.choose(now, request, || false).way
-                && self.reserve_frames(device, request.datagrams)
-            {
-                self.write_frames(device, transmit, &hop);
-                return true;
+    pub(super) fn flush_rings(&mut self, device: &mut dyn Device) -> Backlog {
+        let mut backlog = Backlog::Empty;
+        for ring in &mut device.sockets().tx_rings {
+            if ring.flush(&self.counters) == Backlog::Left {
+                backlog = Backlog::Left;
             }
-            false
-        });
-        self.counters.drop_tx_refused.add(expired);
-        self.rescued = rescued;
+        }
+        backlog
     }
 
-    /// Returns how many datagrams could not leave by the old ring any more.
-    pub(super) fn replace_ring(
-        &mut self,
-        device: &mut dyn Device,
-        ring: Option<TxRing>,
-        xdp: &FastPathParts,
-    ) -> u64 {
-        self.flush_ring(device);
-        self.router = ring.as_ref().map(|ring| {
-            let shortest_train =
-                xdp.tx
-                    .shortest_train(ring.mode, ring.nic_segments, self.pacer.pacing);
-            Router::new(
-                xdp.resolver.clone(),
-                self.local_addr,
-                shortest_train,
-                ring.frame_capacity(),
-            )
-        });
-        let old = std::mem::replace(&mut device.sockets().tx_ring, ring);
-        old.map_or(0, |mut old| old.unsent()) + self.rescued.clear()
+    pub(super) fn rings_changed(&mut self, sockets: &Sockets) {
+        if let Some(router) = &mut self.router {
+            router.rings_changed(sockets, self.pacer.pacing);
+        }
     }
 
     /// The last flush, which may wait a moment for io_uring.
@@ -369,6 +345,6 @@ impl Sender {
             device.sockets().udp.await_sends();
             self.flush_socket(device);
         }
-        self.flush_ring(device);
+        self.flush_rings(device);
     }
 }

@@ -13,6 +13,7 @@ use std::{
 use quicpath_lab::{CLIENT_V4, Lab, Profile, SERVER_V4};
 
 use super::{
+    flows::Leasing,
     pacing::Pacing,
     parts::{FastPathParts, LaneParts},
     router::Tx,
@@ -25,6 +26,7 @@ use crate::{
     io::{
         epoll::Epoll,
         udp::{
+            bind::prepare_for_reports,
             socket::IdleSocket,
             uring::{
                 driver::IdleUring,
@@ -38,7 +40,7 @@ use crate::{
         counters::LaneCounters,
         datagram::{RecvMeta, SendRequest},
         listener::Listener,
-        topology::Topology,
+        topology::{LaneId, Topology},
     },
 };
 
@@ -145,7 +147,7 @@ fn expect_echoes(lab: &Lab, parts: LaneParts, head: &[u8]) -> Arc<LaneCounters> 
                 client.send(&datagram).unwrap();
                 let len = client.recv(&mut reply).unwrap();
                 assert_eq!(reply[..len], datagram);
-                // So that the lane has to sleep, and the routing thread gets to answer.
+                // So that the lane has to sleep, and a run has the time to end.
                 thread::sleep(Duration::from_millis(2));
             }
         });
@@ -247,22 +249,46 @@ fn a_lane_echoes_on_af_xdp() {
         queues: 0,
     };
     let listeners = [Listener::new(parts.socket.local_addr, &[])];
-    let mut fast_path = FastPath::for_test(topology, &listeners, &codec);
-    fast_path.start_routing().unwrap();
+    let mut fast_path = FastPath::for_test(topology, &listeners, &codec, Duration::from_secs(1));
+    fast_path.start_watching().unwrap();
+    prepare_for_reports(&parts.socket.udp).unwrap();
+    fast_path
+        .steering
+        .attach_filter(&[&parts.socket.udp])
+        .unwrap();
     parts.fast_path = Some(FastPathParts {
         mailbox: fast_path.mailboxes[0].clone(),
-        resolver: fast_path.resolver.clone(),
+        host: fast_path.host.clone(),
+        leasing: leasing(&fast_path, codec),
         drops: Arc::default(),
         tx: Tx::Xdp,
     });
     let counters = expect_echoes(&lab, parts, &short_packet(&codec.issue(0)));
-    assert_eq!(counters.rx_xsk.get(), u64::from(ROUNDS));
-    // The first replies take the socket, until the next hop is known.
-    assert!(counters.tx_ring.get() > 0);
-    assert_eq!(
-        counters.tx_ring.get() + counters.tx_socket.get(),
-        u64::from(ROUNDS)
-    );
+    // The first take the socket, until the flow has its leases.
+    let LaneCounters {
+        rx_xsk,
+        rx_socket,
+        tx_ring,
+        tx_socket,
+        ..
+    } = &*counters;
+    for (fast, slow) in [(rx_xsk, rx_socket), (tx_ring, tx_socket)] {
+        assert!(fast.get() > 0 && slow.get() >= 8);
+        assert_eq!(fast.get() + slow.get(), u64::from(ROUNDS));
+    }
+}
+
+pub(super) fn leasing(fast_path: &FastPath, codec: CidCodec) -> Leasing {
+    Leasing {
+        terms: fast_path.terms,
+        lane: LaneId {
+            listener: 0,
+            worker: 0,
+        },
+        steering: fast_path.steering.clone(),
+        codec: Some(codec),
+        refusals: Arc::default(),
+    }
 }
 
 #[test]

@@ -47,6 +47,10 @@ pub(crate) struct CidCodec {
     pub(crate) lanes: u32,
 }
 
+pub(crate) fn has_short_header(datagram: &[u8]) -> bool {
+    datagram.first().is_some_and(|byte| byte & LONG_HEADER == 0)
+}
+
 /// The last four bytes of an ID, unmasked.
 struct Tag {
     generation: u32,

@@ -126,6 +126,12 @@ impl RecvMeta {
     pub(crate) fn datagram_count(&self) -> u64 {
         self.len.div_ceil(self.stride.max(1)).max(1) as u64
     }
+
+    /// Such a datagram never passes XDP.
+    pub(crate) fn is_from_this_host(&self) -> bool {
+        let source = self.source.ip().to_canonical();
+        source.is_loopback() || self.destination.map(|ip| ip.to_canonical()) == Some(source)
+    }
 }
 
 impl Default for RecvMeta {

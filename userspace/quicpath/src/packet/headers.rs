@@ -1,4 +1,4 @@
-//! Ethernet, IP and UDP headers: reads those of a received frame, and writes those of one to send.
+//! Ethernet, IP and UDP headers: reads those of a frame, and writes those of one to send.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -17,23 +17,35 @@ const ETHERTYPE_IPV4: u16 = 0x0800;
 const ETHERTYPE_IPV6: u16 = 0x86dd;
 const ETHERTYPE_VLAN: u16 = 0x8100;
 const PROTOCOL_UDP: u8 = 17;
+/// Version 4, and no options.
+const PLAIN_IPV4: u8 = 0x45;
+const DONT_FRAGMENT: u16 = 0x4000;
+const ECN_MASK: u8 = 0b11;
+const FLOW_LABEL_MASK: u32 = 0xf_ffff;
 
 /// Offsets from the start of each header.
 mod at {
+    pub(super) const SOURCE_MAC: usize = 6;
     pub(super) const ETHERTYPE: usize = 12;
     pub(super) const TAGGED_ETHERTYPE: usize = 2;
 
     pub(super) const IPV4_TOS: usize = 1;
     pub(super) const IPV4_TOTAL_LEN: usize = 2;
+    pub(super) const IPV4_FRAGMENT: usize = 6;
+    pub(super) const IPV4_TTL: usize = 8;
+    pub(super) const IPV4_PROTOCOL: usize = 9;
     pub(super) const IPV4_CHECKSUM: usize = 10;
     pub(super) const IPV4_SOURCE: usize = 12;
     pub(super) const IPV4_DESTINATION: usize = 16;
 
     pub(super) const IPV6_PAYLOAD_LEN: usize = 4;
+    pub(super) const IPV6_NEXT_HEADER: usize = 6;
+    pub(super) const IPV6_HOP_LIMIT: usize = 7;
     pub(super) const IPV6_SOURCE: usize = 8;
     pub(super) const IPV6_DESTINATION: usize = 24;
 
     pub(super) const UDP_SOURCE: usize = 0;
+    pub(super) const UDP_DESTINATION: usize = 2;
     pub(super) const UDP_LEN: usize = 4;
     pub(super) const UDP_CHECKSUM: usize = 6;
 }
@@ -53,39 +65,132 @@ pub(crate) enum ParseError {
     Truncated,
 }
 
-/// The XDP program has vetted the frame, so only its lengths are checked again.
-pub(crate) fn parse(frame: &[u8]) -> Result<Datagram<'_>, ParseError> {
+/// A frame's headers, each of the right length.
+struct Layers<'a> {
+    vlan: Option<u16>,
+    /// [`IPV4_LEN`] or [`IPV6_LEN`] bytes.
+    ip: &'a [u8],
+    source: SocketAddr,
+    destination: SocketAddr,
+    traffic_class: u8,
+    /// What follows the UDP header, and how much of it that header claims.
+    rest: &'a [u8],
+    payload_len: usize,
+}
+
+#[inline(always)]
+fn layers(frame: &[u8]) -> Result<Layers<'_>, ParseError> {
     let (ethernet, packet) = split::<ETHERNET_LEN>(frame)?;
-    let (ethertype, packet) = match word(ethernet, at::ETHERTYPE) {
+    let (vlan, ethertype, packet) = match word(ethernet, at::ETHERTYPE) {
         ETHERTYPE_VLAN => {
             let (tag, packet) = split::<VLAN_TAG_LEN>(packet)?;
-            (word(tag, at::TAGGED_ETHERTYPE), packet)
+            (Some(word(tag, 0)), word(tag, at::TAGGED_ETHERTYPE), packet)
         }
-        untagged => (untagged, packet),
+        untagged => (None, untagged, packet),
     };
-    let (source, destination, traffic_class, segment) = match ethertype {
+    let (ip, source, destination, traffic_class, segment) = match ethertype {
         ETHERTYPE_IPV4 => {
             let (ip, segment) = split::<IPV4_LEN>(packet)?;
             let address = |at| IpAddr::from(field::<4>(ip, at));
             let (source, destination) = (address(at::IPV4_SOURCE), address(at::IPV4_DESTINATION));
-            (source, destination, ip[at::IPV4_TOS], segment)
+            (&ip[..], source, destination, ip[at::IPV4_TOS], segment)
         }
         ETHERTYPE_IPV6 => {
             let (ip, segment) = split::<IPV6_LEN>(packet)?;
             let address = |at| IpAddr::from(field::<16>(ip, at));
             let (source, destination) = (address(at::IPV6_SOURCE), address(at::IPV6_DESTINATION));
-            (source, destination, (word(ip, 0) >> 4) as u8, segment)
+            (
+                &ip[..],
+                source,
+                destination,
+                (word(ip, 0) >> 4) as u8,
+                segment,
+            )
         }
         _ => return Err(ParseError::NotIp),
     };
-    let (udp, _) = split::<UDP_LEN>(segment)?;
-    // The frame may be padded past the datagram.
-    let payload = segment.get(UDP_LEN..usize::from(word(udp, at::UDP_LEN)));
-    Ok(Datagram {
+    let (udp, rest) = split::<UDP_LEN>(segment)?;
+    let payload_len = usize::from(word(udp, at::UDP_LEN)).checked_sub(UDP_LEN);
+    Ok(Layers {
+        vlan,
+        ip,
         source: SocketAddr::new(source, word(udp, at::UDP_SOURCE)),
+        destination: SocketAddr::new(destination, word(udp, at::UDP_DESTINATION)),
+        traffic_class,
+        rest,
+        payload_len: payload_len.ok_or(ParseError::Truncated)?,
+    })
+}
+
+/// The XDP program has vetted the frame, so only its lengths are checked again.
+pub(crate) fn parse(frame: &[u8]) -> Result<Datagram<'_>, ParseError> {
+    let layers = layers(frame)?;
+    Ok(Datagram {
+        source: layers.source,
+        destination: layers.destination.ip(),
+        traffic_class: layers.traffic_class,
+        // The frame may be padded past the datagram.
+        payload: (layers.rest.get(..layers.payload_len)).ok_or(ParseError::Truncated)?,
+    })
+}
+
+/// The start of a frame that the kernel has sent.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct SentFrame<'a> {
+    /// Without an MTU.
+    pub(crate) hop: NextHop,
+    pub(crate) source_port: u16,
+    pub(crate) destination: SocketAddr,
+    pub(crate) ecn: u8,
+    /// Each such packet needs an identification of its own, which only the kernel can give.
+    pub(crate) may_fragment: bool,
+    pub(crate) payload: &'a [u8],
+}
+
+/// `None` unless it is plain UDP, as [`Headers`] writes it.
+pub(crate) fn parse_sent(frame: &[u8]) -> Option<SentFrame<'_>> {
+    let Layers {
+        vlan,
+        ip,
+        source,
         destination,
         traffic_class,
-        payload: payload.ok_or(ParseError::Truncated)?,
+        rest,
+        payload_len,
+    } = layers(frame).ok()?;
+    let (is_plain, hop_limit, flow_label, may_fragment) = if source.is_ipv4() {
+        let is_plain = ip[0] == PLAIN_IPV4 && ip[at::IPV4_PROTOCOL] == PROTOCOL_UDP;
+        (
+            is_plain,
+            ip[at::IPV4_TTL],
+            0,
+            word(ip, at::IPV4_FRAGMENT) != DONT_FRAGMENT,
+        )
+    } else {
+        let label = u32::from_be_bytes(field(ip, 0)) & FLOW_LABEL_MASK;
+        (
+            ip[at::IPV6_NEXT_HEADER] == PROTOCOL_UDP,
+            ip[at::IPV6_HOP_LIMIT],
+            label,
+            false,
+        )
+    };
+    is_plain.then(|| SentFrame {
+        hop: NextHop {
+            mac: field(frame, 0),
+            source_mac: field(frame, at::SOURCE_MAC),
+            vlan,
+            source: source.ip(),
+            hop_limit,
+            dscp_bits: traffic_class & !ECN_MASK,
+            flow_label,
+            mtu: 0,
+        },
+        source_port: source.port(),
+        destination,
+        ecn: traffic_class & ECN_MASK,
+        may_fragment,
+        payload: rest.get(..payload_len).unwrap_or(rest),
     })
 }
 
@@ -101,7 +206,7 @@ fn word(header: &[u8], at: usize) -> u16 {
     u16::from_be_bytes(field(header, at))
 }
 
-/// What the kernel would put in the headers of a packet to some peer.
+/// What the kernel puts in the headers of a packet to some peer.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct NextHop {
     pub(crate) mac: Mac,
@@ -109,6 +214,9 @@ pub(crate) struct NextHop {
     pub(crate) vlan: Option<u16>,
     pub(crate) source: IpAddr,
     pub(crate) hop_limit: u8,
+    /// The traffic class without its ECN field.
+    pub(crate) dscp_bits: u8,
+    pub(crate) flow_label: u32,
     pub(crate) mtu: u16,
 }
 
@@ -139,11 +247,13 @@ impl Headers {
             headers.append(&id.to_be_bytes());
             headers.ip_at += VLAN_TAG_LEN;
         }
+        let traffic_class = hop.dscp_bits | ecn;
         match (hop.source, peer.ip().to_canonical()) {
             (IpAddr::V4(source), IpAddr::V4(destination)) => {
                 headers.append(&ETHERTYPE_IPV4.to_be_bytes());
                 // Don't Fragment is set, so the identification may be zero (RFC 6864 §4.1).
-                headers.append(&[0x45, ecn, 0, 0, 0, 0, 0x40, 0]);
+                headers.append(&[PLAIN_IPV4, traffic_class, 0, 0, 0, 0]);
+                headers.append(&DONT_FRAGMENT.to_be_bytes());
                 headers.append(&[hop.hop_limit, PROTOCOL_UDP, 0, 0]);
                 headers.append(&source.octets());
                 headers.append(&destination.octets());
@@ -154,7 +264,9 @@ impl Headers {
             }
             (IpAddr::V6(source), IpAddr::V6(destination)) => {
                 headers.append(&ETHERTYPE_IPV6.to_be_bytes());
-                headers.append(&[0x60, ecn << 4, 0, 0, 0, 0, PROTOCOL_UDP, hop.hop_limit]);
+                let first_word = 6 << 28 | u32::from(traffic_class) << 20 | hop.flow_label;
+                headers.append(&first_word.to_be_bytes());
+                headers.append(&[0, 0, PROTOCOL_UDP, hop.hop_limit]);
                 headers.append(&source.octets());
                 headers.append(&destination.octets());
                 headers.udp_sum = Sum::default()
@@ -282,6 +394,8 @@ mod tests {
             vlan: None,
             source: source.parse().unwrap(),
             hop_limit: 61,
+            dscp_bits: 46 << 2,
+            flow_label: if source.contains(':') { 0xabcde } else { 0 },
             mtu: 1500,
         }
     }
@@ -298,12 +412,14 @@ mod tests {
             (IpAddr::V4(from), IpAddr::V4(to)) => {
                 let mut ip =
                     Ipv4Header::new(0, 61, IpNumber::UDP, from.octets(), to.octets()).unwrap();
+                ip.dscp = 46.try_into().unwrap();
                 ip.ecn = IpEcn::try_new(0b10).unwrap();
                 IpHeaders::Ipv4(ip, Default::default())
             }
             (IpAddr::V6(from), IpAddr::V6(to)) => {
                 let ip = Ipv6Header {
-                    traffic_class: 0b10,
+                    traffic_class: 46 << 2 | 0b10,
+                    flow_label: hop.flow_label.try_into().unwrap(),
                     hop_limit: 61,
                     source: from.octets(),
                     destination: to.octets(),
@@ -344,6 +460,32 @@ mod tests {
                         etherparses(&hop, peer, &payload)
                     );
                 }
+            }
+        }
+    }
+
+    #[test]
+    fn a_sent_frame_gives_back_its_hop_and_no_cut_or_damage_panics() {
+        let mut rng = fastrand::Rng::with_seed(3);
+        for ((source, peer), vlan) in PATHS.into_iter().zip([None, Some(7), Some(9)]) {
+            let hop = NextHop {
+                vlan,
+                mtu: 0,
+                ..hop(source)
+            };
+            let mut frame = etherparses(&hop, peer.parse().unwrap(), &[7; 500]);
+            let sent = parse_sent(&frame[..128]).unwrap();
+            assert_eq!(
+                (sent.hop, sent.source_port, sent.destination.port()),
+                (hop, 4433, 5000)
+            );
+            assert_eq!(
+                (sent.ecn, sent.may_fragment, sent.payload[0]),
+                (0b10, false, 7)
+            );
+            for _ in 0..20_000 {
+                frame[rng.usize(14..70)] = rng.u8(..);
+                parse_sent(&frame[..rng.usize(..128)]);
             }
         }
     }

@@ -32,12 +32,4 @@ impl Listener {
             ..Self::new((ip, 0).into(), &[])
         }
     }
-
-    pub(crate) fn accepts(&self, ip: IpAddr) -> bool {
-        match self.address.ip().to_canonical() {
-            own if !own.is_unspecified() => own == ip,
-            IpAddr::V4(_) => ip.is_ipv4(),
-            IpAddr::V6(_) => ip.is_ipv6() || self.dual_stack,
-        }
-    }
 }

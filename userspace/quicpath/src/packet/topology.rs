@@ -11,6 +11,17 @@ pub(crate) struct LaneId {
     pub(crate) worker: u32,
 }
 
+/// The queues of one NIC that have sockets.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct NicQueues<'a> {
+    /// The NIC's place among ours.
+    pub(crate) position: usize,
+    /// The kernel's index for it.
+    pub(crate) interface: u32,
+    /// The NIC's number for each queue.
+    pub(crate) numbers: &'a [u32],
+}
+
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Topology {
     pub(crate) listeners: u32,
@@ -52,11 +63,7 @@ impl Topology {
         lane.listener * self.workers + lane.worker
     }
 
-    pub(crate) fn xsk_slot(self, lane: LaneId, queue: u32) -> u32 {
-        self.lane_index(lane) * self.queues + queue
-    }
-
-    /// Queues are assigned to workers round-robin, as `xdp.h` does too. With 4 queues and 2 workers,
+    /// Queues are assigned to workers round-robin, as `homes.h` does too. With 4 queues and 2 workers,
     /// each worker reads two queues. With 2 queues and 4 workers, two workers share each queue.
     pub(crate) fn reads_queue(self, worker: u32, queue: u32) -> bool {
         let fewer = self.workers.min(self.queues);
@@ -66,6 +73,14 @@ impl Topology {
     /// A worker sends on the first of the queues that it reads.
     pub(crate) fn sending_queue(self, worker: u32) -> u32 {
         worker % self.queues
+    }
+}
+
+/// The nearest worker that reads the same queues as `reader`. The twin of `move_to_queue` in `homes.h`.
+pub(crate) fn move_to_group(worker: u32, reader: u32, workers: u32, groups: u32) -> u32 {
+    match worker - worker % groups + reader % groups {
+        moved if moved < workers => moved,
+        moved => moved - groups,
     }
 }
 

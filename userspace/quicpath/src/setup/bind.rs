@@ -15,15 +15,10 @@ use crate::{
     },
     error::{During, Error},
     fallback::{FallbackKind, Fallbacks},
-    host::{
-        link::{Link, has_fq},
-        nic::Nic,
-        privilege,
-        socket_buffers::check_buffers,
-    },
+    host::{link::Link, nic::Nic, privilege, qdiscs::Qdiscs, socket_buffers::check_buffers},
     io::{
         udp::{
-            bind::{bind_listener, omit_flow_labels},
+            bind::{bind_listener, prepare_for_reports},
             uring::{driver::IdleUring, probe::UringFeatures},
         },
         xsk::{
@@ -40,7 +35,8 @@ use crate::{
 /// What a start has gathered so far.
 pub(super) struct Setup<'a> {
     pub(super) config: &'a Config,
-    pub(super) link: Option<Link>,
+    /// Those under the interface.
+    pub(super) nics: Vec<Link>,
     /// Each worker's.
     pub(super) cpus: Vec<usize>,
     pub(super) identity: Identity,
@@ -74,7 +70,10 @@ pub(super) fn bind(config: &Config, predecessor: Option<Predecessor>) -> Result<
     };
     setup.ask_predecessor_for_interface(loaded.as_mut())?;
     let mut fast_path = match loaded {
-        Some(loaded) => setup.try_backend(Backend::Xdp, |setup| loaded.start(&setup.listeners))?,
+        Some(loaded) => setup.try_backend(Backend::Xdp, |setup| {
+            let interface = config.interface.as_deref().unwrap_or_default();
+            loaded.start(interface, &setup.listeners, config.lease)
+        })?,
         None => None,
     };
     if let Some(predecessor) = &setup.predecessor {
@@ -84,7 +83,7 @@ pub(super) fn bind(config: &Config, predecessor: Option<Predecessor>) -> Result<
     setup.prepare_sockets()?;
     if fast_path.is_some() {
         for socket in &setup.udp {
-            omit_flow_labels(socket).during("turn off IPV6_AUTOFLOWLABEL")?;
+            prepare_for_reports(socket).during("turn on SO_TIMESTAMPING")?;
         }
     }
 
@@ -93,7 +92,7 @@ pub(super) fn bind(config: &Config, predecessor: Option<Predecessor>) -> Result<
         user.assume()?;
     }
     if let Some(fast_path) = &mut fast_path {
-        fast_path.start_routing()?;
+        fast_path.start_watching()?;
     }
     let (backend, urings) = if fast_path.as_ref().is_some_and(|xdp| xdp.mode.is_some()) {
         // Beside AF_XDP the kernel socket mostly carries long trains, where io_uring gains nothing.
@@ -119,14 +118,14 @@ pub(super) fn bind(config: &Config, predecessor: Option<Predecessor>) -> Result<
 impl<'a> Setup<'a> {
     fn take_ports(config: &'a Config, mut predecessor: Option<Predecessor>) -> Result<Self, Error> {
         let (workers, fallbacks) = (config.topology.workers, Fallbacks::default());
-        let link = config.link()?;
-        let nic = link.as_ref().map(|link| Nic::named(&link.name));
+        let nics = config.nics()?;
+        let nic = nics.first().map(|link| Nic::named(&link.name));
         let inherited = predecessor
             .as_mut()
             .map(|old| std::mem::take(&mut old.sockets));
         let mut setup = Self {
             config,
-            link,
+            nics,
             cpus: worker_cpus(workers, &config.placement.cpus, nic.as_ref()),
             identity: Identity::new(
                 &config.identity,
@@ -179,11 +178,12 @@ impl<'a> Setup<'a> {
             user.check()?;
         }
         // Only an attach shows which queues a driver borrows, and with that driver it is free.
-        let link = (self.link.as_ref()).filter(|link| !Nic::named(&link.name).can_borrow_queues());
-        let Some((loaded, link)) = loaded.zip(link).filter(|_| self.config.slot.is_none()) else {
-            return predecessor.ask_for_interface();
-        };
-        loaded.bpf_link = predecessor.ask_for_bpf_link(link, &self.identity.codec)?;
+        let stays = |link: &&Link| !Nic::named(&link.name).can_borrow_queues();
+        let kept = self.nics.iter().filter(stays).map(|link| link.index);
+        match loaded.filter(|_| self.config.slot.is_none()) {
+            Some(loaded) => loaded.bpf_links = predecessor.ask_for_nics(kept.collect())?,
+            None => _ = predecessor.ask_for_nics(Vec::new())?,
+        }
         Ok(())
     }
 
@@ -211,11 +211,11 @@ impl<'a> Setup<'a> {
     }
 
     fn load_xdp(&self) -> Result<LoadedFastPath, Error> {
-        let link = self
-            .link
-            .as_ref()
-            .ok_or_else(|| self.config.why_no_interface())?;
+        if self.nics.is_empty() {
+            return Err(self.config.why_no_interface());
+        }
         let settings = XskSettings {
+            position: 0,
             topology: self.config.topology,
             zero_copy: self.config.zero_copy,
             busy_poll: self.config.front_end.busy_poll.is_some(),
@@ -223,8 +223,12 @@ impl<'a> Setup<'a> {
             slot: self.config.slot.clone(),
             fallbacks: self.fallbacks.clone(),
         };
-        let mut loaded =
-            LoadedFastPath::new(link, &self.identity.codec, settings, &self.config.defence)?;
+        let mut loaded = LoadedFastPath::new(
+            &self.nics,
+            &self.identity.codec,
+            settings,
+            &self.config.defence,
+        )?;
         loaded.may_await_hook = self.config.backend == Backend::Auto && self.config.user.is_none();
         Ok(loaded)
     }
@@ -245,11 +249,15 @@ impl<'a> Setup<'a> {
         let Topology {
             listeners, workers, ..
         } = self.config.topology;
-        let sockets = &self.udp[..(listeners * workers) as usize];
+        let (sockets, clients) = self.udp.split_at((listeners * workers) as usize);
         let (steers, sheds) = (workers > 1, self.config.defence.junk_rate.is_some());
         let mut steering = None;
         if let Some(fast_path) = fast_path {
             fast_path.steering.attach_reuseport(sockets)?;
+            if let Err(reason) = fast_path.steering.attach_witness(clients) {
+                let consequence = "the ports that dial out receive nothing by AF_XDP";
+                (self.fallbacks).note(FallbackKind::SocketFilter, consequence, reason);
+            }
             steering = Some(fast_path.steering.clone());
         } else if listeners > 0 && (steers || sheds) {
             let fallback = match (steers, sheds) {
@@ -270,7 +278,7 @@ impl<'a> Setup<'a> {
 
     fn steering_without_xdp(&self, sockets: &[UdpSocket]) -> Result<Steering, Error> {
         require_bpf(privilege::FOR_STEERING, "a socket's BPF program")?;
-        let steering = Steering::load(self.config.topology, &self.identity.codec)?;
+        let steering = Steering::load(self.config.topology, 0, &self.identity.codec)?;
         steering.defend(&self.config.defence)?;
         steering.attach_reuseport(sockets)?;
         Ok(steering)
@@ -288,10 +296,11 @@ impl<'a> Setup<'a> {
             sockopt::set_txtime(socket, ClockId::Monotonic, TxTimeFlags::empty())
                 .during("turn on SO_TXTIME")?;
         }
+        let nics = Vec::from_iter(self.nics.iter().map(|link| link.index));
         let reason = if self.config.tx == Tx::Xdp {
             Error::unavailable("the TX ring has no departure times", "do not force it")
-        } else if !has_fq(self.link.as_ref()).during("list the qdiscs")? {
-            let name = self.link.as_ref().map_or("IFACE", |link| &link.name);
+        } else if !Qdiscs::of_host().during("list the qdiscs")?.has_fq(&nics) {
+            let name = self.nics.first().map_or("IFACE", |link| &link.name);
             Error::unavailable(
                 "there is no fq qdisc to honour SO_TXTIME",
                 format!("run `tc qdisc replace dev {name} root fq`"),

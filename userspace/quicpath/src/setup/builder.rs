@@ -26,6 +26,8 @@ use crate::{
 const DEFAULT_BURST: usize = 90;
 const DEFAULT_GRACE: Duration = Duration::from_secs(10);
 const DEFAULT_MODERATION: Duration = Duration::from_micros(100);
+/// So that a new firewall rule holds within five seconds.
+const DEFAULT_LEASE: Duration = Duration::from_secs(4);
 const DEFAULT_JUNK_RATE: u32 = 250;
 
 /// Collects settings, and binds a [`Datapath`](crate::Datapath) with them.
@@ -43,6 +45,7 @@ pub struct Builder {
     pub(super) backend: Backend,
     pub(super) zero_copy: ZeroCopy,
     pub(super) tx: Tx,
+    pub(super) lease: Duration,
     pub(super) uring: UringOptions,
     pub(super) capture: Option<PathBuf>,
     pub(super) pacing: Pacing,
@@ -82,6 +85,7 @@ impl Builder {
             backend: Backend::Auto,
             zero_copy: ZeroCopy::Auto,
             tx: Tx::Auto,
+            lease: DEFAULT_LEASE,
             uring: UringOptions::default(),
             capture: None,
             pacing: Pacing {
@@ -103,7 +107,8 @@ impl Builder {
         }
     }
 
-    /// The interface to attach XDP to, or a VLAN on it. Clients on other interfaces are still served.
+    /// The NIC to attach XDP to, or a VLAN, macvlan, bond or bridge, which stands for the NICs under
+    /// it. Clients on other interfaces are still served.
     pub fn interface(mut self, name: impl Into<String>) -> Self {
         self.interface = Some(name.into());
         self
@@ -176,6 +181,14 @@ impl Builder {
     /// Chooses how AF_XDP sends.
     pub fn tx(mut self, tx: Tx) -> Self {
         self.tx = tx;
+        self
+    }
+
+    /// How long a flow may use AF_XDP before the kernel must pass some of its packets again. It is
+    /// the longest that a change to the host's rules can go unnoticed. From 100 ms to 25 s, and 4 s
+    /// by default.
+    pub fn lease(mut self, time: Duration) -> Self {
+        self.lease = time;
         self
     }
 
@@ -262,10 +275,10 @@ impl Builder {
         self
     }
 
-    /// How many packets without one of our IDs the BPF programs let through, each second and of
+    /// How many packets without one of our IDs the socket filter lets through, each second and of
     /// each kind, times the number of workers. 250 by default. Real handshakes earn theirs back.
     ///
-    /// With `None` they also stop dropping what cannot be QUIC.
+    /// With `None` it also stops dropping what cannot be QUIC, and a flow needs no ID for a lease.
     pub fn junk_rate(mut self, per_second: Option<NonZeroU32>) -> Self {
         self.junk_rate = per_second;
         self

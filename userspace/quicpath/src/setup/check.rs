@@ -40,14 +40,14 @@ impl Builder {
 }
 
 fn check(config: &Config) -> Result<(), Error> {
-    let link = config.link()?;
+    let nics = config.nics()?;
     if let Some(path) = &config.identity.key_file
         && key_file::read(path)?.is_none()
     {
         check_writable(path).map_err(|cause| key_file::unwritable(path, &cause))?;
     }
     check_addresses(config)?;
-    if let (Backend::Xdp, Some(link)) = (config.backend, &link) {
+    for link in nics.iter().filter(|_| config.backend == Backend::Xdp) {
         check_xdp(link, config.zero_copy)?;
         if let Some(slot) = &config.slot {
             check_slot(slot, &link.name)?;

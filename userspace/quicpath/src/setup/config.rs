@@ -2,6 +2,7 @@
 
 use std::{
     net::{IpAddr, Ipv6Addr, SocketAddr},
+    ops::RangeInclusive,
     path::PathBuf,
     time::Duration,
 };
@@ -15,8 +16,8 @@ use crate::{
         rules::{Defence, Rules},
         slot::Slot,
     },
-    error::Error,
-    host::{link::Link, user::User},
+    error::{During, Error},
+    host::{devices::nics_under, link::Link, user::User},
     io::{
         udp::uring::probe::UringOptions,
         xsk::{interface::no_interface, modes::ZeroCopy},
@@ -31,6 +32,8 @@ use crate::{
 const DEFAULT_ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V6(Ipv6Addr::UNSPECIFIED), 4433);
 /// A longer pause could overflow an RX ring, and would pass for network delay.
 const MAX_MODERATION: Duration = Duration::from_millis(1);
+/// Conntrack forgets a UDP flow that it has not seen for 30 s.
+const LEASES: RangeInclusive<Duration> = Duration::from_millis(100)..=Duration::from_secs(25);
 const MAX_WORKERS: usize = 1024;
 
 pub(super) struct Config {
@@ -48,6 +51,7 @@ pub(super) struct Config {
     pub(super) backend: Backend,
     pub(super) zero_copy: ZeroCopy,
     pub(super) tx: Tx,
+    pub(super) lease: Duration,
     pub(super) uring: UringOptions,
     pub(super) capture: Option<PathBuf>,
     pub(super) pacing: Pacing,
@@ -99,6 +103,7 @@ impl Config {
             client_ip: builder.client_ip,
             zero_copy: builder.zero_copy,
             tx: builder.tx,
+            lease: builder.lease,
             uring: builder.uring,
             capture: builder.capture,
             pacing: builder.pacing,
@@ -110,9 +115,18 @@ impl Config {
         })
     }
 
-    /// The device that XDP is to be attached to: the interface, or the NIC under a VLAN.
-    pub(super) fn link(&self) -> Result<Option<Link>, Error> {
-        self.interface.as_deref().map(Link::carrier).transpose()
+    /// The devices that XDP is to be attached to. None without an interface.
+    pub(super) fn nics(&self) -> Result<Vec<Link>, Error> {
+        let Some(name) = &self.interface else {
+            return Ok(Vec::new());
+        };
+        let nics = nics_under(&Link::named(name)?).during("list the interfaces")?;
+        if self.slot.is_some() && nics.len() > 1 {
+            return invalid(format!(
+                "a tail call serves one NIC, and {name} has several; name the one that has your XDP program"
+            ));
+        }
+        Ok(nics)
     }
 
     pub(super) fn why_no_interface(&self) -> Error {
@@ -160,6 +174,12 @@ fn check_limits(builder: &Builder) -> Result<(), Error> {
     }
     if builder.worker_settings.moderation > MAX_MODERATION {
         return invalid("packets cannot be coalesced for more than 1 ms; choose less");
+    }
+    if !LEASES.contains(&builder.lease) {
+        return invalid(format!(
+            "a lease cannot last {:?}; choose 100 ms to 25 s",
+            builder.lease
+        ));
     }
     if builder.slot.is_some() && builder.interface.is_none() {
         return invalid("a tail call needs an interface; name the one that has your XDP program");

@@ -14,12 +14,13 @@ use crate::{
     error::{During, Error},
     fallback::Extent,
     host::{
+        addresses::host_addresses,
         container::Container,
         cpus::interrupt_cpus,
+        devices::Devices,
         drivers::{Driver, XskMode},
         huge_pages::free_huge_pages,
         link::Link,
-        lookup::host_addresses,
         nic::{Nic, XDP_BASIC_AND_REDIRECT, XDP_ZERO_COPY, kernel_is_at_least},
         privilege,
         socket_buffers::{check_buffers, raise_buffers},
@@ -32,14 +33,13 @@ use crate::{
         },
         xsk::{
             interface::{
-                check_addresses, check_bridge, check_jumbo_flag, check_kind, check_vlan_tags,
-                no_interface,
+                check_addresses, check_jumbo_flag, check_kind, check_vlan_tags, no_interface,
             },
             modes::{Modes, ZeroCopy, offers_zero_copy},
             plan::Plan,
         },
     },
-    packet::topology::Topology,
+    packet::topology::{NicQueues, Topology},
 };
 
 /// What the host offers, and what [`Backend::Auto`] would make of it.
@@ -90,12 +90,22 @@ impl Diagnosis {
         let is_privileged = diagnosis.examine_privileges();
         let has_xdp = match &config.interface {
             Some(name) => {
-                let link = Link::carrier(name)?;
-                if let Some(container) = container {
-                    let nic = Nic::named(&link.name);
-                    diagnosis.note("network", container_advice::network(container, &nic));
+                let nics = config.nics()?;
+                let devices = Devices::above(&nics).during("list the interfaces")?;
+                let (mut has_xdp, mut zero_copy) = (true, true);
+                for link in &nics {
+                    if link.name != *name {
+                        diagnosis.note("nic", Ok(format!("{}, under {name}", link.name)));
+                    }
+                    if let Some(container) = container {
+                        let nic = Nic::named(&link.name);
+                        diagnosis.note("network", container_advice::network(container, &nic));
+                    }
+                    has_xdp &= diagnosis.examine(link, &devices, config)?;
+                    zero_copy &= std::mem::take(&mut diagnosis.zero_copy);
                 }
-                diagnosis.examine(&link, config)? & diagnosis.examine_reach(&link, config)?
+                diagnosis.zero_copy = zero_copy;
+                has_xdp & diagnosis.examine_reach(name, &devices, config)?
             }
             None => diagnosis.note("interface", Err(no_interface())),
         };
@@ -127,12 +137,17 @@ impl Diagnosis {
     }
 
     /// Returns whether the clients of any listener arrive on the interface.
-    fn examine_reach(&mut self, link: &Link, config: &Config) -> Result<bool, Error> {
+    fn examine_reach(
+        &mut self,
+        name: &str,
+        devices: &Devices,
+        config: &Config,
+    ) -> Result<bool, Error> {
         let listening = Vec::from_iter(config.addresses.iter().map(SocketAddr::ip));
         let host = host_addresses().during("list the host's addresses")?;
-        let verdict = check_addresses(link, &listening, &host);
+        let verdict = check_addresses(name, devices, &listening, &host);
         let is_reached = !matches!(verdict, Err((Extent::AllTraffic, _)));
-        let good = |()| format!("can be reached through {}", link.name);
+        let good = |()| format!("can be reached through {name}");
         self.note("addresses", verdict.map(good).map_err(|(_, cause)| cause));
         Ok(is_reached)
     }
@@ -147,7 +162,7 @@ impl Diagnosis {
     }
 
     /// Returns whether the interface allows AF_XDP.
-    fn examine(&mut self, link: &Link, config: &Config) -> Result<bool, Error> {
+    fn examine(&mut self, link: &Link, devices: &Devices, config: &Config) -> Result<bool, Error> {
         let nic = Nic::named(&link.name);
         let features = xdp_features(link);
         let numbers = nic.used_queues();
@@ -160,7 +175,11 @@ impl Diagnosis {
         let copy = modes.as_ref().ok().map(|modes| Plan {
             nic: &nic,
             topology,
-            numbers: &numbers,
+            queues: NicQueues {
+                position: 0,
+                interface: link.index,
+                numbers: &numbers,
+            },
             cpus: &[],
             frame_size: modes.copy,
             mode: XskMode::Copy,
@@ -195,10 +214,6 @@ impl Diagnosis {
             let frames = |plan: Plan<'_>| format!("with frames of {}", plan.frame_size);
             self.zero_copy = self.note("zero_copy", plan.map(frames));
         }
-        if let Some(bridge) = link.bridge() {
-            let same = |()| format!("a port of {}, which has the same MAC address", bridge.name);
-            self.note("bridge", check_bridge(link).map(same));
-        }
         if let Err(advice) = check_jumbo_flag(link, &nic) {
             self.note("jumbo_frames", Err(advice));
         }
@@ -207,7 +222,7 @@ impl Diagnosis {
         });
         self.note("interruptions", Ok(interruptions));
         self.note("udp_flow_hashing", flow_hashing(&nic));
-        self.note("vlan_tags", vlan_tags(link, &nic));
+        self.note("vlan_tags", vlan_tags(&nic, devices));
         self.note("interrupts", Ok(interrupts(&nic)));
         self.note(
             "huge_pages",
@@ -353,8 +368,8 @@ fn flow_hashing(nic: &Nic) -> Result<String, Error> {
     }
 }
 
-fn vlan_tags(link: &Link, nic: &Nic) -> Result<String, Error> {
-    check_vlan_tags(link, nic)?;
+fn vlan_tags(nic: &Nic, devices: &Devices) -> Result<String, Error> {
+    check_vlan_tags(nic, devices)?;
     if nic.strips_vlan_tags() {
         return Ok("stripped by the NIC, which has no VLANs here".into());
     }

@@ -4,7 +4,7 @@ use std::{io, net::SocketAddr};
 
 use tracing::subscriber::NoSubscriber;
 
-use super::{builder::Builder, datapath::Datapath, lanes::FIREWALL_WARNING};
+use super::{builder::Builder, datapath::Datapath};
 use crate::{
     error::Error,
     stack::{Engine, current_runtime},
@@ -12,9 +12,9 @@ use crate::{
 
 /// Takes the place of [`quinn::Endpoint::server`], on the current tokio runtime of either kind.
 ///
-/// It attaches XDP to the interface that has `address`, and reads all of that NIC's queues. **What
-/// takes AF_XDP bypasses the host's firewall and tcpdump.** With a wildcard address, or where XDP
-/// cannot run, it uses io_uring or a plain socket. Both are logged through `tracing`, or printed to
+/// It attaches XDP to the NICs under the interface that has `address`, and reads all their queues.
+/// The host's firewall, NAT and qdiscs still decide each flow. With a wildcard address, or where XDP
+/// cannot run, it uses io_uring or a plain socket. That is logged through `tracing`, or printed to
 /// stderr if the program has no subscriber.
 ///
 /// It blocks while it sets up, for some seconds if the NIC resets its link. For other settings, see
@@ -46,17 +46,11 @@ fn open<E: Engine>(config: E::Config, address: SocketAddr) -> Result<E, Error> {
     datapath.into_lone_server(config)
 }
 
-/// Whoever has changed one line has not asked for XDP by name, and must learn of it.
+/// Whoever has changed one line may have no log, and must learn what the line does without.
 fn print_warnings(datapath: &Datapath) {
     use io::Write;
 
-    let bypass = datapath.monitor.has_queues().then_some(FIREWALL_WARNING);
-    for warning in datapath
-        .fallbacks()
-        .iter()
-        .map(String::as_str)
-        .chain(bypass)
-    {
+    for warning in datapath.fallbacks() {
         let _ = writeln!(io::stderr(), "quicpath: {warning}");
     }
 }

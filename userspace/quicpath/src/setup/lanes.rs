@@ -20,6 +20,7 @@ use crate::{
     host::{clock::ThreadClock, drivers::XskMode, nic::Nic},
     io::{udp::socket::IdleSocket, xsk::fast_path::FastPath},
     lane::{
+        flows::Leasing,
         misrouted::{Exchange, SpreadBy},
         parts::{Admission, FastPathParts, LaneParts},
         pcapng::Capture,
@@ -27,8 +28,6 @@ use crate::{
     stack::Socket,
     takeover::{handover::Handover, identity::Identity},
 };
-
-pub(super) const FIREWALL_WARNING: &str = "AF_XDP bypasses the host's firewall and tcpdump; to block a source, deny its prefix with `--deny` or `Builder::deny`";
 
 impl Setup<'_> {
     pub(super) fn into_datapath(
@@ -45,11 +44,8 @@ impl Setup<'_> {
         } = started;
         let programs = steering.as_ref().map_or_else(Weak::new, Arc::downgrade);
         let sources = Sources::new(config.defence.rules.clone(), programs.clone());
-        let spread_by = if steering.is_some() {
-            SpreadBy::Program
-        } else {
-            SpreadBy::Kernel
-        };
+        let spread_by =
+            (steering.as_ref()).map_or(SpreadBy::Kernel, |it| SpreadBy::Program(it.groups()));
 
         let udp = mem::take(&mut self.udp);
         let Identity {
@@ -57,7 +53,7 @@ impl Setup<'_> {
         } = &self.identity;
         // Client ports come last, and have none.
         let mut exchanges = (0..topology.listeners).flat_map(|listener| {
-            Exchange::for_listener(*codec, generations.clone(), listener, spread_by)
+            Exchange::for_listener(*codec, generations.clone(), listener, spread_by.clone())
         });
         let (mut urings, mut sockets) = (urings.into_iter(), Vec::new());
         let clocks: Arc<[Arc<ThreadClock>]> =
@@ -73,7 +69,17 @@ impl Setup<'_> {
                         .during("set a UDP socket's options")?,
                     fast_path: fast_path.as_ref().map(|fast_path| FastPathParts {
                         mailbox: fast_path.mailboxes[index as usize].clone(),
-                        resolver: fast_path.resolver.clone(),
+                        host: fast_path.host.clone(),
+                        leasing: Leasing {
+                            terms: fast_path.terms,
+                            lane,
+                            steering: fast_path.steering.clone(),
+                            // A port that dials out answers only those that it has dialled.
+                            codec: Some(*codec).filter(|_| {
+                                config.defence.junk_rate.is_some() && !topology.is_client(lane)
+                            }),
+                            refusals: Arc::default(),
+                        },
                         drops: Arc::default(),
                         tx: config.tx,
                     }),
@@ -104,9 +110,6 @@ impl Setup<'_> {
         if !config.placement.pins {
             tracing::info!("workers are not pinned to CPUs");
         }
-        if backend == Backend::Xdp && topology.listeners > 0 {
-            tracing::warn!("{FIREWALL_WARNING}");
-        }
         if let Some(mode) = fast_path.as_ref().and_then(|fast_path| fast_path.mode) {
             self.announce_choices(mode);
         }
@@ -124,9 +127,8 @@ impl Setup<'_> {
                 workers: topology.workers,
                 clocks,
                 started: Instant::now(),
-                interface: (self.link.as_ref())
-                    .filter(|_| matches!(config.backend, Backend::Auto | Backend::Xdp))
-                    .map(|link| link.name.clone()),
+                interface: (config.interface.clone())
+                    .filter(|_| matches!(config.backend, Backend::Auto | Backend::Xdp)),
                 lanes: sockets.iter().map(probe).collect(),
                 queues: fast_path
                     .map(|fast_path| fast_path.queues)
@@ -156,7 +158,7 @@ impl Setup<'_> {
     }
 
     fn announce_choices(&self, mode: XskMode) {
-        let Some(link) = &self.link else {
+        let Some(link) = self.nics.first() else {
             return;
         };
         let (name, nic) = (&link.name, Nic::named(&link.name));
@@ -239,5 +241,6 @@ fn probe(Socket { worker, lane, .. }: &Socket) -> LaneProbe {
         counters: lane.counters.clone(),
         losses: Losses::from_now(&lane.socket.udp, lane.steering.as_ref()),
         ring_drops: lane.fast_path.as_ref().map(|xdp| xdp.drops.clone()),
+        refusals: (lane.fast_path.as_ref()).map(|xdp| xdp.leasing.refusals.clone()),
     }
 }

@@ -14,8 +14,12 @@ use crate::{
     error::Error,
     fallback::{Fallback, Fallbacks},
     host::{clock::ThreadClock, drivers::XskMode},
-    io::xsk::{binder::QueueList, drops::RingDrops},
-    packet::counters::{Counters, LaneCounters},
+    io::xsk::{binder::QueueList, drops::RingDrops, queue::Queue},
+    lane::flows::Refusals,
+    packet::{
+        counters::{Counters, LaneCounters},
+        lease::KernelFlow,
+    },
     sync::lock,
 };
 
@@ -33,7 +37,7 @@ pub struct Stats {
     /// What each worker received, sent and dropped.
     pub workers: Vec<Counters>,
     /// Where the frames of each queue's UMEM are, by the queue's number. Empty without AF_XDP, and all
-    /// zeros for a queue that RSS does not use.
+    /// zeros for a queue that RSS does not use. With several NICs, one's queues follow another's.
     pub queues: Vec<Counters>,
 }
 
@@ -47,7 +51,8 @@ pub struct Monitor {
     /// Where AF_XDP is wanted.
     pub(crate) interface: Option<String>,
     pub(crate) lanes: Arc<[LaneProbe]>,
-    pub(crate) queues: QueueList,
+    /// Each NIC's.
+    pub(crate) queues: Vec<QueueList>,
     pub(crate) steering: Weak<Steering>,
     /// What drives the kernel sockets.
     pub(crate) without_xdp: Backend,
@@ -60,6 +65,7 @@ pub(crate) struct LaneProbe {
     pub(crate) counters: Arc<LaneCounters>,
     pub(crate) losses: Losses,
     pub(crate) ring_drops: Option<Arc<RingDrops>>,
+    pub(crate) refusals: Option<Arc<Refusals>>,
 }
 
 impl Monitor {
@@ -83,22 +89,23 @@ impl Monitor {
             stats.workers[lane.worker as usize].add(lane.counters.named());
         }
         (stats.backend, stats.zero_copy) = self.carrier();
-        let queues = Vec::from_iter(lock(&self.queues).iter().map_while(Weak::upgrade));
-        for queue in queues {
-            let mut gauges = Counters::default();
-            gauges.add(queue.gauges());
-            let unused = gauges.iter().map(|(name, _)| (name, 0));
-            let mut zeros = Counters::default();
-            zeros.add(unused);
-            stats.queues.resize(queue.number as usize, zeros);
-            stats.queues.push(gauges);
+        for nic in &self.queues {
+            let first = stats.queues.len();
+            for queue in bound(nic) {
+                let mut gauges = Counters::default();
+                gauges.add(queue.gauges());
+                let mut zeros = Counters::default();
+                zeros.add(gauges.iter().map(|(name, _)| (name, 0)));
+                stats.queues.resize(first + queue.number as usize, zeros);
+                stats.queues.push(gauges);
+            }
         }
         Ok(stats)
     }
 
     /// The back end that carries packets now, and whether it does so in zero-copy mode.
     pub(super) fn carrier(&self) -> (Backend, bool) {
-        let queues = Vec::from_iter(lock(&self.queues).iter().map_while(Weak::upgrade));
+        let queues = Vec::from_iter(self.queues.iter().flat_map(bound));
         if queues.is_empty() || self.fallbacks.leave_xdp_idle() {
             return (self.without_xdp, false);
         }
@@ -106,15 +113,21 @@ impl Monitor {
         (Backend::Xdp, zero_copy)
     }
 
-    /// Whether AF_XDP is ready for packets, even if none reach it yet.
-    pub(super) fn has_queues(&self) -> bool {
-        !lock(&self.queues).is_empty()
+    /// Busy flows that AF_XDP leaves to the kernel, and why. Each worker names up to 32 for each
+    /// address, as of at most a quarter of a [lease](crate::Builder::lease) ago while it is busy.
+    pub fn kernel_flows(&self) -> Vec<KernelFlow> {
+        let lanes = self.lanes.iter().filter_map(|lane| lane.refusals.as_ref());
+        lanes.flat_map(|refusals| refusals.current()).collect()
     }
 
     /// What the datapath does without at this moment. Each is also logged as a warning when it begins.
     pub fn fallbacks(&self) -> Vec<Fallback> {
         self.fallbacks.all()
     }
+}
+
+fn bound(queues: &QueueList) -> Vec<Arc<Queue>> {
+    lock(queues).iter().map_while(Weak::upgrade).collect()
 }
 
 impl fmt::Debug for Monitor {

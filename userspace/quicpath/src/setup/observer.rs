@@ -41,6 +41,7 @@ impl Monitor {
         let mut report = json!(self.stats()?);
         report["pid"] = std::process::id().into();
         report["fallbacks"] = json!(self.fallbacks());
+        report[control::KERNEL_FLOWS] = json!(self.kernel_flows());
         report["interface"] = json!(self.interface);
         report["uptime_seconds"] = self.started.elapsed().as_secs_f64().into();
         let seconds = |time: Option<Duration>| time.as_ref().map(Duration::as_secs_f64);

@@ -245,19 +245,21 @@ impl Handover {
         has_released: &mut bool,
     ) -> io::Result<Outcome> {
         self.offer(successor)?;
-        let interface = match successor.receive(Some(interruption.as_fd()))?.0 {
-            Message::Release => None,
-            Message::ReleaseButStayOn(interface) => Some(interface),
+        let interfaces = match successor.receive(Some(interruption.as_fd()))?.0 {
+            Message::Release(interfaces) => interfaces,
             Message::Dismiss if self.is_orphan => return Ok(Outcome::Dismissed),
             _ => return Err(out_of_turn()),
         };
         *has_released = true;
-        let bpf_link = (self.fast_path.as_ref()).and_then(|fast_path| fast_path.suspend(interface));
+        let bpf_links = self.fast_path.as_ref().map(|it| it.suspend(&interfaces));
         if let Some(steering) = self.steering.upgrade() {
             steering.release_sockets();
         }
-        successor.send(&Message::Released, bpf_link.as_ref().map(AsFd::as_fd))?;
-        drop(bpf_link);
+        for (interface, bpf_link) in bpf_links.unwrap_or_default() {
+            let message = Message::Descriptor(Role::BpfLink(interface));
+            successor.send(&message, Some(bpf_link.as_fd()))?;
+        }
+        successor.send(&Message::Released, None)?;
         loop {
             match successor.receive(Some(interruption.as_fd()))?.0 {
                 Message::Datagrams(message) => self.deliver(&message),
@@ -307,7 +309,6 @@ impl Handover {
             addresses: self.addresses.clone(),
             workers: self.codec.workers,
             descriptors: descriptors.len(),
-            passes_bpf_link: true,
         };
         successor.send(&Message::Offer(offer), None)?;
         for (role, fd) in descriptors {

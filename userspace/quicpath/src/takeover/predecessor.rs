@@ -2,6 +2,7 @@
 
 use std::{
     fmt, io,
+    mem::discriminant,
     net::{SocketAddr, UdpSocket},
     os::fd::OwnedFd,
     sync::Arc,
@@ -12,10 +13,9 @@ use super::{
     protocol::{Channel, Message, Offer, Role, SocketName, VERSION, is_trusted, out_of_turn},
 };
 use crate::{
-    bpf::steering::find_bpf_link,
     error::{During, Error},
-    host::{link::Link, socket_buffers::raise_buffers},
-    packet::cid::{CidCodec, GENERATIONS},
+    host::socket_buffers::raise_buffers,
+    packet::cid::GENERATIONS,
 };
 
 /// A running server that [`Builder::take_over`](crate::Builder::take_over) can replace.
@@ -83,10 +83,18 @@ impl Predecessor {
         let (Message::Offer(offer), _) = channel.receive(None)? else {
             return Err(out_of_turn());
         };
-        if offer.version != VERSION
-            || offer.own_generation.max(offer.next_generation) >= GENERATIONS
-        {
-            return Err(io::Error::other("it is of a later release"));
+        if offer.version != VERSION {
+            let age = if offer.version < VERSION {
+                "an earlier"
+            } else {
+                "a later"
+            };
+            return Err(io::Error::other(format!(
+                "it is of {age} release, which hands over in another way"
+            )));
+        }
+        if offer.own_generation.max(offer.next_generation) >= GENERATIONS {
+            return Err(out_of_turn());
         }
         let (mut sockets, mut listener, mut descriptors) = (Vec::new(), None, Vec::new());
         let mut older = vec![(offer.own_generation, channel.0.try_clone()?)];
@@ -103,6 +111,7 @@ impl Predecessor {
                     older.push((generation % GENERATIONS, descriptor))
                 }
                 Role::Application(name) => descriptors.push((name, descriptor)),
+                Role::BpfLink(_) => return Err(out_of_turn()),
             }
         }
         if sockets.is_empty() || sockets.len() != offer.addresses.len() * offer.workers as usize {
@@ -144,34 +153,11 @@ impl Predecessor {
         )))
     }
 
-    /// Has it detach its XDP program, and give up the queues.
-    pub(crate) fn ask_for_interface(&self) -> Result<(), Error> {
-        self.release(&Message::Release).map(drop)
-    }
-
-    /// Has it give up the queues. Returns the BPF link of its program, if that is on this interface
-    /// and can be had. Otherwise the program is detached.
-    pub(crate) fn ask_for_bpf_link(
-        &self,
-        link: &Link,
-        codec: &CidCodec,
-    ) -> Result<Option<OwnedFd>, Error> {
-        if self.offer.passes_bpf_link {
-            return self.release(&Message::ReleaseButStayOn(link.index));
-        }
-        let bpf_link = find_bpf_link(link, codec);
-        if bpf_link.is_none() && link.xdp_program.is_some() {
-            tracing::warn!(
-                "the running server cannot pass its XDP program's link on, so {} may be reset twice; as root, a takeover avoids that",
-                link.name
-            );
-        }
-        self.ask_for_interface().map(|()| bpf_link)
-    }
-
-    fn release(&self, request: &Message) -> Result<Option<OwnedFd>, Error> {
+    /// Has it give up the queues. Returns the BPF links of its program on these interfaces, each with
+    /// its index. From any other, the program is detached.
+    pub(crate) fn ask_for_nics(&self, interfaces: Vec<u32>) -> Result<Vec<(u32, OwnedFd)>, Error> {
         raise_buffers(&self.channel.0).during("raise a socket's buffers")?;
-        self.exchange(request, &Message::Released)
+        self.exchange(&Message::Release(interfaces), &Message::Released)
     }
 
     pub(crate) fn commit(&self) -> Result<(), Error> {
@@ -183,10 +169,21 @@ impl Predecessor {
         check_silence(&self.channel)
     }
 
-    fn exchange(&self, request: &Message, answer: &Message) -> Result<Option<OwnedFd>, Error> {
+    /// Returns the BPF links that came before the answer.
+    fn exchange(&self, request: &Message, answer: &Message) -> Result<Vec<(u32, OwnedFd)>, Error> {
         // If this fails, the answer says why.
         let _ = self.channel.send(request, None);
-        unless_ended(self.channel.expect(answer))
+        let mut bpf_links = Vec::new();
+        let heard = loop {
+            match self.channel.receive(None) {
+                Ok((Message::Descriptor(Role::BpfLink(interface)), bpf_link)) => {
+                    bpf_links.extend(bpf_link.map(|bpf_link| (interface, bpf_link)))
+                }
+                Ok((message, _)) if discriminant(&message) == discriminant(answer) => break Ok(()),
+                other => break other.and(Err(out_of_turn())),
+            }
+        };
+        unless_ended(heard).map(|()| bpf_links)
     }
 }
 
@@ -198,14 +195,14 @@ fn check_silence(channel: &Channel) -> Result<(), Error> {
 }
 
 /// A predecessor that has ended meanwhile has let go of everything.
-fn unless_ended<T: Default>(heard: io::Result<T>) -> Result<T, Error> {
+fn unless_ended(heard: io::Result<()>) -> Result<(), Error> {
     use io::ErrorKind::{ConnectionReset, UnexpectedEof};
 
     match heard {
         Err(error) if !matches!(error.kind(), UnexpectedEof | ConnectionReset) => {
             Err(failed(error))
         }
-        heard => Ok(heard.unwrap_or_default()),
+        _ => Ok(()),
     }
 }
 

@@ -6,7 +6,7 @@
 use std::{
     fs,
     io::{self, IoSlice, IoSliceMut},
-    mem::{self, MaybeUninit},
+    mem::MaybeUninit,
     net::SocketAddr,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     time::Duration,
@@ -25,23 +25,21 @@ use serde::{Deserialize, Serialize};
 
 use super::{envelope, keys::Secret};
 
-/// Rises when an older release could no longer be followed.
-pub(super) const VERSION: u32 = 1;
+/// Rises with each change to the messages or their meaning. Only equal versions can take over.
+pub(super) const VERSION: u32 = 2;
 /// For one step, which may include a NIC's reset.
 const STEP_TIMEOUT: Duration = Duration::from_secs(30);
 pub(super) const MAX_MESSAGE_LEN: usize = envelope::LEN + u16::MAX as usize;
 
-/// In the order of a takeover. Releases exchange these as JSON, so their names must stay.
+/// In the order of a takeover. They travel as JSON.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Message {
     /// From the old process, and followed by its descriptors.
     Offer(Offer),
     Descriptor(Role),
-    /// The new process wants the XDP hook, the queues and the sockets' slots.
-    Release,
-    /// In place of `Release`, if the offer allows: it wants the XDP program to stay on the interface
-    /// with this index. `Released` then comes with the BPF link, if there is one on that interface.
-    ReleaseButStayOn(u32),
+    /// The new process wants the XDP hooks, the queues and the sockets' slots. The XDP program is to
+    /// stay on the interfaces with these indexes, whose BPF links come before the answer.
+    Release(Vec<u32>),
     Released,
     /// Its workers may forward some before it says the next.
     #[serde(skip)]
@@ -64,9 +62,6 @@ pub(crate) struct Offer {
     pub(crate) addresses: Vec<SocketAddr>,
     pub(crate) workers: u32,
     pub(super) descriptors: usize,
-    /// The first release does not.
-    #[serde(default)]
-    pub(super) passes_bpf_link: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -74,12 +69,12 @@ pub(crate) enum Role {
     /// In the order of the lanes.
     Udp,
     /// Where successors connect.
-    #[serde(rename = "Door")]
     Listener,
     /// The channel to a still older process, of this generation.
-    #[serde(rename = "Elder")]
     OlderProcess(u32),
     Application(String),
+    /// It holds the XDP program on the interface with this index.
+    BpfLink(u32),
 }
 
 /// The name under which a process listens for a successor.
@@ -230,15 +225,6 @@ impl Channel {
                 message => Ok((message, descriptor)),
             },
         }
-    }
-
-    /// Returns the descriptor that came with it.
-    pub(super) fn expect(&self, wanted: &Message) -> io::Result<Option<OwnedFd>> {
-        let (message, descriptor) = self.receive(None)?;
-        if mem::discriminant(&message) != mem::discriminant(wanted) {
-            return Err(out_of_turn());
-        }
-        Ok(descriptor)
     }
 }
 

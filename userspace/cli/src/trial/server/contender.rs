@@ -177,8 +177,7 @@ impl Running {
         }
         let stats = self.monitor.stats()?;
         // That is no fault of the mode's, and the arrivals tell of it.
-        let is_bypassed = (fallbacks.iter())
-            .any(|it| matches!(it.kind, FallbackKind::Interface | FallbackKind::Bridge));
+        let is_bypassed = (fallbacks.iter()).any(|it| it.kind == FallbackKind::Interface);
         let asked_for = (self.mode.backend(), self.mode.is_zero_copy());
         ensure!(
             is_bypassed || (stats.backend, stats.zero_copy) == asked_for,

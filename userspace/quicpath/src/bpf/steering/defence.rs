@@ -1,12 +1,8 @@
-//! Tells the XDP program and the socket filter what to drop.
+//! Tells the socket filter what to drop.
 
 use std::{collections::HashMap, num::NonZeroU32};
 
-use aya::maps::{
-    Array,
-    lpm_trie::{Key, LpmTrie},
-};
-use quicpath_ebpf::qp_config;
+use aya::maps::lpm_trie::{Key, LpmTrie};
 
 use super::Steering;
 use crate::{
@@ -29,13 +25,6 @@ impl Steering {
                 .max(8)
         };
         self.configure(|config| config.junk_interval = rate.map_or(0, interval))
-    }
-
-    pub(super) fn sheds(&self) -> Result<bool, Error> {
-        self.with_map("qp_config", |map| {
-            let config = Array::<_, qp_config>::try_from(map)?.get(&0, 0)?;
-            Ok(config.junk_interval > 0)
-        })
     }
 
     /// Changes that shut sources out come first.

@@ -15,20 +15,22 @@ use crate::{
     sync::lock,
 };
 
-const FILTER_PROGRAM: &str = "qp_filter";
-
 impl Steering {
-    /// Does nothing unless junk is to be shed.
+    /// For the listeners' sockets. Does nothing unless there is junk to shed or leases to grant.
     pub(crate) fn attach_filter(&self, sockets: &[impl AsFd]) -> Result<(), Error> {
-        if self.sheds()? {
-            for socket in sockets {
-                self.filter(socket)?;
-            }
+        let config = self.config()?;
+        if config.junk_interval == 0 && config.term == 0 {
+            return Ok(());
         }
-        Ok(())
+        (sockets.iter()).try_for_each(|socket| self.filter("qp_filter", socket))
     }
 
-    fn filter(&self, socket: impl AsFd) -> Result<(), Error> {
+    /// For the ports that dial out.
+    pub(crate) fn attach_witness(&self, sockets: &[impl AsFd]) -> Result<(), Error> {
+        (sockets.iter()).try_for_each(|socket| self.filter("qp_witness", socket))
+    }
+
+    fn filter(&self, name: &'static str, socket: impl AsFd) -> Result<(), Error> {
         let cookie = socket_cookie(&socket).during("read a socket's cookie")?;
         if self.shed_from(cookie).is_err() {
             let cpus = (nr_cpus().map_err(|(_, cause)| cause)).during("count the CPUs")?;
@@ -38,7 +40,7 @@ impl Steering {
             })?;
         }
         let mut object = lock(&self.object);
-        let program = loaded(&mut object, FILTER_PROGRAM, SocketFilter::load)?;
+        let program = loaded(&mut object, name, SocketFilter::load)?;
         match program.attach(socket) {
             Err(error) if root_cause(&error).kind() == ErrorKind::OutOfMemory => {
                 Err(Error::unavailable(

@@ -3,17 +3,12 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 
-use aya::{
-    maps::{Array, Map, MapData, MapInfo},
-    programs::{ProgramFd, ProgramInfo, Xdp, loaded_links, loaded_programs},
-};
-use quicpath_ebpf::qp_config;
+use aya::programs::{ProgramFd, Xdp, loaded_programs};
 
 use super::{Steering, XDP_PROGRAM, loaded};
 use crate::{
     error::{During, Error},
     host::{link::Link, nic::Nic, sys::xdp},
-    packet::cid::CidCodec,
     sync::lock,
 };
 
@@ -29,13 +24,11 @@ impl Steering {
         (program.fd().during("find a BPF program")?.try_clone()).during("find a BPF program")
     }
 
-    pub(crate) fn attach_xdp(&self, link: &Link) -> Result<(), Error> {
+    /// The program stays attached while any process has the BPF link that this returns.
+    pub(crate) fn attach_xdp(&self, link: &Link) -> Result<OwnedFd, Error> {
         let program = self.xdp_program(XDP_PROGRAM)?;
         let cause = match xdp::create_link(program.as_fd(), link.index) {
-            Ok(bpf_link) => {
-                self.adopt_bpf_link(bpf_link);
-                return Ok(());
-            }
+            Ok(bpf_link) => return Ok(bpf_link),
             Err(cause) => cause,
         };
         Link::named(&link.name)?.hook_is_free()?;
@@ -46,56 +39,15 @@ impl Steering {
         ))
     }
 
-    /// The link keeps the program that it has until [`Self::install_xdp`].
-    pub(crate) fn adopt_bpf_link(&self, bpf_link: OwnedFd) {
-        *lock(&self.link) = Some(bpf_link);
-    }
-
-    pub(crate) fn share_bpf_link(&self) -> Option<OwnedFd> {
-        lock(&self.link).as_ref()?.try_clone().ok()
-    }
-
-    /// Puts this process's program into its link. If it is there already, nothing happens.
-    pub(crate) fn install_xdp(&self) -> Result<(), Error> {
+    /// Puts this process's program into the link. If it is there already, nothing happens.
+    pub(crate) fn install_xdp(&self, bpf_link: &OwnedFd) -> Result<(), Error> {
         let program = self.xdp_program(XDP_PROGRAM)?;
-        let bpf_link = lock(&self.link);
-        let update = |bpf_link: &OwnedFd| xdp::update_link(bpf_link.as_fd(), program.as_fd());
-        (bpf_link.as_ref().map_or(Ok(()), update)).during("replace the XDP program")
-    }
-
-    /// The program stays attached while another process has the link too.
-    pub(crate) fn detach_xdp(&self) {
-        lock(&self.link).take();
-        lock(&self.tenancy).take();
+        xdp::update_link(bpf_link.as_fd(), program.as_fd()).during("replace the XDP program")
     }
 }
 
 /// It takes `CAP_SYS_ADMIN`.
 pub(crate) fn program_name(id: u32) -> Option<String> {
-    Some(String::from_utf8_lossy(find_program(id)?.name()).into())
-}
-
-fn find_program(id: u32) -> Option<ProgramInfo> {
-    loaded_programs()
-        .flatten()
-        .find(|program| program.id() == id)
-}
-
-/// The BPF link of a predecessor whose release cannot pass it on. Finding it takes `CAP_SYS_ADMIN`.
-///
-/// The hook may be another server's. A predecessor's program has the same key as this process.
-pub(crate) fn find_bpf_link(link: &Link, codec: &CidCodec) -> Option<OwnedFd> {
-    let id = link.xdp_program?;
-    let program = find_program(id)?;
-    let is_config = |map: &u32| MapInfo::from_id(*map).is_ok_and(|map| map.name() == b"qp_config");
-    let config = program.map_ids().ok()??.into_iter().find(is_config)?;
-    let config =
-        Array::<_, qp_config>::try_from(Map::Array(MapData::from_id(config).ok()?)).ok()?;
-    if config.get(&0, 0).ok()?.cid_key != codec.key {
-        return None;
-    }
-    let bpf_link = loaded_links()
-        .flatten()
-        .find(|link| link.program_id() == id)?;
-    xdp::open_link(bpf_link.id()).ok()
+    let program = loaded_programs().flatten().find(|it| it.id() == id)?;
+    Some(String::from_utf8_lossy(program.name()).into())
 }

@@ -1,18 +1,20 @@
 //! Loads the BPF programs, attaches them and keeps their maps.
 
-mod addresses;
 mod defence;
 mod filter;
 mod hook;
+mod leases;
 mod tail_call;
 #[cfg(test)]
 mod testing;
 
 use std::{
-    collections,
-    hash::Hash,
-    os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
-    sync::Mutex,
+    ops::Range,
+    os::fd::{AsFd, AsRawFd, BorrowedFd},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicU32, Ordering::Relaxed},
+    },
     thread,
     time::{Duration, Instant},
 };
@@ -25,14 +27,11 @@ use aya::{
     },
     programs::{Program, ProgramError, SkReuseport},
 };
-use quicpath_ebpf::{qp_binding, qp_config, qp_lengths, qp_stats, qp_steered};
+use quicpath_ebpf::{qp_binding, qp_config, qp_lengths, qp_queue, qp_slots, qp_stats, qp_steered};
 use rustix::thread::CapabilitySet;
 
-use self::tail_call::Tenancy;
-pub(crate) use self::{
-    hook::{find_bpf_link, program_name},
-    tail_call::check_slot,
-};
+pub(crate) use self::{hook::program_name, tail_call::check_slot};
+use self::{leases::LeaseTable, tail_call::Tenancy};
 use crate::{
     bpf::rules::MAX_RULES,
     error::{During, Error, root_cause},
@@ -41,8 +40,9 @@ use crate::{
         cid,
         cid::CidCodec,
         counters::{Arrivals, Counters},
+        lease::{FIRST_RUN, MAX_FLOWS, RENEWAL_RUN},
         listener::MAX_LISTENERS,
-        topology::{LaneId, Topology},
+        topology::{LaneId, NicQueues, Topology},
     },
     sync::lock,
 };
@@ -54,7 +54,11 @@ const _: () = {
     assert!(cid::LEN == QP_CID_LEN as usize && cid::PREFIX_LEN == QP_CID_PREFIX_LEN as usize);
     assert!(cid::LANE_BITS == QP_LANE_BITS && cid::GENERATIONS == 1 << QP_GENERATION_BITS);
     assert!(MAX_LISTENERS == QP_MAX_LISTENERS as usize && MAX_RULES == QP_MAX_RULES as usize);
+    assert!(FIRST_RUN == QP_FIRST_RUN && RENEWAL_RUN == QP_RENEWAL_RUN);
 };
+
+/// For all lanes together. A flow takes about 200 bytes of the kernel's memory.
+const MAX_LEASES: u32 = 1 << 18;
 
 const XDP_PROGRAM: &str = "qp_xdp";
 const REUSEPORT_PROGRAM: &str = "qp_reuseport";
@@ -77,28 +81,28 @@ pub(crate) fn possible_cpus() -> u32 {
     aya::util::nr_cpus().unwrap_or(1) as u32
 }
 
-/// The loaded object. Dropping it detaches the XDP program, and so does the death of the process.
+/// The loaded object.
 pub(crate) struct Steering {
     topology: Topology,
     object: Mutex<Ebpf>,
-    link: Mutex<Option<OwnedFd>>,
-    /// In place of the link, if another program has the hook.
+    leases: Mutex<LeaseTable>,
+    /// How many groups of workers read different queues.
+    groups: Arc<AtomicU32>,
+    /// If another program has the hook.
     tenancy: Mutex<Option<Tenancy>>,
 }
 
 impl Steering {
-    /// The topology's queues are the most that can ever be bound.
-    pub(crate) fn load(topology: Topology, codec: &CidCodec) -> Result<Self, Error> {
-        let lanes = topology.lane_count();
-        let xsk_slots = lanes * topology.queues.max(1);
-        let mut loader = EbpfLoader::new();
-        if topology.queues == 0 {
-            // Only the XDP program uses it.
-            loader.map_max_entries("qp_flows", 1);
-        }
-        let object = loader
+    /// The topology's queues are the most that can ever be bound on each NIC.
+    pub(crate) fn load(topology: Topology, nics: usize, codec: &CidCodec) -> Result<Self, Error> {
+        let (lanes, queues) = (topology.lane_count(), topology.queues * nics as u32);
+        let xsk_slots = (lanes * queues).max(1);
+        let leases = (lanes * MAX_FLOWS as u32).min(MAX_LEASES);
+        let mut object = EbpfLoader::new()
             .btf(None)
-            .map_max_entries("qp_queues", topology.queues.max(1))
+            .map_max_entries("qp_listeners", lanes)
+            .map_max_entries("qp_leases", if queues == 0 { 1 } else { leases })
+            .map_max_entries("qp_queues", queues.max(1))
             .map_max_entries("qp_xsks", xsk_slots)
             .map_max_entries("qp_workers", xsk_slots)
             .map_max_entries("qp_sockets", lanes)
@@ -106,10 +110,21 @@ impl Steering {
             .map_max_entries("qp_steered", topology.workers)
             .load(quicpath_ebpf::OBJECT)
             .during("create the BPF maps")?;
+        let missing = MapError::InvalidName {
+            name: "qp_leases".into(),
+        };
+        let map = object
+            .take_map("qp_leases")
+            .ok_or(missing)
+            .and_then(TryInto::try_into);
         let steering = Self {
             topology,
             object: Mutex::new(object),
-            link: Mutex::default(),
+            leases: Mutex::new(LeaseTable {
+                map: map.during("access a BPF map")?,
+                sharers: Default::default(),
+            }),
+            groups: Arc::new(AtomicU32::new(1)),
             tenancy: Mutex::default(),
         };
         steering.configure(|config| {
@@ -117,7 +132,9 @@ impl Steering {
             config.generation = codec.generation;
             config.elders = codec.other_generations;
             config.workers = topology.workers;
+            config.listeners = topology.listeners;
             config.lanes = codec.lanes;
+            config.groups = 1;
         })?;
         Ok(steering)
     }
@@ -163,18 +180,31 @@ impl Steering {
         self.configure(|config| config.elders = generations)
     }
 
+    pub(crate) fn groups(&self) -> Arc<AtomicU32> {
+        self.groups.clone()
+    }
+
+    /// The slots of `qp_xsks` for the NIC in this position.
+    fn slots_of(&self, nic: usize) -> Range<u32> {
+        let count = self.topology.lane_count() * self.topology.queues;
+        nic as u32 * count..(nic as u32 + 1) * count
+    }
+
     pub(crate) fn add_xsk(
         &self,
-        slot: u32,
+        nic: NicQueues<'_>,
+        position: u32,
         lane: LaneId,
-        queue: u32,
         xsk: BorrowedFd<'_>,
         mode: XskMode,
     ) -> Result<(), Error> {
+        let before = self.topology.lane_index(lane) * nic.numbers.len() as u32;
+        let slot = self.slots_of(nic.position).start + before + position;
         let binding = qp_binding {
             listener: lane.listener,
             worker: lane.worker,
-            queue,
+            interface: nic.interface,
+            queue: nic.numbers[position as usize],
             zero_copy: (mode == XskMode::ZeroCopy).into(),
         };
         self.with_map("qp_workers", |map| {
@@ -185,28 +215,31 @@ impl Steering {
         })
     }
 
-    /// Starts redirecting, once the queues with these numbers have their sockets.
-    pub(crate) fn open_queues(&self, numbers: &[u32], max_frame: u16) -> Result<(), Error> {
+    /// Starts redirecting, once the NIC's queues have their sockets.
+    pub(crate) fn open_queues(&self, nic: NicQueues<'_>, max_frame: u16) -> Result<(), Error> {
+        let NicQueues {
+            interface, numbers, ..
+        } = nic;
         self.with_map("qp_queues", |map| {
-            let mut map = Array::<_, u32>::try_from(map)?;
-            for number in 0..map.len() {
-                let position = numbers.iter().position(|&open| open == number);
-                map.set(
-                    number,
-                    position.map_or(0, |position| position as u32 + 1),
-                    0,
-                )?;
-            }
-            Ok(())
+            let mut map = HashMap::<_, qp_queue, qp_slots>::try_from(map)?;
+            (0..).zip(numbers).try_for_each(|(position, &number)| {
+                let slots = qp_slots {
+                    first: self.slots_of(nic.position).start + position,
+                    stride: numbers.len() as u32,
+                    position,
+                    max_frame: max_frame.into(),
+                };
+                map.insert(qp_queue { interface, number }, slots, 0)
+            })
         })?;
         let zeros = PerCpuValues::try_from(vec![qp_lengths::default(); possible_cpus() as usize]);
         let zeros = zeros.during("count the CPUs")?;
         self.with_map("qp_lengths", |map| {
             PerCpuArray::try_from(map)?.set(0, zeros, 0)
         })?;
-        self.configure(|config| {
-            (config.queues, config.max_frame) = (numbers.len() as u32, max_frame);
-        })
+        let groups = self.topology.workers.min(numbers.len() as u32);
+        self.groups.store(groups, Relaxed);
+        self.configure(|config| config.groups = groups)
     }
 
     /// What the XDP program has seen. The lengths are those since the queues were opened.
@@ -214,7 +247,7 @@ impl Steering {
         let outcomes = self.outcomes()?;
         let of_xdp = outcomes
             .iter()
-            .filter(|(name, _)| !name.starts_with("socket_") && !name.starts_with("keep_"));
+            .filter(|(name, _)| name.starts_with("redirect_") || name.starts_with("pass_"));
         let lengths = self.per_cpu::<qp_lengths>("qp_lengths", 0)?;
         let most = |field: fn(&qp_lengths) -> u32| lengths.iter().map(field).max().unwrap_or(0);
         Ok(Arrivals {
@@ -225,23 +258,19 @@ impl Steering {
         })
     }
 
-    /// Passes everything up from now on.
-    pub(crate) fn close_queues(&self) -> Result<(), Error> {
-        self.configure(|config| config.queues = 0)?;
-        let slots: Vec<u32> = self.with_map("qp_workers", |map| {
-            HashMap::<_, u32, qp_binding>::try_from(map)?
-                .keys()
-                .collect()
+    /// Passes all of the NIC's frames up from now on.
+    pub(crate) fn close_queues(&self, nic: usize) -> Result<(), Error> {
+        let slots = self.slots_of(nic);
+        self.remove_where("qp_queues", |_: &qp_queue, it: &qp_slots| {
+            slots.contains(&it.first)
         })?;
+        self.void_leases()?;
+        let bound = self.remove_where("qp_workers", |slot, _: &qp_binding| slots.contains(slot))?;
         // A closed socket leaves by itself, but a stalled worker has yet to close its own.
         self.with_map("qp_xsks", |map| {
             let mut map = XskMap::try_from(map)?;
-            for slot in slots {
-                map.unset(slot)?;
-            }
-            Ok(())
-        })?;
-        self.replace::<u32, qp_binding>("qp_workers", Default::default())
+            bound.into_iter().try_for_each(|slot| map.unset(slot))
+        })
     }
 
     /// `qp_stats`, summed over CPUs.
@@ -269,27 +298,28 @@ impl Steering {
         })
     }
 
-    /// Entries that stay are never absent, so traffic to them does not leave the fast path.
-    fn replace<K: Pod + Eq + Hash, V: Pod>(
+    /// Returns the keys that it has removed.
+    fn remove_where<K: Pod, V: Pod>(
         &self,
         name: &str,
-        wanted: collections::HashMap<K, V>,
-    ) -> Result<(), Error> {
+        is_chosen: impl Fn(&K, &V) -> bool,
+    ) -> Result<Vec<K>, Error> {
         self.with_map(name, |map| {
             let mut map = HashMap::<_, K, V>::try_from(map)?;
-            let present: Vec<K> = map.keys().collect::<Result<_, _>>()?;
-            for stale in present.iter().filter(|key| !wanted.contains_key(key)) {
-                map.remove(stale)?;
-            }
-            for (key, value) in &wanted {
-                map.insert(key, value, 0)?;
-            }
-            Ok(())
-        })?;
-        self.configure(|_| {})
+            let mut entries: Vec<(K, V)> = map.iter().collect::<Result<_, _>>()?;
+            entries.retain(|(key, value)| is_chosen(key, value));
+            (entries
+                .into_iter()
+                .map(|(key, _)| map.remove(&key).map(|()| key)))
+            .collect()
+        })
     }
 
-    /// Also has the XDP program forget its flows.
+    fn config(&self) -> Result<qp_config, Error> {
+        self.with_map("qp_config", |map| Array::try_from(map)?.get(&0, 0))
+    }
+
+    /// Also voids all leases on the way in.
     fn configure(&self, change: impl FnOnce(&mut qp_config)) -> Result<(), Error> {
         self.with_map("qp_config", |map| {
             let mut map = Array::<&mut MapData, qp_config>::try_from(map)?;

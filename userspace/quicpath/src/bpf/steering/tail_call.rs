@@ -33,7 +33,7 @@ pub(crate) fn check_slot(slot: &Slot, interface: &str) -> Result<(), Error> {
 
 impl Steering {
     pub(crate) fn enter_slot(&self, slot: &Slot, interface: &str) -> Result<(), Error> {
-        lock(&self.tenancy).take();
+        self.leave_slot();
         let mut open = OpenSlot::vacant(slot, interface)?;
         for [entry, array, program] in CHAINS {
             let entry_program = self.xdp_program(entry)?;
@@ -53,6 +53,10 @@ impl Steering {
             format!("{slot} takes no XDP program"),
             "name an array that only an XDP program uses",
         ))
+    }
+
+    pub(crate) fn leave_slot(&self) {
+        lock(&self.tenancy).take();
     }
 
     /// Whether the operator has pinned another array in place of the one that has our program.

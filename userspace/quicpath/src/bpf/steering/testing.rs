@@ -1,11 +1,13 @@
 //! What the tests in `io/program_tests/` need of the loaded object, and nothing else does.
 
+use std::net::SocketAddr;
+
 use aya::{
     maps::ReusePortSockArray,
     programs::{TestRun, TestRunOptions, Xdp},
 };
 
-use super::{Steering, loaded};
+use super::{Steering, leases::key, loaded};
 use crate::{packet::topology::Topology, sync::lock};
 
 impl Steering {
@@ -18,6 +20,14 @@ impl Steering {
         let mut object = lock(&self.object);
         let program = loaded(&mut object, name, Xdp::load).unwrap();
         program.test_run(options).unwrap().return_value
+    }
+
+    /// Makes a lease that never ends, for the link of the flow's last frame. False without one.
+    pub(crate) fn force_lease(&self, peer: SocketAddr, local: SocketAddr) -> bool {
+        let (map, flow) = (&mut lock(&self.leases).map, key(peer, local));
+        let mut lease = map.get(&flow, 0).unwrap();
+        lease.until = u64::MAX;
+        lease.passed_at > 0 && map.insert(flow, lease, 0).is_ok()
     }
 
     pub(crate) fn remove_socket(&self, slot: u32) {

@@ -31,15 +31,13 @@ pub(crate) fn create_link(program: BorrowedFd<'_>, interface: u32) -> io::Result
         ..Default::default()
     };
     let (program, kind) = (program.as_raw_fd(), libbpf_sys::BPF_XDP);
-    // SAFETY: libbpf only reads the `sz` bytes of `options`, and returns a new descriptor.
-    unsafe {
-        own(libbpf_sys::bpf_link_create(
-            program,
-            interface as c_int,
-            kind,
-            &options,
-        ))
+    // SAFETY: libbpf only reads the `sz` bytes of `options`.
+    let link = unsafe { libbpf_sys::bpf_link_create(program, interface as c_int, kind, &options) };
+    if link < 0 {
+        return Err(io::Error::from_raw_os_error(-link));
     }
+    // SAFETY: the descriptor is new, so nothing else owns it.
+    Ok(unsafe { OwnedFd::from_raw_fd(link) })
 }
 
 /// Swaps the link's program for this one. That takes no privilege, and resets no NIC.
@@ -48,21 +46,4 @@ pub(crate) fn update_link(link: BorrowedFd<'_>, program: BorrowedFd<'_>) -> io::
     check(unsafe {
         libbpf_sys::bpf_link_update(link.as_raw_fd(), program.as_raw_fd(), ptr::null())
     })
-}
-
-/// It takes `CAP_SYS_ADMIN`.
-pub(crate) fn open_link(id: u32) -> io::Result<OwnedFd> {
-    // SAFETY: the call takes no pointer, and returns a new descriptor.
-    unsafe { own(libbpf_sys::bpf_link_get_fd_by_id(id)) }
-}
-
-/// # Safety
-///
-/// `result` must be negative, or a descriptor that nothing else owns.
-unsafe fn own(result: c_int) -> io::Result<OwnedFd> {
-    if result < 0 {
-        return Err(io::Error::from_raw_os_error(-result));
-    }
-    // SAFETY: as the caller has promised.
-    Ok(unsafe { OwnedFd::from_raw_fd(result) })
 }

@@ -10,14 +10,14 @@ use std::{
 use quicpath_ebpf::QP_HANDSHAKE_BURST;
 use quicpath_lab::Host;
 
-use super::{
-    fixtures::observe,
-    model::{make_stingy, padded},
-};
+use super::fixtures::observe;
 use crate::{
     bpf::{filter::replace_filter, losses::Losses, rules::Rules, steering::Steering},
     fallback::Fallbacks,
-    host::sys,
+    host::{
+        cpus::{allowed_cpus, pin_to},
+        sys,
+    },
     packet::{
         cid::{
             CidCodec,
@@ -47,8 +47,10 @@ impl Filtered {
             workers: 1,
             queues: 0,
         };
-        let steering = Arc::new(Steering::load(topology, &codec).unwrap());
-        make_stingy(&steering);
+        let steering = Arc::new(Steering::load(topology, 0, &codec).unwrap());
+        // Each CPU has its own memory of flows.
+        pin_to(&allowed_cpus().unwrap()[..1]).unwrap();
+        steering.stop_refilling_budgets();
         let server = Arc::new(UdpSocket::bind("[::]:4433").unwrap());
         server.set_nonblocking(true).unwrap();
         sys::set_option(&server, libc::SOL_UDP, libc::UDP_GRO, [1]).unwrap();
@@ -109,12 +111,17 @@ fn send(client: &UdpSocket, batch: &[&[u8]]) {
     client.send(&batch.concat()).unwrap();
 }
 
-fn await_that(mut holds: impl FnMut() -> bool) {
+pub(super) fn await_that(mut holds: impl FnMut() -> bool) {
     let deadline = Instant::now() + Duration::from_secs(10);
     while !holds() {
         assert!(Instant::now() < deadline);
         thread::yield_now();
     }
+}
+
+fn padded(mut packet: Vec<u8>) -> Vec<u8> {
+    packet.resize(1200, 0);
+    packet
 }
 
 fn initial(id: &[u8]) -> Vec<u8> {
@@ -197,6 +204,35 @@ fn a_batch_pays_for_each_initial_and_each_handshake_in_one_earns() {
     };
     assert!(earned_by(10) > 0, "the overdraft is paid");
     assert_eq!(earned_by(3), 3 * 4);
+
+    let handshake = initial(&rig.codec.issue(0));
+    assert_eq!(
+        rig.outcome(&rig.stranger(9), &[&handshake[..]; 50]),
+        "keep_own_id"
+    );
+    let admitted = (200..220).filter(|&host| outcome(host) == "keep_in_budget");
+    assert_eq!(admitted.count(), 4, "an ID earns once");
+}
+
+/// At 200 ms, 2,000 of them are always under way, and have yet to earn anything back.
+#[test]
+fn ten_thousand_handshakes_a_second_from_one_distant_source_are_not_shed() {
+    const UNDER_WAY: u64 = 2000;
+    let rig = Filtered::new();
+    let source = rig.stranger(1);
+    for client in 0..10 * UNDER_WAY {
+        // A post-quantum hello, and a request in 0-RTT.
+        let hello = initial(&client.to_be_bytes());
+        let early = [&[0xd0], &hello[1..]].concat();
+        send(&source, &[&hello, &hello]);
+        send(&source, &[&early, &early]);
+        if client >= UNDER_WAY {
+            send(&source, &[&initial(&rig.codec.issue(0))]);
+        }
+    }
+    let count = |name| rig.steering.outcomes().unwrap().get(name).unwrap();
+    await_that(|| count("keep_own_id") == 9 * UNDER_WAY);
+    assert_eq!(count("keep_in_budget"), 20 * UNDER_WAY);
 }
 
 #[test]
@@ -225,6 +261,11 @@ fn a_spent_budget_starves_neither_resets_nor_a_packet_that_is_joined_to_junk() {
     batch[63] = &own;
     assert_eq!(rig.outcome(&peer, &batch), "keep_own_id");
     assert_eq!(rig.outcome(&peer, &[&unknown]), "keep_in_budget", "a reset");
+    assert_eq!(
+        rig.outcome(&rig.stranger(1), &[&dead]),
+        "keep_in_budget",
+        "it calls for a reset"
+    );
     exhaust(&dead, "drop_reset_rate");
 }
 
@@ -260,7 +301,7 @@ fn a_process_that_sheds_nothing_takes_anothers_filter_off() {
     let rig = Filtered::new();
     let (client, unshedding) = (
         rig.stranger(1),
-        Steering::load(rig.steering.topology(), &rig.codec),
+        Steering::load(rig.steering.topology(), 0, &rig.codec),
     );
     for steering in [None, Some(&unshedding.unwrap())] {
         put_filter(Some(&rig.steering), &rig.server);

@@ -15,35 +15,26 @@ use quicpath_lab::{
 
 use crate::{
     bpf::steering::Steering,
-    host::link::{Link, Vlan},
+    host::link::Link,
     io::{udp::bind::bind_listener, xsk::fast_path::FastPath},
     packet::{
         cid::{
             CidCodec, Claim,
             tests::{long_packet, short_packet},
         },
+        headers::{SentFrame, parse_sent},
         listener::Listener,
-        topology::Topology,
+        topology::{LaneId, Topology},
     },
 };
 
-const XDP_DROP: u32 = 1;
 const XDP_PASS: u32 = 2;
 const XDP_REDIRECT: u32 = 4;
 
 pub(super) const FIRST_CLIENT_PORT: u16 = 6000;
 
-/// Those that the tests in `model.rs` reach, and the fixtures do not.
-pub(super) const DEFENCE_OUTCOMES: [&str; 8] = [
-    "pass_older_process",
-    "drop_denied",
-    "drop_runt",
-    "drop_short_initial",
-    "drop_initial_rate",
-    "drop_early_rate",
-    "drop_unknown_id_rate",
-    "drop_reset_rate",
-];
+pub(super) const PEER_PORT: u16 = 5000;
+pub(super) const TERM: Duration = Duration::from_millis(800);
 
 pub(super) const IP: usize = 14;
 pub(super) const UDP_V4: usize = IP + 20;
@@ -78,7 +69,7 @@ pub(super) struct Rig {
     pub(super) fast_path: FastPath,
     pub(super) codec: CidCodec,
     link: Link,
-    lab: Lab,
+    pub(super) lab: Lab,
 }
 
 impl Rig {
@@ -105,13 +96,44 @@ impl Rig {
             workers,
             queues,
         };
-        let fast_path = FastPath::for_test(topology, &listeners, &codec);
+        let fast_path = FastPath::for_test(topology, &listeners, &codec, TERM);
         Self {
             fast_path,
             codec,
             link,
             lab,
         }
+    }
+
+    /// Asks for a lease on the flow of this frame, as the first worker that its port can have.
+    pub(super) fn add_flow(&self, frame: &[u8]) -> (SocketAddr, SocketAddr) {
+        let SentFrame {
+            hop,
+            source_port,
+            destination,
+            ..
+        } = parse_sent(frame).unwrap();
+        let (listener, worker) = match destination.port() {
+            4433 => (0, 0),
+            443 => (1, 0),
+            client => (2, (client - FIRST_CLIENT_PORT).into()),
+        };
+        let peer = (hop.source, source_port).into();
+        assert!((self.fast_path.steering).add_flow(peer, destination, LaneId { listener, worker }));
+        (peer, destination)
+    }
+
+    /// Gives the flow a lease for frames like this one, without asking the host.
+    pub(super) fn lease(&self, frame: &[u8]) {
+        let steering = &self.fast_path.steering;
+        let (peer, local) = self.add_flow(frame);
+        // Twice, to start afresh if it was known.
+        for _ in 0..2 {
+            steering.remove_flow(peer, local);
+        }
+        self.add_flow(frame);
+        assert_eq!(self.run(frame, 0).0, "pass_observed");
+        assert!(steering.force_lease(peer, local));
     }
 
     pub(super) fn run(&self, frame: &[u8], queue: u32) -> (&'static str, Option<u32>) {
@@ -136,11 +158,7 @@ impl Rig {
             };
             verdict = steering.run_xdp(name, options);
         });
-        let named = [
-            ("redirect", XDP_REDIRECT),
-            ("pass", XDP_PASS),
-            ("drop", XDP_DROP),
-        ];
+        let named = [("redirect", XDP_REDIRECT), ("pass", XDP_PASS)];
         assert!(
             named.contains(&(outcome.0.split('_').next().unwrap(), verdict)),
             "{outcome:?}"
@@ -165,7 +183,7 @@ pub(super) fn frame(
         _ => unreachable!(),
     };
     let mut frame = Vec::new();
-    ip.udp(5000, destination.port())
+    ip.udp(PEER_PORT, destination.port())
         .write(&mut frame, payload)
         .unwrap();
     frame
@@ -194,8 +212,6 @@ pub(super) fn edit(mut frame: Vec<u8>, at: usize, bytes: &[u8]) -> Vec<u8> {
 #[rustfmt::skip]
 fn every_xdp_branch_ends_in_its_counter() {
     let rig = Rig::new(2, 2);
-    let vlan = |id, mac| Link { vlan: Some(Vlan { id, parent: rig.link.index }), mac, ..Link::default() };
-    rig.fast_path.steering.set_macs(SERVER_MAC, &[vlan(7, SERVER_MAC), vlan(8, [2; 6])]).unwrap();
     let tagged = |control: u16, frame: Vec<u8>| [&frame[..12], &[0x81, 0], &control.to_be_bytes(), &frame[12..]].concat();
     let id = rig.codec.issue(0);
     let ours = short_packet(&id);
@@ -205,32 +221,30 @@ fn every_xdp_branch_ends_in_its_counter() {
     let to_v6 = |to: &str| frame(CLIENT_V6, to.parse::<SocketAddr>().unwrap(), &ours);
     let sized = |frame_len: usize| v4(&[&ours[..], &vec![0; frame_len - 42 - ours.len()]].concat());
     let wrong_checksum = v4(&ours)[IP + 10] ^ 1;
+    let from_port = |port: u16, frame| edit(frame, UDP_V4, &port.to_be_bytes());
+    let on_vlan = |control| tagged(control, from_port(7, v4(&ours)));
+    for leased in [v4(&ours), v6(&ours), to_v4("10.77.0.9:443"), to_v4("10.77.0.1:6001"), on_vlan(7)] {
+        rig.lease(&leased);
+    }
+    rig.add_flow(&from_port(8, v4(&ours)));
 
     let fixtures = [
         ("redirect_by_id", "IPv4, short header", v4(&ours)),
         ("redirect_by_id", "IPv6, short header", v6(&ours)),
-        ("redirect_by_id", "IPv4, long header", v4(&long_packet(&id))),
-        ("redirect_by_id", "IPv6, long header", v6(&long_packet(&id))),
+        ("pass_long_header", "IPv4, our ID", v4(&long_packet(&id))),
+        ("pass_long_header", "IPv6, our ID", v6(&long_packet(&id))),
         ("redirect_by_id", "greased fixed bit", edit(v4(&ours), UDP_V4 + 8, &[0])),
         ("redirect_by_id", "padding", [v4(&ours), vec![0; 9]].concat()),
         ("redirect_by_id", "no UDP checksum", edit(v4(&ours), UDP_V4 + 6, &[0, 0])),
         ("redirect_by_id", "the longest frame", sized(1792)),
         ("redirect_by_id", "the shortest payload", v4(&ours[..18])),
         ("redirect_by_id", "the second listener", to_v4("10.77.0.9:443")),
-        ("redirect_first_packet", "8-byte ID", v4(&long_packet(&[7; 8]))),
-        ("redirect_first_packet", "12-byte ID", v6(&long_packet(&[7; 12]))),
-        ("redirect_first_packet", "our ID and more", v4(&long_packet(&[&id[..], &[0; 8]].concat()))),
         ("redirect_unknown_id", "foreign ID", v4(&short_packet(&[7; 12]))),
         ("redirect_unknown_id", "no such lane", v4(&short_packet(&rig.codec.issue(4)))),
         ("redirect_by_port", "another worker's ID", to_v4("10.77.0.1:6001")),
         ("pass_not_ip", "ARP", edit(v4(&ours), 12, &[8, 6])),
         ("pass_not_ip", "802.1ad", edit(v4(&ours), 12, &[0x88, 0xa8])),
         ("pass_not_ip", "two tags", tagged(7, tagged(7, v4(&ours)))),
-        ("redirect_by_id", "VLAN, IPv4", tagged(7, v4(&ours))),
-        ("redirect_by_id", "VLAN with a priority, IPv6", tagged(0xe007, v6(&ours))),
-        ("pass_other_vlan", "no such device", tagged(9, v4(&ours))),
-        ("pass_other_vlan", "only a priority", tagged(0xe000, v4(&ours))),
-        ("pass_other_mac", "not the VLAN's", tagged(8, v4(&ours))),
         ("pass_malformed", "cut tag", tagged(7, v4(&ours))[..IP + 3].into()),
         ("pass_malformed", "cut payload, tagged", tagged(7, v4(&ours))[..UDP_V4 + 12 + ours.len() - 1].into()),
         ("pass_not_udp", "TCP", edit(v4(&ours), IP + 9, &[6])),
@@ -250,41 +264,43 @@ fn every_xdp_branch_ends_in_its_counter() {
         ("pass_malformed", "total length", edit(v4(&ours), IP + 2, &[0, 19])),
         ("pass_malformed", "UDP length", edit(v6(&ours), UDP_V6 + 4, &[0, 30])),
         ("pass_not_ours", "port", to_v4("10.77.0.1:4434")),
-        ("pass_not_ours", "another listener's port", to_v4("10.77.0.1:443")),
-        ("pass_not_ours", "IPv4 address", to_v4("10.77.0.3:4433")),
-        ("pass_not_ours", "IPv6 address", to_v6("[fd77::3]:4433")),
-        ("pass_not_ours", "loopback", to_v4("127.0.0.1:4433")),
-        ("pass_link_local", "destination", to_v6("[fe80::1]:4433")),
-        ("pass_not_ours", "mapped", to_v6("[::ffff:10.77.0.1]:4433")),
-        ("pass_other_mac", "first word", edit(v4(&ours), 0, &[4])),
-        ("pass_other_mac", "second word", edit(v4(&ours), 2, &[4])),
-        ("pass_other_mac", "third word", edit(v6(&ours), 5, &[4])),
+        ("pass_no_lease", "another listener's port", to_v4("10.77.0.1:443")),
+        ("pass_no_lease", "IPv4 address", to_v4("10.77.0.3:4433")),
+        ("pass_no_lease", "IPv6 address", to_v6("[fd77::3]:4433")),
+        ("pass_no_lease", "loopback", to_v4("127.0.0.1:4433")),
+        ("pass_source", "mapped destination", to_v6("[::ffff:10.77.0.1]:4433")),
         ("pass_bad_checksum", "IPv4 header", edit(v4(&ours), IP + 10, &[wrong_checksum])),
         ("pass_bad_checksum", "none, IPv6", edit(v6(&ours), UDP_V6 + 6, &[0, 0])),
-        ("pass_source", "this network", from_v4("0.0.0.0")),
-        ("pass_source", "loopback", from_v4("127.0.0.2")),
-        ("pass_source", "multicast", from_v4("224.0.0.1")),
-        ("pass_source", "broadcast", from_v4("255.255.255.255")),
-        ("pass_source", "our own", from_v4("10.77.0.9")),
-        ("pass_source", "unspecified", from_v6("::")),
-        ("pass_source", "loopback", from_v6("::1")),
         ("pass_link_local", "source", from_v6("fe80::2")),
-        ("pass_source", "multicast", from_v6("ff02::1")),
-        ("pass_source", "our own", from_v6("fd77::1")),
+        ("pass_source", "mapped source", from_v6("::ffff:10.77.0.2")),
+        ("pass_no_lease", "another peer", from_v4("10.77.0.3")),
+        ("pass_no_lease", "another peer's port", from_port(9, v4(&ours))),
+        ("pass_observed", "a flow that has just been added", from_port(8, v4(&ours))),
+        ("redirect_by_id", "its VLAN", on_vlan(7)),
+        ("pass_other_link", "another VLAN", on_vlan(8)),
+        ("pass_other_link", "no VLAN", from_port(7, v4(&ours))),
+        ("pass_other_link", "only a priority", tagged(0, v4(&ours))),
+        ("pass_other_link", "destination MAC", edit(v4(&ours), 0, &[4])),
+        ("pass_other_link", "source MAC", edit(v6(&ours), 11, &[4])),
+        ("pass_other_link", "TTL", edit(v4(&ours), IP + 8, &[63])),
+        ("pass_other_link", "hop limit", edit(v6(&ours), IP + 7, &[63])),
+        ("pass_other_link", "DSCP, IPv4", edit(v4(&ours), IP + 1, &[4])),
+        ("pass_other_link", "DSCP, IPv6", edit(v6(&ours), IP + 1, &[0x40])),
+        ("redirect_by_id", "ECN, IPv4", edit(v4(&ours), IP + 1, &[3])),
+        ("redirect_by_id", "ECN, IPv6", edit(v6(&ours), IP + 1, &[0x30])),
         ("pass_too_long", "one byte over", sized(1793)),
         ("pass_no_id", "empty", v4(&[])),
         ("pass_no_id", "short, then padding", [v4(&ours[..17]), vec![0; 9]].concat()),
-        ("pass_no_id", "7-byte ID", v6(&long_packet(&[7; 7]))),
+        ("pass_long_header", "7-byte ID", v6(&long_packet(&[7; 7]))),
         ("redirect_by_id", "a migration to another queue", v4(&short_packet(&rig.codec.issue(1)))),
-        ("drop_mapped_source", "loopback", from_v6("::ffff:127.0.0.1")),
     ];
     for (counter, what, frame) in &fixtures {
         for program in ["qp_xdp", "qp_xdp_nofrags"] {
             assert_eq!(rig.run_program(program, frame, 0).0, *counter, "{what}, {program}");
         }
     }
-    let covered: BTreeSet<_> = fixtures.iter().map(|(counter, ..)| *counter).chain(DEFENCE_OUTCOMES).chain(["pass_other_queue"]).collect();
-    assert_eq!(covered, counters_where(|name| !name.starts_with("socket_") && !name.starts_with("keep_")));
+    let covered: BTreeSet<_> = fixtures.iter().map(|(counter, ..)| *counter).chain(["pass_other_queue", "pass_older_process"]).collect();
+    assert_eq!(covered, counters_where(|name| name.starts_with("redirect_") || name.starts_with("pass_")));
 }
 
 #[test]
@@ -293,6 +309,7 @@ fn a_client_port_names_its_worker_on_every_queue() {
     for (worker, queue) in (0..3).flat_map(|worker| (0..4).map(move |queue| (worker, queue))) {
         let to = (SERVER_V6, FIRST_CLIENT_PORT + worker as u16);
         let reset = frame(CLIENT_V6, to, &short_packet(&[queue as u8; 12]));
+        rig.lease(&reset);
         assert_eq!(rig.run(&reset, queue), ("redirect_by_port", Some(worker)));
     }
 }
@@ -301,6 +318,7 @@ fn a_client_port_names_its_worker_on_every_queue() {
 fn among_many_queues_a_worker_has_sockets_only_on_its_own() {
     let rig = Rig::new(8, 8);
     let packet = v4(&short_packet(&rig.codec.issue(1)));
+    rig.lease(&packet);
     assert_eq!(rig.run(&packet, 1), ("redirect_by_id", Some(1)));
     assert_eq!(rig.run(&packet, 0), ("pass_other_queue", None));
 }
@@ -312,7 +330,9 @@ fn frames_that_end_where_a_buffer_might_are_noted_whatever_their_protocol() {
         edit(v4(&[0; 1400]), IP + 9, &[6]),
         edit(v6(&[0; 1400]), IP + 6, &[58]),
     );
+    rig.lease(&v4(&[0; 600]));
     for frame in [
+        &v4(&[0; 1400])[..1024],
         &tcp[..1024],
         &icmp[..1008],
         &tcp[..1000],
@@ -322,7 +342,7 @@ fn frames_that_end_where_a_buffer_might_are_noted_whatever_their_protocol() {
         rig.run(frame, 0);
     }
     let seen = rig.fast_path.steering.arrivals().unwrap();
-    assert_eq!((seen.frames, seen.cut, seen.longest_whole), (5, 2, 742));
+    assert_eq!((seen.frames, seen.cut, seen.longest_whole), (7, 3, 742));
     assert!([1008, 1024].contains(&seen.cut_at));
 }
 
@@ -331,6 +351,7 @@ fn a_queue_added_later_does_not_alias_another_workers_slot() {
     let rig = Rig::new(2, 2);
     rig.lab.server.run("ethtool -L eth0 rx 4").unwrap();
     let packet = v4(&short_packet(&rig.codec.issue(0)));
+    rig.lease(&packet);
     assert_eq!(rig.run(&packet, 3), ("pass_other_queue", None));
 }
 
@@ -352,7 +373,7 @@ fn every_reuseport_branch_ends_in_its_counter_and_socket() {
         workers: 3,
         queues: 0,
     };
-    let steering = Steering::load(topology, &codec).unwrap();
+    let steering = Steering::load(topology, 0, &codec).unwrap();
     steering.attach_reuseport(&sockets).unwrap();
 
     let mut covered = BTreeSet::new();

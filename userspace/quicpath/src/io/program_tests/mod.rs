@@ -2,5 +2,5 @@
 
 mod filter;
 mod fixtures;
+mod leases;
 mod model;
-mod shortcut;

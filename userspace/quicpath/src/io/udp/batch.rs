@@ -48,6 +48,8 @@ pub(crate) struct Train {
     segment_size: usize,
     bytes: Range<usize>,
     pub(super) departure: Option<Duration>,
+    /// If the kernel is to report on it.
+    pub(super) mark: Option<u64>,
     /// What the kernel said, once it has been asked.
     pub(super) outcome: Option<Result<(), Errno>>,
     /// Whether it is one datagram of a train that the kernel refused, and not for its size.
@@ -87,6 +89,7 @@ impl Train {
             .step_by(self.segment_size)
             .map(|start| Self {
                 bytes: start..self.bytes.end.min(start + self.segment_size),
+                mark: self.mark.filter(|_| start == self.bytes.start),
                 was_refused_whole: self.outcome != Some(Err(Errno::MSGSIZE)),
                 ..self.retry()
             })
@@ -115,12 +118,22 @@ impl SendQueue {
             .any(|pair| pair[0].destination == pair[1].destination)
     }
 
-    /// Tops up the last train if it goes the same way, and starts new ones for the rest.
-    pub(crate) fn push(&mut self, transmit: &Transmit<'_>, spacing: Spacing) {
+    /// Tops up the last train if it goes the same way, and starts new ones for the rest. A report is of
+    /// a train's first datagram, so one with a mark always starts a new train.
+    pub(crate) fn push(
+        &mut self,
+        transmit: &Transmit<'_>,
+        spacing: Spacing,
+        mut mark: Option<u64>,
+    ) {
         let mut start = self.bytes.len();
         self.bytes.extend_from_slice(transmit.contents);
         let end = self.bytes.len();
-        if let Some(last) = self.trains.last_mut().filter(|_| start < end) {
+        if let Some(last) = self
+            .trains
+            .last_mut()
+            .filter(|_| start < end && mark.is_none())
+        {
             start = end.min(start + last.room_for(transmit, spacing));
             last.bytes.end = start;
             if start == end {
@@ -138,6 +151,7 @@ impl SendQueue {
                 segment_size,
                 bytes,
                 departure: spacing.departure,
+                mark: mark.take(),
                 outcome: None,
                 was_refused_whole: false,
             });
@@ -201,7 +215,7 @@ mod tests {
     fn a_stacks_short_trains_merge_into_full_ones() {
         let mut batch = SendQueue::default();
         while !batch.is_full() {
-            batch.push(&transmit(1, &[0; 14_520], 1452), Spacing::NONE);
+            batch.push(&transmit(1, &[0; 14_520], 1452), Spacing::NONE, None);
         }
         let lengths: Vec<_> = batch.transmits().map(|t| t.datagram_count()).collect();
         assert_eq!(lengths, [45, 45]);
@@ -223,6 +237,7 @@ mod tests {
                         max_segments,
                         departure,
                     },
+                    None,
                 );
             }
             batch
@@ -252,7 +267,7 @@ mod tests {
                 let mut transmit = transmit(rng.choice([1, 1, 1, 2]).unwrap(), &contents, size);
                 transmit.ecn = (rng.u8(..) < 30).then_some(Ecn::Ect0);
                 expected.extend(datagrams(&transmit));
-                batch.push(&transmit, Spacing::NONE);
+                batch.push(&transmit, Spacing::NONE, None);
             }
             for train in batch.transmits() {
                 assert!(train.contents.len() <= MAX_TRAIN_BYTES);

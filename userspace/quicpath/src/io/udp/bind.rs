@@ -12,7 +12,7 @@ use rustix::{
 
 use crate::{
     error::Error,
-    host::{lookup::is_or_will_be_local, socket_buffers::raise_buffers, sys},
+    host::{addresses::is_or_will_be_local, socket_buffers::raise_buffers, sys},
     packet::listener::Listener,
 };
 
@@ -89,13 +89,10 @@ fn bind_one(listener: &Listener, port: Port) -> io::Result<UdpSocket> {
     Ok(socket.into())
 }
 
-/// Has the socket send IPv6 with the TX ring's flow label, which is zero. The kernel's own label
-/// is a secret hash. With two labels, routers and the peer's GRO would see two flows, and reorder them.
-pub(crate) fn omit_flow_labels(socket: &UdpSocket) -> io::Result<()> {
-    if socket.local_addr()?.is_ipv4() {
-        return Ok(());
-    }
-    sys::set_option(socket, libc::IPPROTO_IPV6, libc::IPV6_AUTOFLOWLABEL, [0])
+/// Has the kernel's reports on sends name their device.
+pub(crate) fn prepare_for_reports(socket: &UdpSocket) -> io::Result<()> {
+    let flags = [libc::SOF_TIMESTAMPING_OPT_CMSG];
+    sys::set_option(socket, libc::SOL_SOCKET, libc::SO_TIMESTAMPING, flags)
 }
 
 /// Turns on GRO, ECN and destination addresses, and forbids fragmenting (RFC 9000 §14). Returns

@@ -14,7 +14,7 @@ const WORD: usize = size_of::<usize>();
 const HEADER_LEN: usize = WORD + 2 * size_of::<c_int>();
 
 /// Enough for every message that we send or ask for.
-pub(super) const CONTROL_LEN: usize = 128;
+pub(super) const CONTROL_LEN: usize = 160;
 
 #[repr(C, align(8))]
 pub(super) struct Control {
@@ -23,7 +23,11 @@ pub(super) struct Control {
 }
 
 impl Control {
-    pub(super) fn for_transmit(transmit: &Transmit<'_>, departure: Option<Duration>) -> Self {
+    pub(super) fn for_transmit(
+        transmit: &Transmit<'_>,
+        departure: Option<Duration>,
+        wants_report: bool,
+    ) -> Self {
         let mut control = Self {
             bytes: [0; _],
             len: 0,
@@ -46,6 +50,14 @@ impl Control {
         if let Some(departure) = departure {
             let nanos = departure.as_nanos() as u64;
             control.push(libc::SOL_SOCKET, libc::SCM_TXTIME, &[&nanos.to_ne_bytes()]);
+        }
+        if wants_report {
+            let stages = libc::SOF_TIMESTAMPING_TX_SCHED | libc::SOF_TIMESTAMPING_TX_SOFTWARE;
+            control.push(
+                libc::SOL_SOCKET,
+                libc::SO_TIMESTAMPING,
+                &[&stages.to_ne_bytes()],
+            );
         }
         const ANY_INTERFACE: &[u8] = &[0; 4];
         match transmit.source {
@@ -92,7 +104,7 @@ impl Control {
 }
 
 /// What `recvmsg` said about `len` bytes. `None` if the source is no IP address.
-pub(super) fn describe_received(name: &[u8], mut control: &[u8], len: usize) -> Option<RecvMeta> {
+pub(super) fn describe_received(name: &[u8], control: &[u8], len: usize) -> Option<RecvMeta> {
     let mut meta = RecvMeta {
         source: socket_address(name)?,
         len,
@@ -100,10 +112,8 @@ pub(super) fn describe_received(name: &[u8], mut control: &[u8], len: usize) -> 
         ecn: None,
         destination: None,
     };
-    while let Some(message_len) = field(control, 0).map(usize::from_ne_bytes) {
-        let integer = |bytes, at| field(bytes, at).map(c_int::from_ne_bytes);
-        let data = control.get(HEADER_LEN..message_len)?;
-        match (integer(control, WORD)?, integer(control, WORD + 4)?) {
+    read_messages(control, |level, kind, data| {
+        match (level, kind) {
             (libc::IPPROTO_IP, libc::IP_TOS) => meta.ecn = Ecn::from_bits(*data.first()?),
             (libc::IPPROTO_IPV6, libc::IPV6_TCLASS) => {
                 meta.ecn = Ecn::from_bits(integer(data, 0)? as u8)
@@ -117,11 +127,57 @@ pub(super) fn describe_received(name: &[u8], mut control: &[u8], len: usize) -> 
             (libc::SOL_UDP, libc::UDP_GRO) => meta.stride = integer(data, 0)? as usize,
             _ => {}
         }
+        Some(())
+    })?;
+    Some(meta)
+}
+
+/// How far a send had come when the kernel reported on it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Stage {
+    Scheduled,
+    Sent,
+}
+
+/// What `recvmsg` said about an entry of the error queue, with the index of its device.
+pub(super) fn describe_report(control: &[u8]) -> Option<(Stage, u32)> {
+    // In `struct sock_extended_err`.
+    const ORIGIN_AT: usize = 4;
+    const INFO_AT: usize = 8;
+    let (mut stage, mut device) = (None, None);
+    read_messages(control, |level, kind, data| {
+        match (level, kind) {
+            (libc::IPPROTO_IP, libc::IP_PKTINFO) => device = integer(data, 0),
+            (libc::IPPROTO_IPV6, libc::IPV6_PKTINFO) => device = integer(data, 16),
+            (libc::IPPROTO_IP, libc::IP_RECVERR) | (libc::IPPROTO_IPV6, libc::IPV6_RECVERR)
+                if *data.get(ORIGIN_AT)? == libc::SO_EE_ORIGIN_TIMESTAMPING =>
+            {
+                stage = [Stage::Sent, Stage::Scheduled].get(integer(data, INFO_AT)? as usize)
+            }
+            _ => {}
+        }
+        Some(())
+    })?;
+    Some((*stage?, device?.cast_unsigned()))
+}
+
+/// Gives `read` the level, type and data of each message. `None` if one is cut short.
+fn read_messages(
+    mut control: &[u8],
+    mut read: impl FnMut(c_int, c_int, &[u8]) -> Option<()>,
+) -> Option<()> {
+    while let Some(len) = field(control, 0).map(usize::from_ne_bytes) {
+        let data = control.get(HEADER_LEN..len)?;
+        read(integer(control, WORD)?, integer(control, WORD + 4)?, data)?;
         control = control
-            .get(message_len.next_multiple_of(WORD)..)
+            .get(len.next_multiple_of(WORD)..)
             .unwrap_or_default();
     }
-    Some(meta)
+    Some(())
+}
+
+fn integer(bytes: &[u8], at: usize) -> Option<c_int> {
+    field(bytes, at).map(c_int::from_ne_bytes)
 }
 
 fn socket_address(name: &[u8]) -> Option<SocketAddr> {

@@ -13,9 +13,8 @@ use rustix::{io::Errno, net::SocketAddrAny};
 
 use super::{
     batch::SendQueue,
-    control::{CONTROL_LEN, Control, describe_received},
+    control::{CONTROL_LEN, Control},
 };
-use crate::packet::datagram::RecvMeta;
 
 /// The most datagrams or GRO batches that one call receives.
 pub(super) const RECEIVE_SLOTS: usize = 32;
@@ -48,7 +47,11 @@ impl SendMessages {
                 .zip(&sends.trains)
                 .map(|(transmit, train)| Parts {
                     destination: transmit.destination.into(),
-                    control: Control::for_transmit(&transmit, train.departure),
+                    control: Control::for_transmit(
+                        &transmit,
+                        train.departure,
+                        train.mark.is_some(),
+                    ),
                     payload: libc::iovec {
                         iov_base: transmit.contents.as_ptr().cast_mut().cast(),
                         iov_len: transmit.contents.len(),
@@ -112,12 +115,15 @@ impl ReceiveMessages {
         Self(Box::new([empty; _]))
     }
 
-    /// Returns how many of the buffers it filled.
-    pub(super) fn recvmmsg(
+    /// Returns how many of the buffers it filled. `describe` gets each one's source, control
+    /// messages and length.
+    pub(super) fn recvmmsg<T>(
         &mut self,
         socket: BorrowedFd<'_>,
+        flags: libc::c_int,
         buffers: &mut [IoSliceMut<'_>],
-        metas: &mut [RecvMeta],
+        metas: &mut [T],
+        describe: impl Fn(&[u8], &[u8], usize) -> T,
     ) -> io::Result<usize> {
         let count = buffers.len().min(metas.len()).min(RECEIVE_SLOTS);
         // SAFETY: the structures have only integers and raw pointers.
@@ -135,14 +141,13 @@ impl ReceiveMessages {
         let (fd, first) = (socket.as_raw_fd(), headers.as_mut_ptr());
         // SAFETY: the first `count` headers were just filled in. All that they point to is borrowed
         // exclusively for this function, and the kernel writes only within the lengths given.
-        let received = unsafe { libc::recvmmsg(fd, first, count as u32, 0, ptr::null_mut()) };
+        let received =
+            unsafe { libc::recvmmsg(fd, first, count as u32, flags as _, ptr::null_mut()) };
         let received = usize::try_from(received).map_err(|_| io::Error::last_os_error())?;
         for ((header, slot), meta) in headers[..received].iter().zip(&*self.0).zip(metas) {
             let control_len: usize = header.msg_hdr.msg_controllen as _;
             let control = slot.control.get(..control_len).unwrap_or_default();
-            // A UDP socket always names an IP source, and the slot holds every message we ask for.
-            *meta =
-                describe_received(&slot.name, control, header.msg_len as usize).unwrap_or_default();
+            *meta = describe(&slot.name, control, header.msg_len as usize);
         }
         Ok(received)
     }

@@ -5,5 +5,6 @@ pub(crate) mod bind;
 mod control;
 mod messages;
 mod reader;
+pub(crate) mod reports;
 pub(crate) mod socket;
 pub(crate) mod uring;

@@ -6,7 +6,10 @@ use std::{
     task::Context,
 };
 
-use super::messages::{RECEIVE_SLOTS, ReceiveMessages};
+use super::{
+    control::describe_received,
+    messages::{RECEIVE_SLOTS, ReceiveMessages},
+};
 use crate::{io::reactor::Watch, packet::datagram::RecvMeta};
 
 pub(super) struct Reader {
@@ -32,9 +35,12 @@ impl Reader {
         buffers: &mut [IoSliceMut<'_>],
         metas: &mut [RecvMeta],
     ) -> io::Result<usize> {
+        // A UDP socket always names an IP source, and there is room for every message we ask for.
+        let describe =
+            |name: &_, control: &_, len| describe_received(name, control, len).unwrap_or_default();
         while self.has_more || readable.poll_event(cx)?.is_ready() {
             self.has_more = true;
-            match self.messages.recvmmsg(socket, buffers, metas) {
+            match self.messages.recvmmsg(socket, 0, buffers, metas, describe) {
                 Ok(count) => {
                     // A short read emptied the socket, which saves asking again.
                     self.has_more = count == buffers.len().min(RECEIVE_SLOTS);

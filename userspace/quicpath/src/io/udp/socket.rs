@@ -19,6 +19,7 @@ use super::{
     bind::set_quic_options,
     messages::SendMessages,
     reader::Reader,
+    reports::{Report, Reports},
     uring::driver::{IdleUring, Uring},
 };
 use crate::{
@@ -29,9 +30,6 @@ use crate::{
         datagram::{Backlog, RecvMeta, Transmit},
     },
 };
-
-/// Is offered what the firewall refused, and says whether it will send that some other way.
-pub(crate) type Rescue<'a> = &'a mut dyn FnMut(&Transmit<'_>) -> bool;
 
 /// What a receive may take.
 #[derive(Debug, Clone, Copy)]
@@ -91,6 +89,7 @@ impl IdleSocket {
             filling: SendQueue::default(),
             sending: SendQueue::default(),
             unsettled: Vec::new(),
+            reports: Reports::default(),
             reactor,
             counters,
         })
@@ -119,6 +118,7 @@ pub(crate) struct KernelSocket {
     filling: SendQueue,
     sending: SendQueue,
     unsettled: Vec<Train>,
+    reports: Reports,
     reactor: Arc<dyn Reactor>,
     counters: Arc<LaneCounters>,
 }
@@ -145,6 +145,18 @@ impl KernelSocket {
         }
     }
 
+    /// Has the next receive ask the kernel, even if the event loop has seen nothing yet.
+    pub(crate) fn expect_datagrams(&mut self) {
+        if let Driver::Syscalls { reader, .. } = &mut self.driver {
+            reader.has_more = true;
+        }
+    }
+
+    /// Whether the last receive may have left some.
+    pub(crate) fn has_more(&self) -> bool {
+        matches!(&self.driver, Driver::Syscalls { reader, .. } if reader.has_more)
+    }
+
     pub(crate) fn receives_by_uring(&self) -> bool {
         matches!(&self.driver, Driver::Uring(uring) if uring.receives())
     }
@@ -167,9 +179,13 @@ impl KernelSocket {
         !self.filling.is_full()
     }
 
-    /// Queues datagrams for the next flush.
-    pub(crate) fn push(&mut self, transmit: &Transmit<'_>, spacing: Spacing) {
-        self.filling.push(transmit, spacing);
+    /// Queues datagrams for the next flush. With a mark, [`Self::read_reports`] tells of them.
+    pub(crate) fn push(&mut self, transmit: &Transmit<'_>, spacing: Spacing, mark: Option<u64>) {
+        self.filling.push(transmit, spacing, mark);
+    }
+
+    pub(crate) fn read_reports(&mut self, hear: &mut dyn FnMut(Report<'_>)) {
+        self.reports.read(self.udp.as_fd(), hear);
     }
 
     /// Whether nothing that this socket sent still waits in a qdisc or a driver.
@@ -178,7 +194,7 @@ impl KernelSocket {
     }
 
     /// Sends what can be sent without waiting.
-    pub(crate) fn flush(&mut self, rescue: Rescue<'_>) -> Backlog {
+    pub(crate) fn flush(&mut self) -> Backlog {
         while !self.is_full {
             if !matches!(&self.driver, Driver::Uring(uring) if uring.holds_sends()) {
                 if self.sending.is_empty() {
@@ -199,7 +215,7 @@ impl KernelSocket {
                 }
             }
             self.counters.tx_socket_batches.add(1);
-            self.settle(rescue);
+            self.settle();
         }
         Backlog::Left
     }
@@ -231,7 +247,7 @@ impl KernelSocket {
     }
 
     /// Counts each train's outcome, and keeps the trains that are to be sent again.
-    fn settle(&mut self, rescue: Rescue<'_>) {
+    fn settle(&mut self) {
         let counters = &self.counters;
         for train in &self.sending.trains {
             let transmit = self.sending.transmit(train);
@@ -254,9 +270,12 @@ impl KernelSocket {
                     counters.tx_unsegmented.add(datagrams);
                     self.unsettled.extend(train.split());
                 }
-                Some(Err(Errno::PERM)) if rescue(&transmit) => counters.tx_rescued.add(datagrams),
-                Some(Err(Errno::MSGSIZE)) => counters.drop_tx_too_long.add(datagrams),
+                Some(Err(Errno::MSGSIZE)) => {
+                    (self.reports.failures).extend(train.mark.map(|mark| Report::TooLong { mark }));
+                    counters.drop_tx_too_long.add(datagrams);
+                }
                 Some(Err(errno)) => {
+                    (self.reports.failures).extend(train.mark.map(|mark| Report::Refused { mark }));
                     tracing::debug!("cannot send to {}: {errno}", transmit.destination);
                     counters.drop_tx_refused.add(datagrams);
                 }

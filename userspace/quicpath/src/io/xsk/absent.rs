@@ -64,6 +64,7 @@ pub(crate) mod rings {
 
     pub(crate) struct RxRing {
         pub(crate) fd: Arc<OwnedFd>,
+        pub(crate) nic: usize,
         never: Infallible,
     }
 
@@ -76,30 +77,35 @@ pub(crate) mod rings {
         }
     }
 
-    pub(crate) enum WatchedRxRing {}
+    pub(crate) struct WatchedRxRing {
+        pub(crate) rx: RxRing,
+    }
 
     impl WatchedRxRing {
         pub(crate) fn poll_driver(&self) {
-            match *self {}
+            match self.rx.never {}
         }
         pub(crate) fn has_frames(&mut self) -> bool {
-            match *self {}
+            match self.rx.never {}
         }
-        pub(crate) fn close(self) -> u64 {
-            match self {}
+        pub(crate) fn limit_to_present(&mut self) -> usize {
+            match self.rx.never {}
         }
         pub(crate) fn poll_receive(
             &mut self,
             _: &mut Context<'_>,
             _: &mut dyn FrameSink,
         ) -> io::Result<()> {
-            match *self {}
+            match self.rx.never {}
         }
     }
 
     pub(crate) struct TxRing {
         pub(crate) mode: XskMode,
         pub(crate) nic_segments: bool,
+        pub(crate) nic: usize,
+        pub(crate) interface: u32,
+        pub(crate) frames_given: u64,
         never: Infallible,
     }
 
@@ -124,6 +130,9 @@ pub(crate) mod rings {
             match self.never {}
         }
         pub(crate) fn flush(&mut self, _: &LaneCounters) -> Backlog {
+            match self.never {}
+        }
+        pub(crate) fn frames_taken(&mut self) -> u64 {
             match self.never {}
         }
         pub(crate) fn unsent(&mut self) -> u64 {

@@ -28,7 +28,7 @@ use crate::{
         nic::Nic,
         privilege,
     },
-    packet::topology::Topology,
+    packet::topology::{NicQueues, Topology},
     sync::lock,
 };
 
@@ -39,7 +39,10 @@ const SLOWEST_RETRY: Duration = Duration::from_secs(3600);
 /// The queues that are bound at present.
 pub(crate) type QueueList = Arc<Mutex<Vec<Weak<Queue>>>>;
 
+#[derive(Clone)]
 pub(crate) struct XskSettings {
+    /// The NIC's place among ours.
+    pub(crate) position: usize,
     /// Without queues.
     pub(crate) topology: Topology,
     pub(crate) zero_copy: ZeroCopy,
@@ -88,7 +91,7 @@ pub(super) struct Binder {
     /// The device on which the operator has detached the program, and so does not want it.
     detached_from: Option<u32>,
     /// While another program has the hook, once that has been announced.
-    pub(super) awaits_hook: bool,
+    awaits_hook: bool,
     /// While another process has the interface.
     pub(super) is_suspended: bool,
 }
@@ -120,8 +123,8 @@ impl Binder {
     }
 
     /// Gives up the queues. The hook goes too, unless a successor wants it on this interface.
-    pub(super) fn suspend(&mut self, interface: Option<u32>) -> Option<OwnedFd> {
-        let bpf_link = interface.and_then(|interface| self.hook.share(interface));
+    pub(super) fn suspend(&mut self, interfaces: &[u32]) -> Option<(u32, OwnedFd)> {
+        let bpf_link = self.hook.share(interfaces);
         // First, because most drivers then let go of the UMEMs without restarting each queue.
         if bpf_link.is_none() {
             self.hook.detach();
@@ -306,6 +309,18 @@ impl Binder {
         (self.settings.fallbacks).note(kind, format!("kernel sockets carry {what}"), reason);
     }
 
+    /// The first bind. Returns `None` if it may wait for the hook, and has to.
+    pub(super) fn start(&mut self, link: &Link, may_wait: bool) -> Result<Option<XskMode>, Error> {
+        if may_wait && let Err(reason) = self.hook.check_available(link) {
+            self.awaits_hook = true;
+            (self.settings.fallbacks).note(FallbackKind::Xdp, "not using AF_XDP", reason);
+            let name = &link.name;
+            tracing::info!("AF_XDP will take over if the XDP hook of {name} comes free");
+            return Ok(None);
+        }
+        self.bind(link).map(Some)
+    }
+
     fn bind_again(&mut self, link: &Link) -> Result<(), Error> {
         let zero_copy = self.bind(link)? == XskMode::ZeroCopy;
         self.settings.fallbacks.clear(FallbackKind::Xdp);
@@ -315,7 +330,7 @@ impl Binder {
         let name = &link.name;
         if std::mem::take(&mut self.awaits_hook) {
             tracing::warn!(
-                "the XDP hook of {name} has come free, so AF_XDP serves from now on, with zero_copy={zero_copy}, and bypasses the host's firewall"
+                "the XDP hook of {name} has come free, so AF_XDP serves from now on, with zero_copy={zero_copy}"
             );
         } else {
             tracing::info!("AF_XDP is bound to {name} again, with zero_copy={zero_copy}");
@@ -327,7 +342,7 @@ impl Binder {
     ///
     /// Zero-copy sockets are bound before the program is attached. The driver then only maps their
     /// memory, and finds all fill rings stocked at its one restart.
-    pub(super) fn bind(&mut self, link: &Link) -> Result<XskMode, Error> {
+    fn bind(&mut self, link: &Link) -> Result<XskMode, Error> {
         let mut nic = Nic::named(&link.name);
         // An attach can reset the NIC, so what can be foreseen comes first.
         let mut needs = self.needs_of(link, &nic)?;
@@ -394,14 +409,8 @@ impl Binder {
             .collect();
         for (position, (queue, xsks)) in (0..).zip(bound) {
             for xsk in xsks {
-                let slot = plan.topology.xsk_slot(xsk.lane, position);
-                (self.steering).add_xsk(
-                    slot,
-                    xsk.lane,
-                    queue.number,
-                    xsk.rx.fd.as_fd(),
-                    queue.mode,
-                )?;
+                let fd = xsk.rx.fd.as_fd();
+                (self.steering).add_xsk(plan.queues, position, xsk.lane, fd, queue.mode)?;
                 let rings = &mut rings[plan.topology.lane_index(xsk.lane) as usize];
                 rings.rx.push(xsk.rx);
                 rings.tx = rings.tx.take().or(xsk.tx);
@@ -411,7 +420,7 @@ impl Binder {
                 queue.wake_driver();
             }
         }
-        (self.steering).open_queues(plan.numbers, plan.frame_size.longest_redirected())?;
+        (self.steering).open_queues(plan.queues, plan.frame_size.longest_redirected())?;
         self.post(rings);
         Ok(if some_copy {
             XskMode::Copy
@@ -447,7 +456,7 @@ impl Binder {
     fn release(&mut self) -> Result<(), Error> {
         (self.zero_copy, self.bound_for) = (None, None);
         self.settings.fallbacks.clear(FallbackKind::NewQueues);
-        self.steering.close_queues()?;
+        self.steering.close_queues(self.settings.position)?;
         lock(&self.queues).clear();
         self.post(std::iter::repeat_with(LaneRings::default));
         Ok(())
@@ -456,7 +465,8 @@ impl Binder {
     fn post(&self, rings: impl IntoIterator<Item = LaneRings>) {
         for (lane, rings) in self.lanes.iter().zip(rings) {
             if let Some(mailbox) = lane.upgrade() {
-                mailbox.post(rings);
+                let nic = self.settings.position;
+                mailbox.post(LaneRings { nic, ..rings });
             }
         }
     }
@@ -470,7 +480,11 @@ impl XskSettings {
                 queues: needs.queues.len() as u32,
                 ..self.topology
             },
-            numbers: &needs.queues,
+            queues: NicQueues {
+                position: self.position,
+                interface: needs.device,
+                numbers: &needs.queues,
+            },
             cpus: &self.cpus,
             frame_size: needs.modes.copy,
             mode: XskMode::Copy,

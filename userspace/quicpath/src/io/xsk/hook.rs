@@ -22,6 +22,8 @@ pub(super) struct Hook {
     steering: Arc<Steering>,
     /// The interface's index.
     attached_to: Option<u32>,
+    /// Dropping it detaches the program, and so does the death of the process.
+    bpf_link: Option<OwnedFd>,
     /// If the hook is shared.
     pub(super) slot: Option<Slot>,
 }
@@ -34,13 +36,10 @@ impl Hook {
         inherited: Option<OwnedFd>,
         slot: Option<Slot>,
     ) -> Self {
-        let attached_to = inherited.map(|bpf_link| {
-            steering.adopt_bpf_link(bpf_link);
-            link.index
-        });
         Self {
             steering,
-            attached_to,
+            attached_to: inherited.as_ref().map(|_| link.index),
+            bpf_link: inherited,
             slot,
         }
     }
@@ -73,7 +72,7 @@ impl Hook {
             return Ok(());
         }
         // The link is dead if its device was removed, or if the operator has detached it.
-        if self.is_on(link.index) && self.steering.install_xdp().is_ok() {
+        if self.is_on(link.index) && self.install().is_ok() {
             return Ok(());
         }
         self.detach();
@@ -89,9 +88,13 @@ impl Hook {
                 tracing::warn!("{line}");
             }
         }
-        self.steering.attach_xdp(link)?;
+        self.bpf_link = Some(self.steering.attach_xdp(link)?);
         self.attached_to = Some(link.index);
         Ok(())
+    }
+
+    fn install(&self) -> Result<(), Error> {
+        (self.bpf_link.iter()).try_for_each(|bpf_link| self.steering.install_xdp(bpf_link))
     }
 
     /// Undoes what a failed successor has done to the link. Fails if somebody has detached the link.
@@ -103,7 +106,7 @@ impl Hook {
             }
             return Ok(());
         }
-        match self.steering.install_xdp() {
+        match self.install() {
             Err(Error::System { cause, .. })
                 if self.is_on(link.index) && cause.raw_os_error() == Some(libc::ENOLINK) =>
             {
@@ -116,15 +119,15 @@ impl Hook {
         }
     }
 
-    /// For a successor on that interface. Both hold the link until one of them detaches.
-    pub(super) fn share(&self, interface: u32) -> Option<OwnedFd> {
-        self.steering
-            .share_bpf_link()
-            .filter(|_| self.is_on(interface))
+    /// For a successor that names the interface. Both hold the link until one of them detaches.
+    pub(super) fn share(&self, interfaces: &[u32]) -> Option<(u32, OwnedFd)> {
+        let interface = self.attached_to.filter(|it| interfaces.contains(it))?;
+        Some((interface, self.bpf_link.as_ref()?.try_clone().ok()?))
     }
 
     pub(super) fn detach(&mut self) {
-        self.steering.detach_xdp();
+        self.bpf_link = None;
+        self.steering.leave_slot();
         self.attached_to = None;
     }
 }

@@ -11,14 +11,16 @@ use std::{
 use super::rings::{RxRing, TxRing};
 use crate::sync::lock;
 
-/// They replace all that the lane has. Empty ones leave it with its kernel socket.
+/// They replace all that the lane has on one NIC. Empty ones leave that to its kernel socket.
 #[derive(Default)]
 pub(crate) struct LaneRings {
+    /// The NIC's position.
+    pub(crate) nic: usize,
     pub(crate) rx: Vec<RxRing>,
     pub(crate) tx: Option<TxRing>,
 }
 
-/// Holds only the latest rings, so that a stalled worker piles up none.
+/// Holds only each NIC's latest rings, so that a stalled worker piles up none.
 #[derive(Default)]
 pub(crate) struct Mailbox {
     /// Spares the reader the lock.
@@ -28,7 +30,7 @@ pub(crate) struct Mailbox {
 
 #[derive(Default)]
 struct Slot {
-    rings: Option<LaneRings>,
+    rings: Vec<LaneRings>,
     /// Frames in rings that were replaced before the lane took them.
     lost: u64,
     reader: Option<Waker>,
@@ -37,8 +39,10 @@ struct Slot {
 impl Mailbox {
     pub(super) fn post(&self, rings: LaneRings) {
         let mut slot = lock(&self.slot);
-        let unread = slot.rings.replace(rings).unwrap_or_default();
-        slot.lost += unread.rx.into_iter().map(RxRing::close).sum::<u64>();
+        let unread = slot.rings.extract_if(.., |old| old.nic == rings.nic);
+        let lost: u64 = unread.flat_map(|old| old.rx).map(RxRing::close).sum();
+        slot.lost += lost;
+        slot.rings.push(rings);
         self.has_mail.store(true, Relaxed);
         if let Some(reader) = &slot.reader {
             reader.wake_by_ref();
@@ -50,10 +54,13 @@ impl Mailbox {
     }
 
     /// Also returns the count of lost frames, and has `reader` woken by every later post.
-    pub(crate) fn take(&self, reader: &Waker) -> Option<(LaneRings, u64)> {
+    pub(crate) fn take(&self, reader: &Waker) -> (Vec<LaneRings>, u64) {
         let mut slot = lock(&self.slot);
         self.has_mail.store(false, Relaxed);
         slot.reader = Some(reader.clone());
-        Some((slot.rings.take()?, std::mem::take(&mut slot.lost)))
+        (
+            std::mem::take(&mut slot.rings),
+            std::mem::take(&mut slot.lost),
+        )
     }
 }

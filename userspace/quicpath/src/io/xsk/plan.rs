@@ -6,7 +6,7 @@ use crate::{
         drivers::{Driver, XskMode},
         nic::Nic,
     },
-    packet::topology::{LaneId, Topology},
+    packet::topology::{LaneId, NicQueues, Topology},
 };
 
 /// For a driver that does not tell the length of its receive ring.
@@ -16,8 +16,8 @@ const LONG_DRIVER_RING: u32 = 4096;
 pub(crate) struct Plan<'a> {
     pub(crate) nic: &'a Nic,
     pub(crate) topology: Topology,
-    /// The NIC's number for each of the topology's queues.
-    pub(crate) numbers: &'a [u32],
+    /// As many as the topology has.
+    pub(crate) queues: NicQueues<'a>,
     /// Each worker's.
     pub(crate) cpus: &'a [usize],
     pub(crate) frame_size: FrameSize,
@@ -46,7 +46,7 @@ impl Plan<'_> {
     /// The kernel never drains the TX ring of a queue that only receives.
     pub(super) fn sends_on(self, lane: LaneId, queue: u32) -> bool {
         self.topology.sending_queue(lane.worker) == queue
-            && self.numbers[queue as usize] < self.nic.sending_queues()
+            && self.queues.numbers[queue as usize] < self.nic.sending_queues()
     }
 
     pub(super) fn layout(self, queue: u32) -> Layout {

@@ -5,11 +5,16 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::interface::{check_addresses, check_bridge, check_vlan_tags};
+use super::interface::{check_addresses, check_vlan_tags};
 use crate::{
     error::Error,
     fallback::{Extent, FallbackKind, Fallbacks},
-    host::{link::Link, lookup::HostAddress, nic::Nic},
+    host::{
+        addresses::host_addresses,
+        devices::{Devices, nics_under},
+        link::Link,
+        nic::Nic,
+    },
 };
 
 const INTERVAL: Duration = Duration::from_secs(1);
@@ -17,8 +22,10 @@ const INTERVAL: Duration = Duration::from_secs(1);
 pub(super) struct Reach {
     listening: Vec<IpAddr>,
     fallbacks: Fallbacks,
-    /// `None` while the interface is gone.
-    link: Option<Link>,
+    /// The name that the operator gave.
+    interface: String,
+    /// `None` for one that is gone.
+    nics: Vec<Option<Link>>,
     addresses: Addresses,
 }
 
@@ -34,11 +41,17 @@ enum Addresses {
 }
 
 impl Reach {
-    pub(super) fn new(listening: Vec<IpAddr>, fallbacks: Fallbacks) -> Self {
+    pub(super) fn new(
+        interface: String,
+        nics: usize,
+        listening: Vec<IpAddr>,
+        fallbacks: Fallbacks,
+    ) -> Self {
         Self {
             listening,
             fallbacks,
-            link: None,
+            interface,
+            nics: vec![None; nics],
             addresses: Addresses::Reachable,
         }
     }
@@ -51,8 +64,13 @@ impl Reach {
     }
 
     /// `count` gives the frames that the XDP program has redirected.
-    pub(super) fn look(&mut self, link: Option<&Link>, count: impl FnOnce() -> u64) {
-        self.link = link.cloned();
+    pub(super) fn look(
+        &mut self,
+        position: usize,
+        link: Option<&Link>,
+        count: impl FnOnce() -> u64,
+    ) {
+        self.nics[position] = link.cloned();
         if let Addresses::Elsewhere {
             redirected,
             next_look,
@@ -67,30 +85,25 @@ impl Reach {
         }
     }
 
-    /// After any change to the interface, its bridge or the host's addresses.
-    pub(super) fn review(&mut self, host: &[HostAddress], count: impl FnOnce() -> u64) {
+    /// After any change to the devices or the host's addresses.
+    pub(super) fn review(&mut self, devices: &Devices, count: impl FnOnce() -> u64) {
         use FallbackKind::{Bridge, Interface, VlanTags};
 
-        let Some(link) = self.link.clone() else {
+        let nics = Vec::from_iter(self.nics.iter().flatten().cloned());
+        if nics.is_empty() {
             self.addresses = Addresses::Reachable;
             for kind in [Bridge, Interface, VlanTags] {
                 self.fallbacks.clear(kind);
             }
             return;
-        };
-        let consequence = "kernel sockets carry the bridge's traffic";
-        let bridge = check_bridge(&link);
-        // A port's VLAN devices get their frames before the bridge does.
-        let extent = if bridge.is_ok() || link.has_vlans() {
-            Extent::Part
-        } else {
-            Extent::AllTraffic
-        };
-        (self.fallbacks).follow(Bridge, consequence, extent, bridge);
-        let tags = check_vlan_tags(&link, &Nic::named(&link.name));
+        }
+        let consequence = "kernel sockets carry the traffic of a new port";
+        (self.fallbacks).follow(Bridge, consequence, Extent::Part, self.check_ports(&nics));
+        let tags =
+            (nics.iter()).try_for_each(|nic| check_vlan_tags(&Nic::named(&nic.name), devices));
         (self.fallbacks).follow(VlanTags, "not telling VLANs apart", Extent::Part, tags);
 
-        let (extent, verdict) = self.judge(&link, host, count);
+        let (extent, verdict) = self.judge(&nics, devices, count);
         let consequence = match extent {
             Extent::AllTraffic => "no client reaches AF_XDP",
             Extent::Part => "some clients do not reach AF_XDP",
@@ -98,20 +111,44 @@ impl Reach {
         (self.fallbacks).follow(Interface, consequence, extent, verdict);
     }
 
+    /// An attach can reset a NIC, so one that joins later is not taken unasked.
+    fn check_ports(&self, nics: &[Link]) -> Result<(), Error> {
+        let top = Link::named(&self.interface).ok();
+        let ports = top.iter().flat_map(nics_under).flatten();
+        let is_new = |port: &Link| {
+            port.controller.is_some()
+                && port.name != self.interface
+                && nics.iter().all(|nic| nic.index != port.index)
+        };
+        ports
+            .filter(is_new)
+            .take(1)
+            .try_for_each(|Link { name, .. }| {
+                Err(Error::unavailable(
+                    format!("{name} has joined {} since the start", self.interface),
+                    "take over with a new process",
+                ))
+            })
+    }
+
     fn judge(
         &mut self,
-        link: &Link,
-        host: &[HostAddress],
+        nics: &[Link],
+        devices: &Devices,
         count: impl FnOnce() -> u64,
     ) -> (Extent, Result<(), Error>) {
         let before = std::mem::replace(&mut self.addresses, Addresses::Reachable);
-        let name = &link.name;
-        if !link.is_up {
+        if !nics.iter().any(|nic| nic.is_up) {
+            let name = &nics[0].name;
             let remedy = format!("run `ip link set {name} up`");
             let cause = Error::unavailable(format!("{name} is down"), remedy);
             return (Extent::AllTraffic, Err(cause));
         }
-        match (check_addresses(link, &self.listening, host), before) {
+        let host = host_addresses().unwrap_or_default();
+        match (
+            check_addresses(&self.interface, devices, &self.listening, &host),
+            before,
+        ) {
             (Ok(()), _) => (Extent::Part, Ok(())),
             (Err((Extent::Part, cause)), _) => (Extent::Part, Err(cause)),
             (Err(_), Addresses::RoutedHere) => {

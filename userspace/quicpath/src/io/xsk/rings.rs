@@ -24,6 +24,8 @@ use crate::{
 
 pub(crate) struct RxRing {
     pub(crate) fd: Arc<OwnedFd>,
+    /// The position of its NIC.
+    pub(crate) nic: usize,
     ring: XskRing<RxQueue>,
     queue: Arc<Queue>,
     in_hand: Frames,
@@ -32,11 +34,17 @@ pub(crate) struct RxRing {
 }
 
 impl RxRing {
-    pub(super) fn new(fd: Arc<OwnedFd>, ring: XskRing<RxQueue>, queue: Arc<Queue>) -> Self {
+    pub(super) fn new(
+        fd: Arc<OwnedFd>,
+        nic: usize,
+        ring: XskRing<RxQueue>,
+        queue: Arc<Queue>,
+    ) -> Self {
         Self {
             in_hand: queue.empty_frame_list(),
             is_in_packet: false,
             fd,
+            nic,
             ring,
             queue,
         }
@@ -44,7 +52,11 @@ impl RxRing {
 
     pub(crate) fn watch(self, reactor: &dyn Reactor) -> io::Result<WatchedRxRing> {
         let readable = reactor.watch(self.fd.clone(), Interest::Readable)?;
-        Ok(WatchedRxRing { readable, rx: self })
+        Ok(WatchedRxRing {
+            readable,
+            rx: self,
+            limit: None,
+        })
     }
 
     /// Returns how many frames were still unread.
@@ -54,10 +66,10 @@ impl RxRing {
     }
 
     /// Passes on a batch and returns its frames to the kernel. False if there was none.
-    fn receive(&mut self, sink: &mut dyn FrameSink) -> bool {
+    fn receive(&mut self, sink: &mut dyn FrameSink, limit: usize) -> bool {
         loop {
             let seen = self.in_hand.len();
-            let most = sink.room().min((RX_BATCH as usize).saturating_sub(seen));
+            let most = sink.room().min(limit.saturating_sub(seen));
             if self.ring.receive(&mut self.in_hand, most) == 0 {
                 break;
             }
@@ -80,7 +92,9 @@ impl RxRing {
 
 pub(crate) struct WatchedRxRing {
     readable: Box<dyn Watch>,
-    rx: RxRing,
+    pub(crate) rx: RxRing,
+    /// For the next receive only.
+    limit: Option<usize>,
 }
 
 impl WatchedRxRing {
@@ -91,11 +105,12 @@ impl WatchedRxRing {
     }
 
     pub(crate) fn has_frames(&mut self) -> bool {
-        self.rx.ring.has_frames()
+        self.rx.ring.waiting(1) > 0
     }
 
-    pub(crate) fn close(self) -> u64 {
-        self.rx.close()
+    /// Has the next receive leave the frames that come after now. Returns how many it may take.
+    pub(crate) fn limit_to_present(&mut self) -> usize {
+        *self.limit.insert(self.rx.ring.waiting(RX_BATCH))
     }
 
     /// Either passes on a batch, or has `cx` woken for the next. `sink` must have room.
@@ -104,9 +119,13 @@ impl WatchedRxRing {
         cx: &mut Context<'_>,
         sink: &mut dyn FrameSink,
     ) -> io::Result<()> {
-        while !self.rx.receive(sink) {
+        let limit = self.limit.take().unwrap_or(RX_BATCH as usize);
+        while !self.rx.receive(sink, limit) {
             // After an event it looks again: a frame may have come since it last did.
             if self.readable.poll_event(cx)?.is_pending() {
+                if limit == 0 && self.has_frames() {
+                    cx.waker().wake_by_ref();
+                }
                 break;
             }
         }
@@ -117,6 +136,11 @@ impl WatchedRxRing {
 /// [`Self::reserve`] frames, [`Self::write`] each, and later [`Self::flush`] them all.
 pub(crate) struct TxRing {
     pub(super) fd: Arc<OwnedFd>,
+    /// The position of its NIC, and the kernel's index for that.
+    pub(crate) nic: usize,
+    pub(crate) interface: u32,
+    /// How many it has ever been given.
+    pub(crate) frames_given: u64,
     pub(super) ring: XskRing<TxQueue>,
     pub(super) ring_len: u32,
     pub(crate) mode: XskMode,
@@ -153,7 +177,9 @@ impl TxRing {
 
     /// Queues a frame for the next flush. False if `len` exceeds a frame.
     pub(crate) fn write(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) -> bool {
-        self.written.write(&mut self.spare, len, fill)
+        let is_written = self.written.write(&mut self.spare, len, fill);
+        self.frames_given += u64::from(is_written);
+        is_written
     }
 
     /// The backlog is what will not leave without another flush.
@@ -236,6 +262,11 @@ impl TxRing {
     /// The frames that would be lost if the ring were dropped now.
     pub(crate) fn unsent(&mut self) -> u64 {
         u64::from(self.waiting()) + self.written.len() as u64
+    }
+
+    /// How many of [`Self::frames_given`] the driver has.
+    pub(crate) fn frames_taken(&mut self) -> u64 {
+        self.frames_given.saturating_sub(self.unsent())
     }
 
     fn waiting(&mut self) -> u32 {

@@ -44,7 +44,7 @@ pub(crate) struct Xsk {
 pub(crate) type BoundQueues = Vec<(Arc<Queue>, Vec<Xsk>)>;
 
 pub(crate) fn bind_queues(plan: Plan<'_>) -> Result<BoundQueues, Error> {
-    ((0..).zip(plan.numbers))
+    ((0..).zip(plan.queues.numbers))
         .map(|(id, &number)| bind_queue(plan, id).map_err(|cause| explain(plan, number, cause)))
         .collect()
 }
@@ -60,7 +60,7 @@ fn bind_queue(plan: Plan<'_>, id: u32) -> io::Result<(Arc<Queue>, Vec<Xsk>)> {
     let mut sockets = sockets.collect::<io::Result<Vec<_>>>()?;
     let shared = sockets.iter_mut().find_map(|socket| socket.shared.take());
     let shared = shared.ok_or_else(|| io::Error::other("libxdp made no fill ring"))?;
-    let (number, first) = (plan.numbers[id as usize], sockets[0].fd.clone());
+    let (number, first) = (plan.queues.numbers[id as usize], sockets[0].fd.clone());
     let mut queue = Queue::new(number, first, frames, shared, layout, plan.frame_size);
     queue.on_huge_pages = on_huge_pages;
     if (sockets.iter()).all(|socket| sys::is_zero_copy(&socket.fd).unwrap_or(false)) {
@@ -73,6 +73,9 @@ fn bind_queue(plan: Plan<'_>, id: u32) -> io::Result<(Arc<Queue>, Vec<Xsk>)> {
         let fd = socket.fd;
         let tx = plan.sends_on(lane, id).then(|| TxRing {
             fd: fd.clone(),
+            nic: plan.queues.position,
+            interface: plan.queues.interface,
+            frames_given: 0,
             ring: socket.tx,
             ring_len: layout.tx_ring,
             mode: queue.mode,
@@ -86,7 +89,7 @@ fn bind_queue(plan: Plan<'_>, id: u32) -> io::Result<(Arc<Queue>, Vec<Xsk>)> {
         });
         Xsk {
             lane,
-            rx: RxRing::new(fd, socket.rx, queue.clone()),
+            rx: RxRing::new(fd, plan.queues.position, socket.rx, queue.clone()),
             tx,
         }
     });
@@ -120,7 +123,7 @@ fn bind_socket(
         .build();
     let deadline = Instant::now() + QUEUE_PATIENCE;
     let socket = loop {
-        match frames.bind(config, &plan.nic.name, plan.numbers[queue as usize]) {
+        match frames.bind(config, &plan.nic.name, plan.queues.numbers[queue as usize]) {
             Err(error)
                 if error.raw_os_error() == Some(libc::EBUSY) && Instant::now() < deadline =>
             {

@@ -47,7 +47,7 @@ fn expect_datagrams(receiver: &UdpSocket, contents: &[u8]) {
 }
 
 fn flush(epoll: &Arc<Epoll>, socket: &mut KernelSocket) {
-    while socket.flush(&mut |_| false) == Backlog::Left {
+    while socket.flush() == Backlog::Left {
         epoll.block_on(|cx| socket.poll_unblocked(cx)).unwrap();
     }
 }
@@ -69,7 +69,7 @@ fn a_train_that_gso_refuses_is_sent_again_unsegmented() {
 
         // From here on the kernel answers GSO with EINVAL.
         sys::set_option(&socket.udp, libc::SOL_SOCKET, libc::SO_NO_CHECK, [1]).unwrap();
-        socket.push(&train(&receiver, &contents), Spacing::NONE);
+        socket.push(&train(&receiver, &contents), Spacing::NONE, None);
         flush(&epoll, &mut socket);
         expect_datagrams(&receiver, &contents);
         assert_eq!(
@@ -84,9 +84,9 @@ fn a_train_that_gso_refuses_is_sent_again_unsegmented() {
         // EIO takes a route through IPsec, so its outcome is planted.
         socket
             .sending
-            .push(&train(&receiver, b"abcde"), Spacing::NONE);
+            .push(&train(&receiver, b"abcde"), Spacing::NONE, None);
         socket.sending.trains[0].outcome = Some(Err(Errno::IO));
-        socket.settle(&mut |_| false);
+        socket.settle();
         flush(&epoll, &mut socket);
         expect_datagrams(&receiver, b"abcde");
         assert_eq!(socket.counters.drop_tx_refused.get(), 0);
@@ -111,7 +111,7 @@ fn zero_copy_trains_that_fail_are_each_settled_once() {
         segment_size: Some(1000),
         ..train(&receiver, &[0; 128_000])
     };
-    socket.push(&trains, Spacing::NONE);
+    socket.push(&trains, Spacing::NONE, None);
     flush(&epoll, &mut socket);
     assert_eq!(
         (
@@ -128,10 +128,8 @@ fn another_thread_leaves_a_deferred_rings_sends_to_its_owner() {
     let _there = host.enter().unwrap();
     let receiver = UdpSocket::bind("127.0.0.1:0").unwrap();
     let mut socket = sender(&epoll, copying(UringMode::Deferred));
-    socket.push(&train(&receiver, b"abcd"), Spacing::NONE);
-    std::thread::scope(|scope| {
-        _ = scope.spawn(|| assert_eq!(socket.flush(&mut |_| false), Backlog::Left))
-    });
+    socket.push(&train(&receiver, b"abcd"), Spacing::NONE, None);
+    std::thread::scope(|scope| _ = scope.spawn(|| assert_eq!(socket.flush(), Backlog::Left)));
     flush(&epoll, &mut socket);
     expect_datagrams(&receiver, b"abcd");
 }

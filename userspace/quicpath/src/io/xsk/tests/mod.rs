@@ -32,7 +32,7 @@ use crate::{
         datagram::{Backlog, FrameSink},
         headers::parse,
         listener::Listener,
-        topology::Topology,
+        topology::{LaneId, Topology},
     },
 };
 
@@ -118,14 +118,19 @@ fn attach(lab: &Lab, codec: &CidCodec) -> FastPath {
         workers: LANES,
         queues: 0,
     };
-    FastPath::for_test(topology, &[Listener::new(address, &[address])], codec)
+    FastPath::for_test(
+        topology,
+        &[Listener::new(address, &[address])],
+        codec,
+        PATIENCE,
+    )
 }
 
 impl World {
     fn new(lab: &Lab, fast_path: &FastPath, codec: &CidCodec, seed: u64) -> Self {
         let counters = LaneCounters::default();
         let lanes = (0..).zip(&fast_path.mailboxes).map(|(lane, mailbox)| {
-            let (mut rings, _) = mailbox.take(Waker::noop()).unwrap();
+            let mut rings = mailbox.take(Waker::noop()).0.pop().unwrap();
             let mut tx = rings.tx.unwrap();
             assert!(tx.reserve(tx.ring_len as usize, &counters));
             let first = numbers(&tx.spare).into_iter().min().unwrap();
@@ -147,6 +152,18 @@ impl World {
         let client = UdpSocket::bind((CLIENT_V4, PORT)).unwrap();
         client.set_read_timeout(Some(PATIENCE)).unwrap();
         rustix::net::sockopt::set_socket_recv_buffer_size_force(&client, 16 << 20).unwrap();
+        let (peer, local) = ((CLIENT_V4, PORT).into(), (SERVER_V4, PORT).into());
+        assert!(fast_path.steering.add_flow(
+            peer,
+            local,
+            LaneId {
+                listener: 0,
+                worker: 0
+            }
+        ));
+        // Without a socket there, the server answers with ICMP, which an unconnected client ignores.
+        client.send_to(&[0; 30], local).unwrap();
+        eventually("a lease", || fast_path.steering.force_lease(peer, local));
         Self {
             rng: Rng::with_seed(seed),
             fill_ring: (first_rx..first_rx + gauge(&queue, "rx_frames")).collect(),

@@ -1,0 +1,129 @@
+/* SPDX-License-Identifier: MIT OR Apache-2.0 */
+/*
+ * A flow's lease on the way in. XDP counts a run of frames that it passes to the kernel, and the
+ * socket filter counts those that come out at our socket. If the host has delivered them all,
+ * unchanged, XDP may redirect the flow until the term ends.
+ *
+ * All leases end together, so that a rate limit sees the whole load while they are renewed. Nothing
+ * is locked: a flow keeps to one CPU, and a race only makes the counts differ, which refuses it.
+ */
+#pragma once
+
+#include "headers.h"
+#include "maps.h"
+
+/* How a frame came, and what else a rule may tell it apart by. */
+struct link {
+	__u64 words[3];
+};
+
+static __always_inline struct qp_lease *find_lease(const struct address *source,
+                                                   const struct address *destination,
+                                                   const struct udphdr *udp)
+{
+	__u64 key[] = {first_half(source), second_half(source), first_half(destination),
+	               second_half(destination),
+	               word_of(bpf_ntohs(udp->source), bpf_ntohs(udp->dest))};
+
+	_Static_assert(sizeof(key) == sizeof(struct qp_flow), "key");
+	return bpf_map_lookup_elem(&qp_leases, key);
+}
+
+/* `tail` is a datagram's last eight bytes. In QUIC they are of its authentication tag. */
+static __always_inline __u64 fingerprint(__u64 tail, __u8 traffic_class)
+{
+	return tail ^ (traffic_class & ECN_MASK);
+}
+
+static __always_inline void note_pass(struct qp_lease *lease, __u64 now, __u64 fingerprint)
+{
+	lease->passed++;
+	lease->passed_at = now;
+	lease->last_passed = fingerprint;
+}
+
+static __always_inline void note_arrival(struct qp_lease *lease, __u32 datagrams, __u64 fingerprint)
+{
+	lease->arrived += datagrams;
+	barrier();
+	lease->last_arrived = fingerprint;
+}
+
+static __always_inline bool is_current(const struct qp_config *config, const struct qp_lease *lease,
+                                       __u64 now)
+{
+	return now < lease->until && lease->epoch == config->epoch;
+}
+
+static __always_inline bool is_for_link(const struct qp_lease *lease, const struct link *link)
+{
+	return !((lease->link[0] ^ link->words[0]) | (lease->link[1] ^ link->words[1]) |
+	         (lease->link[2] ^ link->words[2]));
+}
+
+/* What was seen under other rules, or on another link, proves nothing. */
+static __always_inline void start_over(const struct qp_config *config, struct qp_lease *lease,
+                                       const struct link *link)
+{
+	lease->until = 0;
+	lease->link[0] = link->words[0];
+	lease->link[1] = link->words[1];
+	lease->link[2] = link->words[2];
+	lease->queue = 0;
+	lease->passed = 0;
+	lease->state = QP_UNCONFIRMED;
+	lease->epoch = config->epoch;
+	if (lease->run != config->term)
+		lease->run = config->term / QP_FIRST_RUN;
+}
+
+static __always_inline void start_run(struct qp_lease *lease, __u64 now)
+{
+	lease->state = QP_OBSERVED;
+	lease->run_until = now + lease->run;
+	lease->passed = lease->arrived = 0;
+}
+
+/* A run also has its share of the last lease's frames, unless the flow has slowed down since. */
+static __always_inline bool is_run_over(const struct qp_config *config,
+                                        const struct qp_lease *lease, __u64 now)
+{
+	if (lease->passed < lease->redirected / QP_RENEWAL_RUN)
+		return now >= lease->run_until + config->term / QP_FIRST_RUN;
+	return now >= lease->run_until;
+}
+
+/* For a frame of a flow without a current lease. Returns whether that has changed. */
+static __always_inline bool review(const struct qp_config *config, struct qp_lease *lease,
+                                   const struct link *link, __u64 now)
+{
+	if (lease->epoch != config->epoch || !is_for_link(lease, link)) {
+		start_over(config, lease, link);
+		return false;
+	}
+	/* Until the latest frame has arrived, the counts tell nothing, and this one would overtake.
+	 */
+	if (lease->last_passed != lease->last_arrived)
+		return false;
+	barrier();
+	if (lease->state != QP_OBSERVED) {
+		start_run(lease, now);
+		return false;
+	}
+	if (lease->passed != lease->arrived) {
+		lease->run = config->term;
+		start_run(lease, now);
+		return false;
+	}
+
+	__u64 elapsed = (lease->passed_at + config->term - config->term_phase) % config->term;
+	__u64 until = lease->passed_at - elapsed + config->term;
+
+	if (!is_run_over(config, lease, now) || now >= until || config->has_tc_filters)
+		return false;
+	lease->state = QP_LEASED;
+	lease->run = config->term / QP_RENEWAL_RUN;
+	lease->redirected = 0;
+	lease->until = until;
+	return true;
+}

@@ -1,0 +1,86 @@
+//! How devices are stacked: the NICs under an interface, and the bonds, bridges and VLANs above them.
+
+use std::{collections::HashMap, io};
+
+use super::{
+    link::{Kind, Link, Tagging},
+    qdiscs::{Qdiscs, Shaping},
+};
+
+/// Each gets a UMEM for every queue.
+pub(crate) const MAX_NICS: usize = 8;
+
+/// The devices that XDP is attached to for this one. It stands for itself if there is none beneath
+/// it, or too many.
+pub(crate) fn nics_under(top: &Link) -> io::Result<Vec<Link>> {
+    let mut nics = lowest(top, &Link::all()?);
+    // A bridge's veths lead to containers, unless it has nothing else.
+    if nics.iter().any(|nic| nic.kind == Kind::Physical) {
+        nics.retain(|nic| nic.kind == Kind::Physical);
+    }
+    nics.retain(|nic| matches!(nic.kind, Kind::Physical | Kind::Veth));
+    nics.sort_by_key(|nic| nic.index);
+    nics.dedup_by_key(|nic| nic.index);
+    if !(1..=MAX_NICS).contains(&nics.len()) {
+        nics = vec![top.clone()];
+    }
+    Ok(nics)
+}
+
+fn lowest(link: &Link, all: &[Link]) -> Vec<Link> {
+    let lower = all.iter().filter(|other| rests_on(link, other));
+    let lowest = Vec::from_iter(lower.flat_map(|other| lowest(other, all)));
+    if lowest.is_empty() {
+        return vec![link.clone()];
+    }
+    lowest
+}
+
+fn rests_on(upper: &Link, lower: &Link) -> bool {
+    let has_ports = matches!(upper.kind, Kind::Bond | Kind::Bridge | Kind::Vrf);
+    upper.parent == Some(lower.index) || (has_ports && lower.controller == Some(upper.index))
+}
+
+/// What a frame does not show of a device that it has crossed.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Device {
+    pub(crate) mtu: u32,
+    pub(crate) tagging: Tagging,
+    pub(crate) shaping: Shaping,
+}
+
+/// Some NICs and all that rests on them, by index.
+#[derive(Debug, Default)]
+pub(crate) struct Devices(HashMap<u32, Device>);
+
+impl Devices {
+    pub(crate) fn above(nics: &[Link]) -> io::Result<Self> {
+        let (all, qdiscs, mut devices) = (Link::all()?, Qdiscs::of_host()?, HashMap::new());
+        let is_nic = |link: &&Link| nics.iter().any(|nic| nic.index == link.index);
+        let mut found = Vec::from_iter(all.iter().filter(is_nic));
+        while let Some(link) = found.pop() {
+            let device = Device {
+                mtu: link.mtu,
+                tagging: link.tagging,
+                shaping: qdiscs.shaping(link.index)?,
+            };
+            if devices.insert(link.index, device).is_none() {
+                found.extend(all.iter().filter(|upper| rests_on(upper, link)));
+            }
+        }
+        Ok(Self(devices))
+    }
+
+    pub(crate) fn get(&self, index: u32) -> Option<Device> {
+        self.0.get(&index).copied()
+    }
+
+    pub(crate) fn have_vlans(&self) -> bool {
+        (self.0.values()).any(|device| device.tagging != Tagging::None)
+    }
+
+    /// Nothing tells which devices a packet crosses on its way in, so any one counts.
+    pub(crate) fn shape_inbound(&self) -> bool {
+        self.0.values().any(|device| device.shaping.inbound)
+    }
+}

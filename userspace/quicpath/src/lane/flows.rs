@@ -1,0 +1,304 @@
+//! Which flows are busy enough for leases. Short and sparse ones cost only a count.
+
+use std::{
+    collections::{HashMap, hash_map::Entry},
+    net::{IpAddr, SocketAddr},
+    sync::{Arc, Mutex},
+    time::Instant,
+};
+
+use lru::{DefaultHasher, LruCache};
+
+use super::{
+    lease::Lease,
+    order::{ReadOrder, SendOrder},
+    peer_table::{PeerKey, peer_table},
+};
+use crate::{
+    bpf::steering::Steering,
+    packet::{
+        cid::{CidCodec, Claim, has_short_header},
+        datagram::RecvMeta,
+        lease::{Direction, KernelFlow, MAX_FLOWS, NoLease, Terms},
+        topology::LaneId,
+    },
+    sync::lock,
+};
+
+/// A flow that sends this many datagrams in a term is busy, and it stays so with half as many.
+const BUSY: u32 = 8;
+const REVIEWS_PER_TERM: u32 = 4;
+/// For each lane and review: how many flows are named, and how many are looked up in the kernel.
+const MOST_NAMED: usize = 32;
+const MOST_LOOKED_UP: usize = 128;
+
+/// What a lane needs to ask for leases.
+#[derive(Clone)]
+pub(crate) struct Leasing {
+    pub(crate) terms: Terms,
+    pub(crate) lane: LaneId,
+    pub(crate) steering: Arc<Steering>,
+    /// If only datagrams with one of our IDs count, which a forged source does not have.
+    pub(crate) codec: Option<CidCodec>,
+    pub(crate) refusals: Arc<Refusals>,
+}
+
+/// Some of a lane's flows that have no lease, and until when that is worth telling.
+#[derive(Default)]
+pub(crate) struct Refusals(Mutex<Option<(Instant, Vec<KernelFlow>)>>);
+
+impl Refusals {
+    pub(crate) fn current(&self) -> Vec<KernelFlow> {
+        let mut latest = lock(&self.0).clone();
+        (latest.take_if(|(until, _)| Instant::now() < *until))
+            .map_or(Vec::new(), |(_, flows)| flows)
+    }
+}
+
+pub(super) struct Flow {
+    /// The address that the peer sends to.
+    pub(super) local: SocketAddr,
+    pub(super) lease: Lease,
+    pub(super) order: SendOrder,
+    /// Datagrams in this term, without those from the RX rings.
+    pub(super) activity: u32,
+    /// By the kernel socket, since the kernel was last asked why.
+    heard: u32,
+    memo: u64,
+    inbound_refusal: Option<NoLease>,
+}
+
+struct Candidate {
+    local: IpAddr,
+    since: Instant,
+    heard: u32,
+}
+
+pub(super) struct Flows {
+    pub(super) leasing: Leasing,
+    pub(super) read_order: ReadOrder,
+    port: u16,
+    /// Never pushed out by others. The BPF programs have each one too.
+    busy: HashMap<PeerKey, Flow, DefaultHasher>,
+    candidates: LruCache<PeerKey, Candidate>,
+    /// Some of those that found the table full since the last review.
+    left_out: Vec<SocketAddr>,
+    next_review: Instant,
+    next_sweep: Instant,
+}
+
+impl Flows {
+    pub(super) fn new(leasing: Leasing, port: u16, now: Instant) -> Self {
+        Self {
+            read_order: ReadOrder::new(leasing.terms, now),
+            leasing,
+            port,
+            busy: HashMap::default(),
+            candidates: peer_table(),
+            left_out: Vec::new(),
+            next_review: now,
+            next_sweep: now,
+        }
+    }
+
+    /// For a batch that came by the kernel socket.
+    pub(super) fn hear(&mut self, now: Instant, meta: &RecvMeta, batch: &[u8]) {
+        let (peer, datagrams) = (PeerKey(meta.source), meta.datagram_count() as u32);
+        if let Some(flow) = self.busy.get_mut(&peer) {
+            flow.heard = flow.heard.saturating_add(datagrams);
+            flow.activity = flow.activity.saturating_add(datagrams);
+            return self.read_order.expect_grant(now);
+        }
+        let is_ours = |codec: &CidCodec| matches!(codec.claim(batch), Claim::Worker(_));
+        let Some(local) = meta.destination.filter(|_| {
+            has_short_header(batch) && can_be_leased(meta) && self.leasing.codec.iter().all(is_ours)
+        }) else {
+            return;
+        };
+        let new = || Candidate {
+            local: local.to_canonical(),
+            since: now,
+            heard: 0,
+        };
+        let candidate = self.candidates.get_or_insert_mut(peer, new);
+        if now >= candidate.since + self.leasing.terms.len {
+            *candidate = new();
+        }
+        candidate.heard = candidate.heard.saturating_add(datagrams);
+    }
+
+    /// For a send. A flow becomes busy only here, so the QUIC stack must have answered it.
+    pub(super) fn find_or_admit(&mut self, peer: SocketAddr) -> Option<&mut Flow> {
+        let (key, is_full) = (PeerKey(peer), self.busy.len() >= MAX_FLOWS);
+        let entry = match self.busy.entry(key) {
+            Entry::Occupied(known) => return Some(known.into_mut()),
+            Entry::Vacant(entry) => entry,
+        };
+        self.candidates.peek(&key).filter(|it| it.heard >= BUSY)?;
+        let local = SocketAddr::new(self.candidates.pop(&key)?.local, self.port);
+        if is_full || !(self.leasing.steering).add_flow(peer, local, self.leasing.lane) {
+            self.left_out.truncate(MOST_NAMED / 2 - 1);
+            self.left_out.push(peer);
+            return None;
+        }
+        Some(entry.insert(Flow {
+            local,
+            lease: Lease::new(self.leasing.terms),
+            order: SendOrder::default(),
+            activity: BUSY,
+            heard: 0,
+            memo: 0,
+            inbound_refusal: None,
+        }))
+    }
+
+    pub(super) fn find(&mut self, peer: SocketAddr) -> Option<&mut Flow> {
+        self.busy.get_mut(&PeerKey(peer))
+    }
+
+    /// Now and then it forgets the flows that have gone quiet, and tells which have no lease.
+    pub(super) fn review(&mut self, now: Instant, is_inbound_shaped: impl FnOnce() -> bool) {
+        if now < self.next_review {
+            return;
+        }
+        let (steering, term) = (&self.leasing.steering, self.leasing.terms.len);
+        self.next_review = now + term / REVIEWS_PER_TERM;
+        if now >= self.next_sweep {
+            self.next_sweep = now + term;
+            self.busy.retain(|peer, flow| {
+                let stays = std::mem::take(&mut flow.activity) >= BUSY / 2;
+                if !stays {
+                    steering.remove_flow(peer.0, flow.local);
+                }
+                stays
+            });
+        }
+        let (mut named, mut looked_up, is_shaped) = (Vec::new(), 0, is_inbound_shaped());
+        let mut name = |peer: SocketAddr, direction, reason: Option<NoLease>| {
+            let peer = SocketAddr::new(peer.ip().to_canonical(), peer.port());
+            let reason = reason.filter(|_| named.len() < MOST_NAMED);
+            named.extend(reason.map(|reason| KernelFlow {
+                peer,
+                direction,
+                reason,
+            }));
+        };
+        for peer in self.left_out.drain(..) {
+            name(peer, Direction::In, Some(NoLease::TableFull));
+            name(peer, Direction::Out, Some(NoLease::TableFull));
+        }
+        for (&PeerKey(peer), flow) in &mut self.busy {
+            let is_due = flow.heard >= BUSY || flow.inbound_refusal.is_some();
+            if is_due && looked_up < MOST_LOOKED_UP {
+                looked_up += 1;
+                flow.inbound_refusal = match std::mem::take(&mut flow.heard) {
+                    0 => None,
+                    _ if is_shaped => Some(NoLease::Shaped),
+                    _ => steering.why_no_lease(peer, flow.local, term, &mut flow.memo),
+                };
+            }
+            name(peer, Direction::In, flow.inbound_refusal);
+            name(peer, Direction::Out, flow.lease.refusal);
+        }
+        *lock(&self.leasing.refusals.0) = Some((now + 2 * term, named));
+    }
+}
+
+/// Only the kernel knows the scope of a link-local address.
+fn can_be_leased(meta: &RecvMeta) -> bool {
+    let is_scoped = |ip| matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
+    !(meta.is_from_this_host()
+        || is_scoped(meta.source.ip())
+        || meta.destination.is_some_and(is_scoped))
+}
+
+#[cfg(all(test, feature = "xdp"))]
+mod tests {
+    use std::{net::Ipv4Addr, time::Duration};
+
+    use quicpath_lab::{Lab, Profile, SERVER_V4};
+
+    use super::*;
+    use crate::{
+        io::xsk::fast_path::FastPath,
+        lane::tests::leasing,
+        packet::{
+            cid::tests::{long_packet, short_packet},
+            topology::Topology,
+        },
+    };
+
+    const TERM: Duration = Duration::from_secs(4);
+
+    fn with_flows(test: impl FnOnce(Flows, &[u8], Instant)) {
+        let (lab, codec) = (Lab::new(Profile::Veth).unwrap(), CidCodec::random(1, 1));
+        let _there = lab.server.enter().unwrap();
+        let topology = Topology {
+            listeners: 1,
+            has_clients: false,
+            workers: 1,
+            queues: 0,
+        };
+        let (fast_path, now) = (
+            FastPath::for_test(topology, &[], &codec, TERM),
+            Instant::now(),
+        );
+        test(
+            Flows::new(leasing(&fast_path, codec), 4433, now),
+            &codec.issue(0),
+            now,
+        );
+    }
+
+    fn peer(number: usize) -> SocketAddr {
+        (Ipv4Addr::from_bits(0xc612_0000 + number as u32), 5000).into()
+    }
+
+    /// Returns whether the flow is busy once it has been answered.
+    fn exchange(flows: &mut Flows, now: Instant, number: usize, packet: &[u8], count: u32) -> bool {
+        let meta = RecvMeta {
+            source: peer(number),
+            destination: Some(SERVER_V4.into()),
+            ecn: None,
+            len: packet.len() * count as usize,
+            stride: packet.len(),
+        };
+        flows.hear(now, &meta, packet);
+        flows.find_or_admit(meta.source).is_some()
+    }
+
+    #[test]
+    fn only_a_busy_flow_with_one_of_our_ids_is_admitted() {
+        with_flows(|mut flows, id, now| {
+            let mut exchange =
+                |at, packet: &[u8], count| exchange(&mut flows, at, 0, packet, count);
+            assert!(!exchange(now, &short_packet(&[7; 12]), 60));
+            assert!(!exchange(now, &long_packet(id), 60));
+            assert!(!exchange(now, &short_packet(id), BUSY - 1));
+            assert!(!exchange(now + TERM, &short_packet(id), BUSY - 1));
+            assert!(exchange(now + TERM, &short_packet(id), 1));
+        });
+    }
+
+    #[test]
+    fn ten_times_too_many_flows_push_none_out_and_quiet_ones_make_room() {
+        with_flows(|mut flows, id, now| {
+            let packet = short_packet(id);
+            for number in 0..10 * MAX_FLOWS {
+                let is_admitted = exchange(&mut flows, now, number, &packet, BUSY);
+                assert_eq!(is_admitted, number < MAX_FLOWS);
+            }
+            flows.review(now, || false);
+            let named = flows.leasing.refusals.current();
+            assert_eq!(named.len(), MOST_NAMED);
+            assert!(named.iter().all(|flow| flow.reason == NoLease::TableFull));
+
+            assert!(exchange(&mut flows, now, 0, &packet, BUSY));
+            flows.review(now + TERM, || false);
+            assert!(flows.find(peer(0)).is_some());
+            let newcomers = (MAX_FLOWS..2 * MAX_FLOWS)
+                .filter(|&number| exchange(&mut flows, now + TERM, number, &packet, BUSY));
+            assert_eq!(newcomers.count(), MAX_FLOWS - 1);
+        });
+    }
+}

@@ -1,0 +1,316 @@
+//! One flow's lease on the way out. It is told the time and the kernel's reports, and decides.
+
+use std::time::{Duration, Instant};
+
+use crate::{
+    host::watcher::Changes,
+    packet::{
+        headers::NextHop,
+        lease::{FIRST_RUN, NoLease, RENEWAL_RUN, Terms},
+    },
+};
+
+/// Where the kernel reports nothing, this many sends are enough to learn that.
+const MOST_UNANSWERED: u32 = 16;
+
+/// How the kernel has sent a flow.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) struct Path {
+    /// Among the lane's TX rings.
+    pub(super) ring: usize,
+    pub(super) hop: NextHop,
+}
+
+/// What was seen under other circumstances proves nothing.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(super) struct Circumstances {
+    pub(super) host: Changes,
+    /// How often the lane's rings have been replaced.
+    pub(super) rings: u32,
+    /// The kernel may route a send that names its source in another way.
+    pub(super) names_source: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Verdict {
+    Granted(Path),
+    /// By the kernel, with [`Lease::witness`].
+    Observed,
+    Refused,
+}
+
+pub(super) struct Lease {
+    state: State,
+    circumstances: Circumstances,
+    /// How long the next run must last.
+    run_len: Duration,
+    /// Tells the reports of this run from those of earlier ones.
+    run_number: u32,
+    /// Datagrams under the latest lease.
+    sent: u32,
+    /// The latest, until a lease is granted.
+    pub(super) refusal: Option<NoLease>,
+}
+
+enum State {
+    New,
+    Observed(Run),
+    Granted { path: Path, until: Instant },
+    Refused { until: Instant },
+}
+
+struct Run {
+    until: Instant,
+    /// That of all its sends so far.
+    path: Option<Path>,
+    last_send: Instant,
+    datagrams: u32,
+    unreported: u32,
+}
+
+impl Lease {
+    pub(super) fn new(terms: Terms) -> Self {
+        Self {
+            state: State::New,
+            circumstances: Circumstances::default(),
+            run_len: terms.len / FIRST_RUN,
+            run_number: 0,
+            sent: 0,
+            refusal: None,
+        }
+    }
+
+    pub(super) fn judge(
+        &mut self,
+        terms: Terms,
+        circumstances: Circumstances,
+        now: Instant,
+        datagrams: u32,
+    ) -> Verdict {
+        if circumstances != self.circumstances {
+            self.void(terms, circumstances, now);
+        }
+        match &self.state {
+            &State::Granted { path, until } if now < until => {
+                self.sent = self.sent.saturating_add(datagrams);
+                return Verdict::Granted(path);
+            }
+            &State::Refused { until } if now < until => return Verdict::Refused,
+            State::Observed(run) => {
+                let until = terms.end_after(run.last_send);
+                // With a send still unreported, the ring would also overtake it.
+                if let (Some(path), 0) = (run.path, run.unreported)
+                    && (self.end_of(run, terms)..until).contains(&now)
+                {
+                    self.state = State::Granted { path, until };
+                    (self.run_len, self.sent) = (terms.len / RENEWAL_RUN, datagrams);
+                    self.refusal = None;
+                    return Verdict::Granted(path);
+                }
+            }
+            _ => self.start_run(now, now + self.run_len),
+        }
+        Verdict::Observed
+    }
+
+    /// A run also has its share of the last lease's datagrams, unless the flow has slowed down since.
+    fn end_of(&self, run: &Run, terms: Terms) -> Instant {
+        if run.datagrams < self.sent / RENEWAL_RUN {
+            return run.until + terms.len / FIRST_RUN;
+        }
+        run.until
+    }
+
+    /// A new firewall may have a new rate limit. For a new path, one send is enough.
+    fn void(&mut self, terms: Terms, circumstances: Circumstances, now: Instant) {
+        let before = std::mem::replace(&mut self.circumstances, circumstances);
+        if before.host.firewall != circumstances.host.firewall {
+            self.run_len = self.run_len.max(terms.len / FIRST_RUN);
+            self.state = State::New;
+        }
+        match self.state {
+            State::Granted { until, .. } if now < until => {
+                self.sent = 0;
+                self.start_run(now, now);
+            }
+            State::Observed(Run { until, .. }) => self.start_run(now, until),
+            _ => self.state = State::New,
+        }
+    }
+
+    fn start_run(&mut self, now: Instant, until: Instant) {
+        self.run_number = self.run_number.wrapping_add(1);
+        self.state = State::Observed(Run {
+            until,
+            path: None,
+            last_send: now,
+            datagrams: 0,
+            unreported: 0,
+        });
+    }
+
+    /// Adds a send to the run, and returns the number for its [`Self::report`].
+    pub(super) fn witness(&mut self, now: Instant, datagrams: u32) -> Option<u32> {
+        let State::Observed(run) = &mut self.state else {
+            return None;
+        };
+        if run.path.is_none() && run.unreported >= MOST_UNANSWERED {
+            return None;
+        }
+        run.last_send = now;
+        run.datagrams = run.datagrams.saturating_add(datagrams);
+        run.unreported += 1;
+        Some(self.run_number)
+    }
+
+    /// `Ok(None)` is for a send that tells nothing.
+    pub(super) fn report(
+        &mut self,
+        terms: Terms,
+        now: Instant,
+        run_number: u32,
+        outcome: Result<Option<Path>, NoLease>,
+    ) {
+        let State::Observed(run) = &mut self.state else {
+            return;
+        };
+        if run_number != self.run_number {
+            return;
+        }
+        run.unreported -= 1;
+        let reason = match outcome {
+            Ok(None) => return,
+            Ok(Some(path)) if *run.path.get_or_insert(path) == path => return,
+            Ok(Some(_)) => NoLease::Varies,
+            // Others of its run were seen, so the way is no secret.
+            Err(NoLease::Unseen) if run.path.is_some() => NoLease::Dropped,
+            Err(reason) => reason,
+        };
+        self.run_len = match reason {
+            NoLease::Dropped => terms.len,
+            _ => self.run_len.max(terms.len / FIRST_RUN),
+        };
+        self.refusal = Some(reason);
+        // A limit that drops must see a whole term without a loss, so there is no need to wait too.
+        self.state = match reason {
+            NoLease::Dropped => State::New,
+            _ => State::Refused {
+                until: now + terms.len,
+            },
+        };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PATH: Path = Path {
+        ring: 0,
+        hop: NextHop {
+            mac: [2; 6],
+            source_mac: [1; 6],
+            vlan: None,
+            source: std::net::IpAddr::V4(std::net::Ipv4Addr::new(10, 0, 0, 1)),
+            hop_limit: 64,
+            dscp_bits: 0,
+            flow_label: 0,
+            mtu: 1500,
+        },
+    };
+
+    /// A flow with terms of 4 s, whose times are in milliseconds.
+    struct Flow {
+        lease: Lease,
+        terms: Terms,
+        circumstances: Circumstances,
+    }
+
+    impl Flow {
+        fn new() -> Self {
+            let (start, len) = (Instant::now(), Duration::from_secs(4));
+            Self {
+                lease: Lease::new(Terms { start, len }),
+                terms: Terms { start, len },
+                circumstances: Circumstances::default(),
+            }
+        }
+
+        /// `report` is what the kernel says if it is asked, and `None` if it says nothing.
+        fn send(&mut self, millis: u64, report: Option<Result<Path, NoLease>>) -> Verdict {
+            let now = self.terms.start + Duration::from_millis(millis);
+            let verdict = self.lease.judge(self.terms, self.circumstances, now, 1);
+            if let Some((run, outcome)) = self.lease.witness(now, 1).zip(report) {
+                self.lease.report(self.terms, now, run, outcome.map(Some));
+            }
+            verdict
+        }
+
+        /// Sends once a millisecond, and returns the spans that took the kernel.
+        fn slow_spans(&mut self, millis: std::ops::Range<u64>) -> Vec<(u64, u64)> {
+            let slow = millis.filter(|&at| self.send(at, Some(Ok(PATH))) != Verdict::Granted(PATH));
+            let slow = Vec::from_iter(slow);
+            let spans = slow.chunk_by(|a, b| a + 1 == *b);
+            spans
+                .map(|span| (span[0], span[span.len() - 1] + 1))
+                .collect()
+        }
+    }
+
+    #[test]
+    fn a_steady_flow_is_observed_at_first_and_as_each_term_begins() {
+        let spans = Flow::new().slow_spans(1000..9000);
+        assert_eq!(spans, [(1000, 1250), (4000, 4040), (8000, 8040)]);
+    }
+
+    #[test]
+    fn a_new_path_takes_one_send_and_a_new_firewall_a_first_run() {
+        let mut flow = Flow::new();
+        flow.slow_spans(0..1000);
+        flow.circumstances.host.paths += 1;
+        assert_eq!(flow.slow_spans(1000..2000), [(1000, 1001)]);
+        flow.circumstances.host.firewall += 1;
+        assert_eq!(flow.slow_spans(2000..3000), [(2000, 2250)]);
+    }
+
+    #[test]
+    fn a_loss_costs_a_whole_term_and_any_other_refusal_a_pause() {
+        let other_path = Path { ring: 1, ..PATH };
+        for (report, reason, granted_at) in [
+            (Err(NoLease::Dropped), NoLease::Dropped, 4101),
+            (Err(NoLease::Unseen), NoLease::Dropped, 4101),
+            (Err(NoLease::Shaped), NoLease::Shaped, 4350),
+            (Ok(other_path), NoLease::Varies, 4350),
+        ] {
+            let mut flow = Flow::new();
+            flow.slow_spans(0..100);
+            flow.send(100, Some(report));
+            assert_eq!(flow.lease.refusal, Some(reason));
+            assert_eq!(flow.slow_spans(101..5000), [(101, granted_at)]);
+            assert_eq!(flow.lease.refusal, None);
+        }
+    }
+
+    #[test]
+    fn nothing_is_granted_on_an_unreported_send_or_on_those_of_an_earlier_term() {
+        let mut flow = Flow::new();
+        flow.send(0, None);
+        assert_eq!(flow.slow_spans(1..3000), [(1, 3000)]);
+
+        let mut flow = Flow::new();
+        flow.slow_spans(0..200);
+        assert_eq!(flow.slow_spans(4000..4100), [(4000, 4001)]);
+    }
+
+    #[test]
+    fn a_flow_that_sends_in_bursts_has_its_share_observed() {
+        let mut flow = Flow::new();
+        flow.slow_spans(0..300);
+        for _ in 0..10_000 {
+            flow.send(300, None);
+        }
+        flow.slow_spans(4000..4001);
+        let burst = (0..1000).map(|_| flow.send(4100, Some(Ok(PATH))));
+        assert_eq!(burst.filter(|&it| it == Verdict::Observed).count(), 99);
+    }
+}

@@ -1,0 +1,73 @@
+//! What both directions of a lease have in common: when it ends, and why it may be refused.
+//!
+//! A *lease* lets one flow use the fast path in one direction until the present *term* ends. A flow
+//! earns it by a *run*: for a while, all its packets take the kernel and are seen to get through.
+
+use std::{
+    net::SocketAddr,
+    time::{Duration, Instant},
+};
+
+use serde::Serialize;
+
+/// A flow's first run lasts this part of a term, and one for a renewal that part.
+pub(crate) const FIRST_RUN: u32 = 16;
+pub(crate) const RENEWAL_RUN: u32 = 100;
+/// For each lane. Any more flows stay on the kernel.
+pub(crate) const MAX_FLOWS: usize = 16_384;
+
+/// All leases end together, so that a rate limit sees the whole load while they are renewed.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Terms {
+    pub(crate) start: Instant,
+    pub(crate) len: Duration,
+}
+
+impl Terms {
+    /// The end of the term that `time` lies in.
+    pub(crate) fn end_after(self, time: Instant) -> Instant {
+        let elapsed = time.saturating_duration_since(self.start).as_nanos() % self.len.as_nanos();
+        time + (self.len - Duration::from_nanos(elapsed as u64))
+    }
+}
+
+/// A busy flow that stays on the kernel socket in one direction.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct KernelFlow {
+    /// The other end.
+    pub peer: SocketAddr,
+    /// Which of its packets.
+    pub direction: Direction,
+    /// Why they have no lease.
+    pub reason: NoLease,
+}
+
+/// As seen from this host.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Direction {
+    /// From the peer.
+    In,
+    /// To the peer.
+    Out,
+}
+
+/// Why the fast path cannot repeat what the kernel does to a flow.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum NoLease {
+    /// The host drops some of its packets, as a rate limit does.
+    Dropped,
+    /// The host changes an address, a port or the ECN field.
+    Rewritten,
+    /// A device on its way has a shaping qdisc or tc filters.
+    Shaped,
+    /// It does not cross one of our NICs as it is: it takes NAT, a tunnel or another interface.
+    Unseen,
+    /// Its frames or its NIC differ from packet to packet, or its VLAN tag cannot be told.
+    Varies,
+    /// The table of flows is full.
+    TableFull,
+}
