@@ -8,6 +8,9 @@
 #include "lease.h"
 #include "maps.h"
 
+/* No XDP action has this number. */
+#define UNDECIDED -1
+
 struct frame {
 	struct xdp_md *ctx;
 	const struct qp_config *config;
@@ -107,6 +110,37 @@ static __always_inline int pass_long_header(const struct frame *frame, struct id
 	return OUTCOME(frame->stats->pass_long_header, XDP_PASS);
 }
 
+/* Undecided for a short header, which is then in `id`. */
+static __always_inline int check_header(const struct frame *frame, const struct ip_info *ip,
+                                        const struct udphdr *udp, struct id *id)
+{
+	const __u8 *head = (const __u8 *)(udp + 1);
+
+	if (ip->udp_len < sizeof(*udp) + QUIC_HEAD_LEN ||
+	    (const void *)(head + QUIC_HEAD_LEN) > frame->end)
+		return OUTCOME(frame->stats->pass_no_id, XDP_PASS);
+	*id = read_id(head);
+	return id->is_long ? pass_long_header(frame, *id) : UNDECIDED;
+}
+
+static __always_inline int handle_other_flow(const struct frame *frame, const struct ip_info *ip,
+                                             const struct udphdr *udp)
+{
+	struct qp_stats *stats = frame->stats;
+	struct id id;
+
+	if (!lookup_number(&qp_listeners, bpf_ntohs(udp->dest)))
+		return OUTCOME(stats->pass_not_ours, XDP_PASS);
+
+	int verdict = check_header(frame, ip, udp, &id);
+
+	if (verdict != UNDECIDED)
+		return verdict;
+	if (is_link_local(&ip->source))
+		return OUTCOME(stats->pass_link_local, XDP_PASS);
+	return OUTCOME(stats->pass_no_lease, XDP_PASS);
+}
+
 static __always_inline int handle_udp(const struct frame *frame, const struct ip_info *ip,
                                       const struct udphdr *udp)
 {
@@ -118,40 +152,29 @@ static __always_inline int handle_udp(const struct frame *frame, const struct ip
 		return OUTCOME(stats->pass_malformed, XDP_PASS);
 
 	struct qp_lease *lease = find_lease(&ip->source, &ip->destination, udp);
-	const __u8 *head = (const __u8 *)(udp + 1);
 
-	if (!lease && !lookup_number(&qp_listeners, bpf_ntohs(udp->dest)))
-		return OUTCOME(stats->pass_not_ours, XDP_PASS);
-
-	bool is_current_lease = false, is_its_link = false;
-
-	if (lease) {
-		struct link link = link_of(frame, ip);
-		__u64 now = bpf_ktime_get_coarse_ns(), tail = 0;
-
-		is_current_lease =
-			is_current(config, lease, now) || review(config, lease, &link, now);
-		is_its_link = is_for_link(lease, &link);
-		if (!is_current_lease) {
-			bpf_xdp_load_bytes(frame->ctx, len - sizeof(tail), &tail, sizeof(tail));
-			note_pass(lease, now, fingerprint(tail, ip->traffic_class));
-		}
-	}
-	if (ip->udp_len < sizeof(*udp) + QUIC_HEAD_LEN ||
-	    (const void *)(head + QUIC_HEAD_LEN) > frame->end)
-		return OUTCOME(stats->pass_no_id, XDP_PASS);
-
-	struct id id = read_id(head);
-
-	if (id.is_long)
-		return pass_long_header(frame, id);
-	if (!lease && is_link_local(&ip->source))
-		return OUTCOME(stats->pass_link_local, XDP_PASS);
+	/* Tested only once: without CAP_PERFMON, the verifier would follow a second test both ways.
+	 */
 	if (!lease)
-		return OUTCOME(stats->pass_no_lease, XDP_PASS);
-	if (!is_current_lease)
+		return handle_other_flow(frame, ip, udp);
+
+	struct link link = link_of(frame, ip);
+	__u64 now = bpf_ktime_get_coarse_ns(), tail = 0;
+	bool is_leased = is_current(config, lease, now) || review(config, lease, &link, now);
+	struct id id;
+
+	if (!is_leased) {
+		bpf_xdp_load_bytes(frame->ctx, len - sizeof(tail), &tail, sizeof(tail));
+		note_pass(lease, now, fingerprint(tail, ip->traffic_class));
+	}
+
+	int verdict = check_header(frame, ip, udp, &id);
+
+	if (verdict != UNDECIDED)
+		return verdict;
+	if (!is_leased)
 		return OUTCOME(stats->pass_observed, XDP_PASS);
-	if (!is_its_link)
+	if (!is_for_link(lease, &link))
 		return OUTCOME(stats->pass_other_link, XDP_PASS);
 	return redirect(frame, lease, id);
 }
