@@ -166,7 +166,9 @@ impl Flows {
         if now >= self.next_sweep {
             self.next_sweep = now + term;
             self.busy.retain(|peer, flow| {
-                let stays = std::mem::take(&mut flow.activity) >= BUSY / 2;
+                let stays = flow.activity >= BUSY / 2;
+                // A busy flow may pause for a term.
+                flow.activity = if flow.activity > BUSY { BUSY / 2 } else { 0 };
                 if !stays {
                     steering.remove_flow(peer.0, flow.local);
                 }
