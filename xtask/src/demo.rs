@@ -1,12 +1,29 @@
-//! `cargo xtask run` without arguments: one verified download in a private lab.
+//! `cargo xtask run` without arguments: a verified download and a burst of small requests, in a
+//! private lab and through a firewall.
 
-use std::{fs, path::Path, time::Instant};
+use std::{
+    fs,
+    path::Path,
+    thread,
+    time::{Duration, Instant},
+};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use quicpath_lab::{Lab, Process, Profile, SERVER_V4, output};
 use rustix::process::Signal;
+use serde_json::Value;
 
 const FILE_LEN: usize = 100_000_000;
+const FIREWALL: &str = "nft 'table inet firewall {
+    chain input {
+        type filter hook input priority filter; policy drop
+        ct state established,related accept
+        udp dport 4433 accept
+    }
+}'";
+const BURST: &str = "--connections 16 --download 1000 --duration 3s";
+/// The burst's flows have earned their leases by then.
+const SETTLING: Duration = Duration::from_secs(1);
 
 pub(crate) fn run(quicpath: &Path) -> Result<()> {
     let (root, downloads) = (tempfile::tempdir()?, tempfile::tempdir()?);
@@ -16,8 +33,11 @@ pub(crate) fn run(quicpath: &Path) -> Result<()> {
 
     println!("Serving on eth0 in a private lab: two network namespaces and a veth pair.");
     let lab = Lab::new(Profile::Wire)?;
+    println!("The server's firewall drops all that is not for UDP port 4433.");
+    lab.server.run(FIREWALL)?;
     let flags = [
         "serve",
+        "--perf",
         "--iface",
         "eth0",
         "--backend",
@@ -40,13 +60,37 @@ pub(crate) fn run(quicpath: &Path) -> Result<()> {
         FILE_LEN / 1_000_000,
         FILE_LEN as f64 * 8.0 / seconds / 1e9,
     );
-    let through_kernel = lab.server.udp_counters()?.received;
-    println!("The server's kernel UDP stack received {through_kernel} of its datagrams.\n");
-    print!("{}", output(lab.server.command(quicpath).arg("stats"))?);
+    show_burst(&lab, quicpath)?;
     ensure!(
         server.stop(Signal::TERM)?.success(),
         "the server failed: {}",
         server.log()
     );
+    Ok(())
+}
+
+/// Prints `quicpath stats` while small requests are under way.
+fn show_burst(lab: &Lab, quicpath: &Path) -> Result<()> {
+    println!("\nNow 16 connections ask for 1 KB after 1 KB. Meanwhile `quicpath stats` says:\n");
+    let stats = |flags: &[&str]| output(lab.server.command(quicpath).arg("stats").args(flags));
+    let mut perf = lab.client.command(quicpath);
+    perf.args(["perf", &SERVER_V4.to_string()])
+        .args(BURST.split(' '));
+    thread::scope(|scope| {
+        let burst = scope.spawn(|| output(&mut perf));
+        thread::sleep(SETTLING);
+        print!("{}", stats(&[])?);
+        let report = burst.join().map_err(|_| anyhow!("a thread panicked"))??;
+        print!("\n{report}");
+        anyhow::Ok(())
+    })?;
+    let counters: Value = serde_json::from_str(&stats(&["--json"])?)?;
+    for name in ["rx_xsk", "tx_ring"] {
+        let mut workers = counters["workers"].as_array().into_iter().flatten();
+        ensure!(
+            workers.any(|worker| worker[name] != 0),
+            "{name} stayed at zero"
+        );
+    }
     Ok(())
 }

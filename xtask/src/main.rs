@@ -32,7 +32,7 @@ use packages::Purpose;
 #[derive(Parser)]
 #[command(name = "cargo xtask")]
 enum Task {
-    /// Serve with the flags of `quicpath serve`; without any, download a file in a private lab
+    /// Serve with the flags of `quicpath serve`; without any, serve a download and requests in a private lab
     Run(Forwarded),
     /// Run the tests, with the arguments of `cargo test`
     Test(Forwarded),

@@ -75,7 +75,7 @@ const PACKAGES: &[(Purpose, &str, &str)] = &[
     (Purpose::Test, "groff-base", "command -v groff"),
     (Purpose::Test, "openssl", "command -v openssl"),
     (Purpose::Test, "systemd", "command -v systemd-analyze"),
-    (Purpose::Test, "nftables", "command -v nft"),
+    (Purpose::Lab, "nftables", "command -v nft"),
     (Purpose::Test, "runc", "command -v runc"),
     (Purpose::Test, "tshark", "command -v tshark"),
     (Purpose::Memcheck, "valgrind", "command -v valgrind"),
