@@ -7,6 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::{contender::Contender, setup::Setup};
 
+/// The default. A run of this length has exactly one renewal.
+pub(crate) const LEASE: Duration = Duration::from_secs(4);
+
 /// Servers and connections that stay up while several loads run.
 #[derive(Debug, Clone)]
 pub(crate) struct Case {
@@ -42,6 +45,8 @@ pub(crate) enum Probe {
     Memory(usize),
     /// Where the load's packets go, before and after every client changes its port.
     Migration(Load),
+    /// How many of the load's packets take AF_XDP.
+    Shares(Load),
     XdpProgram,
 }
 
@@ -67,7 +72,10 @@ pub(crate) enum Handshake {
 impl Step {
     pub(crate) fn load(&self) -> Option<Load> {
         match self.probe {
-            Probe::Compare(load) | Probe::Profile(load) | Probe::Migration(load) => Some(load),
+            Probe::Compare(load)
+            | Probe::Profile(load)
+            | Probe::Migration(load)
+            | Probe::Shares(load) => Some(load),
             Probe::Memory(_) | Probe::XdpProgram => None,
         }
     }
@@ -96,7 +104,10 @@ impl Case {
         self.setup.sockets = self.setup.sockets.min(MOST_CONNECTIONS);
         for step in &mut self.steps {
             match &mut step.probe {
-                Probe::Compare(load) | Probe::Profile(load) | Probe::Migration(load) => {
+                Probe::Compare(load)
+                | Probe::Profile(load)
+                | Probe::Migration(load)
+                | Probe::Shares(load) => {
                     if let Pace::Closed(outstanding) = &mut load.pace {
                         *outstanding = MOST_CONNECTIONS.min(*outstanding);
                     }

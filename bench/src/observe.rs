@@ -71,6 +71,7 @@ pub(crate) async fn memory(
 
 pub(crate) async fn migration(side: &mut Side, load: Load) -> Result<Readings> {
     let accepted = per_worker(&side.server.ask(&Request::Stats)?, "connections_accepted")?;
+    side.warm_up(load).await?;
     let mut readings = vec![
         (
             "fewest connections on a worker",
@@ -91,23 +92,41 @@ pub(crate) async fn migration(side: &mut Side, load: Load) -> Result<Readings> {
         .collect())
 }
 
+pub(crate) async fn shares(side: &mut Side, load: Load) -> Result<Readings> {
+    side.warm_up(load).await?;
+    let [rx_xsk, rx_socket, tx_ring, tx_socket] =
+        rises(side, load, ["rx_xsk", "rx_socket", "tx_ring", "tx_socket"]).await?;
+    Ok(vec![
+        (
+            "% in by AF_XDP".into(),
+            100.0 * rx_xsk / (rx_xsk + rx_socket),
+        ),
+        ("% out".into(), 100.0 * tx_ring / (tx_ring + tx_socket)),
+    ])
+}
+
 /// Received packets that took the kernel socket beside AF_XDP, or else another worker's socket.
 async fn detour_percent(side: &mut Side, load: Load) -> Result<f64> {
+    let [xsk, socket, strays] =
+        rises(side, load, ["rx_xsk", "rx_socket", "strays_received"]).await?;
+    let detour = if side.contender.attaches_xdp() {
+        socket
+    } else {
+        strays
+    };
+    Ok(100.0 * detour / (xsk + socket))
+}
+
+/// By how much one run raises the workers' counters.
+async fn rises<const N: usize>(side: &mut Side, load: Load, names: [&str; N]) -> Result<[f64; N]> {
     let before: Value = side.server.ask(&Request::Stats)?;
     side.sample(load).await?;
-    let after: Value = side.server.ask(&Request::Stats)?;
-    let rise = |name| {
-        anyhow::Ok(
-            per_worker(&after, name)?.iter().sum::<f64>()
-                - per_worker(&before, name)?.iter().sum::<f64>(),
-        )
-    };
-    let detour = if after["backend"] == "xdp" {
-        "rx_socket"
-    } else {
-        "strays_received"
-    };
-    Ok(100.0 * rise(detour)? / (rise("rx_xsk")? + rise("rx_socket")?))
+    let (after, mut rises) = (side.server.ask(&Request::Stats)?, [0.0; N]);
+    for (rise, name) in rises.iter_mut().zip(names) {
+        let total = |stats| anyhow::Ok(per_worker(stats, name)?.iter().sum::<f64>());
+        *rise = total(&after)? - total(&before)?;
+    }
+    Ok(rises)
 }
 
 fn per_worker(stats: &Value, counter: &str) -> Result<Vec<f64>> {

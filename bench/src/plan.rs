@@ -124,9 +124,11 @@ impl Flags {
             case.baseline = self.baseline.unwrap_or(case.baseline);
             if !self.contenders.is_empty() {
                 let own = std::mem::replace(&mut case.contenders, self.contenders.clone());
-                // These two look inside quicpath.
-                let is_closed =
-                    matches!(case.steps[0].probe, Probe::Migration(_) | Probe::XdpProgram);
+                // These look inside quicpath.
+                let is_closed = matches!(
+                    case.steps[0].probe,
+                    Probe::Migration(_) | Probe::Shares(_) | Probe::XdpProgram
+                );
                 case.contenders
                     .retain(|it| own.contains(it) || !(is_closed || it.has_own_load()));
             }
@@ -269,6 +271,7 @@ impl Job {
                     observe::memory(&mut side, connections, &mut idle).await?
                 }
                 Probe::Migration(load) => observe::migration(&mut side, load).await?,
+                Probe::Shares(load) => observe::shares(&mut side, load).await?,
                 Probe::XdpProgram => side.server.ask(&Request::XdpCost(testbed.address))?,
                 Probe::Compare(_) => anyhow::bail!("a comparison needs a baseline"),
             };

@@ -41,6 +41,8 @@ pub(crate) enum Scenario {
     Files,
     /// 1 KB replies, going round 10,000 connections against going round 1,000
     Crowd,
+    /// What leases cost: 1 KB replies for a whole lease, each connection with its own socket; and new connections
+    Leases,
     /// 64 connections ask for 1 KB under a flood of junk, against the same server without one
     Junk,
     /// The server's CPU time for each packet that crosses the link, by what it goes to
@@ -89,6 +91,7 @@ impl Scenario {
                 &[Profile::Wire, Profile::Hosts, Profile::Veth]
             }
             Self::Echo | Self::FanOut | Self::Adoption => &[Profile::Wire, Profile::Hosts],
+            Self::Leases => &[Profile::Hosts],
             _ => &[Profile::Wire],
         }
     }
@@ -98,9 +101,12 @@ impl Scenario {
         use Metric::*;
         match self {
             Self::Download | Self::Upload | Self::Files => &[PerServerCpu, Goodput, PerMachineCpu],
-            Self::Rpc | Self::Adoption | Self::Crowd | Self::Packets | Self::UringOptions => {
-                &[PerServerCpu, Rate, PerMachineCpu]
-            }
+            Self::Rpc
+            | Self::Adoption
+            | Self::Crowd
+            | Self::Leases
+            | Self::Packets
+            | Self::UringOptions => &[PerServerCpu, Rate, PerMachineCpu],
             Self::Echo | Self::FanOut => {
                 &[PerServerCpu, Rate, PerMachineCpu, PacketsEach, Undelivered]
             }

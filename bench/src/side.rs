@@ -3,12 +3,12 @@
 use std::{process, time::Duration};
 
 use anyhow::{Context, Result, ensure};
-use quicpath_app::datagram_load::Deliveries;
+use quicpath_app::{datagram_load::Deliveries, load::Until};
 use quicpath_lab::{Lab, Profile};
 use tokio::time::{sleep, timeout};
 
 use crate::{
-    case::{Case, Load},
+    case::{Case, Handshake, LEASE, Load},
     client::{Bottleneck, Client, Flood, LossyLink, Place},
     contender::Contender,
     metric::Sample,
@@ -23,6 +23,8 @@ const PAUSE: Duration = Duration::from_millis(12);
 /// Enough for the p99.9 of all runs together.
 const SLOWEST_KEPT: usize = 100;
 const TIMEOUT: Duration = Duration::from_secs(120);
+/// For how long a new flow is observed.
+const FIRST_LEASE: Duration = Duration::from_millis(260);
 const WARM_UP_BYTES: u64 = 20_000_000;
 const BUSY: f64 = 0.9;
 
@@ -110,16 +112,29 @@ impl Side {
         })
     }
 
-    /// Lets connections find their MTU and window, and clients their tickets.
+    /// Lets connections find their MTU and window, flows their leases, and clients their tickets.
     pub(crate) async fn warm_up(&mut self, load: Load) -> Result<()> {
         if let Some((flood, lab)) = self.flood.as_mut().zip(self.lab.as_ref()) {
             flood.spend_burst(lab).await?;
         }
-        self.sample(load.within(WARM_UP_BYTES)).await.map(drop)
+        self.sample(load.within(WARM_UP_BYTES)).await?;
+        let is_on_xdp = self.contender.attaches_xdp() || self.contender.has_xdp_client();
+        if is_on_xdp && self.contender.is_quicpath() && load.handshake == Handshake::None {
+            sleep(FIRST_LEASE).await;
+            self.sample(load.within(WARM_UP_BYTES)).await?;
+        }
+        Ok(())
     }
 
     pub(crate) async fn sample(&mut self, load: Load) -> Result<Sample> {
         let contender = self.contender;
+        if load.until == Until::Time(LEASE) {
+            // Its leases have ended during the other side's run, and must not be renewed twice.
+            let until = Until::Time(LEASE / 4);
+            self.measure(Load { until, ..load })
+                .await
+                .with_context(|| contender)?;
+        }
         self.measure(load).await.with_context(|| contender)
     }
 

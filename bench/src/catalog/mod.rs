@@ -8,7 +8,7 @@ use std::time::Duration;
 use quicpath_app::load::{Pace, Until};
 
 use crate::{
-    case::{Case, Handshake, Load, Probe},
+    case::{Case, Handshake, LEASE, Load, Probe},
     contender::Contender::{self, *},
     scenario::Scenario,
     setup::{Path, Protocol},
@@ -48,6 +48,7 @@ pub(crate) fn cases(scenario: Scenario, cores: usize) -> Vec<Case> {
         Scenario::Concurrency => [1, 64, 1024, 8192].map(concurrency).into(),
         Scenario::Files => [(Xdp, XdpFiles), (Uring, UringFiles)].map(files).into(),
         Scenario::Crowd => vec![crowd()],
+        Scenario::Leases => leases(),
         Scenario::Junk => [(Xdp, XdpJunk), (Uring, UringJunk)].map(junk).into(),
         Scenario::Breakdown => breakdown(),
         Scenario::Matrix => matrix(),
@@ -191,6 +192,24 @@ fn crowd() -> Case {
     let steps = [("10,000 a second", fixed_rate), ("64 outstanding", round)]
         .map(|(name, load)| compare(name, load).pairs(8));
     Case::new(1_000, &[Xdp, XdpCrowd], steps).against(Xdp)
+}
+
+fn leases() -> Vec<Case> {
+    let load = Load {
+        until: Until::Time(LEASE),
+        ..rpc(64)
+    };
+    let busy = |connections, probe| {
+        let step = step(&format!("{connections} flows"), probe).pairs(6);
+        Case::new(connections, &[Xdp], [step]).with(|setup| setup.sockets = connections)
+    };
+    let short = [("handshake", 0), ("one request", REPLY)]
+        .map(|(name, len)| compare(name, repeated(len, 16).after(Handshake::Full)).pairs(30));
+    // So many sockets that no flow gets busy, as among real clients.
+    let short = Case::new(0, &[Xdp], short).with(|setup| setup.sockets = 8192);
+    let probes = [Probe::Compare(load), Probe::Shares(load)].into_iter();
+    let cases = probes.flat_map(|probe| [64, 10_000].map(|connections| busy(connections, probe)));
+    cases.chain([short]).map(|case| case.against(Udp)).collect()
 }
 
 fn junk((calm, flooded): (Contender, Contender)) -> Case {

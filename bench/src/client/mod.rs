@@ -196,7 +196,7 @@ impl Client {
                 match session {
                     Some(session) => session.request(load.upload, load.download).await,
                     // Boxed, so that the other kind of request stays small.
-                    None => Box::pin(dialer.request_anew(number, load)).await,
+                    None => Box::pin(dialer.request_anew(first + number, load)).await,
                 }
             }
         });
@@ -266,8 +266,8 @@ impl Dialer {
 
     async fn request_anew(&self, number: usize, load: Load) -> Result<()> {
         let client = match load.pace {
-            Pace::Closed(clients) => number % clients,
-            Pace::Open(_) => number,
+            Pace::Closed(clients) if load.handshake == Handshake::Resumed => number % clients,
+            _ => number,
         };
         let connection = self.dial(client, load.handshake).await?;
         if load.upload + load.download > 0 {

@@ -32,7 +32,7 @@ impl<'a> Faults<'a> {
         for host in [&soak.lab.server, &soak.lab.client] {
             host.run("echo 1 > /proc/sys/net/ipv6/conf/eth0/keep_addr_on_down")?;
         }
-        // Both directions are dropped at the client, because AF_XDP bypasses the server's rules.
+        // Both directions are dropped at the client. A server that dropped some would grant no leases.
         soak.lab.client.run(
             "nft 'add table inet loss
                   add counter inet loss to_server

@@ -32,6 +32,8 @@ use crate::trial::{
 
 /// For how long the server's machine is watched while nothing of ours runs.
 const QUIET_TIME: Duration = Duration::from_millis(300);
+/// Enough for a busy flow to earn its first leases.
+const LEASE_TIME: Duration = Duration::from_millis(300);
 
 /// Why a mode's turn ends early.
 enum Halt {
@@ -217,10 +219,10 @@ impl Driver<'_> {
 
     async fn follow(&mut self, mode: Mode, steps: &[Step]) -> Result<Outcome, Halt> {
         let mut runs = Vec::from_iter(self.runs.iter().map(|run| Runs::new(run.load)));
-        let mut arrivals = Arrivals::default();
+        let (mut arrivals, mut warm_up) = (Arrivals::default(), Arrivals::default());
         for &step in steps {
             match step {
-                Step::Start => self.start(mode).await?,
+                Step::Start => warm_up = self.start(mode).await?,
                 Step::Measure { side, load } => {
                     let sample = self.measure(side, self.runs[load]).await?;
                     runs[load].push(side, sample);
@@ -228,8 +230,10 @@ impl Driver<'_> {
                 Step::Stop => {
                     self.check_host().await?;
                     let visit: Arrivals = self.ask(Side::Mode, Request::Health).await?;
-                    arrivals.by_xdp = arrivals.by_xdp.saturating_add(visit.by_xdp);
-                    arrivals.by_socket = arrivals.by_socket.saturating_add(visit.by_socket);
+                    let by_xdp = visit.by_xdp.saturating_sub(warm_up.by_xdp);
+                    let by_socket = visit.by_socket.saturating_sub(warm_up.by_socket);
+                    arrivals.by_xdp = arrivals.by_xdp.saturating_add(by_xdp);
+                    arrivals.by_socket = arrivals.by_socket.saturating_add(by_socket);
                     self.stop().await?;
                 }
             }
@@ -238,7 +242,8 @@ impl Driver<'_> {
         Ok(Outcome::Measured { runs, arrivals })
     }
 
-    async fn start(&mut self, mode: Mode) -> Result<(), Halt> {
+    /// Returns what has arrived during the warm-up.
+    async fn start(&mut self, mode: Mode) -> Result<Arrivals, Halt> {
         let port = (self.remote.ask(Request::Start(mode)).await?).map_err(Halt::DidNotStart)?;
         self.check_host().await?;
         let address = with_port(self.remote.address, port);
@@ -252,7 +257,16 @@ impl Driver<'_> {
         })?;
         self.has_reached_a_mode = true;
         self.running = Some(clients);
-        // New connections have yet to find their MTU and their windows.
+        // New connections have yet to find their MTU and their windows, and then to earn leases.
+        self.run_each_load().await?;
+        let start = Instant::now();
+        while mode.attaches_xdp() && start.elapsed() < LEASE_TIME {
+            self.run_each_load().await?;
+        }
+        self.ask(Side::Mode, Request::Health).await
+    }
+
+    async fn run_each_load(&mut self) -> Result<(), Halt> {
         for &run in self.runs {
             self.measure(Side::Mode, run).await?;
         }

@@ -124,7 +124,7 @@ impl ModeReport {
         let share = by_xdp / (by_xdp + by_socket).max(1.0);
         if mode.attaches_xdp() && share < LEAST_FAST_PATH_SHARE {
             let reason = format!(
-                "only {:.0}% of the packets came by AF_XDP; give --iface the interface that they arrive on, and see `quicpath doctor`",
+                "only {:.0}% of the packets came by AF_XDP; give --iface the interface that they arrive on, and see `quicpath doctor`. NAT, rate limits and tc filters also keep flows on the kernel",
                 100.0 * share
             );
             return Self {
