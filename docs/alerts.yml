@@ -21,6 +21,9 @@ groups:
           sum by (job, instance) (rate(quicpath_worker_events_total{event="rx_socket"}[5m])) > 100
           > sum by (job, instance) (rate(quicpath_worker_events_total{event="rx_xsk"}[5m]))
           and on (job, instance) quicpath_info{backend="xdp"}
+          # Handshakes and short flows always take the kernel.
+          unless sum by (job, instance) (rate(quicpath_steering_total{outcome=~"pass_long_header|pass_no_lease"}[5m]))
+          > 0.5 * sum by (job, instance) (rate(quicpath_worker_events_total{event="rx_socket"}[5m]))
         for: 15m
         labels: {severity: warning}
         annotations:

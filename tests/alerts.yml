@@ -37,6 +37,10 @@ tests:
       - {series: 'quicpath_info{job="quicpath", instance="good", backend="xdp"}', values: 1+0x30}
       - {series: 'quicpath_worker_events_total{job="quicpath", instance="good", event="rx_xsk"}', values: 0+300000x30}
       - {series: 'quicpath_worker_events_total{job="quicpath", instance="good", event="rx_socket"}', values: 0+30000x30}
+      - {series: 'quicpath_info{job="quicpath", instance="short", backend="xdp"}', values: 1+0x30}
+      - {series: 'quicpath_worker_events_total{job="quicpath", instance="short", event="rx_xsk"}', values: 0+6000x30}
+      - {series: 'quicpath_worker_events_total{job="quicpath", instance="short", event="rx_socket"}', values: 0+30000x30}
+      - {series: 'quicpath_steering_total{job="quicpath", instance="short", outcome="pass_no_lease"}', values: 0+20000x30}
       - {series: 'quicpath_info{job="quicpath", instance="quiet", backend="xdp"}', values: 1+0x30}
       - {series: 'quicpath_worker_events_total{job="quicpath", instance="quiet", event="rx_xsk"}', values: 0+0x30}
       - {series: 'quicpath_worker_events_total{job="quicpath", instance="quiet", event="rx_socket"}', values: 0+300x30}

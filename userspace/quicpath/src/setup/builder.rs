@@ -238,7 +238,7 @@ impl Builder {
         self
     }
 
-    /// Writes every datagram to a pcapng file, since tcpdump cannot see the fast path. Those that
+    /// Writes every datagram to a pcapng file, since tcpdump sees only a sample of the fast path. Those that
     /// the disk is too slow for are left out and counted. The file has no limit on its size.
     pub fn capture(mut self, path: impl Into<PathBuf>) -> Self {
         self.capture = Some(path.into());

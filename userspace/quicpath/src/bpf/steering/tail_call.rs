@@ -1,7 +1,7 @@
 //! Puts the XDP program where another program calls it.
 //!
-//! A slot keeps its program when our process is killed, and a dead server's program would take the
-//! next one's packets for junk. So the slot gets only an entry program, which calls the real one
+//! A slot keeps its program when our process is killed, and a dead server's program would stay in the
+//! way of the next one's. So the slot gets only an entry program, which calls the real one
 //! through an array of our own. The kernel empties that array when the process ends, and the entry
 //! then passes every packet.
 
