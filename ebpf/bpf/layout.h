@@ -26,6 +26,9 @@
  * The first run is the longer, to use up the burst that a rate limit allows. */
 #define QP_FIRST_RUN 16
 #define QP_RENEWAL_RUN 100
+/* A lease allows this many times the rate of its run. Without a bound, a peer could keep to a rate
+ * limit only while it is observed. */
+#define QP_HEADROOM 4
 
 /** The one entry of qp_config. */
 struct qp_config {
@@ -104,8 +107,10 @@ struct qp_lease {
 	__u16 state;
 	/** That of qp_config when the flow was observed. */
 	__u32 epoch;
-	/** Frames under the latest lease. */
+	/** Frames under the leases of the latest term. */
 	__u32 redirected;
+	/** How many there may be. */
+	__u64 allowance;
 
 	/** The listener's position among the addresses. Client ports come after the last. */
 	__u32 listener;
@@ -114,8 +119,8 @@ struct qp_lease {
 
 	/** How many nanoseconds a run must last. After a loss, that is a whole term. */
 	__u64 run;
-	/** When this run may end. */
-	__u64 run_until;
+	/** When this run began. */
+	__u64 run_start;
 	/** When XDP last passed a frame to the kernel. */
 	__u64 passed_at;
 	/** The fingerprint of that frame. */

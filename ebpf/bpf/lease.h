@@ -52,7 +52,8 @@ static __always_inline void note_arrival(struct qp_lease *lease, __u32 datagrams
 static __always_inline bool is_current(const struct qp_config *config, const struct qp_lease *lease,
                                        __u64 now)
 {
-	return now < lease->until && lease->epoch == config->epoch;
+	return now < lease->until && lease->redirected < lease->allowance &&
+	       lease->epoch == config->epoch;
 }
 
 static __always_inline bool is_for_link(const struct qp_lease *lease, const struct link *link)
@@ -65,7 +66,7 @@ static __always_inline bool is_for_link(const struct qp_lease *lease, const stru
 static __always_inline void start_over(const struct qp_config *config, struct qp_lease *lease,
                                        const struct link *link)
 {
-	lease->until = 0;
+	lease->allowance = 0;
 	lease->link[0] = link->words[0];
 	lease->link[1] = link->words[1];
 	lease->link[2] = link->words[2];
@@ -80,7 +81,7 @@ static __always_inline void start_over(const struct qp_config *config, struct qp
 static __always_inline void start_run(struct qp_lease *lease, __u64 now)
 {
 	lease->state = QP_OBSERVED;
-	lease->run_until = now + lease->run;
+	lease->run_start = now;
 	lease->passed = lease->arrived = 0;
 }
 
@@ -89,8 +90,8 @@ static __always_inline bool is_run_over(const struct qp_config *config,
                                         const struct qp_lease *lease, __u64 now)
 {
 	if (lease->passed < lease->redirected / QP_RENEWAL_RUN)
-		return now >= lease->run_until + config->term / QP_FIRST_RUN;
-	return now >= lease->run_until;
+		return now >= lease->run_start + lease->run + config->term / QP_FIRST_RUN;
+	return now >= lease->run_start + lease->run;
 }
 
 /* For a frame of a flow without a current lease. Returns whether that has changed. */
@@ -121,9 +122,18 @@ static __always_inline bool review(const struct qp_config *config, struct qp_lea
 
 	if (!is_run_over(config, lease, now) || now >= until || config->has_tc_filters)
 		return false;
+
+	__u64 observed = lease->passed_at - lease->run_start;
+	__u64 allowance = lease->passed * config->term * QP_HEADROOM /
+	                  (observed > lease->run ? observed : lease->run);
+
+	if (until != lease->until)
+		lease->redirected = 0;
+	if (allowance <= lease->redirected)
+		return false;
 	lease->state = QP_LEASED;
 	lease->run = config->term / QP_RENEWAL_RUN;
-	lease->redirected = 0;
+	lease->allowance = allowance;
 	lease->until = until;
 	return true;
 }

@@ -75,11 +75,12 @@ pub(super) fn measure(iface: &str, server: SocketAddr) -> Result<Readings> {
     leases.insert(key, qp_lease::default(), 0)?;
     let observed = nanos(flow, &[SHORT, &id], XDP_PASS)?;
     // No frame of a test reaches the socket, so the flow cannot earn its lease.
-    let until = u64::MAX;
+    let (until, allowance) = (u64::MAX, u64::MAX);
     leases.insert(
         key,
         qp_lease {
             until,
+            allowance,
             ..leases.get(&key, 0)?
         },
         0,

@@ -48,6 +48,8 @@ pub enum FallbackKind {
     Interface,
     /// VLAN tags, which the NIC hides from XDP.
     VlanTags,
+    /// AF_XDP for sending, because the driver does not report the frames that it sends.
+    SendReports,
     /// The [tail call](crate::Builder::tail_call): no packet arrives that way.
     TailCall,
     /// io_uring.

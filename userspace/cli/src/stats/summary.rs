@@ -95,7 +95,8 @@ fn fast_path(period: &Period<'_>, when: &str) -> Vec<Line> {
     } else if inbound.is_low() {
         Some(why_not_in(period, inbound.all - inbound.fast))
     } else if outbound.is_low() {
-        largest(period, causes::MISSES_OUT).map(|(cause, _)| words(cause))
+        (period.fallback(&["send_reports"]))
+            .or_else(|| largest(period, causes::MISSES_OUT).map(|(cause, _)| words(cause)))
     } else {
         None
     };

@@ -47,22 +47,32 @@ pub(crate) struct Device {
     pub(crate) mtu: u32,
     pub(crate) tagging: Tagging,
     pub(crate) shaping: Shaping,
+    /// In and out. They count as tc filters, but netlink does not tell of them.
+    has_tcx: [bool; 2],
 }
 
 /// Some NICs and all that rests on them, by index.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, PartialEq, Eq)]
 pub(crate) struct Devices(HashMap<u32, Device>);
 
 impl Devices {
-    pub(crate) fn above(nics: &[Link]) -> io::Result<Self> {
+    /// What can no longer be asked without privileges is taken from `before`.
+    pub(crate) fn above(nics: &[Link], before: &Self) -> io::Result<Self> {
         let (all, qdiscs, mut devices) = (Link::all()?, Qdiscs::of_host()?, HashMap::new());
         let is_nic = |link: &&Link| nics.iter().any(|nic| nic.index == link.index);
         let mut found = Vec::from_iter(all.iter().filter(is_nic));
         while let Some(link) = found.pop() {
+            let known = before.get(link.index).map(|device| device.has_tcx);
+            let has_tcx = has_tcx_programs(link.index).or(known).unwrap_or_default();
+            let Shaping { inbound, outbound } = qdiscs.shaping(link.index)?;
             let device = Device {
                 mtu: link.mtu,
                 tagging: link.tagging,
-                shaping: qdiscs.shaping(link.index)?,
+                shaping: Shaping {
+                    inbound: inbound || has_tcx[0],
+                    outbound: outbound || has_tcx[1],
+                },
+                has_tcx,
             };
             if devices.insert(link.index, device).is_none() {
                 found.extend(all.iter().filter(|upper| rests_on(upper, link)));
@@ -83,4 +93,14 @@ impl Devices {
     pub(crate) fn shape_inbound(&self) -> bool {
         self.0.values().any(|device| device.shaping.inbound)
     }
+}
+
+#[cfg(feature = "xdp")]
+fn has_tcx_programs(interface: u32) -> Option<[bool; 2]> {
+    super::sys::xdp::has_tcx_programs(interface).ok()
+}
+
+#[cfg(not(feature = "xdp"))]
+fn has_tcx_programs(_: u32) -> Option<[bool; 2]> {
+    None
 }

@@ -113,6 +113,9 @@ impl Netlink {
                         self.complaint = complaint(&error.header);
                         return Err(error.to_io());
                     }
+                    Ok(NetlinkPayload::Done(done)) if done.code < 0 => {
+                        return Err(io::Error::from_raw_os_error(-done.code));
+                    }
                     Ok(_) => return Ok(replies),
                     Err(error) => tracing::debug!("cannot read a netlink message: {error}"),
                 }

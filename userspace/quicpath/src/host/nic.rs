@@ -121,6 +121,14 @@ impl Nic {
         ethtool(&self.name, Ethtool::Flags, 0).is_ok_and(|reply| reply[1] & ETH_FLAG_RXVLAN != 0)
     }
 
+    /// Whether the driver says that it tells the kernel of each frame that it sends.
+    pub(crate) fn reports_sends(&self) -> bool {
+        let reply = ethtool(&self.name, Ethtool::Timestamps, 0);
+        reply.map_or(true, |reply| {
+            reply[1] & libc::SOF_TIMESTAMPING_TX_SOFTWARE != 0
+        })
+    }
+
     /// Whether UDP ports, over IPv4 and IPv6, go into the choice of a queue, if the driver tells.
     pub(crate) fn hashes_udp_ports(&self) -> Option<bool> {
         const UDP_FLOWS: [u32; 2] = [0x02, 0x06];

@@ -116,6 +116,7 @@ impl HostWatch {
             resync_at: None,
             shared: shared.clone(),
             devices: Arc::default(),
+            devices_seen: Instant::now(),
             neighbours: HashMap::new(),
             nics,
             observer,
@@ -178,6 +179,7 @@ pub(crate) struct Watcher {
     resync_at: Option<Instant>,
     shared: Arc<Shared>,
     devices: Arc<Devices>,
+    devices_seen: Instant,
     /// By device and address. Most announcements of a neighbour bring no other MAC address.
     neighbours: HashMap<(u32, Vec<u8>), Vec<u8>>,
     /// As they were last seen.
@@ -208,6 +210,9 @@ impl Watcher {
             self.follow_announcements();
             if self.shared.must_recheck_nics.swap(false, Relaxed) {
                 self.look_at_nics();
+                if self.devices_seen.elapsed() >= self.calm / 2 {
+                    self.look_at_devices();
+                }
                 self.observer.sockets_had_packets(&self.nics[0]);
             } else if next_look.is_some_and(|at| at <= Instant::now()) {
                 self.look_at_nics();
@@ -333,9 +338,17 @@ impl Watcher {
         }
     }
 
+    /// Nothing announces a tcx program, and a dump can skip a device while another is deleted.
+    fn look_at_devices(&mut self) {
+        self.devices_seen = Instant::now();
+        if Devices::above(&self.nics, &self.devices).is_ok_and(|now| now != *self.devices) {
+            self.resync();
+        }
+    }
+
     fn resync(&mut self) {
         self.look_at_nics();
-        let listed = Devices::above(&self.nics);
+        let listed = Devices::above(&self.nics, &self.devices);
         if let (Err(error), None) = (&listed, self.resync_at) {
             tracing::warn!(
                 "kernel sockets carry all traffic until the devices can be listed: {error}"

@@ -92,8 +92,8 @@ impl Sockets {
     }
 
     /// For a turn in which the kernel socket may have older datagrams than the rings. It limits each
-    /// ring to the frames that it has now. If there are any, the socket is to be read before them.
-    pub(crate) fn look_behind_rings(&mut self) -> bool {
+    /// ring to the frames that it has now. If there are any, the socket is asked even without an event.
+    pub(crate) fn look_behind_rings(&mut self) {
         let frames: usize = self
             .rx_rings
             .iter_mut()
@@ -102,7 +102,6 @@ impl Sockets {
         if frames > 0 {
             self.udp.expect_datagrams();
         }
-        frames > 0
     }
 }
 

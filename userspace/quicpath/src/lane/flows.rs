@@ -64,6 +64,8 @@ pub(super) struct Flow {
     pub(super) activity: u32,
     /// By the kernel socket, since the kernel was last asked why.
     heard: u32,
+    /// Whether the kernel socket has had it in this term: at its own address, and at another.
+    is_heard_at: [bool; 2],
     memo: u64,
     inbound_refusal: Option<NoLease>,
 }
@@ -105,9 +107,17 @@ impl Flows {
     pub(super) fn hear(&mut self, now: Instant, meta: &RecvMeta, batch: &[u8]) {
         let (peer, datagrams) = (PeerKey(meta.source), meta.datagram_count() as u32);
         if let Some(flow) = self.busy.get_mut(&peer) {
-            flow.heard = flow.heard.saturating_add(datagrams);
-            flow.activity = flow.activity.saturating_add(datagrams);
-            return self.read_order.expect_grant(now);
+            let is_elsewhere =
+                meta.destination.map(|ip| ip.to_canonical()) != Some(flow.local.ip());
+            flow.is_heard_at[usize::from(is_elsewhere)] = true;
+            if !is_elsewhere {
+                flow.heard = flow.heard.saturating_add(datagrams);
+                flow.activity = flow.activity.saturating_add(datagrams);
+                if flow.inbound_refusal.is_none() {
+                    self.read_order.expect_grant(now);
+                }
+            }
+            return;
         }
         let is_ours = |codec: &CidCodec| matches!(codec.claim(batch), Claim::Worker(_));
         let Some(local) = meta.destination.filter(|_| {
@@ -147,6 +157,7 @@ impl Flows {
             order: SendOrder::default(),
             activity: BUSY,
             heard: 0,
+            is_heard_at: [true, false],
             memo: 0,
             inbound_refusal: None,
         }))
@@ -156,17 +167,20 @@ impl Flows {
         self.busy.get_mut(&PeerKey(peer))
     }
 
-    /// Now and then it forgets the flows that have gone quiet, and tells which have no lease.
-    pub(super) fn review(&mut self, now: Instant, is_inbound_shaped: impl FnOnce() -> bool) {
-        if now < self.next_review {
-            return;
-        }
+    pub(super) fn is_review_due(&self, now: Instant) -> bool {
+        now >= self.next_review
+    }
+
+    /// Forgets the flows that have gone quiet or moved, and tells which have no lease.
+    pub(super) fn review(&mut self, now: Instant, is_shaped: bool) {
         let (steering, term) = (&self.leasing.steering, self.leasing.terms.len);
         self.next_review = now + term / REVIEWS_PER_TERM;
         if now >= self.next_sweep {
             self.next_sweep = now + term;
             self.busy.retain(|peer, flow| {
-                let stays = flow.activity >= BUSY / 2;
+                // A live flow is heard in each term, if only to renew its lease.
+                let has_moved = std::mem::take(&mut flow.is_heard_at) == [false, true];
+                let stays = flow.activity >= BUSY / 2 && !has_moved;
                 // A busy flow may pause for a term.
                 flow.activity = if flow.activity > BUSY { BUSY / 2 } else { 0 };
                 if !stays {
@@ -175,7 +189,7 @@ impl Flows {
                 stays
             });
         }
-        let (mut named, mut looked_up, is_shaped) = (Vec::new(), 0, is_inbound_shaped());
+        let (mut named, mut looked_up) = (Vec::new(), 0);
         let mut name = |peer: SocketAddr, direction, reason: Option<NoLease>| {
             let peer = SocketAddr::new(peer.ip().to_canonical(), peer.port());
             let reason = reason.filter(|_| named.len() < MOST_NAMED);
@@ -283,6 +297,27 @@ mod tests {
     }
 
     #[test]
+    fn a_peer_that_turns_to_another_of_our_addresses_is_admitted_anew() {
+        with_flows(|mut flows, id, now| {
+            let (packet, other) = (short_packet(id), IpAddr::from([10, 77, 0, 9]));
+            assert!(exchange(&mut flows, now, 0, &packet, BUSY));
+            let meta = RecvMeta {
+                source: peer(0),
+                destination: Some(other),
+                len: BUSY as usize,
+                ..RecvMeta::default()
+            };
+            for term in 0..2 {
+                flows.find(peer(0)).unwrap().activity = BUSY;
+                flows.hear(now, &meta, &packet);
+                flows.review(now + term * TERM, false);
+            }
+            flows.hear(now, &meta, &packet);
+            assert_eq!(flows.find_or_admit(peer(0)).unwrap().local.ip(), other);
+        });
+    }
+
+    #[test]
     fn ten_times_too_many_flows_push_none_out_and_quiet_ones_make_room() {
         with_flows(|mut flows, id, now| {
             let packet = short_packet(id);
@@ -290,13 +325,13 @@ mod tests {
                 let is_admitted = exchange(&mut flows, now, number, &packet, BUSY);
                 assert_eq!(is_admitted, number < MAX_FLOWS);
             }
-            flows.review(now, || false);
+            flows.review(now, false);
             let named = flows.leasing.refusals.current();
             assert_eq!(named.len(), MOST_NAMED);
             assert!(named.iter().all(|flow| flow.reason == NoLease::TableFull));
 
             assert!(exchange(&mut flows, now, 0, &packet, BUSY));
-            flows.review(now + TERM, || false);
+            flows.review(now + TERM, false);
             assert!(flows.find(peer(0)).is_some());
             let newcomers = (MAX_FLOWS..2 * MAX_FLOWS)
                 .filter(|&number| exchange(&mut flows, now + TERM, number, &packet, BUSY));

@@ -6,7 +6,7 @@ use crate::{
     host::watcher::Changes,
     packet::{
         headers::NextHop,
-        lease::{FIRST_RUN, NoLease, RENEWAL_RUN, Terms},
+        lease::{FIRST_RUN, HEADROOM, NoLease, RENEWAL_RUN, Terms},
     },
 };
 
@@ -46,8 +46,9 @@ pub(super) struct Lease {
     run_len: Duration,
     /// Tells the reports of this run from those of earlier ones.
     run_number: u32,
-    /// Datagrams under the latest lease.
+    /// Datagrams under the leases of the latest term, and when that ends.
     sent: u32,
+    until: Instant,
     /// The latest, until a lease is granted.
     pub(super) refusal: Option<NoLease>,
 }
@@ -55,17 +56,32 @@ pub(super) struct Lease {
 enum State {
     New,
     Observed(Run),
-    Granted { path: Path, until: Instant },
+    Granted { path: Path, allowance: u32 },
     Refused { until: Instant },
 }
 
 struct Run {
+    start: Instant,
     until: Instant,
     /// That of all its sends so far.
     path: Option<Path>,
     last_send: Instant,
     datagrams: u32,
     unreported: u32,
+    /// The allowance of the lease whose new path this run is to find, or zero.
+    inherited: u32,
+}
+
+impl Run {
+    /// How many datagrams the whole term may have.
+    fn allowance(&self, terms: Terms, least_len: Duration) -> u32 {
+        let runs = terms
+            .len
+            .div_duration_f32((self.last_send - self.start).max(least_len));
+        ((runs * self.datagrams as f32) as u32)
+            .saturating_mul(HEADROOM)
+            .max(self.inherited)
+    }
 }
 
 impl Lease {
@@ -74,8 +90,10 @@ impl Lease {
             state: State::New,
             circumstances: Circumstances::default(),
             run_len: terms.len / FIRST_RUN,
-            run_number: 0,
+            // The flow may have had another lease, whose reports are still to come.
+            run_number: rand::random(),
             sent: 0,
+            until: terms.start,
             refusal: None,
         }
     }
@@ -91,31 +109,35 @@ impl Lease {
             self.void(terms, circumstances, now);
         }
         match &self.state {
-            &State::Granted { path, until } if now < until => {
+            &State::Granted { path, allowance } if now < self.until && self.sent < allowance => {
                 self.sent = self.sent.saturating_add(datagrams);
                 return Verdict::Granted(path);
             }
             &State::Refused { until } if now < until => return Verdict::Refused,
             State::Observed(run) => {
                 let until = terms.end_after(run.last_send);
+                let sent = if until == self.until { self.sent } else { 0 };
+                let allowance = run.allowance(terms, self.run_len);
                 // With a send still unreported, the ring would also overtake it.
                 if let (Some(path), 0) = (run.path, run.unreported)
                     && (self.end_of(run, terms)..until).contains(&now)
+                    && sent < allowance
                 {
-                    self.state = State::Granted { path, until };
-                    (self.run_len, self.sent) = (terms.len / RENEWAL_RUN, datagrams);
+                    self.state = State::Granted { path, allowance };
+                    (self.until, self.sent) = (until, sent.saturating_add(datagrams));
+                    self.run_len = terms.len / RENEWAL_RUN;
                     self.refusal = None;
                     return Verdict::Granted(path);
                 }
             }
-            _ => self.start_run(now, now + self.run_len),
+            _ => self.start_run(now, now + self.run_len, 0),
         }
         Verdict::Observed
     }
 
     /// A run also has its share of the last lease's datagrams, unless the flow has slowed down since.
     fn end_of(&self, run: &Run, terms: Terms) -> Instant {
-        if run.datagrams < self.sent / RENEWAL_RUN {
+        if run.inherited == 0 && run.datagrams < self.sent / RENEWAL_RUN {
             return run.until + terms.len / FIRST_RUN;
         }
         run.until
@@ -129,19 +151,22 @@ impl Lease {
             self.state = State::New;
         }
         match self.state {
-            State::Granted { until, .. } if now < until => {
-                self.sent = 0;
-                self.start_run(now, now);
+            State::Granted { allowance, .. } if now < self.until && self.sent < allowance => {
+                self.start_run(now, now, allowance)
             }
-            State::Observed(Run { until, .. }) => self.start_run(now, until),
+            State::Observed(Run {
+                until, inherited, ..
+            }) => self.start_run(now, until, inherited),
             _ => self.state = State::New,
         }
     }
 
-    fn start_run(&mut self, now: Instant, until: Instant) {
+    fn start_run(&mut self, now: Instant, until: Instant, inherited: u32) {
         self.run_number = self.run_number.wrapping_add(1);
         self.state = State::Observed(Run {
+            start: now,
             until,
+            inherited,
             path: None,
             last_send: now,
             datagrams: 0,
@@ -312,5 +337,12 @@ mod tests {
         flow.slow_spans(4000..4001);
         let burst = (0..1000).map(|_| flow.send(4100, Some(Ok(PATH))));
         assert_eq!(burst.filter(|&it| it == Verdict::Observed).count(), 99);
+    }
+
+    #[test]
+    fn a_flow_that_speeds_up_fourfold_is_observed_at_its_new_rate() {
+        let mut flow = Flow::new();
+        flow.send(0, Some(Ok(PATH)));
+        assert_eq!(flow.slow_spans(300..4000), [(364, 404)]);
     }
 }

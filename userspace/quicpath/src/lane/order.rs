@@ -3,30 +3,27 @@
 
 use std::time::{Duration, Instant};
 
-use crate::packet::lease::{FIRST_RUN, RENEWAL_RUN, Terms};
+use crate::packet::lease::{RENEWAL_RUN, Terms};
 
-/// One input yields to the others after so many turns, even if it has older datagrams.
-const MOST_TURNS_FIRST: u32 = 64;
 const QUIET_TIME: Duration = Duration::from_millis(100);
 /// A TX ring that takes longer to drain is stuck.
 const RING_PATIENCE: Duration = Duration::from_millis(10);
 
-/// Where the older datagrams are.
+/// Which inputs a turn reads first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Older {
-    /// The leases have just ended.
-    OnRings,
-    /// A flow is being observed, and may get its lease at any moment.
-    OnSocket,
-    Anywhere,
+pub(super) enum Lead {
+    Rings,
+    /// The kernel socket, and what other workers have passed on.
+    Socket,
 }
 
+/// Has the inputs with the older datagrams read until they are empty, but never for long.
 pub(super) struct ReadOrder {
     terms: Terms,
     /// Of the term whose frames may still be on the rings.
     term_end: Instant,
     grant_expected_until: Instant,
-    turns_first: u32,
+    turns_waited: u32,
 }
 
 impl ReadOrder {
@@ -35,32 +32,39 @@ impl ReadOrder {
             terms,
             term_end: terms.end_after(now),
             grant_expected_until: now,
-            turns_first: 0,
+            turns_waited: 0,
         }
     }
 
-    /// A busy flow was heard by the kernel socket.
+    /// A flow is being observed, and may get its lease at any moment.
     pub(super) fn expect_grant(&mut self, now: Instant) {
-        self.grant_expected_until = now + 2 * self.terms.len / FIRST_RUN;
+        self.grant_expected_until = now + 2 * self.terms.len / RENEWAL_RUN;
     }
 
-    pub(super) fn older(&self, now: Instant) -> Older {
-        if self.turns_first >= MOST_TURNS_FIRST {
-            Older::Anywhere
-        } else if now >= self.term_end {
-            Older::OnRings
+    /// Also returns whether the others must wait until the lead is empty.
+    pub(super) fn lead(&self, now: Instant) -> (Lead, bool) {
+        let (older, other, most_turns) = if now >= self.term_end {
+            (Lead::Rings, Lead::Socket, 64)
         } else if now < self.grant_expected_until {
-            Older::OnSocket
+            (Lead::Socket, Lead::Rings, 8)
         } else {
-            Older::Anywhere
+            // A flow that has used up its lease goes on by the socket.
+            (Lead::Rings, Lead::Socket, 2)
+        };
+        if self.turns_waited < most_turns {
+            return (older, true);
         }
+        (other, false)
     }
 
-    /// After each turn. `is_drained` unless the input with the older datagrams kept others waiting.
-    pub(super) fn end_turn(&mut self, now: Instant, is_drained: bool) {
-        self.turns_first = if is_drained { 0 } else { self.turns_first + 1 };
+    pub(super) fn end_turn(&mut self, now: Instant, have_others_waited: bool) {
+        self.turns_waited = if have_others_waited {
+            self.turns_waited + 1
+        } else {
+            0
+        };
         // XDP's clock lags by up to a tick, and no run is over this soon.
-        if is_drained && now >= self.term_end + self.terms.len / RENEWAL_RUN / 2 {
+        if !have_others_waited && now >= self.term_end + self.terms.len / RENEWAL_RUN / 2 {
             self.term_end = self.terms.end_after(now);
         }
     }
@@ -123,6 +127,31 @@ impl SendOrder {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_older_input_leads_and_the_other_is_never_starved() {
+        let (start, len) = (Instant::now(), Duration::from_secs(4));
+        let mut order = ReadOrder::new(Terms { start, len }, start);
+        // Both are always full. Returns the lead, and for how many turns it kept the other waiting.
+        let mut saturate = |millis, is_observed| {
+            let now = start + Duration::from_millis(millis);
+            if is_observed {
+                order.expect_grant(now);
+            }
+            let (first, _) = order.lead(now);
+            let waits = |_: &u32| {
+                let (lead, is_strict) = order.lead(now);
+                order.end_turn(now, is_strict);
+                lead == first
+            };
+            (first, (0..100).take_while(waits).count())
+        };
+        assert_eq!(saturate(0, false), (Lead::Rings, 2));
+        assert_eq!(saturate(1000, true), (Lead::Socket, 8));
+        assert_eq!(saturate(4030, true), (Lead::Rings, 64));
+        assert_eq!(saturate(4030, true), (Lead::Socket, 8));
+        assert_eq!(saturate(4200, false), (Lead::Rings, 2));
+    }
 
     #[test]
     fn trains_stick_until_a_quiet_time_and_a_drained_socket() {

@@ -11,7 +11,7 @@ use std::{
 use super::{
     flows::Flows,
     gate::{Gate, Progress, Stage},
-    order::Older,
+    order::Lead,
     parts::Admission,
     sink::Sink,
 };
@@ -28,25 +28,6 @@ use crate::{
 
 const LINK_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
-enum Input {
-    Socket,
-    /// Datagrams that other workers, or a newer process, have passed on.
-    Inbox,
-    RxRing(usize),
-}
-
-impl Input {
-    const BESIDE_RINGS: usize = 2;
-
-    fn numbered(number: usize) -> Self {
-        match number {
-            0 => Self::Socket,
-            1 => Self::Inbox,
-            _ => Self::RxRing(number - Self::BESIDE_RINGS),
-        }
-    }
-}
-
 pub(super) struct Receiver {
     local_addr: SocketAddr,
     admission: Option<Admission>,
@@ -54,7 +35,9 @@ pub(super) struct Receiver {
     /// `None` without AF_XDP.
     host: Option<Arc<HostWatch>>,
     last_link_check: Option<Instant>,
-    first_input: usize,
+    /// Alike inputs take turns at being first, so that a busy one starves no other.
+    first_ring: usize,
+    is_inbox_first: bool,
     waker: Waker,
     counters: Arc<LaneCounters>,
 }
@@ -73,7 +56,8 @@ impl Receiver {
             progress,
             host,
             last_link_check: None,
-            first_input: 0,
+            first_ring: 0,
+            is_inbox_first: false,
             waker: Waker::noop().clone(),
             counters,
         }
@@ -118,56 +102,89 @@ impl Receiver {
         cx: &mut Context<'_>,
         now: Instant,
         device: &mut dyn Device,
+        flows: Option<&mut Flows>,
+        sink: &mut impl Sink,
+    ) -> io::Result<()> {
+        let room = sink.room();
+        if room == 0 {
+            return Ok(());
+        }
+        let Some(flows) = flows else {
+            return self.read_kernel(cx, now, device, None, sink);
+        };
+        let (lead, is_strict) = flows.read_order.lead(now);
+        let others_wait = match lead {
+            Lead::Rings => {
+                self.read_rings(cx, device, sink)?;
+                let waits = is_strict && (sink.room() == 0 || device.sockets().has_frames());
+                if !waits {
+                    self.read_kernel(cx, now, device, Some(flows), sink)?;
+                }
+                waits
+            }
+            Lead::Socket => {
+                if is_strict {
+                    device.sockets().look_behind_rings();
+                }
+                self.read_kernel(cx, now, device, Some(flows), sink)?;
+                let waits = is_strict && (sink.room() == 0 || device.sockets().udp.has_more());
+                if !waits {
+                    self.read_rings(cx, device, sink)?;
+                }
+                waits
+            }
+        };
+        flows.read_order.end_turn(now, others_wait);
+        if others_wait && sink.room() == room {
+            // They have registered no waker, and the caller may have got nothing.
+            cx.waker().wake_by_ref();
+        }
+        Ok(())
+    }
+
+    fn read_rings(
+        &mut self,
+        cx: &mut Context<'_>,
+        device: &mut dyn Device,
+        sink: &mut impl Sink,
+    ) -> io::Result<()> {
+        let rings = device.sockets().rx_rings.len();
+        self.first_ring = (self.first_ring + 1) % rings.max(1);
+        for ring in (self.first_ring..rings).chain(0..self.first_ring) {
+            if sink.room() > 0 {
+                self.read_ring(cx, device, ring, sink)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The kernel socket, and the datagrams that other workers or a newer process have passed on.
+    fn read_kernel(
+        &mut self,
+        cx: &mut Context<'_>,
+        now: Instant,
+        device: &mut dyn Device,
         mut flows: Option<&mut Flows>,
         sink: &mut impl Sink,
     ) -> io::Result<()> {
-        if sink.room() == 0 {
-            return Ok(());
-        }
-        let older = (flows.as_ref()).map_or(Older::Anywhere, |it| it.read_order.older(now));
-        let inputs = Input::BESIDE_RINGS + device.sockets().rx_rings.len();
-        // Unless order matters, each input takes its turn at being first, so that none starves.
-        self.first_input = match older {
-            Older::OnRings => Input::BESIDE_RINGS,
-            Older::OnSocket if device.sockets().look_behind_rings() => 0,
-            _ => self.first_input + 1,
-        } % inputs;
-        let mut is_drained = true;
-        for input in (self.first_input..inputs).chain(0..self.first_input) {
-            let flows = flows.as_deref_mut();
-            let input = Input::numbered(input);
-            if older == Older::OnRings && matches!(input, Input::Socket) {
-                is_drained = !device.sockets().has_frames();
-            }
-            if !is_drained || sink.room() == 0 {
+        self.is_inbox_first ^= true;
+        for is_inbox in [self.is_inbox_first, !self.is_inbox_first] {
+            if sink.room() == 0 {
                 break;
             }
-            let is_socket = matches!(input, Input::Socket);
-            match input {
-                Input::RxRing(ring) => self.read_ring(cx, device, ring, sink)?,
-                _ => sink.lend(|buffers, metas| {
-                    let filled = if is_socket {
-                        self.read_socket(cx, now, device, buffers, metas)?
-                    } else {
-                        self.read_inbox(cx, buffers, metas)
-                    };
-                    if let Some(flows) = flows {
-                        for (buffer, meta) in buffers.iter().zip(&metas[..filled]) {
-                            flows.hear(now, meta, &buffer[..meta.len]);
-                        }
+            sink.lend(|buffers, metas| {
+                let filled = if is_inbox {
+                    self.read_inbox(cx, buffers, metas)
+                } else {
+                    self.read_socket(cx, now, device, buffers, metas)?
+                };
+                if let Some(flows) = &mut flows {
+                    for (buffer, meta) in buffers.iter().zip(&metas[..filled]) {
+                        flows.hear(now, meta, &buffer[..meta.len]);
                     }
-                    Ok(filled)
-                })?,
-            }
-            is_drained =
-                !(older == Older::OnSocket && is_socket && device.sockets().udp.has_more());
-        }
-        if let Some(flows) = flows {
-            flows.read_order.end_turn(now, is_drained);
-        }
-        if !is_drained {
-            // The inputs that had to wait have registered no waker.
-            cx.waker().wake_by_ref();
+                }
+                Ok(filled)
+            })?;
         }
         Ok(())
     }

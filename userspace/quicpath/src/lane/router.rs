@@ -207,11 +207,11 @@ impl Router {
         })
     }
 
-    /// After the socket has been flushed.
+    pub(super) fn awaits_reports(&self) -> bool {
+        !self.witnesses.is_empty()
+    }
+
     pub(super) fn read_reports(&mut self, now: Instant, sockets: &mut Sockets) {
-        if self.witnesses.is_empty() {
-            return;
-        }
         let (terms, devices) = (self.flows.leasing.terms, self.host.devices());
         let mut settle = |witness: Witness, outcome: Outcome| {
             if let Some(flow) = self.flows.find(witness.peer) {
@@ -226,9 +226,12 @@ impl Router {
         self.witnesses.expire(now, settle);
     }
 
-    pub(super) fn review(&mut self, now: Instant) {
-        self.flows
-            .review(now, || self.host.devices().shape_inbound());
+    pub(super) fn review(&mut self, now: Instant, sockets: &mut Sockets) {
+        if self.flows.is_review_due(now) {
+            // Those that came too late take room in the receive buffer.
+            self.read_reports(now, sockets);
+            self.flows.review(now, self.host.devices().shape_inbound());
+        }
     }
 
     /// Since the last call.

@@ -273,7 +273,7 @@ impl Sender {
         let ring_backlog = self.flush_rings(device);
         // After a change of paths, a refused peer may have left a dead link.
         let paths_changed = self.router.as_mut().is_some_and(|router| {
-            router.review(now);
+            router.review(now, device.sockets());
             router.paths_changed()
         });
 
@@ -316,9 +316,16 @@ impl Sender {
     }
 
     fn flush_socket(&mut self, device: &mut dyn Device) -> Backlog {
-        let backlog = device.sockets().udp.flush();
-        if let Some(router) = &mut self.router {
-            router.read_reports(self.now, device.sockets());
+        let sockets = device.sockets();
+        let backlog = sockets.udp.flush();
+        // A late report, even an earlier process's, would end each wait for room at once.
+        let is_full = sockets.udp.is_full();
+        match &mut self.router {
+            Some(router) if is_full || router.awaits_reports() => {
+                router.read_reports(self.now, sockets)
+            }
+            None if is_full => sockets.udp.read_reports(&mut |_| {}),
+            _ => {}
         }
         backlog
     }

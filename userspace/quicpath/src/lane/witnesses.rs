@@ -34,7 +34,7 @@ pub(super) struct Witness {
     ecn: u8,
     deadline: Instant,
     /// What the devices so far add to it.
-    chain: Result<Chain, NoLease>,
+    chain: Chain,
 }
 
 #[derive(Clone, Copy)]
@@ -81,11 +81,11 @@ impl Witnesses {
             local,
             ecn: Ecn::bits(transmit.ecn),
             deadline: now + PATIENCE,
-            chain: Ok(Chain {
+            chain: Chain {
                 mtu: u32::MAX,
                 vlan: None,
                 last_device: 0,
-            }),
+            },
         });
         self.next_deadline.get_or_insert(now + PATIENCE);
         Some(mark)
@@ -108,9 +108,10 @@ impl Witnesses {
             Report::Entered { device, frame } => {
                 let mark = self.mark(parse_sent(frame)?.payload);
                 let witness = self.by_mark.get_mut(&mark)?;
-                witness.chain = witness
-                    .chain
-                    .and_then(|chain| chain.through(device, devices));
+                match witness.chain.through(device, devices) {
+                    Ok(chain) => witness.chain = chain,
+                    Err(reason) => return Some((self.by_mark.remove(&mark)?, Err(reason))),
+                }
                 None
             }
             Report::Left { device, frame } => {
@@ -128,8 +129,7 @@ impl Witnesses {
             return;
         }
         for (_, witness) in self.by_mark.extract_if(|_, it| it.deadline <= now) {
-            let reason = witness.chain.err().unwrap_or(NoLease::Unseen);
-            settle(witness, Err(reason));
+            settle(witness, Err(NoLease::Unseen));
         }
         self.next_deadline = self.by_mark.values().map(|it| it.deadline).min();
     }
@@ -163,7 +163,7 @@ impl Witness {
         {
             return Err(NoLease::Rewritten);
         }
-        let chain = self.chain?;
+        let chain = self.chain;
         let ring = rings
             .iter()
             .position(|&ours| ours == nic && chain.last_device == nic);

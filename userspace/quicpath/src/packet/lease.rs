@@ -13,6 +13,9 @@ use serde::Serialize;
 /// A flow's first run lasts this part of a term, and one for a renewal that part.
 pub(crate) const FIRST_RUN: u32 = 16;
 pub(crate) const RENEWAL_RUN: u32 = 100;
+/// A lease allows this many times the rate of its run. Without a bound, a peer could keep to a rate
+/// limit only while it is observed.
+pub(crate) const HEADROOM: u32 = 4;
 /// For each lane. Any more flows stay on the kernel.
 pub(crate) const MAX_FLOWS: usize = 16_384;
 

@@ -33,7 +33,8 @@ use crate::{
         },
         xsk::{
             interface::{
-                check_addresses, check_jumbo_flag, check_kind, check_vlan_tags, no_interface,
+                check_addresses, check_jumbo_flag, check_kind, check_send_reports, check_vlan_tags,
+                no_interface,
             },
             modes::{Modes, ZeroCopy, offers_zero_copy},
             plan::Plan,
@@ -91,7 +92,8 @@ impl Diagnosis {
         let has_xdp = match &config.interface {
             Some(name) => {
                 let nics = config.nics()?;
-                let devices = Devices::above(&nics).during("list the interfaces")?;
+                let devices =
+                    Devices::above(&nics, &Devices::default()).during("list the interfaces")?;
                 let (mut has_xdp, mut zero_copy) = (true, true);
                 for link in &nics {
                     if link.name != *name {
@@ -216,6 +218,9 @@ impl Diagnosis {
         }
         if let Err(advice) = check_jumbo_flag(link, &nic) {
             self.note("jumbo_frames", Err(advice));
+        }
+        if let Err(advice) = check_send_reports(&nic) {
+            self.note("send_reports", Err(advice));
         }
         let interruptions = known.cost_of_attaching().map_or("none".into(), |cost| {
             format!("at a start and a stop {cost}, but not at a takeover")

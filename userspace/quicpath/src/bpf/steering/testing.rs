@@ -26,7 +26,7 @@ impl Steering {
     pub(crate) fn force_lease(&self, peer: SocketAddr, local: SocketAddr) -> bool {
         let (map, flow) = (&mut lock(&self.leases).map, key(peer, local));
         let mut lease = map.get(&flow, 0).unwrap();
-        lease.until = u64::MAX;
+        (lease.until, lease.allowance) = (u64::MAX, u64::MAX);
         lease.passed_at > 0 && map.insert(flow, lease, 0).is_ok()
     }
 

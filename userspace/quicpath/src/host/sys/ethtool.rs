@@ -16,6 +16,7 @@ pub(crate) enum Ethtool {
     FlowHash = 0x29,
     RuleCount = 0x2e,
     Channels = 0x3c,
+    Timestamps = 0x41,
 }
 
 /// The reply as words, of which the first is the request's number.

@@ -1,4 +1,4 @@
-//! The calls of libbpf on an XDP hook. aya keeps a link's descriptor to itself, and a takeover must
+//! The calls of libbpf on a device's hooks. aya keeps a link's descriptor to itself, and a takeover must
 //! pass that on.
 
 use std::{
@@ -20,6 +20,19 @@ pub(crate) fn xdp_features(interface: u32) -> Option<u64> {
     // SAFETY: libbpf writes only within the `sz` bytes of `query`.
     let result = unsafe { libbpf_sys::bpf_xdp_query(interface as c_int, 0, &mut query) };
     (result == 0).then_some(query.feature_flags)
+}
+
+/// Whether the device has tcx programs on its way in, and on its way out. Asking takes
+/// `CAP_NET_ADMIN` and Linux 6.6.
+pub(crate) fn has_tcx_programs(interface: u32) -> io::Result<[bool; 2]> {
+    let mut counts = [0; 2];
+    let hooks = [libbpf_sys::BPF_TCX_INGRESS, libbpf_sys::BPF_TCX_EGRESS];
+    for (hook, count) in hooks.into_iter().zip(&mut counts) {
+        let (interface, null) = (interface as c_int, ptr::null_mut());
+        // SAFETY: libbpf writes only the count, because it is zero and the other pointers are null.
+        check(unsafe { libbpf_sys::bpf_prog_query(interface, hook, 0, null, null, count) })?;
+    }
+    Ok(counts.map(|count| count > 0))
 }
 
 /// Attaches in the driver, never generically: generic XDP sees a GSO batch as one frame. The program

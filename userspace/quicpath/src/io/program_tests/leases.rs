@@ -19,7 +19,7 @@ use crate::{
     host::sys,
     packet::{
         cid::tests::short_packet,
-        lease::{FIRST_RUN, NoLease},
+        lease::{FIRST_RUN, HEADROOM, NoLease},
     },
 };
 
@@ -144,6 +144,20 @@ fn after_a_loss_a_whole_term_must_pass_without_one() {
     // A new start is no way round that.
     flow.rig.fast_path.steering.void_leases().unwrap();
     assert!(flow.earn() >= TERM - TICK);
+}
+
+#[test]
+fn a_flow_that_is_slow_only_while_it_is_observed_gains_little() {
+    let mut flow = Flow::new();
+    while !flow.send(Host::Delivers) {
+        thread::sleep(TERM / FIRST_RUN / 2);
+    }
+    // At most three packets in the 50 ms of its run.
+    let redirected = (0..1000).filter(|_| flow.send(Host::Drops)).count();
+    assert!(
+        redirected < (3 * FIRST_RUN * HEADROOM) as usize,
+        "{redirected}"
+    );
 }
 
 #[test]

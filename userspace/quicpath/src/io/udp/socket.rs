@@ -175,6 +175,11 @@ impl KernelSocket {
         }
     }
 
+    /// Whether the kernel has refused the last send for lack of room.
+    pub(crate) fn is_full(&self) -> bool {
+        self.is_full
+    }
+
     pub(crate) fn has_room(&self) -> bool {
         !self.filling.is_full()
     }

@@ -102,6 +102,20 @@ pub(crate) fn check_vlan_tags(nic: &Nic, devices: &Devices) -> Result<(), Error>
     Ok(())
 }
 
+/// Only the driver's report shows that a frame has passed the last of the host's hooks.
+pub(crate) fn check_send_reports(nic: &Nic) -> Result<(), Error> {
+    if nic.reports_sends() {
+        return Ok(());
+    }
+    Err(Error::unavailable(
+        format!(
+            "the driver of {} does not report the frames that it sends",
+            nic.name
+        ),
+        "use a kernel on which `ethtool -T` shows software-transmit",
+    ))
+}
+
 /// The flag is not read, so this is advice.
 pub(crate) fn check_jumbo_flag(link: &Link, nic: &Nic) -> Result<(), Error> {
     let Link { name, mtu, .. } = link;

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::interface::{check_addresses, check_vlan_tags};
+use super::interface::{check_addresses, check_send_reports, check_vlan_tags};
 use crate::{
     error::Error,
     fallback::{Extent, FallbackKind, Fallbacks},
@@ -87,20 +87,29 @@ impl Reach {
 
     /// After any change to the devices or the host's addresses.
     pub(super) fn review(&mut self, devices: &Devices, count: impl FnOnce() -> u64) {
-        use FallbackKind::{Bridge, Interface, VlanTags};
+        use FallbackKind::{Bridge, Interface, SendReports, VlanTags};
 
         let nics = Vec::from_iter(self.nics.iter().flatten().cloned());
         if nics.is_empty() {
             self.addresses = Addresses::Reachable;
-            for kind in [Bridge, Interface, VlanTags] {
+            for kind in [Bridge, Interface, SendReports, VlanTags] {
                 self.fallbacks.clear(kind);
             }
             return;
         }
         let consequence = "kernel sockets carry the traffic of a new port";
         (self.fallbacks).follow(Bridge, consequence, Extent::Part, self.check_ports(&nics));
-        let tags =
-            (nics.iter()).try_for_each(|nic| check_vlan_tags(&Nic::named(&nic.name), devices));
+        let drivers = Vec::from_iter(nics.iter().map(|link| Nic::named(&link.name)));
+        let reports = drivers.iter().try_for_each(check_send_reports);
+        (self.fallbacks).follow(
+            SendReports,
+            "replies take the kernel sockets",
+            Extent::Part,
+            reports,
+        );
+        let tags = drivers
+            .iter()
+            .try_for_each(|nic| check_vlan_tags(nic, devices));
         (self.fallbacks).follow(VlanTags, "not telling VLANs apart", Extent::Part, tags);
 
         let (extent, verdict) = self.judge(&nics, devices, count);
