@@ -137,6 +137,8 @@ impl Flags {
             case.contenders.retain(|contender| {
                 let gap = if setup.path == Path::Bottleneck && is_remote {
                     "its router is in the lab"
+                } else if setup.path == Path::Scattered && is_remote {
+                    "its clients' addresses are in the lab"
                 } else if contender.is_flooded() && is_remote {
                     "its flood comes from the lab"
                 } else if contender.attaches_xdp() && hook_is_taken {

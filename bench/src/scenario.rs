@@ -41,7 +41,7 @@ pub(crate) enum Scenario {
     Files,
     /// 1 KB replies, going round 10,000 connections against going round 1,000
     Crowd,
-    /// What leases cost: 1 KB replies for a whole lease, each connection with its own socket; and new connections
+    /// What leases cost: 1 KB replies for a whole lease, each connection from its own address; and new connections
     Leases,
     /// 64 connections ask for 1 KB under a flood of junk, against the same server without one
     Junk,

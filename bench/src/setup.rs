@@ -37,6 +37,8 @@ impl Protocol {
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) enum Path {
     Direct,
+    /// Each connection comes from an address of its own, and so is a flow of its own.
+    Scattered,
     /// Through a router with a slow link and a shallow queue.
     Bottleneck,
     /// Through a long, slow link that loses this share of the datagrams.

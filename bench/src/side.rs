@@ -76,10 +76,14 @@ impl Side {
             host: lab.as_ref().map(|lab| lab.client.clone()),
             iface: testbed.client_iface.clone(),
             server: (testbed.address, port).into(),
+            is_scattered: false,
         };
         let (mut bottleneck, mut lossy) = (None, None);
         match setup.path {
             Path::Direct => {}
+            Path::Scattered => {
+                place.scatter(lab.as_ref().context("the addresses are in the lab")?)?
+            }
             Path::Lossy(loss) => lossy = Some(LossyLink::insert(&mut place, loss)?),
             Path::Bottleneck => {
                 let lab = lab.as_ref().context("the router is in the lab")?;

@@ -201,15 +201,15 @@ fn leases() -> Vec<Case> {
     };
     let busy = |connections, probe| {
         let step = step(&format!("{connections} flows"), probe).pairs(6);
-        Case::new(connections, &[Xdp], [step]).with(|setup| setup.sockets = connections)
+        Case::new(connections, &[Xdp], [step])
     };
     let short = [("handshake", 0), ("one request", REPLY)]
         .map(|(name, len)| compare(name, repeated(len, 16).after(Handshake::Full)).pairs(30));
-    // So many sockets that no flow gets busy, as among real clients.
-    let short = Case::new(0, &[Xdp], short).with(|setup| setup.sockets = 8192);
+    let short = Case::new(0, &[Xdp], short);
     let probes = [Probe::Compare(load), Probe::Shares(load)].into_iter();
     let cases = probes.flat_map(|probe| [64, 10_000].map(|connections| busy(connections, probe)));
-    cases.chain([short]).map(|case| case.against(Udp)).collect()
+    let scatter = |case: Case| case.against(Udp).with(|setup| setup.path = Path::Scattered);
+    cases.chain([short]).map(scatter).collect()
 }
 
 fn junk((calm, flooded): (Contender, Contender)) -> Case {

@@ -25,7 +25,7 @@ use quicpath_app::{
     perf,
 };
 use quicpath_bench::Port;
-use quicpath_lab::{Entered, Host};
+use quicpath_lab::{CLIENT_V4, Entered, Host, Lab, SERVER_V4};
 use quinn::{
     Connection, ConnectionError, Endpoint, EndpointConfig, TokioRuntime, TransportErrorCode,
 };
@@ -52,6 +52,7 @@ pub(crate) struct Place {
     pub(crate) host: Option<Host>,
     pub(crate) iface: Option<String>,
     pub(crate) server: SocketAddr,
+    pub(crate) is_scattered: bool,
 }
 
 pub(crate) struct Client {
@@ -71,6 +72,36 @@ struct Dialer {
 }
 
 impl Place {
+    /// Each client then dials an address of its own in 10.78.0.0/16, and the client's host turns
+    /// that into its source. As many sockets would take gigabytes of quinn's buffers.
+    pub(crate) fn scatter(&mut self, lab: &Lab) -> Result<()> {
+        lab.server
+            .run(&format!("ip route add 10.78.0.0/16 via {CLIENT_V4}"))?;
+        lab.client.run(&format!(
+            "ip route add 10.78.0.0/16 via {SERVER_V4}
+             nft 'table ip scatter {{
+                 chain leaving {{
+                     type filter hook postrouting priority 0
+                     ip daddr 10.78.0.0/16 ip saddr set ip daddr ip daddr set {SERVER_V4}
+                 }}
+                 chain arriving {{
+                     type filter hook prerouting priority 0
+                     ip daddr 10.78.0.0/16 ip saddr set ip daddr ip daddr set {CLIENT_V4}
+                 }}
+             }}'"
+        ))?;
+        self.is_scattered = true;
+        Ok(())
+    }
+
+    fn server_for(&self, client: usize) -> SocketAddr {
+        if !self.is_scattered {
+            return self.server;
+        }
+        let [.., high, low] = client.to_be_bytes();
+        ([10, 78, high, low], self.server.port()).into()
+    }
+
     fn enter(&self) -> Result<Option<Entered>> {
         self.host.as_ref().map(Host::enter).transpose()
     }
@@ -266,7 +297,7 @@ impl Dialer {
 
     async fn request_anew(&self, number: usize, load: Load) -> Result<()> {
         let client = match load.pace {
-            Pace::Closed(clients) if load.handshake == Handshake::Resumed => number % clients,
+            Pace::Closed(clients) if !self.place.is_scattered => number % clients,
             _ => number,
         };
         let connection = self.dial(client, load.handshake).await?;
@@ -292,7 +323,7 @@ impl Dialer {
         Ok(endpoint
             .connect_with(
                 self.tls.for_quic(resumes),
-                self.place.server,
+                self.place.server_for(client),
                 &tls::server_name(client),
             )?
             .await?)
