@@ -20,6 +20,7 @@ mod guest;
 mod handshakes;
 mod hook;
 mod host_network;
+mod host_rules;
 mod http3;
 mod inspection;
 mod library;

@@ -76,6 +76,12 @@ const PACKAGES: &[(Purpose, &str, &str)] = &[
     (Purpose::Test, "openssl", "command -v openssl"),
     (Purpose::Test, "systemd", "command -v systemd-analyze"),
     (Purpose::Lab, "nftables", "command -v nft"),
+    (
+        Purpose::Test,
+        "iptables",
+        "command -v iptables-nft && command -v iptables-legacy",
+    ),
+    (Purpose::Test, "ipset", "command -v ipset"),
     (Purpose::Test, "runc", "command -v runc"),
     (Purpose::Test, "tshark", "command -v tshark"),
     (Purpose::Memcheck, "valgrind", "command -v valgrind"),

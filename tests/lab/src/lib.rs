@@ -9,6 +9,7 @@ mod junk;
 mod napi;
 mod nics;
 mod process;
+mod tap;
 
 use std::{
     fmt,
@@ -23,6 +24,7 @@ pub use junk::Junk;
 pub use napi::napi_threads;
 pub use nics::{in_vm, pair_igb_queues};
 pub use process::{Process, output};
+pub use tap::{FlowLabel, Headers, Tap};
 
 use nics::Borrowed;
 
