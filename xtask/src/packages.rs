@@ -93,6 +93,7 @@ const PACKAGES: &[(Purpose, &str, &str)] = &[
         "command -v qemu-system-x86_64",
     ),
     (Purpose::Vm, "openssl", "command -v openssl"),
+    (Purpose::Vm, "wireguard-tools", "command -v wg"),
     (Purpose::Vm, "xz-utils", "command -v xz"),
     (Purpose::Lint, "clang-format", "command -v clang-format"),
     (

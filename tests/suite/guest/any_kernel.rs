@@ -1,7 +1,7 @@
-//! VLANs, bonds and fq, which a developer's kernel may lack.
+//! VLANs on a real driver, fq and cgroups, which a developer's kernel may lack.
 
 use quicpath_app::perf::request;
-use quicpath_lab::{Host, Lab};
+use quicpath_lab::Host;
 
 use super::{has_zero_copy, virtio};
 use crate::support::*;
@@ -16,7 +16,7 @@ fn add_vlan(host: &Host, id: u16, last: u8) {
 
 #[tokio::test]
 #[ignore = "runs in `cargo xtask vm`"]
-async fn vlans_take_the_fast_path_as_they_come_and_go() {
+async fn vlans_take_the_fast_path_as_they_come() {
     let lab = virtio(1);
     add_vlan(&lab.server, 10, 1);
     for id in [10, 20] {
@@ -48,84 +48,6 @@ async fn vlans_take_the_fast_path_as_they_come_and_go() {
         served
             .expect_fast_path(&served.client().perf(address).await)
             .await;
-    }
-
-    // The address stays, but the kernel takes nothing from that VLAN. Nor would the NIC's filter.
-    let client = Raw::plain(&served.lab.client, "0.0.0.0:0");
-    server
-        .run(
-            "ip link set eth0 promisc on; ip link delete v10; ip address add 10.10.0.1/32 dev eth0",
-        )
-        .unwrap();
-    soon(async {
-        while served.outcome("pass_other_vlan") == 0 {
-            client.send(&Datagram::to(first, [0x40; 50])).await;
-            tokio::task::yield_now().await;
-        }
-    })
-    .await;
-    server.run("ip link set eth0 promisc off").unwrap();
-}
-
-#[test]
-#[ignore = "runs in `cargo xtask vm`"]
-fn stripped_tags_are_announced_and_a_vrf_is_refused() {
-    let log_after = |script: &str| {
-        let lab = lab();
-        lab.server.run(script).unwrap();
-        let mut served = Served::new(lab, "--iface eth0 --workers 1");
-        served.process.stop(rustix::process::Signal::KILL).unwrap();
-        served.process.log()
-    };
-    assert!(
-        log_after("ip link add link eth0 name v7 type vlan id 7")
-            .contains("ethtool -K eth0 rxvlan off")
-    );
-    assert!(
-        log_after("ip link add red type vrf table 7; ip link set eth0 master red")
-            .contains("not using AF_XDP: eth0 is in a VRF")
-    );
-}
-
-/// `eth0` and `eth1` become the ports of `bond0`, which gets the lab's IPv4 address.
-fn bond(lab: &Lab) {
-    lab.server.connect("eth1", &lab.client, "eth1", 1).unwrap();
-    for (host, last) in [(&lab.server, 1), (&lab.client, 2)] {
-        host.run(&format!(
-            "ip address flush dev eth0; ip link set eth0 down
-             ip link add bond0 type bond mode active-backup miimon 50 all_slaves_active 1
-             ip link set eth0 master bond0; ip link set eth1 master bond0
-             ip address add 10.77.0.{last}/24 dev bond0; ip link set bond0 up"
-        ))
-        .unwrap();
-    }
-    lab.server.await_carrier("bond0").unwrap();
-}
-
-#[tokio::test]
-#[ignore = "runs in `cargo xtask vm`"]
-async fn a_transfer_survives_a_bonds_failover() {
-    for (iface, backend) in [("bond0", "uring"), ("eth0", "xdp")] {
-        let lab = lab();
-        bond(&lab);
-        let served = Served::new(lab, &format!("--iface {iface} --workers 1"));
-        assert_eq!(served.process.ready_field("backend"), Some(backend));
-        let contents = served.put_file(5_000_000);
-        let fail_over = || _ = served.lab.client.run("ip link set eth0 down").unwrap();
-        served
-            .http3(V4)
-            .await
-            .expect_file_despite(&contents, &[&fail_over])
-            .await;
-        assert!(
-            served.lab.server.link("eth1").unwrap()["stats64"]["tx"]["bytes"].as_u64()
-                > Some(1_000_000)
-        );
-        assert_eq!(served.total("rx_xsk") > 0, backend == "xdp");
-        assert_eq!(
-            served.process.log().contains("bond0 bundles other devices"),
-            backend == "uring"
-        );
     }
 }
 

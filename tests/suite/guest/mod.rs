@@ -1,6 +1,7 @@
 //! What needs a real driver, another kernel or a machine-wide setting. `cargo xtask vm` runs these.
 
 mod any_kernel;
+mod devices;
 mod host_traffic;
 mod igb;
 mod igb_faults;

@@ -16,11 +16,18 @@ use quicpath_lab::output;
 use crate::{debian, root};
 
 const APPLIANCE_MODULES: [&str; 4] = ["virtio_pci", "virtio_net", "button", "evdev"];
-const TEST_MODULES: [&str; 7] = [
-    "igb", "veth", "vrf", "8021q", "bonding", "sch_fq", "sch_tbf",
+const TEST_MODULES: [&str; 8] = [
+    "igb",
+    "veth",
+    "vrf",
+    "wireguard",
+    "8021q",
+    "bonding",
+    "sch_fq",
+    "sch_tbf",
 ];
 /// busybox has too little of these, and its shell would prefer its own.
-const TEST_TOOLS: [&str; 7] = [
+const TEST_TOOLS: [&str; 8] = [
     "sh",
     "ip",
     "tc",
@@ -28,6 +35,7 @@ const TEST_TOOLS: [&str; 7] = [
     "nsenter",
     "setpriv",
     "gtlsclient",
+    "wg",
 ];
 const SCRIPTS: [(&str, &str); 5] = [
     ("name-nics.sh", include_str!("guest/name-nics.sh")),

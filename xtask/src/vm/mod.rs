@@ -81,7 +81,7 @@ impl Run {
         match self {
             Self::Old => "conformance:: guest::any_kernel::vlans guest::old_kernel",
             Self::Igb => "conformance:: guest::igb",
-            _ => "conformance:: guest::any_kernel guest::new_kernel",
+            _ => "conformance:: guest::any_kernel guest::devices guest::new_kernel",
         }
     }
 }
