@@ -7,9 +7,10 @@ use std::{
     net::{IpAddr, SocketAddr, UdpSocket},
     sync::Arc,
     task::Poll,
+    time::Duration,
 };
 
-use quicpath::{Builder, Monitor, Socket, Stats};
+use quicpath::{Backend, Builder, Monitor, Socket, Stats};
 use quicpath_lab::Host;
 use quinn::{
     AsyncUdpSocket, Runtime, TokioRuntime,
@@ -182,26 +183,66 @@ impl Raw {
         self.received.pop_front().unwrap()
     }
 
-    /// Exchanges datagrams until replies take the TX ring, if there is one. Returns the last that
-    /// came from the client.
+    /// Exchanges datagrams until the flow has its leases both ways, or once without AF_XDP. Returns
+    /// the last that came from the client, which has 30 bytes.
     pub(crate) async fn meet(&mut self, client: &mut Self, address: SocketAddr) -> Datagram {
+        if self.monitor.is_none() || self.stats().backend != Backend::Xdp {
+            return self.echo(client, address, [0x40; 30]).await;
+        }
+        self.meet_until(client, address, &["rx_xsk", "tx_ring"])
+            .await
+    }
+
+    /// Exchanges datagrams until one exchange raises all of `counters`.
+    pub(crate) async fn meet_until(
+        &mut self,
+        client: &mut Self,
+        address: SocketAddr,
+        counters: &[&str],
+    ) -> Datagram {
         soon(async {
+            let id = self.id_for_queue(client, address).await;
             loop {
-                client.send(&Datagram::to(address, [0x40; 30])).await;
-                let hello = self.receive().await;
-                let off_ring = |raw: &Self| {
-                    raw.monitor
-                        .as_ref()
-                        .map(|m| total(m, "off_ring_no_next_hop"))
-                };
-                let before = off_ring(self);
-                self.send(&hello).await;
-                client.receive().await;
-                if off_ring(self) == before {
+                let before = Vec::from_iter(counters.iter().map(|name| self.count(name)));
+                // Observed packets are told apart by their first 32 and their last 8 bytes.
+                let payload = [&[0x40][..], &[id; 21], &fastrand::u64(..).to_be_bytes()].concat();
+                let hello = self.echo(client, address, payload).await;
+                if (counters.iter().zip(before)).all(|(name, before)| self.count(name) > before) {
                     return hello;
                 }
+                tokio::time::sleep(Duration::from_millis(1)).await;
             }
         })
         .await
+    }
+
+    /// The byte of a connection ID whose worker reads the flow's queue, as a handshake's does.
+    async fn id_for_queue(&mut self, client: &mut Self, address: SocketAddr) -> u8 {
+        let mut id = 0x40;
+        while self.workers.len() > 1 {
+            let long_header = [&[0xc0, 0, 0, 0, 1, 12][..], &[id; 24]].concat();
+            self.echo(client, address, long_header).await;
+            let reader = self.socket.clone();
+            let short_header = [&[0x40][..], &[id; 29]].concat();
+            self.echo(client, address, short_header).await;
+            if Arc::ptr_eq(&reader, &self.socket) {
+                break;
+            }
+            id = id.wrapping_add(1);
+        }
+        id
+    }
+
+    async fn echo(
+        &mut self,
+        client: &mut Self,
+        address: SocketAddr,
+        payload: impl Into<Vec<u8>>,
+    ) -> Datagram {
+        client.send(&Datagram::to(address, payload)).await;
+        let request = self.receive().await;
+        self.send(&request).await;
+        client.receive().await;
+        request
     }
 }

@@ -6,6 +6,7 @@ use std::{
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
     process::Command,
+    time::Duration,
 };
 
 use quicpath_app::perf;
@@ -193,7 +194,7 @@ impl Served {
         column(&self.stats()["queues"], name)
     }
 
-    /// Makes requests until one takes AF_XDP both ways. None may fail.
+    /// Makes requests until one takes AF_XDP both ways, so the flow has its leases. None may fail.
     pub(crate) async fn expect_fast_path(&self, connection: &quinn::Connection) {
         soon(async {
             loop {
@@ -203,6 +204,11 @@ impl Served {
                 let rose = |name| sum(&after, name) > sum(&before, name);
                 if rose("rx_xsk") && rose("tx_ring") && !rose("rx_socket") && !rose("tx_socket") {
                     return;
+                }
+                // Only a busy flow earns leases, however long `stats` takes.
+                for _ in 0..20 {
+                    perf::request(connection, 1000, 1000).await.unwrap();
+                    tokio::time::sleep(Duration::from_millis(3)).await;
                 }
             }
         })
