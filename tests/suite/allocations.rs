@@ -15,7 +15,7 @@ const DATAGRAM_LEN: usize = 1200;
 const TRAINS: [usize; 4] = [1, 2, 10, 60];
 const ROUNDS: usize = 200;
 const DATAGRAMS: u64 = (ROUNDS * (1 + 2 + 10 + 60)) as u64;
-/// For what goes by the clock, such as renewing a route. One for each train would be 800.
+/// For what goes by the clock, such as reviewing the flows. One for each train would be 800.
 const OCCASIONAL: u64 = 10;
 
 /// Sends trains to the server and has it return them, without allocating anything itself.
@@ -73,7 +73,10 @@ fn expect_no_allocation_per_packet(builder: Builder, counters: &[&str]) {
         .build()
         .unwrap();
     let (lab, _inside) = (lab(), runtime.enter());
-    let mut server = Raw::quicpath(&lab.server, builder.listen("[::]:4433".parse().unwrap()));
+    let builder = builder
+        .listen("[::]:4433".parse().unwrap())
+        .lease(LONG_LEASE);
+    let mut server = Raw::quicpath(&lab.server, builder);
     let mut client = Raw::plain(&lab.client, "[::]:5000");
     runtime.block_on(server.meet(&mut client, V6));
     let mut echo = Echo {

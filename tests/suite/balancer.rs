@@ -95,9 +95,12 @@ async fn three_servers_share_an_address_while_clients_migrate_and_one_is_replace
 #[tokio::test]
 async fn workers_are_found_under_an_encrypted_server_id() {
     let flags = format!(
-        "{XDP} --workers 4 --server-id ed793a --lb-config 2 --lb-key 8f95f09245765f80256934e50c66207f"
+        "{XDP} --workers 4 --lease 400ms --server-id ed793a --lb-config 2 --lb-key 8f95f09245765f80256934e50c66207f"
     );
     let served = Served::new(Lab::with_queues(Profile::Wire, 4, 4).unwrap(), &flags);
     download_while_the_port_changes(&served).await;
-    assert_eq!(served.outcome("redirect_unknown_id"), 0);
+    assert!(served.outcome("redirect_by_id") > 0);
+    for miss in ["pass_no_id", "socket_unknown_id"] {
+        assert_eq!(served.outcome(miss), 0, "{miss}");
+    }
 }

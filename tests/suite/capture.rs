@@ -23,7 +23,7 @@ async fn tshark_decrypts_a_capture_that_has_every_datagram() {
             },
         );
         served.put("file", "only the keys show this. ".repeat(4000));
-        let client = served.http3(server).await;
+        let client = served.leased_http3(&served.client(), server).await;
         assert_eq!(client.get("/file").await.body.len(), 100_000);
         client.quic.close(0x100u32.into(), b"");
         tokio::time::sleep(std::time::Duration::from_millis(200)).await;

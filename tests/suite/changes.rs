@@ -1,7 +1,8 @@
 //! The network changes under a running server, and is not just one cable.
 
-use std::{fs, net::SocketAddr};
+use std::fs;
 
+use quicpath::{Backend, Builder, Tx};
 use quicpath_app::perf::request;
 use quicpath_lab::{Host, Lab, Profile};
 use rustix::process::Signal;
@@ -12,6 +13,10 @@ const FILE_LEN: usize = 20_000_000;
 
 fn run(host: &Host, script: &str) {
     host.run(script).unwrap();
+}
+
+fn xdp() -> Builder {
+    Builder::new().interface("eth0").backend(Backend::Xdp)
 }
 
 fn sent_on(host: &Host, name: &str) -> u64 {
@@ -56,12 +61,12 @@ async fn a_transfer_outlives_flushed_neighbours_a_new_gateway_mac_and_a_moved_ro
         &|| run(server, "ip route replace 10.77.1.0/24 via 10.77.2.2"),
         &|| run(server, "ip route replace 10.77.1.0/24 via 10.77.0.2"),
     ];
-    client
-        .http3(V4)
+    served
+        .leased_http3(&client, V4)
         .await
         .expect_file_despite(&contents, &changes)
         .await;
-    assert!(served.total("off_ring_other_route") > 500 && sent_on(server, "eth2") > 500_000);
+    assert!(served.total("off_ring_refused") > 500 && sent_on(server, "eth2") > 500_000);
     served.expect_fast_path(&client.perf(V4).await).await;
 }
 
@@ -77,15 +82,25 @@ async fn a_policy_rule_sends_one_listeners_replies_by_another_interface() {
     );
     let served = Served::new(
         lab,
-        &format!("{XDP_RING} --listen 0.0.0.0:4433 --listen 10.77.0.1:443"),
+        &format!("{XDP_RING} --lease 25s --listen 0.0.0.0:4433 --listen 10.77.0.1:443"),
     );
     for (address, is_diverted) in [
         ("10.77.0.1:4433", false),
         ("10.77.0.9:4433", true),
         ("10.77.0.1:443", true),
     ] {
-        let before = (sent_on(&served.lab.server, "eth2"), served.total("tx_ring"));
         let connection = served.client().perf(address.parse().unwrap()).await;
+        let exchange = async || request(&connection, 0, 10).await.unwrap();
+        let verdict = if is_diverted {
+            "off_ring_refused"
+        } else {
+            "tx_ring"
+        };
+        let earlier = served.total(verdict);
+        busy_until(exchange, || served.total(verdict) > earlier).await;
+        expect_all_by_xdp(&served.lab.server, exchange).await;
+
+        let before = (sent_on(&served.lab.server, "eth2"), served.total("tx_ring"));
         soon(request(&connection, 0, 2_000_000)).await.unwrap();
         assert_eq!(
             sent_on(&served.lab.server, "eth2") - before.0 > 2_000_000,
@@ -98,34 +113,33 @@ async fn a_policy_rule_sends_one_listeners_replies_by_another_interface() {
             "{address}"
         );
     }
-    assert_eq!(served.total("rx_socket"), 0);
 }
 
 #[tokio::test]
 async fn an_address_that_has_gone_is_served_no_longer() {
-    let served = Served::new(lab(), XDP);
-    let (address, Lab { server, client, .. }): (SocketAddr, _) =
-        ("10.77.0.50:4433".parse().unwrap(), &served.lab);
-    run(server, "ip address add 10.77.0.50/24 dev eth0");
-    served
-        .expect_fast_path(&served.client().perf(address).await)
-        .await;
+    let (lab, address) = (lab(), "10.77.0.50:4433".parse().unwrap());
+    let mut server = Raw::quicpath(&lab.server, xdp());
+    let mut client = Raw::plain(&lab.client, "0.0.0.0:0");
+    run(&lab.server, "ip address add 10.77.0.50/24 dev eth0");
+    server.meet(&mut client, address).await;
     run(
-        client,
+        &lab.client,
         "ip neighbour replace 10.77.0.50 lladdr 02:00:00:77:00:01 dev eth0",
     );
-    run(server, "ip address delete 10.77.0.50/24 dev eth0");
-    let (sender, before) = (
-        Raw::plain(client, "0.0.0.0:0"),
-        served.outcome("pass_not_ours"),
-    );
-    soon(async {
-        while served.outcome("pass_not_ours") == before {
-            sender.send(&Datagram::to(address, [0x40; 50])).await;
-            tokio::task::yield_now().await;
-        }
-    })
-    .await;
+    run(&lab.server, "ip address delete 10.77.0.50/24 dev eth0");
+
+    let outcome = |name| server.stats().steering.get(name).unwrap();
+    let send = async || {
+        let unique = [&[0x40; 30][..], &fastrand::u64(..).to_be_bytes()].concat();
+        client.send(&Datagram::to(address, unique)).await;
+    };
+    let observed = outcome("pass_observed");
+    busy_until(send, || outcome("pass_observed") > observed).await;
+    let delivered = || ["redirect_unknown_id", "keep_in_budget"].map(outcome);
+    let before = delivered();
+    // That takes longer than earning a lease does.
+    busy_until(send, || outcome("pass_observed") > observed + 200).await;
+    assert_eq!(delivered(), before);
 }
 
 #[tokio::test]
@@ -139,14 +153,13 @@ async fn mtu_discovery_finds_a_smaller_hop_and_survives_its_shrinking() {
         run(router, "ip link set eth1 mtu 1400; ethtool -K eth0 gro off");
         let (contents, client) = (
             served.put_file(FILE_LEN / 2),
-            Client::on(&far).http3(V4).await,
+            served.leased_http3(&Client::on(&far), V4).await,
         );
+        let before = client.quic.stats().udp_rx;
         client.expect_file(&contents).await;
-        let received = client.quic.stats().udp_rx;
-        assert!(
-            (1300..=1372).contains(&(received.bytes / received.datagrams)),
-            "{flags}: {received:?}"
-        );
+        let after = client.quic.stats().udp_rx;
+        let mean = (after.bytes - before.bytes) / (after.datagrams - before.datagrams);
+        assert!((1300..=1372).contains(&mean), "{flags}: {mean}");
         let shrink_hop = || run(router, "ip link set eth1 mtu 1280");
         client.expect_file_despite(&contents, &[&shrink_hop]).await;
     }
@@ -157,7 +170,7 @@ async fn the_fast_path_follows_the_mtu_up_to_jumbo_frames() {
     let served = Served::new(lab(), XDP_RING);
     let (contents, connection) = (served.put_file(FILE_LEN), served.client().perf(V4).await);
     let set_mtu = |mtu: u32| run(&served.lab.server, &format!("ip link set eth0 mtu {mtu}"));
-    (served.http3(V4).await)
+    (served.leased_http3(&served.client(), V4).await)
         .expect_file_despite(&contents, &[&|| set_mtu(1300), &|| set_mtu(3000)])
         .await;
     served.expect_fast_path(&connection).await;
@@ -191,22 +204,16 @@ async fn on_a_jumbo_network_only_datagrams_that_fit_no_frame_take_the_kernel_soc
     for host in [&lab.server, &lab.client] {
         run(host, "ip link set eth0 mtu 9000");
     }
-    let builder = quicpath::Builder::new().interface("eth0");
-    let mut server = Raw::quicpath(
-        &lab.server,
-        builder
-            .backend(quicpath::Backend::Xdp)
-            .tx(quicpath::Tx::Xdp),
-    );
+    let mut server = Raw::quicpath(&lab.server, xdp().tx(Tx::Xdp).lease(LONG_LEASE));
     let mut client = Raw::plain(&lab.client, "0.0.0.0:0");
     server.meet(&mut client, V4).await;
     // The lengths of a request and its reply, and the counters that each is to raise.
     for (lens, ways) in [
         ([1400, 1400], ["rx_xsk", "tx_ring"]),
         ([1750, 1726], ["rx_xsk", "tx_ring"]),
+        ([1751, 1400], ["rx_socket", "tx_ring"]),
         ([1400, 8972], ["rx_xsk", "off_ring_too_long"]),
-        ([1751, 1400], ["rx_socket", "off_ring_peer"]),
-        ([8972, 8972], ["rx_socket", "off_ring_peer"]),
+        ([8972, 8972], ["rx_socket", "off_ring_too_long"]),
     ] {
         let before = ways.map(|way| server.count(way));
         let [request, reply] = lens.map(|len| [&[0x40][..], &random_bytes(len - 1)].concat());
@@ -229,20 +236,19 @@ async fn frames_longer_than_a_small_umem_frame_take_the_fast_path_whole() {
     for host in [&lab.server, &lab.client] {
         run(host, "ip link set eth0 mtu 3000");
     }
-    let mut server = Raw::quicpath(&lab.server, quicpath::Builder::new().interface("eth0"));
+    let mut server = Raw::quicpath(&lab.server, xdp().lease(LONG_LEASE));
     let mut client = Raw::plain(&lab.client, "0.0.0.0:0");
     server.meet(&mut client, V4).await;
-    let (payload, by_ring) = (
-        [&[0x40][..], &random_bytes(2971)].concat(),
-        server.count("tx_ring"),
-    );
+    let payload = [&[0x40][..], &random_bytes(2971)].concat();
+    let ways = ["rx_xsk", "tx_ring"];
+    let before = ways.map(|way| server.count(way));
     client.send(&Datagram::to(V4, &*payload)).await;
     let received = server.receive().await;
     server.send(&received).await;
     assert!(client.receive().await.payload == payload);
     assert_eq!(
-        (server.count("rx_socket"), server.count("tx_ring")),
-        (0, by_ring + 1)
+        ways.map(|way| server.count(way)),
+        before.map(|count| count + 1)
     );
 }
 
@@ -258,7 +264,7 @@ async fn queues_that_are_added_join_the_fast_path() {
     };
     let use_them = || run(&served.lab.client, "ethtool -L eth0 tx 4");
     served
-        .http3(V4)
+        .leased_http3(&served.client(), V4)
         .await
         .expect_file_despite(&contents, &[&add_queues, &use_them])
         .await;
@@ -293,7 +299,7 @@ async fn a_transfer_outlives_a_flap_and_a_device_that_is_made_anew() {
         };
         let changes: [&dyn Fn(); 3] = [&flap(server), &flap(client), &make_anew];
         served
-            .http3(V4)
+            .leased_http3(&served.client(), V4)
             .await
             .expect_file_despite(&contents, &changes)
             .await;
@@ -373,31 +379,28 @@ async fn shutdown_does_not_wait_for_a_dead_link() {
 #[tokio::test]
 async fn lost_announcements_lead_to_a_resync() {
     let served = Served::new(lab(), XDP);
-    let server = &served.lab.server;
+    let (server, connection) = (&served.lab.server, served.client().perf(V4).await);
+    served.expect_fast_path(&connection).await;
     served.process.signal(Signal::STOP).unwrap();
+    let shaper = "tc qdisc add dev eth0 root tbf rate 100mbit burst 10000 limit 100000";
     let flood =
         "for n in $(seq 20000); do echo route add 172.16.$((n / 256)).$((n % 256)) dev eth0; done";
-    run(
-        server,
-        &format!("{flood} | ip -batch -; ip address add 10.77.0.50/24 dev eth0"),
-    );
+    run(server, &format!("{flood} | ip -batch -; {shaper}"));
     let sockets = fs::read_to_string(format!("/proc/{}/net/netlink", served.process.id())).unwrap();
     let drops = sockets
         .lines()
         .filter_map(|row| row.split_whitespace().nth(8)?.parse::<u64>().ok());
     assert!(
         drops.sum::<u64>() > 0,
-        "the address's announcement was not lost"
+        "the shaper's announcement was not lost"
     );
     served.process.signal(Signal::CONT).unwrap();
-    served
-        .expect_fast_path(
-            &served
-                .client()
-                .perf("10.77.0.50:4433".parse().unwrap())
-                .await,
-        )
-        .await;
+    // Watching the flow would not reveal it.
+    let exchange = async || request(&connection, 10, 10).await.unwrap();
+    busy_until(exchange, || {
+        served.stats()["kernel_flows"][0]["reason"] == "shaped"
+    })
+    .await;
 }
 
 #[tokio::test]

@@ -149,6 +149,33 @@ fn a_mistake_in_the_file_is_told_with_its_line() {
 }
 
 #[test]
+fn a_lease_is_from_100_ms_to_25_s_as_a_flag_and_as_a_key() {
+    let (lab, folder) = (lab(), tempfile::tempdir().unwrap());
+    let config = folder.path().join("a.toml");
+    for (time, is_valid) in [
+        ("99ms", false),
+        ("100ms", true),
+        ("25s", true),
+        ("26s", false),
+    ] {
+        fs::write(&config, format!("lease = '{time}'")).unwrap();
+        for setting in [
+            format!("--lease {time}"),
+            format!("--config {}", config.display()),
+        ] {
+            let mut check = crate::start_up::serve(&lab, &format!("--check {XDP} {setting}"));
+            if is_valid {
+                assert_eq!(output(&mut check).unwrap(), "ok\n");
+            } else {
+                let said = complaint(&mut check);
+                let names_both = said.contains(time) && said.contains("100 ms to 25 s");
+                assert!(names_both && said.lines().count() == 1, "{said}");
+            }
+        }
+    }
+}
+
+#[test]
 fn every_flag_is_a_key_and_is_documented() {
     let (folder, manual) = (
         tempfile::tempdir().unwrap(),
@@ -277,7 +304,7 @@ fn check_foresees_what_the_start_refuses_and_changes_nothing() {
         ("--capture .", "Is a directory"),
         ("--capture capture --user nobody", "Permission denied"),
         ("--iface lo --backend xdp", "not an Ethernet interface"),
-        ("--iface br0 --backend xdp", "br0 is a bridge"),
+        ("--iface br0 --backend xdp", "the NICs under br0"),
         ("--iface eth0 --zero-copy on", "no zero-copy mode"),
         ("--listen 10.77.0.3:4433", "cannot listen on"),
     ] {

@@ -64,8 +64,9 @@ async fn serve_a_file(options: Options<'_>, flags: &str, backend: &str) -> (Valu
     );
     let stats: Value = serde_json::from_str(&stats.unwrap()).unwrap();
     assert_eq!(stats["pid"], 1);
-    let received = lab.server.udp_counters().unwrap().received;
-    assert_eq!(received == 0, backend == "xdp");
+    if backend == "xdp" {
+        expect_all_by_xdp(&lab.server, || http3.expect_file(&contents)).await;
+    }
 
     assert!(server.stop(Signal::TERM).unwrap().success());
     expect_no_program(&lab).await;

@@ -27,6 +27,9 @@ async fn allow_and_deny_hold_on_every_back_end_and_change_at_run_time() {
         let mut shut_out = client.dial(V6, &[ALPN]);
         eventually("a denial", || denied() > 0).await;
         timeout(SILENCE, &mut shut_out).await.unwrap_err();
+        if flags == XDP {
+            served.expect_fast_path(&connection).await;
+        }
 
         assert_eq!(
             sources("--remove fd77::/16 --allow fd77::2"),
@@ -47,16 +50,10 @@ async fn allow_and_deny_hold_on_every_back_end_and_change_at_run_time() {
 }
 
 #[tokio::test]
-async fn a_source_that_the_firewall_blocks_is_warned_of_and_can_be_blocked_in_xdp() {
-    let served = Served::new(lab(), XDP);
-    served
-        .await_log("AF_XDP bypasses the host's firewall")
-        .await;
-    let rule =
-        "table ip f { chain in { type filter hook input priority 0; ip saddr 10.77.0.2 drop; }; }";
-    served.lab.server.run(&format!("nft 'add {rule}'")).unwrap();
+async fn denying_a_source_takes_root_and_ends_its_lease_at_once() {
+    let served = Served::new(lab(), &format!("{XDP} --lease 25s"));
     let connection = served.client().perf(V4).await;
-    soon(request(&connection, 0, 1)).await.unwrap();
+    served.expect_fast_path(&connection).await;
 
     let (_folder, program) = public_copy();
     let mut as_stranger = served.lab.server.command_with(&AS_NOBODY, program);
@@ -76,7 +73,8 @@ async fn under_junk_connections_go_on_and_new_ones_get_in() {
 }
 
 async fn expect_service_under_junk(served: Served) {
-    let (contents, old) = (served.put_file(2_000_000), served.http3(V4).await);
+    let contents = served.put_file(2_000_000);
+    let old = served.leased_http3(&served.client(), V4).await;
     let junk = Junk::start(&served.lab, 4433, 7, 3 * PATIENCE).unwrap();
     let kinds = [
         "drop_runt",
@@ -104,11 +102,7 @@ async fn expect_service_under_junk(served: Served) {
 /// None of them has heard the server yet, so none has earned its packets back.
 #[tokio::test]
 async fn a_crowd_behind_one_address_is_not_shed_and_more_workers_take_a_larger_one() {
-    for (flags, workers, admitted) in [
-        (XDP, 1, "redirect_first_packet"),
-        (URING, 1, "keep_in_budget"),
-        (UDP, 3, "keep_in_budget"),
-    ] {
+    for (flags, workers) in [(XDP, 1), (URING, 1), (UDP, 3)] {
         let served = Served::new(lab(), &format!("{flags} --workers {workers} --junk-rate 1"));
         let nat = Raw::plain(&served.lab.client, "0.0.0.0:0");
         let clients: u64 = 4000 * workers;
@@ -122,7 +116,7 @@ async fn a_crowd_behind_one_address_is_not_shed_and_more_workers_take_a_larger_o
         }
         // The link of a busy machine may lose a few.
         let shed = || served.outcome("drop_initial_rate");
-        let has_judged_most = || served.outcome(admitted) + shed() > clients * 3 / 2;
+        let has_judged_most = || served.outcome("keep_in_budget") + shed() > clients * 3 / 2;
         eventually("the crowd's arrival", has_judged_most).await;
         assert_eq!(shed(), 0, "{flags}");
     }

@@ -55,17 +55,28 @@ fn names_in(folder: impl AsRef<Path>) -> Vec<String> {
 #[test]
 fn get_downloads_intact_on_every_back_end() {
     let served = Served::new(Lab::with_queues(Profile::Wire, 4, 4).unwrap(), UDP);
-    let (contents, folder) = (served.put_file(5_000_000), tempfile::tempdir().unwrap());
-    for (flags, server) in BACKENDS.into_iter().zip([V4, V6].into_iter().cycle()) {
-        let (copy, before) = (
-            folder.path().join("copy"),
-            served.lab.client.udp_counters().unwrap(),
-        );
-        output(client(&served, &format!("get -k https://{server}/file {flags} -o")).arg(&copy))
+    let (contents, folder) = (served.put_file(20_000_000), tempfile::tempdir().unwrap());
+    // In bytes, since the kernel counts a GRO batch as one datagram.
+    let by_kernel = || -> u64 {
+        let rows = served
+            .lab
+            .client
+            .run("nstat -asz IpExtInOctets Ip6InOctets")
             .unwrap();
+        let count = |row: &str| row.split_whitespace().nth(1)?.parse::<u64>().ok();
+        rows.lines().filter_map(count).sum()
+    };
+    for (flags, server) in BACKENDS.into_iter().zip([V4, V6].into_iter().cycle()) {
+        let (copy, before) = (folder.path().join("copy"), by_kernel());
+        let get = format!("get -k https://{server}/file {flags} --lease 100ms -o");
+        output(client(&served, &get).arg(&copy)).unwrap();
         assert!(fs::read(&copy).unwrap() == contents, "{flags}");
-        let through_kernel = served.lab.client.udp_counters().unwrap().received - before.received;
-        assert_eq!(through_kernel == 0, flags.contains("--iface"), "{flags}");
+        let bytes = by_kernel() - before;
+        assert_eq!(
+            bytes < contents.len() as u64,
+            flags.contains("--iface"),
+            "{flags}: {bytes}"
+        );
         fs::remove_file(copy).unwrap();
     }
 }
@@ -289,6 +300,7 @@ async fn a_stateless_reset_reaches_each_workers_own_client() {
             .interface("eth0")
             .listen(V4)
             .dial_from(ANY)
+            .lease(LONG_LEASE)
             .workers(3)
             .bind()
             .unwrap()
@@ -314,7 +326,14 @@ async fn a_stateless_reset_reaches_each_workers_own_client() {
     });
     eventually("three connections", || dialled.lock().unwrap().len() == 3).await;
     let (ports, connections): (BTreeSet<_>, Vec<_>) = dialled.lock().unwrap().drain(..).unzip();
-    assert_eq!((ports.len(), total(&monitor, "rx_socket")), (3, 0));
+    assert_eq!(ports.len(), 3);
+    let round = async || {
+        for connection in &connections {
+            perf::request(connection, 100, 100).await.unwrap();
+        }
+    };
+    expect_all_by_xdp(&lab.server, round).await;
+    let by_socket = total(&monitor, "rx_socket");
 
     lab.client
         .run(
@@ -330,6 +349,7 @@ async fn a_stateless_reset_reaches_each_workers_own_client() {
         soon(perf::request(&connection, 100, 1)).await.unwrap_err();
         assert_eq!(connection.close_reason(), Some(ConnectionError::Reset));
     }
+    assert_eq!(total(&monitor, "rx_socket"), by_socket);
     drop(server.unwrap());
     expect_no_program(&lab).await;
 }

@@ -199,44 +199,19 @@ pub(crate) fn add_bridge(lab: &Lab, bridge: &str, port: &str) {
 }
 
 #[tokio::test]
-async fn the_interface_is_a_bridge() {
+async fn the_interface_is_a_bridge_without_ports() {
     let lab = lab();
-    lab.server.run("ip link set eth0 down name uplink").unwrap();
-    add_bridge(&lab, "eth0", "uplink");
+    let script = "ip link set eth0 down name uplink; ip link set uplink up
+        ip link add eth0 type bridge; ip link set eth0 up";
+    lab.server.run(script).unwrap();
+    lab.server.await_carrier("uplink").unwrap();
     let case = Case {
         finding: Some("xdp_features"),
-        cause: "eth0 is a bridge",
-        remedy: "the port that clients arrive on (uplink)",
+        cause: "the NICs under eth0",
+        remedy: "the port that clients arrive on",
         ..NO_XDP
     };
     expect_refusal_and_fallback(&lab, as_root(&lab), case).await;
-}
-
-#[tokio::test]
-async fn on_a_port_of_a_bridge_the_log_and_the_doctor_have_the_remedy_and_it_works() {
-    let lab = lab();
-    add_bridge(&lab, "br0", "eth0");
-    let diagnosis = diagnose(as_root(&lab)());
-    let remedy = finding(&diagnosis, "bridge")["remedy"].as_str().unwrap();
-    let served = Served::new(lab, XDP);
-    served.await_log(remedy).await;
-    let connection = served.client().perf(V4).await;
-    soon(request(&connection, 100_000, 100_000)).await.unwrap();
-    assert_eq!(served.total("rx_xsk"), 0);
-
-    served
-        .lab
-        .server
-        .run(remedy.split('`').nth(1).unwrap())
-        .unwrap();
-    served
-        .lab
-        .client
-        .run("ip neighbour flush dev eth0")
-        .unwrap();
-    soon(request(&connection, 100_000, 100_000)).await.unwrap();
-    assert!(served.total("rx_xsk") > 50);
-    assert!(finding(&diagnose(served.quicpath("")), "bridge")["remedy"].is_null());
 }
 
 #[tokio::test]
@@ -258,14 +233,8 @@ async fn another_xdp_program_is_attached() {
         },
     )
     .await;
-    soon(request(
-        &other.client().perf((V4.ip(), 443).into()).await,
-        0,
-        10,
-    ))
-    .await
-    .unwrap();
-    assert_eq!(other.total("rx_socket"), 0, "the other program still works");
+    let connection = other.client().perf((V4.ip(), 443).into()).await;
+    other.expect_fast_path(&connection).await;
 }
 
 #[tokio::test]
@@ -377,6 +346,5 @@ async fn the_doctor_covers_everything_and_disturbs_no_server() {
         "{text}"
     );
     assert_eq!(state(), before);
-    soon(request(&connection, 0, 10)).await.unwrap();
-    assert_eq!(served.total("rx_socket"), 0);
+    served.expect_fast_path(&connection).await;
 }

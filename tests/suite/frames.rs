@@ -1,4 +1,5 @@
 //! Generated frames go to the fast path and to a plain socket, and both deliver the same datagrams.
+//! Each is a frame of a flow that has a lease, or a mutation of one.
 
 use std::{
     collections::BTreeSet,
@@ -55,10 +56,17 @@ fn length(rng: &mut Rng, len: usize) -> [u8; 2] {
         .to_be_bytes()
 }
 
+/// Usually with the DSCP that the lease is for.
+fn traffic_class(rng: &mut Rng) -> u8 {
+    rng.u8(..) & mostly(rng, &[0b11, 0xff])
+}
+
 /// The payload carries the frame's number, if it is long enough.
 fn udp(rng: &mut Rng, number: u32, addresses: &[u8], difference: &mut Difference) -> Vec<u8> {
     let mut payload = vec![0; mostly(rng, &[40, 6, 17, 18, 19, 1200, 1400])];
     rng.fill(&mut payload);
+    // A short header, usually.
+    payload[0] &= mostly(rng, &[0x7f, 0xff]);
     payload[1..5].copy_from_slice(&number.to_be_bytes());
     let ports = [
         mostly(rng, &[5000u16, 0, 4433, 65_535]),
@@ -100,7 +108,7 @@ fn ipv4(rng: &mut Rng, number: u32, difference: &mut Difference) -> Vec<u8> {
     );
     let first = 0x45 + options.len() as u8 / 4;
     let mut header = [
-        &[mostly(rng, &[first, first, 0x44, 0x65]), rng.u8(..)][..],
+        &[mostly(rng, &[first, first, 0x44, 0x65]), traffic_class(rng)][..],
         &length(rng, 20 + options.len() + udp.len()),
         &(number as u16).to_be_bytes(),
         &mostly(rng, &[[0x40, 0], [0, 0], [0x80, 0], [0x20, 0], [0, 1]]),
@@ -147,12 +155,13 @@ fn ipv6(rng: &mut Rng, number: u32, difference: &mut Difference) -> Vec<u8> {
             (59, &[]),
         ],
     );
+    let class = traffic_class(rng);
     [
         &[
             0x86,
             0xdd,
-            mostly(rng, &[0x60, 0x6f, 0x40]),
-            rng.u8(..),
+            mostly(rng, &[0x60, 0x60, 0x40]) | class >> 4,
+            class << 4 | rng.u8(..16),
             rng.u8(..),
             rng.u8(..),
         ][..],
@@ -198,6 +207,10 @@ async fn deliveries(
 ) -> Vec<Datagram> {
     let (mut client, mut delivered) = (Raw::plain(&lab.client, "0.0.0.0:6000"), Vec::new());
     server.meet(&mut client, V4).await;
+    let mut leased = Raw::plain(&lab.client, "[::]:5000");
+    for address in [V4, V6] {
+        server.meet(&mut leased, address).await;
+    }
     let mut wire = lab.client.packet_socket("eth0").unwrap();
     // On one CPU, so that nothing overtakes.
     let mut one = rustix::thread::CpuSet::new();
@@ -235,7 +248,10 @@ async fn the_fast_path_delivers_what_a_socket_does() {
     }
     let mut fast = Raw::quicpath(
         &labs[0].server,
-        Builder::new().interface("eth0").backend(Backend::Xdp),
+        Builder::new()
+            .interface("eth0")
+            .backend(Backend::Xdp)
+            .lease(LONG_LEASE),
     );
     let ours = deliveries(&labs[0], &mut fast, &frames).await;
     let oracle = deliveries(
@@ -273,8 +289,8 @@ async fn the_fast_path_delivers_what_a_socket_does() {
     }
     assert_eq!(same.len(), expected.len());
 
-    assert!(fast.count("rx_xsk") > 5000 && fast.count("rx_socket") > 500);
     let steering = fast.stats().steering;
+    assert!(fast.count("rx_xsk") > 5000 && steering.get("pass_other_link") > Some(500));
     let unseen = steering
         .iter()
         .filter(|&(name, count)| count == 0 && name.starts_with("pass_"));

@@ -57,11 +57,16 @@ async fn a_nat_rule_may_redirect_another_port_to_ours() {
         add_rules(&served.lab.server, redirect);
         let contents = served.put_file(5_000_000);
         for server in [V4, V6] {
-            served
-                .http3((server.ip(), 443).into())
-                .await
-                .expect_file(&contents)
+            let http3 = served.http3((server.ip(), 443).into()).await;
+            if flags.contains("xdp") {
+                let before = served.total("off_ring_refused");
+                busy_until(
+                    || http3.ping(),
+                    || served.total("off_ring_refused") > before,
+                )
                 .await;
+            }
+            http3.expect_file(&contents).await;
         }
         assert_eq!(
             served.total("tx_ring"),
@@ -80,9 +85,10 @@ async fn egress_may_allow_established_flows_only() {
         add_rules(&served.lab.server, established);
         let contents = served.put_file(5_000_000);
         for server in [V4, V6] {
-            served.http3(server).await.expect_file(&contents).await;
+            let http3 = served.leased_http3(&served.client(), server).await;
+            http3.expect_file(&contents).await;
         }
-        assert_eq!(served.total("tx_rescued") > 0, flags.contains("xdp"));
+        assert_eq!(served.total("tx_ring") > 0, flags.contains("xdp"));
         assert_eq!(served.total("drop_tx_refused"), 0);
     }
 }
@@ -141,38 +147,30 @@ async fn expect_impossible_sources_dropped(backend: Backend) {
             assert_eq!(server.receive().await.payload, marker);
         }
     }
-    let steering = server.stats().steering;
-    let outcomes = [
-        steering.get("pass_source"),
-        steering.get("drop_mapped_source"),
-    ];
-    match backend {
-        Backend::Xdp => assert_eq!(outcomes, [Some(3), Some(1)]),
-        _ => assert_eq!(server.count("drop_rx_mapped_source"), 1),
+    assert_eq!(server.count("drop_rx_mapped_source"), 1);
+    if backend == Backend::Xdp {
+        assert_eq!(server.stats().steering.get("pass_source"), Some(1));
     }
 }
 
 #[tokio::test]
 async fn a_client_behind_a_gateway_and_one_on_the_same_host_are_served() {
-    let served = Served::new(lab(), XDP_RING);
+    let served = Served::new(lab(), &format!("{XDP_RING} --lease 25s"));
     let (far, server) = (
         served.lab.add_far_host(Profile::Wire).unwrap(),
         &served.lab.server,
     );
 
     let contents = served.put_file(5_000_000);
-    Client::on(&far)
-        .http3(V4)
-        .await
-        .expect_file(&contents)
-        .await;
+    let behind_gateway = served.leased_http3(&Client::on(&far), V4).await;
+    behind_gateway.expect_file(&contents).await;
     assert!(served.total("tx_ring") > 3000);
     Client::on(server)
         .http3(V4)
         .await
         .expect_file(&contents)
         .await;
-    assert!(served.total("off_ring_peer") > 3000);
+    assert!(served.total("off_ring_no_lease") > 3000);
 }
 
 #[tokio::test]
@@ -183,14 +181,9 @@ async fn an_address_added_later_joins_the_fast_path() {
     lab.server
         .run("ip address add 10.77.0.50/24 dev eth0")
         .unwrap();
-    soon(async {
-        while server.count("tx_ring") == 0 {
-            server
-                .meet(&mut client, "10.77.0.50:4433".parse().unwrap())
-                .await;
-        }
-    })
-    .await;
+    let address = "10.77.0.50:4433".parse().unwrap();
+    server.meet(&mut client, address).await;
+    assert!(server.count("rx_xsk") > 0 && server.count("tx_ring") > 0);
 }
 
 fn lab_with_local_routes() -> Lab {
@@ -210,7 +203,9 @@ async fn every_address_of_a_local_route_is_served() {
         let served = Served::new(lab_with_local_routes(), flags);
         let contents = served.put_file(300_000);
         for address in ["192.0.2.5:4433", "[2001:db8:a::5]:4433"] {
-            let http3 = served.http3(address.parse().unwrap()).await;
+            let http3 = served
+                .leased_http3(&served.client(), address.parse().unwrap())
+                .await;
             http3.expect_file(&contents).await;
         }
         assert_eq!(served.total("drop_tx_refused"), 0);

@@ -1,6 +1,5 @@
 //! What bpftool and `quicpath stats` show.
 
-use quicpath_app::perf::request;
 use quicpath_lab::{Lab, Profile, output};
 use serde_json::{Value, json};
 
@@ -43,11 +42,12 @@ async fn bpftool_prints_named_fields_that_agree_with_stats() {
         Lab::with_queues(Profile::Wire, 2, 2).unwrap(),
         &format!("{XDP} --workers 3"),
     );
-    let client = Raw::plain(&served.lab.client, "0.0.0.0:0");
-    for byte in 0..20 {
-        client.send(&Datagram::to(V4, [byte; 30])).await;
+    for _ in 0..3 {
+        let connection = served.client().perf(V4).await;
+        served.expect_fast_path(&connection).await;
+        connection.close(0u32.into(), b"");
     }
-    eventually("20 datagrams", || served.total("rx_xsk") == 20).await;
+    eventually("their end", || served.total("connections_open") == 0).await;
 
     let stats = dump(&served, "qp_stats").await;
     let fields = stats[0]["values"][0]["value"].as_object().unwrap();
@@ -56,8 +56,9 @@ async fn bpftool_prints_named_fields_that_agree_with_stats() {
             .keys()
             .eq(served.stats()["steering"].as_object().unwrap().keys())
     );
-    assert_eq!(sum_over_cpus(&stats[0], "redirect_unknown_id"), 20);
-    assert_eq!(served.outcome("redirect_unknown_id"), 20);
+    let redirected = served.total("rx_xsk");
+    assert_eq!(sum_over_cpus(&stats[0], "redirect_by_id"), redirected);
+    assert_eq!(served.outcome("redirect_by_id"), redirected);
 
     let steered = dump(&served, "qp_steered").await;
     let steered: Vec<_> = steered
@@ -71,9 +72,9 @@ async fn bpftool_prints_named_fields_that_agree_with_stats() {
 #[tokio::test]
 async fn stats_prints_a_table_and_every_counter_is_documented() {
     let served = Served::new(lab(), XDP);
-    soon(request(&served.client().perf(V4).await, 0, 1000))
-        .await
-        .unwrap();
+    served
+        .expect_fast_path(&served.client().perf(V4).await)
+        .await;
     let table = output(&mut served.stats_command()).unwrap();
     assert!(
         table.starts_with("backend=xdp zero_copy=false\n"),

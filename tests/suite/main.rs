@@ -32,6 +32,7 @@ mod operations;
 mod pacing;
 mod priorities;
 mod queues;
+mod renewals;
 mod rings;
 mod shared_hook;
 mod start_up;

@@ -43,7 +43,8 @@ async fn one_call_brings_stats_sources_and_metrics_until_the_endpoint_is_gone() 
         quicpath_app::perf::serve(accepting.accept().await.unwrap().await.unwrap()).await
     });
     let connection = Client::on(&lab.client).perf(V4).await;
-    soon(request(&connection, 1000, 1000)).await.unwrap();
+    let exchange = async || request(&connection, 1000, 1000).await.unwrap();
+    expect_all_by_xdp(&lab.server, exchange).await;
 
     let stats: Value = serde_json::from_str(&quicpath(&lab, "stats --json")).unwrap();
     assert_eq!(
@@ -52,11 +53,7 @@ async fn one_call_brings_stats_sources_and_metrics_until_the_endpoint_is_gone() 
     );
     assert_ne!(stats["workers"][0]["rx_xsk"].as_u64().unwrap(), 0);
     let text = quicpath(&lab, "stats");
-    for part in [
-        "Fast path:  100% of",
-        "Load:       the program",
-        "  rx_xsk ",
-    ] {
+    for part in ["Fast path:  ", "Load:       the program", "  rx_xsk "] {
         assert!(text.contains(part), "{text}");
     }
     for text in [get(&lab, "/metrics"), monitor.prometheus().unwrap()] {
@@ -134,9 +131,9 @@ async fn the_counters_fit_a_registry_of_the_users_own() {
     );
     let monitor = datapath.monitor();
     let server = datapath.serve(server_config(), serve_perf).unwrap();
-    soon(request(&Client::on(&lab.client).perf(V4).await, 1000, 1000))
-        .await
-        .unwrap();
+    let connection = Client::on(&lab.client).perf(V4).await;
+    let exchange = async || request(&connection, 1000, 1000).await.unwrap();
+    expect_all_by_xdp(&lab.server, exchange).await;
     drop(server);
 
     let (registry, mut metrics) = (Registry::new(), monitor.metrics().unwrap());

@@ -8,7 +8,7 @@ use crate::{steering::download_while_the_port_changes, support::*};
 #[tokio::test]
 async fn sixty_four_queues_take_less_than_512_mb_and_a_migration_takes_the_kernel_socket() {
     let lab = Lab::with_queues(Profile::Wire, 64, 64).unwrap();
-    let served = Served::new(lab, &format!("{XDP} --workers 64"));
+    let served = Served::new(lab, &format!("{XDP} --workers 64 --lease 1s"));
     let frames = ["rx_frames", "tx_frames"].map(|name| served.per_queue(name));
     assert_eq!(frames[0].len(), 64);
     assert!(frames.concat().iter().sum::<u64>() * 2048 < 512_000_000);

@@ -140,8 +140,6 @@ async fn four_capabilities_are_enough() {
         &format!("{XDP_RING} --workers 2"),
         &NETWORK_CAPABILITIES,
     );
-    // Until the routing thread has found the next hop, replies take the kernel socket. On a busy
-    // host that can last a whole download, at the start and after any change to the routes.
     let connection = served.client().perf(V4).await;
     served.expect_fast_path(&connection).await;
     soon(async {
@@ -242,17 +240,19 @@ async fn keys_are_read_as_people_save_them_or_refused_by_name() {
 async fn a_hundred_restarts_each_get_the_fast_path_and_leave_nothing_attached() {
     let lab = Lab::with_queues(quicpath_lab::Profile::Wire, 2, 2).unwrap();
     for restart in 0..100 {
-        let mut server =
-            Process::serve(&mut serve(&lab, "--iface eth0 --workers 3 --perf")).unwrap();
+        let mut server = Process::serve(&mut serve(
+            &lab,
+            "--iface eth0 --workers 3 --perf --lease 200ms",
+        ))
+        .unwrap();
         assert_eq!(
             server.ready_field("backend"),
             Some("xdp"),
             "restart {restart}"
         );
-        let through_kernel = lab.server.udp_counters().unwrap().received;
         let connection = Client::on(&lab.client).perf(V4).await;
-        soon(request(&connection, 0, 10)).await.unwrap();
-        assert_eq!(lab.server.udp_counters().unwrap().received, through_kernel);
+        let exchange = async || request(&connection, 0, 10).await.unwrap();
+        expect_all_by_xdp(&lab.server, exchange).await;
         let signal = [Signal::KILL, Signal::TERM, Signal::KILL, Signal::INT][restart % 4];
         assert_eq!(
             server.stop(signal).unwrap().success(),

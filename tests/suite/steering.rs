@@ -17,6 +17,21 @@ fn four_queues() -> Lab {
     Lab::with_queues(Profile::Wire, 4, 4).unwrap()
 }
 
+/// That many flows make requests until AF_XDP has received all of a round.
+async fn expect_flows_by_xdp(served: &Served, flows: usize) {
+    let connect = async |_| served.client().perf(V4).await;
+    let connections = join_all((0..flows).map(connect)).await;
+    let round = async || {
+        for connection in &connections {
+            request(connection, 0, 10_000).await.unwrap();
+        }
+    };
+    expect_all_by_xdp(&served.lab.server, round).await;
+    for _ in 0..10 {
+        soon(round()).await;
+    }
+}
+
 #[tokio::test]
 async fn any_number_of_workers_serves_64_flows_on_four_queues() {
     for workers in [1, 2, 4, 6] {
@@ -24,14 +39,14 @@ async fn any_number_of_workers_serves_64_flows_on_four_queues() {
         let contents = served.put_file(100_000);
         let flows = (0..64).map(|flow| served.http3([V4, V6][flow % 2]));
         let flows = join_all(flows).await;
-        join_all(flows.iter().map(|flow| flow.expect_file(&contents))).await;
+        let round = async || _ = join_all(flows.iter().map(|it| it.expect_file(&contents))).await;
+        expect_all_by_xdp(&served.lab.server, round).await;
 
         let received = served.per_worker("rx_xsk");
         assert_eq!(received.len(), workers);
         // By chance, one of six may get no flow.
         let busy = received.iter().filter(|&&count| count > 0).count();
         assert!(busy >= workers.min(5), "{received:?}");
-        assert_eq!(served.total("rx_socket"), 0);
     }
 }
 
@@ -39,19 +54,21 @@ async fn any_number_of_workers_serves_64_flows_on_four_queues() {
 async fn only_active_queues_are_bound() {
     let served = Served::new(Lab::with_queues(Profile::Wire, 2, 8).unwrap(), XDP);
     assert_eq!(served.stats()["queues"].as_array().unwrap().len(), 2);
-    for _ in 0..16 {
-        soon(request(&served.client().perf(V4).await, 0, 10))
-            .await
-            .unwrap();
-    }
-    assert_eq!(served.total("rx_socket"), 0);
+    expect_flows_by_xdp(&served, 16).await;
 }
 
+/// On AF_XDP, each port's flow earns its inbound lease.
 pub(crate) async fn download_while_the_port_changes(served: &Served) {
     let (contents, client) = (served.put_file(32_000_000), served.client());
     let http3 = client.http3(V4).await;
     let mut reply = http3.request(Method::GET, "/file").await;
+    let is_on_xdp = served.stats()["backend"] == "xdp";
+    let leased = || served.outcome("redirect_by_id") + served.outcome("pass_other_queue");
     for step in 1..16 {
+        if is_on_xdp {
+            let before = leased();
+            busy_until(|| http3.ping(), || leased() > before).await;
+        }
         reply.read_to(step * 2_000_000).await.unwrap();
         client.change_port(&served.lab.client);
     }
@@ -68,9 +85,10 @@ pub(crate) async fn download_while_the_port_changes(served: &Served) {
 #[tokio::test]
 async fn a_download_stays_on_its_worker_when_the_port_changes() {
     for flags in BACKENDS {
-        let served = Served::new(four_queues(), &format!("{flags} --workers 4"));
+        let served = Served::new(four_queues(), &format!("{flags} --workers 4 --lease 1s"));
         download_while_the_port_changes(&served).await;
-        assert_eq!(served.outcome("socket_by_id") == 0, flags.contains("xdp"));
+        assert_eq!(served.outcome("redirect_by_id") > 0, flags.contains("xdp"));
+        assert_eq!(served.outcome("pass_other_queue"), 0);
         assert_eq!(served.total("strays_forwarded"), 0);
     }
 }
@@ -184,10 +202,13 @@ async fn each_listener_has_its_own_endpoints() {
     for flags in BACKENDS {
         let served = Served::new(four_queues(), &format!("{flags} --workers 2 {listeners}"));
         let contents = served.put_file(300_000);
-        for server in [V4, V6, (V4.ip(), 443).into()].repeat(4) {
-            served.http3(server).await.expect_file(&contents).await;
+        let servers = [V4, V6, (V4.ip(), 443).into()].repeat(4);
+        let flows = join_all(servers.into_iter().map(|server| served.http3(server))).await;
+        let round = async || _ = join_all(flows.iter().map(|it| it.expect_file(&contents))).await;
+        round().await;
+        if flags.contains("xdp") {
+            expect_all_by_xdp(&served.lab.server, round).await;
         }
-        assert_eq!(served.total("rx_socket") == 0, flags.contains("xdp"));
     }
 }
 
@@ -229,13 +250,9 @@ async fn workers_on_queues_that_cannot_send_use_their_kernel_socket() {
     let lab = four_queues();
     lab.server.run("ethtool -L eth0 tx 2").unwrap();
     let served = Served::new(lab, &format!("{XDP_RING} --workers 4"));
-    for _ in 0..32 {
-        soon(request(&served.client().perf(V4).await, 0, 10_000))
-            .await
-            .unwrap();
-    }
+    expect_flows_by_xdp(&served, 32).await;
     assert_eq!(served.per_worker("tx_ring")[2..], [0, 0]);
-    assert!(served.total("tx_ring") > 0 && served.total("rx_socket") == 0);
+    assert!(served.total("tx_ring") > 0);
 }
 
 #[tokio::test]

@@ -9,7 +9,8 @@ use crate::support::*;
 
 /// Returns how many datagrams the server's kernel UDP stack received and sent.
 fn download_with_ngtcp2(flags: &str, server: std::net::SocketAddr) -> (Served, u64, u64) {
-    let served = Served::new(lab(), flags);
+    // Earning a lease of the default length could take most of the download.
+    let served = Served::new(lab(), &format!("{flags} --lease 400ms"));
     let contents = served.put_file(100_000_000);
     served.expect_file_by_ngtcp2(server.ip(), &contents);
     let kernel = served.lab.server.udp_counters().unwrap();
@@ -17,11 +18,10 @@ fn download_with_ngtcp2(flags: &str, server: std::net::SocketAddr) -> (Served, u
 }
 
 #[test]
-fn ngtcp2_gets_100_mb_while_the_kernel_receives_nothing() {
+fn ngtcp2_gets_100_mb_while_the_kernel_receives_little() {
     let (served, received, _) = download_with_ngtcp2("--iface eth0", V4);
     assert_eq!(served.process.ready_field("backend"), Some("xdp"));
-    assert_eq!(received, 0);
-    assert!(served.total("rx_xsk") > 100);
+    assert!(served.total("rx_xsk") > received.max(100), "{received}");
     assert!(
         served.total("off_ring_trains") > 30_000,
         "copy mode leaves long trains to GSO"
@@ -29,12 +29,12 @@ fn ngtcp2_gets_100_mb_while_the_kernel_receives_nothing() {
 }
 
 #[test]
-fn with_tx_xdp_the_kernel_sends_next_to_nothing_either() {
+fn with_tx_xdp_the_kernel_sends_little_too() {
     for server in [V4, V6] {
         let (served, received, sent) = download_with_ngtcp2(XDP_RING, server);
-        assert_eq!(received, 0);
-        assert!(sent < 50, "{sent} datagrams took the kernel");
-        assert!(served.total("tx_ring") > 68_000);
+        let [rx_xsk, tx_ring] = ["rx_xsk", "tx_ring"].map(|name| served.total(name));
+        assert!(rx_xsk > received, "{rx_xsk} against {received}");
+        assert!(tx_ring > sent.max(35_000), "{tx_ring} against {sent}");
         let errors = served
             .lab
             .client
@@ -69,6 +69,9 @@ async fn perf_requests_work_both_ways_on_every_back_end() {
     {
         let served = Served::new(lab(), flags);
         let connection = served.client().perf(server).await;
+        if flags.contains("xdp") {
+            served.expect_fast_path(&connection).await;
+        }
         for (upload, download) in [(0, 0), (0, 1), (5_000_000, 3), (1, 5_000_000)] {
             soon(request(&connection, upload, download)).await.unwrap();
         }
@@ -102,17 +105,21 @@ async fn an_upload_with_default_offloads_is_intact() {
             quicpath_lab::Process::serve(lab.server.command(built(example)).arg(V4.to_string()))
                 .unwrap();
         let connection = soon(Client::on(&lab.client).dial(V4, &[])).await.unwrap();
-        let (mut send, mut receive) = connection.open_bi().await.unwrap();
-        let contents = random_bytes(30_000_000);
-        let upload = async {
-            send.write_all(&contents).await.unwrap();
-            send.finish().unwrap();
+        let echo = async |len| {
+            let (mut send, mut receive) = connection.open_bi().await.unwrap();
+            let contents = random_bytes(len);
+            let upload = async {
+                send.write_all(&contents).await.unwrap();
+                send.finish().unwrap();
+            };
+            let ((), echoed) =
+                soon(async { tokio::join!(upload, receive.read_to_end(usize::MAX)) }).await;
+            assert!(echoed.unwrap() == contents);
         };
-        let ((), echoed) =
-            soon(async { tokio::join!(upload, receive.read_to_end(usize::MAX)) }).await;
-        assert!(echoed.unwrap() == contents);
-        let by_xdp = lab.server.udp_counters().unwrap().received == 0;
-        assert_eq!(by_xdp, example.ends_with("quicpath"));
+        if example.ends_with("quicpath") {
+            expect_all_by_xdp(&lab.server, || echo(1_000_000)).await;
+        }
+        echo(30_000_000).await;
     }
 }
 
@@ -136,6 +143,9 @@ async fn without_traffic_no_thread_wakes() {
     for flags in BACKENDS {
         let served = Served::new(lab(), flags);
         let connection = served.client().perf(V4).await;
+        if flags.contains("xdp") {
+            served.expect_fast_path(&connection).await;
+        }
         soon(request(&connection, 1_000_000, 1_000_000))
             .await
             .unwrap();

@@ -1,6 +1,7 @@
 //! Takeovers, and restarts with a key file.
 
 use std::{
+    io::Read,
     process::Command,
     sync::{
         Arc,
@@ -13,6 +14,8 @@ use quicpath_app::perf::request;
 use quicpath_lab::{Lab, Process, Profile, output};
 use quinn::ConnectionError;
 use rustix::process::Signal;
+use serde_json::Value;
+use socket2::{Domain, SockAddr, Socket, Type};
 
 use crate::support::*;
 
@@ -108,7 +111,8 @@ fn as_root(lab: &Lab) -> Command {
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn twenty_upgrades_on_xdp_lose_no_connection_and_fail_no_handshake() {
-    let flags = format!("{XDP} --workers 2 --user nobody");
+    // Each process must have time to lease the download's flow.
+    let flags = format!("{XDP} --workers 2 --user nobody --lease 400ms");
     let lab = Lab::with_queues(Profile::Wire, 2, 2).unwrap();
     expect_lossless_upgrades(Served::new(lab, &flags), &flags, as_root).await;
 }
@@ -147,6 +151,36 @@ async fn a_successor_that_fails_or_may_not_leaves_the_old_server_serving() {
     }
     assert_eq!(served.stats()["pid"], served.process.id());
     assert!(!served.process.log().contains("steering in user space"));
+}
+
+/// The test stands between the two processes, and changes the version in the old one's offer.
+#[tokio::test]
+async fn an_offer_of_another_version_is_refused_and_the_old_server_goes_on() {
+    let served = Served::new(lab(), XDP);
+    let connection = served.client().perf(V4).await;
+    let name = |port| SockAddr::unix(format!("\0quicpath-takeover/[::]:{port}")).unwrap();
+    let [mut old, listener] = [0; 2].map(|_| {
+        let _there = served.lab.server.enter().unwrap();
+        let socket = Socket::new(Domain::UNIX, Type::SEQPACKET, None).unwrap();
+        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket
+    });
+    listener.bind(&name(443)).unwrap();
+    listener.listen(1).unwrap();
+    old.connect(&name(4433)).unwrap();
+    let relay = std::thread::spawn(move || {
+        let mut bytes = [0; 4096];
+        let len = old.read(&mut bytes).unwrap();
+        let mut message: Value = serde_json::from_slice(&bytes[..len]).unwrap();
+        message["Offer"]["version"] = 1.into();
+        let (new, _) = listener.accept().unwrap();
+        new.send(message.to_string().as_bytes()).unwrap();
+    });
+    let said = complaint(&mut served.successor(as_root(&served.lab), "--listen [::]:443"));
+    assert!(said.contains("an earlier release"), "{said}");
+    relay.join().unwrap();
+    served.expect_fast_path(&connection).await;
+    served.client().perf(V6).await;
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]

@@ -8,6 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use futures_util::future::{join_all, try_join_all};
 use quicpath::{Backend, Builder};
 use quicpath_app::perf::request;
 use quicpath_lab::Lab;
@@ -93,17 +94,16 @@ async fn sockets_serve_on_the_callers_multi_threaded_runtime() {
                 }
             });
         }
-        let transfer = async |_| {
-            request(
-                &Client::on(&lab.client).perf(V6).await,
-                1_000_000,
-                1_000_000,
-            )
-            .await
+        let connect = async |_| Client::on(&lab.client).perf(V6).await;
+        let connections = join_all((0..12).map(connect)).await;
+        let transfers = async |len| {
+            let requests = connections.iter().map(|it| request(it, len, len));
+            soon(try_join_all(requests)).await.unwrap();
         };
-        soon(futures_util::future::try_join_all((0..12).map(transfer)))
-            .await
-            .unwrap();
+        if backend == Backend::Xdp {
+            expect_all_by_xdp(&lab.server, || transfers(1000)).await;
+        }
+        transfers(1_000_000).await;
         assert_eq!(total(&monitor, "rx_xsk") > 0, backend == Backend::Xdp);
     }
 }

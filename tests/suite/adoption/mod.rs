@@ -7,6 +7,7 @@ mod one_call;
 mod rotation;
 mod threads;
 
+use futures_util::future::join_all;
 use quicpath_lab::Lab;
 
 use crate::support::*;
@@ -48,7 +49,15 @@ async fn expect_echoes(lab: &Lab, clients: usize, len: usize) {
         let connection = Client::on(&lab.client).perf(V4).await;
         expect_echo(&connection, len).await;
     };
-    futures_util::future::join_all((0..clients).map(talk)).await;
+    join_all((0..clients).map(talk)).await;
+}
+
+/// The same, again and again until AF_XDP has received all of a round.
+async fn expect_echoes_by_xdp(lab: &Lab, clients: usize, len: usize) {
+    let connect = async |_| Client::on(&lab.client).perf(V4).await;
+    let connections = join_all((0..clients).map(connect)).await;
+    let round = async || _ = join_all(connections.iter().map(|it| expect_echo(it, len))).await;
+    expect_all_by_xdp(&lab.server, round).await;
 }
 
 fn is_port_free(lab: &Lab) -> bool {

@@ -10,7 +10,7 @@ use quicpath::{BoxError, Builder};
 use quicpath_app::{Trust, perf::ALPN};
 use quicpath_lab::{Lab, Profile};
 
-use super::{echo, expect_echoes, rotation::expect_rotation};
+use super::{echo, expect_echoes, expect_echoes_by_xdp, rotation::expect_rotation};
 use crate::{
     library::{bind, server_tls},
     support::*,
@@ -44,8 +44,7 @@ async fn one_call_serves_on_every_back_end() {
         quicpath::noq_server(config(), V4).unwrap()
     };
     tokio::spawn(serve_echo(endpoint));
-    expect_echoes(&inferred, 4, 1_000_000).await;
-    assert_eq!(inferred.server.udp_counters().unwrap().received, 0);
+    expect_echoes_by_xdp(&inferred, 4, 1_000_000).await;
 
     for builder in each_back_end() {
         let lab = lab();
@@ -115,6 +114,9 @@ async fn every_path_of_a_multipath_connection_is_steered_to_its_worker() {
         };
         // The server's IDs for further paths have come by the end of this.
         expect_echo().await;
+        if monitor.stats().unwrap().backend == quicpath::Backend::Xdp {
+            expect_all_by_xdp(&lab.server, expect_echo).await;
+        }
 
         let mut in_use = connection.path(noq::PathId::ZERO).unwrap();
         for ip in &others {

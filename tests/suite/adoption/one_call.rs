@@ -5,7 +5,7 @@ use std::{io::ErrorKind, num::NonZeroU64, process::Command, sync::Arc};
 use quicpath::{Builder, Error};
 use quicpath_lab::{Lab, Process, Profile, output};
 
-use super::{expect_echo, expect_echoes, is_port_free, serve_echo};
+use super::{expect_echo, expect_echoes, expect_echoes_by_xdp, is_port_free, serve_echo};
 use crate::{
     library::{bind, server_config},
     support::*,
@@ -19,8 +19,7 @@ async fn expect_every_queue_to_be_read() {
     };
     assert_eq!(endpoint.local_addr().unwrap(), V4);
     tokio::spawn(serve_echo(endpoint.clone()));
-    expect_echoes(&lab, 24, 100_000).await;
-    assert_eq!(lab.server.udp_counters().unwrap().received, 0);
+    expect_echoes_by_xdp(&lab, 24, 100_000).await;
 
     endpoint.close(0u32.into(), b"");
     drop(endpoint);
@@ -55,7 +54,7 @@ fn the_example_moves_over_by_one_line() {
 
 /// `cargo xtask install-test` runs this too, on the same program in a project of its own.
 #[tokio::test]
-async fn the_echo_server_serves_and_says_what_it_bypasses_or_lacks_without_a_log() {
+async fn the_echo_server_serves_and_says_what_it_lacks_without_a_log() {
     let program = std::env::var_os("QUICPATH_TEST_ECHO");
     let (program, folder) = (
         program.map_or_else(|| built("examples/echo_on_quicpath"), Into::into),
@@ -68,24 +67,24 @@ async fn the_echo_server_serves_and_says_what_it_bypasses_or_lacks_without_a_log
     )
     .unwrap();
     for (user, address, warning) in [
-        (&[][..], "10.77.0.1:4433", "bypasses the host's firewall"),
-        (
-            &[],
-            "[::ffff:10.77.0.1]:4433",
-            "bypasses the host's firewall",
-        ),
-        (&[], "[::]:4433", "listen on the NIC's own address"),
-        (&AS_NOBODY, "10.77.0.1:4433", "sudo setcap"),
+        (&[][..], "10.77.0.1:4433", None),
+        (&[], "[::ffff:10.77.0.1]:4433", None),
+        (&[], "[::]:4433", Some("listen on the NIC's own address")),
+        (&AS_NOBODY, "10.77.0.1:4433", Some("sudo setcap")),
     ] {
         let lab = lab();
         let mut command = lab.server.command_with(user, folder.path().join("echo"));
         let server = Process::serve(command.arg(address)).unwrap();
         let connection = soon(Client::on(&lab.client).dial(V4, &[])).await.unwrap();
         expect_echo(&connection, 1_000_000).await;
-        eventually(warning, || server.log().contains(warning)).await;
-        let is_on_xdp = warning.contains("firewall");
-        assert_eq!(lab.server.xdp_program().unwrap().is_some(), is_on_xdp);
-        assert_eq!(lab.server.udp_counters().unwrap().received == 0, is_on_xdp);
+        match warning {
+            Some(text) => eventually(text, || server.log().contains(text)).await,
+            None => expect_all_by_xdp(&lab.server, || expect_echo(&connection, 100_000)).await,
+        }
+        assert_eq!(
+            lab.server.xdp_program().unwrap().is_some(),
+            warning.is_none()
+        );
     }
 }
 

@@ -3,7 +3,7 @@
 
 use std::{cell::RefCell, collections::BTreeSet, net::SocketAddr};
 
-use quicpath::{BoxError, Builder, Server};
+use quicpath::{BoxError, Builder, Monitor, Server};
 use quicpath_app::{
     engine::{Connection, Endpoint, Incoming, RecvStream, SendStream},
     perf::ALPN,
@@ -78,8 +78,15 @@ async fn relay(mut ends: [Raw; 2], server: SocketAddr, seen: &RefCell<Observed>)
     }
 }
 
-/// The relay sends from `port`.
-async fn observe(lab: &Lab, server: SocketAddr, port: u16) -> Observed {
+/// The relay sends from `port`. With AF_XDP, the last echo comes after the flow has earned its leases.
+async fn observe(lab: &Lab, server: SocketAddr, port: u16, xdp: Option<&Monitor>) -> Observed {
+    let is_link_local = matches!(server, SocketAddr::V6(it) if it.ip().is_unicast_link_local());
+    let progress = || {
+        let monitor = xdp.filter(|_| !is_link_local)?;
+        let sent = total(monitor, "tx_ring") + total(monitor, "off_ring_trains");
+        Some([total(monitor, "rx_xsk"), sent])
+    };
+    let at_first = progress();
     let any = if server.is_ipv4() { "0.0.0.0" } else { "[::]" };
     let ends = ["127.0.0.1:0", &format!("{any}:{port}")].map(|at| Raw::plain(&lab.client, at));
     let (front, seen) = (ends[0].socket.local_addr().unwrap(), RefCell::default());
@@ -92,13 +99,15 @@ async fn observe(lab: &Lab, server: SocketAddr, port: u16) -> Observed {
         let dialling = client.connect_with(config, front, "localhost").unwrap();
         let (quic, request) = (dialling.await.unwrap(), random_bytes(30_000));
         loop {
+            let is_settled = (progress().zip(at_first))
+                .is_none_or(|(now, first)| now[0] > first[0] && now[1] > first[1]);
             let (mut send, mut receive) = quic.open_bi().await.unwrap();
             send.write_all(&request).await.unwrap();
             send.finish().unwrap();
             let reply = receive.read_to_end(usize::MAX).await.unwrap();
             let address = reply.strip_prefix(&request[..]).expect("a wrong echo");
             let seen: &mut Observed = &mut seen.borrow_mut();
-            if seen.longest_reply >= LONGEST_DATAGRAM {
+            if is_settled && seen.longest_reply >= LONGEST_DATAGRAM {
                 seen.client_as_server_sees_it = String::from_utf8(address.into()).unwrap();
                 return;
             }
@@ -111,12 +120,17 @@ async fn observe(lab: &Lab, server: SocketAddr, port: u16) -> Observed {
 }
 
 /// Each server gets new ports, since a closing connection may still send to the last one's.
-async fn observe_all(lab: &Lab, addresses: &[SocketAddr], run: u16) -> Vec<Observed> {
+async fn observe_all(
+    lab: &Lab,
+    addresses: &[SocketAddr],
+    run: u16,
+    xdp: Option<&Monitor>,
+) -> Vec<Observed> {
     // igb resets its link whenever an XDP program comes or goes.
     lab.server.await_carrier("eth0").unwrap();
     let mut all = Vec::new();
     for (port, &address) in (5000 + 10 * run..).zip(addresses) {
-        let mut seen = observe(lab, address, port).await;
+        let mut seen = observe(lab, address, port, xdp).await;
         let host = seen
             .client_as_server_sees_it
             .strip_suffix(&format!(":{port}"));
@@ -146,16 +160,17 @@ async fn add_addresses(lab: &Lab) -> Vec<SocketAddr> {
     [&[V4, V6][..], &more.map(|address| address.parse().unwrap())].concat()
 }
 
-fn serve(lab: &Lab, builder: Builder, is_direct: bool) -> Server {
+fn serve(lab: &Lab, builder: Builder, is_direct: bool) -> (Server, Monitor) {
     let _there = lab.server.enter().unwrap();
     let builder = builder.listen(WILDCARD.parse().unwrap()).local_tasks(true);
     let datapath = builder.bind().unwrap();
+    let monitor = datapath.monitor();
     let server = if is_direct {
         datapath.serve_direct(server_config(), |endpoint, _| echo(endpoint))
     } else {
         datapath.serve(server_config(), |endpoint, _| echo(endpoint))
     };
-    server.unwrap()
+    (server.unwrap(), monitor)
 }
 
 #[tokio::test(flavor = "local")]
@@ -175,7 +190,7 @@ async fn addresses_ecn_and_mtu_discovery_are_stock_quinns() {
         quinn::Endpoint::server(server_config(), WILDCARD.parse().unwrap()).unwrap()
     };
     spawn_local(echo(stock.clone()));
-    let oracle = observe_all(&lab, &addresses, 0).await;
+    let oracle = observe_all(&lab, &addresses, 0, None).await;
     for (seen, &address) in oracle.iter().zip(&addresses) {
         assert_eq!(seen.sources_of_replies, [address].into());
         let marks = [Some(EcnCodepoint::Ect0); 2];
@@ -190,8 +205,13 @@ async fn addresses_ecn_and_mtu_discovery_are_stock_quinns() {
         eventually("a free port", || !has_udp_sockets(&lab.server)).await;
         let what = format!("direct: {is_direct}, {builder:?}");
         let builder = builder.workers(workers).shutdown_grace(Default::default());
-        let server = serve(&lab, builder, is_direct);
-        assert_eq!(observe_all(&lab, &addresses, run).await, oracle, "{what}");
+        let (server, monitor) = serve(&lab, builder, is_direct);
+        let xdp = Some(&monitor).filter(|it| !it.stats().unwrap().queues.is_empty());
+        assert_eq!(
+            observe_all(&lab, &addresses, run, xdp).await,
+            oracle,
+            "{what}"
+        );
         server.shutdown();
         server.wait().unwrap();
     }

@@ -206,10 +206,13 @@ async fn sizes_addresses_and_ecn() {
             .into_iter()
             .zip([None, Some(Ect0), Some(Ect1), Some(Ce)].repeat(2))
         {
+            // A long header would keep it off the rings.
+            let mut payload = random_bytes(len);
+            payload.iter_mut().take(1).for_each(|first| *first &= 0x7f);
             fixture
                 .echo(Datagram {
                     ecn,
-                    ..fixture.request(random_bytes(len))
+                    ..fixture.request(payload)
                 })
                 .await;
             fixture
@@ -313,14 +316,15 @@ async fn fragments_are_reassembled() {
 #[tokio::test]
 async fn a_reply_has_the_source_that_was_dialled_or_else_the_kernels_choice() {
     expect_same_as_plain_socket(async |fixture| {
-        fixture
-            .server
-            .send(&Datagram {
-                local: None,
-                ..fixture.hello.clone()
-            })
-            .await;
-        fixture.client_receives_all().await;
+        let unnamed = Datagram {
+            local: None,
+            ..fixture.hello.clone()
+        };
+        // The first is observed, and the others may take the TX ring.
+        for _ in 0..3 {
+            fixture.server.send(&unnamed).await;
+            fixture.seen.push(fixture.client.receive().await);
+        }
         if fixture.listens_on_wildcard() {
             let second =
                 "ip address add 10.77.0.9/24 dev eth0; ip address add fd77::9/64 dev eth0 nodad";
@@ -331,11 +335,13 @@ async fn a_reply_has_the_source_that_was_dialled_or_else_the_kernels_choice() {
             } else {
                 "[fd77::9]:4433"
             };
-            for _ in 0..10 {
-                fixture
-                    .echo(Datagram::to(address.parse().unwrap(), [0x40; 50]))
-                    .await;
-            }
+            let address = address.parse().unwrap();
+            let echo = Datagram::to(address, [0x40; 50]);
+            fixture.echo(echo.clone()).await;
+            // A peer has leases for only one of our addresses at a time.
+            fixture.client = Raw::plain(&fixture.lab.client, "[::]:5002");
+            fixture.server.meet(&mut fixture.client, address).await;
+            fixture.echo(echo).await;
             fixture
                 .lab
                 .server

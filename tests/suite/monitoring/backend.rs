@@ -140,11 +140,25 @@ async fn only_addresses_that_no_client_can_reach_through_the_nic_count() {
 }
 
 #[tokio::test]
-async fn a_bridge_comes_under_a_running_server_and_is_mended() {
+async fn a_bridge_that_comes_over_the_nic_is_no_fallback() {
     let served = Served::new(lab(), AS_USER);
     add_bridge(&served.lab, "br0", "eth0");
-    expect(&served, "udp", &["bridge"]).await;
-    let opening = opening(&served);
-    run(&served, opening.split('`').nth(1).expect(&opening));
+    served
+        .expect_fast_path(&served.client().perf(V4).await)
+        .await;
+    expect(&served, "xdp", &[]).await;
+}
+
+#[tokio::test]
+async fn a_port_that_joins_the_named_bridge_later_is_a_fallback_until_it_leaves() {
+    let lab = lab();
+    add_bridge(&lab, "br0", "eth0");
+    add_cable(&lab);
+    let served = Served::new(lab, &AS_USER.replace("eth0", "br0"));
+    expect(&served, "xdp", &[]).await;
+    run(&served, "ip link set eth2 master br0");
+    expect(&served, "xdp", &["bridge"]).await;
+    assert_has(&served.stats()["fallbacks"].to_string(), &["eth2"]);
+    run(&served, "ip link set eth2 nomaster");
     expect(&served, "xdp", &[]).await;
 }

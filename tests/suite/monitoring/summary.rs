@@ -3,16 +3,37 @@
 use std::net::SocketAddr;
 
 use quicpath_app::perf::request;
+use quicpath_lab::{CLIENT_V4, Lab, output};
+use serde_json::{Value, json};
 
 use super::{assert_has, opening};
 use crate::{changes::add_cable, support::*};
 
+/// A flow has to outweigh its first run, and a short lease keeps that short.
+fn serve(lab: Lab, flags: &str) -> Served {
+    Served::new(lab, &format!("{flags} --lease 1s"))
+}
+
+fn dwarfs(served: &Served, fast: &str, slow: &str) -> bool {
+    served.total(fast) > 15 * served.total(slow)
+}
+
 /// The client has left by the end, so the lines are about all of its packets.
-async fn opening_after_a_client(served: &Served, address: SocketAddr, lens: [u64; 2]) -> String {
+async fn opening_after_a_client(
+    served: &Served,
+    address: SocketAddr,
+    [upload, download]: [u64; 2],
+    is_enough: impl Fn() -> bool,
+) -> String {
     let connection = served.client().perf(address).await;
-    for _ in 0..100 {
-        soon(request(&connection, lens[0], lens[1])).await.unwrap();
-    }
+    soon(async {
+        while !is_enough() {
+            for _ in 0..1000 {
+                request(&connection, upload, download).await.unwrap();
+            }
+        }
+    })
+    .await;
     connection.close(0u32.into(), b"");
     eventually("its end", || served.total("connections_open") == 0).await;
     soon(async {
@@ -29,11 +50,13 @@ async fn opening_after_a_client(served: &Served, address: SocketAddr, lens: [u64
 
 #[tokio::test]
 async fn a_healthy_server_has_no_cause_to_show_and_scripts_still_find_their_rows() {
-    let served = Served::new(lab(), &format!("{XDP} --workers 2"));
+    let served = serve(lab(), &format!("{XDP} --workers 2"));
     served.send_short_initial();
-    let text = opening_after_a_client(&served, V4, [10, 10]).await;
+    let is_fast =
+        || dwarfs(&served, "rx_xsk", "rx_socket") && dwarfs(&served, "tx_ring", "tx_socket");
+    let text = opening_after_a_client(&served, V4, [10, 10], is_fast).await;
     assert!(
-        text.starts_with("backend=xdp zero_copy=false\nFast path:  100% of "),
+        text.starts_with("backend=xdp zero_copy=false\nFast path:  9"),
         "{text}"
     );
     assert_has(
@@ -55,6 +78,7 @@ async fn traffic_that_goes_on_is_told_apart_from_the_past() {
     add_cable(&lab);
     let served = Served::new(lab, XDP);
     let past = served.client().perf(V4).await;
+    served.expect_fast_path(&past).await;
     soon(request(&past, 1_000_000, 0)).await.unwrap();
     past.close(0u32.into(), b"");
     let connection = served
@@ -64,7 +88,7 @@ async fn traffic_that_goes_on_is_told_apart_from_the_past() {
     let text = soon(async {
         loop {
             let mut stats = served.stats_command();
-            let stats = tokio::task::spawn_blocking(move || quicpath_lab::output(&mut stats));
+            let stats = tokio::task::spawn_blocking(move || output(&mut stats));
             while !stats.is_finished() {
                 request(&connection, 10, 10).await.unwrap();
             }
@@ -82,10 +106,13 @@ async fn traffic_that_goes_on_is_told_apart_from_the_past() {
 
 #[tokio::test]
 async fn a_nat_rule_is_suspected() {
-    let served = Served::new(lab(), XDP);
+    let served = serve(lab(), XDP);
     let rule = "nft 'table ip nat { chain in { type nat hook prerouting priority dstnat; udp dport 443 dnat to 10.77.0.1:4433; }; }'";
     served.lab.server.run(rule).unwrap();
-    let text = opening_after_a_client(&served, (V4.ip(), 443).into(), [10, 10]).await;
+    let text = opening_after_a_client(&served, (V4.ip(), 443).into(), [10, 10], || {
+        served.total("off_ring_refused") > 0
+    })
+    .await;
     assert_has(
         &text,
         &[
@@ -102,40 +129,66 @@ async fn jumbo_datagrams_are_named() {
     for host in [&lab.server, &lab.client] {
         host.run("ip link set eth0 mtu 9000").unwrap();
     }
-    let served = Served::new(lab, XDP);
-    let client = Raw::plain(&served.lab.client, "0.0.0.0:0");
-    client.send(&Datagram::to(V4, [0x40; 5000])).await;
-    eventually("the datagram", || served.total("rx_socket") == 1).await;
-    let said = [
-        "0% of 1 packets in",
-        "jumbo frames",
-        "lower the MTU of eth0",
-    ];
-    assert_has(&opening(&served), &said);
+    let served = serve(lab, XDP);
+    let with_a_jumbo_copy = |packet: Vec<u8>| {
+        let mut jumbo = packet.clone();
+        jumbo.resize_with(5000, || fastrand::u8(..));
+        let is_short_header = packet[0] < 0x80;
+        Vec::from_iter(
+            [vec![packet]]
+                .into_iter()
+                .chain(is_short_header.then(|| vec![jumbo])),
+        )
+    };
+    let relay = Relay::new(&served.lab.client, V4, with_a_jumbo_copy);
+    let too_long = || served.outcome("pass_too_long") > 3 * served.outcome("pass_observed");
+    let text = opening_after_a_client(&served, relay.address, [10, 10], too_long).await;
+    assert_has(&text, &["jumbo frames", "lower the MTU of eth0"]);
 }
 
 #[tokio::test]
-async fn replies_that_leave_by_another_route_are_named() {
+async fn a_flow_whose_replies_leave_by_another_route_is_named_but_not_to_strangers() {
     let lab = lab();
     add_cable(&lab);
     lab.server
         .run("ip route add 10.77.0.2 via 10.77.2.2")
         .unwrap();
     let served = Served::new(lab, XDP_RING);
-    let text = opening_after_a_client(&served, V4, [10, 10]).await;
+    let (client, (_folder, program)) = (served.client(), public_copy());
+    let peer = format!("{CLIENT_V4}:{}", client.0.local_addr().unwrap().port());
+    let connection = client.perf(V4).await;
+    let named = json!([{ "peer": peer, "direction": "out", "reason": "unseen" }]);
+    let exchange = async || request(&connection, 10, 10).await.unwrap();
+    busy_until(exchange, || served.stats()["kernel_flows"] == named).await;
     assert_has(
-        &text,
-        &[
-            "100% of",
-            "in, 0% of",
-            "leaves by another interface than eth0",
-        ],
+        &opening(&served),
+        &["in, 0% of", &format!("to {peer}: "), "another interface"],
     );
+
+    let as_stranger = |args: &[&str]| {
+        output(
+            served
+                .lab
+                .server
+                .command_with(&AS_NOBODY, &program)
+                .args(args),
+        )
+        .unwrap()
+    };
+    let (report, text) = (as_stranger(&["stats", "--json"]), as_stranger(&["stats"]));
+    for said in [&report, &text] {
+        assert!(!said.contains(&CLIENT_V4.to_string()), "{said}");
+    }
+    let report: Value = serde_json::from_str(&report).unwrap();
+    assert!(report["backend"] == "xdp" && report["kernel_flows"].is_null());
 }
 
 #[tokio::test]
 async fn bulk_data_on_the_kernel_socket_is_called_no_fault() {
-    let served = Served::new(lab(), XDP);
-    let text = opening_after_a_client(&served, V4, [0, 50_000]).await;
+    let served = serve(lab(), XDP);
+    let text = opening_after_a_client(&served, V4, [5000, 20_000], || {
+        dwarfs(&served, "rx_xsk", "rx_socket")
+    })
+    .await;
     assert_has(&text, &["UDP segmentation", "Remedy:   none is needed"]);
 }

@@ -145,6 +145,11 @@ impl Http3 {
         reply
     }
 
+    /// A small request with a small reply.
+    pub(crate) async fn ping(&self) {
+        self.get("/missing").await;
+    }
+
     /// Downloads `/file`, and makes each change when another share of it has come.
     pub(crate) async fn expect_file_despite(&self, contents: &[u8], changes: &[&dyn Fn()]) {
         let mut reply = self.request(Method::GET, "/file").await;

@@ -15,7 +15,7 @@ use std::{
 };
 
 use quicpath::{Backend, Builder};
-use quicpath_lab::{Lab, Profile, SERVER_V4, SERVER_V6};
+use quicpath_lab::{Host, Lab, Profile, SERVER_V4, SERVER_V6};
 
 pub(crate) use client::{Client, Http3, client_config};
 pub(crate) use container::{Container, IMAGE_USER, Options};
@@ -26,6 +26,9 @@ pub(crate) use served::{AS_NOBODY, Served, posing_as, public_copy, public_folder
 
 /// Far more than anything takes. No test asserts a speed.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
+
+/// For exact counters: no renewal comes for this long after the start.
+pub(crate) const LONG_LEASE: Duration = Duration::from_secs(25);
 
 pub(crate) const V4: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(SERVER_V4), 4433);
 pub(crate) const V6: SocketAddr = SocketAddr::new(std::net::IpAddr::V6(SERVER_V6), 4433);
@@ -135,6 +138,40 @@ pub(crate) async fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
         assert!(Instant::now() < deadline, "never happened: {what}");
         tokio::time::sleep(Duration::from_millis(5)).await;
     }
+}
+
+/// Enough exchanges for a flow to count as busy, however slow its test is between them.
+async fn keep_busy(exchange: impl AsyncFn()) {
+    for _ in 0..20 {
+        exchange().await;
+        tokio::time::sleep(Duration::from_millis(3)).await;
+    }
+}
+
+/// Keeps a flow busy until something holds.
+pub(crate) async fn busy_until(exchange: impl AsyncFn(), mut holds: impl FnMut() -> bool) {
+    soon(async {
+        while !holds() {
+            keep_busy(&exchange).await;
+        }
+    })
+    .await;
+}
+
+/// Repeats `round` until the host's UDP stack receives none of it, so its flows have inbound leases.
+pub(crate) async fn expect_all_by_xdp(host: &Host, round: impl AsyncFn()) {
+    let by_kernel = || host.udp_counters().unwrap().received;
+    soon(async {
+        loop {
+            let before = by_kernel();
+            round().await;
+            if by_kernel() == before {
+                return;
+            }
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+    })
+    .await;
 }
 
 /// The sum of a counter over the workers.

@@ -4,17 +4,17 @@ use std::{
     collections::VecDeque,
     future::poll_fn,
     io::{ErrorKind, IoSliceMut},
+    iter::zip,
     net::{IpAddr, SocketAddr, UdpSocket},
     sync::Arc,
     task::Poll,
-    time::Duration,
 };
 
 use quicpath::{Backend, Builder, Monitor, Socket, Stats};
 use quicpath_lab::Host;
 use quinn::{
     AsyncUdpSocket, Runtime, TokioRuntime,
-    udp::{EcnCodepoint, RecvMeta, Transmit},
+    udp::{BATCH_SIZE, EcnCodepoint, RecvMeta, Transmit},
 };
 
 use super::{eventually, noq_socket::NoqSocket, soon, total};
@@ -72,6 +72,8 @@ pub(crate) struct Raw {
     pub(crate) socket: Arc<dyn AsyncUdpSocket>,
     workers: Vec<Arc<dyn AsyncUdpSocket>>,
     pub(crate) monitor: Option<Monitor>,
+    /// As many buffers as quinn reads with.
+    storage: Vec<u8>,
     received: VecDeque<Datagram>,
 }
 
@@ -114,6 +116,7 @@ impl Raw {
             socket: workers[0].clone(),
             workers,
             monitor,
+            storage: vec![0; BATCH_SIZE << 16],
             received: VecDeque::new(),
         }
     }
@@ -155,8 +158,12 @@ impl Raw {
 
     pub(crate) async fn receive(&mut self) -> Datagram {
         while self.received.is_empty() {
-            let (mut storage, mut metas) = (vec![0; 4 << 16], [RecvMeta::default(); 4]);
-            let mut buffers: Vec<_> = storage.chunks_mut(1 << 16).map(IoSliceMut::new).collect();
+            let mut metas = [RecvMeta::default(); BATCH_SIZE];
+            let mut buffers: Vec<_> = self
+                .storage
+                .chunks_mut(1 << 16)
+                .map(IoSliceMut::new)
+                .collect();
             let count = soon(poll_fn(|cx| {
                 for worker in &self.workers {
                     if let Poll::Ready(count) = worker.poll_recv(cx, &mut buffers, &mut metas) {
@@ -184,53 +191,27 @@ impl Raw {
     }
 
     /// Exchanges datagrams until the flow has its leases both ways, or once without AF_XDP. Returns
-    /// the last that came from the client, which has 30 bytes.
+    /// one from the client, to reply to.
     pub(crate) async fn meet(&mut self, client: &mut Self, address: SocketAddr) -> Datagram {
+        const HELLO: [u8; 30] = [0x40; 30];
         if self.monitor.is_none() || self.stats().backend != Backend::Xdp {
-            return self.echo(client, address, [0x40; 30]).await;
+            return self.echo(client, address, HELLO).await;
         }
-        self.meet_until(client, address, &["rx_xsk", "tx_ring"])
-            .await
-    }
-
-    /// Exchanges datagrams until one exchange raises all of `counters`.
-    pub(crate) async fn meet_until(
-        &mut self,
-        client: &mut Self,
-        address: SocketAddr,
-        counters: &[&str],
-    ) -> Datagram {
+        let on_rings = |raw: &Self| ["rx_xsk", "tx_ring"].map(|name| raw.count(name));
         soon(async {
-            let id = self.id_for_queue(client, address).await;
             loop {
-                let before = Vec::from_iter(counters.iter().map(|name| self.count(name)));
                 // Observed packets are told apart by their first 32 and their last 8 bytes.
-                let payload = [&[0x40][..], &[id; 21], &fastrand::u64(..).to_be_bytes()].concat();
-                let hello = self.echo(client, address, payload).await;
-                if (counters.iter().zip(before)).all(|(name, before)| self.count(name) > before) {
-                    return hello;
+                let unique = [&HELLO[8..], &fastrand::u64(..).to_be_bytes()].concat();
+                let before = on_rings(self);
+                let request = self.echo(client, address, unique).await;
+                if zip(on_rings(self), before).all(|(now, before)| now > before) {
+                    return request.reply(HELLO);
                 }
-                tokio::time::sleep(Duration::from_millis(1)).await;
+                // No pause, since a lease allows only a multiple of the rate that earned it.
+                tokio::task::yield_now().await;
             }
         })
         .await
-    }
-
-    /// The byte of a connection ID whose worker reads the flow's queue, as a handshake's does.
-    async fn id_for_queue(&mut self, client: &mut Self, address: SocketAddr) -> u8 {
-        let mut id = 0x40;
-        while self.workers.len() > 1 {
-            let long_header = [&[0xc0, 0, 0, 0, 1, 12][..], &[id; 24]].concat();
-            self.echo(client, address, long_header).await;
-            let reader = self.socket.clone();
-            let short_header = [&[0x40][..], &[id; 29]].concat();
-            self.echo(client, address, short_header).await;
-            if Arc::ptr_eq(&reader, &self.socket) {
-                break;
-            }
-            id = id.wrapping_add(1);
-        }
-        id
     }
 
     async fn echo(

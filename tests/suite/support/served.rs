@@ -6,7 +6,6 @@ use std::{
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
     process::Command,
-    time::Duration,
 };
 
 use quicpath_app::perf;
@@ -14,7 +13,7 @@ use quicpath_lab::{Lab, Process, output};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::{Client, Http3, V4, built, random_bytes, soon};
+use super::{Client, Http3, V4, built, keep_busy, random_bytes, soon};
 
 pub(crate) const AS_NOBODY: [&str; 3] = ["--reuid=65534", "--regid=65534", "--clear-groups"];
 
@@ -196,20 +195,30 @@ impl Served {
 
     /// Makes requests until one takes AF_XDP both ways, so the flow has its leases. None may fail.
     pub(crate) async fn expect_fast_path(&self, connection: &quinn::Connection) {
+        self.earn_leases(async || perf::request(connection, 1000, 1000).await.unwrap())
+            .await;
+    }
+
+    /// On AF_XDP, its flow has leases. A download alone could be over before it has earned them.
+    pub(crate) async fn leased_http3(&self, client: &Client, server: SocketAddr) -> Http3 {
+        let http3 = client.http3(server).await;
+        if self.stats()["backend"] == "xdp" {
+            self.earn_leases(async || http3.ping().await).await;
+        }
+        http3
+    }
+
+    async fn earn_leases(&self, exchange: impl AsyncFn()) {
         soon(async {
             loop {
                 let before = self.stats();
-                perf::request(connection, 1000, 1000).await.unwrap();
+                exchange().await;
                 let after = self.stats();
                 let rose = |name| sum(&after, name) > sum(&before, name);
                 if rose("rx_xsk") && rose("tx_ring") && !rose("rx_socket") && !rose("tx_socket") {
                     return;
                 }
-                // Only a busy flow earns leases, however long `stats` takes.
-                for _ in 0..20 {
-                    perf::request(connection, 1000, 1000).await.unwrap();
-                    tokio::time::sleep(Duration::from_millis(3)).await;
-                }
+                keep_busy(&exchange).await;
             }
         })
         .await;
