@@ -72,7 +72,6 @@ pub(super) const DROPS: &[Cause] = &[
     ("drop_runt", "not valid QUIC", NONE),
     ("drop_short_initial", "not valid QUIC", NONE),
     ("drop_rx_malformed", "not valid QUIC", NONE),
-    ("drop_mapped_source", "a forged source", NONE),
     ("drop_rx_mapped_source", "a forged source", NONE),
     ("drop_initial_rate", "too many first packets", MORE_JUNK),
     ("drop_early_rate", "too many first packets", MORE_JUNK),
