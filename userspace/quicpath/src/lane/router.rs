@@ -85,6 +85,8 @@ pub(super) enum Choice {
     Now(Way),
     /// What is queued on the socket must leave first.
     AfterSocket(Way),
+    /// Frames may wait for their first flush, if the worker was stalled.
+    AfterRings(Way),
     /// Ask again once this ring has been flushed. It has earlier frames of the flow.
     AwaitRing(usize),
 }
@@ -194,6 +196,7 @@ impl Router {
         }
         match (mem::replace(&mut flow.order.on_ring, on_ring), on_ring) {
             (None, Some(_)) => Choice::AfterSocket(way),
+            (Some(_), None) => Choice::AfterRings(way),
             _ => Choice::Now(way),
         }
     }

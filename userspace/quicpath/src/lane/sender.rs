@@ -153,6 +153,10 @@ impl Sender {
                 self.flush_socket(device);
                 way
             }
+            Choice::AfterRings(way) => {
+                self.flush_rings(device);
+                way
+            }
             Choice::AwaitRing(ring) => {
                 self.rings_refused |= 1 << ring;
                 return None;
