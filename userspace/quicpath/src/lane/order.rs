@@ -22,7 +22,8 @@ pub(super) struct ReadOrder {
     terms: Terms,
     /// Of the term whose frames may still be on the rings.
     term_end: Instant,
-    grant_expected_until: Instant,
+    /// It takes a turn to end this, since the worker may not have run until then.
+    grant_expected_until: Option<Instant>,
     turns_waited: u32,
 }
 
@@ -31,21 +32,21 @@ impl ReadOrder {
         Self {
             terms,
             term_end: terms.end_after(now),
-            grant_expected_until: now,
+            grant_expected_until: None,
             turns_waited: 0,
         }
     }
 
     /// A flow is being observed, and may get its lease at any moment.
     pub(super) fn expect_grant(&mut self, now: Instant) {
-        self.grant_expected_until = now + 2 * self.terms.len / RENEWAL_RUN;
+        self.grant_expected_until = Some(now + 2 * self.terms.len / RENEWAL_RUN);
     }
 
     /// Also returns whether the others must wait until the lead is empty.
     pub(super) fn lead(&self, now: Instant) -> (Lead, bool) {
         let (older, other, most_turns) = if now >= self.term_end {
             (Lead::Rings, Lead::Socket, 64)
-        } else if now < self.grant_expected_until {
+        } else if self.grant_expected_until.is_some() {
             (Lead::Socket, Lead::Rings, 8)
         } else {
             // A flow that has used up its lease goes on by the socket.
@@ -63,6 +64,8 @@ impl ReadOrder {
         } else {
             0
         };
+        self.grant_expected_until
+            .take_if(|until| !have_others_waited && now >= *until);
         // XDP's clock lags by up to a tick, and no run is over this soon.
         if !have_others_waited && now >= self.term_end + self.terms.len / RENEWAL_RUN / 2 {
             self.term_end = self.terms.end_after(now);
@@ -150,6 +153,7 @@ mod tests {
         assert_eq!(saturate(1000, true), (Lead::Socket, 8));
         assert_eq!(saturate(4030, true), (Lead::Rings, 64));
         assert_eq!(saturate(4030, true), (Lead::Socket, 8));
+        assert_eq!(saturate(4200, false), (Lead::Socket, 8), "after a stall");
         assert_eq!(saturate(4200, false), (Lead::Rings, 2));
     }
 
