@@ -23,8 +23,10 @@ const PAUSE: Duration = Duration::from_millis(12);
 /// Enough for the p99.9 of all runs together.
 const SLOWEST_KEPT: usize = 100;
 const TIMEOUT: Duration = Duration::from_secs(120);
-/// For how long a new flow is observed.
-const FIRST_LEASE: Duration = Duration::from_millis(260);
+/// For how long a new flow is observed, and more than the packets that this takes both ways.
+const FIRST_RUN: Duration = Duration::from_millis(260);
+const FIRST_PACKETS: u64 = 1000;
+const MOST_WARM_UPS: usize = 8;
 const WARM_UP_BYTES: u64 = 20_000_000;
 const BUSY: f64 = 0.9;
 
@@ -34,6 +36,7 @@ pub(crate) struct Side {
     pub(crate) client: Client,
     pub(crate) server: Handle,
     protocol: Protocol,
+    sockets: usize,
     /// The server's and the client's.
     cores: [f64; 2],
     shares_a_core: bool,
@@ -106,6 +109,7 @@ impl Side {
             client,
             server,
             protocol: setup.protocol,
+            sockets: setup.sockets,
             cores: [setup.workers, client_cpus.len()].map(|cores| cores as f64),
             shares_a_core: testbed.shares_a_core(setup.workers),
             billed_to_client,
@@ -121,11 +125,17 @@ impl Side {
         if let Some((flood, lab)) = self.flood.as_mut().zip(self.lab.as_ref()) {
             flood.spend_burst(lab).await?;
         }
-        self.sample(load.within(WARM_UP_BYTES)).await?;
+        let load = load.within(WARM_UP_BYTES);
+        let mut packets = self.sample(load).await?.packets;
         let is_on_xdp = self.contender.attaches_xdp() || self.contender.has_xdp_client();
         if is_on_xdp && self.contender.is_quicpath() && load.handshake == Handshake::None {
-            sleep(FIRST_LEASE).await;
-            self.sample(load.within(WARM_UP_BYTES)).await?;
+            sleep(FIRST_RUN).await;
+            for _ in 0..MOST_WARM_UPS {
+                packets += self.sample(load).await?.packets;
+                if packets >= FIRST_PACKETS * self.sockets as u64 {
+                    break;
+                }
+            }
         }
         Ok(())
     }

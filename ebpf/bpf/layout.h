@@ -26,6 +26,8 @@
  * The first run is the longer, to use up the burst that a rate limit allows. */
 #define QP_FIRST_RUN 16
 #define QP_RENEWAL_RUN 100
+/* A first run also has this many packets, unless they would take longer than a term. */
+#define QP_FIRST_PACKETS 256
 /* A lease allows this many times the rate of its run. Without a bound, a peer could keep to a rate
  * limit only while it is observed. */
 #define QP_HEADROOM 4

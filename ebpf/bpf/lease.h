@@ -78,20 +78,34 @@ static __always_inline void start_over(const struct qp_config *config, struct qp
 		lease->run = config->term / QP_FIRST_RUN;
 }
 
-static __always_inline void start_run(struct qp_lease *lease, __u64 now)
+static __always_inline void start_run(struct qp_lease *lease, __u64 start)
 {
 	lease->state = QP_OBSERVED;
-	lease->run_start = now;
+	lease->run_start = start;
 	lease->passed = lease->arrived = 0;
 }
 
-/* A run also has its share of the last lease's frames, unless the flow has slowed down since. */
+/* A renewal is due to end soon after its term began, so a sparse flow needs only one frame. */
+static __always_inline __u64 start_of_renewal(const struct qp_lease *lease, __u64 now)
+{
+	__u64 earliest = now - lease->run + lease->run / 10;
+
+	return lease->until > earliest ? lease->until : earliest;
+}
+
+/* A run takes longer while it lacks frames. A renewal wants its share of the last lease's. */
 static __always_inline bool is_run_over(const struct qp_config *config,
                                         const struct qp_lease *lease, __u64 now)
 {
-	if (lease->passed < lease->redirected / QP_RENEWAL_RUN)
-		return now >= lease->run_start + lease->run + config->term / QP_FIRST_RUN;
-	return now >= lease->run_start + lease->run;
+	__u64 len = lease->run;
+
+	if (len != config->term / QP_RENEWAL_RUN) {
+		if (lease->passed < QP_FIRST_PACKETS)
+			len = config->term;
+	} else if (lease->passed < lease->redirected / QP_RENEWAL_RUN) {
+		len += config->term / QP_FIRST_RUN;
+	}
+	return now >= lease->run_start + len;
 }
 
 /* For a frame of a flow without a current lease. Returns whether that has changed. */
@@ -108,7 +122,9 @@ static __always_inline bool review(const struct qp_config *config, struct qp_lea
 		return false;
 	barrier();
 	if (lease->state != QP_OBSERVED) {
-		start_run(lease, now);
+		bool is_due = lease->state == QP_LEASED && now >= lease->until;
+
+		start_run(lease, is_due ? start_of_renewal(lease, now) : now);
 		return false;
 	}
 	if (lease->passed != lease->arrived) {

@@ -102,6 +102,11 @@ rows! {
         Server("nft add rule inet host input udp dport 4433 limit rate over 30/second drop"),
         ServeByDefault, Dial(&[V4]), AtMost(30, Packets(In)), Dropped(In),
     ];
+    packet_limit_with_a_deep_bucket: [
+        Server(CHAINS),
+        Server("nft add rule inet host input udp dport 4433 limit rate over 30/second burst 100 packets drop"),
+        ServeByDefault, Dial(&[V4]), Wait(5), AtMost(40, Packets(In)),
+    ];
     packet_limit_out: [
         Server("ip6tables-nft -A OUTPUT -p udp -m limit --limit 30/second -j ACCEPT
                 ip6tables-nft -A OUTPUT -p udp -j DROP"),

@@ -100,6 +100,15 @@ pub(super) struct Arrivals {
     pub(super) by_socket: u64,
 }
 
+impl Arrivals {
+    pub(super) fn since(self, before: Self) -> Self {
+        Self {
+            by_xdp: self.by_xdp.saturating_sub(before.by_xdp),
+            by_socket: self.by_socket.saturating_sub(before.by_socket),
+        }
+    }
+}
+
 impl Meters {
     pub(super) fn busiest_thread_since(&self, before: &Self) -> f64 {
         let spent = |(id, now): (_, &f64)| now - before.threads.get(id).unwrap_or(&0.0);

@@ -6,7 +6,7 @@ use crate::{
     host::watcher::Changes,
     packet::{
         headers::NextHop,
-        lease::{FIRST_RUN, HEADROOM, NoLease, RENEWAL_RUN, Terms},
+        lease::{FIRST_PACKETS, FIRST_RUN, HEADROOM, NoLease, RENEWAL_RUN, Terms},
     },
 };
 
@@ -130,15 +130,27 @@ impl Lease {
                     return Verdict::Granted(path);
                 }
             }
+            // A renewal is due to end soon after its term began, so a sparse flow needs only one send.
+            State::Granted { .. } if now >= self.until => {
+                let until = (self.until + self.run_len).max(now + self.run_len / 10);
+                self.start_run(now, until, 0)
+            }
             _ => self.start_run(now, now + self.run_len, 0),
         }
         Verdict::Observed
     }
 
-    /// A run also has its share of the last lease's datagrams, unless the flow has slowed down since.
+    /// A run takes longer while it lacks datagrams. A renewal wants its share of the last lease's.
     fn end_of(&self, run: &Run, terms: Terms) -> Instant {
-        if run.inherited == 0 && run.datagrams < self.sent / RENEWAL_RUN {
-            return run.until + terms.len / FIRST_RUN;
+        let (least, more_time) = match self.run_len {
+            _ if run.inherited > 0 => return run.until,
+            len if len == terms.len / RENEWAL_RUN => {
+                (self.sent / RENEWAL_RUN, terms.len / FIRST_RUN)
+            }
+            len => (FIRST_PACKETS, terms.len - len),
+        };
+        if run.datagrams < least {
+            return run.until + more_time;
         }
         run.until
     }
@@ -271,10 +283,16 @@ mod tests {
             verdict
         }
 
-        /// Sends once a millisecond, and returns the spans that took the kernel.
+        /// Sends at these times, and returns those at which that took the kernel.
+        fn slow_among(&mut self, millis: impl Iterator<Item = u64>) -> Vec<u64> {
+            millis
+                .filter(|&at| self.send(at, Some(Ok(PATH))) != Verdict::Granted(PATH))
+                .collect()
+        }
+
+        /// The same as spans, for a send in each millisecond.
         fn slow_spans(&mut self, millis: std::ops::Range<u64>) -> Vec<(u64, u64)> {
-            let slow = millis.filter(|&at| self.send(at, Some(Ok(PATH))) != Verdict::Granted(PATH));
-            let slow = Vec::from_iter(slow);
+            let slow = self.slow_among(millis);
             let spans = slow.chunk_by(|a, b| a + 1 == *b);
             spans
                 .map(|span| (span[0], span[span.len() - 1] + 1))
@@ -285,7 +303,7 @@ mod tests {
     #[test]
     fn a_steady_flow_is_observed_at_first_and_as_each_term_begins() {
         let spans = Flow::new().slow_spans(1000..9000);
-        assert_eq!(spans, [(1000, 1250), (4000, 4040), (8000, 8040)]);
+        assert_eq!(spans, [(1000, 1256), (4000, 4040), (8000, 8040)]);
     }
 
     #[test]
@@ -295,7 +313,7 @@ mod tests {
         flow.circumstances.host.paths += 1;
         assert_eq!(flow.slow_spans(1000..2000), [(1000, 1001)]);
         flow.circumstances.host.firewall += 1;
-        assert_eq!(flow.slow_spans(2000..3000), [(2000, 2250)]);
+        assert_eq!(flow.slow_spans(2000..3000), [(2000, 2256)]);
     }
 
     #[test]
@@ -304,8 +322,8 @@ mod tests {
         for (report, reason, granted_at) in [
             (Err(NoLease::Dropped), NoLease::Dropped, 4101),
             (Err(NoLease::Unseen), NoLease::Dropped, 4101),
-            (Err(NoLease::Shaped), NoLease::Shaped, 4350),
-            (Ok(other_path), NoLease::Varies, 4350),
+            (Err(NoLease::Shaped), NoLease::Shaped, 4356),
+            (Ok(other_path), NoLease::Varies, 4356),
         ] {
             let mut flow = Flow::new();
             flow.slow_spans(0..100);
@@ -323,7 +341,7 @@ mod tests {
         assert_eq!(flow.slow_spans(1..3000), [(1, 3000)]);
 
         let mut flow = Flow::new();
-        flow.slow_spans(0..200);
+        flow.slow_spans(0..256);
         assert_eq!(flow.slow_spans(4000..4100), [(4000, 4001)]);
     }
 
@@ -342,7 +360,15 @@ mod tests {
     #[test]
     fn a_flow_that_speeds_up_fourfold_is_observed_at_its_new_rate() {
         let mut flow = Flow::new();
-        flow.send(0, Some(Ok(PATH)));
-        assert_eq!(flow.slow_spans(300..4000), [(364, 404)]);
+        assert_eq!(flow.slow_among((0..4100).step_by(100)).len(), 41);
+        assert_eq!(flow.slow_spans(4100..8000), [(4100 + 4 * 41, 4304)]);
+    }
+
+    #[test]
+    fn a_sparse_flow_is_observed_for_a_whole_term_and_then_once_in_each() {
+        let slow = Flow::new().slow_among((10..13_000).step_by(20));
+        assert_eq!(slow[199..], [3990, 4010, 8010, 8030, 12_010, 12_030]);
+        let slow = Flow::new().slow_among((90..13_000).step_by(100));
+        assert_eq!(slow[39..], [3990, 4090, 8090, 12_090]);
     }
 }

@@ -249,7 +249,8 @@ fn a_lane_echoes_on_af_xdp() {
         queues: 0,
     };
     let listeners = [Listener::new(parts.socket.local_addr, &[])];
-    let mut fast_path = FastPath::for_test(topology, &listeners, &codec, Duration::from_secs(1));
+    let mut fast_path =
+        FastPath::for_test(topology, &listeners, &codec, Duration::from_millis(100));
     fast_path.start_watching().unwrap();
     prepare_for_reports(&parts.socket.udp).unwrap();
     fast_path

@@ -13,6 +13,9 @@ use serde::Serialize;
 /// A flow's first run lasts this part of a term, and one for a renewal that part.
 pub(crate) const FIRST_RUN: u32 = 16;
 pub(crate) const RENEWAL_RUN: u32 = 100;
+/// A first run also has this many datagrams, unless they would take longer than a term. That uses up
+/// the burst that a rate limit allows.
+pub(crate) const FIRST_PACKETS: u32 = 256;
 /// A lease allows this many times the rate of its run. Without a bound, a peer could keep to a rate
 /// limit only while it is observed.
 pub(crate) const HEADROOM: u32 = 4;

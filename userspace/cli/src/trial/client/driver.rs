@@ -32,8 +32,8 @@ use crate::trial::{
 
 /// For how long the server's machine is watched while nothing of ours runs.
 const QUIET_TIME: Duration = Duration::from_millis(300);
-/// Enough for a busy flow to earn its first leases.
-const LEASE_TIME: Duration = Duration::from_millis(300);
+/// Even a sparse flow has earned its first leases by then.
+const LEASE_TIME: Duration = Duration::from_millis(4500);
 
 /// Why a mode's turn ends early.
 enum Halt {
@@ -230,8 +230,7 @@ impl Driver<'_> {
                 Step::Stop => {
                     self.check_host().await?;
                     let visit: Arrivals = self.ask(Side::Mode, Request::Health).await?;
-                    let by_xdp = visit.by_xdp.saturating_sub(warm_up.by_xdp);
-                    let by_socket = visit.by_socket.saturating_sub(warm_up.by_socket);
+                    let Arrivals { by_xdp, by_socket } = visit.since(warm_up);
                     arrivals.by_xdp = arrivals.by_xdp.saturating_add(by_xdp);
                     arrivals.by_socket = arrivals.by_socket.saturating_add(by_socket);
                     self.stop().await?;
@@ -258,19 +257,18 @@ impl Driver<'_> {
         self.has_reached_a_mode = true;
         self.running = Some(clients);
         // New connections have yet to find their MTU and their windows, and then to earn leases.
-        self.run_each_load().await?;
-        let start = Instant::now();
-        while mode.attaches_xdp() && start.elapsed() < LEASE_TIME {
-            self.run_each_load().await?;
+        let (start, mut before) = (Instant::now(), Arrivals::default());
+        loop {
+            for &run in self.runs {
+                self.measure(Side::Mode, run).await?;
+            }
+            let now: Arrivals = self.ask(Side::Mode, Request::Health).await?;
+            let Arrivals { by_xdp, by_socket } = now.since(before);
+            if !mode.attaches_xdp() || by_xdp / 9 > by_socket || start.elapsed() > LEASE_TIME {
+                return Ok(now);
+            }
+            before = now;
         }
-        self.ask(Side::Mode, Request::Health).await
-    }
-
-    async fn run_each_load(&mut self) -> Result<(), Halt> {
-        for &run in self.runs {
-            self.measure(Side::Mode, run).await?;
-        }
-        Ok(())
     }
 
     /// Returns when the host's traffic flows as it did before.

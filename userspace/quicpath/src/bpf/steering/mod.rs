@@ -40,7 +40,7 @@ use crate::{
         cid,
         cid::CidCodec,
         counters::{Arrivals, Counters},
-        lease::{FIRST_RUN, HEADROOM, MAX_FLOWS, RENEWAL_RUN},
+        lease::{FIRST_PACKETS, FIRST_RUN, HEADROOM, MAX_FLOWS, RENEWAL_RUN},
         listener::MAX_LISTENERS,
         topology::{LaneId, NicQueues, Topology},
     },
@@ -53,6 +53,7 @@ const _: () = {
 
     assert!(cid::LEN == QP_CID_LEN as usize && cid::PREFIX_LEN == QP_CID_PREFIX_LEN as usize);
     assert!(cid::LANE_BITS == QP_LANE_BITS && cid::GENERATIONS == 1 << QP_GENERATION_BITS);
+    assert!(FIRST_PACKETS == QP_FIRST_PACKETS);
     assert!(MAX_LISTENERS == QP_MAX_LISTENERS as usize && MAX_RULES == QP_MAX_RULES as usize);
     assert!(FIRST_RUN == QP_FIRST_RUN && RENEWAL_RUN == QP_RENEWAL_RUN && HEADROOM == QP_HEADROOM);
 };

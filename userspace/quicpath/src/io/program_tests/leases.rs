@@ -19,12 +19,13 @@ use crate::{
     host::sys,
     packet::{
         cid::tests::short_packet,
-        lease::{FIRST_RUN, HEADROOM, NoLease},
+        lease::{FIRST_PACKETS, FIRST_RUN, HEADROOM, NoLease},
     },
 };
 
 /// How far XDP's clock can lag.
 const TICK: Duration = Duration::from_millis(10);
+const LONGEST_RUN: Duration = TERM.saturating_add(Duration::from_millis(100));
 
 struct Flow {
     rig: Rig,
@@ -115,21 +116,21 @@ impl Flow {
 fn a_lease_takes_a_whole_run_and_a_ban_ends_it_with_the_term() {
     let mut flow = Flow::new();
     assert_eq!(flow.why_no_lease(&mut 0), Some(NoLease::Unseen));
-    assert!(flow.earn() >= TERM / FIRST_RUN - TICK);
+    assert!(flow.earn() >= TERM - TICK || flow.sent > FIRST_PACKETS.into());
     assert_eq!(flow.why_no_lease(&mut 0), None);
     thread::sleep(TERM + TICK);
     assert!(!flow.send(Host::Delivers), "it must be renewed");
     flow.earn();
 
     thread::sleep(TERM + TICK);
-    assert_eq!(flow.first_redirect(TERM, |_| Host::Drops), None);
+    assert_eq!(flow.first_redirect(LONGEST_RUN, |_| Host::Drops), None);
 }
 
 #[test]
 fn no_lease_is_granted_unless_that_very_packet_arrives_as_it_was() {
     for host in [Host::Drops, Host::Swaps, Host::ClearsEcn] {
         let mut flow = Flow::new();
-        assert_eq!(flow.first_redirect(TERM / 2, |_| host), None);
+        assert_eq!(flow.first_redirect(LONGEST_RUN, |_| host), None);
         assert_eq!(flow.why_no_lease(&mut 0), Some(NoLease::Rewritten));
     }
 }
@@ -138,7 +139,7 @@ fn no_lease_is_granted_unless_that_very_packet_arrives_as_it_was() {
 fn after_a_loss_a_whole_term_must_pass_without_one() {
     let mut flow = Flow::new();
     let every_other = |sent| [Host::Delivers, Host::Drops][sent as usize % 2];
-    assert_eq!(flow.first_redirect(TERM / 2, every_other), None);
+    assert_eq!(flow.first_redirect(LONGEST_RUN, every_other), None);
     assert_eq!(flow.why_no_lease(&mut 0), Some(NoLease::Dropped));
     flow.send(Host::Drops);
     // A new start is no way round that.
@@ -152,11 +153,14 @@ fn a_flow_that_is_slow_only_while_it_is_observed_gains_little() {
     while !flow.send(Host::Delivers) {
         thread::sleep(TERM / FIRST_RUN / 2);
     }
-    // At most three packets in the 50 ms of its run.
-    let redirected = (0..1000).filter(|_| flow.send(Host::Drops)).count();
+    let (observed, mut redirected) = (flow.sent, 0);
+    for _ in 0..1000 {
+        redirected += u64::from(flow.send(Host::Drops));
+    }
+    // Its run has lasted a term, less the pause before the packet that ended it.
     assert!(
-        redirected < (3 * FIRST_RUN * HEADROOM) as usize,
-        "{redirected}"
+        redirected <= 2 * observed * u64::from(HEADROOM),
+        "{redirected} after {observed}"
     );
 }
 
@@ -167,11 +171,11 @@ fn a_denied_source_and_tc_filters_end_a_lease_at_once() {
     let deny = |prefixes: &[_]| steering.set_rules(&Rules::new(&[], prefixes).unwrap());
     flow.earn();
     deny(&[flow.ends.0.ip().into()]).unwrap();
-    assert_eq!(flow.first_redirect(TERM / 2, |_| Host::Delivers), None);
+    assert_eq!(flow.first_redirect(LONGEST_RUN, |_| Host::Delivers), None);
     deny(&[]).unwrap();
     flow.earn();
     steering.set_inbound_shaping(true).unwrap();
-    assert_eq!(flow.first_redirect(TERM / 2, |_| Host::Delivers), None);
+    assert_eq!(flow.first_redirect(LONGEST_RUN, |_| Host::Delivers), None);
 }
 
 #[test]
