@@ -47,6 +47,19 @@ static __always_inline const struct qp_slots *find_slots(const struct xdp_md *ct
 	return bpf_map_lookup_elem(&qp_queues, &key);
 }
 
+/* A worker's first frame of a lease gets a destination MAC of zeros. The worker then reads its
+ * kernel socket first, which may still have the packets of the run. */
+static __always_inline void mark_if_first(const struct frame *frame, struct qp_lease *lease)
+{
+	__u64 worker = 1ULL << lease->worker % 64;
+	__u16 *mac = (__u16 *)frame->eth->h_dest;
+
+	if (lease->unmarked & worker) {
+		lease->unmarked &= ~worker;
+		mac[0] = mac[1] = mac[2] = 0;
+	}
+}
+
 static __always_inline int enter_slot(const struct frame *frame, struct qp_lease *lease,
                                       __u64 *outcome)
 {
@@ -54,6 +67,7 @@ static __always_inline int enter_slot(const struct frame *frame, struct qp_lease
 		return OUTCOME(frame->stats->pass_too_long, XDP_PASS);
 	if (bpf_redirect_map(&qp_xsks, lease->slot, XDP_PASS) != XDP_REDIRECT)
 		return OUTCOME(frame->stats->pass_other_queue, XDP_PASS);
+	mark_if_first(frame, lease);
 	lease->redirected++;
 	count_steered_to_xsk(lease->worker);
 	return OUTCOME(*outcome, XDP_REDIRECT);

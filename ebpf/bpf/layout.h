@@ -113,6 +113,8 @@ struct qp_lease {
 	__u32 redirected;
 	/** How many there may be. */
 	__u64 allowance;
+	/** A bit for each worker, modulo 64, that has had no frame under this lease. */
+	__u64 unmarked;
 
 	/** The listener's position among the addresses. Client ports come after the last. */
 	__u32 listener;

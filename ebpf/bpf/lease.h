@@ -150,6 +150,7 @@ static __always_inline bool review(const struct qp_config *config, struct qp_lea
 	lease->state = QP_LEASED;
 	lease->run = config->term / QP_RENEWAL_RUN;
 	lease->allowance = allowance;
+	lease->unmarked = -1;
 	lease->until = until;
 	return true;
 }

@@ -1,8 +1,11 @@
-//! A flow takes the kernel for a moment in each term, to renew its leases.
+//! How flows get their leases and renew them, and what that leaves to the kernel.
 
-use std::time::{Duration, Instant};
+use std::{
+    net::Ipv4Addr,
+    time::{Duration, Instant},
+};
 
-use quicpath::{Backend, Builder};
+use quicpath::{Backend, Builder, NoLease};
 use quicpath_app::perf::request;
 
 use crate::support::*;
@@ -15,17 +18,15 @@ fn numbered(number: u64) -> Vec<u8> {
 
 #[tokio::test]
 async fn bursts_keep_their_order_both_ways_and_lose_nothing() {
-    /// A renewal then lasts longer than a tick of XDP's clock.
-    const LEASE: Duration = Duration::from_secs(1);
+    const LEASE: Duration = Duration::from_millis(400);
     /// More than one read takes.
     const BURST: u64 = 60;
     let lab = lab();
     let builder = Builder::new().interface("eth0").backend(Backend::Xdp);
     let mut server = Raw::quicpath(&lab.server, builder.lease(LEASE));
     let mut client = Raw::plain(&lab.client, "0.0.0.0:0");
-    // The bursts earn the leases, so that those allow their rate and last until the term ends.
-    client.send(&Datagram::to(V4, numbered(0))).await;
-    let hello = server.receive().await;
+    // At a lower rate than the bursts', so that these use the first leases up.
+    let hello = server.meet(&mut client, V4).await;
 
     let counts = |server: &Raw| {
         ["rx_xsk", "rx_socket", "tx_ring", "off_ring_observed"].map(|way| server.count(way))
@@ -37,7 +38,9 @@ async fn bursts_keep_their_order_both_ways_and_lose_nothing() {
             client.send(&Datagram::to(V4, numbered(number))).await;
             server.send(&hello.reply(numbered(number))).await;
         }
-        for number in sent..sent + BURST {
+        tokio::time::sleep(Duration::from_millis(1)).await;
+        // One burst behind, so that both ways have datagrams when a flow moves.
+        for number in sent.saturating_sub(BURST)..sent {
             for (end, name) in [(&mut server, "server"), (&mut client, "client")] {
                 assert_eq!(
                     end.receive().await.payload,
@@ -72,4 +75,49 @@ async fn over_95_percent_of_a_busy_flow_take_the_fast_path_each_way() {
         let [fast, slow] = [0, 1].map(|way| after[way] - before[way]);
         assert!(slow > 0 && fast > 19 * slow, "{names:?}: {fast}, {slow}");
     }
+}
+
+#[tokio::test]
+async fn ten_times_as_many_flows_as_the_table_holds_are_all_served() {
+    const TABLE: u32 = 16_384;
+    const AT_ONCE: u32 = 64;
+    let lab = lab();
+    (lab.client.run("ip route add local 10.80.0.0/14 dev lo")).unwrap();
+    (lab.server.run("ip route add 10.80.0.0/14 via 10.77.0.2")).unwrap();
+    let builder = Builder::new().interface("eth0").backend(Backend::Xdp);
+    let mut server = Raw::quicpath(&lab.server, builder.lease(LONG_LEASE));
+    let mut client = Raw::plain(&lab.client, "0.0.0.0:0");
+    server.meet(&mut client, V4).await;
+
+    let mut busy = Datagram::to(V4, [0x40; 8 * 30]);
+    for first in (0..10 * TABLE).step_by(AT_ONCE as usize) {
+        for flow in first..first + AT_ONCE {
+            busy.local = Some(Ipv4Addr::from_bits(0x0a50_0001 + flow).into());
+            client.send_train(&busy, Some(30)).await;
+        }
+        for count in 0..8 * AT_ONCE {
+            let request = server.receive().await;
+            if count % 8 == 7 {
+                server.send(&request).await;
+            }
+        }
+        for _ in 0..AT_ONCE {
+            client.receive().await;
+        }
+    }
+    let monitor = server.monitor.clone().unwrap();
+    let is_refused = || {
+        monitor
+            .kernel_flows()
+            .iter()
+            .any(|it| it.reason == NoLease::TableFull)
+    };
+    server.meet(&mut client, V4).await;
+    // They are named at the lane's next review.
+    soon(async {
+        while !is_refused() {
+            server.meet(&mut client, V4).await;
+        }
+    })
+    .await;
 }

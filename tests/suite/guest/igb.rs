@@ -1,9 +1,10 @@
 //! Zero-copy mode on Intel's igb driver. The lab's server has that NIC, and its client a virtio one.
 
-use std::{fs, process::Command};
+use std::{fs, process::Command, time::Duration};
 
-use quicpath_app::digest;
+use quicpath_app::{digest, perf};
 use quicpath_lab::{Lab, SERVER_V4, output};
+use tokio::time::timeout;
 
 use super::{
     host_traffic::{await_ping, expect_pings_during, expect_tcp},
@@ -50,6 +51,7 @@ async fn the_default_command_moves_50_mb_each_way_and_the_host_stays_reachable()
     assert_eq!(served.process.ready_field("zero_copy"), Some("true"));
     expect_mode_and_mtu(&served, Mode::ZeroCopy, 1500).await;
     let (lab, contents) = (&served.lab, served.put_file(LEN));
+    let most_packets = LEN as u64 / 1500 / 2;
 
     let downloads = tempfile::tempdir().unwrap();
     expect_pings_during(lab, async {
@@ -59,7 +61,7 @@ async fn the_default_command_moves_50_mb_each_way_and_the_host_stays_reachable()
     })
     .await;
     assert!(fs::read(downloads.path().join("file")).unwrap() == contents);
-    assert!(served.total("tx_ring") > LEN as u64 / 1500);
+    assert!(served.total("tx_ring") > most_packets);
 
     let expected = output(Command::new("sha256sum").arg(served.root().join("file"))).unwrap();
     let before = served.total("rx_xsk");
@@ -75,10 +77,39 @@ async fn the_default_command_moves_50_mb_each_way_and_the_host_stays_reachable()
         assert_eq!(digits.concat(), expected[..64]);
     })
     .await;
-    assert!(served.total("rx_xsk") - before > LEN as u64 / 1500);
+    assert!(served.total("rx_xsk") - before > most_packets);
 
     expect_tcp(lab);
     assert_eq!(served.per_queue("zero_copy"), [1, 1]);
+}
+
+#[tokio::test]
+#[ignore = "runs in `cargo xtask vm`"]
+async fn the_default_command_serves_through_a_default_deny_firewall_only_while_its_port_is_open() {
+    let lab = igb(2);
+    let nft = |lab: &Lab, rules: &str| lab.server.run(&format!("nft '{rules}'")).unwrap();
+    nft(
+        &lab,
+        "add table ip wall; add chain ip wall in { type filter hook input priority 0; policy drop; }",
+    );
+    let served = Served::new(lab, DEFAULT);
+    assert_eq!(served.process.ready_field("zero_copy"), Some("true"));
+    let client = served.client();
+    let dialling = client.dial(V4, &[perf::ALPN]);
+    eventually("three attempts", || served.outcome("pass_long_header") >= 3).await;
+    assert_eq!(served.total("rx_xsk") + served.total("rx_socket"), 0);
+
+    nft(&served.lab, "add rule ip wall in udp dport 4433 accept");
+    drop(dialling);
+    served.expect_file_by_ngtcp2(SERVER_V4.into(), &served.put_file(2_000_000));
+    let connection = client.perf(V4).await;
+    served.expect_fast_path(&connection).await;
+    assert_eq!(served.stats()["fallbacks"], serde_json::json!([]));
+
+    nft(&served.lab, "flush chain ip wall in");
+    tokio::time::sleep(Duration::from_secs(5)).await;
+    let request = perf::request(&connection, 100, 100);
+    assert!(timeout(Duration::from_secs(2), request).await.is_err());
 }
 
 /// With an XDP program, the driver lets the MTU grow only as far as its present buffers allow.

@@ -2,11 +2,13 @@
 
 use std::{
     net::UdpSocket,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
 use quicpath_app::perf::request;
 use quicpath_lab::Junk;
+use quinn::{Endpoint, TokioRuntime};
 use rustix::process::Signal;
 
 use super::{
@@ -33,10 +35,16 @@ async fn a_stopped_server_with_a_full_rx_ring_does_not_hold_up_the_host() {
         let _there = served.lab.client.enter().unwrap();
         UdpSocket::bind("0.0.0.0:0").unwrap()
     };
+    // The kernel renews the flow's lease by itself, and without a junk rate any datagram has a part in it.
+    let (config, runtime) = (Default::default(), Arc::new(TokioRuntime));
+    let endpoint = Endpoint::new(config, None, socket.try_clone().unwrap(), runtime);
+    let connection = Client(endpoint.unwrap()).perf(V4).await;
+    served.expect_fast_path(&connection).await;
     served.process.signal(Signal::STOP).unwrap();
-    for _ in 0..60 {
+    for _ in 0..100 {
         for _ in 0..100 {
-            socket.send_to(&[0x40; 100], V4).unwrap();
+            let datagram = [&[0x40; 92][..], &fastrand::u64(..).to_be_bytes()].concat();
+            socket.send_to(&datagram, V4).unwrap();
         }
         assert!((0..3).any(|_| answers_ping(&served.lab.client, 1500)));
     }
@@ -105,7 +113,12 @@ async fn a_soak_of_migrations_floods_flaps_and_silence_stays_in_zero_copy_mode()
     // One of so many ports is all but sure to belong to the other queue.
     for _ in 0..12 {
         client.change_port(&lab.client);
-        assert_eq!(http3.get("/missing").await.status, 404);
+        let leased = served.total("rx_xsk");
+        busy_until(
+            async || http3.ping().await,
+            || served.total("rx_xsk") > leased,
+        )
+        .await;
     }
     assert_eq!(served.outcome("pass_other_queue"), 0);
 

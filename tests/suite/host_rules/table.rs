@@ -112,14 +112,15 @@ rows! {
                 ip6tables-nft -A OUTPUT -p udp -j DROP"),
         ServeByDefault, Dial(&[V6]), AtMost(30, Packets(Out)), Dropped(Out),
     ];
+    // Small packets are exempt, or acknowledgements alone could keep the bucket empty for ever.
     byte_limit_in: [
         Server(CHAINS),
-        Server("nft add rule inet host input udp dport 4433 limit rate over 5 kbytes/second drop"),
+        Server("nft add rule inet host input udp dport 4433 meta length gt 200 limit rate over 5 kbytes/second drop"),
         ServeByDefault, Dial(&[V6]), AtMost(5120, Bytes), Dropped(In),
     ];
     byte_limit_out: [
         Server(CHAINS),
-        Server("nft add rule inet host output udp sport 4433 limit rate over 5 kbytes/second drop"),
+        Server("nft add rule inet host output udp sport 4433 meta length gt 200 limit rate over 5 kbytes/second drop"),
         ServeByDefault, Dial(&[V4]), AtMost(5120, Bytes), Dropped(Out),
     ];
     tbf: [

@@ -16,7 +16,10 @@ use quicpath_lab::output;
 use crate::{debian, root};
 
 const APPLIANCE_MODULES: [&str; 4] = ["virtio_pci", "virtio_net", "button", "evdev"];
-const TEST_MODULES: [&str; 8] = [
+const TEST_MODULES: [&str; 10] = [
+    // Older kernels' nf_tables needs it, and does not say so.
+    "crc32c_generic",
+    "nf_tables",
     "igb",
     "veth",
     "vrf",
@@ -27,7 +30,8 @@ const TEST_MODULES: [&str; 8] = [
     "sch_tbf",
 ];
 /// busybox has too little of these, and its shell would prefer its own.
-const TEST_TOOLS: [&str; 8] = [
+const TEST_TOOLS: [&str; 9] = [
+    "nft",
     "sh",
     "ip",
     "tc",

@@ -90,19 +90,6 @@ impl Sockets {
     pub(crate) fn has_frames(&mut self) -> bool {
         self.rx_rings.iter_mut().any(WatchedRxRing::has_frames)
     }
-
-    /// For a turn in which the kernel socket may have older datagrams than the rings. It limits each
-    /// ring to the frames that it has now. If there are any, the socket is asked even without an event.
-    pub(crate) fn look_behind_rings(&mut self) {
-        let frames: usize = self
-            .rx_rings
-            .iter_mut()
-            .map(WatchedRxRing::limit_to_present)
-            .sum();
-        if frames > 0 {
-            self.udp.expect_datagrams();
-        }
-    }
 }
 
 /// For busy polling.

@@ -113,9 +113,6 @@ impl Flows {
             if !is_elsewhere {
                 flow.heard = flow.heard.saturating_add(datagrams);
                 flow.activity = flow.activity.saturating_add(datagrams);
-                if flow.inbound_refusal.is_none() {
-                    self.read_order.expect_grant(now);
-                }
             }
             return;
         }
@@ -237,7 +234,6 @@ mod tests {
     use super::*;
     use crate::{
         io::xsk::fast_path::FastPath,
-        lane::tests::leasing,
         packet::{
             cid::tests::{long_packet, short_packet},
             topology::Topology,
@@ -245,6 +241,21 @@ mod tests {
     };
 
     const TERM: Duration = Duration::from_secs(4);
+
+    impl Leasing {
+        pub(crate) fn for_test(fast_path: &FastPath, codec: CidCodec) -> Self {
+            Self {
+                terms: fast_path.terms,
+                lane: LaneId {
+                    listener: 0,
+                    worker: 0,
+                },
+                steering: fast_path.steering.clone(),
+                codec: Some(codec),
+                refusals: Arc::default(),
+            }
+        }
+    }
 
     fn with_flows(test: impl FnOnce(Flows, &[u8], Instant)) {
         let (lab, codec) = (Lab::new(Profile::Veth).unwrap(), CidCodec::random(1, 1));
@@ -260,7 +271,7 @@ mod tests {
             Instant::now(),
         );
         test(
-            Flows::new(leasing(&fast_path, codec), 4433, now),
+            Flows::new(Leasing::for_test(&fast_path, codec), 4433, now),
             &codec.issue(0),
             now,
         );

@@ -9,21 +9,11 @@ const QUIET_TIME: Duration = Duration::from_millis(100);
 /// A TX ring that takes longer to drain is stuck.
 const RING_PATIENCE: Duration = Duration::from_millis(10);
 
-/// Which inputs a turn reads first.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Lead {
-    Rings,
-    /// The kernel socket, and what other workers have passed on.
-    Socket,
-}
-
-/// Has the inputs with the older datagrams read until they are empty, but never for long.
+/// For how long one input may wait for another that has older datagrams, and is never empty.
 pub(super) struct ReadOrder {
     terms: Terms,
     /// Of the term whose frames may still be on the rings.
     term_end: Instant,
-    /// It takes a turn to end this, since the worker may not have run until then.
-    grant_expected_until: Option<Instant>,
     turns_waited: u32,
 }
 
@@ -32,42 +22,22 @@ impl ReadOrder {
         Self {
             terms,
             term_end: terms.end_after(now),
-            grant_expected_until: None,
             turns_waited: 0,
         }
     }
 
-    /// A flow is being observed, and may get its lease at any moment.
-    pub(super) fn expect_grant(&mut self, now: Instant) {
-        self.grant_expected_until = Some(now + 2 * self.terms.len / RENEWAL_RUN);
+    /// When a term ends, all flows move at once, and the rings get no more for a while.
+    pub(super) fn must_yield(&self, now: Instant) -> bool {
+        self.turns_waited >= if now >= self.term_end { 64 } else { 8 }
     }
 
-    /// Also returns whether the others must wait until the lead is empty.
-    pub(super) fn lead(&self, now: Instant) -> (Lead, bool) {
-        let (older, other, most_turns) = if now >= self.term_end {
-            (Lead::Rings, Lead::Socket, 64)
-        } else if self.grant_expected_until.is_some() {
-            (Lead::Socket, Lead::Rings, 8)
-        } else {
-            // A flow that has used up its lease goes on by the socket.
-            (Lead::Rings, Lead::Socket, 2)
-        };
-        if self.turns_waited < most_turns {
-            return (older, true);
-        }
-        (other, false)
-    }
-
-    pub(super) fn end_turn(&mut self, now: Instant, have_others_waited: bool) {
-        self.turns_waited = if have_others_waited {
+    pub(super) fn end_turn(&mut self, now: Instant, has_one_waited: bool) {
+        self.turns_waited = if has_one_waited {
             self.turns_waited + 1
         } else {
             0
         };
-        self.grant_expected_until
-            .take_if(|until| !have_others_waited && now >= *until);
-        // XDP's clock lags by up to a tick, and no run is over this soon.
-        if !have_others_waited && now >= self.term_end + self.terms.len / RENEWAL_RUN / 2 {
+        if !has_one_waited && now >= self.term_end + self.terms.len / RENEWAL_RUN {
             self.term_end = self.terms.end_after(now);
         }
     }
@@ -132,29 +102,19 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_older_input_leads_and_the_other_is_never_starved() {
+    fn no_input_waits_for_ever() {
         let (start, len) = (Instant::now(), Duration::from_secs(4));
         let mut order = ReadOrder::new(Terms { start, len }, start);
-        // Both are always full. Returns the lead, and for how many turns it kept the other waiting.
-        let mut saturate = |millis, is_observed| {
+        let turns_waited = [1000, 4050, 4100].map(|millis| {
             let now = start + Duration::from_millis(millis);
-            if is_observed {
-                order.expect_grant(now);
-            }
-            let (first, _) = order.lead(now);
             let waits = |_: &u32| {
-                let (lead, is_strict) = order.lead(now);
-                order.end_turn(now, is_strict);
-                lead == first
+                let waits = !order.must_yield(now);
+                order.end_turn(now, waits);
+                waits
             };
-            (first, (0..100).take_while(waits).count())
-        };
-        assert_eq!(saturate(0, false), (Lead::Rings, 2));
-        assert_eq!(saturate(1000, true), (Lead::Socket, 8));
-        assert_eq!(saturate(4030, true), (Lead::Rings, 64));
-        assert_eq!(saturate(4030, true), (Lead::Socket, 8));
-        assert_eq!(saturate(4200, false), (Lead::Socket, 8), "after a stall");
-        assert_eq!(saturate(4200, false), (Lead::Rings, 2));
+            (0..100).take_while(waits).count()
+        });
+        assert_eq!(turns_waited, [8, 64, 8]);
     }
 
     #[test]

@@ -11,7 +11,6 @@ use std::{
 use super::{
     flows::Flows,
     gate::{Gate, Progress, Stage},
-    order::Lead,
     parts::Admission,
     sink::Sink,
 };
@@ -112,34 +111,50 @@ impl Receiver {
         let Some(flows) = flows else {
             return self.read_kernel(cx, now, device, None, sink);
         };
-        let (lead, is_strict) = flows.read_order.lead(now);
-        let others_wait = match lead {
-            Lead::Rings => {
-                self.read_rings(cx, device, sink)?;
-                let waits = is_strict && (sink.room() == 0 || device.sockets().has_frames());
-                if !waits {
-                    self.read_kernel(cx, now, device, Some(flows), sink)?;
-                }
-                waits
-            }
-            Lead::Socket => {
-                if is_strict {
-                    device.sockets().look_behind_rings();
-                }
-                self.read_kernel(cx, now, device, Some(flows), sink)?;
-                let waits = is_strict && (sink.room() == 0 || device.sockets().udp.has_more());
-                if !waits {
-                    self.read_rings(cx, device, sink)?;
-                }
-                waits
-            }
+        let others_wait = if flows.read_order.must_yield(now) {
+            self.read_kernel(cx, now, device, Some(flows), sink)?;
+            self.read_rings(cx, device, sink)?;
+            // A socket that is never empty must not hold the rings up for ever.
+            resume_rings(device);
+            false
+        } else {
+            self.read_in_order(cx, now, device, flows, sink)?
         };
         flows.read_order.end_turn(now, others_wait);
-        if others_wait && sink.room() == room {
-            // They have registered no waker, and the caller may have got nothing.
+        if sink.room() == room && device.sockets().has_frames() {
+            // A ring that had to wait has registered no waker, and the caller may have got nothing.
             cx.waker().wake_by_ref();
         }
         Ok(())
+    }
+
+    /// A flow that has left the rings has older frames there. One that returns has older datagrams
+    /// in the socket, and its first frame says so. Returns whether an input had to wait for another.
+    fn read_in_order(
+        &mut self,
+        cx: &mut Context<'_>,
+        now: Instant,
+        device: &mut dyn Device,
+        flows: &mut Flows,
+        sink: &mut impl Sink,
+    ) -> io::Result<bool> {
+        self.read_rings(cx, device, sink)?;
+        let sockets = device.sockets();
+        let is_awaited = sockets.rx_rings.iter().any(|ring| ring.rx.awaits_socket);
+        if is_awaited {
+            sockets.udp.expect_datagrams();
+        } else if sink.room() == 0 || sockets.has_frames() {
+            return Ok(true);
+        }
+        self.read_kernel(cx, now, device, Some(flows), sink)?;
+        if is_awaited {
+            if device.sockets().udp.has_more() {
+                return Ok(true);
+            }
+            resume_rings(device);
+            self.read_rings(cx, device, sink)?;
+        }
+        Ok(false)
     }
 
     fn read_rings(
@@ -295,6 +310,12 @@ impl Receiver {
             }
             None => 0,
         }
+    }
+}
+
+fn resume_rings(device: &mut dyn Device) {
+    for ring in &mut device.sockets().rx_rings {
+        ring.rx.resume();
     }
 }
 

@@ -40,7 +40,7 @@ use crate::{
         counters::LaneCounters,
         datagram::{RecvMeta, SendRequest},
         listener::Listener,
-        topology::{LaneId, Topology},
+        topology::Topology,
     },
 };
 
@@ -260,7 +260,7 @@ fn a_lane_echoes_on_af_xdp() {
     parts.fast_path = Some(FastPathParts {
         mailbox: fast_path.mailboxes[0].clone(),
         host: fast_path.host.clone(),
-        leasing: leasing(&fast_path, codec),
+        leasing: Leasing::for_test(&fast_path, codec),
         drops: Arc::default(),
         tx: Tx::Xdp,
     });
@@ -276,19 +276,6 @@ fn a_lane_echoes_on_af_xdp() {
     for (fast, slow) in [(rx_xsk, rx_socket), (tx_ring, tx_socket)] {
         assert!(fast.get() > 0 && slow.get() >= 8);
         assert_eq!(fast.get() + slow.get(), u64::from(ROUNDS));
-    }
-}
-
-pub(super) fn leasing(fast_path: &FastPath, codec: CidCodec) -> Leasing {
-    Leasing {
-        terms: fast_path.terms,
-        lane: LaneId {
-            listener: 0,
-            worker: 0,
-        },
-        steering: fast_path.steering.clone(),
-        codec: Some(codec),
-        refusals: Arc::default(),
     }
 }
 

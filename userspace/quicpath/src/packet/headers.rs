@@ -134,6 +134,12 @@ pub(crate) fn parse(frame: &[u8]) -> Result<Datagram<'_>, ParseError> {
     })
 }
 
+/// XDP marks a lease's first frame with a destination of zeros. Older datagrams of its flow may
+/// still be in the kernel socket.
+pub(crate) fn starts_lease(frame: &[u8]) -> bool {
+    frame.first_chunk() == Some(&Mac::default())
+}
+
 /// The start of a frame that the kernel has sent.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct SentFrame<'a> {

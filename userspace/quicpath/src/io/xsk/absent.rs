@@ -65,11 +65,15 @@ pub(crate) mod rings {
     pub(crate) struct RxRing {
         pub(crate) fd: Arc<OwnedFd>,
         pub(crate) nic: usize,
+        pub(crate) awaits_socket: bool,
         never: Infallible,
     }
 
     impl RxRing {
         pub(crate) fn watch(self, _: &dyn Reactor) -> io::Result<WatchedRxRing> {
+            match self.never {}
+        }
+        pub(crate) fn resume(&mut self) {
             match self.never {}
         }
         pub(crate) fn close(self) -> u64 {
@@ -86,9 +90,6 @@ pub(crate) mod rings {
             match self.rx.never {}
         }
         pub(crate) fn has_frames(&mut self) -> bool {
-            match self.rx.never {}
-        }
-        pub(crate) fn limit_to_present(&mut self) -> usize {
             match self.rx.never {}
         }
         pub(crate) fn poll_receive(

@@ -192,14 +192,13 @@ impl XskRing<FillQueue> {
 }
 
 impl XskRing<RxQueue> {
-    /// How many frames wait, up to `most`. It may be too few, but is zero only if none does.
-    pub(super) fn waiting(&mut self, most: u32) -> usize {
-        self.ring.nb_avail(most) as usize
+    pub(super) fn has_frames(&mut self) -> bool {
+        self.ring.nb_avail(1) > 0
     }
 
     pub(super) fn receive(&mut self, into: &mut Frames, most: usize) -> usize {
         into.check(&self.umem);
-        let ready = self.waiting(most as u32);
+        let ready = self.ring.nb_avail(most as u32) as usize;
         // SAFETY: the kernel gives up these frames, which are of the same UMEM as `into`.
         into.adopt(ready, |slots| unsafe { self.ring.consume(slots) })
     }

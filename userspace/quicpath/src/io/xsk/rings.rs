@@ -19,6 +19,7 @@ use crate::{
     packet::{
         counters::LaneCounters,
         datagram::{Backlog, FrameSink, MAX_SEGMENTS},
+        headers::starts_lease,
     },
 };
 
@@ -29,6 +30,12 @@ pub(crate) struct RxRing {
     ring: XskRing<RxQueue>,
     queue: Arc<Queue>,
     in_hand: Frames,
+    /// How many of those the sink has had.
+    passed_on: usize,
+    /// How many of them came before the kernel socket was last emptied for their sake.
+    cleared: usize,
+    /// Whether the next one must wait for that.
+    pub(crate) awaits_socket: bool,
     /// Whether the next frame is a further piece of a packet.
     is_in_packet: bool,
 }
@@ -42,6 +49,9 @@ impl RxRing {
     ) -> Self {
         Self {
             in_hand: queue.empty_frame_list(),
+            passed_on: 0,
+            cleared: 0,
+            awaits_socket: false,
             is_in_packet: false,
             fd,
             nic,
@@ -52,40 +62,54 @@ impl RxRing {
 
     pub(crate) fn watch(self, reactor: &dyn Reactor) -> io::Result<WatchedRxRing> {
         let readable = reactor.watch(self.fd.clone(), Interest::Readable)?;
-        Ok(WatchedRxRing {
-            readable,
-            rx: self,
-            limit: None,
-        })
+        Ok(WatchedRxRing { readable, rx: self })
     }
 
     /// Returns how many frames were still unread.
     pub(crate) fn close(mut self) -> u64 {
         while self.ring.receive(&mut self.in_hand, RX_BATCH as usize) > 0 {}
-        self.in_hand.len() as u64
+        (self.in_hand.len() - self.passed_on) as u64
     }
 
-    /// Passes on a batch and returns its frames to the kernel. False if there was none.
-    fn receive(&mut self, sink: &mut dyn FrameSink, limit: usize) -> bool {
-        loop {
-            let seen = self.in_hand.len();
-            let most = sink.room().min(limit.saturating_sub(seen));
-            if self.ring.receive(&mut self.in_hand, most) == 0 {
-                break;
+    /// The kernel socket has been emptied, so no frame in hand would overtake a datagram there.
+    pub(crate) fn resume(&mut self) {
+        (self.cleared, self.awaits_socket) = (self.in_hand.len(), false);
+    }
+
+    /// Passes on a batch, up to the first frame of a lease. False if there was none.
+    fn receive(&mut self, sink: &mut dyn FrameSink) -> bool {
+        while !self.awaits_socket {
+            let (first, room) = (self.passed_on, sink.room());
+            if first == self.in_hand.len() {
+                let most = room.min((RX_BATCH as usize).saturating_sub(first));
+                self.ring.receive(&mut self.in_hand, most);
             }
-            for (frame, goes_on) in
-                (self.in_hand.contents(seen)).zip(self.in_hand.continuations(seen))
-            {
+            let frames = self
+                .in_hand
+                .contents(first)
+                .zip(self.in_hand.continuations(first));
+            for (frame, goes_on) in frames.take(room) {
+                if starts_lease(frame) && self.passed_on >= self.cleared {
+                    self.awaits_socket = true;
+                    break;
+                }
                 // ice splits a packet that outgrows its buffers. XDP has not checked the later pieces,
                 // so they must not be read as frames. The sink counts an empty one as malformed.
                 let is_piece = std::mem::replace(&mut self.is_in_packet, goes_on) || goes_on;
                 sink.push(if is_piece { &[] } else { frame });
+                self.passed_on += 1;
+            }
+            if self.passed_on == first {
+                break;
             }
         }
         if self.in_hand.len() == 0 {
             return false;
         }
-        self.queue.refill(&mut self.in_hand);
+        if self.passed_on == self.in_hand.len() {
+            self.queue.refill(&mut self.in_hand);
+            (self.passed_on, self.cleared) = (0, 0);
+        }
         true
     }
 }
@@ -93,8 +117,6 @@ impl RxRing {
 pub(crate) struct WatchedRxRing {
     readable: Box<dyn Watch>,
     pub(crate) rx: RxRing,
-    /// For the next receive only.
-    limit: Option<usize>,
 }
 
 impl WatchedRxRing {
@@ -105,27 +127,19 @@ impl WatchedRxRing {
     }
 
     pub(crate) fn has_frames(&mut self) -> bool {
-        self.rx.ring.waiting(1) > 0
+        self.rx.passed_on < self.rx.in_hand.len() || self.rx.ring.has_frames()
     }
 
-    /// Has the next receive leave the frames that come after now. Returns how many it may take.
-    pub(crate) fn limit_to_present(&mut self) -> usize {
-        *self.limit.insert(self.rx.ring.waiting(RX_BATCH))
-    }
-
-    /// Either passes on a batch, or has `cx` woken for the next. `sink` must have room.
+    /// Either passes on a batch, or [waits for the socket](RxRing::awaits_socket), or has `cx` woken
+    /// for the next. `sink` must have room.
     pub(crate) fn poll_receive(
         &mut self,
         cx: &mut Context<'_>,
         sink: &mut dyn FrameSink,
     ) -> io::Result<()> {
-        let limit = self.limit.take().unwrap_or(RX_BATCH as usize);
-        while !self.rx.receive(sink, limit) {
+        while !self.rx.receive(sink) {
             // After an event it looks again: a frame may have come since it last did.
             if self.readable.poll_event(cx)?.is_pending() {
-                if limit == 0 && self.has_frames() {
-                    cx.waker().wake_by_ref();
-                }
                 break;
             }
         }
