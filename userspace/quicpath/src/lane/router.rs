@@ -8,11 +8,10 @@ use std::{
 };
 
 use super::{
-    flows::Flows,
+    flows::{Flows, Leasing},
     lease::{Circumstances, Path, Verdict},
     order::RingUse,
     pacing::Pacing,
-    parts::FastPathParts,
     witnesses::{Outcome, Witness, Witnesses},
 };
 use crate::{
@@ -110,12 +109,18 @@ pub(super) struct Router {
 }
 
 impl Router {
-    pub(super) fn new(xdp: &FastPathParts, local: SocketAddr, now: Instant) -> Self {
+    pub(super) fn new(
+        leasing: Leasing,
+        host: Arc<HostWatch>,
+        tx: Tx,
+        local: SocketAddr,
+        now: Instant,
+    ) -> Self {
         Self {
-            flows: Flows::new(xdp.leasing.clone(), local.port(), now),
+            flows: Flows::new(leasing, local.port(), now),
             witnesses: Witnesses::default(),
-            host: xdp.host.clone(),
-            tx: xdp.tx,
+            host,
+            tx,
             source: Some(local.ip().to_canonical()).filter(|ip| !ip.is_unspecified()),
             has_rings: false,
             nics: Vec::new(),

@@ -88,7 +88,15 @@ impl Sender {
         Self {
             local_addr,
             pacer: Pacer::new(pacing, monotonic_epoch()),
-            router: fast_path.map(|xdp| Router::new(xdp, local_addr, now)),
+            router: fast_path.map(|xdp| {
+                Router::new(
+                    xdp.leasing.clone(),
+                    xdp.host.clone(),
+                    xdp.tx,
+                    local_addr,
+                    now,
+                )
+            }),
             rings_refused: 0,
             socket_refused: false,
             ring_progress: (0, now),
