@@ -8,9 +8,10 @@ mod subject;
 use std::net::{IpAddr, SocketAddr};
 
 use etherparse::{NetSlice, SlicedPacket, TransportSlice};
-use subject::{Headers, NextHop, parse};
+use subject::{Headers, NextHop, parse, parse_sent};
 
 pub(super) fn check(frame: &[u8]) {
+    let _ = parse_sent(frame);
     let parsed = parse(frame);
     if let Some((source, destination, ecn, payload)) = as_vetted(frame) {
         let ours = parsed.as_ref().expect("a plain UDP frame is refused");
@@ -29,6 +30,8 @@ pub(super) fn check(frame: &[u8]) {
         vlan: (frame[0] & 1 == 1).then_some(7),
         source: datagram.source.ip(),
         hop_limit: 64,
+        dscp_bits: datagram.traffic_class & !3,
+        flow_label: 0,
         mtu: u16::MAX,
     };
     let (peer, ecn) = (
@@ -40,6 +43,8 @@ pub(super) fn check(frame: &[u8]) {
         headers.write(&mut rebuilt, datagram.payload);
         let expected = (datagram.source, datagram.destination, ecn, datagram.payload);
         assert_eq!(as_vetted(&rebuilt), Some(expected));
+        let sent = parse_sent(&rebuilt).expect("our own frame is refused");
+        assert_eq!(sent.hop, NextHop { mtu: 0, ..hop });
     }
 }
 
