@@ -47,8 +47,8 @@ static __always_inline const struct qp_slots *find_slots(const struct xdp_md *ct
 	return bpf_map_lookup_elem(&qp_queues, &key);
 }
 
-/* A worker's first frame of a lease gets a destination MAC of zeros. The worker then reads its
- * kernel socket first, which may still have the packets of the run. */
+/* A worker's first frame after one that was passed gets a destination MAC of zeros. The worker
+ * then reads its kernel socket first, which may still have older packets of the flow. */
 static __always_inline void mark_if_first(const struct frame *frame, struct qp_lease *lease)
 {
 	__u64 worker = 1ULL << lease->worker % 64;
@@ -176,19 +176,19 @@ static __always_inline int handle_udp(const struct frame *frame, const struct ip
 	__u64 now = bpf_ktime_get_coarse_ns(), tail = 0;
 	bool is_leased = is_current(config, lease, now) || review(config, lease, &link, now);
 	struct id id;
+	int verdict = check_header(frame, ip, udp, &id);
 
-	if (!is_leased) {
+	if (verdict == UNDECIDED) {
+		if (!is_leased || is_one_under_way(lease))
+			verdict = OUTCOME(stats->pass_observed, XDP_PASS);
+		else if (!is_for_link(lease, &link))
+			verdict = OUTCOME(stats->pass_other_link, XDP_PASS);
+		else
+			verdict = redirect(frame, lease, id);
+	}
+	if (verdict == XDP_PASS) {
 		bpf_xdp_load_bytes(frame->ctx, len - sizeof(tail), &tail, sizeof(tail));
 		note_pass(lease, now, fingerprint(tail, ip->traffic_class));
 	}
-
-	int verdict = check_header(frame, ip, udp, &id);
-
-	if (verdict != UNDECIDED)
-		return verdict;
-	if (!is_leased)
-		return OUTCOME(stats->pass_observed, XDP_PASS);
-	if (!is_for_link(lease, &link))
-		return OUTCOME(stats->pass_other_link, XDP_PASS);
-	return redirect(frame, lease, id);
+	return verdict;
 }

@@ -113,7 +113,7 @@ struct qp_lease {
 	__u32 redirected;
 	/** How many there may be. */
 	__u64 allowance;
-	/** A bit for each worker, modulo 64, that has had no frame under this lease. */
+	/** A bit for each worker, modulo 64, that has had no frame since one was passed. */
 	__u64 unmarked;
 
 	/** The listener's position among the addresses. Client ports come after the last. */

@@ -40,6 +40,13 @@ static __always_inline void note_pass(struct qp_lease *lease, __u64 now, __u64 f
 	lease->passed++;
 	lease->passed_at = now;
 	lease->last_passed = fingerprint;
+	lease->unmarked = -1;
+}
+
+/* A redirected frame would overtake it. QUIC drops a request that overtakes its handshake. */
+static __always_inline bool is_one_under_way(const struct qp_lease *lease)
+{
+	return lease->last_passed != lease->last_arrived;
 }
 
 static __always_inline void note_arrival(struct qp_lease *lease, __u32 datagrams, __u64 fingerprint)
@@ -116,9 +123,8 @@ static __always_inline bool review(const struct qp_config *config, struct qp_lea
 		start_over(config, lease, link);
 		return false;
 	}
-	/* Until the latest frame has arrived, the counts tell nothing, and this one would overtake.
-	 */
-	if (lease->last_passed != lease->last_arrived)
+	/* Until the latest frame has arrived, the counts tell nothing. */
+	if (is_one_under_way(lease))
 		return false;
 	barrier();
 	if (lease->state != QP_OBSERVED) {
@@ -150,7 +156,6 @@ static __always_inline bool review(const struct qp_config *config, struct qp_lea
 	lease->state = QP_LEASED;
 	lease->run = config->term / QP_RENEWAL_RUN;
 	lease->allowance = allowance;
-	lease->unmarked = -1;
 	lease->until = until;
 	return true;
 }

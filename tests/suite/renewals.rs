@@ -58,6 +58,29 @@ async fn bursts_keep_their_order_both_ways_and_lose_nothing() {
     }
 }
 
+/// QUIC drops a request that comes before the end of its handshake.
+#[tokio::test]
+async fn a_short_header_never_overtakes_a_long_one() {
+    let lab = lab();
+    let builder = Builder::new().interface("eth0").backend(Backend::Xdp);
+    let mut server = Raw::quicpath(&lab.server, builder);
+    let mut client = Raw::plain(&lab.client, "0.0.0.0:0");
+    server.meet(&mut client, V4).await;
+    let (start, before, mut sent) = (Instant::now(), server.count("rx_xsk"), 0);
+    while server.count("rx_xsk") < before + 100 {
+        assert!(start.elapsed() < PATIENCE);
+        let mut packets = [sent, sent + 1].map(numbered);
+        packets[0][0] = 0xe0;
+        for packet in &packets {
+            client.send(&Datagram::to(V4, packet.clone())).await;
+        }
+        for packet in packets {
+            assert_eq!(server.receive().await.payload, packet);
+        }
+        sent += 2;
+    }
+}
+
 #[tokio::test]
 async fn over_95_percent_of_a_busy_flow_take_the_fast_path_each_way() {
     let served = Served::new(lab(), XDP);

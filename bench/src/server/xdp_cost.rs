@@ -81,6 +81,8 @@ pub(super) fn measure(iface: &str, server: SocketAddr) -> Result<Readings> {
         qp_lease {
             until,
             allowance,
+            // No frame of the flow is still in the kernel.
+            last_passed: 0,
             ..leases.get(&key, 0)?
         },
         0,

@@ -153,16 +153,19 @@ async fn tcp_to_the_host_works_while_every_worker_stalls() {
         Builder::new().interface("eth0").zero_copy(ZeroCopy::On),
         2,
     );
-    let mut client = Raw::plain(&lab.client, "0.0.0.0:0");
-    server.meet(&mut client, V4).await;
+    let mut clients = Vec::new();
+    while (server.stats().workers.iter()).any(|worker| worker.get("rx_xsk") == Some(0)) {
+        let mut client = Raw::plain(&lab.client, "0.0.0.0:0");
+        server.meet_as(clients.len() as u8, &mut client, V4).await;
+        clients.push(client);
+    }
     let overflowed =
         |worker: &quicpath::Counters| worker.get("drop_rx_ring_full") > Some(2 * DRIVER_RING);
     soon(async {
         while !server.stats().workers.iter().all(overflowed) {
-            for id in 0..=255 {
-                client
-                    .send(&Datagram::to(V4, [&[0x40, id][..], &[0; 30]].concat()))
-                    .await;
+            for client in clients.iter().cycle().take(256) {
+                let unique = [&[0x40; 22][..], &fastrand::u64(..).to_be_bytes()].concat();
+                client.send(&Datagram::to(V4, unique)).await;
             }
             tokio::task::yield_now().await;
         }

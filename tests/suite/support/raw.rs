@@ -193,19 +193,30 @@ impl Raw {
     /// Exchanges datagrams until the flow has its leases both ways, or once without AF_XDP. Returns
     /// one from the client, to reply to.
     pub(crate) async fn meet(&mut self, client: &mut Self, address: SocketAddr) -> Datagram {
-        const HELLO: [u8; 30] = [0x40; 30];
+        self.meet_as(0x40, client, address).await
+    }
+
+    /// The first byte of the connection ID picks the worker.
+    pub(crate) async fn meet_as(
+        &mut self,
+        id: u8,
+        client: &mut Self,
+        address: SocketAddr,
+    ) -> Datagram {
+        let mut hello = [0x40; 30];
+        hello[1] = id;
         if self.monitor.is_none() || self.stats().backend != Backend::Xdp {
-            return self.echo(client, address, HELLO).await;
+            return self.echo(client, address, hello).await;
         }
         let on_rings = |raw: &Self| ["rx_xsk", "tx_ring"].map(|name| raw.count(name));
         soon(async {
             loop {
                 // Observed packets are told apart by their first 32 and their last 8 bytes.
-                let unique = [&HELLO[8..], &fastrand::u64(..).to_be_bytes()].concat();
+                let unique = [&hello[..22], &fastrand::u64(..).to_be_bytes()].concat();
                 let before = on_rings(self);
                 let request = self.echo(client, address, unique).await;
                 if zip(on_rings(self), before).all(|(now, before)| now > before) {
-                    return request.reply(HELLO);
+                    return request.reply(hello);
                 }
                 // No pause, since a lease allows only a multiple of the rate that earned it.
                 tokio::task::yield_now().await;

@@ -134,9 +134,9 @@ pub(crate) fn parse(frame: &[u8]) -> Result<Datagram<'_>, ParseError> {
     })
 }
 
-/// XDP marks a lease's first frame with a destination of zeros. Older datagrams of its flow may
-/// still be in the kernel socket.
-pub(crate) fn starts_lease(frame: &[u8]) -> bool {
+/// XDP marks a flow's first frame after one that it has passed with a destination of zeros. Older
+/// datagrams of the flow may still be in the kernel socket.
+pub(crate) fn follows_the_kernel(frame: &[u8]) -> bool {
     frame.first_chunk() == Some(&Mac::default())
 }
 

@@ -27,7 +27,19 @@ impl Steering {
         let (map, flow) = (&mut lock(&self.leases).map, key(peer, local));
         let mut lease = map.get(&flow, 0).unwrap();
         (lease.until, lease.allowance) = (u64::MAX, u64::MAX);
+        (lease.last_arrived, lease.unmarked) = (lease.last_passed, 0);
         lease.passed_at > 0 && map.insert(flow, lease, 0).is_ok()
+    }
+
+    /// Stands in for the socket filter, for the flows that have such a lease.
+    pub(crate) fn force_arrivals(&self) {
+        let map = &mut lock(&self.leases).map;
+        for (flow, mut lease) in Vec::from_iter(map.iter().flatten()) {
+            if lease.until == u64::MAX {
+                lease.last_arrived = lease.last_passed;
+                map.insert(flow, lease, 0).unwrap();
+            }
+        }
     }
 
     pub(crate) fn remove_socket(&self, slot: u32) {

@@ -158,6 +158,7 @@ impl Rig {
             };
             verdict = steering.run_xdp(name, options);
         });
+        steering.force_arrivals();
         let named = [("redirect", XDP_REDIRECT), ("pass", XDP_PASS)];
         assert!(
             named.contains(&(outcome.0.split('_').next().unwrap(), verdict)),

@@ -18,7 +18,7 @@ use crate::{
     bpf::rules::Rules,
     host::sys,
     packet::{
-        cid::tests::short_packet,
+        cid::tests::{long_packet, short_packet},
         lease::{FIRST_PACKETS, FIRST_RUN, HEADROOM, NoLease},
     },
 };
@@ -162,6 +162,20 @@ fn a_flow_that_is_slow_only_while_it_is_observed_gains_little() {
         redirected <= 2 * observed * u64::from(HEADROOM),
         "{redirected} after {observed}"
     );
+}
+
+#[test]
+fn no_frame_overtakes_a_handshake_on_a_leased_flow() {
+    let mut flow = Flow::new();
+    let handshake = v4(&long_packet(&flow.rig.codec.issue(0)));
+    // The end of a term can get in the way of one try.
+    let resumed = (0..20).filter(|_| {
+        flow.earn();
+        assert_eq!(flow.rig.run(&handshake, 0).0, "pass_long_header");
+        assert!(!flow.send(Host::Delivers), "the handshake has not arrived");
+        flow.send(Host::Delivers)
+    });
+    assert!(resumed.count() > 10);
 }
 
 #[test]

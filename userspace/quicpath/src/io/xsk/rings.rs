@@ -19,7 +19,7 @@ use crate::{
     packet::{
         counters::LaneCounters,
         datagram::{Backlog, FrameSink, MAX_SEGMENTS},
-        headers::starts_lease,
+        headers::follows_the_kernel,
     },
 };
 
@@ -76,7 +76,7 @@ impl RxRing {
         (self.cleared, self.awaits_socket) = (self.in_hand.len(), false);
     }
 
-    /// Passes on a batch, up to the first frame of a lease. False if there was none.
+    /// Passes on a batch, up to a frame that follows the kernel. False if there was none.
     fn receive(&mut self, sink: &mut dyn FrameSink) -> bool {
         while !self.awaits_socket {
             let (first, room) = (self.passed_on, sink.room());
@@ -89,7 +89,7 @@ impl RxRing {
                 .contents(first)
                 .zip(self.in_hand.continuations(first));
             for (frame, goes_on) in frames.take(room) {
-                if starts_lease(frame) && self.passed_on >= self.cleared {
+                if follows_the_kernel(frame) && self.passed_on >= self.cleared {
                     self.awaits_socket = true;
                     break;
                 }
