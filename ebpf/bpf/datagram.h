@@ -179,12 +179,17 @@ static __always_inline int handle_udp(const struct frame *frame, const struct ip
 	int verdict = check_header(frame, ip, udp, &id);
 
 	if (verdict == UNDECIDED) {
-		if (!is_leased || is_one_under_way(lease))
+		if (!is_leased) {
 			verdict = OUTCOME(stats->pass_observed, XDP_PASS);
-		else if (!is_for_link(lease, &link))
+		} else if (must_follow(lease, now)) {
+			verdict = OUTCOME(stats->pass_observed, XDP_PASS);
+			/* A frame that only follows does not prolong the wait. */
+			now = lease->passed_at;
+		} else if (!is_for_link(lease, &link)) {
 			verdict = OUTCOME(stats->pass_other_link, XDP_PASS);
-		else
+		} else {
 			verdict = redirect(frame, lease, id);
+		}
 	}
 	if (verdict == XDP_PASS) {
 		bpf_xdp_load_bytes(frame->ctx, len - sizeof(tail), &tail, sizeof(tail));

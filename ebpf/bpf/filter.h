@@ -89,9 +89,14 @@ static __always_inline void bear_witness(struct __sk_buff *skb, const struct add
 	bpf_skb_load_bytes_relative(skb, 0, &ip, sizeof(ip), BPF_HDR_START_NET);
 	bpf_skb_load_bytes(skb, skb->len - sizeof(tail), &tail, sizeof(tail));
 
-	__u8 traffic_class = skb->protocol == bpf_htons(ETH_P_IP) ? ((const struct iphdr *)&ip)->tos
-	                                                          : ipv6_traffic_class(&ip);
+	const struct iphdr *ipv4 = (const void *)&ip;
+	const struct ipv6hdr *ipv6 = (const void *)&ip;
+	bool is_ipv4 = skb->protocol == bpf_htons(ETH_P_IP);
+	__u8 traffic_class = is_ipv4 ? ipv4->tos : ipv6_traffic_class(&ip);
 
+	/* XDP has not counted it, so it could stand in for a frame that the host has dropped. */
+	if (is_ipv4 ? ipv4->ihl != 5 : ipv6->nexthdr != IPPROTO_UDP)
+		return;
 	note_arrival(lease, count_datagrams(skb), fingerprint(tail, traffic_class));
 }
 

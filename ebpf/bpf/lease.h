@@ -12,6 +12,9 @@
 #include "headers.h"
 #include "maps.h"
 
+/* Under RPS a busy flow always has a frame under way. This is two ticks of the slowest clock. */
+#define LONGEST_FOLLOWING_NS 20000000
+
 /* How a frame came, and what else a rule may tell it apart by. */
 struct link {
 	__u64 words[3];
@@ -43,10 +46,15 @@ static __always_inline void note_pass(struct qp_lease *lease, __u64 now, __u64 f
 	lease->unmarked = -1;
 }
 
-/* A redirected frame would overtake it. QUIC drops a request that overtakes its handshake. */
 static __always_inline bool is_one_under_way(const struct qp_lease *lease)
 {
 	return lease->last_passed != lease->last_arrived;
+}
+
+/* For a leased flow: QUIC drops a request that overtakes its handshake. */
+static __always_inline bool must_follow(const struct qp_lease *lease, __u64 now)
+{
+	return is_one_under_way(lease) && now - lease->passed_at < LONGEST_FOLLOWING_NS;
 }
 
 static __always_inline void note_arrival(struct qp_lease *lease, __u32 datagrams, __u64 fingerprint)
@@ -128,7 +136,8 @@ static __always_inline bool review(const struct qp_config *config, struct qp_lea
 		return false;
 	barrier();
 	if (lease->state != QP_OBSERVED) {
-		bool is_due = lease->state == QP_LEASED && now >= lease->until;
+		bool is_due = lease->state == QP_LEASED && now >= lease->until &&
+		              lease->passed_at < lease->until;
 
 		start_run(lease, is_due ? start_of_renewal(lease, now) : now);
 		return false;

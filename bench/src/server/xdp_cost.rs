@@ -83,6 +83,7 @@ pub(super) fn measure(iface: &str, server: SocketAddr) -> Result<Readings> {
             allowance,
             // No frame of the flow is still in the kernel.
             last_passed: 0,
+            unmarked: 0,
             ..leases.get(&key, 0)?
         },
         0,

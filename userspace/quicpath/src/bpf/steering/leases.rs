@@ -96,10 +96,13 @@ impl Steering {
     ) -> Option<NoLease> {
         let lease = lock(&self.leases).map.get(&key(peer, local), 0).ok()?;
         if std::mem::replace(memo, lease.passed_at) == lease.passed_at {
-            // Under a lease XDP passes frames without noting them, and its counters say why.
+            // Under a lease, XDP's counters say why it passes a frame.
             (lease.until <= (monotonic_epoch().elapsed().as_nanos() as u64))
                 .then_some(NoLease::Unseen)
-        } else if u32::from(lease.state) == QP_UNCONFIRMED && lease.passed > 1 {
+        } else if u32::from(lease.state) == QP_UNCONFIRMED
+            && lease.passed > 1
+            && lease.last_passed != lease.last_arrived
+        {
             Some(NoLease::Rewritten)
         } else {
             (u128::from(lease.run) == term.as_nanos()).then_some(NoLease::Dropped)

@@ -89,7 +89,8 @@ impl RxRing {
                 .contents(first)
                 .zip(self.in_hand.continuations(first));
             for (frame, goes_on) in frames.take(room) {
-                if follows_the_kernel(frame) && self.passed_on >= self.cleared {
+                if !self.is_in_packet && follows_the_kernel(frame) && self.passed_on >= self.cleared
+                {
                     self.awaits_socket = true;
                     break;
                 }
