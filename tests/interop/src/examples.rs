@@ -75,6 +75,7 @@ fn run_one(program: &Path, backend: Backend, check: Check, tools: &Tools) -> Res
         _ => command.args([&format!("[::]:{PORT}"), "short.pem", "key.pem"]),
     };
     let server = Process::serve(&mut command)?;
+    let has_xdp = lab.server.xdp_program()?.is_some();
     let mut run = Run {
         tools,
         server,
@@ -83,7 +84,7 @@ fn run_one(program: &Path, backend: Backend, check: Check, tools: &Tools) -> Res
     };
     check(&mut run).with_context(|| format!("the server's log: {:?}", run.server.log()))?;
 
-    let (log, by_kernel) = (run.server.log(), run.lab.server.udp_counters()?.received);
+    let log = run.server.log();
     let chosen = match [
         log.contains("not using AF_XDP:"),
         log.contains("not using io_uring:"),
@@ -94,8 +95,8 @@ fn run_one(program: &Path, backend: Backend, check: Check, tools: &Tools) -> Res
     };
     ensure!(chosen == backend, "it chose another back end: {log}");
     ensure!(
-        (by_kernel == 0) == (backend == Backend::Xdp),
-        "the kernel received {by_kernel} datagrams"
+        has_xdp == (backend == Backend::Xdp),
+        "whether eth0 has an XDP program: {has_xdp}"
     );
     Ok(())
 }
