@@ -1,7 +1,8 @@
 //! A stock quinn client that makes one connection after another, and checks every byte in both directions.
 
 use std::{
-    net::{IpAddr, SocketAddr, UdpSocket},
+    io::BufWriter,
+    net::{IpAddr, UdpSocket},
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -18,13 +19,17 @@ use quicpath_app::{
     fetch::{self, Fetcher},
 };
 use quicpath_lab::{SERVER_V4, SERVER_V6};
-use quinn::{Connection, Endpoint, TokioRuntime, crypto::rustls::QuicClientConfig};
+use quinn::{
+    Connection, Endpoint, QlogConfig, TokioRuntime, TransportConfig,
+    crypto::rustls::QuicClientConfig,
+};
+use tempfile::NamedTempFile;
 use tokio::time::{sleep, timeout};
 
 use crate::{Soak, faults::millis, site::File, tally::Event};
 
 pub(crate) const PORT: u16 = 4433;
-/// For one connection. Faults delay it by seconds.
+/// For the transfers of one visit. Faults delay it by seconds.
 const TIMEOUT: Duration = Duration::from_secs(90);
 
 #[derive(Debug, Clone, Copy)]
@@ -33,6 +38,8 @@ enum Visit {
     MigrateInDownload,
     AbandonDownload,
     Upload,
+    /// Small requests for a whole round. Other visits are mostly too short for a lease.
+    Stay,
 }
 
 pub(crate) struct Client<'a> {
@@ -46,12 +53,7 @@ impl<'a> Client<'a> {
     }
 
     pub(crate) async fn run(mut self, is_over: &AtomicBool) -> Result<()> {
-        let endpoint = Endpoint::new(
-            Default::default(),
-            None,
-            self.socket()?,
-            Arc::new(TokioRuntime),
-        )?;
+        let endpoint = self.endpoint()?;
         let mut visits = [
             Visit::Download,
             Visit::MigrateInDownload,
@@ -61,17 +63,7 @@ impl<'a> Client<'a> {
         while !is_over.load(Relaxed) {
             self.rng.shuffle(&mut visits);
             for visit in visits {
-                let address: IpAddr = if self.rng.bool() {
-                    SERVER_V4.into()
-                } else {
-                    SERVER_V6.into()
-                };
-                let start = self.soak.seconds();
-                (timeout(TIMEOUT, self.visit(&endpoint, address, visit)).await)
-                    .unwrap_or_else(|elapsed| Err(elapsed.into()))
-                    .with_context(|| {
-                        format!("{visit:?} at {address}, begun at {start:.1} s, failed")
-                    })?;
+                self.visit(&endpoint, visit, is_over).await?;
                 sleep(millis(&mut self.rng, 0..300)).await;
             }
         }
@@ -79,20 +71,85 @@ impl<'a> Client<'a> {
         Ok(())
     }
 
-    async fn visit(&mut self, endpoint: &Endpoint, address: IpAddr, visit: Visit) -> Result<()> {
+    pub(crate) async fn run_as_regular(mut self, is_over: &AtomicBool) -> Result<()> {
+        let endpoint = self.endpoint()?;
+        while !is_over.load(Relaxed) {
+            self.visit(&endpoint, Visit::Stay, is_over).await?;
+        }
+        endpoint.wait_idle().await;
+        Ok(())
+    }
+
+    /// Keeps the connection's qlog if it fails. That counts time from the same start as the journal.
+    async fn visit(
+        &mut self,
+        endpoint: &Endpoint,
+        visit: Visit,
+        is_over: &AtomicBool,
+    ) -> Result<()> {
+        let address: IpAddr = if self.rng.bool() {
+            SERVER_V4.into()
+        } else {
+            SERVER_V6.into()
+        };
         let protocol = match visit {
             Visit::Upload => digest::ALPN,
             _ => fetch::ALPN,
         };
-        let server = SocketAddr::new(address, PORT);
-        let connecting = endpoint.connect_with(config(protocol)?, server, "localhost")?;
-        let connection = connecting.await.context("the handshake failed")?;
+        let (soak, start) = (self.soak, self.soak.seconds());
+        let (qlog, mut logging) = (NamedTempFile::with_suffix(".sqlog")?, QlogConfig::default());
+        logging.writer(Box::new(BufWriter::new(qlog.reopen()?)));
+        logging.start_time(soak.start);
+        let (mut config, mut transport) = (config(protocol)?, TransportConfig::default());
+        // A server that could not validate a new path returns to the old one, until it hears again.
+        transport.keep_alive_interval(Some(Duration::from_secs(1)));
+        transport.qlog_stream(logging.into_stream());
+        config.transport_config(transport.into());
+
+        let handshake = (endpoint.connect_with(config, (address, PORT).into(), "localhost")?).await;
+        let time = start..soak.seconds();
+        soak.journal.add_handshake(time.clone());
+        let is_excused = handshake.is_err() && soak.journal.explains(&time);
+        let outcome = match handshake {
+            Ok(connection) => self.act(endpoint, &connection, visit, is_over).await,
+            Err(error) => Err(error).context("the handshake failed"),
+        };
+        let Err(error) = outcome else { return Ok(()) };
+        let path = qlog.keep()?.1;
+        let failure =
+            format!("{visit:?} at {address}, begun at {start:.1} s, failed: see {path:?}");
+        if is_excused {
+            println!("{failure}. Each attempt at its handshake met a fault.");
+            return Ok(());
+        }
+        Err(error.context(failure))
+    }
+
+    async fn act(
+        &mut self,
+        endpoint: &Endpoint,
+        quic: &Connection,
+        visit: Visit,
+        is_over: &AtomicBool,
+    ) -> Result<()> {
         self.soak.tally.add(Event::Connection, 1);
         match visit {
-            Visit::Upload => self.upload(&connection).await?,
-            _ => self.browse(endpoint, &connection, visit).await?,
+            Visit::Stay => self.stay(quic, is_over).await?,
+            Visit::Upload => timeout(TIMEOUT, self.upload(quic)).await??,
+            _ => timeout(TIMEOUT, self.browse(endpoint, quic, visit)).await??,
         }
-        connection.close(0x100u32.into(), b"");
+        quic.close(0x100u32.into(), b"");
+        Ok(())
+    }
+
+    async fn stay(&mut self, quic: &Connection, is_over: &AtomicBool) -> Result<()> {
+        let (soak, fetcher) = (self.soak, Fetcher::new(quic.clone()).await?);
+        while !is_over.load(Relaxed) {
+            let file = soak.site.small_file(&mut self.rng);
+            let download = Download::start(soak, fetcher.clone(), file);
+            timeout(TIMEOUT, async { download.await?.finish().await }).await??;
+            sleep(Duration::from_millis(2)).await;
+        }
         Ok(())
     }
 
@@ -134,6 +191,11 @@ impl<'a> Client<'a> {
         Ok(())
     }
 
+    fn endpoint(&self) -> Result<Endpoint> {
+        let (socket, runtime) = (self.socket()?, Arc::new(TokioRuntime));
+        Ok(Endpoint::new(Default::default(), None, socket, runtime)?)
+    }
+
     fn socket(&self) -> Result<UdpSocket> {
         let _there = self.soak.lab.client.enter()?;
         Ok(UdpSocket::bind("[::]:0")?)
@@ -142,12 +204,9 @@ impl<'a> Client<'a> {
 
 pub(crate) fn config(protocol: &[u8]) -> Result<quinn::ClientConfig> {
     let tls = Trust::Anyone.client_config(protocol)?;
-    let mut config = quinn::ClientConfig::new(Arc::new(QuicClientConfig::try_from(tls)?));
-    let mut transport = quinn::TransportConfig::default();
-    // A server that could not validate a new path returns to the old one, until it hears again.
-    transport.keep_alive_interval(Some(Duration::from_secs(1)));
-    config.transport_config(transport.into());
-    Ok(config)
+    Ok(quinn::ClientConfig::new(Arc::new(
+        QuicClientConfig::try_from(tls)?,
+    )))
 }
 
 struct Download<'a> {

@@ -25,6 +25,16 @@ enum Fault {
     StallUnderJunk,
 }
 
+impl Fault {
+    /// In seconds. A flap empties the neighbour table, and a lost request is repeated after a second.
+    fn aftermath(self) -> f64 {
+        match self {
+            Self::ServerLinkFlap | Self::ClientLinkFlap => 1.,
+            _ => 0.,
+        }
+    }
+}
+
 pub(crate) struct Faults<'a>(Soak<'a>);
 
 impl<'a> Faults<'a> {
@@ -44,14 +54,7 @@ impl<'a> Faults<'a> {
     }
 
     /// Deals every fault in a random order, again and again. The first deal is always completed.
-    /// `journal` gets a line for each.
-    pub(crate) fn inject(
-        &self,
-        time: Duration,
-        rng: &mut Rng,
-        failed: &AtomicBool,
-        journal: &mut Vec<String>,
-    ) -> Result<()> {
+    pub(crate) fn inject(&self, time: Duration, rng: &mut Rng, failed: &AtomicBool) -> Result<()> {
         let deadline = Instant::now() + time;
         let mut deck = [
             Fault::Loss,
@@ -70,10 +73,8 @@ impl<'a> Faults<'a> {
                 thread::sleep(millis(rng, 200..1200));
                 let start = self.0.seconds();
                 self.cause(fault, rng)?;
-                journal.push(format!(
-                    "{start:.1} to {:.1} s: {fault:?}",
-                    self.0.seconds()
-                ));
+                let end = self.0.seconds() + fault.aftermath();
+                self.0.journal.add_fault(start..end, format!("{fault:?}"));
             }
         }
         Ok(())

@@ -4,6 +4,7 @@
 mod client;
 mod faults;
 mod greed;
+mod journal;
 mod memory;
 mod server;
 mod site;
@@ -19,11 +20,12 @@ use std::{
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::Parser;
 use fastrand::Rng;
-use futures_util::future::try_join_all;
+use futures_util::future::{try_join, try_join_all};
 use quicpath_lab::{Lab, Profile};
 
 use client::Client;
 use faults::Faults;
+use journal::Journal;
 use server::{Backend, Server};
 use site::Site;
 use tally::{Event, Tally};
@@ -69,16 +71,17 @@ fn main() -> Result<()> {
     let mut server = Server::start(&lab, program, &args.engine, args.backend, site.folder())?;
     println!("seed {seed}: {}", server.process.ready_line());
 
-    let tally = Tally::default();
+    let (tally, journal) = (Tally::default(), Journal::default());
     let soak = Soak {
         lab: &lab,
         site: &site,
         server: &server,
         tally: &tally,
+        journal: &journal,
         start: Instant::now(),
     };
     let outcome = soak.run(args.time, &mut rng);
-    print!("\n{tally}");
+    print!("\n{tally}\n{}", journal.attempts());
     let outcome = outcome.and_then(|()| server.stop());
     if outcome.is_err() {
         eprintln!("the server's log:\n{}", server.process.log());
@@ -94,6 +97,7 @@ struct Soak<'a> {
     site: &'a Site,
     server: &'a Server,
     tally: &'a Tally,
+    journal: &'a Journal,
     start: Instant,
 }
 
@@ -108,10 +112,11 @@ impl Soak<'_> {
         let (start, mut resident) = (self.start, Vec::new());
         while resident.is_empty() || start.elapsed() < time {
             let left = time.saturating_sub(start.elapsed());
-            let mut journal = Vec::new();
-            let outcome = self.round(&faults, left.min(LONGEST_ROUND), rng, &mut journal);
+            let round_start = self.seconds();
+            let outcome = self.round(&faults, left.min(LONGEST_ROUND), rng);
             if outcome.is_err() {
-                eprintln!("this round's faults:\n{}", journal.join("\n"));
+                let faults = self.journal.faults_since(round_start);
+                eprintln!("this round's faults:\n{faults}");
                 eprintln!("{}", self.server.counters().unwrap_or_default());
             }
             outcome?;
@@ -121,7 +126,6 @@ impl Soak<'_> {
         }
         faults.count_losses()?;
         println!("\n{}", self.server.counters()?);
-        self.server.expect_backend_used()?;
         for event in Event::ALL {
             ensure!(self.tally.get(event) > 0, "no {}", event.name());
         }
@@ -129,15 +133,9 @@ impl Soak<'_> {
         Ok(())
     }
 
-    /// The clients go on until the faults have ended and the server has reached its limit, and
-    /// then finish what they began.
-    fn round(
-        self,
-        faults: &Faults,
-        time: Duration,
-        rng: &mut Rng,
-        journal: &mut Vec<String>,
-    ) -> Result<()> {
+    /// The faults begin once a flow is on the back end, so that they hit that too. The clients go on
+    /// until the faults have ended and the server has reached its limit, and then finish what they began.
+    fn round(self, faults: &Faults, time: Duration, rng: &mut Rng) -> Result<()> {
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_all()
             .build()?;
@@ -145,15 +143,17 @@ impl Soak<'_> {
         let mut greedy_rng = rng.fork();
         let clients = (0..CLIENTS).map(|_| Client::new(self, rng.fork()).run(&is_over));
         let clients = try_join_all(clients);
+        let regular = Client::new(self, rng.fork()).run_as_regular(&is_over);
         thread::scope(|scope| {
             let injector = scope.spawn(|| {
-                let outcome = (faults.inject(time, &mut fault_rng, &is_over, journal))
+                let outcome = (self.server.await_backend(&is_over))
+                    .and_then(|()| faults.inject(time, &mut fault_rng, &is_over))
                     .and_then(|()| self.server.await_refusal(&is_over));
                 is_over.store(true, Relaxed);
                 outcome
             });
             let greedy = scope.spawn(|| greed::run(self, &mut greedy_rng, &is_over));
-            let transfers = runtime.block_on(clients);
+            let transfers = runtime.block_on(try_join(clients, regular));
             is_over.store(true, Relaxed);
             let injected = injector.join().map_err(|_| anyhow!("a thread panicked"))?;
             let greedy_outcome = greedy.join().map_err(|_| anyhow!("a thread panicked"))?;

@@ -16,8 +16,8 @@ use serde_json::Value;
 /// Longer than the idle timeout, which ends a connection whose close was lost.
 const REST_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// Far more than the greedy clients need once the faults have ended.
-const REFUSAL_TIMEOUT: Duration = Duration::from_secs(60);
+/// Far more than a lease or the greedy clients need while there are no faults.
+const EVENT_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// The server returns freed memory within a second after its last connection has ended.
 const SETTLING: Duration = Duration::from_secs(2);
@@ -114,15 +114,17 @@ impl Server {
     }
 
     /// A server that fell back to its sockets would pass every other check.
-    pub(crate) fn expect_backend_used(&self) -> Result<()> {
+    pub(crate) fn await_backend(&self, failed: &AtomicBool) -> Result<()> {
         let names: &[&str] = match self.backend {
             Backend::Xdp | Backend::XdpRing => &["rx_xsk", "tx_ring"],
             Backend::Uring => &["rx_socket", "uring_enters"],
             Backend::Udp => &["rx_socket", "tx_socket"],
         };
-        let stats = self.stats()?;
         for name in names {
-            ensure!(sum(&stats["workers"], name)? > 0, "{name} stayed at zero");
+            let count = || sum(&self.stats()?["workers"], name);
+            let before = count()?;
+            await_event(failed, || Ok(count()? > before))
+                .with_context(|| format!("{name} does not rise"))?;
         }
         Ok(())
     }
@@ -134,12 +136,7 @@ impl Server {
 
     /// Greedy clients that never reach a limit test nothing.
     pub(crate) fn await_refusal(&self, failed: &AtomicBool) -> Result<()> {
-        let deadline = Instant::now() + REFUSAL_TIMEOUT;
-        while !failed.load(Relaxed) && !self.has_refused_for_memory()? {
-            ensure!(Instant::now() < deadline, "no limit was reached");
-            thread::sleep(Duration::from_millis(250));
-        }
-        Ok(())
+        await_event(failed, || self.has_refused_for_memory()).context("no limit was reached")
     }
 
     /// The tables of `quicpath stats`.
@@ -203,4 +200,14 @@ impl fmt::Display for Holdings {
         }
         Ok(())
     }
+}
+
+/// Gives up at once if another part of the soak has `failed`.
+fn await_event(failed: &AtomicBool, has_happened: impl Fn() -> Result<bool>) -> Result<()> {
+    let deadline = Instant::now() + EVENT_TIMEOUT;
+    while !failed.load(Relaxed) && !has_happened()? {
+        ensure!(Instant::now() < deadline, "{EVENT_TIMEOUT:?} have passed");
+        thread::sleep(Duration::from_millis(250));
+    }
+    Ok(())
 }

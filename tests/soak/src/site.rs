@@ -18,7 +18,7 @@ pub(crate) struct File {
 
 pub(crate) struct Site {
     folder: TempDir,
-    /// The long one is first.
+    /// The long one is first, and the others are in the order of their sizes.
     files: Vec<File>,
 }
 
@@ -43,6 +43,11 @@ impl Site {
 
     pub(crate) fn any_file(&self, rng: &mut Rng) -> &File {
         &self.files[rng.usize(..self.files.len())]
+    }
+
+    /// One that fits a datagram.
+    pub(crate) fn small_file(&self, rng: &mut Rng) -> &File {
+        &self.files[rng.usize(1..20)]
     }
 
     pub(crate) fn long_file(&self) -> &File {
