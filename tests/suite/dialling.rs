@@ -10,7 +10,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use quicpath::{Builder, Error};
+use quicpath::{Backend, Builder, Error};
 use quicpath_app::{Service, Trust, perf};
 use quicpath_lab::{CLIENT_V4, Lab, Profile, output};
 use quinn::{ConnectionError, crypto::rustls::QuicClientConfig};
@@ -18,7 +18,10 @@ use rcgen::{BasicConstraints, CertificateParams, IsCa, KeyPair};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
-use crate::{library::server_config, support::*};
+use crate::{
+    library::{bind, server_config},
+    support::*,
+};
 
 const ANY: IpAddr = IpAddr::V6(Ipv6Addr::UNSPECIFIED);
 
@@ -352,6 +355,71 @@ async fn a_stateless_reset_reaches_each_workers_own_client() {
     assert_eq!(total(&monitor, "rx_socket"), by_socket);
     drop(server.unwrap());
     expect_no_program(&lab).await;
+}
+
+/// Gives every connection the same reset token, so that one datagram must end them all.
+struct OneToken;
+
+impl quinn::crypto::HmacKey for OneToken {
+    fn sign(&self, _: &[u8], signature: &mut [u8]) {
+        signature.fill(7);
+    }
+
+    fn signature_len(&self) -> usize {
+        32
+    }
+
+    fn verify(&self, _: &[u8], _: &[u8]) -> Result<(), quinn::crypto::CryptoError> {
+        Ok(())
+    }
+}
+
+#[tokio::test]
+async fn a_stateless_reset_reaches_every_worker_that_dials_from_the_servers_port() {
+    for backend in [Backend::Xdp, Backend::Udp] {
+        let (lab, peer) = (lab(), SocketAddr::from((CLIENT_V4, 5000)));
+        let socket = {
+            let _there = lab.client.enter().unwrap();
+            std::net::UdpSocket::bind(peer).unwrap()
+        };
+        let stock = quinn::Endpoint::new(
+            quinn::EndpointConfig::new(Arc::new(OneToken)),
+            Some(server_config()),
+            socket.try_clone().unwrap(),
+            Arc::new(quinn::TokioRuntime),
+        );
+        tokio::spawn(async move {
+            let stock = stock.unwrap();
+            while let Some(incoming) = stock.accept().await {
+                tokio::spawn(perf::serve(incoming.await.unwrap()));
+            }
+        });
+        let dialled = Arc::new(Mutex::new(Vec::new()));
+        let noted = dialled.clone();
+        let datapath = bind(&lab, Builder::new().backend(backend).workers(4));
+        let _server = (datapath.serve(server_config(), move |endpoint, worker| {
+            let dialled = noted.clone();
+            async move {
+                let connection = endpoint.connect_with(perf_config(), peer, "a")?.await?;
+                perf::request(&connection, 100, 100).await?;
+                dialled.lock().unwrap().push(connection);
+                worker.stopping().await;
+                Ok(())
+            }
+        }))
+        .unwrap();
+        eventually("four connections", || dialled.lock().unwrap().len() == 4).await;
+
+        // One ID in 4,096 passes for a dead process's, but not two.
+        for id in [1, 2] {
+            let reset = [&[0x40][..], &[id; 20], &[7; 16]].concat();
+            socket.send_to(&reset, V4).unwrap();
+        }
+        let connections = std::mem::take(&mut *dialled.lock().unwrap());
+        for connection in connections {
+            assert_eq!(soon(connection.closed()).await, ConnectionError::Reset);
+        }
+    }
 }
 
 #[tokio::test]

@@ -2,27 +2,31 @@
 //!
 //! The `SO_REUSEPORT` program runs once for a whole GRO batch, so other workers' datagrams ride
 //! along. Without privileges there is no program, and this is all the steering there is. After a
-//! takeover, the datagrams of older processes come this way too.
+//! takeover, the datagrams of older processes come this way too. So do copies of a peer's stateless
+//! reset, which names no worker.
 
 use std::{
     io::IoSliceMut,
     sync::{
         Arc, Once,
-        atomic::{AtomicU32, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
     },
     task::{Context, Poll},
+    time::{Duration, Instant},
 };
 
 use tokio::sync::mpsc;
 
 use crate::packet::{
-    cid::{CidCodec, Claim},
+    cid::{CidCodec, Claim, has_short_header, looks_like_reset},
     counters::LaneCounters,
     datagram::{RecvMeta, copy_truncating},
     topology::move_to_group,
 };
 
 const INBOX_LEN: usize = 1024;
+/// Junk looks like a reset too. So a worker gets at most this many copies in a second, from all others.
+const RESETS_PER_SECOND: u32 = 4096;
 
 /// The other processes that share this one's ports, around a takeover.
 pub(crate) trait OtherProcesses: Send + Sync {
@@ -96,6 +100,10 @@ pub(crate) struct Exchange {
     inbox: mpsc::Receiver<Misrouted>,
     workers: Arc<[mpsc::Sender<Misrouted>]>,
     stand_in_warning: Once,
+    /// Whether any worker has seen a handshake. Until then the port may not carry QUIC at all.
+    carries_quic: Arc<AtomicBool>,
+    /// The end of the present second, and how many resets this worker may still share in it.
+    reset_quota: Option<(Instant, u32)>,
 }
 
 impl Exchange {
@@ -109,6 +117,7 @@ impl Exchange {
         let channels = (0..codec.workers).map(|_| mpsc::channel(INBOX_LEN));
         let (workers, inboxes): (Vec<_>, Vec<_>) = channels.unzip();
         let workers: Arc<[_]> = workers.into();
+        let carries_quic = Arc::<AtomicBool>::default();
         (0..).zip(inboxes).map(move |(worker, inbox)| Self {
             codec,
             processes: processes.clone(),
@@ -118,6 +127,8 @@ impl Exchange {
             inbox,
             workers: workers.clone(),
             stand_in_warning: Once::new(),
+            carries_quic: carries_quic.clone(),
+            reset_quota: None,
         })
     }
 
@@ -165,7 +176,8 @@ impl Exchange {
 
     /// Sends other workers' datagrams away, and returns how many bytes stay at the front.
     pub(super) fn forward_misrouted(
-        &self,
+        &mut self,
+        now: Instant,
         batch: &mut [u8],
         meta: &RecvMeta,
         counters: &LaneCounters,
@@ -180,10 +192,15 @@ impl Exchange {
             let mut owners = batch[start..]
                 .chunks(stride)
                 .map(|datagram| self.owner(&codec, datagram));
-            let owner = owners.next().unwrap_or(own);
+            let owner = owners.next().flatten();
             let run = 1 + owners.take_while(|&next| next == owner).count();
             let end = batch.len().min(start + run * stride);
-            if owner != own {
+            if owner.is_none() {
+                for datagram in batch[start..end].chunks(stride) {
+                    self.share_reset(now, datagram, meta, counters);
+                }
+            }
+            if let Some(owner) = owner.filter(|&owner| owner != own) {
                 self.forward(owner, &batch[start..end], meta, counters);
             } else {
                 if kept != start {
@@ -196,10 +213,21 @@ impl Exchange {
         kept
     }
 
-    fn owner(&self, codec: &CidCodec, datagram: &[u8]) -> Owner {
+    /// `None` for what may be a stateless reset, which any worker's connection could have drawn.
+    fn owner(&self, codec: &CidCodec, datagram: &[u8]) -> Option<Owner> {
         let worker = match codec.claim(datagram) {
-            Claim::OtherProcess { generation, worker } => return (generation, worker),
-            Claim::Worker(worker) => worker,
+            Claim::OtherProcess { generation, worker } => return Some((generation, worker)),
+            Claim::Worker(worker) => {
+                if !has_short_header(datagram) && !self.carries_quic.load(Relaxed) {
+                    self.carries_quic.store(true, Relaxed);
+                }
+                worker
+            }
+            Claim::UnknownId(_)
+                if looks_like_reset(datagram) && self.carries_quic.load(Relaxed) =>
+            {
+                return None;
+            }
             Claim::FirstPacket(hash) if let SpreadBy::Program(groups) = &self.spread_by => {
                 // The whole batch came from one queue, and the program has chosen a reader of that.
                 let (workers, groups) = (codec.workers, groups.load(Relaxed));
@@ -207,7 +235,32 @@ impl Exchange {
             }
             _ => self.worker,
         };
-        (codec.generation, worker)
+        Some((codec.generation, worker))
+    }
+
+    fn share_reset(
+        &mut self,
+        now: Instant,
+        datagram: &[u8],
+        meta: &RecvMeta,
+        counters: &LaneCounters,
+    ) {
+        let full = (
+            now + Duration::from_secs(1),
+            RESETS_PER_SECOND.div_ceil(self.codec.workers),
+        );
+        let (end, left) = self
+            .reset_quota
+            .filter(|&(end, _)| now < end)
+            .unwrap_or(full);
+        self.reset_quota = Some((end, left.saturating_sub(1)));
+        if left == 0 {
+            return counters.resets_not_shared.add(1);
+        }
+        counters.resets_shared.add(1);
+        for worker in (0..self.codec.workers).filter(|&worker| worker != self.worker) {
+            self.send_to(worker, datagram, meta, counters);
+        }
     }
 
     /// A worker whose socket was dropped reads nothing, so this one takes its new clients.
@@ -242,16 +295,25 @@ impl Exchange {
             } else {
                 &counters.drop_to_other_process
             };
-            return counter.add(meta.datagram_count());
+            counter.add(meta.datagram_count());
+        } else if self.send_to(worker, bytes, &meta, counters) {
+            counters.strays_forwarded.add(meta.datagram_count());
         }
-        match self.workers[worker as usize].try_reserve() {
-            Ok(slot) => {
-                let bytes = bytes.into();
-                slot.send(Misrouted { meta, bytes });
-                counters.strays_forwarded.add(meta.datagram_count());
-            }
-            Err(_) => counters.drop_stray.add(meta.datagram_count()),
-        }
+    }
+
+    /// Returns whether that worker's inbox had room.
+    fn send_to(&self, worker: u32, bytes: &[u8], meta: &RecvMeta, counters: &LaneCounters) -> bool {
+        let meta = RecvMeta {
+            len: bytes.len(),
+            ..*meta
+        };
+        let Ok(slot) = self.workers[worker as usize].try_reserve() else {
+            counters.drop_stray.add(meta.datagram_count());
+            return false;
+        };
+        let bytes = bytes.into();
+        slot.send(Misrouted { meta, bytes });
+        true
     }
 }
 
@@ -287,6 +349,7 @@ mod tests {
         batches: &[Vec<Vec<u8>>],
         counters: &LaneCounters,
     ) -> Vec<Vec<Vec<u8>>> {
+        let now = Instant::now();
         let mut storage = vec![[0; 4096]; 2 * INBOX_LEN];
         let mut buffers: Vec<_> = storage.iter_mut().map(|b| IoSliceMut::new(b)).collect();
         let mut metas = vec![RecvMeta::default(); buffers.len()];
@@ -295,7 +358,8 @@ mod tests {
         }
         let mut filled =
             retain_batches(&mut buffers, &mut metas[..batches.len()], |batch, meta| {
-                Some(exchange[0].forward_misrouted(batch, meta, counters)).filter(|&len| len > 0)
+                Some(exchange[0].forward_misrouted(now, batch, meta, counters))
+                    .filter(|&len| len > 0)
             });
         let mut cx = Context::from_waker(Waker::noop());
         let mut received = Vec::new();
@@ -358,6 +422,30 @@ mod tests {
                 batches[0]
             );
         }
+    }
+
+    #[test]
+    fn a_port_with_quic_shares_a_bounded_number_of_resets() {
+        const WORKERS: u32 = 8;
+        let (codec, counters) = (CidCodec::random(1, WORKERS), LaneCounters::default());
+        let mut exchange: Vec<_> =
+            Exchange::for_listener(codec, Arc::new(Alone), 0, SpreadBy::Kernel).collect();
+        let mut resets = (0..).map(|byte| short_packet(&[byte; 12]));
+        let reset = resets.find(|it| matches!(codec.claim(it), Claim::UnknownId(_)));
+        let reset = vec![reset.unwrap()];
+        let mut counts = |batches: &[Vec<Vec<u8>>]| {
+            Vec::from_iter(
+                steer(&mut exchange, batches, &counters)
+                    .iter()
+                    .map(Vec::len),
+            )
+        };
+        assert_eq!(counts(std::slice::from_ref(&reset))[..2], [1, 0]);
+
+        let mut batches = vec![reset; 600];
+        batches.insert(0, vec![long_packet(&codec.issue(0))]);
+        assert_eq!(counts(&batches), [601, 512, 512, 512, 512, 512, 512, 512]);
+        assert_eq!(counters.resets_not_shared.get(), 600 - 512);
     }
 
     #[test]

@@ -257,7 +257,7 @@ impl Receiver {
             .as_ref()
             .and_then(|admission| admission.sources.rules());
         let kept = retain_batches(buffers, metas, |batch, meta| {
-            self.admit(batch, meta, rules.as_deref())
+            self.admit(now, batch, meta, rules.as_deref())
         });
         if kept == 0 {
             // No waker was registered, and the socket may have more.
@@ -267,7 +267,13 @@ impl Receiver {
     }
 
     /// How many bytes at the front of the batch are for this lane, if any of it is.
-    fn admit(&self, batch: &mut [u8], meta: &RecvMeta, rules: Option<&Rules>) -> Option<usize> {
+    fn admit(
+        &mut self,
+        now: Instant,
+        batch: &mut [u8],
+        meta: &RecvMeta,
+        rules: Option<&Rules>,
+    ) -> Option<usize> {
         if poses_as_ipv4(meta) {
             self.counters
                 .drop_rx_mapped_source
@@ -278,9 +284,10 @@ impl Receiver {
             self.counters.drop_rx_denied.add(meta.datagram_count());
             return None;
         }
-        match &self.admission {
+        match &mut self.admission {
             Some(Admission { exchange, .. }) if meta.len > 0 => {
-                Some(exchange.forward_misrouted(batch, meta, &self.counters)).filter(|&len| len > 0)
+                Some(exchange.forward_misrouted(now, batch, meta, &self.counters))
+                    .filter(|&len| len > 0)
             }
             _ => Some(meta.len),
         }

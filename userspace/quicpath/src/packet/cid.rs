@@ -51,6 +51,11 @@ pub(crate) fn has_short_header(datagram: &[u8]) -> bool {
     datagram.first().is_some_and(|byte| byte & LONG_HEADER == 0)
 }
 
+/// RFC 9000 §10.3.
+pub(crate) fn looks_like_reset(datagram: &[u8]) -> bool {
+    datagram.len() >= 21 && datagram[0] >> 6 == 0b01
+}
+
 /// The last four bytes of an ID, unmasked.
 struct Tag {
     generation: u32,

@@ -46,6 +46,8 @@ lane_counters! {
     rx_bytes,
     strays_forwarded,
     strays_received,
+    resets_shared,
+    resets_not_shared,
     to_older_process,
     tx_bytes,
     tx_ring,
