@@ -114,5 +114,5 @@ pub use setup::{
     drop_in::server,
     monitor::{Monitor, Stats},
 };
-pub use stack::{Socket, direct};
+pub use stack::{Keys, Socket, direct};
 pub use takeover::predecessor::Predecessor;

@@ -14,7 +14,7 @@ use crate::{
         acceptor::Acceptor, job::WorkerSettings, placement::Placement, server::Server,
         worker::Worker,
     },
-    stack::{Engine, EngineConfig, Owner, Socket, direct},
+    stack::{Engine, EngineConfig, Keys, Owner, Socket, direct},
     takeover::{handover::Handover, keys::TokenKey, predecessor::Predecessor},
 };
 
@@ -72,6 +72,11 @@ impl Datapath {
         self.sources.clone()
     }
 
+    /// For a configuration that you give to a `quinn::Endpoint` yourself.
+    pub fn keys(&self) -> Keys {
+        Keys(self.token_key)
+    }
+
     /// Passes a descriptor, such as a TCP listener, to whoever [takes over](crate::Builder::upgradable).
     pub fn bequeath(&mut self, name: impl Into<String>, descriptor: OwnedFd) {
         if let Some(handover) = &mut self.handover {
@@ -82,8 +87,7 @@ impl Datapath {
     /// The one endpoint of a datapath with [one worker](crate::Builder::workers) and one address, on
     /// the current tokio runtime. It is [`server`](crate::server) with your own settings.
     ///
-    /// Nobody can take over from it. A [key file](crate::Builder::key_file)'s key for tokens holds
-    /// until you set another configuration.
+    /// Nobody can take over from it. Pass a later configuration through [`Self::keys`].
     ///
     /// # Panics
     ///
@@ -269,8 +273,8 @@ impl Datapath {
 
     /// One socket for each address and worker, then the client sockets, for those who bring their own threads.
     ///
-    /// Nobody can take over from those, and their tokens have the key of the caller's own
-    /// [`quinn::ServerConfig`]. Only the end of a takeover can fail here.
+    /// Nobody can take over from those. Pass their configuration through [`Self::keys`].
+    /// Only the end of a takeover can fail here.
     pub fn into_sockets(self) -> Result<Vec<Socket>, Error> {
         self.commit(None::<&Server>)?;
         Ok(self.sockets)

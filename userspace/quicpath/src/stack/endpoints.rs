@@ -1,6 +1,6 @@
 //! One worker's endpoints, and the few things that a server does to all of them.
 
-use std::{cell::RefCell, io};
+use std::{cell::RefCell, fmt, io};
 
 use futures_util::future::{join_all, select_all};
 use tokio::task::JoinHandle;
@@ -40,6 +40,33 @@ pub(crate) trait EngineConfig: Clone + Send + Sync + 'static {
             self.set_token_key(key);
         }
         self
+    }
+}
+
+/// A datapath's key for Retry and address tokens, for a configuration that quicpath never sees.
+///
+/// With a [key file](crate::Builder::key_file), or if [upgradable](crate::Builder::upgradable), tokens
+/// hold across processes. quinn keeps their key in its `ServerConfig`, and has no hook on a new one.
+/// So pass each configuration through here before you give it to a `quinn::Endpoint` yourself.
+#[derive(Clone, Copy)]
+pub struct Keys(pub(crate) Option<TokenKey>);
+
+impl Keys {
+    /// Returns the configuration with the datapath's key, or unchanged if that has none to keep.
+    pub fn apply(&self, config: quinn::ServerConfig) -> quinn::ServerConfig {
+        config.with_token_key(self.0)
+    }
+
+    /// As [`Self::apply`], for noq.
+    #[cfg(feature = "noq")]
+    pub fn apply_noq(&self, config: noq::ServerConfig) -> noq::ServerConfig {
+        config.with_token_key(self.0)
+    }
+}
+
+impl fmt::Debug for Keys {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Keys").finish_non_exhaustive()
     }
 }
 

@@ -17,7 +17,7 @@ mod spin;
 
 pub(crate) use ::quinn::{Endpoint, EndpointConfig, Incoming, ServerConfig};
 
-pub use self::socket::Socket;
+pub use self::{endpoints::Keys, socket::Socket};
 pub(crate) use self::{
     endpoints::{Endpoints, Engine, EngineConfig},
     socket::{FrontEndSettings, Owner, current_runtime},

@@ -85,6 +85,7 @@ impl Identity {
     pub(crate) fn of_listening_lane(&self, lane: u32, first_address: SocketAddr) -> LaneIdentity {
         LaneIdentity {
             reset_key: self.secret.reset_key(first_address, &self.server_id),
+            token_key: self.token_key(),
             ..self.of_client_lane(lane)
         }
     }
@@ -99,6 +100,7 @@ impl Identity {
             quic_lb: self.quic_lb.clone(),
             reset_key: own_key,
             decoy_key: own_key,
+            token_key: None,
         }
     }
 
@@ -118,6 +120,8 @@ pub(crate) struct LaneIdentity {
     reset_key: Secret,
     /// Gives tokens that end no connection.
     decoy_key: Secret,
+    /// See [`Identity::token_key`].
+    pub(crate) token_key: Option<TokenKey>,
 }
 
 impl LaneIdentity {
@@ -161,6 +165,7 @@ mod tests {
             quic_lb: None,
             reset_key: Secret::random(),
             decoy_key: Secret::random(),
+            token_key: None,
         };
         identity.generations.expect_newer(1 << 5);
         for (generation, lane, gets_it) in

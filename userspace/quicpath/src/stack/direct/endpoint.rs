@@ -15,7 +15,7 @@ use super::{
 use crate::{
     error::Error,
     stack::{
-        endpoints::{CLOSE_REASON, Engine},
+        endpoints::{CLOSE_REASON, Engine, Keys},
         quinn::endpoint_config,
         socket::{Owner, Socket},
     },
@@ -28,6 +28,7 @@ use crate::{
 pub struct Endpoint {
     handle: EndpointRef,
     local_addr: SocketAddr,
+    keys: Keys,
     default_client_config: Option<ClientConfig>,
 }
 
@@ -104,8 +105,9 @@ impl Endpoint {
         Ok(Connecting::new(state.add(id, proto)))
     }
 
-    /// Replaces the configuration for new clients.
+    /// Replaces the configuration for new clients. It gets the datapath's [`Keys`].
     pub fn set_server_config(&self, config: Option<ServerConfig>) {
+        let config = config.map(|config| self.keys.apply(config));
         self.handle
             .state()
             .proto
@@ -150,12 +152,13 @@ impl Engine for Endpoint {
         owner: Owner,
     ) -> Result<(Self, JoinHandle<io::Result<()>>), Error> {
         let (settings, counters) = (endpoint_config(&socket), socket.lane.counters.clone());
+        let keys = Keys(socket.identity.token_key);
         // Neither the endpoint nor its loop is `Send`.
         let open = socket.open_lane(true)?;
         let discovers_mtu = !open.may_fragment;
         let proto = quinn_proto::Endpoint::new(
             Arc::new(settings.clone()),
-            config.map(Arc::new),
+            config.map(|config| Arc::new(keys.apply(config))),
             discovers_mtu,
             None,
         );
@@ -163,6 +166,7 @@ impl Engine for Endpoint {
         let endpoint = Self {
             handle: EndpointRef::new(shared.clone()),
             local_addr: open.local_addr,
+            keys,
             default_client_config: None,
         };
         Ok((
