@@ -48,8 +48,8 @@ struct qp_config {
 	__u32 generation;
 	/** 1 if qp_sources has entries. */
 	__u32 has_rules;
-	/** 1 if a device has tc filters on its way in. They may shape, which no run would show. */
-	__u32 has_tc_filters;
+	/** 1 if the host does what no run would show: it has tc filters, or strips VLAN tags. */
+	__u32 bars_leases;
 	/** How many workers there are. */
 	__u32 workers;
 	/** How many addresses are listened on. */

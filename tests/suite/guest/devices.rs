@@ -65,7 +65,8 @@ rows! {
     ];
     #[ignore = "runs in `cargo xtask vm`"]
     vlan_whose_tags_the_nic_strips: [
-        Each(vlan_on!("eth0")), Serve("--iface v10"), Dial(BOTH), FAST,
+        Each(vlan_on!("eth0")), Serve("--iface v10"), Dial(BOTH), Paths(Kernel("tags_stripped"), Fast),
+        Each(TAGS_IN_FRAMES), FAST,
     ];
     #[ignore = "runs in `cargo xtask vm`"]
     bond_that_fails_over: [

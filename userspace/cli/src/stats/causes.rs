@@ -52,6 +52,7 @@ pub(super) const NO_LEASE: &[(&str, &str)] = &[
     ("shaped", "a device has a shaping qdisc or tc filters"),
     ("unseen", "it does not cross IFACE as it is, but takes NAT, a tunnel or another interface"),
     ("varies", "its frames or NIC differ from packet to packet, or its VLAN tag cannot be told"),
+    ("tags_stripped", "IFACE strips VLAN tags before XDP sees them; turn `rxvlan` off with ethtool"),
     ("table_full", "the table of flows is full"),
 ];
 

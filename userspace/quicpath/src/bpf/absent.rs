@@ -84,7 +84,7 @@ impl Steering {
         fn attach_witness(&[impl AsFd]) -> Result<(), Error>;
         fn start_leasing(Terms, &[Listener]) -> Result<(), Error>;
         fn void_leases() -> Result<(), Error>;
-        fn set_inbound_shaping(bool) -> Result<(), Error>;
+        fn bar_inbound_leases(bool) -> Result<(), Error>;
         fn add_flow(SocketAddr, SocketAddr, LaneId) -> bool;
         fn remove_flow(SocketAddr, SocketAddr);
         fn why_no_lease(SocketAddr, SocketAddr, Duration, &mut u64) -> Option<NoLease>;

@@ -4,8 +4,10 @@ use std::{collections::HashMap, io};
 
 use super::{
     link::{Kind, Link, Tagging},
+    nic::Nic,
     qdiscs::{Qdiscs, Shaping},
 };
+use crate::packet::lease::NoLease;
 
 /// Each gets a UMEM for every queue.
 pub(crate) const MAX_NICS: usize = 8;
@@ -49,6 +51,8 @@ pub(crate) struct Device {
     pub(crate) shaping: Shaping,
     /// In and out. They count as tc filters, but netlink does not tell of them.
     has_tcx: [bool; 2],
+    /// Only asked of a NIC.
+    strips_tags: bool,
 }
 
 /// Some NICs and all that rests on them, by index.
@@ -73,6 +77,7 @@ impl Devices {
                     outbound: outbound || has_tcx[1],
                 },
                 has_tcx,
+                strips_tags: is_nic(&link) && Nic::named(&link.name).strips_vlan_tags(),
             };
             if devices.insert(link.index, device).is_none() {
                 found.extend(all.iter().filter(|upper| rests_on(upper, link)));
@@ -89,9 +94,14 @@ impl Devices {
         (self.0.values()).any(|device| device.tagging != Tagging::None)
     }
 
-    /// Nothing tells which devices a packet crosses on its way in, so any one counts.
-    pub(crate) fn shape_inbound(&self) -> bool {
-        self.0.values().any(|device| device.shaping.inbound)
+    /// Why no flow may have a lease on the way in. Nothing tells which devices a packet crosses, so any
+    /// one counts. Without its tag, a frame from one VLAN would match a lease that was earned on another.
+    pub(crate) fn inbound_refusal(&self) -> Option<NoLease> {
+        let any = |test: fn(&Device) -> bool| self.0.values().any(test);
+        if any(|device| device.shaping.inbound) {
+            return Some(NoLease::Shaped);
+        }
+        (self.have_vlans() && any(|device| device.strips_tags)).then_some(NoLease::TagsStripped)
     }
 }
 

@@ -169,7 +169,7 @@ impl Flows {
     }
 
     /// Forgets the flows that have gone quiet or moved, and tells which have no lease.
-    pub(super) fn review(&mut self, now: Instant, is_shaped: bool) {
+    pub(super) fn review(&mut self, now: Instant, inbound_refusal: Option<NoLease>) {
         let (steering, term) = (&self.leasing.steering, self.leasing.terms.len);
         self.next_review = now + term / REVIEWS_PER_TERM;
         if now >= self.next_sweep {
@@ -206,7 +206,7 @@ impl Flows {
                 looked_up += 1;
                 flow.inbound_refusal = match std::mem::take(&mut flow.heard) {
                     0 => None,
-                    _ if is_shaped => Some(NoLease::Shaped),
+                    _ if inbound_refusal.is_some() => inbound_refusal,
                     _ => steering.why_no_lease(peer, flow.local, term, &mut flow.memo),
                 };
             }
@@ -321,7 +321,7 @@ mod tests {
             for term in 0..2 {
                 flows.find(peer(0)).unwrap().activity = BUSY;
                 flows.hear(now, &meta, &packet);
-                flows.review(now + term * TERM, false);
+                flows.review(now + term * TERM, None);
             }
             flows.hear(now, &meta, &packet);
             assert_eq!(flows.find_or_admit(peer(0)).unwrap().local.ip(), other);
@@ -336,13 +336,13 @@ mod tests {
                 let is_admitted = exchange(&mut flows, now, number, &packet, BUSY);
                 assert_eq!(is_admitted, number < MAX_FLOWS);
             }
-            flows.review(now, false);
+            flows.review(now, None);
             let named = flows.leasing.refusals.current();
             assert_eq!(named.len(), MOST_NAMED);
             assert!(named.iter().all(|flow| flow.reason == NoLease::TableFull));
 
             assert!(exchange(&mut flows, now, 0, &packet, BUSY));
-            flows.review(now + TERM, false);
+            flows.review(now + TERM, None);
             assert!(flows.find(peer(0)).is_some());
             let newcomers = (MAX_FLOWS..2 * MAX_FLOWS)
                 .filter(|&number| exchange(&mut flows, now + TERM, number, &packet, BUSY));

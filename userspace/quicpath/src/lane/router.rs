@@ -238,7 +238,8 @@ impl Router {
         if self.flows.is_review_due(now) {
             // Those that came too late take room in the receive buffer.
             self.read_reports(now, sockets);
-            self.flows.review(now, self.host.devices().shape_inbound());
+            self.flows
+                .review(now, self.host.devices().inbound_refusal());
         }
     }
 

@@ -74,6 +74,8 @@ pub enum NoLease {
     Unseen,
     /// Its frames or its NIC differ from packet to packet, or its VLAN tag cannot be told.
     Varies,
+    /// The host has VLANs, and a NIC takes their tags off before XDP can compare them.
+    TagsStripped,
     /// The table of flows is full.
     TableFull,
 }

@@ -50,11 +50,11 @@ impl Steering {
         self.configure(|_| {})
     }
 
-    pub(crate) fn set_inbound_shaping(&self, is_shaped: bool) -> Result<(), Error> {
-        if self.config()?.has_tc_filters == u32::from(is_shaped) {
+    pub(crate) fn bar_inbound_leases(&self, is_barred: bool) -> Result<(), Error> {
+        if self.config()?.bars_leases == u32::from(is_barred) {
             return Ok(());
         }
-        self.configure(|config| config.has_tc_filters = is_shaped.into())
+        self.configure(|config| config.bars_leases = is_barred.into())
     }
 
     /// Has the programs observe the flow from now on. False if the table is full.

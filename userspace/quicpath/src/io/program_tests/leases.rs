@@ -198,7 +198,7 @@ fn a_denied_source_and_tc_filters_end_a_lease_at_once() {
     assert_eq!(flow.first_redirect(LONGEST_RUN, |_| Host::Delivers), None);
     deny(&[]).unwrap();
     flow.earn();
-    steering.set_inbound_shaping(true).unwrap();
+    steering.bar_inbound_leases(true).unwrap();
     assert_eq!(flow.first_redirect(LONGEST_RUN, |_| Host::Delivers), None);
 }
 

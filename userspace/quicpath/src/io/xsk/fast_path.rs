@@ -119,9 +119,9 @@ impl Observer for Follower {
     }
 
     fn devices_changed(&mut self, devices: Option<&Devices>) {
-        let is_shaped = devices.is_none_or(Devices::shape_inbound);
-        if let Err(error) = self.steering.set_inbound_shaping(is_shaped) {
-            tracing::warn!("leases do not follow a change of tc filters: {error}");
+        let is_barred = devices.is_none_or(|devices| devices.inbound_refusal().is_some());
+        if let Err(error) = self.steering.bar_inbound_leases(is_barred) {
+            tracing::warn!("leases do not follow a change of the devices: {error}");
         }
         if let Some(devices) = devices {
             self.reach.review(devices, || redirected(&self.steering));

@@ -90,12 +90,12 @@ fn other_holder(devices: &Devices, ip: IpAddr, host: &[HostAddress]) -> Option<S
     other
 }
 
-/// Without its tag, a frame that forges a flow's addresses on another VLAN matches that flow's lease.
+/// See [`Devices::inbound_refusal`].
 pub(crate) fn check_vlan_tags(nic: &Nic, devices: &Devices) -> Result<(), Error> {
     let name = &nic.name;
     if nic.strips_vlan_tags() && devices.have_vlans() {
         return Err(Error::unavailable(
-            format!("{name} strips VLAN tags, so a lease knows its VLAN only by the MAC addresses"),
+            format!("{name} strips VLAN tags, so XDP cannot tell its VLANs apart"),
             format!("run `ethtool -K {name} rxvlan off`"),
         ));
     }

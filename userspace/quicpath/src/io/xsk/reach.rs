@@ -110,7 +110,12 @@ impl Reach {
         let tags = drivers
             .iter()
             .try_for_each(|nic| check_vlan_tags(nic, devices));
-        (self.fallbacks).follow(VlanTags, "not telling VLANs apart", Extent::Part, tags);
+        (self.fallbacks).follow(
+            VlanTags,
+            "requests take the kernel sockets",
+            Extent::Part,
+            tags,
+        );
 
         let (extent, verdict) = self.judge(&nics, devices, count);
         let consequence = match extent {
