@@ -70,16 +70,18 @@ async fn await_first_bytes(stalled: &mut [Option<StalledClient>]) -> usize {
     unanswered
 }
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq)]
 enum Pieces {
     TrainsInOrder,
     TrainsAfterAGap,
     LongDatagramsAfterAGap,
+    PaddedAfterAGap,
 }
 
-/// Sends 100 requests a byte at a time, each byte among 60 KB of filler.
-async fn send_tiny_pieces(lab: &Lab, rounds: usize, pieces: Pieces) {
-    let mut client = DeafClient::connect(&lab.client, V4).await;
+/// Sends 100 requests a byte at a time, each byte among filler.
+async fn send_tiny_pieces(lab: &Lab, protocols: &[&[u8]], rounds: usize, pieces: Pieces) {
+    let pads = pieces == Pieces::PaddedAfterAGap;
+    let mut client = DeafClient::connect(&lab.client, V4, protocols, pads).await;
     let streams = [0; 100].map(|_| client.open());
     for round in 0..rounds {
         let bytes: &[u8] = if round == 0 {
@@ -90,7 +92,8 @@ async fn send_tiny_pieces(lab: &Lab, rounds: usize, pieces: Pieces) {
         for (index, stream) in streams.into_iter().enumerate() {
             let packet = client.packet_with(stream, bytes);
             match (pieces, round) {
-                (Pieces::TrainsAfterAGap | Pieces::LongDatagramsAfterAGap, 0) => {}
+                (_, 0) if pieces != Pieces::TrainsInOrder => {}
+                (Pieces::PaddedAfterAGap, _) => client.send_alone(packet).await,
                 (Pieces::LongDatagramsAfterAGap, _) => client.send_in_long_datagram(packet).await,
                 _ => client.send_in_train(packet).await,
             }
@@ -104,40 +107,66 @@ async fn send_tiny_pieces(lab: &Lab, rounds: usize, pieces: Pieces) {
 
 #[tokio::test]
 async fn tiny_pieces_do_not_keep_their_batches() {
-    for pieces in [
-        Pieces::TrainsInOrder,
-        Pieces::TrainsAfterAGap,
-        Pieces::LongDatagramsAfterAGap,
+    const H3: &[&[u8]] = &[b"h3"];
+    for (command, protocols, pieces) in [
+        ("quicpath serve --workers 1", H3, Pieces::TrainsInOrder),
+        (
+            "quicpath serve --workers 1 --perf",
+            H3,
+            Pieces::TrainsAfterAGap,
+        ),
+        (
+            "quicpath serve --workers 1 --perf --engine quinn",
+            H3,
+            Pieces::LongDatagramsAfterAGap,
+        ),
+        (
+            "examples/echo_on_quicpath [::]:4433",
+            &[],
+            Pieces::TrainsAfterAGap,
+        ),
     ] {
         let lab = Lab::new(Profile::Veth).unwrap();
         for host in [&lab.client, &lab.server] {
             host.run("ip link set eth0 mtu 65000").unwrap();
         }
-        let mut command = quicpath_with_rlimits(&lab, "--as=1500000000");
-        let server = Process::serve(command.args(["serve", "--workers", "1"])).unwrap();
+        let (program, words) = command.split_once(' ').unwrap();
+        let mut capped = lab.server.command("prlimit");
+        capped.arg("--as=1500000000").arg(built(program));
+        let server = Process::serve(capped.args(words.split(' '))).unwrap();
         let before = status_bytes(&server, "VmRSS");
-        send_tiny_pieces(&lab, 30, pieces).await;
-        let other = Client::on(&lab.client).http3(V6).await;
-        assert_eq!(other.get("/").await.status, 200);
+        send_tiny_pieces(&lab, protocols, 30, pieces).await;
+        soon(Client::on(&lab.client).dial(V6, protocols))
+            .await
+            .unwrap();
         let growth = status_bytes(&server, "VmHWM") - before;
-        assert!(growth < 30 * MB, "{growth} bytes with {pieces:?}");
+        assert!(growth < 30 * MB, "{growth} bytes in {command}");
     }
 }
 
-/// `--perf` keeps batches whole.
+/// quinn compacts a stream only once its datagrams take 32 KB, and each connection has 100 streams.
 #[tokio::test]
-async fn a_connection_that_holds_more_than_its_charge_is_closed() {
+async fn connections_that_hold_more_than_their_charge_are_closed() {
     let lab = Lab::new(Profile::Veth).unwrap();
-    let served = serve_with_rlimits(lab, "--as=1500000000", "--workers 1 --max-memory 20MB");
+    let served = serve_with_rlimits(
+        lab,
+        "--as=1500000000",
+        &format!("{WITHOUT_BPF} --max-memory 20MB"),
+    );
     let (before, other) = (
         status_bytes(&served.process, "VmRSS"),
         served.http3(V6).await,
     );
-    send_tiny_pieces(&served.lab, 60, Pieces::TrainsAfterAGap).await;
+    let hoard = || send_tiny_pieces(&served.lab, &[perf::ALPN], 24, Pieces::PaddedAfterAGap);
+    soon(async {
+        while budget(&served, "evicted_by_audit") == 0 {
+            join_all([(); 8].map(|()| hoard())).await;
+        }
+    })
+    .await;
     assert_eq!(other.get("/").await.status, 404);
     let growth = status_bytes(&served.process, "VmHWM") - before;
-    assert!(growth < 150 * MB, "{growth} bytes");
-    assert_eq!(budget(&served, "evicted_by_audit"), 1);
+    assert!(growth < 60 * MB, "{growth} bytes");
 }
 
 #[tokio::test]

@@ -10,13 +10,17 @@ use std::{
 };
 
 use bytes::Bytes;
+use quicpath::Builder;
 use quicpath_app::{Trust, perf};
 use quicpath_lab::{CLIENT_V4, Lab, Process, output};
 use quinn::{ConnectionError, TokenStore, TransportErrorCode, crypto::rustls::QuicClientConfig};
 use rustls::pki_types::CertificateDer;
 use serde_json::Value;
 
-use crate::support::*;
+use crate::{
+    library::{bind, server_config},
+    support::*,
+};
 
 const KEYS: &str = include_str!("../stored/keys");
 /// What a server with those keys sent to a client, in hexadecimal, and that server's flags.
@@ -196,4 +200,49 @@ async fn the_configuration_for_uring_opens_whole() {
     }
     let http3 = Client::on(&lab.client).http3(V4).await;
     assert_eq!(http3.get("/").await.status, 200);
+}
+
+#[test]
+fn a_key_for_what_is_now_always_done_still_opens() {
+    let (lab, folder) = (lab(), public_folder());
+    let server = serve(
+        &lab,
+        folder.path(),
+        "separate-datagrams = true\nworkers = 3",
+    );
+    assert_eq!(server.ready_field("workers"), Some("3"));
+}
+
+#[tokio::test]
+async fn a_new_certificate_keeps_the_key_files_tokens() {
+    let (folder, samples) = (
+        public_folder(),
+        serde_json::from_str::<Value>(ISSUED).unwrap(),
+    );
+    let token = hex::decode(samples[0]["retry_token"].as_str().unwrap()).unwrap();
+    let builder = || {
+        Builder::new()
+            .workers(1)
+            .key_file(install_keys(folder.path()))
+    };
+
+    let on_quinn = lab();
+    let datapath = bind(&on_quinn, builder());
+    let keys = datapath.keys();
+    let endpoint = datapath.into_server(server_config()).unwrap();
+    endpoint.set_server_config(Some(keys.apply(server_config())));
+    assert!(can_decrypt(&on_quinn, token.clone()).await);
+
+    let (direct, (rotated, has_rotated)) = (lab(), std::sync::mpsc::channel());
+    let server = bind(&direct, builder()).serve_direct(server_config(), move |endpoint, worker| {
+        endpoint.set_server_config(Some(server_config()));
+        rotated.send(()).unwrap();
+        async move {
+            worker.stopping().await;
+            Ok(())
+        }
+    });
+    let _server = server.unwrap();
+    has_rotated.recv().unwrap();
+    assert!(can_decrypt(&direct, token).await);
 }

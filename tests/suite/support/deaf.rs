@@ -25,11 +25,19 @@ pub(crate) struct DeafClient {
 }
 
 impl DeafClient {
-    pub(crate) async fn connect(host: &Host, server: SocketAddr) -> Self {
+    /// If it `pads`, each packet fills a datagram.
+    pub(crate) async fn connect(
+        host: &Host,
+        server: SocketAddr,
+        protocols: &[&[u8]],
+        pads: bool,
+    ) -> Self {
         let (mut transport, mut cubic) = (TransportConfig::default(), CubicConfig::default());
         cubic.initial_window(1 << 40);
-        (transport.congestion_controller_factory(Arc::new(cubic))).mtu_discovery_config(None);
-        let (config, now) = (client::client_config(&[b"h3"], transport), Instant::now());
+        (transport.congestion_controller_factory(Arc::new(cubic)))
+            .mtu_discovery_config(None)
+            .pad_to_mtu(pads);
+        let (config, now) = (client::client_config(protocols, transport), Instant::now());
         let mut endpoint = Endpoint::new(Default::default(), None, false, None);
         let (_, connection) = endpoint.connect(now, config, server, "localhost").unwrap();
         let mut client = Self {
@@ -69,6 +77,10 @@ impl DeafClient {
     pub(crate) fn packet_with(&mut self, stream: StreamId, bytes: &[u8]) -> Vec<u8> {
         self.connection.send_stream(stream).write(bytes).unwrap();
         self.next_packet().unwrap()
+    }
+
+    pub(crate) async fn send_alone(&self, packet: Vec<u8>) {
+        self.socket.send(&Datagram::to(self.server, packet)).await;
     }
 
     /// Sends it as the last of a GSO train of 44 datagrams, of which the others do not decrypt.

@@ -42,7 +42,7 @@ impl<C: Connection> ConnectionTask<C> {
         mut connecting: impl Connecting<C>,
         leaving: impl Future<Output = ()>,
     ) -> Result<()> {
-        let (account, buffer_len) = (self.account.clone(), self.service.0.receive_buffer_len);
+        let account = self.account.clone();
         let (peer, deadline) = (
             connecting.remote_address(),
             Instant::now() + HANDSHAKE_TIMEOUT,
@@ -57,7 +57,7 @@ impl<C: Connection> ConnectionTask<C> {
             bail!("the connection is a client's");
         };
         let session = Slot::fill(&quic, account.clone());
-        let input = Rc::new(Input::new(quic.clone(), account.clone(), buffer_len));
+        let input = Rc::new(Input::new(quic.clone(), account.clone()));
         if !has_hello {
             self.tally.count_failure(HandshakeFailure::Hello);
             bail!("no acceptable ClientHello came");

@@ -21,6 +21,8 @@ const LARGEST_WINDOW_FOR_UPLOADS: u32 = 8 << 20;
 const GROWTH: u32 = 4;
 /// quinn compacts a stream only once its packets take 2.5 times as much as the data in them.
 const MEMORY_PER_BYTE: u64 = 3;
+/// However little a frame carries, it keeps its whole datagram until it is read.
+const DATAGRAM_MEMORY: u64 = 2 << 10;
 pub(crate) const FIRST_CHARGE: u64 = FIRST_WINDOW as u64 * MEMORY_PER_BYTE;
 
 /// On a short path, the time slices of two busy processes take longer than the round trip.
@@ -31,8 +33,6 @@ const HANDSHAKE_FRAMES: u64 = 16;
 pub(crate) struct Input<C: Connection> {
     pub(crate) quic: C,
     pub(crate) account: Account,
-    /// However little a frame carries, it keeps its whole buffer of up to this size until it is read.
-    buffer_len: u64,
     state: RefCell<State>,
 }
 
@@ -45,7 +45,7 @@ struct State {
 }
 
 impl<C: Connection> Input<C> {
-    pub(crate) fn new(quic: C, account: Account, buffer_len: u64) -> Self {
+    pub(crate) fn new(quic: C, account: Account) -> Self {
         let state = RefCell::new(State {
             window: FIRST_WINDOW,
             largest_window: LARGEST_WINDOW_FOR_HEADERS,
@@ -56,7 +56,6 @@ impl<C: Connection> Input<C> {
         Self {
             quic,
             account,
-            buffer_len,
             state,
         }
     }
@@ -102,7 +101,7 @@ impl<C: Connection> Input<C> {
             .stream
             .saturating_sub(self.state.borrow().pieces_read)
             + frames.crypto.saturating_sub(HANDSHAKE_FRAMES);
-        unread * self.buffer_len
+        unread * DATAGRAM_MEMORY
     }
 }
 

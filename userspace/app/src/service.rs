@@ -16,10 +16,6 @@ use crate::{
     tls,
 };
 
-/// The memory of one datagram, and of a batch of them as GRO makes it.
-const DATAGRAM_BUFFER_LEN: u64 = 2 << 10;
-const BATCH_BUFFER_LEN: u64 = 64 << 10;
-
 /// What a [`Service`] offers.
 #[derive(Debug, Default)]
 pub struct Settings {
@@ -31,8 +27,6 @@ pub struct Settings {
     pub perf: bool,
     /// Whether names that start with a dot are served.
     pub dot_files: bool,
-    /// Whether the endpoints give each datagram a buffer of its own, and not one to a batch.
-    pub separate_datagrams: bool,
     /// Whether every client must prove its address, and not only under pressure.
     pub always_retries: bool,
     /// The folder for qlog files.
@@ -46,8 +40,6 @@ pub struct Service(pub(crate) Arc<Shared>);
 pub(crate) struct Shared {
     pub(crate) site: Arc<Site>,
     pub(crate) tcp_tls: tls::TcpTls,
-    /// The most that one received frame keeps alive.
-    pub(crate) receive_buffer_len: u64,
     certificate: Arc<Certificate>,
     config: ServerConfig,
     pub(crate) admission: Admission,
@@ -76,11 +68,6 @@ impl Service {
             admission: Admission {
                 budget: Budget::default(),
                 always_retries: settings.always_retries,
-            },
-            receive_buffer_len: if settings.separate_datagrams {
-                DATAGRAM_BUFFER_LEN
-            } else {
-                BATCH_BUFFER_LEN
             },
             qlog: settings.qlog.map(Qlog::new).transpose()?,
             perf: settings.perf,

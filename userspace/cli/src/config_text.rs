@@ -16,6 +16,9 @@ use toml::{
 
 const NOT_IN_A_FILE: [&str; 3] = ["config", "check", "help"];
 
+/// Format 1 has these keys for what is now always done.
+const RETIRED: [&str; 1] = ["separate-datagrams"];
+
 /// Its value may be the real key but for one digit, and errors end up in logs.
 const SECRET: &str = "lb-key";
 
@@ -67,6 +70,7 @@ pub(crate) fn words(
         at(offset, &advice)
     })?;
     let mut entries: Vec<_> = table.get_ref().iter().collect();
+    entries.retain(|(key, _)| !RETIRED.contains(&&*key.get_ref().replace('_', "-")));
     entries.sort_by_key(|(key, _)| key.span().start);
 
     let mut settings: Vec<(String, _)> = Vec::new();

@@ -129,11 +129,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     );
     // Only zeros cross, so nobody gains by posing as the server.
     let dialer = (args.dial).dialer(host, dial::resolve(host, *port)?, Trust::Anyone, protocol)?;
-    let builder = args
-        .backend
-        .builder()
-        .whole_batches(true)
-        .dial_from(dialer.local_ip());
+    let builder = args.backend.builder().dial_from(dialer.local_ip());
     // If this fails, the bind below says which limit is in the way.
     let _ = quicpath_app::raise_open_file_limit();
     // The datapath gives each of its workers a port. One thread here may drive several of them.

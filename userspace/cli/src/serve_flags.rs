@@ -84,10 +84,6 @@ pub(crate) struct Args {
     #[arg(long)]
     perf: bool,
 
-    /// Copy each received datagram out of its batch with --perf too, which is safer and slows uploads
-    #[arg(long)]
-    separate_datagrams: bool,
-
     /// The number of workers [default: one for each CPU, within the cgroup's quota]
     #[arg(long, value_name = "N", help_heading = "Datapath")]
     workers: Option<usize>,
@@ -219,17 +215,12 @@ impl Args {
         self.user.as_ref().map(find).transpose()
     }
 
-    fn keeps_batches_whole(&self) -> bool {
-        self.perf && !self.separate_datagrams
-    }
-
     pub(crate) fn service(&self) -> Settings {
         Settings {
             root: self.root.clone(),
             identity: self.cert.clone().zip(self.key.clone()),
             perf: self.perf,
             dot_files: self.dot_files,
-            separate_datagrams: !self.keeps_batches_whole(),
             always_retries: self.retry == Retry::Always,
             qlog: self.qlog.clone(),
         }
@@ -242,7 +233,6 @@ impl Args {
             .endpoint_config(endpoint)
             .upgradable(true)
             .local_tasks(true)
-            .whole_batches(self.keeps_batches_whole())
             .shutdown_grace(self.drain_time);
         for address in self.addresses() {
             builder = builder.listen(address);

@@ -58,11 +58,7 @@ fn open(builder: Option<Builder>, address: SocketAddr) -> Result<Arc<dyn AsyncUd
         println!("ready backend=quinn-gso workers=1");
         return Ok(socket);
     };
-    let datapath = builder
-        .whole_batches(true)
-        .workers(1)
-        .junk_rate(None)
-        .bind()?;
+    let datapath = builder.workers(1).junk_rate(None).bind()?;
     println!(
         "ready backend={} zero_copy={} workers=1",
         datapath.backend(),

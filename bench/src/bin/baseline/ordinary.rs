@@ -168,7 +168,7 @@ async fn serve_moved(
         builder.workers(workers).bind()?
     } else {
         // The settings of `quicpath::server`.
-        builder.workers(1).whole_batches(true).bind()?
+        builder.workers(1).bind()?
     };
     println!(
         "ready backend={} zero_copy={}",

@@ -36,8 +36,7 @@ pub fn noq_server(config: noq::ServerConfig, address: SocketAddr) -> io::Result<
 fn open<E: Engine>(config: E::Config, address: SocketAddr) -> Result<E, Error> {
     // First, because an attach can reset the NIC.
     current_runtime()?;
-    // Whole batches, as from the socket that it replaces. Without them an upload costs more.
-    let mut builder = (Builder::new().listen(address).workers(1)).whole_batches(true);
+    let mut builder = Builder::new().listen(address).workers(1);
     builder.infers_interface = true;
     let datapath = builder.bind()?;
     if tracing::dispatcher::get_default(|log| log.is::<NoSubscriber>()) {

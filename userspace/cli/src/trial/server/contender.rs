@@ -95,9 +95,7 @@ fn start(spec: &Spec) -> Result<(u16, Option<Running>)> {
         .allow(spec.peer.into())
         .workers(spec.cpus.len())
         .cpus(spec.cpus.iter().copied())
-        .local_tasks(true)
-        // As stock quinn gets them from GRO.
-        .whole_batches(true);
+        .local_tasks(true);
     let datapath = bind_once_free(&builder)?;
     let address = datapath.local_addrs().first().context("nothing is bound")?;
     let (port, monitor) = (address.port(), datapath.monitor());
