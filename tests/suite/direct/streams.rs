@@ -130,6 +130,53 @@ async fn a_writer_learns_of_a_stop_while_the_connections_window_is_full() {
     assert_eq!(soon(send.write(b"y")).await, Err(WriteError::Stopped(CODE)));
 }
 
+/// Any packet would give the connection a turn, and so hide that it was not scheduled.
+async fn await_silence(connection: &Connection) {
+    let traffic = || connection.stats().udp_rx.datagrams + connection.stats().udp_tx.datagrams;
+    let mut before = 0;
+    while std::mem::replace(&mut before, traffic()) != before {
+        tokio::time::sleep(std::time::Duration::from_millis(200)).await;
+    }
+}
+
+#[tokio::test(flavor = "local")]
+async fn a_reset_stream_that_is_given_up_unread_makes_room_for_the_next() {
+    for is_stopped in [false, true] {
+        let pair = Pair::with_transport(|it| _ = it.max_concurrent_uni_streams(1u32.into()));
+        let (client, server) = pair.connect().await;
+        client.open_uni().await.unwrap().reset(CODE).unwrap();
+        let mut stream = soon(server.accept_uni()).await.unwrap();
+        await_silence(&server).await;
+        if is_stopped {
+            stream.stop(CODE).unwrap();
+        } else {
+            drop(stream);
+        }
+        soon(client.open_uni()).await.unwrap();
+    }
+}
+
+#[tokio::test(flavor = "local")]
+async fn a_write_that_flow_control_refuses_tells_the_peer() {
+    const WINDOW: u32 = 1000;
+    for (connection_window, stream_window) in [(WINDOW, u32::MAX), (u32::MAX, WINDOW)] {
+        let pair = Pair::with_transport(|it| {
+            it.receive_window(connection_window.into());
+            it.stream_receive_window(stream_window.into());
+        });
+        let (client, server) = pair.connect().await;
+        let mut send = client.open_uni().await.unwrap();
+        send.write_all(&[0; WINDOW as usize]).await.unwrap();
+        await_silence(&client).await;
+        assert!(send.write(b"x").now_or_never().is_none());
+        eventually("a frame that says so", || {
+            let frames = server.stats().frame_rx;
+            frames.data_blocked + frames.stream_data_blocked > 0
+        })
+        .await;
+    }
+}
+
 #[tokio::test(flavor = "local")]
 async fn a_finished_stream_that_is_stopped_is_reset_when_it_is_dropped() {
     let pair = Pair::new();

@@ -182,7 +182,7 @@ impl RecvStream {
     pub fn stop(&mut self, code: VarInt) -> Result<(), ClosedStream> {
         let state = &mut *self.connection.state();
         if !self.is_rejected(state) {
-            state.proto.recv_stream(self.id).stop(code)?;
+            stop(state, self.id, code)?;
             self.end.get_or_insert(End::Clean);
             self.connection.note_change(state);
         }
@@ -236,6 +236,16 @@ impl RecvStream {
     }
 }
 
+/// quinn-proto's `stop` frees a stream that was reset, but queues no MAX_STREAMS for it until the
+/// next packet comes. A peer that waits to open a stream sends none. Taking the reset does queue it.
+fn stop(state: &mut ConnectionState, id: StreamId, code: VarInt) -> Result<(), ClosedStream> {
+    let mut stream = state.proto.recv_stream(id);
+    match stream.received_reset() {
+        Ok(Some(_)) => Ok(()),
+        _ => stream.stop(code),
+    }
+}
+
 impl Drop for RecvStream {
     fn drop(&mut self) {
         let state = &mut *self.connection.state();
@@ -247,7 +257,7 @@ impl Drop for RecvStream {
                 .waiters
                 .forget_sole(Topic::Readable(self.id));
         }
-        if self.end.is_none() && state.proto.recv_stream(self.id).stop(0u32.into()).is_ok() {
+        if self.end.is_none() && stop(state, self.id, 0u32.into()).is_ok() {
             self.connection.note_change(state);
         }
     }

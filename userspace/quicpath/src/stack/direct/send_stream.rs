@@ -94,11 +94,14 @@ impl SendStream {
                 self.connection.note_change(state);
                 Poll::Ready(Ok(written))
             }
-            // quinn-proto looks at the connection's window first, and then may never say more.
-            Err(Refusal::Blocked) if let Ok(Some(code)) = stream.stopped() => {
-                Poll::Ready(Err(WriteError::Stopped(code)))
-            }
             Err(Refusal::Blocked) => {
+                // quinn-proto looks at the connection's window first, and then may never say more.
+                let stopped = stream.stopped();
+                // The refusal may have queued DATA_BLOCKED or STREAM_DATA_BLOCKED.
+                self.connection.note_change(state);
+                if let Ok(Some(code)) = stopped {
+                    return Poll::Ready(Err(WriteError::Stopped(code)));
+                }
                 self.has_waited = true;
                 (self.connection.waiters).register_sole(Topic::Writable(self.id), cx.waker());
                 Poll::Pending
