@@ -2,12 +2,17 @@
 
 use std::{fs, os::unix::fs::symlink};
 
+use futures_util::future::join_all;
 use http::Method;
-use quicpath_lab::Process;
-use quinn::Dir;
+use quicpath_lab::{Process, get_request};
+use quinn::{ReadError, RecvStream, VarInt, WriteError};
+use quinn_proto::coding::Codec;
 use rustix::process::Signal;
 
 use crate::support::*;
+
+const H3_NO_ERROR: VarInt = VarInt::from_u32(0x100);
+const H3_REQUEST_REJECTED: VarInt = VarInt::from_u32(0x10b);
 
 #[tokio::test]
 async fn files_have_their_type_and_length_for_get_and_head() {
@@ -159,32 +164,144 @@ async fn a_disk_that_never_answers_stalls_no_other_request() {
 }
 
 #[tokio::test]
-async fn an_endless_frame_is_not_buffered() {
+async fn an_endless_control_frame_is_not_buffered() {
     const H3_EXCESSIVE_LOAD: u32 = 0x107;
     let served = Served::new(lab(), XDP);
-    let terabyte = (3u64 << 62 | 1 << 40).to_be_bytes();
-    // HEADERS, an unknown frame, SETTINGS, and DATA behind a MAX_PUSH_ID that h3 never finishes.
-    let starts = [
-        (Dir::Bi, &[0x01][..]),
-        (Dir::Bi, &[0x21]),
-        (Dir::Uni, &[0x00, 0x04]),
-        (Dir::Bi, &[0x0d, 0x00, 0x00]),
-    ];
-    for (direction, start) in starts {
-        let quic = soon(served.client().dial(V4, &[b"h3"])).await.unwrap();
-        let mut stream = match direction {
-            Dir::Bi => quic.open_bi().await.unwrap().0,
-            Dir::Uni => quic.open_uni().await.unwrap(),
+    let quic = soon(served.client().dial(V4, &[b"h3"])).await.unwrap();
+    let mut control = quic.open_uni().await.unwrap();
+    let settings = [&[0x00, 0x04][..], &long_number(1 << 40), &[0; 300_000]].concat();
+    let _ = control.write_all(&settings).await;
+    let closed = soon(quic.closed()).await;
+    assert!(
+        matches!(&closed, quinn::ConnectionError::ApplicationClosed(close) if close.error_code == H3_EXCESSIVE_LOAD.into()),
+        "{closed}"
+    );
+}
+
+fn long_number(number: u64) -> [u8; 8] {
+    (3 << 62 | number).to_be_bytes()
+}
+
+/// A GET with about this many bytes of cookies.
+fn request_with_cookies(len: usize) -> Vec<u8> {
+    let cookie = [&[0x55, 98][..], &[b'c'; 98]].concat();
+    let fields = [&get_request("/file")[2..], &cookie.repeat(len / 100)].concat();
+    [&[0x01][..], &long_number(fields.len() as u64), &fields].concat()
+}
+
+#[tokio::test]
+async fn an_oversized_request_gets_431_and_leaves_its_connection_alone() {
+    for engine in ENGINES {
+        let served = Served::new(lab(), &format!("{UDP} {engine} --workers 1"));
+        let (contents, http3) = (served.put_file(12_000_000), served.http3(V4).await);
+        let mut download = http3.request(Method::GET, "/file").await;
+        let sizes = [40_000, 65_000, 66_000, 70_000, 200_000, 3_000_000];
+        // HEADERS, an unknown frame, and DATA behind a MAX_PUSH_ID that h3 never finishes.
+        let endless = [&[0x01][..], &[0x21], &[0x0d, 0x00, 0x00]]
+            .map(|start| [start, &long_number(1 << 40), &vec![0; 20_000_000]].concat());
+        let requests = Vec::from_iter(sizes.map(request_with_cookies).into_iter().chain(endless));
+        let ask = async |request: &Vec<u8>| {
+            let (mut send, mut receive) = http3.quic.open_bi().await.unwrap();
+            let sent = soon(send.write_all(request)).await;
+            assert!(
+                sent.is_ok() || sent == Err(WriteError::Stopped(H3_NO_ERROR)),
+                "{sent:?}"
+            );
+            assert!(sent.is_err() || request.len() < 20_000_000, "all was taken");
+            drop(send);
+            soon(receive.read_to_end(100)).await.unwrap()
         };
-        let _ = stream
-            .write_all(&[start, &terabyte, &[0; 300_000]].concat())
-            .await;
-        let closed = soon(quic.closed()).await;
-        assert!(
-            matches!(&closed, quinn::ConnectionError::ApplicationClosed(close) if close.error_code == H3_EXCESSIVE_LOAD.into()),
-            "{closed}"
+        for response in join_all(requests.iter().map(ask)).await {
+            assert_eq!(response.first(), Some(&0x01));
+        }
+        assert_eq!(
+            served.stats()["responses"]["h3"]["by_status"]["431"],
+            requests.len()
         );
+        download.read_to(usize::MAX).await.unwrap();
+        assert!(download.body == contents);
+        http3.ping().await;
     }
+}
+
+/// Reads the server's control stream up to its GOAWAY, and returns the stream ID in that.
+async fn read_goaway(control: &mut RecvStream) -> u64 {
+    let number = async |stream: &mut RecvStream| {
+        let mut bytes = [0; 8];
+        stream.read_exact(&mut bytes[..1]).await.unwrap();
+        let len = 1 << (bytes[0] >> 6);
+        stream.read_exact(&mut bytes[1..len]).await.unwrap();
+        VarInt::decode(&mut &bytes[..]).unwrap().into_inner()
+    };
+    assert_eq!(number(control).await, 0, "not the control stream");
+    loop {
+        match [number(control).await, number(control).await] {
+            [0x07, _] => return number(control).await,
+            [_, len] => control
+                .read_exact(&mut vec![0; len as usize])
+                .await
+                .unwrap(),
+        }
+    }
+}
+
+#[tokio::test]
+async fn requests_below_goaways_id_are_answered_and_all_others_are_rejected() {
+    for engine in ENGINES {
+        let served = Served::new(lab(), &format!("{UDP} {engine} --drain-time 1m"));
+        served.put("file", "served");
+        let quic = soon(served.client().dial(V4, &[b"h3"])).await.unwrap();
+        let mut control = soon(quic.accept_uni()).await.unwrap();
+        let request = get_request("/file");
+        let begin = async |bytes: &[u8]| {
+            let (mut send, receive) = quic.open_bi().await.unwrap();
+            send.write_all(bytes).await.unwrap();
+            (send, receive)
+        };
+        // It keeps the connection open, since its headers come last.
+        let (mut slow_request, slow_response) = begin(&request[..1]).await;
+        eventually("the first request", || served.total("requests") == 1).await;
+        served.process.signal(Signal::TERM).unwrap();
+        let mut responses = Vec::new();
+        for _ in 0..3 {
+            responses.push(begin(&request).await.1);
+            tokio::task::yield_now().await;
+        }
+        let first_unserved = soon(read_goaway(&mut control)).await;
+        for _ in 0..3 {
+            responses.push(begin(&request).await.1);
+        }
+        let check = async |mut response: RecvStream| {
+            let read = soon(response.read_to_end(1000)).await;
+            if u64::from(response.id()) < first_unserved {
+                assert!(read.unwrap().windows(6).any(|bytes| bytes == b"served"));
+            } else {
+                assert_eq!(read, Err(ReadError::Reset(H3_REQUEST_REJECTED).into()));
+            }
+        };
+        join_all(responses.into_iter().map(check)).await;
+        assert_eq!(served.total("requests_rejected"), 7 - first_unserved / 4);
+        slow_request.write_all(&request[1..]).await.unwrap();
+        check(slow_response).await;
+    }
+}
+
+#[tokio::test]
+async fn a_clients_goaway_gets_one_that_does_not_disown_its_last_request() {
+    let served = Served::new(lab(), UDP);
+    let quic = soon(served.client().dial(V4, &[b"h3"])).await.unwrap();
+    let mut servers_control = soon(quic.accept_uni()).await.unwrap();
+    let (mut send, mut receive) = quic.open_bi().await.unwrap();
+    send.write_all(&get_request("/")).await.unwrap();
+    send.finish().unwrap();
+    soon(receive.read_to_end(1000)).await.unwrap();
+    let mut control = quic.open_uni().await.unwrap();
+    let (settings, goaway) = ([0x00, 0x04, 0x00], [0x07, 0x01, 0x00]);
+    control
+        .write_all(&[settings, goaway].concat())
+        .await
+        .unwrap();
+    assert_eq!(soon(read_goaway(&mut servers_control)).await, 4);
 }
 
 #[tokio::test]

@@ -28,6 +28,7 @@ pub struct Tally {
     pub(crate) retries_sent: AtomicU64,
     pub(crate) handshakes_failed: AtomicU64,
     pub(crate) requests: AtomicU64,
+    pub(crate) requests_rejected: AtomicU64,
     pub(crate) datagrams_dropped: AtomicU64,
     #[serde(serialize_with = "gauge")]
     pub(crate) connections_open: Gauge,

@@ -216,8 +216,8 @@ impl Account {
         if state.may_warn() {
             drop(state);
             tracing::warn!(
-                "a client's HTTP/3 frame is too long or in too many pieces, so its connection is \
-                 closed; --verbose shows the addresses of such clients"
+                "a client's HTTP/3 control frame is too long or in too many pieces, so its \
+                 connection is closed; --verbose shows the addresses of such clients"
             );
         }
     }

@@ -10,6 +10,7 @@ mod transport;
 mod write_queue;
 
 use std::{
+    future::poll_fn,
     pin::pin,
     rc::Rc,
     sync::Arc,
@@ -17,10 +18,16 @@ use std::{
 };
 
 use anyhow::Result;
-use h3::error::Code;
+use h3::{error::Code, frame::FrameStream, stream::BufRecvStream};
 use tokio::{task::JoinSet, time::timeout};
 
-use crate::{Tally, admission::count, engine::Connection, input::Input, site::Site};
+use crate::{
+    Tally,
+    admission::count,
+    engine::{Connection, RecvStream, SendStream},
+    input::Input,
+    site::Site,
+};
 use output::Output;
 pub(crate) use output::STALL_TIMEOUT;
 pub(crate) use request::REQUEST_TIMEOUT;
@@ -46,36 +53,74 @@ pub(crate) async fn serve(
         .max_field_section_size(MAX_HEADER_BYTES)
         .build(transport::Connection::new(input.clone(), write_queue))
         .await?;
-    let (mut requests, mut stopping, mut is_stopping) = (JoinSet::new(), pin!(stopping), false);
-    while !(is_stopping && requests.is_empty()) {
+    let (mut requests, mut stopping) = (JoinSet::new(), pin!(stopping));
+    let report = |ended: Result<()>| {
+        if let Err(error) = ended {
+            let peer = quic.remote_address();
+            tracing::debug!("request from {peer} failed: {:?}", error.to_string());
+        }
+    };
+    loop {
         tokio::select! {
-            accepted = connection.accept() => match accepted {
-                Ok(Some(request)) => {
+            // h3's `accept` would answer a client's GOAWAY with one that disowns the last request.
+            accepted = poll_fn(|cx| connection.poll_accept_request_stream(cx)) => match accepted {
+                Ok(Some(stream)) => {
+                    let request = connection.create_resolver(FrameStream::new(BufRecvStream::new(stream)));
+                    connection.inner.send_grease_frame = false;
                     count(&tally.requests);
                     if let Some(response) = output.begin() {
                         requests.spawn_local(request::respond(request, response, output.clone(), site.clone(), tally.clone()));
                     } else {
+                        count(&tally.requests_rejected);
                         request::abandon(request, Code::H3_REQUEST_REJECTED);
                     }
                 }
                 Ok(None) => break,
-                Err(error) if error.is_h3_no_error() => return Ok(()),
-                Err(error) => return Err(error.into()),
+                Err(error) => return unless_graceful(error),
             },
-            Some(ended) = requests.join_next() => {
-                if let Err(error) = ended? {
-                    tracing::debug!("request from {} failed: {:?}", quic.remote_address(), error.to_string());
-                }
-            }
-            () = &mut stopping, if !is_stopping => {
-                // GOAWAY names the first request that is not served: the one after the last.
-                connection.shutdown(1).await?;
-                is_stopping = true;
-            }
+            Some(ended) = requests.join_next() => report(ended?),
+            () = &mut stopping => break,
         }
     }
-    linger(quic).await;
-    Ok(())
+    let say_goodbye = async {
+        // GOAWAY names the first request that is not served: the one after the last.
+        connection.shutdown(1).await?;
+        loop {
+            poll_fn(|cx| connection.inner.poll_control(cx)).await?;
+        }
+    };
+    let finish = async {
+        while let Some(ended) = requests.join_next().await {
+            report(ended?);
+        }
+        linger(quic).await;
+        Ok(())
+    };
+    tokio::select! {
+        biased;
+        Err::<(), _>(error) = say_goodbye => unless_graceful(error),
+        () = reject_requests(quic, &tally) => Ok(()),
+        finished = finish => finished,
+    }
+}
+
+fn unless_graceful(error: h3::error::ConnectionError) -> Result<()> {
+    if error.is_h3_no_error() {
+        Ok(())
+    } else {
+        Err(error.into())
+    }
+}
+
+/// Streams are accepted in order, so those after GOAWAY have its ID or a higher one. h3 would serve
+/// the one with that very ID, which the client takes as unserved and may repeat elsewhere.
+async fn reject_requests(quic: &impl Connection, tally: &Tally) {
+    let code = convert::var_int(Code::H3_REQUEST_REJECTED.value());
+    while let Ok((mut send, mut receive)) = quic.accept_bi().await {
+        count(&tally.requests);
+        count(&tally.requests_rejected);
+        let _ = (send.reset(code), receive.stop(code));
+    }
 }
 
 /// Closing discards what the peer has not acknowledged, and h3 cannot tell when it has. quinn

@@ -45,6 +45,10 @@ const REST_READER_MEMORY: u64 = 2 << 10;
 /// The types of QPACK's encoder and decoder streams (RFC 9204, section 4.2).
 const QPACK_STREAMS: [u8; 2] = [0x02, 0x03];
 
+#[derive(Debug, thiserror::Error)]
+#[error("a frame is too long, or in too many pieces")]
+pub(super) struct LongFrame;
+
 pub(super) struct RecvStream<C: Connection> {
     /// `None` once it has ended, or another task reads it.
     stream: Option<C::RecvStream>,
@@ -110,10 +114,12 @@ impl<C: Connection> quic::RecvStream for RecvStream<C> {
 
     fn poll_data(&mut self, cx: &mut Context<'_>) -> Polled<Option<Bytes>> {
         if self.held.load(Relaxed) > MAX_HELD_BYTES {
-            const REASON: &str = "a frame is too long, or in too many pieces";
-            self.input.account.note_long_frame();
-            super::close_for_load(&self.input.quic, REASON);
-            return Poll::Ready(Err(StreamErrorIncoming::Unknown(REASON.into())));
+            // A request can fail alone, but a connection cannot go on without its control stream.
+            if self.id.dir() == Dir::Uni {
+                self.input.account.note_long_frame();
+                super::close_for_load(&self.input.quic, &LongFrame.to_string());
+            }
+            return Poll::Ready(Err(StreamErrorIncoming::Unknown(LongFrame.into())));
         }
         let Some(stream) = &mut self.stream else {
             return Poll::Ready(Ok(None));

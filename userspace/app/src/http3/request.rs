@@ -14,11 +14,13 @@ use http::StatusCode;
 use tokio::time::timeout;
 
 use super::{
+    MAX_HEADER_BYTES,
     output::{Output, Response},
     priority::Rank,
+    receive::LongFrame,
     transport,
 };
-use crate::{Tally, access::Entry, engine::Connection, site::Site};
+use crate::{Tally, access::Entry, admission::count, engine::Connection, site::Site};
 
 pub(crate) const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -34,6 +36,15 @@ pub(super) fn abandon(mut request: Resolver<impl Connection>, code: Code) {
     let _ = request.accept_with_frame(Ok(Some(Frame::Headers(NO_FIELDS))));
 }
 
+/// Stands in for headers that are too long to hold, so that h3 answers them with its own 431.
+fn too_many_fields() -> Bytes {
+    // An entry of QPACK's static table. Each field counts for 32 bytes and more.
+    const ACCEPT_ANYTHING: u8 = 0xdd;
+    let mut fields = vec![0, 0];
+    fields.resize(2 + MAX_HEADER_BYTES as usize / 32, ACCEPT_ANYTHING);
+    fields.into()
+}
+
 pub(super) async fn respond<C: Connection>(
     mut request: Resolver<C>,
     mut response: Response<C>,
@@ -43,7 +54,13 @@ pub(super) async fn respond<C: Connection>(
 ) -> Result<()> {
     let first_frame = poll_fn(|cx| request.frame_stream.poll_next(cx));
     let resolved = match timeout(REQUEST_TIMEOUT, first_frame).await {
+        Ok(Err(FrameStreamError::Quic(StreamErrorIncoming::Unknown(error))))
+            if error.is::<LongFrame>() =>
+        {
+            request.accept_with_frame(Ok(Some(Frame::Headers(too_many_fields()))))?
+        }
         Ok(Err(FrameStreamError::Quic(StreamErrorIncoming::Unknown(error)))) => {
+            count(&tally.requests_rejected);
             abandon(request, Code::H3_REQUEST_REJECTED);
             bail!("{error}");
         }
