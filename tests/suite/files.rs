@@ -2,7 +2,10 @@
 
 use std::{
     fs,
+    io::Read,
     os::unix::fs::FileExt,
+    path::Path,
+    process::Stdio,
     time::{Duration, UNIX_EPOCH},
 };
 
@@ -12,30 +15,40 @@ use serde_json::Value;
 
 use crate::support::*;
 
-const NOON: &str = "Sun, 09 Sep 2001 12:00:00 GMT";
 const BEFORE: &str = "Sun, 09 Sep 2001 11:59:59 GMT";
-const AFTER: &str = "Sun, 09 Sep 2001 12:00:01 GMT";
+const AFTER: &str = "Fri, 01 Jan 2100 00:00:00 GMT";
+
+/// The entity tag and the date, which a file has once the second of its last change is over.
+async fn validators(http3: &Http3, path: &str) -> [String; 2] {
+    soon(async {
+        loop {
+            let headers = http3.request(Method::HEAD, path).await.headers;
+            if let Some(date) = headers.get("last-modified") {
+                return [&headers["etag"], date].map(|value| value.to_str().unwrap().into());
+            }
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+    })
+    .await
+}
+
+/// As `cp -p` does with a file of the same size and time.
+fn rewrite_with_old_time(path: &Path, byte: u8) {
+    let before = fs::metadata(path).unwrap();
+    let file = fs::File::options().write(true).open(path).unwrap();
+    file.write_all_at(&vec![byte; before.len() as usize], 0)
+        .unwrap();
+    file.set_modified(before.modified().unwrap()).unwrap();
+}
 
 #[tokio::test]
 async fn ranges_and_conditions_get_the_status_and_bytes_that_they_call_for() {
     let served = Served::new(lab(), XDP);
     let (contents, http3) = (served.put_file(600_000), served.http3(V4).await);
-    let file = fs::File::open(served.root().join("file")).unwrap();
-    file.set_modified(UNIX_EPOCH + Duration::from_millis(1_000_036_800_500))
-        .unwrap();
-    let first = http3.get("/file").await;
-    assert_eq!(
-        (
-            &first.headers["last-modified"],
-            &first.headers["accept-ranges"]
-        ),
-        (
-            &NOON.parse::<http::HeaderValue>().unwrap(),
-            &"bytes".parse::<http::HeaderValue>().unwrap()
-        )
-    );
+    let [tag, date] = &validators(&http3, "/file").await;
+    let (tag, date, first) = (&**tag, &**date, http3.get("/file").await);
+    assert_eq!(first.headers["accept-ranges"], "bytes");
     assert!(first.headers.contains_key("date"));
-    let tag = first.headers["etag"].to_str().unwrap();
     let (weak, tail) = (format!("W/{tag}"), ("range", "bytes=-5"));
     for (headers, status, part) in [
         (&[("range", "bytes=1000-300000")][..], 206, 1000..300_001),
@@ -43,15 +56,15 @@ async fn ranges_and_conditions_get_the_status_and_bytes_that_they_call_for() {
         (&[("range", "bytes=0-1,5-6")], 200, 0..600_000),
         (&[("range", "bytes=600000-")], 416, 0..0),
         (&[tail, ("if-range", tag)], 206, 599_995..600_000),
-        (&[tail, ("if-range", NOON)], 206, 599_995..600_000),
+        (&[tail, ("if-range", date)], 206, 599_995..600_000),
         (&[tail, ("if-range", AFTER)], 200, 0..600_000),
         (&[tail, ("if-range", &weak)], 200, 0..600_000),
         (&[tail, ("if-range", "junk")], 200, 0..600_000),
         (&[tail, ("if-none-match", &weak)], 304, 0..0),
-        (&[("if-modified-since", NOON)], 304, 0..0),
+        (&[("if-modified-since", date)], 304, 0..0),
         (&[("if-modified-since", BEFORE)], 200, 0..600_000),
         (
-            &[("if-none-match", "\"x\""), ("if-modified-since", NOON)],
+            &[("if-none-match", "\"x\""), ("if-modified-since", date)],
             200,
             0..600_000,
         ),
@@ -62,6 +75,15 @@ async fn ranges_and_conditions_get_the_status_and_bytes_that_they_call_for() {
             0..600_000,
         ),
         (&[("if-unmodified-since", BEFORE)], 412, 0..0),
+        (&[("if-unmodified-since", AFTER)], 200, 0..600_000),
+        (
+            &[tail, ("if-unmodified-since", date)],
+            206,
+            599_995..600_000,
+        ),
+        // The client may have a newer file, which a rollback has undone.
+        (&[tail, ("if-unmodified-since", AFTER)], 412, 0..0),
+        (&[("if-modified-since", AFTER)], 200, 0..600_000),
     ] {
         let mut reply = http3.request_with(Method::GET, "/file", headers).await;
         reply.read_to(usize::MAX).await.unwrap();
@@ -76,6 +98,7 @@ async fn ranges_and_conditions_get_the_status_and_bytes_that_they_call_for() {
         }
         assert!(status >= 400 || reply.body == contents[part], "{headers:?}");
     }
+    let file = fs::File::open(served.root().join("file")).unwrap();
     for odd_time in [
         UNIX_EPOCH - Duration::from_secs(5),
         UNIX_EPOCH + Duration::from_secs(1 << 33),
@@ -230,7 +253,7 @@ async fn types_are_the_registered_ones_and_a_file_may_name_its_own_encoding() {
 }
 
 #[tokio::test]
-async fn sighup_follows_a_root_that_was_pointed_elsewhere_or_replaced() {
+async fn a_root_that_was_pointed_elsewhere_or_replaced_is_followed() {
     let served = Served::launched(lab(), UDP, |lab, root| {
         let script = format!("cd {root:?}/..; mv root one; echo one >one/file; ln -s one root");
         lab.server.run(&script).unwrap();
@@ -240,7 +263,6 @@ async fn sighup_follows_a_root_that_was_pointed_elsewhere_or_replaced() {
     let deploy = |script: &str| {
         let script = format!("cd {:?}; {script}", root.parent().unwrap());
         served.lab.server.run(&script).unwrap();
-        served.process.signal(Signal::HUP).unwrap();
     };
     for (script, contents) in [
         ("mkdir two; echo two >two/file; ln -sfn two root", "two\n"),
@@ -250,6 +272,185 @@ async fn sighup_follows_a_root_that_was_pointed_elsewhere_or_replaced() {
         soon(async { while http3.get("/file").await.body != contents.as_bytes() {} }).await;
     }
     deploy("ln -sfn missing root");
+    served.process.signal(Signal::HUP).unwrap();
     served.await_log("the old root stays in service").await;
     assert_eq!(http3.get("/file").await.body, b"new\n");
+}
+
+#[tokio::test]
+async fn a_changed_file_never_validates() {
+    let served = Served::new(lab(), &format!("{UDP} --workers 1"));
+    let http3 = served.http3(V4).await;
+    // One that is kept in memory, one that the worker reads, and one that another thread reads.
+    let files = [("small", 10), ("medium", 30_000), ("large", 300_000)];
+    for (name, len) in files {
+        served.put(name, vec![0; len]);
+    }
+    for (name, len) in files {
+        let (url, path) = (format!("/{name}"), served.root().join(name));
+        let mut known = validators(&http3, &url).await.to_vec();
+        // Some of these versions share a second.
+        for byte in 1..=3 {
+            rewrite_with_old_time(&path, byte);
+            for validator in &known {
+                let (differs, is_same) = if validator.starts_with('"') {
+                    ("if-none-match", "if-match")
+                } else {
+                    ("if-modified-since", "if-unmodified-since")
+                };
+                let tail = ("range", "bytes=5-");
+                for (headers, status) in [
+                    (&[(differs, &**validator)][..], 200),
+                    (&[tail, ("if-range", validator)], 200),
+                    (&[tail, (is_same, validator)], 412),
+                ] {
+                    let mut reply = http3.request_with(Method::GET, &url, headers).await;
+                    reply.read_to(usize::MAX).await.unwrap();
+                    assert_eq!(reply.status, status, "{name}: {headers:?}");
+                    assert!(status == 412 || reply.body == vec![byte; len], "{name}");
+                }
+            }
+            let headers = http3.get(&url).await.headers;
+            let given = ["etag", "last-modified"]
+                .iter()
+                .filter_map(|&name| headers.get(name));
+            known.extend(given.map(|value| value.to_str().unwrap().to_owned()));
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_file_that_changes_during_its_download_comes_as_one_version_or_not_at_all() {
+    type Change = fn(&Path);
+    // More than all buffers on the way hold.
+    const LEN: usize = 24_000_000;
+    let served = Served::new(lab(), &format!("{UDP} --https"));
+    let (http3, path) = (served.http3(V4).await, served.root().join("file"));
+    let changes: [(Change, bool); _] = [
+        (|path| fs::write(path, vec![2; LEN]).unwrap(), false),
+        (|path| rewrite_with_old_time(path, 2), false),
+        (
+            |path| {
+                fs::write(path.with_extension("new"), "new").unwrap();
+                fs::rename(path.with_extension("new"), path).unwrap();
+            },
+            true,
+        ),
+    ];
+    for (change, ends_whole) in changes {
+        served.put("file", vec![1; LEN]);
+        let mut downloads = Vec::new();
+        for (headers, flags, len) in [
+            (&[][..], "", LEN),
+            (&[("range", "bytes=7-")], "-r 7-", LEN - 7),
+        ] {
+            let mut reply = http3.request_with(Method::GET, "/file", headers).await;
+            reply.read_to(1).await.unwrap();
+            let mut curl = served.lab.client.command("curl");
+            curl.args(format!("--noproxy * -skm 50 https://{V4}/file {flags}").split_whitespace());
+            let mut curl = curl.stdout(Stdio::piped()).spawn().unwrap();
+            curl.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+            downloads.push((reply, curl, len));
+        }
+        change(&path);
+        for (mut reply, curl, len) in downloads {
+            let is_whole = reply.read_to(usize::MAX).await.is_ok();
+            let by_tcp = curl.wait_with_output().unwrap();
+            assert_eq!([is_whole, by_tcp.status.success()], [ends_whole; 2]);
+            assert_eq!(
+                [reply.body.len() == len, by_tcp.stdout.len() + 1 == len],
+                [ends_whole; 2]
+            );
+            assert!(!reply.body.contains(&2) && !by_tcp.stdout.contains(&2));
+        }
+    }
+}
+
+/// The file's times are set when the write begins, and do not move while it goes on.
+#[tokio::test]
+async fn a_request_waits_for_a_write_that_is_under_way() {
+    const LEN: usize = 400_000_000;
+    let served = Served::new(lab(), UDP);
+    let (http3, file) = (
+        served.http3(V4).await,
+        fs::File::create_new(served.root().join("file")).unwrap(),
+    );
+    file.set_len(LEN as u64).unwrap();
+    let (writer, megabyte) = (file.try_clone().unwrap(), vec![1; 1_000_000]);
+    let writing = std::thread::spawn(move || {
+        let parts = vec![std::io::IoSlice::new(&megabyte); LEN / megabyte.len()];
+        rustix::io::pwritev(writer, &parts, 0).unwrap()
+    });
+    let has_begun = || {
+        let mut first = [0];
+        file.read_exact_at(&mut first, 0).unwrap();
+        first == [1]
+    };
+    eventually("the write", has_begun).await;
+    let mut reply = http3
+        .request_with(Method::GET, "/file", &[("range", "bytes=-3")])
+        .await;
+    reply.read_to(usize::MAX).await.unwrap();
+    assert_eq!((writing.join().unwrap(), reply.body), (LEN, vec![1; 3]));
+}
+
+/// The server has a small disk of its own, which the test reaches through its `/proc` entry.
+fn serve_with_small_disk(disk: &Path, script: &str, flags: &str) -> (Served, std::path::PathBuf) {
+    let script = format!("mount -t tmpfs -o size=64k none $0; {script}");
+    let served = Served::launched(lab(), &format!("{UDP} {flags}"), |lab, _| {
+        let mut command = lab.server.command("unshare");
+        command
+            .args(["--mount", "sh", "-ec", &script])
+            .arg(disk)
+            .arg(built("quicpath"));
+        command
+    });
+    let seen_from_here = format!("/proc/{}/root{}", served.process.id(), disk.display());
+    (served, seen_from_here.into())
+}
+
+fn lines_dropped(served: &Served) -> usize {
+    served.stats()["log"]["lines_dropped"].as_u64().unwrap() as usize
+}
+
+#[tokio::test]
+async fn each_line_that_a_full_disk_loses_is_counted_and_none_is_torn() {
+    for redirection in [">", ">>"] {
+        let folder = tempfile::tempdir().unwrap();
+        let script = format!("head -c 56k /dev/zero >$0/filler; exec \"$@\" 2{redirection}$0/log");
+        let (served, disk) =
+            serve_with_small_disk(folder.path(), &script, "--access-log --log-format json");
+        let http3 = served.http3(V4).await;
+        let log = || fs::read_to_string(disk.join("log")).unwrap();
+        let written = || log().matches("\"status\":404").count();
+        for requests in [200, 400] {
+            for _ in 0..200 {
+                http3.ping().await;
+            }
+            eventually("every line", || {
+                written() + lines_dropped(&served) == requests
+            })
+            .await;
+            let _ = fs::remove_file(disk.join("filler"));
+        }
+        assert!((1..200).contains(&lines_dropped(&served)));
+        for line in log().lines() {
+            serde_json::from_str::<Value>(line).expect(line);
+        }
+    }
+}
+
+#[tokio::test]
+async fn the_lost_lines_of_a_key_log_and_of_a_qlog_are_counted() {
+    // Each handshake has at least four secrets, and as many events.
+    for start in ["SSLKEYLOGFILE=$0/keys exec \"$@\"", "exec \"$@\" --qlog $0"] {
+        let folder = tempfile::tempdir().unwrap();
+        let script = format!("head -c 64k /dev/zero >$0/filler; {start}");
+        let (served, _) = serve_with_small_disk(folder.path(), &script, "");
+        for _ in 0..2 {
+            let before = lines_dropped(&served);
+            served.http3(V4).await.quic.close(0x100u32.into(), b"");
+            eventually("lost lines", || lines_dropped(&served) >= before + 4).await;
+        }
+    }
 }

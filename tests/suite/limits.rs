@@ -230,6 +230,25 @@ async fn the_operator_and_others_are_served_when_one_source_wants_every_descript
     client.http3(V6).await.expect_file(&contents).await;
 }
 
+#[tokio::test]
+async fn a_request_that_gets_no_thread_fails_alone() {
+    let served = Served::as_nobody(lab(), WITHOUT_BPF, &[]);
+    // So large that a write to it could still be under way, which only another thread may wait for.
+    let file = std::fs::File::create(served.root().join("file")).unwrap();
+    file.set_len(5 << 30).unwrap();
+    let http3 = served.http3(V4).await;
+    let mut prlimit = served.lab.server.command_with(&AS_NOBODY, "prlimit");
+    output(
+        prlimit
+            .arg("--nproc=1")
+            .arg(format!("--pid={}", served.process.id())),
+    )
+    .unwrap();
+    for _ in 0..2 {
+        assert_eq!(http3.request(http::Method::HEAD, "/file").await.status, 503);
+    }
+}
+
 fn silent_tcp_connections(lab: &Lab, count: usize) -> Vec<TcpStream> {
     quicpath_app::raise_open_file_limit().unwrap();
     let _there = lab.client.enter().unwrap();

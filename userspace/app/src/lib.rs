@@ -19,6 +19,7 @@ mod https;
 mod input;
 mod lifetime;
 pub mod load;
+pub mod log_file;
 mod paths;
 mod pem;
 pub mod perf;

@@ -16,7 +16,10 @@ use anyhow::{Result, ensure};
 use nix::sys::signal::{SigSet, Signal};
 use quinn::{ConnectionId, QlogConfig, QlogStream};
 
-use crate::lock;
+use crate::{
+    lock,
+    log_file::{LogFile, drop_lines},
+};
 
 /// Anyone can make a connection, and so a file.
 const MAX_FILES: usize = 1000;
@@ -55,7 +58,7 @@ impl Qlog {
         let path = self.folder.join(format!("{id}.sqlog"));
         let file = File::create_new(&path).inspect_err(|error| self.failures.report(&path, error));
         let writer = Writer {
-            file: Some(file.ok()?),
+            file: file.ok().map(LogFile::new),
             path,
             failures: self.failures.clone(),
         };
@@ -93,18 +96,22 @@ impl Failures {
     }
 }
 
-/// Reports its first failure and discards what follows, where quinn would try again for each event.
+/// Reports its first failure and counts what follows as lost, where quinn would try again for each event.
 struct Writer {
-    file: Option<File>,
+    file: Option<LogFile<File>>,
     path: PathBuf,
     failures: Arc<Failures>,
 }
 
 impl Write for Writer {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        if let Some(Err(error)) = self.file.as_mut().map(|file| append(file, bytes)) {
-            self.failures.report(&self.path, &error);
-            self.file = None;
+        match self.file.as_mut().map(|file| append(file, bytes)) {
+            Some(Ok(())) => {}
+            Some(Err(error)) => {
+                self.failures.report(&self.path, &error);
+                self.file = None;
+            }
+            None => drop_lines(bytes),
         }
         Ok(bytes.len())
     }
@@ -114,11 +121,16 @@ impl Write for Writer {
     }
 }
 
-fn append(file: &mut File, bytes: &[u8]) -> io::Result<()> {
+fn append(log: &mut LogFile<File>, bytes: &[u8]) -> io::Result<()> {
+    prepare(&log.file).inspect_err(|_| drop_lines(bytes))?;
+    log.append(bytes)
+}
+
+fn prepare(file: &File) -> io::Result<()> {
     // At the limit on a file's size, the signal would end the process.
     SigSet::from(Signal::SIGXFSZ).thread_block()?;
     if file.metadata()?.nlink() == 0 {
         return Err(io::Error::new(ErrorKind::NotFound, "it was removed"));
     }
-    file.write_all(bytes)
+    Ok(())
 }

@@ -3,15 +3,18 @@
 use std::{
     io::{self, Write},
     sync::{
-        OnceLock,
-        atomic::{AtomicU64, Ordering::Relaxed},
+        LazyLock, Mutex, OnceLock, PoisonError,
         mpsc::{SyncSender, channel, sync_channel},
     },
     thread,
     time::Duration,
 };
 
-use quicpath_app::ACCESS_LOG;
+pub(crate) use quicpath_app::log_file::lines_dropped;
+use quicpath_app::{
+    ACCESS_LOG,
+    log_file::{LogFile, drop_lines},
+};
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::{filter::Targets, fmt, prelude::*};
 
@@ -23,7 +26,8 @@ const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 type Job = Box<dyn FnOnce() + Send>;
 
 static QUEUE: OnceLock<SyncSender<Job>> = OnceLock::new();
-static DROPPED: AtomicU64 = AtomicU64::new(0);
+static FILE: LazyLock<Mutex<LogFile<io::Stderr>>> =
+    LazyLock::new(|| LogFile::new(io::stderr()).into());
 
 pub(crate) fn start(verbose: bool, access: bool, format: LogFormat) {
     let level = |is_on, on, off| if is_on { on } else { off };
@@ -73,22 +77,23 @@ pub(crate) fn flush() {
     }
 }
 
-pub(crate) fn lines_dropped() -> u64 {
-    DROPPED.load(Relaxed)
-}
-
 struct Stderr;
 
 impl Write for Stderr {
     /// Each call has one whole line. A log that cannot be written is no reason to stop serving.
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
         let owned = line.to_vec();
-        let write = move || _ = io::stderr().write_all(&owned);
+        let write = move || {
+            _ = FILE
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner)
+                .append(&owned)
+        };
         match QUEUE.get() {
             None => write(),
             Some(queue) => {
                 if queue.try_send(Box::new(write)).is_err() {
-                    DROPPED.fetch_add(1, Relaxed);
+                    drop_lines(line);
                 }
             }
         }

@@ -6,12 +6,13 @@ use std::{
     ops::Range,
     os::unix::fs::FileExt,
     sync::Arc,
+    time::{Duration, Instant},
 };
 
 use bytes::{Buf, Bytes};
 use rustix::io::{ReadWriteFlags, preadv2};
 
-use super::disk::Disk;
+use super::{disk::Disk, stamp::Stamp};
 use crate::budget::Charge;
 
 /// Chunks double, so that a client which takes nothing holds little.
@@ -21,6 +22,8 @@ const MAX_CHUNK_LEN: u64 = 256 * 1024;
 /// 12 KiB cost the worker 1.7 µs inline, 2.3 µs through io_uring and 7.1 µs through another thread.
 /// 256 KiB cost it 32 µs through io_uring, and 11 µs through another thread (55 µs for both threads).
 const INLINE_LEN: u64 = 64 * 1024;
+/// How long a request waits for a file that keeps changing.
+const REST_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(crate) enum Body {
     Bytes(Bytes),
@@ -30,6 +33,7 @@ pub(crate) enum Body {
 pub(crate) struct OpenFile {
     /// `None` only once dropped.
     file: Option<Arc<File>>,
+    stamp: Stamp,
     offset: u64,
     end: u64,
     chunk_len: u64,
@@ -38,15 +42,44 @@ pub(crate) struct OpenFile {
 }
 
 impl Body {
-    pub(super) fn file(file: File, len: u64, disk: Disk) -> Self {
+    pub(super) fn file(file: File, stamp: Stamp, disk: Disk) -> Self {
         Self::File(OpenFile {
             file: Some(Arc::new(file)),
+            stamp,
             offset: 0,
-            end: len,
+            end: stamp.len,
             chunk_len: FIRST_CHUNK_LEN,
             disk,
             descriptor: None,
         })
+    }
+
+    /// Waits until nobody is writing the file. Only then does its stamp stand for its contents.
+    pub(super) async fn come_to_rest(&mut self) -> io::Result<Option<Stamp>> {
+        let Self::File(open) = self else {
+            return Ok(None);
+        };
+        let mut start = None;
+        while let Some(wait) = open.stamp.time_to_rest()
+            && let Some(file) = open.file.clone()
+        {
+            if start.get_or_insert_with(Instant::now).elapsed() > REST_TIMEOUT + wait {
+                return Err(io::Error::other(
+                    "it keeps changing; replace files by renaming new ones over them",
+                ));
+            }
+            let disk = open.disk;
+            let watch = async move || {
+                tokio::time::sleep(wait).await;
+                disk.wait_for(move || Stamp::after_writes(&file)).await
+            };
+            let stamp = *open.stamp.sequel().get_or_try_init(watch).await?;
+            if stamp == open.stamp {
+                break;
+            }
+            (open.stamp, open.end) = (stamp, stamp.len);
+        }
+        Ok(Some(open.stamp))
     }
 
     /// Keeps the charge for its descriptor until the file is closed.
@@ -80,9 +113,9 @@ impl Body {
         }
     }
 
-    /// Up to `max_len` bytes of what comes next, which stay unread. A file that has shrunk since it
-    /// was opened is an error.
-    pub(super) async fn peek(&self, max_len: u64) -> io::Result<Bytes> {
+    /// Up to `max_len` bytes of what comes next, which stay unread. A file that has changed since it
+    /// came to rest is an error.
+    pub(super) async fn peek(&mut self, max_len: u64) -> io::Result<Bytes> {
         let len = self.next_len().min(max_len);
         match self {
             Self::Bytes(bytes) => Ok(bytes.slice(..len as usize)),
@@ -110,7 +143,7 @@ impl From<&'static str> for Body {
 }
 
 impl OpenFile {
-    async fn read(&self, len: u64) -> io::Result<Bytes> {
+    async fn read(&mut self, len: u64) -> io::Result<Bytes> {
         let Some(file) = self.file.as_ref().filter(|_| len > 0) else {
             return Ok(Bytes::new());
         };
@@ -118,15 +151,19 @@ impl OpenFile {
         if self.disk == Disk::Local && len <= INLINE_LEN {
             let buffers = &mut [IoSliceMut::new(&mut chunk)];
             if preadv2(file, buffers, offset, ReadWriteFlags::NOWAIT) == Ok(len as usize) {
+                self.stamp = self.stamp.confirm(file)?;
                 return Ok(chunk.into());
             }
         }
-        let file = file.clone();
+        let (file, stamp) = (file.clone(), self.stamp);
         let read = move || {
-            file.read_exact_at(&mut chunk, offset)
-                .map(|()| chunk.into())
+            let read = file.read_exact_at(&mut chunk, offset);
+            let stamp = stamp.confirm(&file)?;
+            read.map(|()| (chunk, stamp))
         };
-        self.disk.wait_for(read).await
+        let (chunk, stamp) = self.disk.wait_for(read).await?;
+        self.stamp = stamp;
+        Ok(chunk.into())
     }
 }
 

@@ -1,6 +1,11 @@
 //! Runs what may wait for a disk on another thread, so that it never stalls a worker.
 
-use std::{io, sync::Arc, time::Duration};
+use std::{
+    io,
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::Arc,
+    time::Duration,
+};
 
 use tokio::{sync::Semaphore, task::spawn_blocking, time::timeout};
 
@@ -27,10 +32,20 @@ impl Disk {
         }
         let permits = PERMITS.with(|permits| permits[self as usize].clone());
         let permit = timeout(PERMIT_TIMEOUT, permits.acquire_owned()).await?;
-        spawn_blocking(move || {
+        on_thread(move || {
             let _permit = permit;
             access()
         })
         .await?
     }
+}
+
+/// tokio panics if it has no thread and may start none, which must cost only this request.
+pub(super) async fn on_thread<T: Send + 'static>(
+    work: impl FnOnce() -> T + Send + 'static,
+) -> io::Result<T> {
+    let no_thread = |_| io::Error::other("cannot start a thread; raise the limit on processes");
+    Ok(catch_unwind(AssertUnwindSafe(|| spawn_blocking(work)))
+        .map_err(no_thread)?
+        .await?)
 }

@@ -25,7 +25,7 @@ const REGISTERED: &[(&[&str], &str)] = &[
 const DECLARATION_LEN: u64 = 1024;
 
 /// Text is UTF-8 unless it names its own encoding, which a `charset` here would override.
-pub(super) async fn of(path: &Path, body: &Body) -> String {
+pub(super) async fn of(path: &Path, body: &mut Body) -> String {
     let ending = path.extension().unwrap_or_default();
     let registered = (REGISTERED.iter())
         .find(|(endings, _)| endings.iter().any(|it| ending.eq_ignore_ascii_case(it)));

@@ -7,28 +7,21 @@ mod media_type;
 mod range;
 mod recent;
 mod root;
+mod stamp;
 mod target;
 
-use std::{
-    io,
-    path::{Path, PathBuf},
-    sync::{Arc, Mutex},
-    time::SystemTime,
-};
+use std::{io, path::Path, sync::Arc, time::SystemTime};
 
 use anyhow::Result;
 use bytes::Bytes;
 use headers::{Date, HeaderMapExt};
 use http::{HeaderValue, Method, Request, Response, StatusCode, header};
 
-use crate::{
-    budget::{Account, Charge, Need, Resource},
-    lock,
-};
+use crate::budget::{Account, Charge, Need, Resource};
 pub(crate) use body::Body;
 use conditions::Version;
 use range::Selection;
-use root::{Entry, Root};
+use root::{Entry, RootPath};
 use target::Target;
 
 const WELCOME_PAGE: &str = include_str!("welcome.html");
@@ -39,15 +32,14 @@ const PREPAID_HEADERS: u64 = 4 << 10;
 const FIELD_OVERHEAD: usize = 128;
 
 pub(crate) struct Site {
-    root: Option<(PathBuf, Mutex<Arc<Root>>)>,
+    root: Option<Arc<RootPath>>,
     shows_dot_files: bool,
 }
 
 impl Site {
     /// Without a root, the site is a single built-in page.
     pub(crate) fn open(root: Option<&Path>, shows_dot_files: bool) -> Result<Self> {
-        let open = |path: &Path| anyhow::Ok((path.into(), Mutex::new(Root::open(path)?.into())));
-        let root = root.map(open).transpose()?;
+        let root = root.map(RootPath::open).transpose()?;
         Ok(Self {
             root,
             shows_dot_files,
@@ -55,11 +47,7 @@ impl Site {
     }
 
     pub(crate) fn reopen(&self) -> Result<()> {
-        if let Some((path, root)) = &self.root {
-            let reopened = Root::open(path)?.into();
-            *lock(root) = reopened;
-        }
-        Ok(())
+        self.root.as_ref().map_or(Ok(()), |root| root.reopen())
     }
 
     /// The charge is for unusually large headers, which the response and the log may repeat.
@@ -87,7 +75,10 @@ impl Site {
         let Some(target) = Target::parse(uri.path(), self.shows_dot_files) else {
             return status(StatusCode::NOT_FOUND);
         };
-        let root = self.root.as_ref().map(|(_, root)| lock(root).clone());
+        let root = match &self.root {
+            Some(root) => Some(root.current().await),
+            None => None,
+        };
         let found = match root {
             Some(root) if let Some(entry) = root.recall(&target.path) => Ok(entry),
             Some(root) => {
@@ -107,8 +98,8 @@ impl Site {
             None => Ok(Entry::Nothing),
         };
         match found {
-            Ok(Entry::File(body, version)) => {
-                let content_type = media_type::of(&target.path, &body).await;
+            Ok(Entry::File(mut body, version)) => {
+                let content_type = media_type::of(&target.path, &mut body).await;
                 file(request, &content_type, body, version)
             }
             Ok(Entry::Folder) if !target.is_index => {

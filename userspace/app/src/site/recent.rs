@@ -2,7 +2,7 @@
 //!
 //! Each use still asks the kernel whether the path leads to the same, unchanged file. That costs
 //! less than opening and reading it. The second bounds what its time of change cannot show: writes
-//! through `mmap`, and an overwrite that is still under way.
+//! through `mmap`.
 //!
 //! The gain is at most 1.30× the requests a second, for 9 bytes on 64 connections. That is with a
 //! plain `stat` as the check, which is cheaper than ours but could leave the root.
@@ -11,14 +11,13 @@ use std::{
     cell::RefCell,
     collections::HashMap,
     fs::Metadata,
-    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
-    time::{Duration, Instant, UNIX_EPOCH},
+    time::{Duration, Instant},
 };
 
 use bytes::Bytes;
 
-use super::conditions::Version;
+use super::{conditions::Version, stamp::Stamp};
 
 /// A response keeps the whole file alive, and every request has paid for this much.
 pub(super) const LONGEST_FILE: u64 = 16 << 10;
@@ -26,38 +25,8 @@ const LIFETIME: Duration = Duration::from_secs(1);
 const MAX_BYTES: usize = 1 << 20;
 /// For the table's slot and the entity tag.
 const BYTES_PER_ENTRY: usize = 512;
-/// Two changes within one tick of the kernel's clock may get the same time.
-const SETTLING_TIME: Duration = Duration::from_millis(100);
 
 thread_local!(static RECENT: RefCell<Recent> = RefCell::default());
-
-/// It differs after a write, a change of permissions, and a rename or link.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct Stamp {
-    device_and_inode: (u64, u64),
-    len: u64,
-    changed: (i64, i64),
-}
-
-impl Stamp {
-    pub(super) fn of(file: &Metadata) -> Self {
-        Self {
-            device_and_inode: (file.dev(), file.ino()),
-            len: file.len(),
-            changed: (file.ctime(), file.ctime_nsec()),
-        }
-    }
-
-    /// Whether the next change is sure to show. It is not where times are in whole seconds.
-    pub(super) fn has_settled(self) -> bool {
-        let (Ok(seconds), Ok(nanos @ 1..)) = (self.changed.0.try_into(), self.changed.1.try_into())
-        else {
-            return false;
-        };
-        let now = UNIX_EPOCH.elapsed().unwrap_or_default();
-        now.saturating_sub(Duration::new(seconds, nanos)) > SETTLING_TIME
-    }
-}
 
 #[derive(Default)]
 struct Recent {
@@ -86,7 +55,6 @@ pub(super) fn recall(
     })
 }
 
-/// The version's stamp had settled before the contents were read.
 pub(super) fn remember(path: &Path, contents: &Bytes, version: &Version) {
     RECENT.with_borrow_mut(|recent| {
         let bytes = recent.bytes + contents.len() + path.as_os_str().len() + BYTES_PER_ENTRY;
@@ -109,7 +77,7 @@ mod tests {
     async fn learn(root: &Root, name: &str) -> Bytes {
         for _ in 0..1000 {
             root.find(name.as_ref()).await.unwrap();
-            if let Some(Entry::File(body, _)) = root.recall(name.as_ref()) {
+            if let Some(Entry::File(mut body, _)) = root.recall(name.as_ref()) {
                 return body.peek(LONGEST_FILE).await.unwrap();
             }
             tokio::time::sleep(Duration::from_millis(10)).await;
@@ -178,21 +146,5 @@ mod tests {
         tokio::time::sleep(LIFETIME).await;
         assert!(root.recall("199".as_ref()).is_none());
         assert_eq!(held(), 0);
-    }
-
-    #[test]
-    fn a_change_that_is_recent_or_in_whole_seconds_has_not_settled() {
-        let now = UNIX_EPOCH.elapsed().unwrap().as_secs() as i64;
-        let has_settled = |changed| {
-            let device_and_inode = (1, 1);
-            Stamp {
-                device_and_inode,
-                len: 1,
-                changed,
-            }
-            .has_settled()
-        };
-        let times = [(now - 9, 5), (now - 9, 0), (now + 99, 5), (-1, 5)];
-        assert_eq!(times.map(has_settled), [true, false, false, false]);
     }
 }

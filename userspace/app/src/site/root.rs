@@ -5,7 +5,8 @@ use std::{
     io,
     os::fd::OwnedFd,
     path::{Path, PathBuf},
-    sync::Arc,
+    sync::{Arc, Mutex},
+    time::{Duration, Instant},
 };
 
 use anyhow::{Result, anyhow};
@@ -14,7 +15,14 @@ use rustix::{
     io::Errno,
 };
 
-use super::{body::Body, conditions::Version, disk::Disk, recent};
+use super::{
+    body::Body,
+    conditions::Version,
+    disk::{Disk, on_thread},
+    recent,
+    stamp::Stamp,
+};
+use crate::lock;
 
 /// ext4, XFS, Btrfs, F2FS and tmpfs, which open a file whose name is cached without any I/O.
 const LOCAL_FILE_SYSTEMS: [u32; 5] = [0xef53, 0x5846_5342, 0x9123_683e, 0xf2f5_2010, 0x0102_1994];
@@ -23,12 +31,59 @@ const CONFINED: ResolveFlags = ResolveFlags::BENEATH.union(ResolveFlags::NO_MAGI
 /// CACHED makes the kernel give up where it would wait, and NO_XDEV at another mount.
 const AT_ONCE: ResolveFlags = ResolveFlags::CACHED.union(ResolveFlags::NO_XDEV);
 
+const REOPEN_INTERVAL: Duration = Duration::from_secs(1);
+
+#[expect(clippy::large_enum_variant, reason = "nearly every entry is a file")]
 pub(super) enum Entry {
     File(Body, Option<Version>),
     Folder,
     /// Outside the root, or on a mount that was not to be entered.
     Elsewhere,
     Nothing,
+}
+
+/// The folder that a path leads to, which changes when a deployment replaces it or turns a link.
+pub(super) struct RootPath {
+    path: PathBuf,
+    /// With when to look the path up again, unless that is being done.
+    open: Mutex<(Arc<Root>, Option<Instant>)>,
+}
+
+impl RootPath {
+    pub(super) fn open(path: &Path) -> Result<Arc<Self>> {
+        let due = Instant::now() + REOPEN_INTERVAL;
+        Ok(Arc::new(Self {
+            open: Mutex::new((Root::open(path)?.into(), Some(due))),
+            path: path.into(),
+        }))
+    }
+
+    /// After an error the old folder stays in service.
+    pub(super) fn reopen(&self) -> Result<()> {
+        let reopened = Root::open(&self.path);
+        let mut open = lock(&self.open);
+        open.1 = Some(Instant::now() + REOPEN_INTERVAL);
+        let _old = std::mem::replace(&mut open.0, reopened?.into());
+        // Closing the old one may wait for its disk.
+        drop(open);
+        Ok(())
+    }
+
+    pub(super) async fn current(self: &Arc<Self>) -> Arc<Root> {
+        {
+            let (root, due) = &mut *lock(&self.open);
+            if due.take_if(|due| *due <= Instant::now()).is_none() {
+                return root.clone();
+            }
+        }
+        let this = self.clone();
+        match on_thread(move || this.reopen()).await {
+            Ok(Ok(())) => {}
+            Ok(Err(error)) => tracing::debug!("the root stays as it was: {error}"),
+            Err(_no_thread) => lock(&self.open).1 = Some(Instant::now() + REOPEN_INTERVAL),
+        }
+        lock(&self.open).0.clone()
+    }
 }
 
 pub(super) struct Root {
@@ -83,10 +138,11 @@ impl Root {
             };
             match opened? {
                 Entry::Elsewhere => {}
-                entry => return Ok(read_if_small(entry, path).await),
+                entry => return Ok(read_if_small(with_version(entry).await?, path).await),
             }
         }
-        self.find_on(Disk::Other, path, ResolveFlags::empty()).await
+        let entry = self.find_on(Disk::Other, path, ResolveFlags::empty());
+        with_version(entry.await?).await
     }
 
     async fn find_on(&self, disk: Disk, path: &Path, resolve: ResolveFlags) -> io::Result<Entry> {
@@ -96,10 +152,16 @@ impl Root {
     }
 }
 
-async fn read_if_small(entry: Entry, path: &Path) -> Entry {
-    if let Entry::File(body, Some(version)) = &entry
+async fn with_version(mut entry: Entry) -> io::Result<Entry> {
+    if let Entry::File(body, version) = &mut entry {
+        *version = body.come_to_rest().await?.and_then(Version::of);
+    }
+    Ok(entry)
+}
+
+async fn read_if_small(mut entry: Entry, path: &Path) -> Entry {
+    if let Entry::File(body, Some(version)) = &mut entry
         && body.len() <= recent::LONGEST_FILE
-        && version.stamp.has_settled()
         && let Ok(contents) = body.peek(recent::LONGEST_FILE).await
     {
         recent::remember(path, &contents, version);
@@ -124,9 +186,7 @@ fn classify(opened: Result<OwnedFd, Errno>, disk: Disk) -> io::Result<Entry> {
         opened => File::from(opened?),
     };
     Ok(match file.metadata()? {
-        found if found.is_file() => {
-            Entry::File(Body::file(file, found.len(), disk), Version::of(&found))
-        }
+        found if found.is_file() => Entry::File(Body::file(file, Stamp::of(&found), disk), None),
         found if found.is_dir() => Entry::Folder,
         _ => Entry::Nothing,
     })

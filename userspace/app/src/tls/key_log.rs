@@ -5,7 +5,7 @@
 use std::{
     env, fmt,
     fs::{File, OpenOptions},
-    io::{self, Write},
+    io,
     os::unix::fs::OpenOptionsExt,
     path::{Path, PathBuf},
     sync::{Arc, LazyLock, Mutex},
@@ -18,7 +18,10 @@ use rustix::{
 };
 use rustls::{KeyLog, NoKeyLog};
 
-use crate::lock;
+use crate::{
+    lock,
+    log_file::{LogFile, drop_lines},
+};
 
 /// The one for the whole process, so that a failure is told once.
 pub(crate) fn key_log() -> Arc<dyn KeyLog> {
@@ -35,19 +38,14 @@ fn open() -> Arc<dyn KeyLog> {
         // A pipe that nobody reads must not stop the workers.
         .custom_flags(OFlags::NONBLOCK.bits() as i32)
         .open(&path);
-    match opened {
-        Ok(file) => {
-            tracing::warn!(
-                "whoever reads {path:?} can decrypt this traffic; unset SSLKEYLOGFILE to stop that"
-            );
-            let file = Mutex::new(Some(file));
-            Arc::new(KeyFile { path, file })
-        }
-        Err(error) => {
-            report(&path, &error);
-            Arc::new(NoKeyLog)
-        }
+    match &opened {
+        Ok(_) => tracing::warn!(
+            "whoever reads {path:?} can decrypt this traffic; unset SSLKEYLOGFILE to stop that"
+        ),
+        Err(error) => report(&path, error),
     }
+    let file = Mutex::new(opened.ok().map(LogFile::new));
+    Arc::new(KeyFile { path, file })
 }
 
 fn report(path: &Path, error: &io::Error) {
@@ -64,17 +62,17 @@ fn report(path: &Path, error: &io::Error) {
 #[derive(Debug)]
 struct KeyFile {
     path: PathBuf,
-    /// Closed at the first failure, which may have left half a line.
-    file: Mutex<Option<File>>,
+    /// Closed at the first failure.
+    file: Mutex<Option<LogFile<File>>>,
 }
 
 impl KeyLog for KeyFile {
     fn log(&self, label: &str, client_random: &[u8], secret: &[u8]) {
         let mut place = lock(&self.file);
-        let Some(file) = place.as_mut() else {
-            return;
-        };
         let line = format!("{label} {} {}\n", Hex(client_random), Hex(secret));
+        let Some(file) = place.as_mut() else {
+            return drop_lines(line.as_bytes());
+        };
         if let Err(error) = append(file, &line) {
             *place = None;
             report(&self.path, &error);
@@ -82,7 +80,12 @@ impl KeyLog for KeyFile {
     }
 }
 
-fn append(file: &mut File, line: &str) -> io::Result<()> {
+fn append(log: &mut LogFile<File>, line: &str) -> io::Result<()> {
+    check_room(&log.file, line).inspect_err(|_| drop_lines(line.as_bytes()))?;
+    log.append(line.as_bytes())
+}
+
+fn check_room(file: &File, line: &str) -> io::Result<()> {
     // A write past `ulimit -f` would end the process with SIGXFSZ.
     if let Some(limit) = getrlimit(Resource::Fsize).current {
         let status = file.metadata()?;
@@ -90,7 +93,7 @@ fn append(file: &mut File, line: &str) -> io::Result<()> {
             return Err(Errno::FBIG.into());
         }
     }
-    file.write_all(line.as_bytes())
+    Ok(())
 }
 
 struct Hex<'a>(&'a [u8]);
