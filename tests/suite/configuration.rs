@@ -77,6 +77,79 @@ fn the_spellings_that_people_try_first_are_accepted() {
 }
 
 #[test]
+fn letter_case_does_not_matter_in_any_choice() {
+    let (lab, folder) = (lab(), tempfile::tempdir().unwrap());
+    let quicpath = |words: &str| {
+        let mut command = lab.server.command(built("quicpath"));
+        command.current_dir(&folder).args(words.split_whitespace());
+        command
+    };
+    let settings = [
+        ("backend", "UDP"),
+        ("Engine", "Quinn"),
+        ("zero-copy", "OFF"),
+        ("tx", "Auto"),
+        ("pin", "oFF"),
+        ("retry", "ALWAYS"),
+        ("log-format", "JSON"),
+        ("junk-rate", "Off"),
+        ("server-id", "0XAB"),
+    ];
+    let lines = settings.map(|(key, value)| format!("{key} = {value:?}\n"));
+    fs::write(folder.path().join("a.toml"), lines.concat()).unwrap();
+    let flags = settings.map(|(key, value)| format!("--{} {value} ", key.to_lowercase()));
+    for words in ["--config a.toml", &flags.concat()] {
+        let server = Process::serve(&mut quicpath(&format!("serve {words}"))).unwrap();
+        assert_eq!(server.ready_field("backend"), Some("udp"));
+    }
+    // The words are checked in order, so help is reached only if the choice was taken.
+    for words in [
+        "get --engine QUINN",
+        "perf --datagrams Fan-Out",
+        "generate BASH",
+    ] {
+        output(&mut quicpath(&format!("{words} --verbose --help"))).unwrap();
+        complaint(&mut quicpath(&format!("{words}x --verbose --help")));
+    }
+}
+
+#[test]
+fn a_damaged_certificate_of_a_chain_is_named() {
+    let folder = tempfile::tempdir().unwrap();
+    let made = rcgen::generate_simple_self_signed(["localhost".into()]).unwrap();
+    let (pem, der, key) = (
+        made.cert.pem(),
+        made.cert.der(),
+        made.signing_key.serialize_pem(),
+    );
+    fs::write(folder.path().join("key"), format!("{}\n{key}", &pem[..99])).unwrap();
+    let lines = Vec::from_iter(pem.split_inclusive('\n'));
+    let (without_end, without_a_line) = (
+        lines[..3].concat(),
+        [&lines[..2], &lines[3..]].concat().concat(),
+    );
+    for (chain, number) in [
+        ([&pem, &pem[..200]].concat().into_bytes(), 2),
+        ([pem.trim_end(), &pem[..200]].concat().into_bytes(), 2),
+        ([&pem, &pem[..8]].concat().into_bytes(), 2),
+        ([&*pem, &without_end, &pem].concat().into_bytes(), 2),
+        ([&*pem, &pem, &without_a_line].concat().into_bytes(), 3),
+        ([&*without_end, &pem].concat().into_bytes(), 1),
+        ([der, &der[..200]].concat(), 2),
+    ] {
+        fs::write(folder.path().join("chain"), chain).unwrap();
+        let said = complaint(&mut check_command(folder.path(), "--cert chain --key key"));
+        assert!(
+            said.contains(&format!("damaged, number {number};")),
+            "{said}"
+        );
+    }
+    // The key is intact, though what comes before it is not.
+    fs::write(folder.path().join("chain"), pem).unwrap();
+    output(&mut check_command(folder.path(), "--cert chain --key key")).unwrap();
+}
+
+#[test]
 fn a_mistake_in_the_file_is_told_with_its_line() {
     let folder = tempfile::tempdir().unwrap();
     for (text, message) in [

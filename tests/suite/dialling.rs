@@ -167,15 +167,28 @@ async fn a_failed_get_says_why_and_leaves_the_old_file() {
         );
     }
 
-    let mut slow = get("10.77.0.1:4433/file", &old)
-        .stderr(Stdio::null())
-        .spawn()
-        .unwrap();
-    eventually("a file in the making", || names_in(&folder).len() == 2).await;
-    kill_process(Pid::from_child(&slow), Signal::INT).unwrap();
-    assert_eq!(slow.wait().unwrap().code(), Some(1));
-    assert_eq!(names_in(&folder), ["old"]);
-    assert_eq!(fs::read(&old).unwrap(), b"old");
+    for signal in [
+        Signal::INT,
+        Signal::TERM,
+        Signal::HUP,
+        Signal::QUIT,
+        Signal::KILL,
+    ] {
+        let (before, mut slow) = (served.total("requests"), get("10.77.0.1:4433/file", &old));
+        let mut slow = slow.stderr(Stdio::null()).spawn().unwrap();
+        eventually("the request", || served.total("requests") > before).await;
+        kill_process(Pid::from_child(&slow), signal).unwrap();
+        // The tests themselves may run under `nohup`.
+        if signal == Signal::HUP {
+            kill_process(Pid::from_child(&slow), Signal::TERM).unwrap();
+        }
+        assert_eq!(
+            slow.wait().unwrap().code(),
+            (signal != Signal::KILL).then_some(1)
+        );
+        assert_eq!(names_in(&folder), ["old"]);
+        assert_eq!(fs::read(&old).unwrap(), b"old");
+    }
 
     fs::set_permissions(&old, fs::Permissions::from_mode(0o4700)).unwrap();
     symlink(&old, folder.path().join("link")).unwrap();
@@ -189,6 +202,22 @@ async fn a_failed_get_says_why_and_leaves_the_old_file() {
         fs::metadata(&old).unwrap().permissions().mode() & 0o7777,
         0o700
     );
+}
+
+#[tokio::test]
+async fn get_outlives_a_hangup_under_nohup() {
+    let (served, folder) = (Served::new(lab(), UDP), tempfile::tempdir().unwrap());
+    let contents = served.put_file(10_000_000);
+    let mut get = served.lab.client.command("nohup");
+    get.current_dir(&folder)
+        .arg(built("quicpath"))
+        .args(["get", "-k", "10.77.0.1:4433/file"]);
+    // It cannot end before its output is read.
+    let get = get.stdout(Stdio::piped()).spawn().unwrap();
+    eventually("the request", || served.total("requests") == 1).await;
+    kill_process(Pid::from_child(&get), Signal::HUP).unwrap();
+    let ended = get.wait_with_output().unwrap();
+    assert!(ended.status.success() && ended.stdout == contents);
 }
 
 #[test]

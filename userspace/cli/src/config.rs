@@ -1,4 +1,4 @@
-//! Adds what `serve --config` names to the command line.
+//! Adds what `serve --config` names to the command line, and sets how both are read.
 
 use std::{
     ffi::OsString,
@@ -8,7 +8,7 @@ use std::{
 };
 
 use anyhow::{Result, anyhow, ensure};
-use clap::{Command, parser::ValueSource};
+use clap::{Arg, Command, parser::ValueSource};
 
 use crate::config_text;
 
@@ -47,4 +47,13 @@ pub(crate) fn complete(command: Command, words: &mut Vec<OsString>) -> Result<()
         }
     }
     Ok(())
+}
+
+/// Lets every choice of every subcommand be written in any letter case.
+pub(crate) fn ignoring_case(command: Command) -> Command {
+    let relax = |flag: Arg| {
+        let takes_values = flag.get_action().takes_values();
+        flag.ignore_case(takes_values)
+    };
+    command.mut_args(relax).mut_subcommands(ignoring_case)
 }

@@ -161,7 +161,7 @@ fn respell(line: &str, complaint: &str, flags: &Command) -> String {
 }
 
 fn find_flag<'a>(key: &str, flags: &'a Command) -> Result<(&'a str, &'a Arg), String> {
-    let wanted = key.replace('_', "-");
+    let wanted = key.replace('_', "-").to_lowercase();
     let named = || {
         (flags.get_arguments())
             .filter_map(|flag| Some((flag.get_long()?, flag)))
@@ -172,7 +172,6 @@ fn find_flag<'a>(key: &str, flags: &'a Command) -> Result<(&'a str, &'a Arg), St
     if let Some(found) = named().find(|(name, flag)| *name == wanted || has_alias(flag)) {
         return Ok(found);
     }
-    let wanted = wanted.to_lowercase();
     let known = (OTHER_NAMES.iter()).find(|(names, _)| names.contains(&&*wanted));
     let nearest = named()
         .map(|(name, _)| (name, strsim::jaro_winkler(&wanted, name)))
@@ -199,6 +198,7 @@ fn names_on_and_off(flag: &Arg) -> bool {
 fn try_alone(flag: &Arg, text: &str) -> Result<(), clap::Error> {
     let value = Arg::new("value")
         .value_parser(flag.get_value_parser().clone())
+        .ignore_case(flag.is_ignore_case_set())
         .value_delimiter(flag.get_value_delimiter());
     let alone = Command::new("").no_binary_name(true).arg(value);
     alone.try_get_matches_from(["--", text]).map(drop)

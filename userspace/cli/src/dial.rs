@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Result, anyhow};
 use futures_util::future::select_ok;
 use http::uri::Authority;
-use quicpath_app::{Trust, engine::Endpoint};
+use quicpath_app::{Trust, engine::Endpoint, fetch};
 use quinn::{
     ClientConfig, ConnectionError, TransportConfig, TransportErrorCode,
     crypto::rustls::QuicClientConfig,
@@ -167,15 +167,28 @@ impl Dialer {
             ConnectionError::ConnectionClosed(close)
                 if close.error_code == TransportErrorCode::crypto(NO_PROTOCOL_ALERT) =>
             {
-                let protocol = self.protocol.escape_ascii();
+                let remedy = match self.protocol {
+                    fetch::ALPN => "check the address and the port",
+                    _ => "turn that on there (quicpath has `serve --perf`)",
+                };
                 anyhow!(
-                    "{address} does not speak {protocol}; turn that on there (quicpath has `serve --perf`)"
+                    "{address} does not speak {}; {remedy}",
+                    self.protocol.escape_ascii()
                 )
             }
             ConnectionError::TransportError(error) if error.reason.contains("certificate") => {
+                // quinn passes on only the text of rustls's error.
+                let says = |words| error.reason.contains(words);
+                let remedy = if says("expired") || says("not valid yet") {
+                    "check this host's clock, have the certificate renewed"
+                } else if says("not valid for name") {
+                    "use a name that it has"
+                } else {
+                    "name its issuer with --cacert"
+                };
                 anyhow!(
-                    "the certificate of {address} is not trusted: {cause}; name its issuer with \
-                 --cacert, or skip the check with --insecure"
+                    "the certificate of {address} is not trusted: {cause}; {remedy}, or skip the \
+                     check with --insecure"
                 )
             }
             _ => anyhow!("the handshake with {address} failed: {cause}; look at the server's log"),

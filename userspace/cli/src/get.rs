@@ -3,12 +3,13 @@
 use std::{net::SocketAddr, path::PathBuf};
 
 use anyhow::{Result, anyhow, bail};
-use http::{Uri, header};
+use futures_util::future::select_all;
+use http::{Uri, header, response::Parts};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use quicpath_app::{
     Trust,
-    engine::{Connection, Endpoint},
-    fetch::{self, Fetcher, Response},
+    engine::Endpoint,
+    fetch::{self, Fetcher},
 };
 
 use tokio::signal::unix::{SignalKind, signal};
@@ -98,20 +99,11 @@ pub(crate) async fn run(args: &Args) -> Result<()> {
         None => dial::resolve(&args.url.host, args.url.port)?,
     };
     let dialer = (args.dial).dialer(&args.url.host, addresses, trust, fetch::ALPN)?;
-    let (mut interrupt, mut terminate) = (
-        signal(SignalKind::interrupt())?,
-        signal(SignalKind::terminate())?,
-    );
+    let signalled = ending_signal()?;
     let output = Output::open(args.output.as_deref())?;
 
     let builder = args.backend.builder().dial_from(dialer.local_ip());
     let (datapath, uri) = (builder.bind()?, &args.url.uri);
-    let signalled = async {
-        tokio::select! {
-            _ = interrupt.recv() => anyhow!("interrupted"),
-            _ = terminate.recv() => anyhow!("terminated"),
-        }
-    };
     match args.backend.engine {
         Engine::Direct => {
             get(
@@ -125,6 +117,31 @@ pub(crate) async fn run(args: &Args) -> Result<()> {
         }
         Engine::Quinn => get(datapath.into_client()?, dialer, uri, output, signalled).await,
     }
+}
+
+/// Resolves at a signal that would have ended the process before it had tidied up.
+fn ending_signal() -> Result<impl Future<Output = anyhow::Error>> {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let ignored = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
+    let ignored = ignored.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok());
+    let mut arrivals = Vec::new();
+    for (kind, what, may_be_ignored) in [
+        (SignalKind::interrupt(), "interrupted", false),
+        (SignalKind::terminate(), "terminated", false),
+        (SignalKind::quit(), "told to quit", false),
+        // A handler would undo `nohup`.
+        (SignalKind::hangup(), "hung up", true),
+    ] {
+        if may_be_ignored && ignored.is_none_or(|mask| mask >> (kind.as_raw_value() - 1) & 1 == 1) {
+            continue;
+        }
+        let mut signal = signal(kind)?;
+        arrivals.push(Box::pin(async move {
+            signal.recv().await;
+            anyhow!(what)
+        }));
+    }
+    Ok(async { select_all(arrivals).await.0 })
 }
 
 async fn get(
@@ -153,7 +170,7 @@ async fn download(
         .await
         .map_err(broken)?;
     let mut response = fetcher.get(uri.clone()).await.map_err(broken)?;
-    check_status(&response)?;
+    check_status(&response.head)?;
     let progress = progress_bar(response.announced_len(), output.is_terminal)?;
     while let Some(chunk) = response.next_chunk().await.map_err(broken)? {
         progress.inc(chunk.len() as u64);
@@ -164,13 +181,18 @@ async fn download(
     output.finish().await
 }
 
-fn check_status(response: &Response<impl Connection>) -> Result<()> {
-    let status = response.head.status;
-    match response.head.headers.get(header::LOCATION) {
-        _ if status.is_success() => Ok(()),
-        Some(location) => bail!("the server answered {status}; ask for {location:?}"),
-        None => bail!("the server answered {status}; check the URL"),
-    }
+fn check_status(head: &Parts) -> Result<()> {
+    let status = head.status;
+    let remedy = match (status.as_u16(), head.headers.get(header::LOCATION)) {
+        (206, _) => "it sent only a part, though all was asked for, so look at its log",
+        (200..300, _) => return Ok(()),
+        (300..400, Some(location)) => bail!("the server answered {status}; ask for {location:?}"),
+        (400 | 404 | 410 | 414, _) => "check the URL",
+        (401 | 403 | 407, _) => "ask its operator for permission",
+        (408 | 429 | 502..=504, _) => "try again later",
+        _ => "look at the server's log",
+    };
+    bail!("the server answered {status}; {remedy}")
 }
 
 /// The cause may hold the peer's text.
@@ -200,7 +222,25 @@ fn progress_bar(len: Option<u64>, shares_terminal: bool) -> Result<ProgressBar> 
 
 #[cfg(test)]
 mod tests {
-    use super::Url;
+    use super::*;
+
+    #[test]
+    fn the_remedy_fits_the_status() {
+        for (status, remedy) in [
+            (206, "only a part"),
+            (301, "ask for \"/there\""),
+            (403, "permission"),
+            (404, "check the URL"),
+            (429, "try again later"),
+            (500, "server's log"),
+            (503, "try again later"),
+        ] {
+            let response = http::Response::builder().status(status);
+            let response = response.header(header::LOCATION, "/there").body(());
+            let said = check_status(&response.unwrap().into_parts().0).unwrap_err();
+            assert!(said.to_string().contains(remedy), "{said}");
+        }
+    }
 
     #[test]
     fn a_url_gives_a_host_and_a_port_or_is_refused() {

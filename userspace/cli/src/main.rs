@@ -30,7 +30,7 @@ use std::{
 };
 
 use anyhow::Context;
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use nix::sys::signal::{SigSet, Signal};
 
 use serve_flags::LogFormat;
@@ -75,7 +75,11 @@ fn main() -> ExitCode {
     // A write past `ulimit -f` then fails like any other, where the signal would end the process.
     let _ = SigSet::from(Signal::SIGXFSZ).thread_block();
     let mut words: Vec<_> = std::env::args_os().collect();
-    let parsed = config::complete(Cli::command(), &mut words).map(|()| Cli::try_parse_from(&words));
+    let mut command = config::ignoring_case(Cli::command());
+    let parsed = config::complete(command.clone(), &mut words).map(|()| {
+        let matches = command.try_get_matches_from_mut(&words)?;
+        Cli::from_arg_matches(&matches).map_err(|error| error.format(&mut command))
+    });
     let status = match parsed {
         Ok(Ok(cli)) => run(cli),
         Ok(Err(usage)) => {

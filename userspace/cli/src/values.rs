@@ -58,7 +58,7 @@ pub(crate) fn parse_memory(text: &str) -> Result<ByteSize, &'static str> {
 pub(crate) struct JunkRate(pub(crate) Option<NonZeroU32>);
 
 pub(crate) fn parse_junk_rate(text: &str) -> Result<JunkRate, &'static str> {
-    match text {
+    match &*text.to_lowercase() {
         "off" => Ok(JunkRate(None)),
         _ => text
             .parse()
@@ -68,13 +68,14 @@ pub(crate) fn parse_junk_rate(text: &str) -> Result<JunkRate, &'static str> {
 }
 
 pub(crate) fn parse_server_id(text: &str) -> Result<Box<[u8]>, &'static str> {
-    hex::decode(text.trim_start_matches("0x"))
+    hex::decode(text.to_lowercase().trim_start_matches("0x"))
         .map(Into::into)
         .map_err(|_| "give 2, 4 or 6 hexadecimal digits, such as c4605e")
 }
 
 pub(crate) fn parse_lb_key(text: &str) -> Result<[u8; 16], &'static str> {
-    hex::FromHex::from_hex(text.trim_start_matches("0x")).map_err(|_| "give 32 hexadecimal digits")
+    hex::FromHex::from_hex(text.to_lowercase().trim_start_matches("0x"))
+        .map_err(|_| "give 32 hexadecimal digits")
 }
 
 /// Takes tc's `50mbit` too, but nothing with a `B` that could mean bytes.

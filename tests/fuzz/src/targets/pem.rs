@@ -21,15 +21,21 @@ pub(super) fn check(input: &[u8]) {
     }
     if let [style, _, _, ..] = *input {
         let (certificate, secret) = input[1..].split_at(input.len() / 2);
+        let [first, second] = [certificate, secret].map(as_sequence);
         let sections = [
-            section("CERTIFICATE", certificate),
+            section("CERTIFICATE", &first),
             section("PRIVATE KEY", secret),
-            section("CERTIFICATE", secret),
+            section("CERTIFICATE", &second),
         ];
         let file = as_saved(&sections.concat(), style);
-        assert_eq!(chain(&file), Ok(vec![certificate.into(), secret.into()]));
+        assert_eq!(chain(&file), Ok(vec![first.into(), second.into()]));
         assert_eq!(key(&file).unwrap().secret_der(), secret);
     }
+}
+
+fn as_sequence(contents: &[u8]) -> Vec<u8> {
+    let len = u16::try_from(contents.len()).unwrap_or(u16::MAX);
+    [&[0x30, 0x82], &len.to_be_bytes(), &contents[..len.into()]].concat()
 }
 
 fn section(label: &str, der: &[u8]) -> String {
