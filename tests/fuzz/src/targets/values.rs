@@ -51,7 +51,7 @@ pub(super) fn check(input: &[u8]) {
         assert!(text.contains(':') || address.ip().is_loopback());
     }
     if let Ok(JunkRate(rate)) = parse_junk_rate(text) {
-        assert_eq!(rate.is_none(), text == "off");
+        assert_eq!(rate.is_none(), text.eq_ignore_ascii_case("off"));
     }
     if let Ok(id) = parse_server_id(text) {
         assert!(text.to_lowercase().ends_with(&hex::encode(&id)));
