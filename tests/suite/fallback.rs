@@ -120,23 +120,24 @@ async fn nobody_gets_io_uring_and_keeps_migrating_connections() {
     }
 }
 
+/// For this thread, and all that it starts.
+pub(crate) fn deny_system_call(number: libc::c_long) {
+    let filter = SeccompFilter::new(
+        [(number, vec![])].into(),
+        SeccompAction::Allow,
+        SeccompAction::Errno(libc::EPERM as u32),
+        std::env::consts::ARCH.try_into().unwrap(),
+    );
+    seccompiler::apply_filter(&BpfProgram::try_from(filter.unwrap()).unwrap()).unwrap();
+}
+
 #[tokio::test]
 async fn seccomp_denies_io_uring() {
     if passed_alone() {
         return;
     }
     let (lab, (_folder, program)) = (lab(), public_copy());
-    let (rules, deny) = (
-        [(libc::SYS_io_uring_setup, vec![])].into(),
-        SeccompAction::Errno(libc::EPERM as u32),
-    );
-    let filter = SeccompFilter::new(
-        rules,
-        SeccompAction::Allow,
-        deny,
-        std::env::consts::ARCH.try_into().unwrap(),
-    );
-    seccompiler::apply_filter(&BpfProgram::try_from(filter.unwrap()).unwrap()).unwrap();
+    deny_system_call(libc::SYS_io_uring_setup);
     let case = Case {
         ruled_out: ["uring", "io_uring"],
         fallback: "udp",

@@ -84,6 +84,20 @@ async fn the_log_and_the_doctor_tell_beforehand_that_the_link_will_go_down() {
         .await;
 }
 
+#[test]
+fn the_doctor_tells_which_drivers_interrupt_traffic_at_a_takeover_too() {
+    let lab = lab();
+    for (driver, does) in [("bnxt_en", true), ("mana", true), ("ice", false)] {
+        let report =
+            quicpath_lab::output(posing_as(&lab, driver).args(["doctor", "--iface", "eth0"]));
+        assert_eq!(
+            report.unwrap().contains("also at a takeover"),
+            does,
+            "{driver}"
+        );
+    }
+}
+
 #[tokio::test]
 async fn a_link_that_the_operator_detaches_is_announced_and_left_so() {
     let served = Served::new(lab(), XDP);

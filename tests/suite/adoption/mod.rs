@@ -1,11 +1,13 @@
 //! The steps by which a program moves to the library, and the mistakes that it can make on the way.
 
 mod acceptor;
+mod descriptors;
 mod mistakes;
 mod noq;
 mod one_call;
 mod rotation;
 mod threads;
+mod without_a_log;
 
 use futures_util::future::join_all;
 use quicpath_lab::Lab;

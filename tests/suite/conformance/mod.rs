@@ -95,8 +95,8 @@ fn lab_with(queues: u32) -> Lab {
 
 /// A case leaves the lab as it found it.
 async fn expect_same_as_plain_socket(case: impl AsyncFn(&mut Fixture<'_>)) {
-    // libxdp opens its sockets inheritable, so another test's child could keep a queue busy for
-    // good. valgrind, which would not follow into a child, and the VM run no such test beside this.
+    // Another test's child holds a copy of each socket for a moment, and so may keep a port busy.
+    // valgrind, which would not follow into a child, and the VM run no such test beside this.
     let is_in_valgrind = std::env::var("LD_PRELOAD").is_ok_and(|list| list.contains("vgpreload"));
     if !is_in_valgrind && !in_vm() && passed_alone() {
         return;

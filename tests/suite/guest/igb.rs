@@ -165,22 +165,23 @@ async fn queues_with_separate_rx_and_tx_interrupts_rule_out_zero_copy() {
 #[tokio::test]
 #[ignore = "runs in `cargo xtask vm`"]
 async fn an_untested_driver_gets_zero_copy_only_on_request() {
-    let (lab, remedy) = (igb(2), "to try it, use `--zero-copy on`");
-    let unlisted = |lab: &Lab| posing_as(lab, "unlisted");
-    let report = doctor(unlisted(&lab));
+    let (lab, remedy) = (igb(2), "quicpath trial serve --iface eth0 --zero-copy on");
+    // Its source has been read, and it wants the same frames as igb.
+    let untested = |lab: &Lab| posing_as(lab, "ixgbe");
+    let report = doctor(untested(&lab));
     assert!(
         report.contains(remedy) && report.ends_with("in copy mode.\n"),
         "{report}"
     );
 
-    let served = Served::launched(lab, DEFAULT, |lab, _| unlisted(lab));
+    let served = Served::launched(lab, DEFAULT, |lab, _| untested(lab));
     expect_mode_and_mtu(&served, Mode::Copy, 1500).await;
     served.await_log(remedy).await;
 
     let Served { process, lab, .. } = served;
     drop(process);
     let flags = format!("{DEFAULT} --zero-copy on");
-    let served = Served::launched(lab, &flags, |lab, _| unlisted(lab));
+    let served = Served::launched(lab, &flags, |lab, _| untested(lab));
     expect_mode_and_mtu(&served, Mode::ZeroCopy, 1500).await;
 }
 

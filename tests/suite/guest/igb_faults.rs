@@ -63,7 +63,8 @@ async fn a_stopped_server_with_a_full_rx_ring_does_not_hold_up_the_host() {
 async fn with_frames_that_are_too_small_it_steps_down_to_copy_mode_and_keeps_its_connections() {
     let lab = igb(2);
     set_mtu(&lab, 2000);
-    let served = Served::launched(lab, DEFAULT, |lab, _| posing_as(lab, "ice"));
+    let flags = format!("{DEFAULT} --zero-copy on");
+    let served = Served::launched(lab, &flags, |lab, _| posing_as(lab, "ice"));
     expect_mode_and_mtu(&served, Mode::ZeroCopy, 2000).await;
     let connection = served.client().perf(V4).await;
 
@@ -84,7 +85,7 @@ async fn with_frames_that_are_too_small_it_steps_down_to_copy_mode_and_keeps_its
 #[tokio::test]
 #[ignore = "runs in `cargo xtask vm`"]
 async fn without_privileges_it_steps_down_to_kernel_sockets_and_saves_the_host() {
-    let flags = format!("{DEFAULT} --user nobody");
+    let flags = format!("{DEFAULT} --zero-copy on --user nobody");
     let served = Served::launched(igb(2), &flags, |lab, _| posing_as(lab, "ice"));
     assert_eq!(served.process.ready_field("zero_copy"), Some("true"));
     assert!(!answers_ping(&served.lab.client, 1500));

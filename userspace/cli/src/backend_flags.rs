@@ -22,7 +22,7 @@ pub(crate) struct BackendFlags {
     #[arg(long, default_value = "direct")]
     pub(crate) engine: Engine,
 
-    /// Whether AF_XDP runs in zero-copy mode: auto does only on drivers that are known to be sound
+    /// Whether AF_XDP runs in zero-copy mode: auto does only on igb, the driver that quicpath's tests have run
     #[arg(long, default_value = "auto")]
     zero_copy: ZeroCopy,
 

@@ -2,14 +2,26 @@
 
 use std::{
     fmt,
+    io::{self, Write},
     sync::{Arc, Mutex},
 };
 
 use serde::{Serialize, Serializer, ser::SerializeStruct};
+use tracing::subscriber::NoSubscriber;
 
 use crate::{error::Error, sync::lock};
 
-/// Something that a datapath wanted and does without. It prints as the line in the log.
+/// Warns of a change in what a datapath does without. Whoever has changed one line of a program
+/// may have no log, and then reads it on stderr.
+pub(crate) fn announce(line: impl fmt::Display) {
+    tracing::warn!("{line}");
+    if tracing::dispatcher::get_default(|log| log.is::<NoSubscriber>()) {
+        let _ = io::stderr().write_all(format!("quicpath: {line}\n").as_bytes());
+    }
+}
+
+/// Something that a datapath wanted and does without. It prints as the line that announces it: a
+/// warning through `tracing`, or on stderr if the program has no subscriber.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct Fallback {
@@ -52,7 +64,7 @@ pub enum FallbackKind {
     SendReports,
     /// The [tail call](crate::Builder::tail_call): no packet arrives that way.
     TailCall,
-    /// io_uring.
+    /// io_uring, on some or all of the kernel sockets.
     Uring,
     /// io_uring's deferred task work.
     UringDeferredWork,
@@ -146,6 +158,10 @@ impl Fallbacks {
         }
     }
 
+    pub(crate) fn holds(&self, kind: FallbackKind) -> bool {
+        (lock(&self.list).fallbacks.iter()).any(|known| (known.kind, known.nic) == (kind, self.nic))
+    }
+
     /// Whether no client's packet can reach AF_XDP, even if its sockets are bound.
     pub(crate) fn leave_xdp_idle(&self) -> bool {
         (lock(&self.list).fallbacks.iter()).any(|known| known.extent == Extent::AllTraffic)
@@ -159,7 +175,7 @@ impl Fallbacks {
         if list.is_logged {
             // A log that blocks must not hold up those who read the list.
             drop(list);
-            tracing::warn!("{fallback}");
+            announce(fallback);
         }
     }
 
@@ -173,7 +189,7 @@ impl Fallbacks {
     pub(crate) fn start_logging(&self) {
         lock(&self.list).is_logged = true;
         for fallback in self.all() {
-            tracing::warn!("{fallback}");
+            announce(fallback);
         }
     }
 

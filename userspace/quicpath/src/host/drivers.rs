@@ -7,10 +7,14 @@ use std::env;
 
 use Evidence::{Read, Run};
 use Interruption::{Link, Nothing, Queues};
-use ZeroCopySupport::{Absent, Faulty, Sound, Unchecked};
+use ZeroCopySupport::{Absent, Faulty, Tested, Untested};
 
 /// The Ethernet header, two VLAN tags and the checksum. The kernel demands room for these too.
 const LINK_OVERHEAD: u32 = 14 + 2 * 4 + 4;
+
+/// What a driver's page holds between XDP's headroom and the kernel's `skb_shared_info`.
+pub(crate) const SINGLE_BUFFER_LEN: u16 = 3520;
+pub(crate) const LARGEST_SINGLE_BUFFER_MTU: u32 = SINGLE_BUFFER_LEN as u32 - 14;
 
 /// For tests: a debug build takes every NIC's driver for the one that this variable names. With
 /// `ice` on an igb, zero-copy frames are too small and packets above 1,024 bytes are lost.
@@ -35,16 +39,17 @@ pub(crate) enum Evidence {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum ZeroCopySupport {
-    /// Checked against all that we assume of it. `auto` uses it, under the watchdog.
-    Sound,
-    Unchecked,
+    /// The tests run it. Only then does `auto` use it: igb could crash the kernel in a way that
+    /// reading its source had not shown.
+    Tested,
+    Untested,
     /// What it may do, which the watchdog could not see.
     Faulty(&'static str),
     /// The driver has none. Kernels before 6.3 do not tell.
     Absent,
 }
 
-/// What attaching or detaching an XDP program does to the host's traffic. Replacing one is free.
+/// What attaching or detaching an XDP program does to the host's traffic.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Interruption {
     Nothing,
@@ -83,27 +88,33 @@ pub(crate) struct Driver {
     buffers: Buffers,
     /// Above this MTU it refuses every XDP program, in copy mode too.
     pub(crate) largest_xdp_mtu: Option<u32>,
+    /// The same for as long as it does not advertise XDP on packets of several buffers.
+    pub(crate) largest_single_buffer_mtu: u32,
     pub(crate) interruption: Option<Interruption>,
+    /// Whether replacing the program costs as much as attaching one.
+    interrupts_at_takeover: bool,
     /// It may keep this many frames after sending them, before it reports any as complete.
     pub(crate) withheld_completions: u32,
     /// It counts the packets that found no buffer as `rx_dropped`, and not as missed. Its errors of
     /// length are of another kind too.
     pub(crate) has_odd_counters: bool,
-    /// While this private flag is on, an MTU above the number hides all headers from XDP.
-    pub(crate) jumbo_obstacle: Option<(&'static str, u32)>,
+    /// With striding RQ, a larger MTU hides all headers from XDP.
+    pub(crate) largest_striding_mtu: Option<u32>,
 }
 
 /// It counts as the most wasteful of those that are listed.
 const UNLISTED: Driver = Driver {
     name: "",
     evidence: None,
-    support: Unchecked,
+    support: Untested,
     buffers: COARSE,
     largest_xdp_mtu: None,
+    largest_single_buffer_mtu: LARGEST_SINGLE_BUFFER_MTU,
     interruption: None,
+    interrupts_at_takeover: false,
     withheld_completions: 0,
     has_odd_counters: false,
-    jumbo_obstacle: None,
+    largest_striding_mtu: None,
 };
 
 const fn driver(
@@ -128,28 +139,31 @@ const fn driver(
 const BOTH: &str = "6.1 and 7.3";
 /// `xsk_hdr` is in module memory, and its DMA address is that of some other page.
 const STRAY_HEADER: ZeroCopySupport = Faulty("lose all that it sends if it is a kernel module");
-/// `xsk_rcv_zc` frees the frame, and `mlx5e_free_rx_mpwqe` does so again after its reuse.
-const LATE_FREE: ZeroCopySupport = Faulty("give one frame to two packets when an RX ring is full");
 /// `igc_xdp_set_prog` and `igc_xdp_enable_pool` clean the rings before they stop NAPI.
 const EARLY_CLEANING: ZeroCopySupport = Faulty("free frames that it is still using");
 
 /// The numbers are those of Linux 7.3. `docs/deployment.md` shows this table.
 #[rustfmt::skip]
-const DRIVERS: [Driver; 11] = [
-    driver("igb",        Run("7.3"),  Sound,          COARSE, Some(3046), Link),
+const DRIVERS: [Driver; 13] = [
+    driver("igb",        Run("7.3"),  Tested,         COARSE, Some(3046), Link),
     driver("virtio_net", Run(BOTH),   STRAY_HEADER,   FINE,   None,       Nothing),
     driver("veth",       Run(BOTH),   Absent,         FINE,   None,       Nothing),
     Driver { has_odd_counters: true,
-  ..driver("ice",        Read(BOTH),  Sound,          FINE,   None,       Queues) },
-    driver("i40e",       Read(BOTH),  Sound,          FINE,   None,       Link),
-    driver("ixgbe",      Read(BOTH),  Sound,          COARSE, Some(3050), Link),
+  ..driver("ice",        Read(BOTH),  Untested,       FINE,   None,       Queues) },
+    driver("i40e",       Read(BOTH),  Untested,       FINE,   None,       Link),
+    driver("ixgbe",      Read(BOTH),  Untested,       COARSE, Some(3050), Link),
     driver("igc",        Read(BOTH),  EARLY_CLEANING, COARSE, Some(1500), Link),
-    Driver { jumbo_obstacle: Some(("rx_striding_rq", 3498)),
-  ..driver("mlx5_core",  Read(BOTH),  LATE_FREE,      FINE,   None,       Queues) },
-    driver("gve",        Read("7.3"), Unchecked,      COARSE, Some(2032), Queues),
+    Driver { largest_striding_mtu: Some(3498),
+  ..driver("mlx5_core",  Read(BOTH),  Untested,       FINE,   None,       Queues) },
+    driver("gve",        Read("7.3"), Untested,       COARSE, Some(2032), Queues),
     Driver { withheld_completions: 384,
-  ..driver("idpf",       Read("7.3"), Unchecked,      FINE,   None,       Queues) },
-    driver("ena",        Read(BOTH),  Unchecked,      COARSE, None,       Queues),
+  ..driver("idpf",       Read("7.3"), Untested,       FINE,   None,       Queues) },
+    Driver { largest_single_buffer_mtu: 3498,
+  ..driver("ena",        Read(BOTH),  Untested,       COARSE, None,       Queues) },
+    Driver { interrupts_at_takeover: true,
+  ..driver("bnxt_en",    Read(BOTH),  Absent,         FINE,   None,       Queues) },
+    Driver { interrupts_at_takeover: true,
+  ..driver("mana",       Read(BOTH),  Absent,         FINE,   None,       Queues) },
 ];
 
 impl Driver {
@@ -189,6 +203,15 @@ impl Driver {
             None => Some("the link may go down for some seconds"),
         }
     }
+
+    /// Follows [`Self::cost_of_attaching`] in a sentence.
+    pub(crate) fn at_a_takeover(self) -> &'static str {
+        match self.interruption {
+            Some(_) if self.interrupts_at_takeover => "and also at a takeover",
+            Some(_) => "but not at a takeover",
+            None => "and perhaps at a takeover",
+        }
+    }
 }
 
 #[cfg(test)]
@@ -197,9 +220,9 @@ mod tests {
 
     fn row(driver: Driver) -> String {
         let mode = match driver.support {
-            Sound => "**Zero-copy**".into(),
+            Tested => "**Zero-copy**".into(),
             Faulty(fault) => format!("Copy: in zero-copy mode it can {fault}"),
-            Unchecked => "Copy: zero-copy mode is not checked".into(),
+            Untested => "Copy: zero-copy mode is untested".into(),
             Absent => "Copy: it has no other".into(),
         };
         let within = |capacity| {
@@ -213,14 +236,27 @@ mod tests {
                 .into(),
             driver.provenance(),
             mode,
-            (driver.largest_xdp_mtu).map_or("as advertised".into(), |mtu| mtu.to_string()),
+            match (driver.largest_xdp_mtu, driver.largest_single_buffer_mtu) {
+                (Some(mtu), _) => mtu.to_string(),
+                (None, LARGEST_SINGLE_BUFFER_MTU) => "as advertised".into(),
+                (None, mtu) => format!("{mtu}, unless it advertises more"),
+            },
             match driver.support {
                 Absent => "none".into(),
                 _ => format!("{}, {}", within(1792), within(3840)),
             },
-            driver.cost_of_attaching().unwrap_or("nothing").into(),
+            (driver.cost_of_attaching()).map_or("nothing".into(), |cost| {
+                format!("{cost}, {}", driver.at_a_takeover())
+            }),
         ];
         format!("| {} |\n", cells.join(" | "))
+    }
+
+    #[test]
+    fn no_driver_counts_as_tested_that_was_only_read() {
+        for driver in DRIVERS.iter().filter(|it| it.support == Tested) {
+            assert!(matches!(driver.evidence, Some(Run(_))), "{}", driver.name);
+        }
     }
 
     #[test]

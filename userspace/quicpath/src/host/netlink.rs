@@ -8,10 +8,13 @@ use std::{
 
 use netlink_packet_core::{
     NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST, NetlinkDeserializable, NetlinkHeader, NetlinkMessage,
-    NetlinkPayload, NlasIterator,
+    NetlinkPayload, NetlinkSerializable, NlasIterator,
 };
 use netlink_packet_route::RouteNetlinkMessage as Message;
-use netlink_sys::{Socket, protocols::NETLINK_ROUTE};
+use netlink_sys::{
+    Socket,
+    protocols::{NETLINK_GENERIC, NETLINK_ROUTE},
+};
 
 /// The kernel fills at most 32 KiB for each read of a dump.
 const BUFFER_LEN: usize = 64 * 1024;
@@ -28,6 +31,20 @@ impl NetlinkDeserializable for Unparsed {
     fn deserialize(&header: &NetlinkHeader, bytes: &[u8]) -> Result<Self, Infallible> {
         let bytes = bytes.into();
         Ok(Self { header, bytes })
+    }
+}
+
+impl NetlinkSerializable for Unparsed {
+    fn message_type(&self) -> u16 {
+        self.header.message_type
+    }
+
+    fn buffer_len(&self) -> usize {
+        self.bytes.len()
+    }
+
+    fn serialize(&self, buffer: &mut [u8]) {
+        buffer.copy_from_slice(&self.bytes);
     }
 }
 
@@ -53,6 +70,11 @@ pub(super) struct Netlink {
 impl Netlink {
     pub(super) fn open() -> io::Result<Self> {
         Self::for_protocol(NETLINK_ROUTE)
+    }
+
+    /// A socket for [`Self::command`].
+    pub(super) fn generic() -> io::Result<Self> {
+        Self::for_protocol(NETLINK_GENERIC)
     }
 
     fn for_protocol(protocol: isize) -> io::Result<Self> {
@@ -91,12 +113,31 @@ impl Netlink {
         self.request(request, NLM_F_DUMP)
     }
 
+    /// Returns the reply's attributes.
+    pub(super) fn command(
+        &mut self,
+        family: u16,
+        command: u8,
+        attributes: &[u8],
+    ) -> io::Result<Vec<u8>> {
+        const VERSION: u8 = 1;
+        let (mut header, preamble) = (NetlinkHeader::default(), [command, VERSION, 0, 0]);
+        header.message_type = family;
+        let bytes = [&preamble, attributes].concat();
+        let reply: Option<Unparsed> = self.request(Unparsed { header, bytes }, NLM_F_ACK)?.pop();
+        let attributes = reply.as_ref().and_then(|it| it.bytes.get(preamble.len()..));
+        Ok(attributes.unwrap_or_default().into())
+    }
+
     fn request<T: NetlinkDeserializable>(
         &mut self,
-        request: Message,
+        request: impl NetlinkSerializable,
         flags: u16,
     ) -> io::Result<Vec<T>> {
-        let mut request = NetlinkMessage::from(request);
+        let mut request = NetlinkMessage::new(
+            NetlinkHeader::default(),
+            NetlinkPayload::InnerMessage(request),
+        );
         request.header.flags = NLM_F_REQUEST | flags;
         request.finalize();
         self.buffer.clear();

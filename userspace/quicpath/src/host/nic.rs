@@ -4,7 +4,8 @@ use std::{collections::BTreeSet, fs, io};
 
 use super::{
     drivers::XskMode,
-    sys::ethtool::{Ethtool, ethtool, has_offload, rss_table, text},
+    receive_rings::ReceiveRings,
+    sys::ethtool::{Ethtool, ethtool, has_offload, has_private_flag, rss_table, text},
 };
 use crate::error::Error;
 
@@ -12,6 +13,9 @@ use crate::error::Error;
 pub(crate) const XDP_BASIC_AND_REDIRECT: u64 = 0b11;
 pub(crate) const XDP_ZERO_COPY: u64 = 1 << 3;
 pub(crate) const XDP_MULTI_BUFFER: u64 = 1 << 5;
+
+/// A private flag of mlx5, which is on by default.
+pub(crate) const STRIDING_RQ: &str = "rx_striding_rq";
 
 /// Queue counts, as `ethtool -l` shows them.
 #[derive(Debug, Clone, Copy, Default)]
@@ -30,6 +34,11 @@ pub(crate) struct Nic {
     pub(crate) bus_address: String,
     pub(crate) active: Channels,
     pub(crate) most: Channels,
+    pub(crate) rings: ReceiveRings,
+    /// Of a PCI device. Zero without `/sys`.
+    pub(crate) interrupts: u32,
+    /// Only mlx5 is asked.
+    pub(crate) has_striding_rq: Option<bool>,
     /// The driver could not be asked, as when no descriptor is left. The counts mean nothing then.
     pub(crate) is_unreadable: bool,
 }
@@ -49,15 +58,26 @@ impl Nic {
             tx: channels[first + 1],
             combined: channels[first + 3],
         };
-        Self {
+        let rings = ReceiveRings::of(name);
+        let lacks_descriptors =
+            |error: &io::Error| matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE));
+        let mut nic = Self {
             name: name.into(),
             driver: text(&info[1..9]),
             version: text(&info[9..17]),
             bus_address: text(&info[25..33]),
             most: counts(1),
             active: counts(5),
-            is_unreadable,
+            // For any other error, the rings are merely unknown.
+            is_unreadable: is_unreadable || rings.as_ref().is_err_and(lacks_descriptors),
+            rings: rings.unwrap_or_default(),
+            ..Self::default()
+        };
+        nic.interrupts = fs::read_dir(nic.interrupts_folder()).map_or(0, Iterator::count) as u32;
+        if nic.driver == "mlx5_core" {
+            nic.has_striding_rq = has_private_flag(name, STRIDING_RQ).ok();
         }
+        nic
     }
 
     /// The receive queues in use. Netlink tells only how many are allocated.
@@ -107,12 +127,6 @@ impl Nic {
 
     pub(crate) fn sending_queues(&self) -> u32 {
         (self.active.tx + self.active.combined).max(1)
-    }
-
-    /// How many frames the driver keeps in each receive ring, if it tells.
-    pub(crate) fn ring_len(&self) -> Option<u32> {
-        const RX_PENDING: usize = 5;
-        Some(ethtool(&self.name, Ethtool::Rings, 0).ok()?[RX_PENDING])
     }
 
     /// Whether the NIC takes the tag off a frame before XDP sees it.
@@ -195,29 +209,23 @@ impl Nic {
         format!("/sys/bus/pci/devices/{}/msi_irqs", self.bus_address)
     }
 
-    /// Whether this is an igb that is not known to serve RX and TX by one interrupt for each queue.
-    /// One more interrupt is the link's.
-    pub(crate) fn has_unpaired_queues(&self) -> bool {
-        let interrupts = || fs::read_dir(self.interrupts_folder()).map_or(0, Iterator::count);
-        self.driver == "igb" && !(1..=self.queues() as usize + 1).contains(&interrupts())
-    }
-
-    /// Why zero-copy mode must not be used then. For a bind or a close, `igb_txrx_ring_disable` stops
-    /// only the RX ring's NAPI, and empties the TX ring while that ring's own NAPI may do the same.
-    pub(crate) fn unpaired_queues(&self) -> Error {
-        let Self { name, most, .. } = self;
-        // The driver pairs them when more than half are in use, but never on an I211 or an 82575.
-        let remedy = if self.queues() <= most.combined / 2 {
-            format!("run `ethtool -L {name} combined {}` first", most.combined)
-        } else {
-            "use copy mode, or mount /sys if it is missing".into()
-        };
-        Error::unavailable(
+    /// gve refuses XDP with header split, and with the buffers of 4 KiB that it takes where it can.
+    pub(crate) fn check_buffers(&self) -> Result<(), Error> {
+        let (name, rings) = (&self.name, self.rings);
+        let large = (rings.buffer_len.filter(|&len| len != 2048))
+            .map(|len| (format!("receive buffers of {len} bytes"), "rx-buf-len 2048"));
+        let split = (rings.splits_headers).then(|| ("header split".into(), "tcp-data-split off"));
+        let (obstacles, settings): (Vec<_>, Vec<_>) = large.into_iter().chain(split).unzip();
+        if self.driver != "gve" || obstacles.is_empty() {
+            return Ok(());
+        }
+        Err(Error::unavailable(
             format!(
-                "{name} shows no paired RX and TX interrupts, and without them igb's zero-copy mode can crash the kernel"
+                "gve allows no XDP while {name} has {}",
+                obstacles.join(" and ")
             ),
-            remedy,
-        )
+            format!("run `ethtool -G {name} {}`", settings.join(" ")),
+        ))
     }
 
     /// What to do about the driver's refusal of an XDP program, given the kernel's message.
@@ -238,6 +246,8 @@ impl Nic {
                 ""
             };
             format!("run `ethtool -K {name} lro off rx-gro-hw off`{for_virtio}")
+        } else if says(&["queue format"]) {
+            "use a machine type or a kernel on which gve has XDP, or another back end".into()
         } else if let Some(remedy) = self.queue_remedy() {
             remedy
         } else if says(&["rx queues not less than peer"]) {
@@ -288,13 +298,26 @@ mod tests {
     }
 
     #[test]
-    fn more_queues_are_advised_only_where_that_can_pair_them() {
-        let advice = |active, most| {
-            let nic = nic("igb", [0, 0, active], [0, 0, most]);
-            nic.unpaired_queues().to_string()
+    fn gve_is_told_to_change_the_buffers_that_it_refuses() {
+        let advice = |driver, buffer_len, splits_headers| {
+            let mut nic = nic(driver, [8, 8, 0], [16, 16, 0]);
+            (nic.rings.buffer_len, nic.rings.splits_headers) = (buffer_len, splits_headers);
+            let line = nic.check_buffers().err()?.to_string();
+            Some(
+                line.split_once("ethtool -G eth0 ")?
+                    .1
+                    .trim_end_matches('`')
+                    .to_owned(),
+            )
         };
-        assert!(advice(4, 8).contains("ethtool -L eth0 combined 8"));
-        assert!(advice(2, 2).contains("use copy mode"));
+        assert_eq!(advice("gve", Some(4096), false).unwrap(), "rx-buf-len 2048");
+        assert_eq!(advice("gve", None, true).unwrap(), "tcp-data-split off");
+        assert_eq!(
+            advice("gve", Some(4096), true).unwrap(),
+            "rx-buf-len 2048 tcp-data-split off"
+        );
+        assert_eq!(advice("gve", Some(2048), false), None);
+        assert_eq!(advice("bnxt_en", Some(4096), true), None);
     }
 
     #[test]
@@ -322,6 +345,8 @@ mod tests {
             gve.attach_remedy("Invalid argument"),
             "run `ethtool -L eth0 rx 8 tx 8`"
         );
+        let message = "gve: XDP is not supported on this queue format.";
+        assert!(!gve.attach_remedy(message).contains("ethtool"));
 
         let virtio = nic("virtio_net", [0, 0, 2], [0, 0, 2]);
         let remedy = virtio

@@ -2,7 +2,6 @@
 
 use rustix::{
     io::Errno,
-    net::{AddressFamily, SocketFlags, SocketType, socket_with},
     process::{Resource, getrlimit},
     thread::{CapabilitySet, capabilities},
 };
@@ -58,13 +57,7 @@ pub(crate) fn require_bpf_call() -> Result<(), Error> {
 }
 
 pub(crate) fn require_xdp_socket() -> Result<(), Error> {
-    let opened = socket_with(
-        AddressFamily::XDP,
-        SocketType::RAW,
-        SocketFlags::CLOEXEC,
-        None,
-    );
-    match opened {
+    match sys::xdp_socket() {
         Err(cause @ (Errno::PERM | Errno::ACCESS | Errno::AFNOSUPPORT)) => Err(Error::unavailable(
             format!("a seccomp filter or the kernel denies AF_XDP sockets: {cause}"),
             "allow that address family, on a kernel with CONFIG_XDP_SOCKETS",

@@ -235,9 +235,10 @@ impl<'a> Setup<'a> {
 
     fn start_uring(&mut self) -> Result<Vec<IdleUring>, Error> {
         let features = UringFeatures::probe(self.config.uring, &self.fallbacks)?;
+        let fallbacks = (self.config.backend == Backend::Auto).then_some(&self.fallbacks);
         self.udp
             .iter()
-            .map(|socket| IdleUring::new(socket, features))
+            .map(|socket| Ok(IdleUring::new(socket, features)?.with_fallback(fallbacks.cloned())))
             .collect()
     }
 

@@ -18,7 +18,7 @@ use crate::{
         container::Container,
         cpus::interrupt_cpus,
         devices::Devices,
-        drivers::{Driver, XskMode},
+        drivers::{Driver, XskMode, ZeroCopySupport},
         huge_pages::free_huge_pages,
         link::Link,
         nic::{Nic, XDP_BASIC_AND_REDIRECT, XDP_ZERO_COPY, kernel_is_at_least},
@@ -223,7 +223,7 @@ impl Diagnosis {
             self.note("send_reports", Err(advice));
         }
         let interruptions = known.cost_of_attaching().map_or("none".into(), |cost| {
-            format!("at a start and a stop {cost}, but not at a takeover")
+            format!("at a start and a stop {cost}, {}", known.at_a_takeover())
         });
         self.note("interruptions", Ok(interruptions));
         self.note("udp_flow_hashing", flow_hashing(&nic));
@@ -322,15 +322,17 @@ fn describe_xdp_features(nic: &Nic, features: Option<u64>) -> Result<String, Err
     }
 }
 
-/// `None` where nobody insists on zero-copy mode and nothing suggests that the driver has it.
+/// `None` where nobody insists on zero-copy mode, and there is none to be had or to be tried.
 fn zero_copy_plan<'a>(
     choice: ZeroCopy,
     modes: Modes,
     link: &Link,
     copy: Plan<'a>,
 ) -> Option<Result<Plan<'a>, Error>> {
+    let is_untested = Driver::named(&copy.nic.driver).support == ZeroCopySupport::Untested;
     match (choice, offers_zero_copy(link)) {
-        (ZeroCopy::Off, _) | (ZeroCopy::Auto, None | Some(false)) => None,
+        (ZeroCopy::Off, _) | (ZeroCopy::Auto, Some(false)) => None,
+        (ZeroCopy::Auto, None) if !is_untested => None,
         (ZeroCopy::On, Some(false)) => Some(Err(copy.nic.lacks_zero_copy())),
         _ if modes.allow_zero_copy() && copy.nic.would_borrow_queues(possible_cpus()) => {
             Some(Err(copy.nic.borrowed_queues()))

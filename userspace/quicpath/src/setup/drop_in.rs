@@ -2,9 +2,7 @@
 
 use std::{io, net::SocketAddr};
 
-use tracing::subscriber::NoSubscriber;
-
-use super::{builder::Builder, datapath::Datapath};
+use super::builder::Builder;
 use crate::{
     error::Error,
     stack::{Engine, current_runtime},
@@ -14,8 +12,9 @@ use crate::{
 ///
 /// It attaches XDP to the NICs under the interface that has `address`, and reads all their queues.
 /// The host's firewall, NAT and qdiscs still decide each flow. With a wildcard address, or where XDP
-/// cannot run, it uses io_uring or a plain socket. That is logged through `tracing`, or printed to
-/// stderr if the program has no subscriber.
+/// cannot run, it uses io_uring or a plain socket. That and every later
+/// [`Fallback`](crate::Fallback) is logged through `tracing`, or printed to stderr if the program has
+/// no subscriber.
 ///
 /// It blocks while it sets up, for some seconds if the NIC resets its link. For other settings, see
 /// [`Datapath::into_server`]. The error's source is an [`Error`].
@@ -39,18 +38,5 @@ fn open<E: Engine>(config: E::Config, address: SocketAddr) -> Result<E, Error> {
     // Whole batches, as from the socket that it replaces. Without them an upload costs more.
     let mut builder = (Builder::new().listen(address).workers(1)).whole_batches(true);
     builder.infers_interface = true;
-    let datapath = builder.bind()?;
-    if tracing::dispatcher::get_default(|log| log.is::<NoSubscriber>()) {
-        print_warnings(&datapath);
-    }
-    datapath.into_lone_server(config)
-}
-
-/// Whoever has changed one line may have no log, and must learn what the line does without.
-fn print_warnings(datapath: &Datapath) {
-    use io::Write;
-
-    for warning in datapath.fallbacks() {
-        let _ = writeln!(io::stderr(), "quicpath: {warning}");
-    }
+    builder.bind()?.into_lone_server(config)
 }

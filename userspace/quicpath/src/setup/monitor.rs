@@ -12,7 +12,7 @@ use super::backend::Backend;
 use crate::{
     bpf::{losses::Losses, steering::Steering},
     error::Error,
-    fallback::{Fallback, Fallbacks},
+    fallback::{Fallback, FallbackKind, Fallbacks},
     host::{clock::ThreadClock, drivers::XskMode},
     io::xsk::{binder::QueueList, drops::RingDrops, queue::Queue},
     lane::flows::Refusals,
@@ -28,7 +28,7 @@ use crate::{
 #[non_exhaustive]
 pub struct Stats {
     /// The back end that carries packets now. It changes when AF_XDP is lost or no client can reach
-    /// it, and when it returns.
+    /// it, and when it returns. It is io_uring only while every kernel socket has a ring.
     pub backend: Backend,
     /// Whether every AF_XDP socket is in zero-copy mode now.
     pub zero_copy: bool,
@@ -107,6 +107,9 @@ impl Monitor {
     pub(super) fn carrier(&self) -> (Backend, bool) {
         let queues = Vec::from_iter(self.queues.iter().flat_map(bound));
         if queues.is_empty() || self.fallbacks.leave_xdp_idle() {
+            if self.fallbacks.holds(FallbackKind::Uring) {
+                return (Backend::Udp, false);
+            }
             return (self.without_xdp, false);
         }
         let zero_copy = queues.iter().all(|queue| queue.mode == XskMode::ZeroCopy);

@@ -49,7 +49,7 @@ pub(super) struct Args {
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..=MOST_WORKERS.into()))]
     workers: u16,
 
-    /// Whether AF_XDP's zero-copy mode is tried: auto does only on drivers that are known to be sound
+    /// Whether AF_XDP's zero-copy mode is tried: auto does only on igb, the driver that quicpath's tests have run
     #[arg(long, default_value = "auto")]
     zero_copy: ZeroCopy,
 

@@ -11,8 +11,8 @@ use super::{check, udp_socket};
 #[repr(u32)]
 pub(crate) enum Ethtool {
     DriverInfo = 0x03,
-    Rings = 0x10,
     Flags = 0x25,
+    PrivateFlags = 0x27,
     FlowHash = 0x29,
     RuleCount = 0x2e,
     Channels = 0x3c,
@@ -41,41 +41,50 @@ pub(crate) fn rss_table(interface: &str) -> io::Result<Vec<u32>> {
 
 /// Whether the offload is on that `ethtool -k` lists by this name. Its bit differs between kernels.
 pub(crate) fn has_offload(interface: &str, name: &str) -> io::Result<bool> {
-    const GSTRINGS: u32 = 0x1b;
-    const GSSET_INFO: u32 = 0x37;
     const GFEATURES: u32 = 0x3a;
     const FEATURES: u32 = 4;
-    const WORDS_PER_NAME: usize = 8;
     const WORDS_PER_BLOCK: usize = 4;
     const ACTIVE: usize = 2;
 
-    let mut info = [GSSET_INFO, 0, 0, 0, 0];
-    let set = 1u64 << FEATURES;
-    let halves = if cfg!(target_endian = "little") {
-        [set, 0]
-    } else {
-        [0, set]
-    };
-    info[2..4].copy_from_slice(&halves.map(|half| half as u32));
-    // SAFETY: the kernel appends one word for each bit of the mask.
-    unsafe { call_ethtool(interface, &mut info) }?;
-    let count = info[4];
-
-    let mut names = vec![0; 3 + count as usize * WORDS_PER_NAME];
-    names[..3].copy_from_slice(&[GSTRINGS, FEATURES, count]);
-    // SAFETY: the kernel appends that many names, and their number is a constant of its build.
-    unsafe { call_ethtool(interface, &mut names) }?;
-    let Some(bit) = (names[3..].chunks(WORDS_PER_NAME)).position(|words| text(words) == name)
-    else {
-        return Ok(false);
-    };
-
-    let blocks = count.div_ceil(u32::BITS);
+    let bit = position_in(interface, FEATURES, name)?;
+    let blocks = bit as u32 / u32::BITS + 1;
     let mut features = vec![0; 2 + blocks as usize * WORDS_PER_BLOCK];
     (features[0], features[1]) = (GFEATURES, blocks);
     // SAFETY: the kernel appends no more blocks than the second word says.
     unsafe { call_ethtool(interface, &mut features) }?;
     Ok(features[2 + bit / 32 * WORDS_PER_BLOCK + ACTIVE] >> (bit % 32) & 1 == 1)
+}
+
+/// Whether the flag is on that `ethtool --show-priv-flags` lists by this name.
+pub(crate) fn has_private_flag(interface: &str, name: &str) -> io::Result<bool> {
+    const PRIVATE_FLAGS: u32 = 2;
+    let bit = position_in(interface, PRIVATE_FLAGS, name)?;
+    let flags = ethtool(interface, Ethtool::PrivateFlags, 0)?[1];
+    Ok(flags
+        .checked_shr(bit as u32)
+        .ok_or(io::ErrorKind::NotFound)?
+        & 1
+        == 1)
+}
+
+/// Only for a set of names that is a constant of the kernel or the driver, unlike that of the counters.
+fn position_in(interface: &str, set: u32, name: &str) -> io::Result<usize> {
+    const GSTRINGS: u32 = 0x1b;
+    const GSSET_INFO: u32 = 0x37;
+    const WORDS_PER_NAME: usize = 8;
+
+    let mut info = [GSSET_INFO, 0, 0, 0, 0];
+    info[if cfg!(target_endian = "little") { 2 } else { 3 }] = 1 << set;
+    // SAFETY: the kernel appends one word for each bit of the 64-bit mask.
+    unsafe { call_ethtool(interface, &mut info) }?;
+    let count = info[4];
+
+    let mut names = vec![0; 3 + count as usize * WORDS_PER_NAME];
+    names[..3].copy_from_slice(&[GSTRINGS, set, count]);
+    // SAFETY: the kernel appends that many names, and their number does not change.
+    unsafe { call_ethtool(interface, &mut names) }?;
+    let position = (names[3..].chunks(WORDS_PER_NAME)).position(|words| text(words) == name);
+    Ok(position.ok_or(io::ErrorKind::NotFound)?)
 }
 
 /// A C string in a reply of ethtool's.

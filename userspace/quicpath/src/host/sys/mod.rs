@@ -95,6 +95,16 @@ pub(crate) fn udp_socket(family: AddressFamily) -> io::Result<OwnedFd> {
     )?)
 }
 
+/// One that is not bound, and that no child process inherits.
+pub(crate) fn xdp_socket() -> rustix::io::Result<OwnedFd> {
+    socket_with(
+        AddressFamily::XDP,
+        SocketType::RAW,
+        SocketFlags::CLOEXEC,
+        None,
+    )
+}
+
 /// Reads an option that consists of `N` integers. The kernel may fill fewer.
 fn option<T: Integer, const N: usize>(
     fd: impl AsFd,

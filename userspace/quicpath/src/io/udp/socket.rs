@@ -23,6 +23,8 @@ use super::{
     uring::driver::{IdleUring, Uring},
 };
 use crate::{
+    error::{During, Error},
+    fallback::announce,
     host::sys,
     io::reactor::{Interest, Reactor, Watch},
     packet::{
@@ -62,27 +64,23 @@ impl IdleSocket {
         self,
         reactor: Arc<dyn Reactor>,
         counters: Arc<LaneCounters>,
-    ) -> io::Result<KernelSocket> {
-        let uring = self.uring.and_then(|idle| {
-            let unopened = |error| {
-                tracing::warn!(
-                    "a socket does without io_uring, which could not be opened on its runtime: {error}; \
-                     open it before dropping privileges, or raise `ulimit -l` and `ulimit -n`"
-                );
-            };
-            (Uring::open(idle, &self.udp, reactor.clone(), counters.clone()).map_err(unopened)).ok()
-        });
+    ) -> Result<KernelSocket, Error> {
+        let uring = match self.uring {
+            Some(idle) => idle.open(&self.udp, reactor.clone(), counters.clone())?,
+            None => None,
+        };
         let driver = match uring {
             Some(uring) => Driver::Uring(Box::new(uring)),
             None => Driver::Syscalls {
-                readable: reactor.watch(self.udp.clone(), Interest::Readable)?,
+                readable: (reactor.watch(self.udp.clone(), Interest::Readable))
+                    .during("watch a UDP socket")?,
                 reader: Reader::new(),
                 messages: SendMessages::default(),
             },
         };
         Ok(KernelSocket {
             driver,
-            duplicate: Arc::new(self.udp.try_clone()?),
+            duplicate: Arc::new(self.udp.try_clone().during("duplicate a UDP socket")?),
             udp: self.udp,
             writable: None,
             is_full: false,
@@ -295,9 +293,9 @@ impl KernelSocket {
 fn announce_refused_gso() {
     static ANNOUNCED: Once = Once::new();
     ANNOUNCED.call_once(|| {
-        tracing::warn!(
+        announce(
             "a route or device refuses GSO, so its datagrams are sent one by one; \
-             check that `ethtool -k` shows tx-checksumming on"
+             check that `ethtool -k` shows tx-checksumming on",
         );
     });
 }

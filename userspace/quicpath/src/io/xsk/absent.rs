@@ -1,4 +1,4 @@
-//! Stands in for the modules that need xsk-rs, without the `xdp` feature. No socket can be bound,
+//! Stands in for the modules of AF_XDP's sockets, without the `xdp` feature. No socket can be bound,
 //! so no value of these types is ever made.
 
 pub(crate) mod sockets {

@@ -19,11 +19,15 @@ use super::{
     watchdog::{self, Reading, Watchdog},
 };
 use crate::{
-    bpf::{slot::Slot, steering::Steering},
+    bpf::{
+        slot::Slot,
+        steering::{Steering, possible_cpus},
+    },
     error::Error,
-    fallback::{FallbackKind, Fallbacks},
+    fallback::{FallbackKind, Fallbacks, announce},
     host::{
         drivers::{Driver, XskMode},
+        hazards::Hazard,
         link::Link,
         nic::Nic,
         privilege,
@@ -174,7 +178,8 @@ impl Binder {
             return;
         }
         // Without a program, the driver lets go of the UMEMs without touching its rings.
-        if self.zero_copy.is_some() && nic.as_ref().is_some_and(Nic::has_unpaired_queues) {
+        let hazard = nic.and_then(|nic| Hazard::of(&nic, possible_cpus()));
+        if self.zero_copy.is_some() && hazard.is_some() {
             self.hook.detach();
         }
         if privilege::require(privilege::FOR_XDP, "AF_XDP").is_err() {
@@ -323,15 +328,20 @@ impl Binder {
 
     fn bind_again(&mut self, link: &Link) -> Result<(), Error> {
         let zero_copy = self.bind(link)? == XskMode::ZeroCopy;
+        let was_missing = self.settings.fallbacks.holds(FallbackKind::Xdp);
         self.settings.fallbacks.clear(FallbackKind::Xdp);
         if zero_copy {
             self.settings.fallbacks.clear(FallbackKind::ZeroCopy);
         }
         let name = &link.name;
         if std::mem::take(&mut self.awaits_hook) {
-            tracing::warn!(
+            announce(format_args!(
                 "the XDP hook of {name} has come free, so AF_XDP serves from now on, with zero_copy={zero_copy}"
-            );
+            ));
+        } else if was_missing {
+            announce(format_args!(
+                "AF_XDP is bound to {name} again, with zero_copy={zero_copy}"
+            ));
         } else {
             tracing::info!("AF_XDP is bound to {name} again, with zero_copy={zero_copy}");
         }
@@ -448,7 +458,7 @@ impl Binder {
             device: link.index,
             queues,
             modes,
-            driver_ring: nic.ring_len().filter(|_| modes.allow_zero_copy()),
+            driver_ring: nic.rings.len.filter(|_| modes.allow_zero_copy()),
         })
     }
 

@@ -12,7 +12,7 @@ use super::{
     hook::Hook,
     interface::{check_jumbo_flag, check_kind},
     mailbox::Mailbox,
-    modes::Modes,
+    modes::{Modes, ZeroCopy},
     reach::Reach,
 };
 use crate::{
@@ -21,6 +21,7 @@ use crate::{
         steering::{Steering, check_slot, require_bpf},
     },
     error::Error,
+    fallback::announce,
     host::{
         devices::Devices,
         drivers::{Driver, XskMode},
@@ -121,7 +122,9 @@ impl Observer for Follower {
     fn devices_changed(&mut self, devices: Option<&Devices>) {
         let is_shaped = devices.is_none_or(Devices::shape_inbound);
         if let Err(error) = self.steering.set_inbound_shaping(is_shaped) {
-            tracing::warn!("leases do not follow a change of tc filters: {error}");
+            announce(format_args!(
+                "leases do not follow a change of tc filters: {error}"
+            ));
         }
         if let Some(devices) = devices {
             self.reach.review(devices, || redirected(&self.steering));
@@ -181,9 +184,12 @@ impl LoadedFastPath {
             }
             let nic = Nic::named(&link.name);
             check_kind(link, &nic)?;
-            Modes::of(settings.zero_copy, link, &nic)?;
+            let modes = Modes::of(settings.zero_copy, link, &nic)?;
+            if settings.zero_copy == ZeroCopy::On {
+                modes.require_zero_copy(link, &nic)?;
+            }
             if let Err(advice) = check_jumbo_flag(link, &nic) {
-                tracing::warn!("{advice}");
+                announce(advice);
             }
             capacity.queues = capacity.queues.max(nic.queues());
         }
@@ -292,7 +298,9 @@ fn await_carrier(before: &Link) -> Result<(), Error> {
     let is_back = |link: &Link| link.has_carrier || !before.has_carrier;
     if !is_back(&before.await_state(CARRIER_PATIENCE, is_back)?) {
         let name = &before.name;
-        tracing::warn!("{name} has had no carrier since XDP was attached; look in `dmesg`");
+        announce(format_args!(
+            "{name} has had no carrier since XDP was attached; look in `dmesg`"
+        ));
     }
     Ok(())
 }
@@ -316,7 +324,7 @@ impl FastPath {
         let settings = XskSettings {
             position: 0,
             topology,
-            zero_copy: super::modes::ZeroCopy::Off,
+            zero_copy: ZeroCopy::Off,
             busy_poll: false,
             cpus: vec![0],
             slot: None,

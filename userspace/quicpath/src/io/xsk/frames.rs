@@ -1,4 +1,4 @@
-//! UMEM frames and the four rings: all of the `unsafe` code of AF_XDP.
+//! UMEM frames, and their way through the four rings.
 //!
 //! A frame has one owner at a time: the kernel, or one [`Frames`].
 //!
@@ -7,89 +7,137 @@
 //! send:     Frames ─ transmit ─▶ kernel ─ complete ─▶ Frames
 //! ```
 //!
-//! xsk-rs's descriptors are `Copy`, so none leaves this module. Each is made once, by
+//! The kernel's descriptors are `Copy`, so none leaves this module. Each is made once, by
 //! [`Frames::allocate`], and from then on only moves. A frame's bytes can be reached only through
 //! a borrow of the `Frames` that owns it, which rules out handing it on meanwhile.
 
 #![allow(unsafe_code)]
 
-use std::{
-    ffi::CString,
-    io,
-    num::NonZeroU32,
-    os::fd::{AsRawFd, BorrowedFd, OwnedFd},
-    sync::Arc,
+use std::{io, marker::PhantomData, os::fd::BorrowedFd, ptr, sync::Arc};
+
+use libc::xdp_desc;
+use rustix::net::{
+    sockopt,
+    xdp::{
+        XDP_PGOFF_RX_RING, XDP_PGOFF_TX_RING, XDP_UMEM_PGOFF_COMPLETION_RING,
+        XDP_UMEM_PGOFF_FILL_RING, XdpUmemReg, XdpUmemRegFlags,
+    },
 };
 
-use rustix::io::{FdFlags, fcntl_setfd};
-use xsk_rs::{
-    CompQueue, FillQueue, FrameDesc, RxQueue, Socket, TxQueue, Umem,
-    config::{Interface, SocketConfig, UmemConfig},
+use super::{
+    layout::{FrameSize, HEADROOM},
+    mapped::{Entry, Mapping, Ring},
 };
+use crate::host::huge_pages::HUGE_PAGE;
 
-use crate::error::root_cause;
+struct Umem {
+    memory: Mapping,
+    /// That of all frames. The mapping may be longer.
+    len: u64,
+    frame_size: u64,
+}
+
+impl Umem {
+    /// `None` if the bytes are not all within one frame.
+    fn bytes(&self, address: u64, len: usize) -> Option<*mut [u8]> {
+        let room = self.frame_size - (address & (self.frame_size - 1));
+        let first = self.memory.start.wrapping_add(address as usize);
+        (address < self.len && len as u64 <= room)
+            .then(|| ptr::slice_from_raw_parts_mut(first, len))
+    }
+}
 
 /// Frames of one UMEM that user space owns.
 pub(super) struct Frames {
     umem: Arc<Umem>,
-    owned: Vec<FrameDesc>,
+    owned: Vec<xdp_desc>,
 }
 
 /// A ring, with the UMEM whose frames it carries.
-pub(super) struct XskRing<T> {
+pub(super) struct XskRing<Role, T = xdp_desc> {
     umem: Arc<Umem>,
-    ring: T,
+    ring: Ring<T>,
+    role: PhantomData<Role>,
 }
 
-pub(super) struct BoundSocket {
-    /// A duplicate, which can be polled and queried without borrowing a ring.
-    pub(super) fd: Arc<OwnedFd>,
-    pub(super) rx: XskRing<RxQueue>,
-    pub(super) tx: XskRing<TxQueue>,
-    /// Only a UMEM's first socket brings these.
-    pub(super) shared: Option<(XskRing<FillQueue>, XskRing<CompQueue>)>,
+pub(super) enum ToKernel {}
+pub(super) enum FromKernel {}
+
+pub(super) type FillRing = XskRing<ToKernel, u64>;
+pub(super) type CompletionRing = XskRing<FromKernel, u64>;
+
+fn empty_frame(addr: u64) -> xdp_desc {
+    let (len, options) = (0, 0);
+    xdp_desc { addr, len, options }
 }
 
 impl Frames {
     /// A new UMEM and all of its frames, in the order of their addresses.
-    pub(super) fn allocate(
-        config: UmemConfig,
-        count: NonZeroU32,
-        huge_pages: bool,
-    ) -> io::Result<Self> {
-        let (umem, owned) =
-            Umem::new(config, count, huge_pages).map_err(|error| root_cause(&error))?;
-        let umem = Arc::new(umem);
+    pub(super) fn allocate(count: u32, size: FrameSize, huge_pages: bool) -> io::Result<Self> {
+        let frame_size = u64::from(size.0);
+        let len = u64::from(count) * frame_size;
+        // Only whole huge pages can be unmapped.
+        let mapped = len.next_multiple_of(if huge_pages { HUGE_PAGE.into() } else { 1 });
+        let mapped = mapped.try_into().map_err(io::Error::other)?;
+        let umem = Arc::new(Umem {
+            memory: Mapping::anonymous(mapped, huge_pages)?,
+            len,
+            frame_size,
+        });
+        let addresses = (HEADROOM.into()..len).step_by(size.0 as usize);
+        let owned = addresses.map(empty_frame).collect();
         Ok(Self { umem, owned })
     }
 
-    /// Binds a socket that uses the UMEM of these frames.
-    pub(super) fn bind(
+    /// Gives the UMEM to a new socket, through which later ones share it.
+    pub(super) fn register(
         &self,
-        config: SocketConfig,
-        interface: &str,
-        queue: u32,
-    ) -> io::Result<BoundSocket> {
-        let inhibit = xsk_rs::config::LibxdpFlags::XSK_LIBXDP_FLAGS_INHIBIT_PROG_LOAD;
-        assert!(config.libxdp_flags().contains(inhibit));
-        // libxdp reads 15 bytes of any name. The kernel ignores what follows a colon.
-        let mut name = Vec::from(interface);
-        name.resize(name.len().max(libc::IFNAMSIZ - 1), b':');
-        let interface = Interface::new(CString::new(name)?);
-        // SAFETY: sockets may share a UMEM and a queue as long as libxdp loads no program of its
-        // own, which it would detach once for each of them.
-        let bound = unsafe { Socket::new(config, &self.umem, &interface, queue) };
-        let (tx, rx, shared) = bound.map_err(|error| root_cause(&error))?;
-        // SAFETY: `rx` keeps the descriptor open, and outlives this borrow.
-        let fd = unsafe { BorrowedFd::borrow_raw(rx.fd().as_raw_fd()) };
-        // libxdp leaves it inheritable, and a child process would keep the queue busy.
-        fcntl_setfd(fd, FdFlags::CLOEXEC)?;
-        Ok(BoundSocket {
-            fd: Arc::new(fd.try_clone_to_owned()?),
-            rx: self.ring(rx),
-            tx: self.ring(tx),
-            shared: shared.map(|(fill, completion)| (self.ring(fill), self.ring(completion))),
-        })
+        socket: BorrowedFd<'_>,
+        fill_len: u32,
+        completion_len: u32,
+    ) -> io::Result<(FillRing, CompletionRing)> {
+        let umem = XdpUmemReg {
+            addr: self.umem.memory.start.expose_provenance() as u64,
+            len: self.umem.len,
+            chunk_size: self.umem.frame_size as u32,
+            headroom: 0,
+            flags: XdpUmemRegFlags::empty(),
+            tx_metadata_len: 0,
+        };
+        sockopt::set_xdp_umem_reg(socket, umem)?;
+        sockopt::set_xdp_umem_fill_ring_size(socket, fill_len)?;
+        sockopt::set_xdp_umem_completion_ring_size(socket, completion_len)?;
+        let offsets = sockopt::xdp_mmap_offsets(socket)?;
+        // SAFETY: the kernel has just made this ring, and it holds addresses.
+        let fill = unsafe { Ring::map(socket, XDP_UMEM_PGOFF_FILL_RING, offsets.fr, fill_len) }?;
+        let part = XDP_UMEM_PGOFF_COMPLETION_RING;
+        // SAFETY: as above.
+        let completion = unsafe { Ring::map(socket, part, offsets.cr, completion_len) }?;
+        Ok((self.ring(fill), self.ring(completion)))
+    }
+
+    /// For a socket that is to be bound with this UMEM.
+    pub(super) fn rx_ring(
+        &self,
+        socket: BorrowedFd<'_>,
+        len: u32,
+    ) -> io::Result<XskRing<FromKernel>> {
+        sockopt::set_xdp_rx_ring_size(socket, len)?;
+        let offsets = sockopt::xdp_mmap_offsets(socket)?.rx;
+        // SAFETY: the kernel has just made this ring, and it holds descriptors.
+        Ok(self.ring(unsafe { Ring::map(socket, XDP_PGOFF_RX_RING, offsets, len) }?))
+    }
+
+    /// For a socket that is to be bound with this UMEM.
+    pub(super) fn tx_ring(
+        &self,
+        socket: BorrowedFd<'_>,
+        len: u32,
+    ) -> io::Result<XskRing<ToKernel>> {
+        sockopt::set_xdp_tx_ring_size(socket, len)?;
+        let offsets = sockopt::xdp_mmap_offsets(socket)?.tx;
+        // SAFETY: the kernel has just made this ring, and it holds descriptors.
+        Ok(self.ring(unsafe { Ring::map(socket, XDP_PGOFF_TX_RING, offsets, len) }?))
     }
 
     pub(super) fn len(&self) -> usize {
@@ -111,7 +159,7 @@ impl Frames {
     /// Moves each frame to the owner that `pick` names for its address.
     pub(super) fn deal(&mut self, owners: &mut [Self], pick: impl Fn(usize) -> usize) {
         for frame in self.owned.drain(..) {
-            let owner = &mut owners[pick(frame.addr())];
+            let owner = &mut owners[pick(frame.addr as usize)];
             owner.check(&self.umem);
             owner.owned.push(frame);
         }
@@ -119,13 +167,16 @@ impl Frames {
 
     /// The contents of the frames from the `first` on.
     pub(super) fn contents(&self, first: usize) -> impl Iterator<Item = &[u8]> {
-        // SAFETY: the frame is of this UMEM, and stays ours for as long as `self` is borrowed.
-        (self.owned.iter().skip(first)).map(|frame| unsafe { self.umem.data(frame) }.contents())
+        (self.owned.iter().skip(first)).map(|frame| {
+            let bytes = self.umem.bytes(frame.addr, frame.len as usize);
+            // SAFETY: the frame is of this UMEM, and stays ours for as long as `self` is borrowed.
+            bytes.map_or(&[][..], |bytes| unsafe { &*bytes })
+        })
     }
 
     /// For each frame from the `first` on, whether its packet goes on in the next one.
     pub(super) fn continuations(&self, first: usize) -> impl Iterator<Item = bool> {
-        (self.owned.iter().skip(first)).map(|frame| frame.options() & libc::XDP_PKT_CONTD != 0)
+        (self.owned.iter().skip(first)).map(|frame| frame.options & libc::XDP_PKT_CONTD != 0)
     }
 
     /// Takes one frame from `spare` and has `fill` write `len` bytes to it.
@@ -141,87 +192,66 @@ impl Frames {
         let Some(frame) = spare.owned.last_mut() else {
             return false;
         };
-        // SAFETY: the frame is of this UMEM, and its only owner is borrowed exclusively.
-        let mut data = unsafe { self.umem.data_mut(frame) };
-        data.cursor().set_pos(len);
-        if data.contents().len() != len {
+        let Some(bytes) = self.umem.bytes(frame.addr, len) else {
             return false;
-        }
-        fill(data.contents_mut());
+        };
+        // SAFETY: the frame is of this UMEM, and its only owner is borrowed exclusively.
+        fill(unsafe { &mut *bytes });
+        frame.len = len as u32;
         self.owned.extend(spare.owned.pop());
         true
     }
 
-    fn ring<T>(&self, ring: T) -> XskRing<T> {
-        let umem = self.umem.clone();
-        XskRing { umem, ring }
+    fn ring<Role, T>(&self, ring: Ring<T>) -> XskRing<Role, T> {
+        let (umem, role) = (self.umem.clone(), PhantomData);
+        XskRing { umem, ring, role }
     }
 
     fn check(&self, umem: &Arc<Umem>) {
         assert!(Arc::ptr_eq(&self.umem, umem), "frames of another UMEM");
     }
+}
 
-    /// Appends the descriptors that `consume` writes, and says how many it wrote.
-    fn adopt(&mut self, most: usize, consume: impl FnOnce(&mut [FrameDesc]) -> usize) -> usize {
-        let before = self.len();
-        self.owned.resize(before + most, FrameDesc::default());
-        let count = consume(&mut self.owned[before..]);
-        self.owned.truncate(before + count);
-        count
-    }
-
-    /// Forgets the descriptors that `produce` takes from the front, and says how many it took.
-    fn surrender(&mut self, produce: impl FnOnce(&[FrameDesc]) -> usize) -> usize {
-        let count = produce(&self.owned);
-        self.owned.drain(..count);
-        count
+impl<Role, T: Entry> XskRing<Role, T> {
+    /// The frames that one side has put on it, and the other has not yet taken.
+    pub(super) fn waiting(&self) -> u32 {
+        self.ring.len()
     }
 }
 
-impl XskRing<FillQueue> {
-    /// Hands over all of `frames`, or none if they do not fit.
-    pub(super) fn fill(&mut self, frames: &mut Frames) {
+impl<T: Entry> XskRing<ToKernel, T> {
+    /// Hands over all of `frames`, or none if they do not fit. Returns how many.
+    fn surrender(&mut self, frames: &mut Frames, entry: impl Fn(&xdp_desc) -> T) -> usize {
         frames.check(&self.umem);
-        // SAFETY: the frames are of this ring's UMEM, and those it takes are forgotten.
-        frames.surrender(|owned| unsafe { self.ring.produce(owned) });
-    }
-
-    pub(super) fn free_slots(&mut self) -> u32 {
-        self.ring.nb_free_exact()
+        if !self.ring.produce(&frames.owned, entry) {
+            return 0;
+        }
+        frames.owned.drain(..).len()
     }
 }
 
-impl XskRing<RxQueue> {
-    pub(super) fn has_frames(&mut self) -> bool {
-        self.ring.nb_avail(1) > 0
+impl FillRing {
+    pub(super) fn fill(&mut self, frames: &mut Frames) {
+        self.surrender(frames, |frame| frame.addr);
     }
+}
 
+impl XskRing<ToKernel> {
+    pub(super) fn transmit(&mut self, frames: &mut Frames) -> usize {
+        self.surrender(frames, |&frame| frame)
+    }
+}
+
+impl XskRing<FromKernel> {
     pub(super) fn receive(&mut self, into: &mut Frames, most: usize) -> usize {
         into.check(&self.umem);
-        let ready = self.ring.nb_avail(most as u32) as usize;
-        // SAFETY: the kernel gives up these frames, which are of the same UMEM as `into`.
-        into.adopt(ready, |slots| unsafe { self.ring.consume(slots) })
+        self.ring.consume(most, &mut into.owned, |frame| frame)
     }
 }
 
-impl XskRing<TxQueue> {
-    /// Hands over all of `frames`, or none if they do not fit.
-    pub(super) fn transmit(&mut self, frames: &mut Frames) -> usize {
-        frames.check(&self.umem);
-        // SAFETY: the frames are of this ring's UMEM, and those it takes are forgotten.
-        frames.surrender(|owned| unsafe { self.ring.produce(owned) })
-    }
-
-    pub(super) fn free_slots(&mut self) -> u32 {
-        self.ring.nb_free_exact()
-    }
-}
-
-impl XskRing<CompQueue> {
+impl CompletionRing {
     pub(super) fn complete(&mut self, into: &mut Frames) -> usize {
         into.check(&self.umem);
-        let ready = self.ring.nb_avail_exact() as usize;
-        // SAFETY: the kernel gives up these frames, which are of the same UMEM as `into`.
-        into.adopt(ready, |slots| unsafe { self.ring.consume(slots) })
+        self.ring.consume(usize::MAX, &mut into.owned, empty_frame)
     }
 }

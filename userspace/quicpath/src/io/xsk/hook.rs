@@ -8,6 +8,7 @@ use crate::{
         steering::{Steering, check_slot},
     },
     error::Error,
+    fallback::announce,
     host::{
         drivers::{Driver, Interruption},
         link::Link,
@@ -79,13 +80,14 @@ impl Hook {
         let driver = Driver::named(&nic.driver);
         if let Some(cost) = driver.cost_of_attaching() {
             let line = format!(
-                "attaching XDP to {}: {cost}, now and when this server stops, but not at a takeover",
-                link.name
+                "attaching XDP to {}: {cost}, now and when this server stops, {}",
+                link.name,
+                driver.at_a_takeover()
             );
             if driver.interruption == Some(Interruption::Queues) {
                 tracing::info!("{line}");
             } else {
-                tracing::warn!("{line}");
+                announce(line);
             }
         }
         self.bpf_link = Some(self.steering.attach_xdp(link)?);

@@ -10,7 +10,7 @@ use crate::{
         devices::{Devices, MAX_NICS},
         drivers::Driver,
         link::{Kind, Link},
-        nic::Nic,
+        nic::{Nic, STRIDING_RQ},
     },
 };
 
@@ -40,7 +40,7 @@ pub(crate) fn check_kind(link: &Link, nic: &Nic) -> Result<(), Error> {
             "name its active port, or use another back end",
         ));
     }
-    Ok(())
+    nic.check_buffers()
 }
 
 /// Finds a listener whose clients arrive on another interface, and tells whether all listeners' do.
@@ -116,13 +116,12 @@ pub(crate) fn check_send_reports(nic: &Nic) -> Result<(), Error> {
     ))
 }
 
-/// The flag is not read, so this is advice.
 pub(crate) fn check_jumbo_flag(link: &Link, nic: &Nic) -> Result<(), Error> {
     let Link { name, mtu, .. } = link;
-    match Driver::named(&nic.driver).jumbo_obstacle {
-        Some((flag, most)) if *mtu > most => Err(Error::unavailable(
-            format!("at an MTU of {mtu}, XDP works on {name} only while {flag} is off"),
-            format!("unless you have, run `ethtool --set-priv-flags {name} {flag} off`"),
+    match Driver::named(&nic.driver).largest_striding_mtu {
+        Some(most) if *mtu > most && nic.has_striding_rq != Some(false) => Err(Error::unavailable(
+            format!("at an MTU of {mtu}, XDP works on {name} only while {STRIDING_RQ} is off"),
+            format!("run `ethtool --set-priv-flags {name} {STRIDING_RQ} off`"),
         )),
         _ => Ok(()),
     }

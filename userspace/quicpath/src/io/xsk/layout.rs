@@ -3,16 +3,12 @@
 use std::fmt;
 
 use crate::{
-    host::drivers::Driver,
+    host::drivers::{Driver, LARGEST_SINGLE_BUFFER_MTU, SINGLE_BUFFER_LEN},
     packet::headers::{ETHERNET_LEN, VLAN_TAG_LEN},
 };
 
 /// The kernel keeps this much free at the start of each frame (`XDP_PACKET_HEADROOM`).
-const HEADROOM: u32 = 256;
-
-/// What a driver's page holds between XDP's headroom and the kernel's `skb_shared_info`.
-const SINGLE_BUFFER_LEN: u16 = 3520;
-pub(super) const LARGEST_SINGLE_BUFFER_MTU: u32 = SINGLE_BUFFER_LEN as u32 - ETHERNET_LEN as u32;
+pub(super) const HEADROOM: u32 = 256;
 
 /// The most frames that a worker holds between its RX ring and the fill ring.
 pub(super) const RX_BATCH: u32 = 256;
@@ -83,6 +79,7 @@ pub(super) struct Layout {
     pub(super) rx_ring: u32,
     pub(super) visitor_rx_ring: u32,
     /// Also each sender's quota of frames, so that its ring always has room for them.
+    /// The [first sender's](Self::first_tx_ring) is longer.
     pub(super) tx_ring: u32,
     pub(super) rx_frames: u32,
     pub(super) tx_frames: u32,
@@ -126,6 +123,12 @@ impl Layout {
 
     pub(super) fn completion_ring(self) -> u32 {
         self.tx_frames.next_power_of_two()
+    }
+
+    /// Linux 6.1 gathers the frames of all senders for a zero-copy driver in an array that is as long
+    /// as the queue's first TX ring, and writes past its end if they are more (`tx_descs`).
+    pub(super) fn first_tx_ring(self) -> u32 {
+        self.completion_ring()
     }
 }
 

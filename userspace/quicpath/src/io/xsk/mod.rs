@@ -14,6 +14,8 @@ mod hook;
 pub(crate) mod interface;
 pub(crate) mod layout;
 pub(crate) mod mailbox;
+#[cfg(feature = "xdp")]
+mod mapped;
 pub(crate) mod modes;
 pub(crate) mod plan;
 #[cfg(feature = "xdp")]

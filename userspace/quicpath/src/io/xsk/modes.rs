@@ -1,15 +1,16 @@
 //! Chooses between zero-copy and copy mode, and the size of each one's frames. The start, every
 //! later change of the interface and the doctor all decide here.
 
-use super::{
-    layout::{FrameSize, LARGEST_SINGLE_BUFFER_MTU},
-    plan::Plan,
-};
+use super::{layout::FrameSize, plan::Plan};
 use crate::{
-    bpf::{slot::Slot, steering::xdp_features},
+    bpf::{
+        slot::Slot,
+        steering::{possible_cpus, xdp_features},
+    },
     error::Error,
     host::{
         drivers::{Driver, XskMode, ZeroCopySupport},
+        hazards::Hazard,
         link::Link,
         nic::{Nic, XDP_MULTI_BUFFER, XDP_ZERO_COPY},
         privilege,
@@ -20,12 +21,13 @@ use crate::{
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ZeroCopy {
-    /// On the drivers that quicpath has found sound in this mode: ice, i40e, ixgbe, and igb with
-    /// paired queues. Should the NIC lose packets all the same, the datapath steps down by itself.
+    /// Only on a driver that quicpath's tests have run in this mode, which is igb with paired queues.
+    /// Should the NIC lose packets all the same, the datapath steps down by itself.
     #[default]
     Auto,
     /// On any driver. It is an error if AF_XDP or the driver cannot, or not at the interface's MTU,
-    /// or if the queues are set up in a way that is known to crash the kernel.
+    /// or if the NIC is set up in a way that is known to corrupt memory or crash the kernel.
+    /// `quicpath trial` checks a driver in this mode.
     On,
     /// Never.
     Off,
@@ -42,9 +44,10 @@ pub(crate) struct Modes {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Obstacle {
     TurnedOff,
-    UntestedDriver,
+    /// With what would still be in the way.
+    UntestedDriver(Option<Hazard>),
     FaultyDriver(&'static str),
-    UnpairedQueues,
+    Hazard(Hazard),
     LinkDown,
     Mtu,
     SharedHook,
@@ -53,17 +56,29 @@ enum Obstacle {
 impl Modes {
     /// Fails if the driver allows no XDP at this MTU.
     pub(crate) fn of(choice: ZeroCopy, link: &Link, nic: &Nic) -> Result<Self, Error> {
-        let driver = Driver::named(&nic.driver);
-        check_mtu(link, driver, xdp_features(link))?;
-        let zero_copy = match (choice, driver.support) {
-            (ZeroCopy::Off, _) => Err(Obstacle::TurnedOff),
-            (ZeroCopy::Auto, ZeroCopySupport::Faulty(fault)) => Err(Obstacle::FaultyDriver(fault)),
-            (ZeroCopy::Auto, ZeroCopySupport::Unchecked | ZeroCopySupport::Absent) => {
-                Err(Obstacle::UntestedDriver)
+        Self::decide(choice, link, nic, xdp_features(link), possible_cpus())
+    }
+
+    fn decide(
+        choice: ZeroCopy,
+        link: &Link,
+        nic: &Nic,
+        features: Option<u64>,
+        possible_cpus: u32,
+    ) -> Result<Self, Error> {
+        let (driver, hazard) = (Driver::named(&nic.driver), Hazard::of(nic, possible_cpus));
+        check_mtu(link, driver, features)?;
+        let zero_copy = match (choice, driver.support, hazard) {
+            (ZeroCopy::Off, ..) => Err(Obstacle::TurnedOff),
+            (ZeroCopy::Auto, ZeroCopySupport::Faulty(fault), _) => {
+                Err(Obstacle::FaultyDriver(fault))
             }
-            _ if nic.has_unpaired_queues() => Err(Obstacle::UnpairedQueues),
-            // ice takes the length of its buffers from the last time that it was up.
-            (ZeroCopy::Auto, _) if !link.is_up => Err(Obstacle::LinkDown),
+            (ZeroCopy::Auto, ZeroCopySupport::Untested | ZeroCopySupport::Absent, _) => {
+                Err(Obstacle::UntestedDriver(hazard))
+            }
+            (.., Some(hazard)) => Err(Obstacle::Hazard(hazard)),
+            // A driver binds in zero-copy mode only while it is up.
+            (ZeroCopy::Auto, ..) if !link.is_up => Err(Obstacle::LinkDown),
             _ => FrameSize::for_zero_copy(driver, link.mtu).ok_or(Obstacle::Mtu),
         };
         Ok(Self {
@@ -89,11 +104,15 @@ impl Modes {
         self.zero_copy.is_ok_and(|needed| needed <= size)
     }
 
+    /// Says what forbids zero-copy mode, as far as that shows without a bind.
+    pub(crate) fn require_zero_copy(self, link: &Link, nic: &Nic) -> Result<FrameSize, Error> {
+        (self.zero_copy).map_err(|obstacle| obstacle.explain(link, nic))
+    }
+
     /// Turns the plan for copy mode into the one for zero-copy mode, or says what forbids that.
     pub(crate) fn zero_copy_plan<'a>(self, link: &Link, copy: Plan<'a>) -> Result<Plan<'a>, Error> {
-        let frame_size = (self.zero_copy).map_err(|obstacle| obstacle.explain(link, copy.nic))?;
         let plan = Plan {
-            frame_size,
+            frame_size: self.require_zero_copy(link, copy.nic)?,
             mode: XskMode::ZeroCopy,
             ..copy
         };
@@ -113,12 +132,15 @@ impl Obstacle {
             Self::TurnedOff => {
                 Error::unavailable("zero-copy mode is turned off", "use `--zero-copy auto`")
             }
-            Self::UntestedDriver => Error::unavailable(
+            Self::UntestedDriver(hazard) => Error::unavailable(
                 format!(
                     "quicpath's zero-copy mode is untested on the driver of {name} ({}), and a fault could cut the host off",
                     nic.driver
                 ),
-                "to try it, use `--zero-copy on` or `ZeroCopy::On`",
+                format!(
+                    "{}check it with `quicpath trial serve --iface {name} --zero-copy on`, then use `--zero-copy on` or `ZeroCopy::On`",
+                    hazard.map_or_else(String::new, |it| it.remedy(nic) + ", ")
+                ),
             ),
             Self::FaultyDriver(fault) => Error::unavailable(
                 format!(
@@ -133,7 +155,7 @@ impl Obstacle {
                 ),
                 "to take that risk, use `--zero-copy on` or `ZeroCopy::On`",
             ),
-            Self::UnpairedQueues => nic.unpaired_queues(),
+            Self::Hazard(hazard) => hazard.explain(nic),
             Self::LinkDown => Error::unavailable(
                 format!("{name} is down"),
                 format!("run `ip link set {name} up`"),
@@ -160,7 +182,7 @@ fn check_mtu(link: &Link, driver: Driver, features: Option<u64>) -> Result<(), E
     let Link { name, mtu, .. } = link;
     match driver
         .largest_xdp_mtu
-        .or(lacks_multi_buffer.then_some(LARGEST_SINGLE_BUFFER_MTU))
+        .or(lacks_multi_buffer.then_some(driver.largest_single_buffer_mtu))
     {
         Some(most) if *mtu > most => Err(Error::unavailable(
             format!("the MTU of {name} is {mtu}, and its driver's XDP allows at most {most}"),
@@ -174,35 +196,68 @@ fn check_mtu(link: &Link, driver: Driver, features: Option<u64>) -> Result<(), E
 mod tests {
     use super::*;
 
-    fn modes(choice: ZeroCopy, driver: &str, mtu: u32) -> Modes {
-        let link = Link {
+    const CPUS: u32 = 4;
+
+    /// Set up so that no driver has a hazard.
+    fn nic(driver: &str) -> Nic {
+        let mut nic = Nic {
+            name: "eth0".into(),
+            driver: driver.into(),
+            interrupts: CPUS + 1,
+            has_striding_rq: Some(false),
+            ..Nic::default()
+        };
+        (nic.active.combined, nic.most.combined) = (CPUS, CPUS);
+        nic
+    }
+
+    fn link(mtu: u32) -> Link {
+        Link {
+            name: "eth0".into(),
             mtu,
             is_up: true,
             ..Link::default()
-        };
-        let nic = Nic {
-            driver: driver.into(),
-            ..Nic::default()
-        };
-        Modes::of(choice, &link, &nic).unwrap()
+        }
+    }
+
+    fn modes(choice: ZeroCopy, driver: &str, mtu: u32) -> Modes {
+        Modes::decide(choice, &link(mtu), &nic(driver), None, CPUS).unwrap()
     }
 
     #[test]
-    fn only_sound_drivers_get_zero_copy_unasked() {
-        for driver in ["ice", "i40e", "ixgbe"] {
-            assert!(modes(ZeroCopy::Auto, driver, 1500).allow_zero_copy());
-        }
-        for driver in ["virtio_net", "igc", "mlx5_core", "gve", "idpf", ""] {
+    fn only_a_driver_that_was_run_gets_zero_copy_unasked() {
+        assert!(modes(ZeroCopy::Auto, "igb", 1500).allow_zero_copy());
+        for driver in [
+            "ice",
+            "i40e",
+            "ixgbe",
+            "virtio_net",
+            "igc",
+            "mlx5_core",
+            "gve",
+            "idpf",
+            "",
+        ] {
             assert!(!modes(ZeroCopy::Auto, driver, 1500).allow_zero_copy());
             assert!(modes(ZeroCopy::On, driver, 1500).allow_zero_copy());
         }
     }
 
     #[test]
-    fn an_igb_whose_interrupts_are_unknown_gets_no_zero_copy() {
-        for choice in [ZeroCopy::Auto, ZeroCopy::On] {
-            let zero_copy = modes(choice, "igb", 1500).zero_copy;
-            assert_eq!(zero_copy, Err(Obstacle::UnpairedQueues));
+    fn a_hazard_rules_zero_copy_out_and_its_remedy_is_given_whatever_the_choice() {
+        for (driver, remedy) in [
+            ("igb", "combined 8"),
+            ("ice", "nr_cpus=8"),
+            ("ixgbe", "nr_cpus=8"),
+            ("mlx5_core", "rx_striding_rq off"),
+        ] {
+            let (link, mut nic) = (link(1500), nic(driver));
+            (nic.most.combined, nic.interrupts, nic.has_striding_rq) = (8, 9, Some(true));
+            for choice in [ZeroCopy::Auto, ZeroCopy::On] {
+                let modes = Modes::decide(choice, &link, &nic, None, 16).unwrap();
+                let refusal = modes.require_zero_copy(&link, &nic).unwrap_err();
+                assert!(refusal.to_string().contains(remedy), "{refusal}");
+            }
         }
     }
 
@@ -219,17 +274,8 @@ mod tests {
 
     #[test]
     fn a_jumbo_mtu_is_refused_only_where_the_driver_is_known_to_refuse_it() {
-        let allows = |driver, mtu, features| {
-            check_mtu(
-                &Link {
-                    mtu,
-                    ..Link::default()
-                },
-                Driver::named(driver),
-                features,
-            )
-            .is_ok()
-        };
+        let allows =
+            |driver, mtu, features| check_mtu(&link(mtu), Driver::named(driver), features).is_ok();
         for (driver, most) in [("igb", 3046), ("ixgbe", 3050), ("igc", 1500)] {
             assert!(
                 allows(driver, most, None) && !allows(driver, most + 1, None),
@@ -237,7 +283,8 @@ mod tests {
             );
         }
         assert!(allows("ena", 9000, None), "the kernel is too old to tell");
-        assert!(!allows("ena", 9000, Some(0)));
+        assert!(allows("ena", 3498, Some(0)) && !allows("ena", 3499, Some(0)));
+        assert!(allows("mana", 3506, Some(0)) && !allows("mana", 3507, Some(0)));
         assert!(allows("ena", 9000, Some(XDP_MULTI_BUFFER)));
     }
 }

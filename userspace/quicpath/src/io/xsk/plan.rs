@@ -55,7 +55,7 @@ impl Plan<'_> {
         };
         let (driver_frames, withheld_completions) = match self.mode {
             XskMode::ZeroCopy => (
-                self.nic.ring_len().unwrap_or(LONG_DRIVER_RING),
+                self.nic.rings.len.unwrap_or(LONG_DRIVER_RING),
                 Driver::named(&self.nic.driver).withheld_completions,
             ),
             XskMode::Copy => (0, 0),

@@ -5,11 +5,10 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use rustix::net::{SendFlags, send};
-use xsk_rs::{CompQueue, FillQueue};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::{
-    frames::{Frames, XskRing},
+    frames::{CompletionRing, FillRing, Frames},
     layout::{FrameSize, Layout},
     watchdog::Sent,
 };
@@ -30,8 +29,8 @@ pub(crate) struct Queue {
 }
 
 struct Shared {
-    fill: XskRing<FillQueue>,
-    completion: XskRing<CompQueue>,
+    fill: FillRing,
+    completion: CompletionRing,
     just_completed: Frames,
     /// Each sender's frames that are back from the kernel, whoever reaped them.
     completed: Vec<Frames>,
@@ -44,7 +43,7 @@ impl Queue {
         number: u32,
         socket: Arc<OwnedFd>,
         mut frames: Frames,
-        (mut fill, completion): (XskRing<FillQueue>, XskRing<CompQueue>),
+        (mut fill, completion): (FillRing, CompletionRing),
         layout: Layout,
         frame_size: FrameSize,
     ) -> Self {
@@ -81,8 +80,9 @@ impl Queue {
 
     /// Has a zero-copy driver look at the rings. It must have an XDP program, or Linux 6.1 may crash.
     pub(super) fn wake_driver(&self) {
-        // Without a carrier some drivers refuse.
-        let _ = send(&self.socket, &[], SendFlags::DONTWAIT);
+        // Unlike a send, this also works for a socket without a TX ring.
+        let socket = &mut [PollFd::new(&self.socket, PollFlags::IN)];
+        let _ = poll(socket, Some(&Timespec::default()));
     }
 
     pub(super) fn sent(&self) -> Sent {
@@ -104,10 +104,9 @@ impl Queue {
     pub(crate) fn gauges(&self) -> [(&'static str, u64); 6] {
         let mut shared = lock(&self.shared);
         self.reap(&mut shared);
-        let in_fill_ring = self.layout.fill_ring() - shared.fill.free_slots();
         [
             ("rx_frames", self.layout.rx_frames.into()),
-            ("rx_frames_in_fill_ring", in_fill_ring.into()),
+            ("rx_frames_in_fill_ring", shared.fill.waiting().into()),
             ("tx_frames", self.layout.tx_frames.into()),
             ("tx_frames_in_flight", shared.sent.in_flight()),
             ("zero_copy", (self.mode == XskMode::ZeroCopy).into()),

@@ -6,10 +6,9 @@ use rustix::{
     io::Errno,
     net::{RecvFlags, SendFlags, recv, send},
 };
-use xsk_rs::{RxQueue, TxQueue};
 
 use super::{
-    frames::{Frames, XskRing},
+    frames::{Frames, FromKernel, ToKernel, XskRing},
     layout::RX_BATCH,
     queue::Queue,
 };
@@ -27,7 +26,7 @@ pub(crate) struct RxRing {
     pub(crate) fd: Arc<OwnedFd>,
     /// The position of its NIC.
     pub(crate) nic: usize,
-    ring: XskRing<RxQueue>,
+    ring: XskRing<FromKernel>,
     queue: Arc<Queue>,
     in_hand: Frames,
     /// How many of those the sink has had.
@@ -44,7 +43,7 @@ impl RxRing {
     pub(super) fn new(
         fd: Arc<OwnedFd>,
         nic: usize,
-        ring: XskRing<RxQueue>,
+        ring: XskRing<FromKernel>,
         queue: Arc<Queue>,
     ) -> Self {
         Self {
@@ -128,7 +127,7 @@ impl WatchedRxRing {
     }
 
     pub(crate) fn has_frames(&mut self) -> bool {
-        self.rx.passed_on < self.rx.in_hand.len() || self.rx.ring.has_frames()
+        self.rx.passed_on < self.rx.in_hand.len() || self.rx.ring.waiting() > 0
     }
 
     /// Either passes on a batch, or [waits for the socket](RxRing::awaits_socket), or has `cx` woken
@@ -156,8 +155,9 @@ pub(crate) struct TxRing {
     pub(crate) interface: u32,
     /// How many it has ever been given.
     pub(crate) frames_given: u64,
-    pub(super) ring: XskRing<TxQueue>,
-    pub(super) ring_len: u32,
+    pub(super) ring: XskRing<ToKernel>,
+    /// How many frames are this sender's. Its ring has room for them all.
+    pub(super) quota: u32,
     pub(crate) mode: XskMode,
     /// Whether the NIC would cut the kernel socket's trains into datagrams.
     pub(crate) nic_segments: bool,
@@ -204,7 +204,7 @@ impl TxRing {
             XskMode::Copy => self.send_by_kicks(counters),
             XskMode::ZeroCopy => self.wake_driver(transmitted, counters),
         };
-        if self.spare.len() < self.ring_len as usize {
+        if self.spare.len() < self.quota as usize {
             self.queue
                 .reclaim(self.sender, transmitted, &mut self.spare);
         }
@@ -220,14 +220,14 @@ impl TxRing {
 
     /// In copy mode, each kick sends some frames before it returns.
     fn send_by_kicks(&mut self, counters: &LaneCounters) -> Backlog {
-        let mut waiting = self.waiting();
+        let mut waiting = self.ring.waiting();
         while waiting > 0 {
             // EBUSY says that the device dropped a frame, and EAGAIN that more wait.
             if self.kick(counters) == Err(Errno::BUSY) {
                 counters.drop_tx_device.add(1);
             }
             // A dead link takes nothing.
-            if std::mem::replace(&mut waiting, self.waiting()) == waiting {
+            if std::mem::replace(&mut waiting, self.ring.waiting()) == waiting {
                 return Backlog::Left;
             }
         }
@@ -240,7 +240,7 @@ impl TxRing {
         if transmitted > 0 || self.is_kick_owed || self.spare.len() < MAX_SEGMENTS {
             self.is_kick_owed = self.kick(counters).is_err();
         }
-        if self.is_kick_owed && self.waiting() > 0 {
+        if self.is_kick_owed && self.ring.waiting() > 0 {
             Backlog::Left
         } else {
             Backlog::Empty
@@ -259,7 +259,7 @@ impl TxRing {
         cx: &mut Context<'_>,
         reactor: &dyn Reactor,
     ) -> io::Result<()> {
-        if self.mode == XskMode::Copy || self.waiting() <= self.ring_len / 2 {
+        if self.mode == XskMode::Copy || self.ring.waiting() <= self.quota / 2 {
             self.writable = None;
             return Ok(());
         }
@@ -276,15 +276,11 @@ impl TxRing {
 
     /// The frames that would be lost if the ring were dropped now.
     pub(crate) fn unsent(&mut self) -> u64 {
-        u64::from(self.waiting()) + self.written.len() as u64
+        u64::from(self.ring.waiting()) + self.written.len() as u64
     }
 
     /// How many of [`Self::frames_given`] the driver has.
     pub(crate) fn frames_taken(&mut self) -> u64 {
         self.frames_given.saturating_sub(self.unsent())
-    }
-
-    fn waiting(&mut self) -> u32 {
-        self.ring_len - self.ring.free_slots()
     }
 }

@@ -2,16 +2,22 @@
 
 use std::{
     io,
-    num::NonZeroU32,
+    os::fd::{AsFd, OwnedFd},
     sync::Arc,
     thread,
     time::{Duration, Instant},
 };
 
-use xsk_rs::config::{self, BindFlags, LibxdpFlags, QueueSize, SocketConfig, UmemConfig};
+use rustix::{
+    io::Errno,
+    net::{
+        bind,
+        xdp::{SocketAddrXdp, SocketAddrXdpFlags, SocketAddrXdpWithSharedUmem},
+    },
+};
 
 use super::{
-    frames::{BoundSocket, Frames},
+    frames::{CompletionRing, FillRing, Frames},
     layout::{FrameSize, Layout},
     plan::Plan,
     queue::Queue,
@@ -20,12 +26,8 @@ use super::{
 use crate::{
     error::Error,
     host::{
-        cpus::pin_to,
-        drivers::XskMode,
-        huge_pages::{HUGE_PAGE, free_huge_pages},
-        privilege,
-        socket_buffers::raise_buffers,
-        sys,
+        cpus::pin_to, drivers::XskMode, huge_pages::free_huge_pages, privilege,
+        socket_buffers::raise_buffers, sys,
     },
     packet::topology::LaneId,
 };
@@ -50,34 +52,54 @@ pub(crate) fn bind_queues(plan: Plan<'_>) -> Result<BoundQueues, Error> {
 }
 
 fn bind_queue(plan: Plan<'_>, id: u32) -> io::Result<(Arc<Queue>, Vec<Xsk>)> {
-    let (lanes, layout): (Vec<LaneId>, _) = (plan.lanes(id).collect(), plan.layout(id));
-
+    let (number, layout) = (plan.queues.numbers[id as usize], plan.layout(id));
+    let first = Arc::new(sys::xdp_socket()?);
     let reader_cpu = plan.cpus[id as usize % plan.cpus.len()];
-    let (frames, on_huge_pages) = allocate_umem(layout, plan.frame_size, reader_cpu)?;
-    let sockets = lanes
-        .iter()
-        .map(|&lane| bind_socket(plan, &frames, layout, lane, id));
-    let mut sockets = sockets.collect::<io::Result<Vec<_>>>()?;
-    let shared = sockets.iter_mut().find_map(|socket| socket.shared.take());
-    let shared = shared.ok_or_else(|| io::Error::other("libxdp made no fill ring"))?;
-    let (number, first) = (plan.queues.numbers[id as usize], sockets[0].fd.clone());
+    let (frames, shared, on_huge_pages) =
+        allocate_umem(&first, layout, plan.frame_size, reader_cpu)?;
+
+    let (mut sockets, mut tx_ring) = (Vec::new(), layout.first_tx_ring());
+    for lane in plan.lanes(id) {
+        let (fd, umem_owner) = match sockets[..] {
+            [] => (first.clone(), None),
+            _ => (Arc::new(sys::xdp_socket()?), Some(&*first)),
+        };
+        let rx_ring = if plan.topology.is_at_home(lane, id) {
+            layout.rx_ring
+        } else {
+            layout.visitor_rx_ring
+        };
+        let rx = frames.rx_ring(fd.as_fd(), rx_ring)?;
+        // The kernel gives a driver its frames in batches only while a queue has one TX ring.
+        let mut tx = None;
+        if plan.sends_on(lane, id) {
+            tx = Some(frames.tx_ring(fd.as_fd(), tx_ring)?);
+            tx_ring = layout.tx_ring;
+            // An older kernel refuses this, and then takes more kicks.
+            let _ = sys::set_kick_budget(&fd, layout.tx_ring);
+            // Copy mode charges each frame to the send buffer.
+            raise_buffers(&fd)?;
+        }
+        bind_socket(plan, &fd, number, umem_owner)?;
+        sockets.push((lane, fd, rx, tx));
+    }
+
     let mut queue = Queue::new(number, first, frames, shared, layout, plan.frame_size);
     queue.on_huge_pages = on_huge_pages;
-    if (sockets.iter()).all(|socket| sys::is_zero_copy(&socket.fd).unwrap_or(false)) {
+    if (sockets.iter()).all(|(_, fd, ..)| sys::is_zero_copy(fd).unwrap_or(false)) {
         queue.mode = XskMode::ZeroCopy;
     }
     let queue = Arc::new(queue);
 
     let (mut quotas, nic_segments) = (0.., plan.nic.segments_udp());
-    let xsks = lanes.into_iter().zip(sockets).map(|(lane, socket)| {
-        let fd = socket.fd;
-        let tx = plan.sends_on(lane, id).then(|| TxRing {
+    let xsks = sockets.into_iter().map(|(lane, fd, rx, tx)| {
+        let tx = tx.map(|ring| TxRing {
             fd: fd.clone(),
             nic: plan.queues.position,
             interface: plan.queues.interface,
             frames_given: 0,
-            ring: socket.tx,
-            ring_len: layout.tx_ring,
+            ring,
+            quota: layout.tx_ring,
             mode: queue.mode,
             nic_segments,
             is_kick_owed: false,
@@ -87,87 +109,70 @@ fn bind_queue(plan: Plan<'_>, id: u32) -> io::Result<(Arc<Queue>, Vec<Xsk>)> {
             spare: queue.empty_frame_list(),
             written: queue.empty_frame_list(),
         });
-        Xsk {
-            lane,
-            rx: RxRing::new(fd, plan.queues.position, socket.rx, queue.clone()),
-            tx,
-        }
+        let rx = RxRing::new(fd, plan.queues.position, rx, queue.clone());
+        Xsk { lane, rx, tx }
     });
     let xsks = xsks.collect();
     Ok((queue, xsks))
 }
 
+/// A queue's first socket has the UMEM, and chooses the mode for all.
 fn bind_socket(
     plan: Plan<'_>,
-    frames: &Frames,
-    layout: Layout,
-    lane: LaneId,
+    socket: &OwnedFd,
     queue: u32,
-) -> io::Result<BoundSocket> {
-    let flags = match plan.mode {
+    umem_owner: Option<&OwnedFd>,
+) -> io::Result<()> {
+    let address = |flags| SocketAddrXdp::new(flags, plan.queues.interface, queue);
+    let try_bind = || match (umem_owner, plan.mode) {
+        (Some(owner), _) => {
+            let shared = SocketAddrXdpWithSharedUmem {
+                addr: address(SocketAddrXdpFlags::XDP_SHARED_UMEM),
+                shared_umem_fd: owner.as_fd(),
+            };
+            bind(socket, &shared)
+        }
         // With need-wakeup, ice, i40e and ixgbe stop the whole queue while one RX ring is full. Without,
         // they drop that ring's packets. It would save no call here, since the fill ring never runs dry.
-        XskMode::ZeroCopy => BindFlags::XDP_ZEROCOPY,
-        XskMode::Copy => BindFlags::XDP_COPY,
+        (None, XskMode::ZeroCopy) => bind(socket, &address(SocketAddrXdpFlags::XDP_ZEROCOPY)),
+        (None, XskMode::Copy) => bind(socket, &address(SocketAddrXdpFlags::XDP_COPY)),
     };
-    let rx_ring = if plan.topology.is_at_home(lane, queue) {
-        layout.rx_ring
-    } else {
-        layout.visitor_rx_ring
-    };
-    let config = SocketConfig::builder()
-        .rx_queue_size(ring_size(rx_ring)?)
-        .tx_queue_size(ring_size(layout.tx_ring)?)
-        .libxdp_flags(LibxdpFlags::XSK_LIBXDP_FLAGS_INHIBIT_PROG_LOAD)
-        .bind_flags(flags)
-        .build();
     let deadline = Instant::now() + QUEUE_PATIENCE;
-    let socket = loop {
-        match frames.bind(config, &plan.nic.name, plan.queues.numbers[queue as usize]) {
-            Err(error)
-                if error.raw_os_error() == Some(libc::EBUSY) && Instant::now() < deadline =>
-            {
+    loop {
+        match try_bind() {
+            Err(Errno::BUSY) if Instant::now() < deadline => {
                 thread::sleep(Duration::from_millis(5));
             }
             bound => break bound?,
         }
-    };
-    // An older kernel refuses this, and then takes more kicks.
-    let _ = sys::set_kick_budget(&socket.fd, layout.tx_ring);
+    }
     if plan.busy_poll {
-        sys::set_busy_poll(&socket.fd)?;
+        sys::set_busy_poll(socket)?;
         if plan.nic.defers_interrupts(plan.mode) {
-            sys::prefer_busy_poll(&socket.fd)?;
+            sys::prefer_busy_poll(socket)?;
         }
     }
-    // Copy mode charges each frame to the send buffer.
-    raise_buffers(&socket.fd)?;
-    Ok(socket)
+    Ok(())
 }
 
 /// Near the CPU, and on huge pages where there are some. Also returns whether it is.
-fn allocate_umem(layout: Layout, frame_size: FrameSize, cpu: usize) -> io::Result<(Frames, bool)> {
-    let config = UmemConfig::builder()
-        .frame_size(config::FrameSize::new(frame_size.0).map_err(io::Error::other)?)
-        .fill_queue_size(ring_size(layout.fill_ring())?)
-        .comp_queue_size(ring_size(layout.completion_ring())?)
-        .build()
-        .map_err(io::Error::other)?;
-    let needed = layout.rx_frames + layout.tx_frames;
-    let map = |count: u32, huge_pages| {
-        let nonzero = NonZeroU32::try_from(count).map_err(io::Error::other)?;
-        let mut frames = Frames::allocate(config, nonzero, huge_pages)?;
-        frames.split_off((count - needed) as usize);
-        Ok((frames, huge_pages))
-    };
+fn allocate_umem(
+    socket: &OwnedFd,
+    layout: Layout,
+    frame_size: FrameSize,
+    cpu: usize,
+) -> io::Result<(Frames, (FillRing, CompletionRing), bool)> {
+    let count = layout.rx_frames + layout.tx_frames;
+    let map = |huge_pages| Frames::allocate(count, frame_size, huge_pages);
     // Pages come from the NUMA node of the thread that first touches them, as mapping them does.
     let from_cpu = || {
         let _ = pin_to(&[cpu]);
-        // Only whole huge pages can be unmapped.
-        let whole_pages = needed.next_multiple_of(HUGE_PAGE / frame_size.0);
-        let huge = (free_huge_pages() > 0).then(|| map(whole_pages, true));
-        huge.and_then(io::Result::ok)
-            .map_or_else(|| map(needed, false), Ok)
+        let huge = (free_huge_pages() > 0).then(|| map(true).ok()).flatten();
+        let on_huge_pages = huge.is_some();
+        let frames = huge.map_or_else(|| map(false), Ok)?;
+        let rings =
+            frames.register(socket.as_fd(), layout.fill_ring(), layout.completion_ring())?;
+        Ok((frames, rings, on_huge_pages))
     };
     thread::scope(|scope| {
         let thread = thread::Builder::new().spawn_scoped(scope, from_cpu)?;
@@ -175,10 +180,6 @@ fn allocate_umem(layout: Layout, frame_size: FrameSize, cpu: usize) -> io::Resul
             .join()
             .map_err(|_| io::Error::other("allocating a UMEM panicked"))?
     })
-}
-
-fn ring_size(entries: u32) -> io::Result<QueueSize> {
-    QueueSize::new(entries).map_err(io::Error::other)
 }
 
 fn explain(plan: Plan<'_>, queue: u32, cause: io::Error) -> Error {

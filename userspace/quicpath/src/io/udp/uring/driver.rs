@@ -21,6 +21,7 @@ use super::{
 };
 use crate::{
     error::Error,
+    fallback::{Extent, FallbackKind, Fallbacks, announce},
     host::sys,
     io::{
         reactor::{Interest, Reactor, Watch},
@@ -46,13 +47,42 @@ const ENTRIES: u32 = 128;
 pub(crate) struct IdleUring {
     ring: Ring,
     features: UringFeatures,
+    /// Where to note that it could not be opened. `None` if that is an error.
+    fallbacks: Option<Fallbacks>,
 }
 
 impl IdleUring {
     pub(crate) fn new(socket: &UdpSocket, features: UringFeatures) -> Result<Self, Error> {
         let ring =
             Ring::new(socket.as_fd(), features.mode, ENTRIES).map_err(explain_uring_failure)?;
-        Ok(Self { ring, features })
+        Ok(Self {
+            ring,
+            features,
+            fallbacks: None,
+        })
+    }
+
+    pub(crate) fn with_fallback(self, fallbacks: Option<Fallbacks>) -> Self {
+        Self { fallbacks, ..self }
+    }
+
+    /// `None` if it fails, and the socket may do without.
+    pub(crate) fn open(
+        mut self,
+        socket: &UdpSocket,
+        reactor: Arc<dyn Reactor>,
+        counters: Arc<LaneCounters>,
+    ) -> Result<Option<Uring>, Error> {
+        let fallbacks = self.fallbacks.take();
+        let opened = Uring::open(self, socket, reactor, counters).map_err(explain_uring_failure);
+        match (opened, fallbacks) {
+            (Err(cause), Some(fallbacks)) => {
+                let consequence = "not using io_uring, which failed on a socket's runtime";
+                fallbacks.follow(FallbackKind::Uring, consequence, Extent::Part, Err(cause));
+                Ok(None)
+            }
+            (opened, _) => opened.map(Some),
+        }
     }
 }
 
@@ -83,7 +113,7 @@ pub(crate) struct Uring {
 }
 
 impl Uring {
-    pub(crate) fn open(
+    fn open(
         idle: IdleUring,
         socket: &UdpSocket,
         reactor: Arc<dyn Reactor>,
@@ -92,6 +122,7 @@ impl Uring {
         let IdleUring {
             mut ring,
             mut features,
+            ..
         } = idle;
         let may_move = !reactor.is_single_threaded();
         let only_sends = may_move && !features.needs_multishot();
@@ -350,9 +381,9 @@ impl Uring {
             {
                 train.outcome = None;
                 if std::mem::take(&mut self.features.zero_copy_send) {
-                    tracing::warn!(
+                    announce(format_args!(
                         "zero-copy sends are refused ({errno}), so this worker copies; raise `ulimit -l`"
-                    );
+                    ));
                 }
             }
         }

@@ -2,6 +2,7 @@
 //! sockets. A frame is known by its address, so the model says which one each step must see.
 
 mod habits;
+mod senders;
 
 use std::{
     collections::{BTreeSet, VecDeque},
@@ -132,7 +133,7 @@ impl World {
         let lanes = (0..).zip(&fast_path.mailboxes).map(|(lane, mailbox)| {
             let mut rings = mailbox.take(Waker::noop()).0.pop().unwrap();
             let mut tx = rings.tx.unwrap();
-            assert!(tx.reserve(tx.ring_len as usize, &counters));
+            assert!(tx.reserve(tx.quota as usize, &counters));
             let first = numbers(&tx.spare).into_iter().min().unwrap();
             Lane {
                 rx: rings.rx.pop().unwrap().watch(&*Epoll::new()).unwrap(),
