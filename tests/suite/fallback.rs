@@ -1,14 +1,20 @@
 //! Where a back end cannot run, `auto` says why and takes the next, and `doctor` foresees it.
 
-use std::process::Command;
+use std::{process::Command, thread};
 
+use quicpath::{Backend, Builder, Datapath, Error, FallbackKind, Server};
 use quicpath_app::perf::request;
 use quicpath_lab::{Lab, Process, Profile, output};
 use rustix::process::Signal;
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 use serde_json::Value;
 
-use crate::{start_up::assert_refused, steering::download_while_the_port_changes, support::*};
+use crate::{
+    library::{bind, serve_perf, server_config},
+    start_up::assert_refused,
+    steering::download_while_the_port_changes,
+    support::*,
+};
 
 /// One obstacle, and how it is to be reported.
 struct Case<'a> {
@@ -121,7 +127,7 @@ async fn nobody_gets_io_uring_and_keeps_migrating_connections() {
 }
 
 /// For this thread, and all that it starts.
-pub(crate) fn deny_system_call(number: libc::c_long) {
+fn deny_system_call(number: libc::c_long) {
     let filter = SeccompFilter::new(
         [(number, vec![])].into(),
         SeccompAction::Allow,
@@ -146,6 +152,40 @@ async fn seccomp_denies_io_uring() {
         remedy: "allow io_uring_setup",
     };
     expect_refusal_and_fallback(&lab, || lab.server.command_with(&AS_NOBODY, &program), case).await;
+}
+
+/// The rings are made, and then the workers cannot enable them.
+fn serve_with_failing_rings(datapath: Datapath) -> Result<Server, Error> {
+    let serve = || {
+        deny_system_call(libc::SYS_io_uring_register);
+        datapath.serve(server_config(), serve_perf)
+    };
+    thread::spawn(serve).join().unwrap()
+}
+
+#[test]
+fn a_ring_that_fails_after_the_bind_is_an_error_if_io_uring_was_named() {
+    let lab = lab();
+    let datapath = bind(&lab, Builder::new().backend(Backend::Uring).workers(2));
+    let error = serve_with_failing_rings(datapath).unwrap_err();
+    assert!(error.to_string().contains("io_uring_register"), "{error}");
+}
+
+#[tokio::test]
+async fn a_ring_that_fails_after_the_bind_is_a_fallback_that_stats_show() {
+    let lab = lab();
+    let datapath = {
+        let _there = lab.server.enter().unwrap();
+        Builder::new().workers(2).bind().unwrap()
+    };
+    let monitor = datapath.monitor();
+    assert_eq!(monitor.stats().unwrap().backend, Backend::Uring);
+    let _server = serve_with_failing_rings(datapath).unwrap();
+    let connection = Client::on(&lab.client).perf(V4).await;
+    soon(request(&connection, 100_000, 100_000)).await.unwrap();
+    assert_eq!(monitor.stats().unwrap().backend, Backend::Udp);
+    let fallbacks = monitor.fallbacks();
+    assert!(fallbacks.iter().any(|it| it.kind == FallbackKind::Uring));
 }
 
 #[tokio::test]

@@ -9,16 +9,12 @@ use std::{
 };
 
 use futures_util::future::{join_all, try_join_all};
-use quicpath::{Backend, Builder, Datapath, Error, FallbackKind, Server};
+use quicpath::{Backend, Builder};
 use quicpath_app::perf::request;
 use quicpath_lab::Lab;
 use rustix::thread::{gettid, sched_getcpu};
 
-use crate::{
-    fallback::deny_system_call,
-    library::{bind, serve_perf, server_config},
-    support::*,
-};
+use crate::{library::server_config, support::*};
 
 #[tokio::test]
 async fn receiving_resumes_after_a_burst_empties_the_buffer_ring() {
@@ -110,40 +106,6 @@ async fn sockets_serve_on_the_callers_multi_threaded_runtime() {
         transfers(1_000_000).await;
         assert_eq!(total(&monitor, "rx_xsk") > 0, backend == Backend::Xdp);
     }
-}
-
-/// The rings are made, and then the workers cannot enable them.
-fn serve_with_failing_rings(datapath: Datapath) -> Result<Server, Error> {
-    let serve = || {
-        deny_system_call(libc::SYS_io_uring_register);
-        datapath.serve(server_config(), serve_perf)
-    };
-    thread::spawn(serve).join().unwrap()
-}
-
-#[test]
-fn a_ring_that_fails_after_the_bind_is_an_error_if_io_uring_was_named() {
-    let lab = lab();
-    let datapath = bind(&lab, Builder::new().backend(Backend::Uring).workers(2));
-    let error = serve_with_failing_rings(datapath).unwrap_err();
-    assert!(error.to_string().contains("io_uring_register"), "{error}");
-}
-
-#[tokio::test]
-async fn a_ring_that_fails_after_the_bind_is_a_fallback_that_stats_show() {
-    let lab = lab();
-    let datapath = {
-        let _there = lab.server.enter().unwrap();
-        Builder::new().workers(2).bind().unwrap()
-    };
-    let monitor = datapath.monitor();
-    assert_eq!(monitor.stats().unwrap().backend, Backend::Uring);
-    let _server = serve_with_failing_rings(datapath).unwrap();
-    let connection = Client::on(&lab.client).perf(V4).await;
-    soon(request(&connection, 100_000, 100_000)).await.unwrap();
-    assert_eq!(monitor.stats().unwrap().backend, Backend::Udp);
-    let fallbacks = monitor.fallbacks();
-    assert!(fallbacks.iter().any(|it| it.kind == FallbackKind::Uring));
 }
 
 fn expect_a_free_port_after_the_drop(lab: &Lab, server: Raw) {

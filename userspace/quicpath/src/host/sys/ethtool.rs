@@ -113,3 +113,15 @@ unsafe fn call_ethtool(interface: &str, words: &mut [u32]) -> io::Result<()> {
     // SAFETY: the caller vouches for `words`, and the kernel terminates the name itself.
     check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL as _, &mut ifreq) })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_setting_is_found_by_its_name() {
+        assert!(has_offload("lo", "loopback").unwrap());
+        assert!(!has_offload("lo", "rx-lro").unwrap());
+        assert!(has_private_flag("lo", "rx_striding_rq").is_err());
+    }
+}
