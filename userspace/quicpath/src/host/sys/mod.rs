@@ -80,8 +80,10 @@ pub(super) fn set_ids_of_process(uid: u32, gid: u32) -> io::Result<()> {
 /// Asks `bpf` for a map of no type, which the kernel refuses as invalid if the call gets that far.
 pub(super) fn try_bpf() -> io::Result<()> {
     const MAP_CREATE: c_int = 0;
+    // valgrind reads the attributes whatever their size is said to be.
+    let attributes = [0u64; 32];
     // SAFETY: with a size of zero, the kernel reads nothing through the pointer.
-    let result = unsafe { libc::syscall(libc::SYS_bpf, MAP_CREATE, ptr::null::<u8>(), 0) };
+    let result = unsafe { libc::syscall(libc::SYS_bpf, MAP_CREATE, attributes.as_ptr(), 0) };
     check(result as c_int)
 }
 
