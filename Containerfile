@@ -3,7 +3,7 @@
 FROM docker.io/library/rust:1.95-slim-bookworm AS build
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends \
-        build-essential clang libclang-dev libelf-dev m4 pkg-config zlib1g-dev
+        build-essential clang libclang-dev libelf-dev pkg-config zlib1g-dev
 WORKDIR /source
 COPY . .
 RUN cargo install --locked --path userspace/cli --root /built

@@ -44,7 +44,6 @@ const PACKAGES: &[(Purpose, &str, &str)] = &[
         "libclang-dev",
         "ls /usr/lib*/libclang*.so* || ls /usr/lib/llvm-*/lib/libclang*.so*",
     ),
-    (Purpose::Build, "m4", "command -v m4"),
     (Purpose::Build, "pkg-config", "command -v pkg-config"),
     (
         Purpose::Build,

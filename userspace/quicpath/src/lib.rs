@@ -25,7 +25,7 @@
 //!
 //! # Cargo features
 //!
-//! `xdp`, on by default, builds the BPF programs and AF_XDP, and needs clang, m4 and libelf.
+//! `xdp`, on by default, builds the BPF programs and AF_XDP, and needs clang and libelf.
 //! Without it the API is the same, and the back ends are io_uring and plain sockets. Workers then
 //! pass each other's packets on in user space, and nothing drops junk in the kernel.
 //! [`Datapath::fallbacks`] says so.

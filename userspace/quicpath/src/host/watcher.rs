@@ -350,9 +350,9 @@ impl Watcher {
         self.look_at_nics();
         let listed = Devices::above(&self.nics, &self.devices);
         if let (Err(error), None) = (&listed, self.resync_at) {
-            tracing::warn!(
+            crate::fallback::announce(format_args!(
                 "kernel sockets carry all traffic until the devices can be listed: {error}"
-            );
+            ));
         }
         self.resync_at = listed.is_err().then(|| Instant::now() + RETRY);
         self.observer.devices_changed(listed.as_ref().ok());

@@ -58,9 +58,9 @@ impl Lane {
         now: Instant,
     ) -> Result<Self, Error> {
         let (local_addr, counters) = (parts.socket.local_addr, parts.counters);
-        let udp = parts.socket.open(reactor.clone(), counters.clone());
+        let udp = parts.socket.open(reactor.clone(), counters.clone())?;
         let sockets = Sockets {
-            udp: udp.during("watch a UDP socket")?,
+            udp,
             rx_rings: Vec::new(),
             tx_rings: Vec::new(),
         };

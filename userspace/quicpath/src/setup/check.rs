@@ -78,7 +78,10 @@ fn check_xdp(link: &Link, zero_copy: ZeroCopy) -> Result<(), Error> {
     require_bpf(privilege::FOR_XDP, "AF_XDP")?;
     privilege::require_xdp_socket()?;
     check_kind(link, &nic)?;
-    Modes::of(zero_copy, link, &nic)?;
+    let modes = Modes::of(zero_copy, link, &nic)?;
+    if zero_copy == ZeroCopy::On {
+        modes.require_zero_copy(link, &nic)?;
+    }
     if zero_copy == ZeroCopy::On && offers_zero_copy(link) == Some(false) {
         return Err(nic.lacks_zero_copy());
     }
