@@ -78,6 +78,17 @@ fn bad_flags_get_one_line_with_the_remedy() {
             "cannot listen on 10.77.0.3:4433",
             "ip -brief address",
         ),
+        ("--listen 4433 --listen 4433", "overlap", "only one"),
+        (
+            "--listen 10.77.0.1:443 --listen 0.0.0.0:443",
+            "overlap",
+            "only one",
+        ),
+        (
+            "--metrics 10.77.0.3:9464",
+            "TCP 10.77.0.3:9464",
+            "ip -brief address",
+        ),
         (
             "--iface eth0 --root /no/such/folder",
             "cannot serve",

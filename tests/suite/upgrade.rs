@@ -1,7 +1,11 @@
 //! Takeovers, and restarts with a key file.
 
+mod faults;
+mod strangers;
+
 use std::{
-    io::Read,
+    fs,
+    os::unix::fs::PermissionsExt,
     process::Command,
     sync::{
         Arc,
@@ -14,10 +18,13 @@ use quicpath_app::perf::request;
 use quicpath_lab::{Lab, Process, Profile, output};
 use quinn::ConnectionError;
 use rustix::process::Signal;
-use serde_json::Value;
+use serde_json::json;
 use socket2::{Domain, SockAddr, Socket, Type};
 
-use crate::support::*;
+use crate::{
+    start_up::{assert_refused, serve},
+    support::*,
+};
 
 const UPGRADES: usize = 20;
 
@@ -153,34 +160,112 @@ async fn a_successor_that_fails_or_may_not_leaves_the_old_server_serving() {
     assert!(!served.process.log().contains("steering in user space"));
 }
 
-/// The test stands between the two processes, and changes the version in the old one's offer.
-#[tokio::test]
-async fn an_offer_of_another_version_is_refused_and_the_old_server_goes_on() {
-    let served = Served::new(lab(), XDP);
-    let connection = served.client().perf(V4).await;
-    let name = |port| SockAddr::unix(format!("\0quicpath-takeover/[::]:{port}")).unwrap();
-    let [mut old, listener] = [0; 2].map(|_| {
-        let _there = served.lab.server.enter().unwrap();
-        let socket = Socket::new(Domain::UNIX, Type::SEQPACKET, None).unwrap();
-        socket.set_read_timeout(Some(PATIENCE)).unwrap();
-        socket
-    });
-    listener.bind(&name(443)).unwrap();
+/// The test poses as the running server. Of another release's offer, only the version is known.
+#[test]
+fn a_takeover_between_releases_that_cannot_says_which_is_older() {
+    let lab = lab();
+    let listener = {
+        let _there = lab.server.enter().unwrap();
+        Socket::new(Domain::UNIX, Type::SEQPACKET, None).unwrap()
+    };
+    let name = SockAddr::unix("\0quicpath-takeover/[::]:4433").unwrap();
+    listener.bind(&name).unwrap();
     listener.listen(1).unwrap();
-    old.connect(&name(4433)).unwrap();
-    let relay = std::thread::spawn(move || {
-        let mut bytes = [0; 4096];
-        let len = old.read(&mut bytes).unwrap();
-        let mut message: Value = serde_json::from_slice(&bytes[..len]).unwrap();
-        message["Offer"]["version"] = 1.into();
-        let (new, _) = listener.accept().unwrap();
-        new.send(message.to_string().as_bytes()).unwrap();
-    });
-    let said = complaint(&mut served.successor(as_root(&served.lab), "--listen [::]:443"));
-    assert!(said.contains("an earlier release"), "{said}");
-    relay.join().unwrap();
-    served.expect_fast_path(&connection).await;
-    served.client().perf(V6).await;
+    listener.set_read_timeout(Some(PATIENCE)).unwrap();
+    for (version, flags, age) in [
+        (1, "--takeover", "an older release"),
+        (1, "--takeover --check", "an older release"),
+        (1000, "--takeover", "a newer release"),
+    ] {
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                let (mut new, _) = listener.accept().unwrap();
+                let offer = json!({ "Offer": { "version": version } });
+                new.send(offer.to_string().as_bytes()).unwrap();
+                let asked = std::io::Read::read(&mut new, &mut [0]).unwrap();
+                assert_eq!(asked, 0, "it must ask for nothing");
+            });
+            assert_refused(&lab, &mut serve(&lab, flags), age, "stop it and then start");
+        });
+    }
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn check_foresees_a_refused_takeover_and_neither_costs_the_old_server_af_xdp() {
+    let flags = format!("{XDP} --workers 2 --user nobody --https");
+    let served = Served::new(lab(), &flags);
+    let folder = public_folder();
+    let make = |name: &str, mode, mode_of_file| {
+        let path = folder.path().join(name);
+        fs::create_dir(&path).unwrap();
+        fs::write(path.join("file"), "").unwrap();
+        fs::set_permissions(path.join("file"), fs::Permissions::from_mode(mode_of_file)).unwrap();
+        fs::set_permissions(&path, fs::Permissions::from_mode(mode)).unwrap();
+    };
+    make("closed", 0o700, 0o644);
+    make("unreadable", 0o755, 0o600);
+    make("closed/open", 0o755, 0o644);
+    let successor = |more: &str| {
+        let mut command = serve(
+            &served.lab,
+            &format!("{XDP} --user nobody --takeover {more}"),
+        );
+        command.current_dir(&folder);
+        command
+    };
+    for (more, cause) in [
+        ("--root closed", "can read nothing"),
+        ("--root unreadable", "can read nothing"),
+        ("--qlog unreadable", "may not write"),
+        ("--workers 3", "has 2 workers"),
+        ("--listen 4433 --listen 443", "listens on"),
+        ("--listen 4433 --listen [fd77::1]:4433", "overlap"),
+        ("--metrics 192.0.2.1:9464", "ip -brief address"),
+        ("--https --metrics 4433", "overlap"),
+    ] {
+        let said = complaint(successor(more).arg("--check"));
+        assert!(said.contains(cause), "{said}");
+        assert_eq!(said, complaint(&mut successor(more)));
+    }
+    let checked = successor("--https --root closed/open --check")
+        .output()
+        .unwrap();
+    assert_eq!(checked.stdout, b"ok\n");
+    assert!(String::from_utf8_lossy(&checked.stderr).contains("SIGHUP will not reload"));
+    served
+        .expect_fast_path(&served.client().perf(V4).await)
+        .await;
+    assert!(!served.process.log().contains("takeover"));
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_server_that_drains_on_one_worker_can_still_be_taken_over() {
+    let flags = "--workers 2 --drain-time 1h --https --metrics";
+    let served = Served::new(lab(), flags);
+    let (contents, http3) = (served.put_file(3_000_000), served.http3(V4).await);
+    let mut download = http3.request(Method::GET, "/file").await;
+    served.process.signal(Signal::TERM).unwrap();
+    served.await_log("finishing open requests").await;
+    let _new = Process::serve(&mut served.successor(as_root(&served.lab), flags)).unwrap();
+    served.client().perf(V4).await;
+    download.read_to(usize::MAX).await.unwrap();
+    assert!(download.body == contents);
+}
+
+/// As in two containers on the host's network, where neither sees the other's process ID.
+#[test]
+fn a_takeover_and_stats_cross_pid_namespaces() {
+    let apart = |lab: &Lab| {
+        let mut command = lab.server.command("unshare");
+        command
+            .args(["--pid", "--kill-child"])
+            .arg(built("quicpath"));
+        command
+    };
+    let mut served = Served::launched(lab(), UDP, |lab, _| apart(lab));
+    let _new = Process::serve(&mut served.successor(apart(&served.lab), URING)).unwrap();
+    assert!(served.process.wait().unwrap().success());
+    assert!((output(apart(&served.lab).args(["stats", "--json"])).unwrap()).contains("uring"));
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
@@ -211,7 +296,7 @@ async fn tcp_and_metrics_pass_to_a_successor_on_another_back_end_and_clients_are
         soon(idle.quic.closed()).await,
         ConnectionError::ApplicationClosed(_)
     ));
-    assert!(slow.wait().unwrap().success() && std::fs::read(copy).unwrap() == contents);
+    assert!(slow.wait().unwrap().success() && fs::read(copy).unwrap() == contents);
     assert!(
         std::mem::replace(&mut served.process, new)
             .wait()
@@ -278,11 +363,11 @@ async fn a_successor_keeps_changed_sources_and_the_old_capture_and_needs_no_stan
             .with_added_extension(second.id().to_string())
             .exists()
     );
-    let old = std::fs::metadata(&capture).unwrap();
+    let old = fs::metadata(&capture).unwrap();
     assert!(old.len() > 2400, "it has the handshake");
 
     let mut third = served.successor(as_root(&served.lab), &flags("+1+2+5"));
-    let full = std::fs::File::create("/dev/full").unwrap();
+    let full = fs::File::create("/dev/full").unwrap();
     let mut third = third.stdout(full).spawn().unwrap();
     assert!(second.wait().unwrap().success());
     let lists = output(&mut served.quicpath("sources"));
@@ -319,6 +404,8 @@ async fn upgrade_thrice_and_kill_the_newest(
         let new = Process::serve(&mut served.successor(as_root(&served.lab), flags)).unwrap();
         old.push(std::mem::replace(&mut served.process, new));
     }
+    // It answers once it has committed. Until then, the one before it would just go on.
+    assert_eq!(served.stats()["pid"], served.process.id());
     served.process.stop(Signal::KILL).unwrap();
     (old, downloads)
 }

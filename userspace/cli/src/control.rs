@@ -1,29 +1,21 @@
 //! Asks a running server through its control socket.
 
 use std::{
-    fs,
     io::{self, Read},
     net::{Shutdown, SocketAddr},
-    os::unix::net,
+    os::unix::net::UnixStream,
     time::Duration,
 };
 
 use anyhow::{Context, Result, bail};
-use quicpath_control::{Change, MAX_MESSAGE_LEN, NAME_PREFIX, name};
+use quicpath_control::{Change, MAX_MESSAGE_LEN};
 use serde_json::Value;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Asks the server on `address`, or else the only one in this network namespace.
 pub(crate) fn ask(address: Option<SocketAddr>, change: Option<&Change>) -> Result<Value> {
-    let address = address.map_or_else(only_server, Ok)?;
-    let server = net::UnixStream::connect_addr(&name(address)?)
-        .ok()
-        .with_context(|| {
-            format!(
-                "no server has {address} as its first address; give the one in its `ready` line"
-            )
-        })?;
+    let (address, server) = only_server(address)?;
     server.set_read_timeout(Some(TIMEOUT))?;
     server.set_write_timeout(Some(TIMEOUT))?;
     if let Some(change) = change {
@@ -42,24 +34,16 @@ pub(crate) fn ask(address: Option<SocketAddr>, change: Option<&Change>) -> Resul
     }
 }
 
-fn only_server() -> Result<SocketAddr> {
-    let sockets = fs::read("/proc/self/net/unix").context("cannot list Unix sockets")?;
-    let mut servers: Vec<SocketAddr> = (String::from_utf8_lossy(&sockets).lines())
-        .filter_map(|row| {
-            row.split_once(" @")?
-                .1
-                .strip_prefix(NAME_PREFIX)?
-                .parse()
-                .ok()
-        })
-        .collect();
-    servers.sort();
-    servers.dedup();
-    match servers[..] {
-        [only] => Ok(only),
-        [] => bail!(
-            "no server runs in this network namespace, or none that can be observed; start one with `quicpath serve`, or give your own program `Builder::observe`"
-        ),
-        _ => bail!("several servers run here; choose one of {servers:?} with --listen"),
+fn only_server(address: Option<SocketAddr>) -> Result<(SocketAddr, UnixStream)> {
+    let mut servers = quicpath::call_servers(address).context("cannot call the server")?;
+    if servers.len() > 1 {
+        let addresses = Vec::from_iter(servers.iter().map(|server| server.0));
+        bail!("several servers run here; choose one of {addresses:?} with --listen");
     }
+    servers.pop().with_context(|| match address {
+        Some(address) => format!(
+            "no server has {address} as its first address, or its socket is not of the user who opened that port; give the address in its `ready` line, or ask as the serving user"
+        ),
+        None => "no server runs in this network namespace, or none that can be observed by this user; start one with `quicpath serve`, or give your own program `Builder::observe`".into(),
+    })
 }

@@ -1,6 +1,12 @@
 //! `quicpath serve`.
 
-use std::{fs::File, rc::Rc, sync::Arc, time::Duration};
+mod files;
+
+use std::{
+    rc::Rc,
+    sync::{Arc, Once},
+    time::Duration,
+};
 
 use anyhow::Result;
 use futures_util::future::join_all;
@@ -16,31 +22,35 @@ use crate::{
     memory::{self, Guard, Reclaimer},
     serve_flags::Args,
     status::Status,
-    supervisor::{Ending, Signals, notify, supervise},
+    supervisor::{Cancellable, Ending, Signals, notify, supervise},
 };
 
 pub(crate) async fn run(args: Args) -> Result<()> {
     memory::use_small_pages();
+    // An appliance must power off instead.
+    let cancellable = Cancellable::new(!args.appliance || args.check)?;
+    let signals = Signals::new()?;
     // Files first: a mistake in one must not cost the interface an attach.
     let (service, user) = (Service::new(args.service())?, args.user()?);
-    let builder = args.builder(user.as_ref())?;
+    let (builder, user) = (args.builder(user.as_ref())?, user.map(|it| it.uid.into()));
     let configured = args.prefixes();
     with_sources(builder.clone(), &configured).check()?;
+    files::check(&args, &builder)?;
     args.limits.check()?;
-    Listeners::check(&args)?;
+    if let Err(error) = quicpath_app::raise_open_file_limit() {
+        tracing::warn!("cannot raise the limit on open files: {error}; raise `ulimit -n`");
+    }
+    let mut predecessor = find_predecessor(&args, user)?;
     if args.check {
+        Listeners::check(&args, predecessor.as_mut())?;
+        predecessor.map_or(Ok(()), |old| builder.check_take_over(&old))?;
         return crate::print("ok\n");
     }
     if args.appliance {
         crate::appliance::start()?;
     }
-    if let Err(error) = quicpath_app::raise_open_file_limit() {
-        tracing::warn!("cannot raise the limit on open files: {error}; raise `ulimit -n`");
-    }
-    let signals = Signals::new()?;
 
-    let mut predecessor = find_predecessor(&args, user.map(|user| user.uid.into()))?;
-    let mut listeners = Listeners::open(&args, predecessor.as_mut())?;
+    let listeners = Listeners::open(&args, predecessor.as_mut())?;
     let journal =
         (predecessor.as_mut()).and_then(|old| Some(Journal::from(old.descriptor(Journal::NAME)?)));
     let inherited = journal
@@ -55,17 +65,8 @@ pub(crate) async fn run(args: Args) -> Result<()> {
         None => builder.bind()?,
     };
     let lists = Arc::new(Lists::new(configured, datapath.sources())?);
-    listeners.join(&mut datapath, &lists)?;
-    for path in args
-        .cert
-        .iter()
-        .chain(&args.key)
-        .filter(|path| File::open(path).is_err())
-    {
-        tracing::warn!(
-            "SIGHUP will not reload {path:?}; let the serving user read it, or take over instead"
-        );
-    }
+    let control = datapath.take_control_socket();
+    listeners.bequeath(&mut datapath, &lists)?;
     crate::log::detach()?;
 
     let (budget, workers) = (service.budget(), datapath.workers());
@@ -80,13 +81,13 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     );
 
     let (ready, status, sources) = (
-        ready_line(&datapath, &listeners),
+        announcer(ready_line(&datapath, &listeners)),
         Arc::new(Status::new(&datapath, args.backend.engine, service.clone())),
         datapath.sources(),
     );
     let https = listeners.https.into_iter().map(TcpListener::from_std);
     let https = https.collect::<Result<_, _>>()?;
-    let observers = quicpath_control::Listeners::new(listeners.control, listeners.metrics)?;
+    let observers = quicpath_control::Listeners::new(control, listeners.metrics)?;
     let work = Work {
         service: service.clone(),
         status: status.clone(),
@@ -94,6 +95,13 @@ pub(crate) async fn run(args: Args) -> Result<()> {
         guard,
         retire_time: args.retire_time,
     };
+    datapath.before_commit({
+        let (ready, cancellable) = (ready.clone(), cancellable.clone());
+        move || {
+            ready();
+            cancellable.end();
+        }
+    });
     let config = service.config();
     let server = match args.backend.engine {
         Engine::Direct => datapath.serve_direct(config, move |endpoint, worker| {
@@ -107,16 +115,14 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     if let Some(Err(error)) = journal.map(|journal| lists.catch_up(&journal)) {
         tracing::warn!("the last change to the sources may be lost: {error:#}");
     }
-    if let Err(error) = crate::print(&ready) {
-        tracing::warn!("{error:#}");
-    }
-    notify(NotifyState::Ready);
+    cancellable.end();
+    ready();
 
     let https = serve_https(https, &service, &sources, &status);
     // They also answer while it drains, but not in a successor's stead.
     let observers = async {
         tokio::select! {
-            never = observers.serve(status.clone(), lists) => match never {},
+            never = observers.serve(status.clone(), lists, server.paused()) => match never {},
             () = server.retiring() => {}
         }
         status.closing.send_replace(true);
@@ -151,6 +157,19 @@ fn find_predecessor(args: &Args, user: Option<u32>) -> Result<Option<Predecessor
         tracing::info!("there is no server to take over with {address} as its first address");
     }
     Ok(found)
+}
+
+/// Only the first call does anything.
+fn announcer(ready_line: String) -> impl Fn() + Clone {
+    let once = Arc::new(Once::new());
+    move || {
+        once.call_once(|| {
+            if let Err(error) = crate::print(&ready_line) {
+                tracing::warn!("{error:#}");
+            }
+            notify(NotifyState::Ready);
+        });
+    }
 }
 
 fn ready_line(datapath: &Datapath, listeners: &Listeners) -> String {

@@ -62,7 +62,7 @@ pub(crate) struct Args {
 
     /// The folder to serve [default: a built-in page]
     #[arg(long, value_name = "DIR")]
-    root: Option<PathBuf>,
+    pub(crate) root: Option<PathBuf>,
 
     /// Also serve files and folders whose names start with a dot
     #[arg(long)]
@@ -241,6 +241,7 @@ impl Args {
         let mut builder = (self.backend.builder())
             .endpoint_config(endpoint)
             .upgradable(true)
+            .observe(None)
             .local_tasks(true)
             .whole_batches(self.keeps_batches_whole())
             .shutdown_grace(self.drain_time);

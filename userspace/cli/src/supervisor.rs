@@ -1,14 +1,43 @@
 //! Signals, and the end of a server.
 
-use std::time::Duration;
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
+    time::Duration,
+};
 
 use anyhow::Result;
 use quicpath::Server;
 use quicpath_app::Service;
 use sd_notify::NotifyState;
+use signal_hook::{
+    consts::{SIGINT, SIGTERM},
+    flag::register_conditional_shutdown,
+};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use crate::status::Status;
+
+/// Until it is over, SIGINT and SIGTERM end the process on the spot. It has no clients to drain yet,
+/// and a predecessor goes on as it does after a crash.
+#[derive(Clone)]
+pub(crate) struct Cancellable(Arc<AtomicBool>);
+
+impl Cancellable {
+    pub(crate) fn new(may_exit: bool) -> Result<Self> {
+        let holds = Arc::new(AtomicBool::new(may_exit));
+        for signal in [SIGINT, SIGTERM] {
+            register_conditional_shutdown(signal, 0, holds.clone())?;
+        }
+        Ok(Self(holds))
+    }
+
+    pub(crate) fn end(&self) {
+        self.0.store(false, SeqCst);
+    }
+}
 
 pub(crate) struct Signals {
     interrupt: Signal,

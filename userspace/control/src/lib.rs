@@ -13,11 +13,11 @@ mod socket;
 use serde_json::Value;
 
 pub use self::{
-    listeners::{Listeners, for_successor},
+    listeners::{Listeners, check_tcp, for_successor, tcp_remedy},
     lists::{Enforcer, Journal, Lists},
     metrics::{Metric, MetricKind, exposition, is_gauge, metrics_of},
     prefixes::{Change, Prefixes},
-    socket::{KERNEL_FLOWS, MAX_MESSAGE_LEN, NAME_PREFIX, SOCKET, listen, name},
+    socket::{KERNEL_FLOWS, MAX_MESSAGE_LEN, SOCKET},
 };
 
 /// Any error.

@@ -10,6 +10,7 @@ use std::{
 
 use tokio::{
     net::{TcpListener, UnixListener},
+    sync::watch,
     task::JoinSet,
     time::{sleep, timeout},
 };
@@ -38,16 +39,22 @@ impl Listeners {
     }
 
     /// Answers clients until it is dropped. Those that it has accepted then still get their answers.
-    pub async fn serve(self, subject: Arc<impl Subject>, lists: Arc<Lists>) -> Infallible {
+    /// While `paused` is true, it leaves new ones to a successor.
+    pub async fn serve(
+        self,
+        subject: Arc<impl Subject>,
+        lists: Arc<Lists>,
+        paused: watch::Receiver<bool>,
+    ) -> Infallible {
         let (subject, lists) = (&subject, &lists);
-        let control = accept_clients(self.control, async |listener| {
+        let control = accept_clients(self.control, paused.clone(), async |listener| {
             Ok(socket::answer(
                 listener.accept().await?.0,
                 subject.clone(),
                 lists.clone(),
             ))
         });
-        let metrics = accept_clients(self.metrics, async |listener| {
+        let metrics = accept_clients(self.metrics, paused, async |listener| {
             Ok(routes::answer(listener.accept().await?.0, subject.clone()))
         });
         tokio::join!(control, metrics).0
@@ -73,6 +80,31 @@ pub fn for_successor<'a>(
     Ok(descriptors)
 }
 
+/// Foresees a refusal of the address, or of the privilege for its port. Whether the port is free
+/// does not count.
+pub fn check_tcp<T>(
+    mut address: net::SocketAddr,
+    bind: impl FnOnce(net::SocketAddr) -> io::Result<T>,
+) -> io::Result<()> {
+    const FIRST_UNPRIVILEGED_PORT: u16 = 1024;
+    if address.port() >= FIRST_UNPRIVILEGED_PORT {
+        address.set_port(0);
+    }
+    match bind(address) {
+        Err(cause) if cause.kind() != io::ErrorKind::AddrInUse => Err(cause),
+        _ => Ok(()),
+    }
+}
+
+/// What to do about a TCP address that cannot be bound.
+pub fn tcp_remedy(cause: &io::Error) -> &'static str {
+    match cause.kind() {
+        io::ErrorKind::AddrInUse => "see who listens with `ss -tlpn`, or choose another port",
+        io::ErrorKind::PermissionDenied => "grant CAP_NET_BIND_SERVICE, or choose a port from 1024",
+        _ => "choose an address that `ip -brief address` lists",
+    }
+}
+
 struct Clients(JoinSet<()>);
 
 impl Drop for Clients {
@@ -84,6 +116,7 @@ impl Drop for Clients {
 /// Runs what `accept` returns for each client, a few at a time and each for a short while.
 async fn accept_clients<L, F>(
     listener: Option<L>,
+    mut paused: watch::Receiver<bool>,
     accept: impl AsyncFn(&L) -> io::Result<F>,
 ) -> Infallible
 where
@@ -94,13 +127,17 @@ where
     };
     let mut clients = Clients(JoinSet::new());
     loop {
+        let may_accept = !*paused.borrow_and_update() && clients.0.len() < MAX_CLIENTS;
         tokio::select! {
-            accepted = accept(&listener), if clients.0.len() < MAX_CLIENTS => match accepted {
+            biased;
+            Ok(()) = paused.changed() => {}
+            Some(_) = clients.0.join_next() => {}
+            accepted = accept(&listener), if may_accept => match accepted {
                 Ok(answer) => _ = clients.0.spawn(async { _ = timeout(CLIENT_TIMEOUT, answer).await }),
                 // Out of descriptors, it fails again at once.
                 Err(_) => sleep(Duration::from_millis(100)).await,
             },
-            Some(_) = clients.0.join_next() => {}
+            else => std::future::pending().await,
         }
     }
 }

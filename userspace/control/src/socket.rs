@@ -1,15 +1,9 @@
 //! The Unix socket on which a server tells its counters and takes changes to its sources, as JSON.
 //!
-//! Its name is abstract, so it belongs to the network namespace, as the port does, and no file is
-//! left behind. Anyone in the namespace may read the counters, as with `/proc/net/snmp`. The
-//! sources, and the addresses of clients, are for root and the serving user.
+//! Anyone in the network namespace may read the counters, as with `/proc/net/snmp`. The sources, and
+//! the addresses of clients, are for root and the serving user.
 
-use std::{
-    io,
-    net::SocketAddr,
-    os::{linux::net::SocketAddrExt, unix::net},
-    sync::Arc,
-};
+use std::sync::Arc;
 
 use serde_json::json;
 use tokio::{
@@ -23,22 +17,8 @@ use crate::{BoxError, Lists, Subject};
 pub const SOCKET: &str = "control";
 /// The member of a report that has the addresses of clients.
 pub const KERNEL_FLOWS: &str = "kernel_flows";
-/// The server's first address follows this.
-pub const NAME_PREFIX: &str = "quicpath/";
 /// For a request of a trusted user, and for an answer.
 pub const MAX_MESSAGE_LEN: u64 = 16 << 20;
-
-/// Where the server with this first address listens.
-pub fn name(address: SocketAddr) -> io::Result<net::SocketAddr> {
-    net::SocketAddr::from_abstract_name(format!("{NAME_PREFIX}{address}"))
-}
-
-/// Opens the socket of the server with this first address.
-pub fn listen(address: SocketAddr) -> io::Result<net::UnixListener> {
-    let listener = net::UnixListener::bind_addr(&name(address)?)?;
-    listener.set_nonblocking(true)?;
-    Ok(listener)
-}
 
 /// A client that sends nothing gets the counters.
 pub(crate) async fn answer(

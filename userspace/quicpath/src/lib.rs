@@ -115,4 +115,4 @@ pub use setup::{
     monitor::{Monitor, Stats},
 };
 pub use stack::{Socket, direct};
-pub use takeover::predecessor::Predecessor;
+pub use takeover::{names::call_servers, predecessor::Predecessor};

@@ -144,7 +144,13 @@ fn why_not_xdp(period: &Period<'_>) -> String {
     }
     let fallback = period.fallback(&["interface", "tail_call"]);
     fallback.unwrap_or_else(|| {
-        "AF_XDP was not asked for; name the interface, and leave the back end at auto".into()
+        if period.now["interface"].is_null() {
+            return "AF_XDP was not asked for; name the interface, and leave the back end at auto"
+                .into();
+        }
+        let changing =
+            "the NIC's queues are changing hands, as in a takeover; ask again in a moment";
+        (period.fallback(&["takeover"])).unwrap_or_else(|| changing.into())
     })
 }
 

@@ -46,15 +46,12 @@ impl User {
     }
 
     /// Runs `trial` on a thread that alone has become this user.
-    pub(crate) fn try_as(
-        &self,
-        trial: impl FnOnce() -> Result<(), Error> + Send,
-    ) -> Result<(), Error> {
+    pub(crate) fn try_as<T: Send>(&self, trial: impl FnOnce() -> T + Send) -> Result<T, Error> {
         self.check()?;
         let as_user = || {
             self.change_ids_of_thread()
                 .map_err(|errno| self.refusal(&errno.into()))?;
-            trial()
+            Ok(trial())
         };
         // The kernel clears it for the whole process when any thread changes its user.
         let dumpable = dumpable_behavior().during("read whether core dumps are allowed")?;

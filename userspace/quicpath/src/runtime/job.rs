@@ -193,10 +193,8 @@ impl<C: EngineConfig> Job<C> {
         let drained = async {
             endpoints.servers_idle().await;
             drop(has_connections);
-            // An old process may have to read for older ones, and to hand every socket to a restart.
-            if *worker.retiring.borrow() {
-                draining.closed().await;
-            }
+            // A successor needs every socket, and an old process may have to read for older ones.
+            draining.closed().await;
         };
         if result.is_err() {
             drop(drained);

@@ -32,6 +32,7 @@ pub struct Server<C = ServerConfig> {
     config: Mutex<watch::Sender<C>>,
     pub(crate) stop: watch::Sender<bool>,
     pub(crate) retiring: watch::Sender<bool>,
+    paused: watch::Sender<bool>,
     dismissed: watch::Sender<bool>,
     handover_thread: Mutex<Option<HandoverThread>>,
     /// Each worker holds a receiver for as long as it runs.
@@ -61,6 +62,12 @@ impl<C> Server<C> {
             .subscribe()
             .wait_for(|&is_retiring| is_retiring)
             .await;
+    }
+
+    /// True while a successor is to accept the clients of the listeners that both have.
+    #[doc(hidden)]
+    pub fn paused(&self) -> watch::Receiver<bool> {
+        self.paused.subscribe()
     }
 
     /// Resolves when all workers have ended, after which [`Self::wait`] does not block.
@@ -93,14 +100,21 @@ impl<C> Server<C> {
         }
     }
 
-    pub(crate) fn await_successor(&mut self, handover: Handover) -> Result<(), Error> {
+    pub(crate) fn prepare_for_successor(&mut self, handover: Handover) -> Result<(), Error> {
         let signals = WorkerSignals {
+            paused: self.paused.clone(),
             retiring: self.retiring.clone(),
             stop: self.stop.clone(),
             dismissed: self.dismissed.clone(),
         };
         self.handover_thread = Some(HandoverThread::start(handover, signals)?).into();
         Ok(())
+    }
+
+    pub(crate) fn await_successor(&self) {
+        if let Some(thread) = &*lock(&self.handover_thread) {
+            thread.go_ahead();
+        }
     }
 
     pub(crate) fn start<E, A, F>(
@@ -123,6 +137,7 @@ impl<C> Server<C> {
             config: config_sender.into(),
             stop: watch::Sender::new(false),
             retiring: watch::Sender::new(false),
+            paused: watch::Sender::new(false),
             dismissed: watch::Sender::new(false),
             handover_thread: Mutex::default(),
             running: watch::Sender::new(()),

@@ -3,14 +3,14 @@
 //! A start may run these checks too, so none may refuse what could work. What a running server
 //! holds is no mistake, because a takeover gets it.
 
-use std::{io, path::Path};
+use std::{io, net::SocketAddr, path::Path};
 
 use rustix::{
     fs::{Access, AtFlags, CWD, accessat},
     io::Errno,
 };
 
-use super::{backend::Backend, builder::Builder, config::Config};
+use super::{backend::Backend, builder::Builder, config::Config, observer::ObserverSockets};
 use crate::{
     bpf::steering::{check_slot, require_bpf},
     error::Error,
@@ -27,7 +27,7 @@ use crate::{
     },
     lane::pcapng::{own_capture_path, unwritable_capture},
     packet::listener::Listener,
-    takeover::{key_file, protocol::server_runs},
+    takeover::{key_file, names::server_seems_to_run},
 };
 
 impl Builder {
@@ -36,6 +36,15 @@ impl Builder {
     /// running server, so it does not tell whether a port or the XDP hook is free.
     pub fn check(&self) -> Result<(), Error> {
         check(&Config::new(self.clone())?)
+    }
+
+    /// Runs `trial` as the user of [`Self::run_as`], if there is one, on a thread that alone has
+    /// become that user. It is for checking the files that the program will need once it serves.
+    pub fn try_as_user<T: Send>(&self, trial: impl FnOnce() -> T + Send) -> Result<T, Error> {
+        match &self.user {
+            Some(user) => user.try_as(trial),
+            None => Ok(trial()),
+        }
     }
 }
 
@@ -54,23 +63,45 @@ fn check(config: &Config) -> Result<(), Error> {
         }
     }
     match &config.user {
-        Some(user) => user.try_as(|| check_as_serving_user(config)),
+        Some(user) => user.try_as(|| check_as_serving_user(config))?,
         None => check_as_serving_user(config),
     }
 }
 
 fn has_predecessor(config: &Config) -> bool {
-    (config.addresses.first().copied()).is_some_and(server_runs)
+    (config.addresses.first().copied()).is_some_and(server_seems_to_run)
 }
 
 fn check_addresses(config: &Config) -> Result<(), Error> {
     let addresses = &config.addresses;
+    check_overlap(addresses)?;
+    if let Some(observation) = config.observation {
+        ObserverSockets::check(observation, has_predecessor(config))?;
+    }
     if !has_predecessor(config) {
         for &address in addresses {
             check_listener(Listener::new(address, addresses))?;
         }
     }
     (config.client_ip).map_or(Ok(()), |ip| check_listener(Listener::client(ip, 0)))
+}
+
+/// The kernel would say that the second is in use. IPv6 leaves IPv4 to a listener of its own.
+pub(super) fn check_overlap(addresses: &[SocketAddr]) -> Result<(), Error> {
+    for (position, first) in addresses.iter().enumerate() {
+        let overlaps = |second: &&SocketAddr| {
+            let has_wildcard = first.ip().is_unspecified() || second.ip().is_unspecified();
+            (first.port(), first.is_ipv4()) == (second.port(), second.is_ipv4())
+                && first.port() != 0
+                && (has_wildcard || first == *second)
+        };
+        if let Some(second) = addresses[position + 1..].iter().find(overlaps) {
+            return Err(Error::InvalidSettings(format!(
+                "the addresses {first} and {second} overlap; listen on only one of them"
+            )));
+        }
+    }
+    Ok(())
 }
 
 fn check_xdp(link: &Link, zero_copy: ZeroCopy) -> Result<(), Error> {

@@ -10,6 +10,7 @@ use super::{
 use crate::{
     bpf::sources::Sources,
     error::{BoxError, Error},
+    lane::misrouted::Inbox,
     runtime::{
         acceptor::Acceptor, job::WorkerSettings, placement::Placement, server::Server,
         worker::Worker,
@@ -79,6 +80,25 @@ impl Datapath {
         }
     }
 
+    /// Has `announce` run just before this datapath commits to its [takeover](crate::Builder::take_over),
+    /// and never if there is none. It is the place to tell a supervisor that the program is ready: if
+    /// the process ends or stalls before `announce` has returned, the old server goes on.
+    pub fn before_commit(&mut self, announce: impl FnOnce() + Send + Sync + 'static) {
+        if let Some(predecessor) = &mut self.predecessor {
+            predecessor.before_commit = Some(Box::new(announce));
+        }
+    }
+
+    /// For an [observed](crate::Builder::observe) program that answers there by itself.
+    #[doc(hidden)]
+    #[cfg(feature = "observe")]
+    pub fn take_control_socket(&mut self) -> Option<std::os::unix::net::UnixListener> {
+        if let Some(handover) = &mut self.handover {
+            (handover.descriptors).retain(|(name, _)| name != quicpath_control::Journal::NAME);
+        }
+        self.observer.take()?.give_up_control_socket()
+    }
+
     /// The one endpoint of a datapath with [one worker](crate::Builder::workers) and one address, on
     /// the current tokio runtime. It is [`server`](crate::server) with your own settings.
     ///
@@ -99,6 +119,7 @@ impl Datapath {
     }
 
     pub(super) fn into_lone_server<E: Engine>(mut self, config: E::Config) -> Result<E, Error> {
+        let inboxes = self.inboxes();
         let socket = match <[Socket; 1]>::try_from(mem::take(&mut self.sockets)) {
             Ok([socket]) if !socket.is_client() => socket,
             _ => {
@@ -111,7 +132,7 @@ impl Datapath {
         };
         let config = config.with_token_key(self.token_key);
         let (endpoint, _) = E::open(socket, Some(config), Owner::Caller)?;
-        self.commit(None::<&Server>)?;
+        self.commit(None::<&Server>, &inboxes)?;
         Ok(endpoint)
     }
 
@@ -190,6 +211,7 @@ impl Datapath {
                 "this datapath only dials out; give its builder an address to listen on".into(),
             ));
         }
+        let inboxes = self.inboxes();
         let mut by_worker: Vec<Vec<Socket>> = (0..self.workers()).map(|_| Vec::new()).collect();
         for socket in mem::take(&mut self.sockets) {
             by_worker[socket.worker()].push(socket);
@@ -204,16 +226,31 @@ impl Datapath {
             application,
         )?;
         if let Some(handover) = self.handover.take() {
-            server.await_successor(handover)?;
+            server.prepare_for_successor(handover)?;
         }
-        self.commit(Some(&server))?;
+        if self.predecessor.is_some() && *server.stop.borrow() {
+            server.wait()?;
+            return Err(Error::InvalidSettings(
+                "the application ended before the takeover did; keep its future running".into(),
+            ));
+        }
+        self.commit(Some(&server), &inboxes)?;
+        server.await_successor();
         Ok(server)
     }
 
+    /// Those of the listeners' lanes.
+    fn inboxes(&self) -> Vec<Inbox> {
+        let inbox = |Socket { lane, .. }: &Socket| {
+            Some((lane.admission.as_ref()?.exchange).inbox(lane.counters.clone()))
+        };
+        self.sockets.iter().filter_map(inbox).collect()
+    }
+
     /// Has a predecessor retire. It comes last, because a failure after it would leave nobody serving.
-    fn commit<C>(&self, server: Option<&Server<C>>) -> Result<(), Error> {
-        if let Some(predecessor) = &self.predecessor {
-            predecessor.commit()?;
+    fn commit<C>(&mut self, server: Option<&Server<C>>, inboxes: &[Inbox]) -> Result<(), Error> {
+        if let Some(predecessor) = self.predecessor.take() {
+            predecessor.commit(inboxes)?;
         }
         if let Some(observer) = &self.observer {
             observer.start(server);
@@ -253,9 +290,9 @@ impl Datapath {
         direct::Endpoint::new(self.into_client_socket()?, None)
     }
 
-    fn into_client_socket(self) -> Result<Socket, Error> {
+    fn into_client_socket(mut self) -> Result<Socket, Error> {
         if self.addresses.is_empty() {
-            self.commit(None::<&Server>)?;
+            self.commit(None::<&Server>, &[])?;
         }
         match <[Socket; 1]>::try_from(self.sockets) {
             Ok([socket]) if socket.is_client() => Ok(socket),
@@ -271,8 +308,8 @@ impl Datapath {
     ///
     /// Nobody can take over from those, and their tokens have the key of the caller's own
     /// [`quinn::ServerConfig`]. Only the end of a takeover can fail here.
-    pub fn into_sockets(self) -> Result<Vec<Socket>, Error> {
-        self.commit(None::<&Server>)?;
+    pub fn into_sockets(mut self) -> Result<Vec<Socket>, Error> {
+        self.commit(None::<&Server>, &[])?;
         Ok(self.sockets)
     }
 }

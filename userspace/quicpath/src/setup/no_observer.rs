@@ -11,6 +11,10 @@ use crate::{
 pub(super) enum ObserverSockets {}
 
 impl ObserverSockets {
+    pub(super) fn check(_: Observation, _: bool) -> Result<(), Error> {
+        Ok(())
+    }
+
     pub(super) fn open(
         _: Observation,
         _: SocketAddr,

@@ -21,7 +21,7 @@ use crate::{
     host::clock::process_cpu_time,
     runtime::server::Server,
     sync::lock,
-    takeover::predecessor::Predecessor,
+    takeover::{names::SocketName, predecessor::Predecessor},
 };
 
 impl Monitor {
@@ -76,7 +76,28 @@ pub(super) struct ObserverSockets {
     journal: Option<Journal>,
 }
 
+fn unusable_for_metrics(address: SocketAddr, cause: &io::Error) -> Error {
+    Error::unavailable(
+        format!("cannot serve metrics on TCP {address}: {cause}"),
+        control::tcp_remedy(cause),
+    )
+}
+
 impl ObserverSockets {
+    pub(super) fn check(
+        Observation { metrics }: Observation,
+        may_inherit: bool,
+    ) -> Result<(), Error> {
+        metrics.map_or(Ok(()), |address| {
+            match control::check_tcp(address, TcpListener::bind) {
+                Err(cause) if may_inherit && cause.kind() == io::ErrorKind::PermissionDenied => {
+                    Ok(())
+                }
+                verdict => verdict.map_err(|cause| unusable_for_metrics(address, &cause)),
+            }
+        })
+    }
+
     pub(super) fn open(
         Observation { metrics }: Observation,
         first_address: SocketAddr,
@@ -84,11 +105,11 @@ impl ObserverSockets {
         fallbacks: &Fallbacks,
     ) -> Result<Self, Error> {
         let mut inherit = |name: &str| predecessor.as_mut()?.descriptor(name);
-        let control = inherit(control::SOCKET)
-            .map_or_else(|| control::listen(first_address), |fd| Ok(fd.into()));
+        let control =
+            inherit(control::SOCKET).map_or_else(|| SocketName::Control.listen(first_address), Ok);
         let unheard = |error: io::Error| {
             let reason =
-                Error::unavailable(error.to_string(), "`ss -xlp` shows who has the socket");
+                Error::unavailable(error.to_string(), "let this process open Unix sockets");
             fallbacks.note(
                 FallbackKind::Control,
                 "`quicpath stats` will not work",
@@ -98,15 +119,11 @@ impl ObserverSockets {
         let tcp = |address: SocketAddr| {
             let listener = inherit(&address.to_string())
                 .map_or_else(|| TcpListener::bind(address), |fd| Ok(fd.into()));
-            (listener.and_then(|it| it.set_nonblocking(true).map(|()| it))).map_err(|error| {
-                Error::unavailable(
-                    format!("cannot serve metrics on TCP {address}: {error}"),
-                    "see who listens with `ss -tlpn`, or choose another port",
-                )
-            })
+            (listener.and_then(|it| it.set_nonblocking(true).map(|()| it)))
+                .map_err(|cause| unusable_for_metrics(address, &cause))
         };
         Ok(Self {
-            control: control.map_err(unheard).ok(),
+            control: control.map(Into::into).map_err(unheard).ok(),
             metrics: metrics.map(tcp).transpose()?,
             journal: inherit(Journal::NAME).map(Journal::from),
         })
@@ -172,6 +189,11 @@ impl Observer {
         Ok((observer, descriptors))
     }
 
+    /// No thread is started after this.
+    pub(super) fn give_up_control_socket(&self) -> Option<UnixListener> {
+        lock(&self.parts).take()?.0.control
+    }
+
     /// A predecessor has retired by now, so a failure is only announced.
     pub(super) fn start<C>(&self, server: Option<&Server<C>>) {
         let Some((sockets, mut program, lists)) = lock(&self.parts).take() else {
@@ -184,10 +206,13 @@ impl Observer {
         {
             tracing::warn!("the last change to the sources may be lost: {error}");
         }
-        let mut is_retired = watch::channel(false).1;
+        let [mut is_retired, mut is_paused] = [false; 2].map(|it| watch::channel(it).1);
         if let Some(server) = server {
-            (program.is_stopping, is_retired) =
-                (server.stop.subscribe(), server.retiring.subscribe());
+            (program.is_stopping, is_retired, is_paused) = (
+                server.stop.subscribe(),
+                server.retiring.subscribe(),
+                server.paused(),
+            );
         }
         let (mut is_dropped, fallbacks) = (
             self.is_dropped.subscribe(),
@@ -208,7 +233,7 @@ impl Observer {
             let listeners = control::Listeners::new(sockets.control, sockets.metrics)?;
             // After a takeover the successor answers.
             tokio::select! {
-                never = listeners.serve(program.into(), lists.into()) => match never {},
+                never = listeners.serve(program.into(), lists.into(), is_paused) => match never {},
                 Ok(_) = is_retired.wait_for(|&is_retired| is_retired) => {}
                 _ = is_dropped.wait_for(|&is_dropped| is_dropped) => {}
             }

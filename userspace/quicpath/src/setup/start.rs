@@ -5,10 +5,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{bind::bind, builder::Builder, config::Config, datapath::Datapath};
+use super::{
+    bind::bind, builder::Builder, check::check_overlap, config::Config, datapath::Datapath,
+};
 use crate::{
     error::Error,
-    takeover::{key_file, predecessor::Predecessor, protocol::server_runs},
+    takeover::{key_file, predecessor::Predecessor},
 };
 
 /// For an orphan to start listening, or for the kernel to close the io_uring of a killed process.
@@ -22,6 +24,7 @@ impl Builder {
     /// successor has ended, and waits up to three seconds for a port to come free.
     pub fn bind(self) -> Result<Datapath, Error> {
         let config = Config::new(self)?;
+        check_overlap(&config.addresses)?;
         if config.identity.is_upgradable {
             return restart(&config);
         }
@@ -33,11 +36,21 @@ impl Builder {
     ///
     /// From [`Datapath::serve`] on, new connections come here, and the old server finishes its own.
     pub fn take_over(self, predecessor: Predecessor) -> Result<Datapath, Error> {
+        bind(&self.succeeding(&predecessor)?, Some(predecessor))
+    }
+
+    /// Looks for what [`Self::take_over`] would refuse beyond what [`Self::check`] finds. The running
+    /// server loses nothing by it.
+    pub fn check_take_over(&self, predecessor: &Predecessor) -> Result<(), Error> {
+        self.clone().succeeding(predecessor).map(drop)
+    }
+
+    fn succeeding(self, predecessor: &Predecessor) -> Result<Config, Error> {
         let asked_workers = self.workers;
         let mut config = Config::new(self.upgradable(true))?;
         predecessor.check_fit(&config.addresses, asked_workers)?;
         config.topology.workers = predecessor.offer.workers;
-        bind(&config, Some(predecessor))
+        Ok(config)
     }
 }
 
@@ -65,7 +78,7 @@ fn restart(config: &Config) -> Result<Datapath, Error> {
             );
             orphan.dismiss();
             deadline = Instant::now() + PORT_TIMEOUT;
-        } else if server_runs(address) || Instant::now() > deadline {
+        } else if Predecessor::answers(address, user) || Instant::now() > deadline {
             return Err(in_use);
         }
         thread::sleep(PAUSE);

@@ -14,7 +14,7 @@ use rustix::net::{SendFlags, sendmsg};
 
 use super::envelope;
 use crate::{
-    lane::misrouted::OtherProcesses,
+    lane::misrouted::{Inbox, OtherProcesses},
     packet::datagram::RecvMeta,
     sync::{read_lock, write_lock},
 };
@@ -64,8 +64,12 @@ impl Generations {
         self.running.store(all, SeqCst);
     }
 
-    pub(super) fn set_retired(&self, is_retired: bool) {
-        self.is_retired.store(is_retired, SeqCst);
+    /// Whether the lanes with these inboxes read the kernel sockets, or leave them to another process.
+    pub(super) fn set_reading(&self, reads: bool, inboxes: &[Inbox]) {
+        self.is_retired.store(!reads, SeqCst);
+        for inbox in inboxes {
+            inbox.wake();
+        }
     }
 
     pub(super) fn older(&self) -> Channels {

@@ -6,7 +6,7 @@ use std::{
     io,
     net::{SocketAddr, UdpSocket},
     os::fd::{AsFd, OwnedFd},
-    sync::{Arc, Weak},
+    sync::{Arc, Weak, mpsc},
     thread::{self, JoinHandle},
     time::Duration,
 };
@@ -22,10 +22,11 @@ use super::{
     envelope,
     generations::Generations,
     keys::Secret,
+    names::{SocketName, is_trusted, peer},
     predecessor::Predecessor,
     protocol::{
-        Channel, MAX_MESSAGE_LEN, Message, Offer, Role, SocketName, VERSION, is_trusted,
-        out_of_turn,
+        Channel, LONG_SILENCE, MAX_MESSAGE_LEN, Message, Offer, Role, VERSION, first_readable,
+        has_ended, out_of_turn,
     },
 };
 use crate::{
@@ -43,8 +44,13 @@ const ORPHAN_POLL_INTERVAL: Timespec = Timespec {
     tv_nsec: 10_000_000,
 };
 
+/// How long datagrams wait in the sockets for a successor that is about to commit.
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+
 /// What the thread tells the workers.
 pub(crate) struct WorkerSignals {
+    /// Another process is about to take over, or has.
+    pub(crate) paused: watch::Sender<bool>,
     /// Another process has taken over.
     pub(crate) retiring: watch::Sender<bool>,
     /// That process has ended.
@@ -81,26 +87,41 @@ enum Outcome {
 /// Dropping it ends the thread.
 #[derive(Debug)]
 pub(crate) struct HandoverThread {
+    /// Closes at the drop.
+    go_ahead: Option<mpsc::Sender<()>>,
     interruption: Arc<OwnedFd>,
     thread: Option<JoinHandle<()>>,
 }
 
 impl HandoverThread {
+    /// It answers nobody until [`Self::go_ahead`], since a predecessor has the same listener.
     pub(crate) fn start(handover: Handover, signals: WorkerSignals) -> Result<Self, Error> {
         let interruption = Arc::new(eventfd(0, EventfdFlags::CLOEXEC).during("create an eventfd")?);
-        let watched = interruption.clone();
+        let (watched, (go_ahead, may_go)) = (interruption.clone(), mpsc::channel());
         let thread = thread::Builder::new()
             .name("quicpath-take".into())
-            .spawn(move || handover.run(&signals, &watched));
+            .spawn(move || {
+                if may_go.recv().is_ok() {
+                    handover.run(&signals, &watched)
+                }
+            });
         Ok(Self {
+            go_ahead: Some(go_ahead),
             interruption,
             thread: Some(thread.during("start the thread for takeovers")?),
         })
+    }
+
+    pub(crate) fn go_ahead(&self) {
+        if let Some(go_ahead) = &self.go_ahead {
+            let _ = go_ahead.send(());
+        }
     }
 }
 
 impl Drop for HandoverThread {
     fn drop(&mut self) {
+        self.go_ahead = None;
         let _ = rustix::io::write(&self.interruption, &1u64.to_ne_bytes());
         if let Some(thread) = self.thread.take() {
             let _ = thread.join();
@@ -121,14 +142,17 @@ impl Handover {
     fn run(mut self, signals: &WorkerSignals, interruption: &OwnedFd) {
         while let Some(successor) = self.await_successor(signals, interruption) {
             tracing::info!("a new process has taken over; finishing this one's connections");
-            self.set_retired(true);
+            // It hears of no later takeover, so any generation may be running.
+            self.generations.expect_newer(u64::MAX);
+            self.set_paused(true, signals);
+            (self.listener, self.descriptors) = Default::default();
             signals.retiring.send_replace(true);
             if !self.take_forwarded(&successor, interruption) {
                 break;
             }
             tracing::warn!("the new process has ended, so this one shuts down too");
             signals.stop.send_replace(true);
-            self.set_retired(false);
+            self.set_paused(false, signals);
             self.is_orphan = true;
         }
         // The next older process may be an orphan now, and learns that when its channel closes.
@@ -152,7 +176,6 @@ impl Handover {
                 if *signals.dismissed.borrow() || self.sockets.iter().any(is_closed) {
                     self.listener = None;
                 } else if self.listener.is_none() {
-                    // The orphan before this one may have the name for a moment longer.
                     self.listener = SocketName::Orphan.listen(self.addresses[0]).ok();
                 }
             }
@@ -180,17 +203,29 @@ impl Handover {
                     self.forget(*generation);
                 }
             }
-            match self.listener.as_ref().map(Channel::accept) {
-                Some(Ok(caller)) if self.admit(&caller, signals, interruption) => {
-                    return Some(caller);
-                }
-                // Out of descriptors, it fails again at once.
-                Some(Err(error)) if error.kind() != io::ErrorKind::WouldBlock => {
-                    thread::sleep(Duration::from_millis(100))
-                }
-                _ => {}
+            if let Some(caller) = self.accept()
+                && self.admit(&caller, signals, interruption)
+            {
+                return Some(caller);
             }
         }
+    }
+
+    /// The next caller, if there is one and it may take over.
+    fn accept(&self) -> Option<Channel> {
+        let caller = Channel::accept(self.listener.as_ref()?).inspect_err(|error| {
+            // Out of descriptors, it fails again at once.
+            if error.kind() != io::ErrorKind::WouldBlock {
+                thread::sleep(Duration::from_millis(100));
+            }
+        });
+        let caller = caller.ok()?;
+        if !peer(&caller.0).is_ok_and(|peer| is_trusted(peer.uid())) {
+            let own = rustix::process::geteuid().as_raw();
+            refuse(&caller, format!("it admits only root and user {own}"));
+            return None;
+        }
+        Some(caller)
     }
 
     fn forget(&self, generation: u32) {
@@ -205,16 +240,8 @@ impl Handover {
 
     /// Returns whether the caller has taken over. If not, all is as it was.
     fn admit(&self, caller: &Channel, signals: &WorkerSignals, interruption: &OwnedFd) -> bool {
-        if !caller.peer_user().is_ok_and(is_trusted) {
-            let own = rustix::process::geteuid().as_raw();
-            let _ = caller.send(
-                &Message::Refused(format!("it admits only root and user {own}")),
-                None,
-            );
-            return false;
-        }
         let mut has_released = false;
-        let error = match self.hand_over(caller, interruption, &mut has_released) {
+        let error = match self.hand_over(caller, signals, interruption, &mut has_released) {
             Ok(Outcome::TakenOver) => return true,
             Ok(Outcome::Dismissed) => {
                 tracing::warn!("a new process needs the ports, so this one closes its connections");
@@ -227,30 +254,47 @@ impl Handover {
         if error.kind() == io::ErrorKind::Interrupted {
             return false;
         }
-        let _ = caller.send(&Message::Refused(error.to_string()), None);
+        // It only wanted a look, as `--check` does, or has found a mistake of its own.
+        if has_ended(&error) && !has_released {
+            return false;
+        }
+        refuse(caller, error.to_string());
+        if has_released {
+            self.generations.expect_newer(0);
+            self.set_paused(false, signals);
+            self.reclaim();
+        }
         tracing::warn!(
             "a takeover failed, and this process goes on serving: {error}; look at the other's log"
         );
-        self.generations.expect_newer(0);
-        if has_released {
-            self.reclaim();
-        }
         false
     }
 
     fn hand_over(
         &self,
         successor: &Channel,
+        signals: &WorkerSignals,
         interruption: &OwnedFd,
         has_released: &mut bool,
     ) -> io::Result<Outcome> {
-        self.offer(successor)?;
-        let interfaces = match successor.receive(Some(interruption.as_fd()))?.0 {
-            Message::Release(interfaces) => interfaces,
+        let Some(sockets) = self.live_sockets() else {
+            // The process may still hold other ports, so the caller is to wait for its end.
+            if !self.is_orphan {
+                first_readable(&[interruption.as_fd(), successor.0.as_fd()], None);
+            }
+            return Err(io::ErrorKind::Interrupted.into());
+        };
+        let generation = self.offer(successor, sockets)?;
+        let interfaces = match self.hear(successor, interruption)? {
             Message::Dismiss if self.is_orphan => return Ok(Outcome::Dismissed),
+            // Without privileges, this process could not have the queues back.
+            _ if successor.is_closed() => return Err(io::ErrorKind::UnexpectedEof.into()),
+            Message::Release(interfaces) => interfaces,
             _ => return Err(out_of_turn()),
         };
         *has_released = true;
+        // If this process is late to hear of the commit, it must not reset the other's connections.
+        self.generations.expect_newer(1 << generation);
         let bpf_links = self.fast_path.as_ref().map(|it| it.suspend(&interfaces));
         if let Some(steering) = self.steering.upgrade() {
             steering.release_sockets();
@@ -260,30 +304,58 @@ impl Handover {
             successor.send(&message, Some(bpf_link.as_fd()))?;
         }
         successor.send(&Message::Released, None)?;
-        loop {
-            match successor.receive(Some(interruption.as_fd()))?.0 {
-                Message::Datagrams(message) => self.deliver(&message),
-                Message::Commit => {
-                    successor.send(&Message::Retired, None)?;
-                    if let Some(fast_path) = &self.fast_path {
-                        fast_path.retire();
-                    }
-                    return Ok(Outcome::TakenOver);
+        let Message::Pause = self.hear(successor, interruption)? else {
+            return Err(out_of_turn());
+        };
+        self.set_paused(true, signals);
+        successor.send(&Message::Paused, None)?;
+        if !successor.is_readable_within(LONGEST_PAUSE) {
+            self.set_paused(false, signals);
+        }
+        let Message::Commit = self.hear(successor, interruption)? else {
+            return Err(out_of_turn());
+        };
+        if let Some(fast_path) = &self.fast_path {
+            fast_path.retire();
+        }
+        Ok(Outcome::TakenOver)
+    }
+
+    /// Waits for as long as the successor lives, and tells other callers why they cannot take over.
+    fn hear(&self, successor: &Channel, interruption: &OwnedFd) -> io::Result<Message> {
+        let mut watched = vec![successor.0.as_fd(), interruption.as_fd()];
+        let mut readable = first_readable(&watched, Some(LONG_SILENCE));
+        if readable.is_none() {
+            let process = match peer(&successor.0)?.pid() {
+                0 => "a process in another container".into(),
+                id => format!("process {id}"),
+            };
+            let cause = format!("{process} has begun a takeover, and is slow or stalled");
+            let reason = Error::unavailable(cause, "if that lasts, kill that process");
+            let (refusal, consequence) = (reason.to_string(), "no other upgrade can start");
+            (self.fallbacks).note(FallbackKind::Takeover, consequence, reason);
+            watched.extend(self.listener.as_ref().map(AsFd::as_fd));
+            while !matches!(readable, Some(0 | 1)) {
+                if let Some(caller) = self.accept() {
+                    refuse(&caller, refusal.clone());
                 }
-                _ => return Err(out_of_turn()),
+                readable = first_readable(&watched, None);
             }
+            self.fallbacks.clear(FallbackKind::Takeover);
+        }
+        match readable {
+            Some(0) => Ok(successor.receive()?.0),
+            _ => Err(io::ErrorKind::Interrupted.into()),
         }
     }
 
-    fn offer(&self, successor: &Channel) -> io::Result<()> {
+    /// Returns the successor's generation.
+    fn offer(&self, successor: &Channel, sockets: Vec<Arc<UdpSocket>>) -> io::Result<u32> {
         let (own, older) = (self.codec.generation, self.generations.older());
         let next = (1..GENERATIONS)
             .map(|step| (own + step) % GENERATIONS)
             .find(|generation| !older.contains_key(generation))
             .ok_or_else(|| io::Error::other("too many older processes still have connections"))?;
-        let sockets = self
-            .live_sockets()
-            .ok_or_else(|| io::Error::other("it is shutting down"))?;
         // A restart listens under the usual name by itself.
         let listener = self.listener.as_ref().filter(|_| !self.is_orphan);
         let descriptors: Vec<_> = (sockets.iter().map(|socket| (Role::Udp, socket.as_fd())))
@@ -299,8 +371,6 @@ impl Handover {
                     .map(|(name, fd)| (Role::Application(name.clone()), fd.as_fd())),
             )
             .collect();
-        // Both read the sockets for a moment, and this one must not reset the other's connections.
-        self.generations.expect_newer(1 << next);
         let offer = Offer {
             version: VERSION,
             secret: self.secret,
@@ -314,7 +384,7 @@ impl Handover {
         for (role, fd) in descriptors {
             successor.send(&Message::Descriptor(role), Some(fd))?;
         }
-        Ok(())
+        Ok(next)
     }
 
     fn live_sockets(&self) -> Option<Vec<Arc<UdpSocket>>> {
@@ -341,15 +411,9 @@ impl Handover {
         }
     }
 
-    /// A retired process leaves the sockets to its successor. An orphan reads them again.
-    fn set_retired(&mut self, is_retired: bool) {
-        // It hears of no later takeover, so any generation may be running.
-        self.generations.expect_newer(u64::MAX);
-        self.generations.set_retired(is_retired);
-        for inbox in &self.inboxes {
-            inbox.wake();
-        }
-        (self.listener, self.descriptors) = Default::default();
+    fn set_paused(&self, is_paused: bool, signals: &WorkerSignals) {
+        self.generations.set_reading(!is_paused, &self.inboxes);
+        signals.paused.send_replace(is_paused);
     }
 
     /// Returns whether it was the successor that ended this.
@@ -376,4 +440,9 @@ impl Handover {
             inbox.deliver(meta, bytes);
         }
     }
+}
+
+fn refuse(caller: &Channel, reason: String) {
+    // If this fails, the caller has gone.
+    let _ = caller.send(&Message::Refused(reason), None);
 }

@@ -2,30 +2,34 @@
 
 use std::{
     fmt, io,
-    mem::discriminant,
     net::{SocketAddr, UdpSocket},
     os::fd::OwnedFd,
     sync::Arc,
+    time::Duration,
 };
 
 use super::{
     generations::Generations,
-    protocol::{Channel, Message, Offer, Role, SocketName, VERSION, is_trusted, out_of_turn},
+    names::{Callee, SocketName},
+    protocol::{Channel, LONG_SILENCE, Message, Offer, Role, STEP_TIMEOUT, has_ended, out_of_turn},
 };
 use crate::{
     error::{During, Error},
     host::socket_buffers::raise_buffers,
+    lane::misrouted::Inbox,
     packet::cid::GENERATIONS,
 };
 
 /// A running server that [`Builder::take_over`](crate::Builder::take_over) can replace.
 ///
-/// That server goes on as before unless the new one gets as far as serving.
+/// That server takes all new clients until [`Datapath::serve`](crate::Datapath::serve) commits to
+/// the takeover. If this process ends or drops its datapath before that, that server goes on.
 pub struct Predecessor {
     pub(crate) offer: Offer,
     pub(crate) sockets: Vec<UdpSocket>,
     pub(crate) generations: Arc<Generations>,
     pub(super) listener: Option<OwnedFd>,
+    pub(crate) before_commit: Option<Box<dyn FnOnce() + Send + Sync>>,
     descriptors: Vec<(String, OwnedFd)>,
     channel: Channel,
 }
@@ -35,36 +39,39 @@ impl Predecessor {
     /// first address is `address`, if there is one.
     ///
     /// One that serves as neither root, this process's user nor `user` is passed over with
-    /// a warning, because anyone could pose as it.
+    /// a warning, because anyone could pose as it. One that ends during the call counts as none.
     pub fn find(address: SocketAddr, user: Option<u32>) -> Result<Option<Self>, Error> {
-        let channel = match Channel::connect(SocketName::Takeover, address) {
-            Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => return Ok(None),
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+        match call(SocketName::Takeover, address, user).map_err(failed)? {
+            Callee::Server(socket) => match Self::receive(socket) {
+                Err(error) if has_ended(&error) => Ok(None),
+                received => received.map(Some).map_err(failed),
+            },
+            Callee::Stranger(owner) => {
                 tracing::warn!(
-                    "not taking over {address}: nobody answers at its takeover socket; `ss -xlp` shows who has it"
+                    "not taking over {address}: its takeover socket belongs to user {owner}; if that is the server, run as that user"
                 );
-                return Ok(None);
+                Ok(None)
             }
-            channel => channel.map_err(failed)?,
-        };
-        let owner = channel.peer_user().map_err(failed)?;
-        if !is_trusted(owner) && user != Some(owner) {
-            tracing::warn!(
-                "not taking over {address}: its takeover socket belongs to user {owner}; if that is the server, run as that user"
-            );
-            return Ok(None);
+            Callee::Nobody => Ok(None),
         }
-        Self::receive(channel).map(Some).map_err(failed)
     }
 
     /// An old process whose successor has ended. One that is just ending too counts as none.
     pub(crate) fn find_orphan(address: SocketAddr, user: Option<u32>) -> Option<Self> {
-        let channel = Channel::connect(SocketName::Orphan, address).ok()?;
-        let owner = channel.peer_user().ok()?;
-        if !is_trusted(owner) && user != Some(owner) {
-            return None;
+        match call(SocketName::Orphan, address, user) {
+            Ok(Callee::Server(socket)) => Self::receive(socket).ok(),
+            _ => None,
         }
-        Self::receive(channel).ok()
+    }
+
+    /// Whether a server has this first address, and is not just ending.
+    pub(crate) fn answers(address: SocketAddr, user: Option<u32>) -> bool {
+        let Ok(Callee::Server(socket)) = call(SocketName::Takeover, address, user) else {
+            return false;
+        };
+        let channel = Channel(socket);
+        channel.is_readable_within(LONG_SILENCE)
+            && !channel.receive().is_err_and(|error| has_ended(&error))
     }
 
     /// Has an orphan close its connections and sockets now.
@@ -79,27 +86,18 @@ impl Predecessor {
         Some(self.descriptors.swap_remove(index).1)
     }
 
-    fn receive(channel: Channel) -> io::Result<Self> {
-        let (Message::Offer(offer), _) = channel.receive(None)? else {
+    fn receive(socket: OwnedFd) -> io::Result<Self> {
+        let channel = Channel::new(socket)?;
+        let (Message::Offer(offer), _) = hear(&channel)? else {
             return Err(out_of_turn());
         };
-        if offer.version != VERSION {
-            let age = if offer.version < VERSION {
-                "an earlier"
-            } else {
-                "a later"
-            };
-            return Err(io::Error::other(format!(
-                "it is of {age} release, which hands over in another way"
-            )));
-        }
         if offer.own_generation.max(offer.next_generation) >= GENERATIONS {
             return Err(out_of_turn());
         }
         let (mut sockets, mut listener, mut descriptors) = (Vec::new(), None, Vec::new());
         let mut older = vec![(offer.own_generation, channel.0.try_clone()?)];
         for _ in 0..offer.descriptors {
-            let (Message::Descriptor(role), descriptor) = channel.receive(None)? else {
+            let (Message::Descriptor(role), descriptor) = hear(&channel)? else {
                 return Err(out_of_turn());
             };
             // The kernel leaves it out when this process has no room for it.
@@ -118,6 +116,8 @@ impl Predecessor {
             return Err(out_of_turn());
         }
         let generations = Arc::new(Generations::default());
+        // A client that this process accepted before the commit would be lost with it.
+        generations.set_reading(false, &[]);
         generations.change_older(|known| {
             known.extend(
                 older
@@ -130,6 +130,7 @@ impl Predecessor {
             sockets,
             generations,
             listener,
+            before_commit: None,
             descriptors,
             channel,
         })
@@ -157,59 +158,88 @@ impl Predecessor {
     /// its index. From any other, the program is detached.
     pub(crate) fn ask_for_nics(&self, interfaces: Vec<u32>) -> Result<Vec<(u32, OwnedFd)>, Error> {
         raise_buffers(&self.channel.0).during("raise a socket's buffers")?;
-        self.exchange(&Message::Release(interfaces), &Message::Released)
-    }
-
-    pub(crate) fn commit(&self) -> Result<(), Error> {
-        self.exchange(&Message::Commit, &Message::Retired).map(drop)
-    }
-
-    /// One that has given up on this process has the sockets back, and their programs must stay.
-    pub(crate) fn check_still_waits(&self) -> Result<(), Error> {
-        check_silence(&self.channel)
-    }
-
-    /// Returns the BPF links that came before the answer.
-    fn exchange(&self, request: &Message, answer: &Message) -> Result<Vec<(u32, OwnedFd)>, Error> {
         // If this fails, the answer says why.
-        let _ = self.channel.send(request, None);
+        let _ = self.channel.send(&Message::Release(interfaces), None);
         let mut bpf_links = Vec::new();
-        let heard = loop {
-            match self.channel.receive(None) {
+        loop {
+            match hear(&self.channel) {
                 Ok((Message::Descriptor(Role::BpfLink(interface)), bpf_link)) => {
                     bpf_links.extend(bpf_link.map(|bpf_link| (interface, bpf_link)))
                 }
-                Ok((message, _)) if discriminant(&message) == discriminant(answer) => break Ok(()),
-                other => break other.and(Err(out_of_turn())),
+                Ok((Message::Released, _)) => return Ok(bpf_links),
+                other => return go_on_if_ended(other).map(|()| bpf_links),
             }
-        };
-        unless_ended(heard).map(|()| bpf_links)
-    }
-}
-
-fn check_silence(channel: &Channel) -> Result<(), Error> {
-    if !channel.is_readable() {
-        return Ok(());
-    }
-    unless_ended(channel.receive(None).and_then(|_| Err(out_of_turn())))
-}
-
-/// A predecessor that has ended meanwhile has let go of everything.
-fn unless_ended(heard: io::Result<()>) -> Result<(), Error> {
-    use io::ErrorKind::{ConnectionReset, UnexpectedEof};
-
-    match heard {
-        Err(error) if !matches!(error.kind(), UnexpectedEof | ConnectionReset) => {
-            Err(failed(error))
         }
-        _ => Ok(()),
+    }
+
+    /// One that has refused to go on has the sockets back, and their programs must stay.
+    pub(crate) fn check_still_waits(&self) -> Result<(), Error> {
+        if !self.channel.is_readable_within(Duration::ZERO) {
+            return Ok(());
+        }
+        go_on_if_ended(self.channel.receive())
+    }
+
+    /// Has it retire, and the lanes with these inboxes read the sockets in its place.
+    pub(crate) fn commit(self, inboxes: &[Inbox]) -> Result<(), Error> {
+        let _ = self.channel.send(&Message::Pause, None);
+        if self.channel.is_readable_within(LONG_SILENCE) {
+            match self.channel.receive() {
+                Ok((Message::Paused, _)) => {}
+                other => go_on_if_ended(other)?,
+            }
+        } else {
+            // It has let go of all that is needed, and reads the rest when it wakes.
+            tracing::warn!(
+                "the running server does not answer, so this one serves without its word"
+            );
+        }
+        if let Some(before_commit) = self.before_commit {
+            before_commit();
+        }
+        // If this fails, it has ended.
+        let _ = self.channel.send(&Message::Commit, None);
+        self.generations.set_reading(true, inboxes);
+        Ok(())
+    }
+}
+
+fn call(name: SocketName, address: SocketAddr, user: Option<u32>) -> io::Result<Callee> {
+    name.call(address, |owner| user == Some(owner))
+}
+
+fn hear(channel: &Channel) -> io::Result<(Message, Option<OwnedFd>)> {
+    if !channel.is_readable_within(LONG_SILENCE) {
+        tracing::warn!(
+            "waiting up to {STEP_TIMEOUT:?} for the running server, which is stalled or ending; if you kill it, this one serves"
+        );
+        if !channel.is_readable_within(STEP_TIMEOUT) {
+            return Err(io::Error::new(
+                io::ErrorKind::TimedOut,
+                "it does not answer",
+            ));
+        }
+    }
+    channel.receive()
+}
+
+/// For what came in place of the answer. A predecessor that has ended has let go of everything.
+fn go_on_if_ended<T>(heard: io::Result<T>) -> Result<(), Error> {
+    match heard {
+        Ok(_) => Err(failed(out_of_turn())),
+        Err(error) if has_ended(&error) => Ok(()),
+        Err(error) => Err(failed(error)),
     }
 }
 
 fn failed(cause: io::Error) -> Error {
+    let remedy = match cause.kind() {
+        io::ErrorKind::Unsupported => "it goes on serving, so stop it and then start this one",
+        _ => "look at its log, or stop it and start without a takeover",
+    };
     Error::unavailable(
         format!("cannot take over from the running server: {cause}"),
-        "look at its log, or stop it and start without a takeover",
+        remedy,
     )
 }
 
@@ -218,30 +248,5 @@ impl fmt::Debug for Predecessor {
         f.debug_struct("Predecessor")
             .field("addresses", &self.offer.addresses)
             .finish_non_exhaustive()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
-
-    use super::*;
-
-    #[test]
-    fn a_successor_goes_on_unless_the_old_process_has_given_up_on_it() {
-        let (family, flags) = (AddressFamily::UNIX, SocketFlags::CLOEXEC);
-        let (old, new) = socketpair(family, SocketType::SEQPACKET, flags, None).unwrap();
-        let (old, new) = (Channel(old), Channel(new));
-        check_silence(&new).unwrap();
-        old.send(&Message::Refused("timed out".into()), None)
-            .unwrap();
-        drop(old);
-        assert!(
-            check_silence(&new)
-                .unwrap_err()
-                .to_string()
-                .contains("timed out")
-        );
-        check_silence(&new).expect("one that has ended is in nobody's way");
     }
 }

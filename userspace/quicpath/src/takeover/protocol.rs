@@ -1,10 +1,6 @@
-//! The Unix socket between a server and its successor.
-//!
-//! Its name is abstract, so it belongs to the network namespace as the port does. Anyone could
-//! listen or call there, so each side checks the other's user.
+//! What a server and its successor say to each other over a Unix socket.
 
 use std::{
-    fs,
     io::{self, IoSlice, IoSliceMut},
     mem::MaybeUninit,
     net::SocketAddr,
@@ -16,19 +12,22 @@ use rustix::{
     event::{PollFd, PollFlags, poll},
     io::retry_on_intr,
     net::{
-        self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags,
-        SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags,
-        SocketType, sockopt,
+        self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+        SendAncillaryMessage, SendFlags, SocketFlags, sockopt,
     },
 };
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use super::{envelope, keys::Secret};
 
 /// Rises with each change to the messages or their meaning. Only equal versions can take over.
-pub(super) const VERSION: u32 = 2;
-/// For one step, which may include a NIC's reset.
-const STEP_TIMEOUT: Duration = Duration::from_secs(30);
+/// Every release has it at `Offer.version` in its first message.
+pub(super) const VERSION: u32 = 3;
+/// For one step of the old process, which may include a NIC's reset.
+pub(super) const STEP_TIMEOUT: Duration = Duration::from_secs(30);
+/// After this long, a process says that it is waiting for the other.
+pub(super) const LONG_SILENCE: Duration = Duration::from_secs(2);
 pub(super) const MAX_MESSAGE_LEN: usize = envelope::LEN + u16::MAX as usize;
 
 /// In the order of a takeover. They travel as JSON.
@@ -41,13 +40,12 @@ pub(crate) enum Message {
     /// stay on the interfaces with these indexes, whose BPF links come before the answer.
     Release(Vec<u32>),
     Released,
-    /// Its workers may forward some before it says the next.
-    #[serde(skip)]
-    Datagrams(Vec<u8>),
-    /// The new process serves.
+    /// The new process has started its workers, and is about to say that it is ready.
+    Pause,
+    /// The old one takes no new clients, unless the next message is late.
+    Paused,
+    /// The point of no return. From here on, the channel carries datagrams to the old process.
     Commit,
-    /// The old one reads the sockets no more. From here on, the channel carries datagrams to it.
-    Retired,
     Refused(String),
     /// To an orphan, in place of `Release`: the new process cannot use its sockets, and needs the ports.
     Dismiss,
@@ -77,81 +75,16 @@ pub(crate) enum Role {
     BpfLink(u32),
 }
 
-/// The name under which a process listens for a successor.
-#[derive(Clone, Copy)]
-pub(super) enum SocketName {
-    /// The newest process has it, and passes it on.
-    Takeover,
-    /// An old process opens it when all newer ones have ended.
-    Orphan,
-}
-
-impl SocketName {
-    fn text(self, address: SocketAddr) -> String {
-        match self {
-            Self::Takeover => format!("quicpath-takeover/{address}"),
-            Self::Orphan => format!("quicpath-orphan/{address}"),
-        }
-    }
-
-    fn socket_address(self, address: SocketAddr) -> io::Result<SocketAddrUnix> {
-        Ok(SocketAddrUnix::new_abstract_name(
-            self.text(address).as_bytes(),
-        )?)
-    }
-
-    pub(super) fn listen(self, address: SocketAddr) -> io::Result<OwnedFd> {
-        let listener = socket(SocketFlags::NONBLOCK)?;
-        net::bind(&listener, &self.socket_address(address)?)?;
-        net::listen(&listener, 8)?;
-        Ok(listener)
-    }
-}
-
-/// Whether an upgradable server has this first address. Calling it would start a takeover.
-pub(crate) fn server_runs(address: SocketAddr) -> bool {
-    const LISTENING: &str = " 00010000 ";
-    let name = format!(" @{}", SocketName::Takeover.text(address));
-    let table = fs::read("/proc/thread-self/net/unix").unwrap_or_default();
-    (String::from_utf8_lossy(&table).lines())
-        .any(|line| line.ends_with(&name) && line.contains(LISTENING))
-}
-
-fn socket(flags: SocketFlags) -> io::Result<OwnedFd> {
-    Ok(net::socket_with(
-        AddressFamily::UNIX,
-        SocketType::SEQPACKET,
-        flags | SocketFlags::CLOEXEC,
-        None,
-    )?)
-}
-
 pub(super) struct Channel(pub(super) OwnedFd);
 
 impl Channel {
-    pub(super) fn connect(name: SocketName, address: SocketAddr) -> io::Result<Self> {
-        // Anyone can take an orphan's name and fill its backlog, which must not hold up a restart.
-        let flags = match name {
-            SocketName::Orphan => SocketFlags::NONBLOCK,
-            SocketName::Takeover => SocketFlags::empty(),
-        };
-        let channel = Self::new(socket(flags)?)?;
-        net::connect(&channel.0, &name.socket_address(address)?)?;
-        rustix::io::ioctl_fionbio(&channel.0, false)?;
-        Ok(channel)
-    }
-
     pub(super) fn accept(listener: impl AsFd) -> io::Result<Self> {
         Self::new(net::accept_with(listener, SocketFlags::CLOEXEC)?)
     }
 
-    fn new(socket: OwnedFd) -> io::Result<Self> {
+    pub(super) fn new(socket: OwnedFd) -> io::Result<Self> {
         sockopt::set_socket_timeout(&socket, sockopt::Timeout::Send, Some(STEP_TIMEOUT))?;
         Ok(Self(socket))
-    }
-
-    pub(super) fn peer_user(&self) -> io::Result<u32> {
-        Ok(sockopt::socket_peercred(&self.0)?.uid.as_raw())
     }
 
     pub(super) fn send(
@@ -178,27 +111,18 @@ impl Channel {
         Ok(())
     }
 
-    /// Whether a message or the other's end is there to be received.
-    pub(super) fn is_readable(&self) -> bool {
-        let mut watched = [PollFd::new(&self.0, PollFlags::IN)];
+    /// Whether a message or the other's end is there to be received, or comes in time.
+    pub(super) fn is_readable_within(&self, patience: Duration) -> bool {
+        first_readable(&[self.0.as_fd()], Some(patience)).is_some()
+    }
+
+    pub(super) fn is_closed(&self) -> bool {
+        let mut watched = [PollFd::new(&self.0, PollFlags::empty())];
         retry_on_intr(|| poll(&mut watched, Some(&Default::default()))) == Ok(1)
     }
 
-    /// Gives up early if `interruption` becomes readable.
-    pub(super) fn receive(
-        &self,
-        interruption: Option<BorrowedFd<'_>>,
-    ) -> io::Result<(Message, Option<OwnedFd>)> {
-        let watched = [self.0.as_fd()].into_iter().chain(interruption);
-        let mut watched: Vec<_> = watched
-            .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN))
-            .collect();
-        retry_on_intr(|| poll(&mut watched, STEP_TIMEOUT.try_into().ok().as_ref()))?;
-        match watched.iter().position(|fd| !fd.revents().is_empty()) {
-            Some(0) => {}
-            Some(_) => return Err(io::ErrorKind::Interrupted.into()),
-            None => return Err(io::ErrorKind::TimedOut.into()),
-        }
+    /// For a channel that is readable.
+    pub(super) fn receive(&self) -> io::Result<(Message, Option<OwnedFd>)> {
         let (mut bytes, mut space) = (
             vec![0; MAX_MESSAGE_LEN],
             [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))],
@@ -215,23 +139,48 @@ impl Channel {
             RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
             _ => None,
         });
-        match len {
-            0 => Err(io::Error::new(io::ErrorKind::UnexpectedEof, "it has ended")),
-            _ if bytes[0] == envelope::MARK => Ok((Message::Datagrams(bytes[..len].into()), None)),
-            _ => match serde_json::from_slice(&bytes[..len])? {
-                Message::Refused(reason) => {
-                    Err(io::Error::new(io::ErrorKind::ConnectionRefused, reason))
-                }
-                message => Ok((message, descriptor)),
-            },
+        if len == 0 {
+            return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "it has ended"));
+        }
+        let message: Value = serde_json::from_slice(&bytes[..len])?;
+        // First, because the rest of another release's offer may be anything.
+        if let Some(version) = message["Offer"]["version"].as_u64() {
+            check_version(version)?;
+        }
+        match Message::deserialize(message)? {
+            Message::Refused(reason) => {
+                Err(io::Error::new(io::ErrorKind::ConnectionRefused, reason))
+            }
+            message => Ok((message, descriptor)),
         }
     }
 }
 
-pub(super) fn out_of_turn() -> io::Error {
-    io::Error::other("it spoke out of turn")
+fn check_version(offered: u64) -> io::Result<()> {
+    let age = match offered.cmp(&VERSION.into()) {
+        std::cmp::Ordering::Less => "an older",
+        std::cmp::Ordering::Equal => return Ok(()),
+        std::cmp::Ordering::Greater => "a newer",
+    };
+    let cause = format!("it is of {age} release than this program, and hands over in another way");
+    Err(io::Error::new(io::ErrorKind::Unsupported, cause))
 }
 
-pub(super) fn is_trusted(user: u32) -> bool {
-    [0, rustix::process::geteuid().as_raw()].contains(&user)
+/// Its position, or `None` if the time is over first.
+pub(super) fn first_readable(fds: &[BorrowedFd<'_>], patience: Option<Duration>) -> Option<usize> {
+    let mut watched = Vec::from_iter(fds.iter().map(|fd| PollFd::new(fd, PollFlags::IN)));
+    let patience = patience.and_then(|time| time.try_into().ok());
+    retry_on_intr(|| poll(&mut watched, patience.as_ref())).ok()?;
+    watched.iter().position(|fd| !fd.revents().is_empty())
+}
+
+/// Whether the error only says that the other process has closed the channel.
+pub(super) fn has_ended(error: &io::Error) -> bool {
+    use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
+
+    matches!(error.kind(), BrokenPipe | ConnectionReset | UnexpectedEof)
+}
+
+pub(super) fn out_of_turn() -> io::Error {
+    io::Error::other("it spoke out of turn")
 }
