@@ -235,7 +235,7 @@ async fn check_foresees_a_refused_takeover_and_neither_costs_the_old_server_af_x
     served
         .expect_fast_path(&served.client().perf(V4).await)
         .await;
-    assert!(!served.process.log().contains("takeover"));
+    assert!(!served.process.log().contains("a takeover failed"));
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]

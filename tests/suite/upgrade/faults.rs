@@ -106,7 +106,7 @@ fn a_fault_in_either_process_at_any_step_leaves_one_healthy_server() {
 fn try_each_step(backend: &str, victim: Victim, fault: Fault, steps: &[Step]) {
     let flags = format!("{backend} --workers 2 --lease 200ms --https --metrics");
     let (runtime, mut served) = (Runtime::new().unwrap(), Served::new(lab(), &flags));
-    let mut replaced = Vec::new();
+    let (mut replaced, mut old_held) = (Vec::new(), None::<Held>);
     for (number, (step, _)) in steps.iter().enumerate() {
         eprintln!("{backend}: {fault:?} as the {victim:?} process {step}");
         let signal = match fault {
@@ -150,6 +150,16 @@ fn try_each_step(backend: &str, victim: Victim, fault: Fault, steps: &[Step]) {
         });
         if victim == Victim::Old || fault == Fault::Stall {
             let new = new.unwrap_or_else(|_| panic!("nobody serves: {}", held.log()));
+            // Until then it may still take a client.
+            if fault == Fault::Stall {
+                let log = || old_held.as_ref().map_or(served.process.log(), Held::log);
+                runtime.block_on(eventually("its retirement", || {
+                    log().contains("has taken over")
+                }));
+            } else {
+                served.process.wait().unwrap();
+            }
+            old_held = Some(held);
             replaced.push(std::mem::replace(&mut served.process, new));
         } else if let Ok(mut new) = new {
             new.wait().unwrap();
@@ -330,7 +340,10 @@ async fn a_stalled_successor_is_named_by_stats_and_to_the_next_one() {
 
     stalled.kill().unwrap();
     stalled.wait().unwrap();
-    served.await_log("a takeover failed").await;
+    eventually("the reason why AF_XDP is lost", || {
+        (served.stats()["fallbacks"].to_string()).contains("privileges for AF_XDP are dropped")
+    })
+    .await;
     let new = Process::serve(&mut served.successor(served.quicpath(""), &flags)).unwrap();
     let _old = std::mem::replace(&mut served.process, new);
     served.expect_fast_path(&connect(&served).await).await;

@@ -1,4 +1,4 @@
-//! Another user of the host has taken the names of a server's Unix sockets first.
+//! Another user of the host takes the names of a server's Unix sockets first, or crowds them.
 
 use std::{io::ErrorKind, thread};
 
@@ -14,9 +14,7 @@ const STRANGER: u32 = 12345;
 /// Listeners under each plain name and under a longer one, and some whose backlog is full. They stand
 /// for a server on another port too, which the stranger does not have.
 fn take_the_names(lab: &Lab, has_full_ones: bool) -> (Vec<Socket>, Vec<Socket>) {
-    let take = || {
-        let _there = lab.server.enter().unwrap();
-        set_thread_res_uid(None, Uid::from_raw(STRANGER), None).unwrap();
+    as_stranger(lab, || {
         let (mut listeners, mut others) = (Vec::new(), Vec::new());
         for (prefix, kind) in [
             ("quicpath", Type::STREAM),
@@ -38,10 +36,19 @@ fn take_the_names(lab: &Lab, has_full_ones: bool) -> (Vec<Socket>, Vec<Socket>) 
                 others.extend([full, filler]);
             }
         }
-        set_thread_res_uid(None, Uid::ROOT, None).unwrap();
         (listeners, others)
+    })
+}
+
+fn as_stranger<T: Send>(lab: &Lab, work: impl FnOnce() -> T + Send) -> T {
+    let on_own_thread = || {
+        let _there = lab.server.enter().unwrap();
+        set_thread_res_uid(None, Uid::from_raw(STRANGER), None).unwrap();
+        let result = work();
+        set_thread_res_uid(None, Uid::ROOT, None).unwrap();
+        result
     };
-    thread::scope(|scope| scope.spawn(take).join().unwrap())
+    thread::scope(|scope| scope.spawn(on_own_thread).join().unwrap())
 }
 
 /// Callers have hung up without a word.
@@ -103,4 +110,16 @@ async fn a_restart_finds_the_old_processes() {
         assert!(download.await == contents);
     }
     expect_nothing_said_to(&listeners);
+}
+
+#[test]
+fn idle_callers_do_not_keep_the_operator_out() {
+    let served = Served::new(lab(), UDP);
+    let call = |_| {
+        let socket = Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None).unwrap();
+        let name = SockAddr::unix("\0quicpath/[::]:4433").unwrap();
+        socket.connect(&name).map(|()| socket).unwrap()
+    };
+    let _idle = as_stranger(&served.lab, || Vec::from_iter((0..200).map(call)));
+    output(&mut served.quicpath("sources --deny 192.0.2.1")).unwrap();
 }

@@ -27,8 +27,9 @@ use crate::{
 
 pub(crate) async fn run(args: Args) -> Result<()> {
     memory::use_small_pages();
-    // An appliance must power off instead.
-    let cancellable = Cancellable::new(!args.appliance || args.check)?;
+    // A check that is cut short has not passed, and an appliance must power off instead.
+    let status = (args.check || !args.appliance).then_some(args.check.into());
+    let cancellable = Cancellable::new(status)?;
     let signals = Signals::new()?;
     // Files first: a mistake in one must not cost the interface an attach.
     let (service, user) = (Service::new(args.service())?, args.user()?);

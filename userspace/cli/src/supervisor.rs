@@ -26,10 +26,11 @@ use crate::status::Status;
 pub(crate) struct Cancellable(Arc<AtomicBool>);
 
 impl Cancellable {
-    pub(crate) fn new(may_exit: bool) -> Result<Self> {
-        let holds = Arc::new(AtomicBool::new(may_exit));
+    /// Without an exit status, the signals wait until the server runs.
+    pub(crate) fn new(status: Option<i32>) -> Result<Self> {
+        let holds = Arc::new(AtomicBool::new(status.is_some()));
         for signal in [SIGINT, SIGTERM] {
-            register_conditional_shutdown(signal, 0, holds.clone())?;
+            register_conditional_shutdown(signal, status.unwrap_or_default(), holds.clone())?;
         }
         Ok(Self(holds))
     }

@@ -10,7 +10,7 @@ use std::{
 
 use tokio::{
     net::{TcpListener, UnixListener},
-    sync::watch,
+    sync::{Semaphore, watch},
     task::JoinSet,
     time::{sleep, timeout},
 };
@@ -47,11 +47,13 @@ impl Listeners {
         paused: watch::Receiver<bool>,
     ) -> Infallible {
         let (subject, lists) = (&subject, &lists);
+        let seats = Arc::new(Semaphore::new(MAX_CLIENTS / 2));
         let control = accept_clients(self.control, paused.clone(), async |listener| {
             Ok(socket::answer(
                 listener.accept().await?.0,
                 subject.clone(),
                 lists.clone(),
+                seats.clone(),
             ))
         });
         let metrics = accept_clients(self.metrics, paused, async |listener| {

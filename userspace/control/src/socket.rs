@@ -9,6 +9,7 @@ use serde_json::json;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::UnixStream,
+    sync::Semaphore,
 };
 
 use crate::{BoxError, Lists, Subject};
@@ -20,14 +21,21 @@ pub const KERNEL_FLOWS: &str = "kernel_flows";
 /// For a request of a trusted user, and for an answer.
 pub const MAX_MESSAGE_LEN: u64 = 16 << 20;
 
-/// A client that sends nothing gets the counters.
+/// A client that sends nothing gets the counters. One that is not trusted needs a seat, so that other
+/// users cannot crowd out the operator.
 pub(crate) async fn answer(
     mut client: UnixStream,
     subject: Arc<impl Subject>,
     lists: Arc<Lists>,
+    seats: Arc<Semaphore>,
 ) -> Result<(), BoxError> {
     let own = rustix::process::geteuid().as_raw();
     let is_trusted = [0, own].contains(&client.peer_cred()?.uid());
+    let seat = (!is_trusted).then(|| seats.try_acquire());
+    if let Some(Err(_)) = seat {
+        let reply = json!({ "error": "too many other users are asking; try again, or use sudo" });
+        return Ok(client.write_all(reply.to_string().as_bytes()).await?);
+    }
     let mut request = Vec::new();
     (&mut client)
         .take(if is_trusted { MAX_MESSAGE_LEN } else { 4096 })

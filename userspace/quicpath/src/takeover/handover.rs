@@ -141,12 +141,12 @@ impl Handover {
 
     fn run(mut self, signals: &WorkerSignals, interruption: &OwnedFd) {
         while let Some(successor) = self.await_successor(signals, interruption) {
-            tracing::info!("a new process has taken over; finishing this one's connections");
             // It hears of no later takeover, so any generation may be running.
             self.generations.expect_newer(u64::MAX);
             self.set_paused(true, signals);
             (self.listener, self.descriptors) = Default::default();
             signals.retiring.send_replace(true);
+            tracing::info!("a new process has taken over; finishing this one's connections");
             if !self.take_forwarded(&successor, interruption) {
                 break;
             }

@@ -15,10 +15,13 @@ use super::{
 };
 use crate::{
     error::{During, Error},
-    host::socket_buffers::raise_buffers,
+    host::{link::Link, socket_buffers::raise_buffers},
     lane::misrouted::Inbox,
     packet::cid::GENERATIONS,
 };
+
+/// A killed process closes its channel first, and its BPF links only after all its AF_XDP sockets.
+const HOOK_PATIENCE: Duration = Duration::from_secs(3);
 
 /// A running server that [`Builder::take_over`](crate::Builder::take_over) can replace.
 ///
@@ -159,7 +162,9 @@ impl Predecessor {
     pub(crate) fn ask_for_nics(&self, interfaces: Vec<u32>) -> Result<Vec<(u32, OwnedFd)>, Error> {
         raise_buffers(&self.channel.0).during("raise a socket's buffers")?;
         // If this fails, the answer says why.
-        let _ = self.channel.send(&Message::Release(interfaces), None);
+        let _ = self
+            .channel
+            .send(&Message::Release(interfaces.clone()), None);
         let mut bpf_links = Vec::new();
         loop {
             match hear(&self.channel) {
@@ -167,9 +172,14 @@ impl Predecessor {
                     bpf_links.extend(bpf_link.map(|bpf_link| (interface, bpf_link)))
                 }
                 Ok((Message::Released, _)) => return Ok(bpf_links),
-                other => return go_on_if_ended(other).map(|()| bpf_links),
+                other => break go_on_if_ended(other)?,
             }
         }
+        let is_missing = |index: &u32| bpf_links.iter().all(|(passed, _)| passed != index);
+        for link in (interfaces.into_iter().filter(is_missing)).filter_map(Link::with_index) {
+            link.await_state(HOOK_PATIENCE, |link| link.xdp_program.is_none())?;
+        }
+        Ok(bpf_links)
     }
 
     /// One that has refused to go on has the sockets back, and their programs must stay.

@@ -65,7 +65,7 @@ const XDP_PROGRAM: &str = "qp_xdp";
 const REUSEPORT_PROGRAM: &str = "qp_reuseport";
 
 /// How long a process that was just killed may still hold its sockets' slots.
-const SLOT_PATIENCE: Duration = Duration::from_millis(500);
+const SLOT_PATIENCE: Duration = Duration::from_secs(5);
 
 /// Checks that this build and this process can use the programs.
 pub(crate) fn require_bpf(needed: CapabilitySet, needed_by: &'static str) -> Result<(), Error> {
