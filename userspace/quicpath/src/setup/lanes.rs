@@ -204,7 +204,7 @@ impl Setup<'_> {
         let listener = Handover::listen(self.listeners[0].address, self.predecessor.as_mut());
         if let Err(error) = &listener {
             let reason =
-                Error::unavailable(error.to_string(), "`ss -xlp` shows who has the socket");
+                Error::unavailable(error.to_string(), "let this process open Unix sockets");
             (self.fallbacks).note(
                 FallbackKind::Takeover,
                 "no takeover will be possible",

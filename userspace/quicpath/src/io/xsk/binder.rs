@@ -302,7 +302,7 @@ impl Binder {
                 format!("{first}, then {remedy}"),
             ),
             _ => Error::unavailable(
-                "the interface has changed, and the privileges for AF_XDP are dropped",
+                "the queues must be bound again, and the privileges for AF_XDP are dropped",
                 remedy,
             ),
         };
