@@ -62,7 +62,7 @@ pub(crate) struct Args {
 
     /// The folder to serve [default: a built-in page]
     #[arg(long, value_name = "DIR")]
-    root: Option<PathBuf>,
+    pub(crate) root: Option<PathBuf>,
 
     /// Also serve files and folders whose names start with a dot
     #[arg(long)]
@@ -232,6 +232,7 @@ impl Args {
         let mut builder = (self.backend.builder())
             .endpoint_config(endpoint)
             .upgradable(true)
+            .observe(None)
             .local_tasks(true)
             .shutdown_grace(self.drain_time);
         for address in self.addresses() {
