@@ -1,5 +1,6 @@
 //! Linux 6.1.
 
+use quicpath::{Builder, Tx};
 use quicpath_app::perf::request;
 use quicpath_lab::output;
 
@@ -57,5 +58,26 @@ async fn every_back_end_carries_http3_and_uploads_and_sheds_junk() {
             .unwrap();
         served.send_short_initial();
         eventually("a drop", || served.outcome("drop_short_initial") == 1).await;
+    }
+}
+
+/// This kernel sends 32 frames for each kick, and does not say so until the last.
+#[tokio::test]
+#[ignore = "runs in `cargo xtask vm`"]
+async fn the_last_flush_empties_the_tx_ring() {
+    let lab = virtio(1);
+    let builder = Builder::new().interface("eth0").lease(LONG_LEASE);
+    let mut server = Raw::quicpath(&lab.server, builder.tx(Tx::Xdp));
+    let mut client = Raw::plain(&lab.client, "0.0.0.0:0");
+    let hello = server.meet(&mut client, V4).await;
+    let before = server.count("tx_ring");
+    for _ in 0..2 {
+        let train = hello.reply([0x40; 50 * 100]);
+        server.send_train(&train, Some(100)).await;
+    }
+    assert_eq!(server.count("tx_ring") - before, 100);
+    drop(server);
+    for _ in 0..100 {
+        assert_eq!(client.receive().await.payload.len(), 100);
     }
 }

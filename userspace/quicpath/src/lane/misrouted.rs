@@ -258,8 +258,11 @@ impl Exchange {
             return counters.resets_not_shared.add(1);
         }
         counters.resets_shared.add(1);
-        for worker in (0..self.codec.workers).filter(|&worker| worker != self.worker) {
-            self.send_to(worker, datagram, meta, counters);
+        for (worker, inbox) in (0..).zip(&*self.workers) {
+            // Junk must leave room for the datagrams of live connections.
+            if worker != self.worker && inbox.capacity() > INBOX_LEN / 2 {
+                self.send_to(worker, datagram, meta, counters);
+            }
         }
     }
 
@@ -446,6 +449,16 @@ mod tests {
         batches.insert(0, vec![long_packet(&codec.issue(0))]);
         assert_eq!(counts(&batches), [601, 512, 512, 512, 512, 512, 512, 512]);
         assert_eq!(counters.resets_not_shared.get(), 600 - 512);
+
+        // A new second, in which the others are slow to read.
+        for _ in 0..2 {
+            exchange[0].reset_quota = None;
+            for _ in 0..512 {
+                let meta = RecvMeta::default();
+                exchange[0].share_reset(Instant::now(), &[0x40], &meta, &counters);
+            }
+        }
+        assert_eq!(exchange[1].inbox.len(), INBOX_LEN / 2);
     }
 
     #[test]

@@ -220,15 +220,22 @@ impl TxRing {
 
     /// In copy mode, each kick sends some frames before it returns.
     fn send_by_kicks(&mut self, counters: &LaneCounters) -> Backlog {
+        const FRAMES_PER_KICK: u32 = 32;
         let mut waiting = self.ring.waiting();
+        // Before Linux 6.17, the ring shows no progress until the kernel has sent all that it had.
+        let mut unseen_kicks = waiting.div_ceil(FRAMES_PER_KICK);
         while waiting > 0 {
             // EBUSY says that the device dropped a frame, and EAGAIN that more wait.
-            if self.kick(counters) == Err(Errno::BUSY) {
+            let outcome = self.kick(counters);
+            if outcome == Err(Errno::BUSY) {
                 counters.drop_tx_device.add(1);
             }
-            // A dead link takes nothing.
             if std::mem::replace(&mut waiting, self.ring.waiting()) == waiting {
-                return Backlog::Left;
+                // A dead link takes nothing.
+                if outcome != Err(Errno::AGAIN) || unseen_kicks == 0 {
+                    return Backlog::Left;
+                }
+                unseen_kicks -= 1;
             }
         }
         Backlog::Empty
@@ -253,7 +260,7 @@ impl TxRing {
     }
 
     /// Has `cx` woken once a zero-copy driver has drained a full ring by half. At 10 Gbit/s the rest
-    /// would be gone before a timer fired.
+    /// would be gone before a timer fired. The long first ring of a shared queue wakes it sooner.
     pub(crate) fn watch_draining(
         &mut self,
         cx: &mut Context<'_>,

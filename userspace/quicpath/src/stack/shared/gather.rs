@@ -5,10 +5,14 @@
 
 use std::time::{Duration, Instant};
 
+use quinn::udp::BATCH_SIZE;
+
 use crate::packet::datagram::RecvMeta;
 
 const MAX_DATAGRAMS: usize = 256;
 const MAX_AGE: Duration = Duration::from_micros(200);
+/// Every QUIC path carries this much, so bulk data comes in no shorter datagrams.
+const FULL_DATAGRAM: usize = 1200;
 
 #[derive(Default)]
 pub(super) struct Gather {
@@ -17,6 +21,9 @@ pub(super) struct Gather {
     runs_early: bool,
     /// The most peers in one receive since the last flush.
     peers_heard: usize,
+    /// The last receive was filled by one upload. quinn takes the rest in slices of 50 µs and
+    /// acknowledges each, and sending those one by one would cost the upload a tenth more.
+    is_amid_upload: bool,
     queued: usize,
     queued_at_last_look: usize,
     first_look: Option<Instant>,
@@ -34,6 +41,10 @@ impl Gather {
         if self.runs_early {
             let peers = received.chunk_by(|a, b| a.source == b.source).count();
             self.peers_heard = self.peers_heard.max(peers);
+        } else {
+            let is_bulk =
+                |it: &RecvMeta| it.len >= FULL_DATAGRAM && it.source == received[0].source;
+            self.is_amid_upload = received.len() == BATCH_SIZE && received.iter().all(is_bulk);
         }
     }
 
@@ -47,8 +58,8 @@ impl Gather {
     pub(super) fn wants_more(&mut self, now: Instant) -> bool {
         let grew = self.queued > std::mem::replace(&mut self.queued_at_last_look, self.queued);
         // A lone datagram never waits for company, unless that is known to be on its way.
-        let wants_more = grew
-            && (self.queued > 1 || self.peers_heard > 1)
+        let expects_more = grew && (self.queued > 1 || self.peers_heard > 1);
+        let wants_more = (expects_more || (self.is_amid_upload && self.queued > 0))
             && self.queued < MAX_DATAGRAMS
             && now < *self.first_look.get_or_insert(now) + MAX_AGE;
         if !wants_more {
@@ -78,6 +89,25 @@ mod tests {
         assert_eq!(steps_to_flush(&[(20, 0), (20, 0), (0, 0), (20, 0)]), 2);
         assert_eq!(steps_to_flush(&[(200, 0), (56, 0), (1, 0)]), 1);
         assert_eq!(steps_to_flush(&[(2, 0), (2, 199), (2, 200), (2, 201)]), 2);
+    }
+
+    #[test]
+    fn acknowledgements_wait_a_while_for_the_rest_of_an_upload() {
+        let (mut gather, start) = (Gather::default(), Instant::now());
+        let mut waits = |count, len, age| {
+            let datagram = RecvMeta {
+                len,
+                ..RecvMeta::default()
+            };
+            gather.expect_answers(&vec![datagram; count]);
+            gather.add(usize::from(gather.queued == 0));
+            gather.wants_more(start + age)
+        };
+        assert!(!waits(BATCH_SIZE, 100, Duration::ZERO));
+        assert!(waits(BATCH_SIZE, 1400, Duration::ZERO));
+        assert!(!waits(0, 0, Duration::ZERO));
+        assert!(waits(BATCH_SIZE, 1400, Duration::ZERO));
+        assert!(!waits(BATCH_SIZE, 1400, MAX_AGE));
     }
 
     #[test]

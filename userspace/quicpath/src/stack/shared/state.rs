@@ -51,9 +51,9 @@ impl State {
         for (theirs, ours) in metas.iter_mut().zip(received) {
             *theirs = describe(ours);
         }
+        self.gather.expect_answers(received);
         if !received.is_empty() {
             (self.on_receive)(received);
-            self.gather.expect_answers(received);
             if let Some(traffic) = &self.traffic {
                 traffic.send_replace(());
             }
