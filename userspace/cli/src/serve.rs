@@ -82,7 +82,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     );
 
     let (ready, status, sources) = (
-        announcer(ready_line(&datapath, &listeners)),
+        announcer(&datapath, &listeners),
         Arc::new(Status::new(&datapath, args.backend.engine, service.clone())),
         datapath.sources(),
     );
@@ -161,11 +161,19 @@ fn find_predecessor(args: &Args, user: Option<u32>) -> Result<Option<Predecessor
 }
 
 /// Only the first call does anything.
-fn announcer(ready_line: String) -> impl Fn() + Clone {
-    let once = Arc::new(Once::new());
+fn announcer(datapath: &Datapath, listeners: &Listeners) -> impl Fn() + Clone + use<> {
+    let (once, monitor) = (Arc::new(Once::new()), datapath.monitor());
+    let at_bind = (datapath.backend(), datapath.is_zero_copy());
+    let rest = describe(datapath, listeners);
     move || {
         once.call_once(|| {
-            if let Err(error) = crate::print(&ready_line) {
+            // A worker's io_uring may have failed since the bind.
+            let now = monitor
+                .stats()
+                .map(|stats| (stats.backend, stats.zero_copy));
+            let (backend, zero_copy) = now.unwrap_or(at_bind);
+            let line = format!("ready backend={backend} zero_copy={zero_copy} {rest}\n");
+            if let Err(error) = crate::print(&line) {
                 tracing::warn!("{error:#}");
             }
             notify(NotifyState::Ready);
@@ -173,7 +181,7 @@ fn announcer(ready_line: String) -> impl Fn() + Clone {
     }
 }
 
-fn ready_line(datapath: &Datapath, listeners: &Listeners) -> String {
+fn describe(datapath: &Datapath, listeners: &Listeners) -> String {
     let addresses: Vec<String> = datapath
         .local_addrs()
         .iter()
@@ -184,9 +192,7 @@ fn ready_line(datapath: &Datapath, listeners: &Listeners) -> String {
         .as_ref()
         .and_then(|listener| listener.local_addr().ok());
     format!(
-        "ready backend={} zero_copy={} workers={} listen={}{}\n",
-        datapath.backend(),
-        datapath.is_zero_copy(),
+        "workers={} listen={}{}",
         datapath.workers(),
         addresses.join(","),
         metrics.map_or_else(String::new, |address| format!(" metrics={address}")),

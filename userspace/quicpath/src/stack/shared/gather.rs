@@ -5,14 +5,10 @@
 
 use std::time::{Duration, Instant};
 
-use quinn::udp::BATCH_SIZE;
-
 use crate::packet::datagram::RecvMeta;
 
 const MAX_DATAGRAMS: usize = 256;
 const MAX_AGE: Duration = Duration::from_micros(200);
-/// Every QUIC path carries this much, so bulk data comes in no shorter datagrams.
-const FULL_DATAGRAM: usize = 1200;
 
 #[derive(Default)]
 pub(super) struct Gather {
@@ -21,9 +17,6 @@ pub(super) struct Gather {
     runs_early: bool,
     /// The most peers in one receive since the last flush.
     peers_heard: usize,
-    /// The last receive was filled by one upload. quinn takes the rest in slices of 50 µs and
-    /// acknowledges each, and sending those one by one would cost the upload a tenth more.
-    is_amid_upload: bool,
     queued: usize,
     queued_at_last_look: usize,
     first_look: Option<Instant>,
@@ -41,10 +34,6 @@ impl Gather {
         if self.runs_early {
             let peers = received.chunk_by(|a, b| a.source == b.source).count();
             self.peers_heard = self.peers_heard.max(peers);
-        } else {
-            let is_bulk =
-                |it: &RecvMeta| it.len >= FULL_DATAGRAM && it.source == received[0].source;
-            self.is_amid_upload = received.len() == BATCH_SIZE && received.iter().all(is_bulk);
         }
     }
 
@@ -55,11 +44,14 @@ impl Gather {
     }
 
     /// Once this says no, the caller flushes, and gathering starts afresh.
-    pub(super) fn wants_more(&mut self, now: Instant) -> bool {
+    ///
+    /// quinn takes GRO batches that are `half_read` in slices of 50 µs, and acknowledges each slice.
+    /// Sending those acknowledgements one by one would cost an upload a tenth more.
+    pub(super) fn wants_more(&mut self, now: Instant, half_read: bool) -> bool {
         let grew = self.queued > std::mem::replace(&mut self.queued_at_last_look, self.queued);
         // A lone datagram never waits for company, unless that is known to be on its way.
         let expects_more = grew && (self.queued > 1 || self.peers_heard > 1);
-        let wants_more = (expects_more || (self.is_amid_upload && self.queued > 0))
+        let wants_more = (expects_more || (half_read && !self.runs_early && self.queued > 0))
             && self.queued < MAX_DATAGRAMS
             && now < *self.first_look.get_or_insert(now) + MAX_AGE;
         if !wants_more {
@@ -78,7 +70,7 @@ mod tests {
         let (mut gather, start) = (Gather::default(), Instant::now());
         let goes_on = |&&(datagrams, micros): &&(usize, u64)| {
             gather.add(datagrams);
-            gather.wants_more(start + Duration::from_micros(micros))
+            gather.wants_more(start + Duration::from_micros(micros), false)
         };
         steps.iter().take_while(goes_on).count()
     }
@@ -92,22 +84,11 @@ mod tests {
     }
 
     #[test]
-    fn acknowledgements_wait_a_while_for_the_rest_of_an_upload() {
+    fn an_acknowledgement_waits_a_while_for_the_rest_of_its_batch() {
         let (mut gather, start) = (Gather::default(), Instant::now());
-        let mut waits = |count, len, age| {
-            let datagram = RecvMeta {
-                len,
-                ..RecvMeta::default()
-            };
-            gather.expect_answers(&vec![datagram; count]);
-            gather.add(usize::from(gather.queued == 0));
-            gather.wants_more(start + age)
-        };
-        assert!(!waits(BATCH_SIZE, 100, Duration::ZERO));
-        assert!(waits(BATCH_SIZE, 1400, Duration::ZERO));
-        assert!(!waits(0, 0, Duration::ZERO));
-        assert!(waits(BATCH_SIZE, 1400, Duration::ZERO));
-        assert!(!waits(BATCH_SIZE, 1400, MAX_AGE));
+        gather.add(1);
+        assert!(gather.wants_more(start, true) && gather.wants_more(start, true));
+        assert!(!gather.wants_more(start + MAX_AGE, true));
     }
 
     #[test]
@@ -123,7 +104,7 @@ mod tests {
                 ..RecvMeta::default()
             }));
             gather.add(1);
-            assert_eq!(gather.wants_more(Instant::now()), waits);
+            assert_eq!(gather.wants_more(Instant::now(), false), waits);
         }
     }
 

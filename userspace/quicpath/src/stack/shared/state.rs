@@ -51,9 +51,9 @@ impl State {
         for (theirs, ours) in metas.iter_mut().zip(received) {
             *theirs = describe(ours);
         }
-        self.gather.expect_answers(received);
         if !received.is_empty() {
             (self.on_receive)(received);
+            self.gather.expect_answers(received);
             if let Some(traffic) = &self.traffic {
                 traffic.send_replace(());
             }
@@ -71,7 +71,7 @@ impl State {
     pub(super) fn flush(&mut self, cx: &mut Context<'_>) -> io::Result<Option<Instant>> {
         self.empty_side_queue();
         let now = Instant::now();
-        if self.gather.wants_more(now) {
+        if self.gather.wants_more(now, self.buffers.has_leftovers()) {
             // To the back of the run queue. tokio's `yield_now` would also cost an epoll call.
             cx.waker().wake_by_ref();
             return Ok(None);
