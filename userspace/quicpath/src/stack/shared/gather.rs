@@ -113,7 +113,7 @@ mod tests {
         let mut gather = Gather::default();
         assert!(gather.add(3));
         assert!(!gather.add(3));
-        while gather.wants_more(Instant::now()) {}
+        while gather.wants_more(Instant::now(), false) {}
         assert!(gather.add(1));
     }
 }
