@@ -18,6 +18,13 @@ mod copies {
         Ok(())
     }
 
+    fn rotation(datapath: quicpath::Datapath, config: ServerConfig, new_config: ServerConfig) -> Result<(), BoxError> {
+        let keys = datapath.keys();
+        let endpoint = datapath.into_server(config)?;
+        endpoint.set_server_config(Some(keys.apply(new_config)));
+        Ok(())
+    }
+
     async fn all_cores(address: SocketAddr, config: ServerConfig) -> Result<(), BoxError> {
         let builder = quicpath::Builder::new().interface("eth0").listen(address);
         let acceptor = builder.bind()?.into_acceptor(config)?;

@@ -10,7 +10,7 @@ use anyhow::{Result, ensure};
 use quicpath::Builder;
 use rustix::{
     fd::AsFd,
-    fs::{Access, AtFlags, CWD, Mode, OFlags, accessat},
+    fs::{Access, AtFlags, CWD, Mode, OFlags, ResolveFlags, accessat, openat2},
     io::Errno,
 };
 
@@ -65,7 +65,11 @@ impl<'a> Root<'a> {
                 Ok(kind) if kind.is_dir() => Access::EXEC_OK,
                 _ => Access::EXISTS,
             };
-            is_denied(&self.folder, entry.file_name().as_ref(), needed)
+            // Another file system may never answer, and must not hold up the start.
+            let (name, here) = (entry.file_name(), ResolveFlags::NO_XDEV);
+            let flags = OFlags::PATH | OFlags::CLOEXEC;
+            let found = openat2(&self.folder, &name, flags, Mode::empty(), here);
+            !matches!(found, Err(Errno::XDEV)) && is_denied(&self.folder, name.as_ref(), needed)
         };
         let has_only_closed =
             (1..MOST_ENTRIES).contains(&self.entries.len()) && self.entries.iter().all(is_closed);
