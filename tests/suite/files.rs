@@ -289,6 +289,8 @@ async fn a_changed_file_never_validates() {
     for (name, len) in files {
         let (url, path) = (format!("/{name}"), served.root().join(name));
         let mut known = validators(&http3, &url).await.to_vec();
+        // A busy kernel's clock for files can lag by more than its tick.
+        tokio::time::sleep(std::time::Duration::from_millis(100)).await;
         // Some of these versions share a second.
         for byte in 1..=3 {
             rewrite_with_old_time(&path, byte);

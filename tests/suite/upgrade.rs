@@ -227,6 +227,10 @@ async fn check_foresees_a_refused_takeover_and_neither_costs_the_old_server_af_x
         assert!(said.contains(cause), "{said}");
         assert_eq!(said, complaint(&mut successor(more)));
     }
+    // As on a new volume.
+    make("unreadable/lost+found", 0o700, 0o644);
+    fs::remove_file(folder.path().join("unreadable/file")).unwrap();
+    output(&mut successor("--https --root unreadable --check")).unwrap();
     let checked = successor("--https --root closed/open --check")
         .output()
         .unwrap();

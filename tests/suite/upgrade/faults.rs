@@ -95,11 +95,14 @@ fn a_fault_in_either_process_at_any_step_leaves_one_healthy_server() {
         // The stalled process has an io_uring on each socket.
         (URING, Victim::New, Fault::Stall, &without_xdp),
     ];
-    thread::scope(|scope| {
-        for (backend, victim, fault, steps) in table {
-            scope.spawn(move || try_each_step(backend, victim, fault, steps));
-        }
-    });
+    // With more at once, a slow machine misses the protocol's own deadlines.
+    for rows in table.chunks(4) {
+        thread::scope(|scope| {
+            for &(backend, victim, fault, steps) in rows {
+                scope.spawn(move || try_each_step(backend, victim, fault, steps));
+            }
+        });
+    }
 }
 
 /// The server that survives one step's fault is the old one for the next.

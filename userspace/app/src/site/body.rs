@@ -12,7 +12,10 @@ use std::{
 use bytes::{Buf, Bytes};
 use rustix::io::{ReadWriteFlags, preadv2};
 
-use super::{disk::Disk, stamp::Stamp};
+use super::{
+    disk::{Disk, on_thread},
+    stamp::Stamp,
+};
 use crate::budget::Charge;
 
 /// Chunks double, so that a client which takes nothing holds little.
@@ -169,9 +172,9 @@ impl OpenFile {
 
 impl Drop for OpenFile {
     fn drop(&mut self) {
-        if let (Disk::Other, Ok(runtime)) = (self.disk, tokio::runtime::Handle::try_current()) {
+        if self.disk == Disk::Other && tokio::runtime::Handle::try_current().is_ok() {
             let file = (self.file.take(), self.descriptor.take());
-            runtime.spawn_blocking(move || drop(file));
+            drop(on_thread(move || drop(file)));
         }
     }
 }

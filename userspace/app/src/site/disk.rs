@@ -7,7 +7,11 @@ use std::{
     time::Duration,
 };
 
-use tokio::{sync::Semaphore, task::spawn_blocking, time::timeout};
+use tokio::{
+    sync::Semaphore,
+    task::{JoinHandle, spawn_blocking},
+    time::timeout,
+};
 
 /// For each worker and kind of disk. It holds even when clients abandon requests to a dead one.
 const MAX_THREADS: usize = 64;
@@ -35,17 +39,15 @@ impl Disk {
         on_thread(move || {
             let _permit = permit;
             access()
-        })
+        })?
         .await?
     }
 }
 
 /// tokio panics if it has no thread and may start none, which must cost only this request.
-pub(super) async fn on_thread<T: Send + 'static>(
+pub(super) fn on_thread<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,
-) -> io::Result<T> {
-    let no_thread = |_| io::Error::other("cannot start a thread; raise the limit on processes");
-    Ok(catch_unwind(AssertUnwindSafe(|| spawn_blocking(work)))
-        .map_err(no_thread)?
-        .await?)
+) -> io::Result<JoinHandle<T>> {
+    catch_unwind(AssertUnwindSafe(|| spawn_blocking(work)))
+        .map_err(|_| io::Error::other("cannot start a thread; raise the limit on processes"))
 }

@@ -14,6 +14,7 @@ use rustix::{
     fs::{FsWord, Mode, OFlags, ResolveFlags, fstatfs, openat2},
     io::Errno,
 };
+use tokio::time::timeout;
 
 use super::{
     body::Body,
@@ -32,6 +33,8 @@ const CONFINED: ResolveFlags = ResolveFlags::BENEATH.union(ResolveFlags::NO_MAGI
 const AT_ONCE: ResolveFlags = ResolveFlags::CACHED.union(ResolveFlags::NO_XDEV);
 
 const REOPEN_INTERVAL: Duration = Duration::from_secs(1);
+/// After this, the request that came upon the look-up is served from the old folder.
+const REOPEN_PATIENCE: Duration = Duration::from_secs(1);
 
 #[expect(clippy::large_enum_variant, reason = "nearly every entry is a file")]
 pub(super) enum Entry {
@@ -77,9 +80,13 @@ impl RootPath {
             }
         }
         let this = self.clone();
-        match on_thread(move || this.reopen()).await {
-            Ok(Ok(())) => {}
-            Ok(Err(error)) => tracing::debug!("the root stays as it was: {error}"),
+        let reopen = move || {
+            if let Err(error) = this.reopen() {
+                tracing::debug!("the root stays as it was: {error}");
+            }
+        };
+        match on_thread(reopen) {
+            Ok(reopening) => drop(timeout(REOPEN_PATIENCE, reopening).await),
             Err(_no_thread) => lock(&self.open).1 = Some(Instant::now() + REOPEN_INTERVAL),
         }
         lock(&self.open).0.clone()

@@ -86,7 +86,8 @@ impl Stamp {
             LONGEST_SHORT_WRITE + Duration::from_micros(self.len / SLOW_BYTES_PER_MICROSECOND);
         // A clock that was set back leaves times in the future.
         let now = now();
-        (now.abs_diff(self.changed) < pause + write)
+        // ext4 empties a file first, and sets its times only when it has freed the pages.
+        (self.len == 0 || now.abs_diff(self.changed) < pause + write)
             .then(|| pause.saturating_sub(now.saturating_sub(self.changed)))
     }
 
@@ -137,6 +138,7 @@ mod tests {
         let huge = 100 << 30;
         assert_eq!([wait(-999, 5, 1), wait(999, 5, 1)], [None; 2]);
         assert_eq!(wait(-999, 5, huge), Some(Duration::ZERO));
+        assert_eq!(wait(-999, 5, 0), Some(Duration::ZERO));
         assert_eq!(wait(999, 5, huge), Some(TICK));
         assert_eq!(wait(999, 0, huge), Some(COARSE_TICK));
     }

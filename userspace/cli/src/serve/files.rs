@@ -1,7 +1,7 @@
 //! Checks the files that a server opens later, as the user that it will be by then.
 
 use std::{
-    fs::{self, DirEntry, File},
+    fs::{self, DirEntry},
     os::fd::OwnedFd,
     path::Path,
 };
@@ -30,7 +30,7 @@ pub(super) fn check(args: &Args, builder: &Builder) -> Result<()> {
             );
         }
         // These are open or read already, and a key that only root can read is a fair choice.
-        let files = (args.cert.iter().chain(&args.key)).filter(|path| File::open(path).is_err());
+        let files = (args.cert.iter().chain(&args.key)).filter(|path| is_denied(CWD, path, Access::READ_OK));
         let root = (args.root.iter()).filter(|path| is_denied(CWD, path, Access::EXEC_OK));
         for path in files.chain(root) {
             tracing::warn!(
@@ -51,6 +51,11 @@ struct Root<'a> {
 impl<'a> Root<'a> {
     fn open(path: &'a Path) -> Result<Self> {
         let entries = fs::read_dir(path).into_iter().flatten().flatten();
+        // A root with only these is as good as empty.
+        let entries = entries.filter(|entry| {
+            let name = entry.file_name();
+            name != "lost+found" && !name.as_encoded_bytes().starts_with(b".")
+        });
         Ok(Self {
             path,
             folder: rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?,

@@ -17,7 +17,7 @@ use crate::{
 /// no subscriber.
 ///
 /// It blocks while it sets up, for some seconds if the NIC resets its link. For other settings, see
-/// [`Datapath::into_server`]. The error's source is an [`Error`].
+/// [`Datapath::into_server`](crate::Datapath::into_server). The error's source is an [`Error`].
 ///
 /// # Panics
 ///
