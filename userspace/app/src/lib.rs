@@ -8,6 +8,7 @@ mod access;
 mod admission;
 mod budget;
 mod certificate;
+mod congestion;
 mod connection;
 pub mod datagram_load;
 mod datagrams;

@@ -9,6 +9,7 @@ use crate::{
     Budget,
     admission::Admission,
     certificate::Certificate,
+    congestion,
     datagrams::{self, Hall},
     digest, fetch, input, perf,
     qlog::Qlog,
@@ -118,6 +119,7 @@ impl Service {
 fn transport(perf: bool) -> TransportConfig {
     let mut transport = TransportConfig::default();
     transport
+        .congestion_controller_factory(Arc::new(congestion::Factory::default()))
         .receive_window(input::FIRST_WINDOW.into())
         // HTTP/3 needs three. With more than twelve, quinn starts with a table of twice the size.
         .max_concurrent_uni_streams(8u32.into())
