@@ -106,20 +106,26 @@ mod tests {
     };
 
     use super::*;
-    use crate::{Service, Trust, fetch};
+    use crate::{Service, Trust, connection::HANDSHAKE_TIMEOUT, fetch};
 
-    /// Whether a stock client gets in, over a link in memory that is bad for its first two seconds.
-    fn shakes_hands(server: &Arc<ServerConfig>, seed: u64) -> bool {
+    const SERVER: usize = 1;
+
+    /// How long a stock client takes to get in, if it does in time. `delay` gets a datagram's sender,
+    /// time and length, and loses it by returning `None`.
+    fn shake_hands(
+        server: &Arc<ServerConfig>,
+        mut delay: impl FnMut(usize, Duration, usize) -> Option<u64>,
+    ) -> Option<Duration> {
         let tls = Trust::Anyone.client_config(fetch::ALPN).unwrap();
         let client = ClientConfig::new(Arc::new(QuicClientConfig::try_from(tls).unwrap()));
-        let (mut rng, start) = (fastrand::Rng::with_seed(seed), Instant::now());
+        let start = Instant::now();
         let addresses = [1, 2].map(|last| SocketAddr::from(([10, 0, 0, last], 443)));
         let mut endpoints = [None, Some(server.clone())]
             .map(|config| Endpoint::new(Default::default(), config, true, None));
         let dialled = endpoints[0].connect(start, client, addresses[1], "localhost");
         let mut connections = [Some(dialled.unwrap().1), None];
         let (mut now, mut link) = (start, Vec::new());
-        while now < start + Duration::from_secs(20) {
+        while now < start + HANDSHAKE_TIMEOUT {
             for (side, connection) in connections.iter_mut().enumerate() {
                 let Some(connection) = connection else {
                     continue;
@@ -127,18 +133,13 @@ mod tests {
                 connection.handle_timeout(now);
                 let mut datagram = Vec::new();
                 while connection.poll_transmit(now, 1, &mut datagram).is_some() {
-                    let (is_bad, datagram) = (
-                        now < start + Duration::from_secs(2),
-                        std::mem::take(&mut datagram),
-                    );
-                    // As when it waits for its neighbour's address.
-                    let millis = if is_bad && rng.u8(..10) == 0 { 1000 } else { 1 };
-                    if !is_bad || rng.u8(..10) >= [1, 7][side] {
+                    let datagram = std::mem::take(&mut datagram);
+                    if let Some(millis) = delay(side, now - start, datagram.len()) {
                         link.push((now + Duration::from_millis(millis), 1 - side, datagram));
                     }
                 }
-                if side == 0 && !connection.is_handshaking() {
-                    return !connection.is_closed();
+                if side != SERVER && !connection.is_handshaking() {
+                    return (!connection.is_closed()).then(|| now - start);
                 }
             }
             let timers = connections
@@ -161,7 +162,31 @@ mod tests {
                 }
             }
         }
-        false
+        None
+    }
+
+    fn is_stuck_on_bad_link(server: &Arc<ServerConfig>, seed: u64) -> bool {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let delay = |side: usize, time: Duration, _| {
+            if time.as_secs() >= 2 {
+                return Some(1);
+            }
+            // As when a host waits for its neighbour's address.
+            let millis = if rng.u8(..10) == 0 { 1000 } else { 1 };
+            (rng.u8(..10) >= [1, 7][side]).then_some(millis)
+        };
+        shake_hands(server, delay).is_none()
+    }
+
+    #[test]
+    fn a_handshake_has_time_for_the_servers_fourth_hello() {
+        // Bare acknowledgements are lost too. They would have the client probe sooner.
+        let server = Service::new(Default::default()).unwrap().config().into();
+        let delay = |side, time: Duration, len| {
+            (side != SERVER || (time.as_secs() >= 6 && len > 100)).then_some(1)
+        };
+        let time = shake_hands(&server, delay).unwrap();
+        assert!(time.as_secs() >= 20, "{time:?}");
     }
 
     #[test]
@@ -169,9 +194,9 @@ mod tests {
         let ours = Service::new(Default::default()).unwrap().config();
         let mut stock = ours.clone();
         stock.transport_config(Arc::default());
-        let [stock, ours] = [stock, ours]
-            .map(Arc::new)
-            .map(|server| Vec::from_iter((0..400).filter(|&seed| !shakes_hands(&server, seed))));
+        let [stock, ours] = [stock, ours].map(Arc::new).map(|server| {
+            Vec::from_iter((0..400).filter(|&seed| is_stuck_on_bad_link(&server, seed)))
+        });
         println!("stuck: {stock:?} with quinn's Cubic");
         assert!(!stock.is_empty(), "quinn is mended, so this module can go");
         assert_eq!(ours, [0; 0]);

@@ -25,7 +25,8 @@ use crate::{
     perf,
 };
 
-pub(crate) const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(20);
+/// quinn sends a hello that is not acknowledged again after 1, 5 and 21 s.
+pub(crate) const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(25);
 
 pub(crate) struct ConnectionTask<C> {
     pub(crate) room: Rc<Room<C>>,
