@@ -8,7 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use quicpath_lab::{Lab, Process, Profile, SERVER_V4, output};
 use rustix::process::Signal;
 use serde_json::Value;
@@ -21,9 +21,8 @@ const FIREWALL: &str = "nft 'table inet firewall {
         udp dport 4433 accept
     }
 }'";
-const BURST: &str = "--connections 16 --download 1000 --duration 3s";
-/// The burst's flows have earned their leases by then.
-const SETTLING: Duration = Duration::from_secs(1);
+/// In seconds. On a slow machine a flow takes longer to earn its leases, and the burst is repeated.
+const BURSTS: [u64; 3] = [3, 12, 40];
 
 pub(crate) fn run(quicpath: &Path) -> Result<()> {
     let (root, downloads) = (tempfile::tempdir()?, tempfile::tempdir()?);
@@ -60,7 +59,7 @@ pub(crate) fn run(quicpath: &Path) -> Result<()> {
         FILE_LEN / 1_000_000,
         FILE_LEN as f64 * 8.0 / seconds / 1e9,
     );
-    show_burst(&lab, quicpath)?;
+    show_fast_path(&lab, quicpath)?;
     ensure!(
         server.stop(Signal::TERM)?.success(),
         "the server failed: {}",
@@ -69,28 +68,33 @@ pub(crate) fn run(quicpath: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Prints `quicpath stats` while small requests are under way.
-fn show_burst(lab: &Lab, quicpath: &Path) -> Result<()> {
+fn show_fast_path(lab: &Lab, quicpath: &Path) -> Result<()> {
+    for seconds in BURSTS {
+        if show_burst(lab, quicpath, seconds)? {
+            return Ok(());
+        }
+    }
+    bail!("the requests or their replies never took AF_XDP; see the cause above")
+}
+
+/// Prints `quicpath stats` while small requests are under way. Returns whether they took AF_XDP both ways.
+fn show_burst(lab: &Lab, quicpath: &Path, seconds: u64) -> Result<bool> {
     println!("\nNow 16 connections ask for 1 KB after 1 KB. Meanwhile `quicpath stats` says:\n");
     let stats = |flags: &[&str]| output(lab.server.command(quicpath).arg("stats").args(flags));
     let mut perf = lab.client.command(quicpath);
-    perf.args(["perf", &SERVER_V4.to_string()])
-        .args(BURST.split(' '));
+    let load = format!("perf {SERVER_V4} --connections 16 --download 1000 --duration {seconds}s");
+    perf.args(load.split(' '));
     thread::scope(|scope| {
         let burst = scope.spawn(|| output(&mut perf));
-        thread::sleep(SETTLING);
+        thread::sleep(Duration::from_secs(seconds - 2));
         print!("{}", stats(&[])?);
         let report = burst.join().map_err(|_| anyhow!("a thread panicked"))??;
         print!("\n{report}");
         anyhow::Ok(())
     })?;
     let counters: Value = serde_json::from_str(&stats(&["--json"])?)?;
-    for name in ["rx_xsk", "tx_ring"] {
+    Ok(["rx_xsk", "tx_ring"].iter().all(|name| {
         let mut workers = counters["workers"].as_array().into_iter().flatten();
-        ensure!(
-            workers.any(|worker| worker[name] != 0),
-            "{name} stayed at zero"
-        );
-    }
-    Ok(())
+        workers.any(|worker| worker[name] != 0)
+    }))
 }
