@@ -183,10 +183,11 @@ async fn fallbacks_are_typed_and_follow_the_interface() {
     assert!(
         matches!(&*lost_xdp().unwrap().cause, Error::Unavailable { cause, .. } if cause.contains("gone"))
     );
-    assert_eq!(backend(), Backend::Udp);
+    eventually("kernel sockets", || backend() == Backend::Udp).await;
 
     elsewhere.give("eth0", &lab.server).unwrap();
     lab.server.run("ip link set eth0 up").unwrap();
     eventually("AF_XDP again", || lost_xdp().is_none()).await;
-    assert_eq!(backend(), Backend::Xdp);
+    // The queues may be bound before the link is seen to be up.
+    eventually("clients on it", || backend() == Backend::Xdp).await;
 }
