@@ -1,5 +1,6 @@
 //! The two ways that datagrams move: AF_XDP sockets, and a kernel UDP socket.
 
+pub(crate) mod capture;
 pub(crate) mod device;
 #[cfg(test)]
 pub(crate) mod epoll;

@@ -64,26 +64,14 @@ pub(crate) struct Inbox {
 
 impl Inbox {
     pub(crate) fn deliver(&self, meta: RecvMeta, bytes: &[u8]) {
-        if self
-            .sender
-            .try_send(Misrouted {
-                meta,
-                bytes: bytes.into(),
-            })
-            .is_err()
-        {
-            self.counters
-                .drop_from_newer_process
-                .add(meta.datagram_count());
+        if !deliver(&self.sender, &meta, bytes) {
+            (self.counters.drop_from_newer_process).add(meta.datagram_count());
         }
     }
 
     /// Has the lane look at its socket again. A full inbox has woken it already.
     pub(crate) fn wake(&self) {
-        let _ = self.sender.try_send(Misrouted {
-            meta: RecvMeta::default(),
-            bytes: Box::default(),
-        });
+        deliver(&self.sender, &RecvMeta::default(), &[]);
     }
 }
 
@@ -260,8 +248,11 @@ impl Exchange {
         counters.resets_shared.add(1);
         for (worker, inbox) in (0..).zip(&*self.workers) {
             // Junk must leave room for the datagrams of live connections.
-            if worker != self.worker && inbox.capacity() > INBOX_LEN / 2 {
-                self.send_to(worker, datagram, meta, counters);
+            if worker != self.worker {
+                let has_room = inbox.capacity() > INBOX_LEN / 2;
+                if !(has_room && deliver(inbox, meta, datagram)) {
+                    counters.resets_not_shared.add(1);
+                }
             }
         }
     }
@@ -299,25 +290,22 @@ impl Exchange {
                 &counters.drop_to_other_process
             };
             counter.add(meta.datagram_count());
-        } else if self.send_to(worker, bytes, &meta, counters) {
+        } else if deliver(&self.workers[worker as usize], &meta, bytes) {
             counters.strays_forwarded.add(meta.datagram_count());
+        } else {
+            counters.drop_stray.add(meta.datagram_count());
         }
     }
+}
 
-    /// Returns whether that worker's inbox had room.
-    fn send_to(&self, worker: u32, bytes: &[u8], meta: &RecvMeta, counters: &LaneCounters) -> bool {
-        let meta = RecvMeta {
-            len: bytes.len(),
-            ..*meta
-        };
-        let Ok(slot) = self.workers[worker as usize].try_reserve() else {
-            counters.drop_stray.add(meta.datagram_count());
-            return false;
-        };
-        let bytes = bytes.into();
-        slot.send(Misrouted { meta, bytes });
-        true
-    }
+/// Returns whether the inbox had room. Its reader takes the length from the bytes.
+fn deliver(inbox: &mpsc::Sender<Misrouted>, &meta: &RecvMeta, bytes: &[u8]) -> bool {
+    let Ok(slot) = inbox.try_reserve() else {
+        return false;
+    };
+    let bytes = bytes.into();
+    slot.send(Misrouted { meta, bytes });
+    true
 }
 
 #[cfg(test)]
@@ -459,6 +447,7 @@ mod tests {
             }
         }
         assert_eq!(exchange[1].inbox.len(), INBOX_LEN / 2);
+        assert_eq!(counters.resets_not_shared.get(), 600 - 512 + 7 * 512);
     }
 
     #[test]

@@ -10,7 +10,7 @@ use std::{
 
 use lru::LruCache;
 
-use super::peer_table::{PeerKey, peer_table};
+use super::flows::{PeerKey, peer_table};
 use crate::{
     io::udp::batch::{Spacing, TRAIN_SPAN},
     packet::datagram::MAX_SEGMENTS,
@@ -38,8 +38,8 @@ impl Pacing {
     }
 }
 
-pub(super) struct Pacer {
-    pub(super) pacing: Pacing,
+pub(crate) struct Pacer {
+    pub(crate) pacing: Pacing,
     /// When the monotonic clock read zero.
     epoch: Instant,
     /// The peer that the queue ends with, and how many datagrams in a row are for it.

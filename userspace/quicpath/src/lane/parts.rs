@@ -1,15 +1,19 @@
 //! What a lane is made from. The parts can be moved to the thread that is to open them.
 
-use std::{any::Any, sync::Arc};
-
-use super::{
-    flows::Leasing, gate::Progress, misrouted::Exchange, pacing::Pacing, pcapng::Capture,
-    router::Tx,
+use std::{
+    any::Any,
+    sync::{
+        Arc,
+        atomic::{AtomicU8, Ordering::Relaxed},
+    },
 };
+
+use super::{flows::Leasing, misrouted::Exchange, pacing::Pacing, router::Tx};
 use crate::{
     bpf::{sources::Sources, steering::Steering},
     host::watcher::HostWatch,
     io::{
+        capture::Capture,
         udp::socket::IdleSocket,
         xsk::{drops::RingDrops, mailbox::Mailbox},
     },
@@ -44,4 +48,25 @@ pub(crate) struct FastPathParts {
 pub(crate) struct Admission {
     pub(crate) sources: Sources,
     pub(crate) exchange: Exchange,
+}
+
+/// The stages of a lane's life, in their order.
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Stage {
+    Draining = 1,
+    Closing,
+}
+
+/// How far one lane is on its way to an end. Clones share it.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Progress(Arc<AtomicU8>);
+
+impl Progress {
+    pub(crate) fn advance_to(&self, stage: Stage) {
+        self.0.fetch_max(stage as u8, Relaxed);
+    }
+
+    pub(crate) fn has_reached(&self, stage: Stage) -> bool {
+        self.0.load(Relaxed) >= stage as u8
+    }
 }

@@ -4,23 +4,24 @@ use std::{
     mem,
     net::{IpAddr, SocketAddr},
     sync::Arc,
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use super::{
-    flows::{Flows, Leasing},
+    flows::Flows,
     lease::{Circumstances, Path, Verdict},
     order::RingUse,
     pacing::Pacing,
+    parts::FastPathParts,
     witnesses::{Outcome, Witness, Witnesses},
 };
 use crate::{
     host::{drivers::XskMode, watcher::HostWatch},
-    io::device::Sockets,
-    packet::{
-        datagram::{SendRequest, Transmit},
-        headers::MAX_HEADERS_LEN,
+    io::{
+        device::Device,
+        xsk::{drops::RingDrops, mailbox::Mailbox, rings::TxRing},
     },
+    packet::{datagram::Transmit, headers::MAX_HEADERS_LEN},
 };
 
 /// In copy mode, GSO is cheaper than the ring from this many datagrams on. For replies of 2, 3, 4
@@ -29,6 +30,7 @@ const LONG_TRAIN: usize = 3;
 /// So it is in zero-copy mode, if the NIC does the segmenting and the checksums: on virtio_net,
 /// 7,470 instructions per KB of a download against 8,670, in one round. This length is not tuned.
 const LONG_TRAIN_FOR_HARDWARE: usize = 8;
+const QUEUE_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 /// How AF_XDP sends.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -92,13 +94,14 @@ pub(super) enum Choice {
 
 pub(super) struct Router {
     pub(super) flows: Flows,
+    pub(super) mailbox: Arc<Mailbox>,
+    pub(super) drops: Arc<RingDrops>,
     witnesses: Witnesses,
     host: Arc<HostWatch>,
+    next_queue_check: Instant,
     tx: Tx,
     /// The listener's address, unless that is a wildcard.
     source: Option<IpAddr>,
-    /// Whether the lane has any ring, even if only to receive.
-    pub(super) has_rings: bool,
     /// The index of each TX ring's NIC.
     nics: Vec<u32>,
     ring_changes: u32,
@@ -109,20 +112,16 @@ pub(super) struct Router {
 }
 
 impl Router {
-    pub(super) fn new(
-        leasing: Leasing,
-        host: Arc<HostWatch>,
-        tx: Tx,
-        local: SocketAddr,
-        now: Instant,
-    ) -> Self {
+    pub(super) fn new(parts: FastPathParts, local: SocketAddr, now: Instant) -> Self {
         Self {
-            flows: Flows::new(leasing, local.port(), now),
+            flows: Flows::new(parts.leasing, local.port(), now),
+            mailbox: parts.mailbox,
+            drops: parts.drops,
             witnesses: Witnesses::default(),
-            host,
-            tx,
+            host: parts.host,
+            next_queue_check: now,
+            tx: parts.tx,
             source: Some(local.ip().to_canonical()).filter(|ip| !ip.is_unspecified()),
-            has_rings: false,
             nics: Vec::new(),
             ring_changes: 0,
             shortest_train: None,
@@ -131,46 +130,43 @@ impl Router {
         }
     }
 
-    pub(super) fn rings_changed(&mut self, sockets: &Sockets, pacing: Pacing) {
-        let rings = || sockets.tx_rings.iter();
-        self.has_rings = !sockets.rx_rings.is_empty();
-        self.nics = rings().map(|ring| ring.interface).collect();
+    pub(super) fn rings_changed(&mut self, rings: &[TxRing], pacing: Pacing) {
+        self.nics = rings.iter().map(|ring| ring.interface).collect();
         self.ring_changes = self.ring_changes.wrapping_add(1);
-        self.shortest_train = rings()
+        self.shortest_train = rings
+            .iter()
             .filter_map(|ring| self.tx.shortest_train(ring.mode, ring.nic_segments, pacing))
             .min();
-        let capacity = rings().map(|ring| usize::from(ring.frame_capacity())).min();
+        let capacity = rings
+            .iter()
+            .map(|ring| usize::from(ring.frame_capacity()))
+            .min();
         self.longest_datagram = capacity.map_or(0, |capacity| capacity - MAX_HEADERS_LEN);
     }
 
-    pub(super) fn choose(
-        &mut self,
-        now: Instant,
-        request: SendRequest,
-        sockets: &mut Sockets,
-    ) -> Choice {
+    pub(super) fn choose(&mut self, now: Instant, train: &Transmit<'_>, device: &Device) -> Choice {
         let (terms, no_lease) = (
             self.flows.leasing.terms,
             Choice::Now(Way::Socket(OffRing::NoLease)),
         );
-        let Some(flow) = self.flows.find_or_admit(request.destination) else {
+        let Some(flow) = self.flows.find_or_admit(train.destination) else {
             return no_lease;
         };
-        let datagrams = request.datagrams as u32;
+        let datagrams = train.datagram_count() as u32;
         flow.activity = flow.activity.saturating_add(datagrams);
-        let source = request.source.map(|ip| ip.to_canonical());
+        let source = train.source.map(|ip| ip.to_canonical());
         let source = source.filter(|ip| !ip.is_unspecified()).or(self.source);
         if self.nics.is_empty() || source.is_some_and(|ip| ip != flow.local.ip()) {
             return no_lease;
         }
-        let is_too_long = request.longest > self.longest_datagram;
-        let is_long_train = (self.shortest_train).is_some_and(|len| request.datagrams >= len);
+        let is_too_long = train.segment_size() > self.longest_datagram;
+        let is_long_train = (self.shortest_train).is_some_and(|len| datagrams as usize >= len);
         let circumstances = Circumstances {
             host: self.host.changes(),
             rings: self.ring_changes,
             names_source: source.is_some(),
         };
-        let is_drained = || sockets.udp.is_drained();
+        let is_drained = || device.socket().is_drained();
         let way = if (flow.order).stays_on_socket(is_too_long || is_long_train, now, is_drained) {
             Way::Socket(if is_too_long {
                 OffRing::TooLong
@@ -187,14 +183,14 @@ impl Router {
         let on_ring = match way {
             Way::Ring(Path { ring, .. }) => Some(RingUse {
                 ring,
-                frames: sockets.tx_rings[ring].frames_given + u64::from(datagrams),
+                frames: device.tx_rings()[ring].frames_given + u64::from(datagrams),
                 at: now,
             }),
             Way::Socket(_) => None,
         };
         if let Some(last) = flow.order.on_ring
             && on_ring.is_none_or(|next| next.ring != last.ring)
-            && let Some(ring) = sockets.tx_rings.get_mut(last.ring)
+            && let Some(ring) = device.tx_rings().get(last.ring)
             && last.is_pending(ring.frames_taken(), now)
         {
             return Choice::AwaitRing(last.ring);
@@ -219,14 +215,14 @@ impl Router {
         !self.witnesses.is_empty()
     }
 
-    pub(super) fn read_reports(&mut self, now: Instant, sockets: &mut Sockets) {
+    pub(super) fn read_reports(&mut self, now: Instant, device: &mut Device) {
         let (terms, devices) = (self.flows.leasing.terms, self.host.devices());
         let mut settle = |witness: Witness, outcome: Outcome| {
             if let Some(flow) = self.flows.find(witness.peer) {
                 flow.lease.report(terms, now, witness.run_number, outcome);
             }
         };
-        sockets.udp.read_reports(&mut |report| {
+        device.read_reports(|report| {
             if let Some((witness, outcome)) = self.witnesses.hear(report, &devices, &self.nics) {
                 settle(witness, outcome);
             }
@@ -234,18 +230,22 @@ impl Router {
         self.witnesses.expire(now, settle);
     }
 
-    pub(super) fn review(&mut self, now: Instant, sockets: &mut Sockets) {
+    /// For each flush. Returns whether the host's paths have changed since the last.
+    pub(super) fn review(&mut self, now: Instant, device: &mut Device) -> bool {
         if self.flows.is_review_due(now) {
             // Those that came too late take room in the receive buffer.
-            self.read_reports(now, sockets);
-            self.flows
-                .review(now, self.host.devices().inbound_refusal());
+            self.read_reports(now, device);
+            (self.flows).review(now, self.host.devices().inbound_refusal());
         }
-    }
-
-    /// Since the last call.
-    pub(super) fn paths_changed(&mut self) -> bool {
         let paths = self.host.changes().paths;
         mem::replace(&mut self.paths_seen, paths) != paths
+    }
+
+    /// The kernel announces no new queue, but its packets come by the kernel socket.
+    pub(super) fn look_for_new_queues(&mut self, now: Instant) {
+        if now >= self.next_queue_check {
+            self.next_queue_check = now + QUEUE_CHECK_INTERVAL;
+            self.host.recheck_nics();
+        }
     }
 }

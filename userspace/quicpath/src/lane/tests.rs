@@ -2,7 +2,7 @@
 
 use std::{
     io::{self, IoSliceMut},
-    net::UdpSocket,
+    net::{SocketAddr, UdpSocket},
     num::NonZeroU64,
     sync::Arc,
     task::Context,
@@ -13,13 +13,11 @@ use std::{
 use quicpath_lab::{CLIENT_V4, Lab, Profile, SERVER_V4};
 
 use super::{
+    Lane, Refusal,
     flows::Leasing,
     pacing::Pacing,
     parts::{FastPathParts, LaneParts},
     router::Tx,
-    seam::Lane,
-    sender::Refusal,
-    sink::Sink,
 };
 use crate::{
     host::{socket_buffers::raise_buffers, sys},
@@ -38,7 +36,7 @@ use crate::{
     packet::{
         cid::{CidCodec, tests::short_packet},
         counters::LaneCounters,
-        datagram::{RecvMeta, SendRequest},
+        datagram::{RecvMeta, Sink, Transmit},
         listener::Listener,
         topology::Topology,
     },
@@ -84,14 +82,14 @@ fn echo(lane: &mut Lane, epoll: &Epoll, mut datagrams: u64) {
         let (now, mut received) = (Instant::now(), Received::default());
         lane.receive(cx, now, &mut received).unwrap();
         for (meta, batch) in &received.0 {
-            let request = SendRequest {
+            let train = Transmit {
                 destination: meta.source,
                 source: meta.destination,
-                datagrams: meta.datagram_count() as usize,
-                longest: meta.stride,
+                ecn: meta.ecn,
+                contents: batch,
+                segment_size: Some(meta.stride),
             };
-            let room = lane.reserve(now, request);
-            room.unwrap().commit(batch, Some(meta.stride), meta.ecn);
+            lane.send(now, &train).unwrap();
             datagrams -= meta.datagram_count();
         }
         let flushed = lane.flush(cx, now).unwrap();
@@ -101,6 +99,16 @@ fn echo(lane: &mut Lane, epoll: &Epoll, mut datagrams: u64) {
         if received.0.is_empty() {
             epoll.sleep(flushed.retry_at);
         }
+    }
+}
+
+fn datagram(destination: SocketAddr, contents: &[u8]) -> Transmit<'_> {
+    Transmit {
+        destination,
+        source: None,
+        ecn: None,
+        contents,
+        segment_size: None,
     }
 }
 
@@ -210,15 +218,8 @@ fn order_holds_as_long_batches_take_recvmmsg_and_short_ones_io_uring_again() {
             };
             // Two trains enter the ring, which also runs its receive.
             for len in (1..=2).filter(|_| rng.bool()) {
-                let reply = SendRequest {
-                    destination: meta.source,
-                    source: None,
-                    datagrams: 1,
-                    longest: len,
-                };
-                lane.reserve(now, reply)
-                    .unwrap()
-                    .commit(&[0; 2][..len], None, None);
+                lane.send(now, &datagram(meta.source, &[0; 2][..len]))
+                    .unwrap();
             }
             lane.flush(cx, now).unwrap();
         }
@@ -285,27 +286,17 @@ fn a_rate_ceiling_goes_by_the_callers_time_alone() {
     let mut parts = parts(&lab);
     // A thousand bytes an hour, near enough.
     parts.pacing.max_rate = NonZeroU64::new(2);
-    let request = SendRequest {
-        destination: (CLIENT_V4, 9).into(),
-        source: None,
-        datagrams: 1,
-        longest: 1000,
-    };
+    let datagram = datagram((CLIENT_V4, 9).into(), &[0; 1000]);
     let start = Instant::now();
     let mut lane = Lane::open(parts, Epoll::new(), start).unwrap();
 
-    assert!(lane.reserve(start, request).is_ok());
-    let room = lane
-        .reserve(start, request)
-        .expect("a reservation that was dropped costs nothing");
-    room.commit(&[0; 1000], None, None);
-    let Some(Refusal::OverRate(wait)) = lane.reserve(start, request).err() else {
+    lane.send(start, &datagram).unwrap();
+    let Err(Refusal::OverRate(wait)) = lane.send(start, &datagram) else {
         panic!("the ceiling does not hold");
     };
     assert!((3999..=4000).contains(&wait.as_secs()));
-    assert!(lane.reserve(start + wait / 2, request).is_err());
-    assert!(
-        lane.reserve(start + Duration::from_secs(4000), request)
-            .is_ok()
-    );
+    assert!(lane.send(start + wait / 2, &datagram).is_err());
+    // The refused ones have cost nothing.
+    lane.send(start + Duration::from_secs(4000), &datagram)
+        .unwrap();
 }

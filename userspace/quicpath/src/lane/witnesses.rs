@@ -12,7 +12,7 @@ use lru::DefaultHasher;
 use super::lease::Path;
 use crate::{
     host::{devices::Devices, link::Tagging},
-    io::udp::reports::Report,
+    io::udp::socket::Report,
     packet::{
         datagram::{Ecn, Transmit},
         headers::{SentFrame, parse_sent},

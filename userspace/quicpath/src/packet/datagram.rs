@@ -4,7 +4,7 @@
 //! *batch* on the way in (GRO). All but the last have the same size.
 
 use std::{
-    io::IoSliceMut,
+    io::{self, IoSliceMut},
     net::{IpAddr, Ipv6Addr, SocketAddr},
 };
 
@@ -51,34 +51,6 @@ pub(crate) struct Transmit<'a> {
     pub(crate) segment_size: Option<usize>,
 }
 
-/// A copy of a train that has to wait.
-pub(crate) struct OwnedTransmit {
-    /// Without its contents.
-    header: Transmit<'static>,
-    contents: Vec<u8>,
-}
-
-impl From<&Transmit<'_>> for OwnedTransmit {
-    fn from(transmit: &Transmit<'_>) -> Self {
-        Self {
-            header: Transmit {
-                contents: &[],
-                ..*transmit
-            },
-            contents: transmit.contents.into(),
-        }
-    }
-}
-
-impl OwnedTransmit {
-    pub(crate) fn transmit(&self) -> Transmit<'_> {
-        Transmit {
-            contents: &self.contents,
-            ..self.header
-        }
-    }
-}
-
 impl Transmit<'_> {
     /// The size of all but the last datagram. Never zero.
     pub(crate) fn segment_size(&self) -> usize {
@@ -89,26 +61,6 @@ impl Transmit<'_> {
     pub(crate) fn datagram_count(&self) -> usize {
         self.contents.len().div_ceil(self.segment_size()).max(1)
     }
-
-    pub(crate) fn request(&self) -> SendRequest {
-        SendRequest {
-            destination: self.destination,
-            source: self.source,
-            datagrams: self.datagram_count(),
-            longest: self.segment_size(),
-        }
-    }
-}
-
-/// What must be known of a send to find room for it, before its bytes are.
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct SendRequest {
-    pub(crate) destination: SocketAddr,
-    pub(crate) source: Option<IpAddr>,
-    /// At most [`MAX_SEGMENTS`].
-    pub(crate) datagrams: usize,
-    /// The size of the longest datagram.
-    pub(crate) longest: usize,
 }
 
 /// Describes one received datagram or a batch.
@@ -146,6 +98,22 @@ impl Default for RecvMeta {
     }
 }
 
+/// A stack's receive buffers, which the lane fills without a buffer of its own in between.
+pub(crate) trait Sink {
+    /// How many more datagrams it is sure to take.
+    fn room(&self) -> usize;
+
+    /// Takes one datagram, which is still in the UMEM.
+    fn push(&mut self, meta: RecvMeta, payload: &[u8]);
+
+    /// Lends buffers to `fill`, which puts a datagram or a batch in each of the first few, and
+    /// returns how many. That lets the kernel write straight into them.
+    fn lend(
+        &mut self,
+        fill: impl FnOnce(&mut [IoSliceMut<'_>], &mut [RecvMeta]) -> io::Result<usize>,
+    ) -> io::Result<()>;
+}
+
 /// Takes whole Ethernet frames for as long as it has room.
 pub(crate) trait FrameSink {
     /// How many more frames it is sure to take.
@@ -154,7 +122,7 @@ pub(crate) trait FrameSink {
 }
 
 /// Whether a flush has sent everything.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Backlog {
     Empty,
     Left,

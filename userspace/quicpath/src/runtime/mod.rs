@@ -2,9 +2,7 @@
 //! with a single-threaded tokio runtime.
 
 pub(crate) mod acceptor;
-mod arrivals;
-pub(crate) mod job;
-mod moderation;
 pub(crate) mod placement;
 pub(crate) mod server;
+mod traffic;
 pub(crate) mod worker;

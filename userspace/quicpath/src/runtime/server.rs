@@ -8,19 +8,15 @@ use std::{
 use tokio::sync::{Barrier, watch};
 
 use super::{
-    job::{Job, WorkerSettings, panicked},
     placement::Placement,
-    worker::Worker,
+    worker::{Job, Worker, WorkerSettings, panicked},
 };
 use crate::{
     error::{BoxError, During, Error},
     host::cpus::allowed_cpus,
     stack::{Engine, EngineConfig, ServerConfig, Socket},
     sync::lock,
-    takeover::{
-        handover::{Handover, HandoverThread, WorkerSignals},
-        keys::TokenKey,
-    },
+    takeover::handover::{Handover, HandoverThread, WorkerSignals},
 };
 
 /// Running workers. Dropping it shuts them down and waits for them.
@@ -120,7 +116,6 @@ impl<C> Server<C> {
     pub(crate) fn start<E, A, F>(
         sockets_by_worker: Vec<Vec<Socket>>,
         config: C,
-        token_key: Option<TokenKey>,
         worker_settings: WorkerSettings,
         placement: &Placement,
         application: A,
@@ -158,7 +153,6 @@ impl<C> Server<C> {
                 sockets,
                 placement: placement.clone(),
                 config: config.clone(),
-                token_key,
                 worker_settings,
                 dismissed: server.dismissed.subscribe(),
                 started: started.clone(),

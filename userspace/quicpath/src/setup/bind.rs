@@ -16,6 +16,7 @@ use crate::{
     error::{During, Error},
     fallback::{FallbackKind, Fallbacks},
     host::{link::Link, nic::Nic, privilege, qdiscs::Qdiscs, socket_buffers::check_buffers},
+    io::capture::Capture,
     io::{
         udp::{
             bind::{bind_listener, prepare_for_reports},
@@ -26,7 +27,7 @@ use crate::{
             fast_path::{FastPath, LoadedFastPath},
         },
     },
-    lane::{pcapng::Capture, router::Tx},
+    lane::router::Tx,
     packet::{listener::Listener, topology::Topology},
     runtime::placement::worker_cpus,
     takeover::{identity::Identity, predecessor::Predecessor},

@@ -17,7 +17,7 @@ use crate::{
     io::{udp::uring::probe::UringOptions, xsk::modes::ZeroCopy},
     lane::{pacing::Pacing, router::Tx},
     packet::quic_lb::QuicLbSettings,
-    runtime::{job::WorkerSettings, placement::CpuSettings},
+    runtime::{placement::CpuSettings, worker::WorkerSettings},
     stack::{EndpointConfig, FrontEndSettings},
     takeover::identity::IdentitySettings,
 };

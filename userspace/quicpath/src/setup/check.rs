@@ -15,6 +15,7 @@ use crate::{
     bpf::steering::{check_slot, require_bpf},
     error::Error,
     host::{link::Link, nic::Nic, privilege},
+    io::capture::{own_capture_path, unwritable_capture},
     io::{
         udp::{
             bind::check_listener,
@@ -25,7 +26,6 @@ use crate::{
             modes::{Modes, ZeroCopy, offers_zero_copy},
         },
     },
-    lane::pcapng::{own_capture_path, unwritable_capture},
     packet::listener::Listener,
     takeover::{key_file, names::server_seems_to_run},
 };

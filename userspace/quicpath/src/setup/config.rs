@@ -24,7 +24,7 @@ use crate::{
     },
     lane::{pacing::Pacing, router::Tx},
     packet::{listener::MAX_LISTENERS, topology::Topology},
-    runtime::{job::WorkerSettings, placement::Placement},
+    runtime::{placement::Placement, worker::WorkerSettings},
     stack::FrontEndSettings,
     takeover::identity::IdentitySettings,
 };

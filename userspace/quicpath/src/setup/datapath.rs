@@ -12,8 +12,8 @@ use crate::{
     error::{BoxError, Error},
     lane::misrouted::Inbox,
     runtime::{
-        acceptor::Acceptor, job::WorkerSettings, placement::Placement, server::Server,
-        worker::Worker,
+        acceptor::Acceptor, placement::Placement, server::Server, worker::Worker,
+        worker::WorkerSettings,
     },
     stack::{Engine, EngineConfig, Keys, Owner, Socket, direct},
     takeover::{handover::Handover, keys::TokenKey, predecessor::Predecessor},
@@ -220,12 +220,10 @@ impl Datapath {
         for socket in mem::take(&mut self.sockets) {
             by_worker[socket.worker()].push(socket);
         }
-        let (key, settings) = (self.token_key, self.worker_settings);
         let mut server = Server::start(
             by_worker,
             config,
-            key,
-            settings,
+            self.worker_settings,
             &self.placement,
             application,
         )?;

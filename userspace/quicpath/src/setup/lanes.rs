@@ -18,12 +18,12 @@ use crate::{
     error::{During, Error},
     fallback::FallbackKind,
     host::{clock::ThreadClock, drivers::XskMode, nic::Nic},
+    io::capture::Capture,
     io::{udp::socket::IdleSocket, xsk::fast_path::FastPath},
     lane::{
         flows::Leasing,
         misrouted::{Exchange, SpreadBy},
         parts::{Admission, FastPathParts, LaneParts},
-        pcapng::Capture,
     },
     stack::Socket,
     takeover::{handover::Handover, identity::Identity},

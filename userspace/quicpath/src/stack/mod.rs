@@ -1,24 +1,21 @@
 //! The front ends, which put a QUIC stack on a lane. No other layer imports a stack:
 //! those above only pass on the types that are re-exported here.
 //!
-//! A new stack gets a folder beside `quinn/`, `noq/` and `direct/`. It drives
-//! [`Lane`](crate::lane::seam::Lane) itself, or through `shared/` if many tasks use its socket.
+//! A front end drives [`Lane`](crate::lane::Lane) itself, as `direct/` does, or through `shared.rs`
+//! if many tasks use its socket.
 
+mod buffers;
 pub mod direct;
-mod endpoints;
-mod home;
+mod gather;
 #[cfg(feature = "noq")]
 mod noq;
 mod quinn;
 mod reactor;
 mod shared;
+mod side_queue;
 mod socket;
-mod spin;
 
 pub(crate) use ::quinn::{Endpoint, EndpointConfig, Incoming, ServerConfig};
 
-pub use self::{endpoints::Keys, socket::Socket};
-pub(crate) use self::{
-    endpoints::{Endpoints, Engine, EngineConfig},
-    socket::{FrontEndSettings, Owner, current_runtime},
-};
+pub(crate) use self::socket::{Engine, EngineConfig, FrontEndSettings, Owner, current_runtime};
+pub use self::socket::{Keys, Socket};

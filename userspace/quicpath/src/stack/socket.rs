@@ -1,22 +1,22 @@
-//! A worker's socket, and what any front end needs to open it.
+//! A worker's socket, and what every kind of endpoint on one has in common.
 
 use std::{
-    fmt,
+    fmt, io,
     net::SocketAddr,
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use quinn::EndpointConfig;
-use tokio::runtime::Handle;
+use tokio::{runtime::Handle, task::JoinHandle};
 
 use super::reactor::TokioReactor;
 use crate::{
     error::Error,
     host::clock::ThreadClock,
-    lane::{gate::Progress, parts::LaneParts, seam::Lane},
-    packet::{counters::LaneCounters, datagram::RecvMeta},
-    takeover::identity::LaneIdentity,
+    lane::{Lane, parts::LaneParts},
+    packet::datagram::RecvMeta,
+    takeover::{identity::LaneIdentity, keys::TokenKey},
 };
 
 /// Is shown all that a lane receives, on the thread that received it.
@@ -98,24 +98,12 @@ impl Socket {
     }
 
     /// On the current tokio runtime.
-    pub(super) fn open_lane(self, stays_on_thread: bool) -> Result<OpenLane, Error> {
-        let (Self { lane, settings, .. }, runtime) = (self, current_runtime()?);
-        let reactor = Arc::new(TokioReactor {
-            runtime: runtime.clone(),
+    pub(super) fn open_lane(self, stays_on_thread: bool) -> Result<Lane, Error> {
+        let reactor = TokioReactor {
+            runtime: current_runtime()?,
             stays_on_thread,
-        });
-        Ok(OpenLane {
-            runtime,
-            local_addr: lane.socket.local_addr,
-            max_transmit_segments: lane.pacing.max_transmit_segments(),
-            has_rate_ceiling: lane.pacing.max_rate.is_some(),
-            may_fragment: lane.socket.may_fragment,
-            busy_poll: settings.busy_poll,
-            whole_batches: settings.whole_batches,
-            counters: lane.counters.clone(),
-            progress: lane.progress.clone(),
-            lane: Lane::open(lane, reactor, Instant::now())?,
-        })
+        };
+        Lane::open(self.lane, Arc::new(reactor), Instant::now())
     }
 }
 
@@ -128,16 +116,60 @@ impl fmt::Debug for Socket {
     }
 }
 
-/// A lane, with the settings for the endpoint on it.
-pub(super) struct OpenLane {
-    pub(super) lane: Lane,
-    pub(super) runtime: Handle,
-    pub(super) local_addr: SocketAddr,
-    pub(super) max_transmit_segments: usize,
-    pub(super) may_fragment: bool,
-    pub(super) busy_poll: Option<Duration>,
-    pub(super) whole_batches: bool,
-    pub(super) has_rate_ceiling: bool,
-    pub(super) counters: Arc<LaneCounters>,
-    pub(super) progress: Progress,
+pub(super) const CLOSE_REASON: &[u8] = b"shutting down";
+
+/// An endpoint of one of the front ends.
+pub(crate) trait Engine: Clone {
+    type Config: EngineConfig;
+
+    /// Also returns a task that ends before the endpoint only if its socket breaks.
+    fn open(
+        socket: Socket,
+        config: Option<Self::Config>,
+        owner: Owner,
+    ) -> Result<(Self, JoinHandle<io::Result<()>>), Error>;
+    fn set_server_config(&self, config: Self::Config);
+    fn close(&self);
+    fn wait_idle(&self) -> impl Future<Output = ()>;
+}
+
+/// A stack's configuration for servers.
+pub(crate) trait EngineConfig: Clone + Send + Sync + 'static {
+    fn set_token_key(&mut self, key: TokenKey);
+    /// Without any configuration, a stack would answer a new client with a stateless reset.
+    fn ignore_new_clients(&mut self);
+
+    fn with_token_key(mut self, key: Option<TokenKey>) -> Self {
+        if let Some(key) = key {
+            self.set_token_key(key);
+        }
+        self
+    }
+}
+
+/// A datapath's key for Retry and address tokens, for a configuration that quicpath never sees.
+///
+/// With a [key file](crate::Builder::key_file), or if [upgradable](crate::Builder::upgradable), tokens
+/// hold across processes. quinn keeps their key in its `ServerConfig`, and has no hook on a new one.
+/// So pass each configuration through here before you give it to a `quinn::Endpoint` yourself.
+#[derive(Clone, Copy)]
+pub struct Keys(pub(crate) Option<TokenKey>);
+
+impl Keys {
+    /// Returns the configuration with the datapath's key, or unchanged if that has none to keep.
+    pub fn apply(&self, config: quinn::ServerConfig) -> quinn::ServerConfig {
+        config.with_token_key(self.0)
+    }
+
+    /// As [`Self::apply`], for noq.
+    #[cfg(feature = "noq")]
+    pub fn apply_noq(&self, config: noq::ServerConfig) -> noq::ServerConfig {
+        config.with_token_key(self.0)
+    }
+}
+
+impl fmt::Debug for Keys {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Keys").finish_non_exhaustive()
+    }
 }

@@ -7,14 +7,16 @@ use std::{
     mem,
     os::fd::{AsRawFd, BorrowedFd},
     ptr,
+    task::Context,
 };
 
 use rustix::{io::Errno, net::SocketAddrAny};
 
 use super::{
     batch::SendQueue,
-    control::{CONTROL_LEN, Control},
+    control::{CONTROL_LEN, Control, describe_received},
 };
+use crate::{io::reactor::Watch, packet::datagram::RecvMeta};
 
 /// The most datagrams or GRO batches that one call receives.
 pub(super) const RECEIVE_SLOTS: usize = 32;
@@ -150,5 +152,49 @@ impl ReceiveMessages {
             *meta = describe(&slot.name, control, header.msg_len as usize);
         }
         Ok(received)
+    }
+}
+
+/// Reads a socket's datagrams straight into the caller's buffers.
+pub(super) struct Reader {
+    messages: ReceiveMessages,
+    /// Whether the socket may hold datagrams that the watch will not report again.
+    pub(super) has_more: bool,
+}
+
+impl Reader {
+    pub(super) fn new() -> Self {
+        Self {
+            messages: ReceiveMessages::new(),
+            has_more: false,
+        }
+    }
+
+    /// Fills some of the buffers, or returns zero and has `cx` woken when it can.
+    pub(super) fn poll_receive(
+        &mut self,
+        cx: &mut Context<'_>,
+        socket: BorrowedFd<'_>,
+        readable: &mut dyn Watch,
+        buffers: &mut [IoSliceMut<'_>],
+        metas: &mut [RecvMeta],
+    ) -> io::Result<usize> {
+        // A UDP socket always names an IP source, and there is room for every message we ask for.
+        let describe =
+            |name: &_, control: &_, len| describe_received(name, control, len).unwrap_or_default();
+        while self.has_more || readable.poll_event(cx)?.is_ready() {
+            self.has_more = true;
+            match self.messages.recvmmsg(socket, 0, buffers, metas, describe) {
+                Ok(count) => {
+                    // A short read emptied the socket, which saves asking again.
+                    self.has_more = count == buffers.len().min(RECEIVE_SLOTS);
+                    return Ok(count);
+                }
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => self.has_more = false,
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(0)
     }
 }

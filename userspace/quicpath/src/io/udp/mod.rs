@@ -4,7 +4,5 @@ pub(crate) mod batch;
 pub(crate) mod bind;
 mod control;
 mod messages;
-mod reader;
-pub(crate) mod reports;
 pub(crate) mod socket;
 pub(crate) mod uring;

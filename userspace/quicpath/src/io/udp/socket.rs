@@ -1,9 +1,7 @@
 //! One kernel socket, driven by system calls or by io_uring.
 
-#[cfg(test)]
-mod tests;
-
 use std::{
+    array,
     io::{self, IoSliceMut},
     mem,
     net::{SocketAddr, UdpSocket},
@@ -17,9 +15,8 @@ use rustix::io::Errno;
 use super::{
     batch::{SendQueue, Spacing, Train},
     bind::set_quic_options,
-    messages::SendMessages,
-    reader::Reader,
-    reports::{Report, Reports},
+    control::{Stage, describe_report},
+    messages::{RECEIVE_SLOTS, Reader, ReceiveMessages, SendMessages},
     uring::driver::{IdleUring, Uring},
 };
 use crate::{
@@ -33,12 +30,40 @@ use crate::{
     },
 };
 
+/// Of a reported frame: the headers, and enough of the payload to know it by.
+const HEAD_LEN: usize = 128;
+
 /// What a receive may take.
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Intake {
     Everything,
     /// Only what io_uring has taken from the socket already. Another process reads it now.
     Leftovers,
+}
+
+/// What became of a send that has a mark.
+///
+/// With `SO_TIMESTAMPING` it comes back on the error queue as a frame: once for each device that it
+/// enters, and once more when a driver has it. That takes no privilege. The frame is cut short.
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Report<'a> {
+    /// It has come to a device's tc filters and qdisc.
+    Entered {
+        device: u32,
+        frame: &'a [u8],
+    },
+    /// A NIC's driver has it.
+    Left {
+        device: u32,
+        frame: &'a [u8],
+    },
+    /// It exceeds the MTU.
+    TooLong {
+        mark: u64,
+    },
+    Refused {
+        mark: u64,
+    },
 }
 
 /// A socket that no thread serves yet.
@@ -87,7 +112,8 @@ impl IdleSocket {
             filling: SendQueue::default(),
             sending: SendQueue::default(),
             unsettled: Vec::new(),
-            reports: Reports::default(),
+            failed_marks: Vec::new(),
+            report_messages: None,
             reactor,
             counters,
         })
@@ -116,7 +142,9 @@ pub(crate) struct KernelSocket {
     filling: SendQueue,
     sending: SendQueue,
     unsettled: Vec<Train>,
-    reports: Reports,
+    /// The reports that a send itself gave.
+    failed_marks: Vec<Report<'static>>,
+    report_messages: Option<ReceiveMessages>,
     reactor: Arc<dyn Reactor>,
     counters: Arc<LaneCounters>,
 }
@@ -187,8 +215,37 @@ impl KernelSocket {
         self.filling.push(transmit, spacing, mark);
     }
 
-    pub(crate) fn read_reports(&mut self, hear: &mut dyn FnMut(Report<'_>)) {
-        self.reports.read(self.udp.as_fd(), hear);
+    pub(crate) fn read_reports(&mut self, mut hear: impl FnMut(Report<'_>)) {
+        for failure in self.failed_marks.drain(..) {
+            hear(failure);
+        }
+        let messages = self
+            .report_messages
+            .get_or_insert_with(ReceiveMessages::new);
+        let (mut heads, mut stages) = ([[0; HEAD_LEN]; RECEIVE_SLOTS], [None; RECEIVE_SLOTS]);
+        loop {
+            let mut rows = heads.iter_mut();
+            let mut buffers: [_; RECEIVE_SLOTS] =
+                array::from_fn(|_| IoSliceMut::new(rows.next().map_or(&mut [], |row| row)));
+            let describe = |_: &[u8], control: &[u8], len| describe_report(control).zip(Some(len));
+            let flags = libc::MSG_ERRQUEUE;
+            let count =
+                messages.recvmmsg(self.udp.as_fd(), flags, &mut buffers, &mut stages, describe);
+            let count = count.unwrap_or(0);
+            for (head, stage) in heads.iter().zip(&stages[..count]) {
+                let Some(((stage, device), len)) = *stage else {
+                    continue;
+                };
+                let frame = &head[..len.min(HEAD_LEN)];
+                hear(match stage {
+                    Stage::Scheduled => Report::Entered { device, frame },
+                    Stage::Sent => Report::Left { device, frame },
+                });
+            }
+            if count < RECEIVE_SLOTS {
+                return;
+            }
+        }
     }
 
     /// Whether nothing that this socket sent still waits in a qdisc or a driver.
@@ -274,11 +331,13 @@ impl KernelSocket {
                     self.unsettled.extend(train.split());
                 }
                 Some(Err(Errno::MSGSIZE)) => {
-                    (self.reports.failures).extend(train.mark.map(|mark| Report::TooLong { mark }));
+                    self.failed_marks
+                        .extend(train.mark.map(|mark| Report::TooLong { mark }));
                     counters.drop_tx_too_long.add(datagrams);
                 }
                 Some(Err(errno)) => {
-                    (self.reports.failures).extend(train.mark.map(|mark| Report::Refused { mark }));
+                    self.failed_marks
+                        .extend(train.mark.map(|mark| Report::Refused { mark }));
                     tracing::debug!("cannot send to {}: {errno}", transmit.destination);
                     counters.drop_tx_refused.add(datagrams);
                 }
@@ -298,4 +357,142 @@ fn announce_refused_gso() {
              check that `ethtool -k` shows tx-checksumming on",
         );
     });
+}
+
+/// Faults that only the socket's owner can provoke, on each driver.
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use quicpath_lab::Host;
+
+    use super::*;
+    use crate::io::{
+        epoll::Epoll,
+        udp::uring::{probe::UringFeatures, ring::UringMode},
+    };
+
+    fn copying(mode: UringMode) -> Option<UringFeatures> {
+        Some(UringFeatures {
+            polls_napi: false,
+            mode,
+            zero_copy_send: false,
+        })
+    }
+
+    fn sender(epoll: &Arc<Epoll>, uring: Option<UringFeatures>) -> KernelSocket {
+        let udp = UdpSocket::bind("127.0.0.1:0").unwrap();
+        let uring = uring.map(|features| IdleUring::new(&udp, features).unwrap());
+        let idle = IdleSocket::new(udp, uring).unwrap();
+        idle.open(epoll.clone(), Arc::default()).unwrap()
+    }
+
+    fn train<'a>(receiver: &UdpSocket, contents: &'a [u8]) -> Transmit<'a> {
+        receiver
+            .set_read_timeout(Some(Duration::from_secs(30)))
+            .unwrap();
+        Transmit {
+            destination: receiver.local_addr().unwrap(),
+            ecn: None,
+            contents,
+            segment_size: Some(2),
+            source: None,
+        }
+    }
+
+    fn expect_datagrams(receiver: &UdpSocket, contents: &[u8]) {
+        for expected in contents.chunks(2) {
+            let mut datagram = [0; 100];
+            let len = receiver.recv(&mut datagram).unwrap();
+            assert_eq!(&datagram[..len], expected);
+        }
+    }
+
+    fn flush(epoll: &Arc<Epoll>, socket: &mut KernelSocket) {
+        while socket.flush() == Backlog::Left {
+            epoll.block_on(|cx| socket.poll_unblocked(cx)).unwrap();
+        }
+    }
+
+    #[test]
+    fn a_train_that_gso_refuses_is_sent_again_unsegmented() {
+        let (host, epoll) = (Host::new().unwrap(), Epoll::new());
+        let _there = host.enter().unwrap();
+        for mode in [
+            None,
+            copying(UringMode::Deferred),
+            copying(UringMode::Cooperative),
+            copying(UringMode::Polled),
+        ] {
+            let receiver = UdpSocket::bind("127.0.0.1:0").unwrap();
+            let mut socket = sender(&epoll, mode);
+            // More than fit the submission queue at once.
+            let contents: Vec<u8> = (0..=255).chain([0]).collect();
+
+            // From here on the kernel answers GSO with EINVAL.
+            sys::set_option(&socket.udp, libc::SOL_SOCKET, libc::SO_NO_CHECK, [1]).unwrap();
+            socket.push(&train(&receiver, &contents), Spacing::NONE, None);
+            flush(&epoll, &mut socket);
+            expect_datagrams(&receiver, &contents);
+            assert_eq!(
+                (
+                    socket.counters.tx_unsegmented.get(),
+                    socket.counters.tx_socket.get()
+                ),
+                (128, 129),
+                "{mode:?}"
+            );
+
+            // EIO takes a route through IPsec, so its outcome is planted.
+            socket
+                .sending
+                .push(&train(&receiver, b"abcde"), Spacing::NONE, None);
+            socket.sending.trains[0].outcome = Some(Err(Errno::IO));
+            socket.settle();
+            flush(&epoll, &mut socket);
+            expect_datagrams(&receiver, b"abcde");
+            assert_eq!(socket.counters.drop_tx_refused.get(), 0);
+        }
+    }
+
+    #[test]
+    fn zero_copy_trains_that_fail_are_each_settled_once() {
+        let (host, epoll) = (Host::new().unwrap(), Epoll::new());
+        let _there = host.enter().unwrap();
+        let receiver = UdpSocket::bind("127.0.0.1:0").unwrap();
+        let mut socket = sender(
+            &epoll,
+            Some(UringFeatures {
+                polls_napi: false,
+                mode: UringMode::Cooperative,
+                zero_copy_send: true,
+            }),
+        );
+        sys::set_option(&socket.udp, libc::SOL_SOCKET, libc::SO_NO_CHECK, [1]).unwrap();
+        let trains = Transmit {
+            segment_size: Some(1000),
+            ..train(&receiver, &[0; 128_000])
+        };
+        socket.push(&trains, Spacing::NONE, None);
+        flush(&epoll, &mut socket);
+        assert_eq!(
+            (
+                socket.counters.tx_unsegmented.get(),
+                socket.counters.tx_socket.get()
+            ),
+            (128, 128)
+        );
+    }
+
+    #[test]
+    fn another_thread_leaves_a_deferred_rings_sends_to_its_owner() {
+        let (host, epoll) = (Host::new().unwrap(), Epoll::new());
+        let _there = host.enter().unwrap();
+        let receiver = UdpSocket::bind("127.0.0.1:0").unwrap();
+        let mut socket = sender(&epoll, copying(UringMode::Deferred));
+        socket.push(&train(&receiver, b"abcd"), Spacing::NONE, None);
+        std::thread::scope(|scope| _ = scope.spawn(|| assert_eq!(socket.flush(), Backlog::Left)));
+        flush(&epoll, &mut socket);
+        expect_datagrams(&receiver, b"abcd");
+    }
 }

@@ -27,6 +27,8 @@ pub(crate) struct RxRing {
     /// The position of its NIC.
     pub(crate) nic: usize,
     ring: XskRing<FromKernel>,
+    /// `None` until a lane has the ring.
+    readable: Option<Box<dyn Watch>>,
     queue: Arc<Queue>,
     in_hand: Frames,
     /// How many of those the sink has had.
@@ -48,6 +50,7 @@ impl RxRing {
     ) -> Self {
         Self {
             in_hand: queue.empty_frame_list(),
+            readable: None,
             passed_on: 0,
             cleared: 0,
             awaits_socket: false,
@@ -59,9 +62,9 @@ impl RxRing {
         }
     }
 
-    pub(crate) fn watch(self, reactor: &dyn Reactor) -> io::Result<WatchedRxRing> {
-        let readable = reactor.watch(self.fd.clone(), Interest::Readable)?;
-        Ok(WatchedRxRing { readable, rx: self })
+    pub(crate) fn watch(&mut self, reactor: &dyn Reactor) -> io::Result<()> {
+        self.readable = Some(reactor.watch(self.fd.clone(), Interest::Readable)?);
+        Ok(())
     }
 
     /// Returns how many frames were still unread.
@@ -76,7 +79,7 @@ impl RxRing {
     }
 
     /// Passes on a batch, up to a frame that follows the kernel. False if there was none.
-    fn receive(&mut self, sink: &mut dyn FrameSink) -> bool {
+    fn receive(&mut self, sink: &mut impl FrameSink) -> bool {
         while !self.awaits_socket {
             let (first, room) = (self.passed_on, sink.room());
             if first == self.in_hand.len() {
@@ -112,38 +115,30 @@ impl RxRing {
         }
         true
     }
-}
 
-pub(crate) struct WatchedRxRing {
-    readable: Box<dyn Watch>,
-    pub(crate) rx: RxRing,
-}
-
-impl WatchedRxRing {
-    /// With `SO_BUSY_POLL`, this runs the driver's poll routine once.
-    pub(crate) fn poll_driver(&self) {
-        // If the link is down, there is nothing to poll.
-        let _ = recv(&self.rx.fd, &mut [0; 0], RecvFlags::DONTWAIT);
-    }
-
-    pub(crate) fn has_frames(&mut self) -> bool {
-        self.rx.passed_on < self.rx.in_hand.len() || self.rx.ring.waiting() > 0
-    }
-
-    /// Either passes on a batch, or [waits for the socket](RxRing::awaits_socket), or has `cx` woken
+    /// Either passes on a batch, or [waits for the socket](Self::awaits_socket), or has `cx` woken
     /// for the next. `sink` must have room.
     pub(crate) fn poll_receive(
         &mut self,
         cx: &mut Context<'_>,
-        sink: &mut dyn FrameSink,
+        sink: &mut impl FrameSink,
     ) -> io::Result<()> {
-        while !self.rx.receive(sink) {
-            // After an event it looks again: a frame may have come since it last did.
-            if self.readable.poll_event(cx)?.is_pending() {
-                break;
-            }
-        }
+        // After an event it looks again: a frame may have come since it last did.
+        while !self.receive(sink)
+            && let Some(readable) = &mut self.readable
+            && readable.poll_event(cx)?.is_ready()
+        {}
         Ok(())
+    }
+
+    pub(crate) fn has_frames(&self) -> bool {
+        self.passed_on < self.in_hand.len() || self.ring.waiting() > 0
+    }
+
+    /// With `SO_BUSY_POLL`, this runs the driver's poll routine once.
+    pub(crate) fn poll_driver(&self) {
+        // If the link is down, there is nothing to poll.
+        let _ = recv(&self.fd, &mut [0; 0], RecvFlags::DONTWAIT);
     }
 }
 
@@ -282,12 +277,12 @@ impl TxRing {
     }
 
     /// The frames that would be lost if the ring were dropped now.
-    pub(crate) fn unsent(&mut self) -> u64 {
+    pub(crate) fn unsent(&self) -> u64 {
         u64::from(self.ring.waiting()) + self.written.len() as u64
     }
 
     /// How many of [`Self::frames_given`] the driver has.
-    pub(crate) fn frames_taken(&mut self) -> u64 {
+    pub(crate) fn frames_taken(&self) -> u64 {
         self.frames_given.saturating_sub(self.unsent())
     }
 }

@@ -10,30 +10,44 @@
 
 use std::{
     future::poll_fn,
-    io,
+    io::{self, IoSliceMut},
     pin::Pin,
     rc::Rc,
     task::{Context, Poll},
     time::{Duration, Instant},
 };
 
+use bytes::BytesMut;
 use quinn::EndpointConfig;
+use quinn_proto::ConnectionHandle;
 use tokio::{
     task::yield_now,
     time::{Sleep, sleep},
 };
 
-use super::{endpoint_state::SharedEndpoint, intake::Intake, outlet::Outlet};
+use super::{
+    agenda::{Agenda, Parked},
+    connection_state::{ConnectionState, HeldTrain, Place, Release},
+    endpoint_state::{EndpointState, SharedEndpoint},
+};
 use crate::{
-    lane::seam::Lane,
+    lane::{Lane, Refusal},
+    packet::datagram::{Ecn, MAX_TRAIN_BYTES, RecvMeta, Sink, Transmit},
     stack::{
-        socket::{OnReceive, OpenLane},
-        spin::spin,
+        buffers::Staging,
+        socket::{FrontEndSettings, OnReceive},
     },
 };
 
 /// How often a turn lets the runnable tasks run. Accepting a stream and answering it takes two.
 const MAX_TASK_ROUNDS: usize = 4;
+/// A turn reads no further input after this many datagrams, so that the first is answered soon.
+const RECEIVED_PER_TURN: usize = 128;
+/// A turn stops sending after about this many datagrams, so that the loop receives again soon.
+const SENT_PER_TURN: usize = 256;
+/// The connections share those equally, but shorter trains would cost more than they gain. quinn
+/// gives a connection as many at a time.
+const SMALLEST_SHARE: usize = 20;
 /// A turn fires this many timers at most, since a crowd can time out all at once.
 const TIMERS_PER_TURN: usize = 256;
 /// How long a busy loop may keep the runtime from looking at its sockets and timers.
@@ -65,18 +79,27 @@ enum Break {
 impl Driver {
     pub(super) fn new(
         endpoint: Rc<SharedEndpoint>,
-        open: OpenLane,
+        lane: Lane,
+        settings: &FrontEndSettings,
         config: &EndpointConfig,
         on_receive: OnReceive,
     ) -> Self {
-        let longest_datagram = config.get_max_udp_payload_size() as usize;
         Self {
             endpoint,
-            lane: open.lane,
-            intake: Intake::new(longest_datagram, open.whole_batches),
-            outlet: Outlet::new(open.max_transmit_segments),
+            outlet: Outlet {
+                train: Vec::new(),
+                longest_train: lane.pacer.pacing.max_transmit_segments(),
+                parked: Parked::default(),
+            },
+            lane,
+            intake: Intake {
+                staging: Staging::new(),
+                heard: Vec::new(),
+                longest_datagram: config.get_max_udp_payload_size() as usize,
+                whole_batches: settings.whole_batches,
+            },
             on_receive,
-            busy_poll: open.busy_poll,
+            busy_poll: settings.busy_poll,
             last_heard: None,
             task_rounds: 0,
             running_since: None,
@@ -126,7 +149,15 @@ impl Driver {
     fn receive(&mut self, cx: &mut Context<'_>) -> io::Result<bool> {
         let (now, endpoint) = (Instant::now(), &mut *self.endpoint.state());
         self.running_since.get_or_insert(now);
-        let heard = self.intake.receive(cx, now, &mut self.lane, endpoint)?;
+        self.intake.heard.clear();
+        let mut sink = Feed {
+            intake: &mut self.intake,
+            endpoint,
+            now,
+            datagrams: 0,
+        };
+        self.lane.receive(cx, now, &mut sink)?;
+        let heard = &self.intake.heard;
         if !heard.is_empty() {
             (self.on_receive)(heard);
             self.last_heard = Some(now);
@@ -173,7 +204,7 @@ impl Driver {
         if let (Some(window), Some(last_heard)) = (self.busy_poll, self.last_heard)
             && now - last_heard < window
         {
-            if spin(&mut self.lane) {
+            if self.lane.spin() {
                 cx.waker().wake_by_ref();
                 return Poll::Pending;
             }
@@ -197,4 +228,196 @@ impl Drop for Driver {
     fn drop(&mut self) {
         self.endpoint.state().lose_loop();
     }
+}
+
+struct Intake {
+    staging: Staging,
+    /// What this turn has received.
+    heard: Vec<RecvMeta>,
+    /// A longer datagram is cut off, as quinn's socket does it.
+    longest_datagram: usize,
+    /// Whether the datagrams of a batch share an allocation. One byte then keeps all of it.
+    whole_batches: bool,
+}
+
+/// The way in. It copies each datagram into the allocation that quinn-proto will own, and hands it
+/// over at once, while it is in the cache.
+struct Feed<'a> {
+    intake: &'a mut Intake,
+    endpoint: &'a mut EndpointState,
+    now: Instant,
+    datagrams: usize,
+}
+
+impl Sink for Feed<'_> {
+    fn room(&self) -> usize {
+        RECEIVED_PER_TURN.saturating_sub(self.datagrams)
+    }
+
+    fn push(&mut self, meta: RecvMeta, payload: &[u8]) {
+        let payload = &payload[..payload.len().min(self.intake.longest_datagram)];
+        self.endpoint.receive(self.now, &meta, payload.into());
+        self.intake.heard.push(meta);
+        self.datagrams += 1;
+    }
+
+    fn lend(
+        &mut self,
+        fill: impl FnOnce(&mut [IoSliceMut<'_>], &mut [RecvMeta]) -> io::Result<usize>,
+    ) -> io::Result<()> {
+        let intake = &mut *self.intake;
+        intake.staging.refill(fill)?;
+        for (meta, batch) in intake.staging.take_batches() {
+            let stride = meta.stride.max(1);
+            if intake.whole_batches {
+                let mut rest = BytesMut::from(batch);
+                while rest.len() > stride {
+                    self.endpoint.receive(self.now, meta, rest.split_to(stride));
+                }
+                self.endpoint.receive(self.now, meta, rest);
+            } else {
+                for datagram in batch.chunks(stride) {
+                    let datagram = &datagram[..datagram.len().min(intake.longest_datagram)];
+                    self.endpoint.receive(self.now, meta, datagram.into());
+                }
+            }
+            intake.heard.push(*meta);
+            self.datagrams += meta.datagram_count() as usize;
+        }
+        Ok(())
+    }
+}
+
+/// The way out. The connections on the agenda build their trains in turn.
+struct Outlet {
+    /// Every train is built here, so a connection keeps no buffer.
+    train: Vec<u8>,
+    longest_train: usize,
+    parked: Parked,
+}
+
+impl Outlet {
+    /// Gives each connection on the agenda one turn at most. Those with more go to its end.
+    fn send(&mut self, lane: &mut Lane, endpoint: &mut EndpointState, agenda: &Agenda) {
+        let mut now = Instant::now();
+        for (transmit, contents) in endpoint.replies.drain(..) {
+            // The lane counts a refusal, and the peer asks again.
+            let _ = send(lane, now, &transmit, &contents);
+        }
+        let waiting = agenda.len();
+        let share = (SENT_PER_TURN / waiting.max(1)).max(SMALLEST_SHARE);
+        let mut total = 0;
+        for _ in 0..waiting {
+            let Some(id) = agenda.pop() else { break };
+            endpoint.visit(id, |shared, state| {
+                state.place = Place::Resting;
+                let sent = self.take_turn(lane, &mut now, id, state, share);
+                if sent >= share && state.held.is_none() {
+                    shared.schedule(state);
+                }
+                total += sent;
+            });
+            if total >= SENT_PER_TURN {
+                break;
+            }
+        }
+    }
+
+    /// Returns how many datagrams the lane took.
+    fn take_turn(
+        &mut self,
+        lane: &mut Lane,
+        now: &mut Instant,
+        id: ConnectionHandle,
+        state: &mut ConnectionState,
+        share: usize,
+    ) -> usize {
+        let mut sent = 0;
+        if let Some(held) = &mut state.held {
+            if !matches!(held.until, Release::At(time) if time <= *now) {
+                return 0;
+            }
+            match send(lane, *now, &held.transmit, &held.contents) {
+                Ok(datagrams) => (sent, state.held) = (datagrams, None),
+                Err(refusal) => held.until = self.hold(id, *now, refusal, sent),
+            }
+        }
+        while sent < share && state.held.is_none() {
+            // While the lane is full a train may well be refused, and would be kept.
+            let most = if lane.is_blocked() {
+                1
+            } else {
+                let fitting = MAX_TRAIN_BYTES / usize::from(state.proto.current_mtu());
+                share.min(self.longest_train).min(fitting).max(1)
+            };
+            self.train.clear();
+            let Some(transmit) = state.proto.poll_transmit(*now, most, &mut self.train) else {
+                break;
+            };
+            let contents = &self.train[..transmit.size];
+            match send(lane, *now, &transmit, contents) {
+                Ok(1) => sent += 1,
+                Ok(datagrams) => {
+                    sent += datagrams;
+                    // A train takes long enough to matter to the pacer and to round-trip times.
+                    *now = Instant::now();
+                }
+                Err(refusal) => {
+                    state.held = Some(Box::new(HeldTrain {
+                        contents: contents.to_vec(),
+                        until: self.hold(id, *now, refusal, sent),
+                        transmit,
+                    }));
+                }
+            }
+        }
+        sent
+    }
+
+    /// Says until when a refused train is held.
+    fn hold(
+        &mut self,
+        id: ConnectionHandle,
+        now: Instant,
+        refusal: Refusal,
+        sent: usize,
+    ) -> Release {
+        match refusal {
+            Refusal::OverRate(wait) => Release::At(now + wait),
+            Refusal::Full => {
+                self.parked.push(id, sent);
+                Release::Room
+            }
+        }
+    }
+
+    /// The lane has room again. Those who waited for it go first.
+    fn release(&mut self, now: Instant, endpoint: &mut EndpointState) {
+        for id in self.parked.drain().rev() {
+            endpoint.visit(id, |shared, state| {
+                if let Some(held) = state.held.as_mut().filter(|it| it.until == Release::Room) {
+                    held.until = Release::At(now);
+                    shared.schedule_first(state);
+                }
+            });
+        }
+    }
+}
+
+/// Returns how many datagrams the train has.
+fn send(
+    lane: &mut Lane,
+    now: Instant,
+    transmit: &quinn_proto::Transmit,
+    contents: &[u8],
+) -> Result<usize, Refusal> {
+    let transmit = Transmit {
+        destination: transmit.destination,
+        source: transmit.src_ip,
+        ecn: transmit.ecn.and_then(|ecn| Ecn::from_bits(ecn as u8)),
+        contents: &contents[..transmit.size],
+        segment_size: transmit.segment_size,
+    };
+    lane.send(now, &transmit)?;
+    Ok(transmit.datagram_count())
 }

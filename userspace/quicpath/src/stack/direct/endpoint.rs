@@ -7,17 +7,15 @@ use quinn::{ClientConfig, ConnectError, EndpointStats, ServerConfig, VarInt};
 use tokio::task::{JoinHandle, spawn_local};
 
 use super::{
-    connecting::Connecting,
     driver::Driver,
     endpoint_state::{EndpointRef, SharedEndpoint, Topic},
-    incoming::Incoming,
+    handshake::{Connecting, Incoming},
 };
 use crate::{
     error::Error,
     stack::{
-        endpoints::{CLOSE_REASON, Engine, Keys},
         quinn::endpoint_config,
-        socket::{Owner, Socket},
+        socket::{CLOSE_REASON, Engine, Keys, Owner, Socket},
     },
 };
 
@@ -41,6 +39,7 @@ impl Endpoint {
     /// Outside a [`tokio::runtime::LocalRuntime`] or a [`tokio::task::LocalSet`] that has I/O and
     /// time enabled.
     pub fn new(socket: Socket, config: Option<ServerConfig>) -> Result<Self, Error> {
+        let config = config.map(|config| Keys(socket.identity.token_key).apply(config));
         let (endpoint, driver) = Self::open(socket, config, Owner::Caller)?;
         spawn_local(async move {
             if let Ok(Err(error)) = driver.await {
@@ -151,32 +150,36 @@ impl Engine for Endpoint {
         config: Option<ServerConfig>,
         owner: Owner,
     ) -> Result<(Self, JoinHandle<io::Result<()>>), Error> {
-        let (settings, counters) = (endpoint_config(&socket), socket.lane.counters.clone());
+        let (endpoint_config, settings) = (endpoint_config(&socket), socket.settings.clone());
         let keys = Keys(socket.identity.token_key);
         // Neither the endpoint nor its loop is `Send`.
-        let open = socket.open_lane(true)?;
-        let discovers_mtu = !open.may_fragment;
+        let lane = socket.open_lane(true)?;
+        let discovers_mtu = !lane.may_fragment;
         let proto = quinn_proto::Endpoint::new(
-            Arc::new(settings.clone()),
-            config.map(|config| Arc::new(keys.apply(config))),
+            Arc::new(endpoint_config.clone()),
+            config.map(Arc::new),
             discovers_mtu,
             None,
         );
-        let shared = Rc::new(SharedEndpoint::new(proto, counters));
+        let shared = Rc::new(SharedEndpoint::new(proto, lane.counters.clone()));
         let endpoint = Self {
             handle: EndpointRef::new(shared.clone()),
-            local_addr: open.local_addr,
+            local_addr: lane.local_addr,
             keys,
             default_client_config: None,
         };
-        Ok((
-            endpoint,
-            spawn_local(Driver::new(shared, open, &settings, owner.on_receive()).run()),
-        ))
+        let driver = Driver::new(
+            shared,
+            lane,
+            &settings,
+            &endpoint_config,
+            owner.on_receive(),
+        );
+        Ok((endpoint, spawn_local(driver.run())))
     }
 
     fn set_server_config(&self, config: ServerConfig) {
-        self.set_server_config(Some(config));
+        (self.handle.state().proto).set_server_config(Some(Arc::new(config)));
     }
 
     fn close(&self) {

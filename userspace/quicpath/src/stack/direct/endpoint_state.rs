@@ -19,8 +19,7 @@ use quinn_proto::{
 };
 
 use super::{
-    agenda::Agenda,
-    alarms::Alarms,
+    agenda::{Agenda, Alarms},
     connection_state::{ConnectionRef, ConnectionState, Place, SharedConnection},
     waiters::Waiters,
 };

@@ -45,8 +45,6 @@
 //! With the cargo feature `h3`, the module `h3` takes the place of the crate h3-quinn.
 
 mod agenda;
-mod alarms;
-mod connecting;
 mod connection;
 mod connection_state;
 mod driver;
@@ -54,17 +52,13 @@ mod endpoint;
 mod endpoint_state;
 #[cfg(feature = "h3")]
 pub mod h3;
-mod incoming;
-mod intake;
-mod outlet;
-mod parked;
+mod handshake;
 mod recv_stream;
 mod send_stream;
 mod waiters;
 
-pub use connecting::{Connecting, ZeroRttAccepted};
 pub use connection::Connection;
 pub use endpoint::Endpoint;
-pub use incoming::{Incoming, IncomingFuture, RetryError};
+pub use handshake::{Connecting, Incoming, IncomingFuture, RetryError, ZeroRttAccepted};
 pub use recv_stream::RecvStream;
 pub use send_stream::SendStream;

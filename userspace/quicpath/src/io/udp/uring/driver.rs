@@ -26,7 +26,9 @@ use crate::{
     io::{
         reactor::{Interest, Reactor, Watch},
         udp::{
-            batch::SendQueue, control::describe_received, messages::SendMessages, reader::Reader,
+            batch::SendQueue,
+            control::describe_received,
+            messages::{Reader, SendMessages},
         },
     },
     packet::{

@@ -23,18 +23,15 @@ use super::{
     frames::Frames,
     layout::RX_BATCH,
     queue::Queue,
-    rings::{TxRing, WatchedRxRing},
+    rings::{RxRing, TxRing},
 };
-use crate::{
-    io::epoll::Epoll,
-    packet::{
-        cid::{CidCodec, tests::short_packet},
-        counters::LaneCounters,
-        datagram::{Backlog, FrameSink},
-        headers::parse,
-        listener::Listener,
-        topology::{LaneId, Topology},
-    },
+use crate::packet::{
+    cid::{CidCodec, tests::short_packet},
+    counters::LaneCounters,
+    datagram::{Backlog, FrameSink},
+    headers::parse,
+    listener::Listener,
+    topology::{LaneId, Topology},
 };
 
 const LANES: u32 = 2;
@@ -49,7 +46,7 @@ type Filled = (usize, Vec<u8>);
 
 /// One lane's rings, and the frames that the model gives it.
 struct Lane {
-    rx: WatchedRxRing,
+    rx: RxRing,
     tx: TxRing,
     id: Vec<u8>,
     unread: VecDeque<Filled>,
@@ -136,7 +133,7 @@ impl World {
             assert!(tx.reserve(tx.quota as usize, &counters));
             let first = numbers(&tx.spare).into_iter().min().unwrap();
             Lane {
-                rx: rings.rx.pop().unwrap().watch(&*Epoll::new()).unwrap(),
+                rx: rings.rx.pop().unwrap(),
                 id: codec.issue(lane).into(),
                 unread: VecDeque::new(),
                 quota: first..first + tx.spare(),

@@ -1,8 +1,10 @@
-//! Writes frames to a pcapng file, on a thread of its own so that no worker waits for a disk.
+//! Writes all that passes the devices to a pcapng file, on a thread of its own so that no worker
+//! waits for a disk.
 
 use std::{
     fs::{File, OpenOptions},
     io::{self, BufWriter, Write},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     os::unix::fs::{MetadataExt, OpenOptionsExt},
     path::{Path, PathBuf},
     sync::{
@@ -28,7 +30,11 @@ use crate::{
     error::{BoxError, During, Error, is_disk_trouble, root_cause, write_remedy},
     fallback::{FallbackKind, Fallbacks},
     host::sys,
-    packet::counters::LaneCounters,
+    packet::{
+        counters::LaneCounters,
+        datagram::{Ecn, RecvMeta, Transmit},
+        headers::{Headers, NextHop},
+    },
     sync::lock,
 };
 
@@ -43,7 +49,7 @@ const PATIENCE: Duration = Duration::from_secs(5);
 const INTERFACES: [&str; 2] = ["AF_XDP", "kernel socket"];
 
 #[derive(Clone, Copy)]
-pub(super) enum CapturedOn {
+enum CapturedOn {
     Xsk,
     Socket,
 }
@@ -97,14 +103,18 @@ impl Capture {
             .spawn(move || {
                 let _running = running;
                 sys::block_write_signals();
-                match write_all(&file, queue) {
+                let ending = write_all(&file, &queue);
+                // From here on the lanes count what is left out.
+                let unwritten = queue.try_iter().take(QUEUE_LEN).count();
+                drop(queue);
+                match ending {
                     Ok(Ending::Complete) => {}
                     Ok(Ending::Removed) => tracing::warn!(
-                        "the capture ends here: {path:?} was removed; restart or take over for a new one"
+                        "the capture ends here: {path:?} was removed, with {unwritten} packets still queued; restart or take over for a new one"
                     ),
                     Err(error) => {
                         let reason = unwritable_capture(&path, &root_cause(&*error));
-                        tracing::warn!("the capture ends here: {reason}");
+                        tracing::warn!("the capture ends here: {reason} ({unwritten} packets were still queued)");
                     }
                 }
             });
@@ -113,22 +123,6 @@ impl Capture {
             packets,
             _thread: AwaitedOnDrop(ended.into()),
         })))
-    }
-
-    pub(super) fn queue(&self, way: CapturedOn, mut frame: Vec<u8>, counters: &LaneCounters) {
-        let original_len = frame.len() as u32;
-        frame.truncate(SNAP_LEN);
-        frame.shrink_to_fit();
-        let packet = Packet {
-            interface_id: way as u32,
-            timestamp: UNIX_EPOCH.elapsed().unwrap_or_default(),
-            original_len,
-            data: frame.into(),
-            options: Vec::new(),
-        };
-        if self.packets.try_send(packet).is_err() {
-            counters.drop_capture.add(1);
-        }
     }
 }
 
@@ -167,7 +161,7 @@ enum Ending {
 }
 
 /// Flushes whenever the queue is empty, so that the file can be read while it grows.
-fn write_all(file: &File, queue: Receiver<Packet>) -> Result<Ending, BoxError> {
+fn write_all(file: &File, queue: &Receiver<Packet>) -> Result<Ending, BoxError> {
     // A file in memory never had a name.
     let had_name = file.metadata()?.nlink() > 0;
     let mut writer = start_file(file)?;
@@ -182,4 +176,96 @@ fn write_all(file: &File, queue: Receiver<Packet>) -> Result<Ending, BoxError> {
         }
     }
     Ok(Ending::Complete)
+}
+
+/// One lane's way into the capture.
+pub(super) struct Tap {
+    pub(super) capture: Arc<Capture>,
+    pub(super) local_addr: SocketAddr,
+    pub(super) counters: Arc<LaneCounters>,
+}
+
+impl Tap {
+    fn local(&self, ip: Option<IpAddr>) -> SocketAddr {
+        (ip.unwrap_or(self.local_addr.ip()), self.local_addr.port()).into()
+    }
+
+    pub(super) fn frame(&self, frame: &[u8]) {
+        self.queue(CapturedOn::Xsk, frame.into());
+    }
+
+    pub(super) fn received(&self, meta: &RecvMeta, batch: &[u8]) {
+        let payloads = batch.chunks(meta.stride.max(1));
+        self.datagrams(
+            meta.source,
+            self.local(meta.destination),
+            meta.ecn,
+            payloads,
+        );
+    }
+
+    pub(super) fn sent(&self, train: &Transmit<'_>) {
+        let payloads = train.contents.chunks(train.segment_size());
+        self.datagrams(
+            self.local(train.source),
+            train.destination,
+            train.ecn,
+            payloads,
+        );
+    }
+
+    /// The kernel socket's real headers are not seen. The ones made up here have no MACs.
+    fn datagrams<'a>(
+        &self,
+        from: SocketAddr,
+        to: SocketAddr,
+        ecn: Option<Ecn>,
+        payloads: impl Iterator<Item = &'a [u8]>,
+    ) {
+        let hop = NextHop {
+            mac: [0; 6],
+            source_mac: [0; 6],
+            vlan: None,
+            source: in_family_of(to, from),
+            hop_limit: 64,
+            dscp_bits: 0,
+            flow_label: 0,
+            mtu: u16::MAX,
+        };
+        let destination = (in_family_of(from, to), to.port()).into();
+        let headers = Headers::new(&hop, from.port(), destination, Ecn::bits(ecn));
+        for payload in payloads {
+            let Some(headers) = &headers else {
+                self.counters.drop_capture.add(1);
+                continue;
+            };
+            let mut frame = vec![0; headers.frame_len(payload.len())];
+            headers.write(&mut frame, payload);
+            self.queue(CapturedOn::Socket, frame);
+        }
+    }
+
+    fn queue(&self, way: CapturedOn, mut frame: Vec<u8>) {
+        let original_len = frame.len() as u32;
+        frame.truncate(SNAP_LEN);
+        frame.shrink_to_fit();
+        let packet = Packet {
+            interface_id: way as u32,
+            timestamp: UNIX_EPOCH.elapsed().unwrap_or_default(),
+            original_len,
+            data: frame.into(),
+            options: Vec::new(),
+        };
+        if self.capture.packets.try_send(packet).is_err() {
+            self.counters.drop_capture.add(1);
+        }
+    }
+}
+
+/// A wildcard's family need not be its peer's.
+fn in_family_of(peer: SocketAddr, address: SocketAddr) -> IpAddr {
+    match (address.ip().to_canonical(), peer.ip().to_canonical()) {
+        (IpAddr::V6(Ipv6Addr::UNSPECIFIED), IpAddr::V4(_)) => Ipv4Addr::UNSPECIFIED.into(),
+        (ip, _) => ip,
+    }
 }

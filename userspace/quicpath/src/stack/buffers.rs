@@ -11,10 +11,7 @@ use std::{
 
 use quinn::udp::BATCH_SIZE;
 
-use crate::{
-    lane::sink::Sink,
-    packet::datagram::{MAX_BATCH_LEN, MAX_SEGMENTS, RecvMeta, copy_truncating},
-};
+use crate::packet::datagram::{MAX_BATCH_LEN, MAX_SEGMENTS, RecvMeta, Sink, copy_truncating};
 
 /// What lasts from one receive to the next.
 pub(super) struct ReceiveBuffers {
@@ -24,17 +21,10 @@ pub(super) struct ReceiveBuffers {
 }
 
 impl ReceiveBuffers {
-    pub(super) fn for_whole_batches() -> Self {
+    pub(super) fn new(whole_batches: bool) -> Self {
         Self {
             metas: [RecvMeta::default(); _],
-            staging: None,
-        }
-    }
-
-    pub(super) fn for_single_datagrams() -> Self {
-        Self {
-            staging: Some(Staging::new()),
-            ..Self::for_whole_batches()
+            staging: (!whole_batches).then(Staging::new),
         }
     }
 
@@ -59,44 +49,37 @@ impl ReceiveBuffers {
         buffers: &'a mut [IoSliceMut<'b>],
     ) -> StackSink<'a, 'b> {
         let len = buffers.len().min(BATCH_SIZE);
-        let mut slots = Slots {
+        let mut sink = StackSink {
             buffers: &mut buffers[..len],
             metas: &mut self.metas[..len],
             filled: 0,
-        };
-        if let Some(staging) = &mut self.staging {
-            staging.move_to(&mut slots);
-            if slots.filled > 0 {
-                slots.buffers = &mut slots.buffers[..slots.filled];
-            }
-        }
-        StackSink {
-            slots,
             staging: self.staging.as_mut(),
+        };
+        sink.take_staged();
+        if sink.filled > 0 {
+            sink.buffers = &mut sink.buffers[..sink.filled];
         }
+        sink
     }
 }
 
+/// quinn's buffers, and what is in each.
 pub(super) struct StackSink<'a, 'b> {
-    slots: Slots<'a, 'b>,
+    buffers: &'a mut [IoSliceMut<'b>],
+    metas: &'a mut [RecvMeta],
+    filled: usize,
     staging: Option<&'a mut Staging>,
-}
-
-impl<'a> StackSink<'a, '_> {
-    /// What is in each of the first buffers.
-    pub(super) fn filled(self) -> &'a [RecvMeta] {
-        &self.slots.metas[..self.slots.filled]
-    }
 }
 
 impl Sink for StackSink<'_, '_> {
     fn room(&self) -> usize {
-        self.slots.room()
+        self.buffers.len() - self.filled
     }
 
     fn push(&mut self, meta: RecvMeta, payload: &[u8]) {
-        if self.staging.is_some() || !self.slots.append_to_last(&meta, payload) {
-            self.slots.fill_next(meta, payload);
+        if self.staging.is_some() || !self.append_to_last(&meta, payload) {
+            self.metas[self.filled] = copy_datagram(&mut self.buffers[self.filled], meta, payload);
+            self.filled += 1;
         }
     }
 
@@ -104,41 +87,29 @@ impl Sink for StackSink<'_, '_> {
         &mut self,
         fill: impl FnOnce(&mut [IoSliceMut<'_>], &mut [RecvMeta]) -> io::Result<usize>,
     ) -> io::Result<()> {
-        if let Some(staging) = &mut self.staging {
-            staging.refill(fill)?;
-            staging.move_to(&mut self.slots);
-        } else {
-            let Slots {
-                buffers,
-                metas,
-                filled,
-            } = &mut self.slots;
-            *filled += fill(&mut buffers[*filled..], &mut metas[*filled..])?;
+        let first = self.filled;
+        match &mut self.staging {
+            Some(staging) => staging.refill(fill)?,
+            None => self.filled += fill(&mut self.buffers[first..], &mut self.metas[first..])?,
         }
+        self.take_staged();
         Ok(())
     }
 }
 
-/// quinn's buffers, and what is in each.
-struct Slots<'a, 'b> {
-    buffers: &'a mut [IoSliceMut<'b>],
-    metas: &'a mut [RecvMeta],
-    filled: usize,
-}
-
-impl Slots<'_, '_> {
-    fn room(&self) -> usize {
-        self.buffers.len() - self.filled
+impl<'a> StackSink<'a, '_> {
+    /// What is in each of the first buffers.
+    pub(super) fn filled(self) -> &'a [RecvMeta] {
+        &self.metas[..self.filled]
     }
 
-    fn fill_next(&mut self, meta: RecvMeta, datagram: &[u8]) {
-        let len = copy_truncating(&mut self.buffers[self.filled], datagram);
-        self.metas[self.filled] = RecvMeta {
-            len,
-            stride: len,
-            ..meta
-        };
-        self.filled += 1;
+    fn take_staged(&mut self) {
+        while let Some(buffer) = self.buffers.get_mut(self.filled)
+            && let Some((meta, datagram)) = self.staging.as_mut().and_then(|it| it.next_datagram())
+        {
+            self.metas[self.filled] = copy_datagram(buffer, meta, datagram);
+            self.filled += 1;
+        }
     }
 
     /// Joins a datagram to the last batch, if GRO would have.
@@ -160,8 +131,17 @@ impl Slots<'_, '_> {
     }
 }
 
-/// Holds the kernel's GRO batches while they are taken apart.
-struct Staging {
+fn copy_datagram(buffer: &mut [u8], meta: RecvMeta, datagram: &[u8]) -> RecvMeta {
+    let len = copy_truncating(buffer, datagram);
+    RecvMeta {
+        len,
+        stride: len,
+        ..meta
+    }
+}
+
+/// Holds the kernel's GRO batches while they are taken apart. Only the pages that they reach take memory.
+pub(super) struct Staging {
     storage: Box<[u8]>,
     batches: [RecvMeta; BATCH_SIZE],
     /// The batches that are still to be handed on, and how much of the first has been.
@@ -170,7 +150,7 @@ struct Staging {
 }
 
 impl Staging {
-    fn new() -> Self {
+    pub(super) fn new() -> Self {
         Self {
             storage: vec![0; BATCH_SIZE * MAX_BATCH_LEN].into(),
             batches: [RecvMeta::default(); _],
@@ -179,8 +159,8 @@ impl Staging {
         }
     }
 
-    /// Only called while the slots have room, and so only when nothing is left here.
-    fn refill(
+    /// Nothing may be left here, which a sink that has room makes sure of.
+    pub(super) fn refill(
         &mut self,
         fill: impl FnOnce(&mut [IoSliceMut<'_>], &mut [RecvMeta]) -> io::Result<usize>,
     ) -> io::Result<()> {
@@ -191,17 +171,21 @@ impl Staging {
         Ok(())
     }
 
-    fn move_to(&mut self, slots: &mut Slots<'_, '_>) {
-        while !self.left.is_empty() && slots.room() > 0 {
-            let batch = self.batches[self.left.start];
-            let rest = &self.storage[self.left.start * MAX_BATCH_LEN..][self.offset..batch.len];
-            let datagram = &rest[..batch.stride.max(1).min(rest.len())];
-            slots.fill_next(batch, datagram);
-            self.offset += datagram.len();
-            if self.offset == batch.len {
-                (self.left.start, self.offset) = (self.left.start + 1, 0);
-            }
+    fn next_datagram(&mut self) -> Option<(RecvMeta, &[u8])> {
+        let batch = *self.batches[self.left.clone()].first()?;
+        let rest = &self.storage[self.left.start * MAX_BATCH_LEN..][self.offset..batch.len];
+        let datagram = &rest[..batch.stride.max(1).min(rest.len())];
+        self.offset += datagram.len();
+        if self.offset == batch.len {
+            (self.left.start, self.offset) = (self.left.start + 1, 0);
         }
+        Some((batch, datagram))
+    }
+
+    pub(super) fn take_batches(&mut self) -> impl Iterator<Item = (&RecvMeta, &[u8])> {
+        let batches = &self.batches[std::mem::take(&mut self.left)];
+        let buffers = self.storage.chunks(MAX_BATCH_LEN);
+        (batches.iter().zip(buffers)).map(|(meta, buffer)| (meta, &buffer[..meta.len]))
     }
 }
 
@@ -229,7 +213,7 @@ mod tests {
 
     #[test]
     fn every_datagram_comes_alone_and_in_order_however_few_buffers_there_are() {
-        let mut state = ReceiveBuffers::for_single_datagrams();
+        let mut state = ReceiveBuffers::new(false);
         let batches = [(&b"aabbc"[..], 2), (b"", 0), (b"too long", 8)];
         let fill = |buffers: &mut [IoSliceMut<'_>], metas: &mut [RecvMeta]| {
             for (index, (bytes, stride)) in batches.into_iter().enumerate() {
@@ -272,11 +256,11 @@ mod tests {
             }
         };
         assert_eq!(
-            receive(&mut ReceiveBuffers::for_whole_batches(), 8, 16, feed),
+            receive(&mut ReceiveBuffers::new(true), 8, 16, feed),
             ["aabbc", "dd", "ee", "fff"]
         );
         assert_eq!(
-            receive(&mut ReceiveBuffers::for_single_datagrams(), 8, 16, feed),
+            receive(&mut ReceiveBuffers::new(false), 8, 16, feed),
             ["aa", "bb", "c", "dd", "ee", "fff"]
         );
     }

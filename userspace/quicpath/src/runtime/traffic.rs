@@ -1,4 +1,6 @@
-//! Lets packets pile up for a moment before a busy worker waits for them, as a NIC's interrupt
+//! What a worker's thread has received lately.
+//!
+//! A busy worker lets packets pile up for a moment before it waits for them, as a NIC's interrupt
 //! moderation does. Each wake-up costs a worker more than a packet does, and so does each of the
 //! acknowledgements that it causes.
 //!
@@ -9,6 +11,8 @@ use std::{
     cell::RefCell,
     time::{Duration, Instant},
 };
+
+use tokio::sync::watch;
 
 use crate::packet::datagram::RecvMeta;
 
@@ -27,12 +31,19 @@ const BYTES_PER_MESSAGE: usize = 256 * 1024;
 thread_local!(static TRAFFIC: RefCell<Traffic> = RefCell::default());
 
 /// Notes what one of this thread's lanes has received.
-pub(crate) fn observe(batches: &[RecvMeta]) {
+pub(super) fn observe(batches: &[RecvMeta]) {
     TRAFFIC.with_borrow_mut(|traffic| traffic.observe(batches));
 }
 
+/// Resolves when this thread next receives a datagram.
+pub(super) async fn next_datagram() {
+    let mut arrival = TRAFFIC.with_borrow_mut(|it| it.waiting.get_or_insert_default().subscribe());
+    // It ends when the sender is dropped.
+    let _ = arrival.changed().await;
+}
+
 /// Whether this thread, which has run out of work, should pause before it waits.
-pub(crate) fn is_due() -> bool {
+pub(super) fn is_pause_due() -> bool {
     TRAFFIC.with_borrow_mut(|traffic| traffic.is_pause_due(Instant::now()))
 }
 
@@ -42,6 +53,8 @@ struct Traffic {
     window_start: Option<Instant>,
     was_heavy: bool,
     has_received: bool,
+    /// While no task waits, telling of a datagram costs one branch.
+    waiting: Option<watch::Sender<()>>,
 }
 
 #[derive(Default)]
@@ -55,6 +68,7 @@ struct Window {
 
 impl Traffic {
     fn observe(&mut self, batches: &[RecvMeta]) {
+        self.waiting = None;
         let window = &mut self.window;
         for batch in batches {
             self.has_received = true;

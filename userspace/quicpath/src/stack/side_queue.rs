@@ -11,10 +11,7 @@ use std::{
     },
 };
 
-use crate::{
-    packet::datagram::{OwnedTransmit, Transmit},
-    sync::lock,
-};
+use crate::{packet::datagram::Transmit, sync::lock};
 
 /// Past either limit, a sender waits for the mutex.
 const MAX_TRAINS: usize = 256;
@@ -76,6 +73,34 @@ impl SideQueue {
 
     pub(super) fn close(&self) {
         lock(&self.queue).is_open = false;
+    }
+}
+
+/// A copy of a train that has to wait.
+pub(super) struct OwnedTransmit {
+    /// Without its contents.
+    header: Transmit<'static>,
+    contents: Vec<u8>,
+}
+
+impl From<&Transmit<'_>> for OwnedTransmit {
+    fn from(transmit: &Transmit<'_>) -> Self {
+        Self {
+            header: Transmit {
+                contents: &[],
+                ..*transmit
+            },
+            contents: transmit.contents.into(),
+        }
+    }
+}
+
+impl OwnedTransmit {
+    pub(super) fn transmit(&self) -> Transmit<'_> {
+        Transmit {
+            contents: &self.contents,
+            ..self.header
+        }
     }
 }
 
