@@ -1,4 +1,4 @@
-# Prometheus alert rules for quicpath. monitoring.md explains them.
+# Prometheus alert rules for quicpath. operate.md shows how to load them.
 groups:
   - name: quicpath
     rules:

@@ -7,10 +7,7 @@ use std::{path::Path, process::Command};
 
 use quicpath_lab::output;
 
-use super::{
-    expect_none,
-    page::{Block, Page},
-};
+use super::{Block, Page, expect_none};
 use crate::support::built;
 
 /// A program, and its arguments.
@@ -49,16 +46,23 @@ fn simple_commands(script: &str) -> Vec<Vec<String>> {
 struct Parsers {
     /// Those of `quicpath`.
     subcommands: Vec<String>,
+    /// The help of them all.
+    help: String,
 }
 
 impl Parsers {
     fn new() -> Self {
-        let help = output(Command::new(built("quicpath")).arg("--help")).unwrap();
-        let lines = help.lines().skip_while(|&line| line != "Commands:").skip(1);
+        let usage = output(Command::new(built("quicpath")).arg("--help")).unwrap();
+        let lines = usage
+            .lines()
+            .skip_while(|&line| line != "Commands:")
+            .skip(1);
+        let names = lines.map_while(|line| line.split_whitespace().next());
+        let subcommands = Vec::from_iter(names.filter(|&name| name != "help").map(String::from));
+        let help_of = |name| help(Command::new(built("quicpath")), [name].into_iter()).unwrap();
         Self {
-            subcommands: lines
-                .map_while(|line| line.split_whitespace().next().map(String::from))
-                .collect(),
+            help: subcommands.iter().map(help_of).collect(),
+            subcommands,
         }
     }
 
@@ -93,51 +97,40 @@ impl Parsers {
         script
     }
 
-    /// The number of our commands in a block, and what is wrong with it.
-    fn check_block(&self, block: &Block) -> (usize, Vec<String>) {
-        let (script, mut faults) = (self.script_of(block), Vec::new());
+    /// What became of each of our commands in a block.
+    fn check_block(&self, block: &Block) -> Vec<Result<(), String>> {
+        let script = self.script_of(block);
         if let Err(error) = output(Command::new("bash").args(["-n", "-c", &script])) {
-            return (0, vec![format!("{}: {error}", block.place)]);
+            return vec![Err(error.to_string())];
         }
         let commands = simple_commands(&script);
-        let calls = Vec::from_iter(commands.iter().filter_map(|words| self.call_in(words)));
-        let count = calls.len();
-        for call in calls {
-            faults.extend(
-                check(call)
-                    .err()
-                    .map(|why| format!("{}: {why}", block.place)),
-            );
-        }
-        (count, faults)
+        let calls = commands.iter().filter_map(|words| self.call_in(words));
+        (calls.map(|(program, arguments)| help(program, arguments.iter()).map(drop))).collect()
     }
 
-    /// Nothing if the span is not one of our commands.
+    /// A sentence may leave values out, so only subcommands and flags are checked. Nothing if the
+    /// span is neither one of our commands nor a flag.
     fn check_span(&self, span: &str) -> Option<Result<(), String>> {
         let words = span.split([' ', '[', ']']).filter(|word| !word.is_empty());
-        let call = self.call_in(&Vec::from_iter(words.map(String::from)))?;
-        Some(check_names(call))
+        let words = Vec::from_iter(words.map(String::from));
+        if span.starts_with("--") {
+            return Some(check_flags(&words, &self.help));
+        }
+        let (program, arguments) = self.call_in(&words)?;
+        let is_name = |word: &&String| {
+            !word.starts_with('-') && word.chars().all(|it| it.is_lowercase() || it == '-')
+        };
+        let help = help(program, arguments.iter().take_while(is_name));
+        Some(help.and_then(|help| check_flags(&arguments, &help)))
     }
 }
 
-fn check((program, arguments): Call) -> Result<(), String> {
-    if arguments.iter().any(|word| word.contains('…')) {
-        return check_names((program, arguments));
-    }
-    help(program, arguments.iter()).map(drop)
-}
-
-/// For a command whose values are left out or shortened: checks its subcommand and its flags' names.
-fn check_names((program, arguments): Call) -> Result<(), String> {
-    let is_name = |word: &&String| {
-        !word.starts_with('-') && word.chars().all(|it| it.is_lowercase() || it == '-')
-    };
-    let help = help(program, arguments.iter().take_while(is_name))?;
+fn check_flags(arguments: &[String], help: &str) -> Result<(), String> {
     let known: Vec<_> = help.split([' ', '\n', '[', ',']).collect();
     let flags = arguments.iter().take_while(|&word| word != "--");
     let unknown = (flags.filter_map(|flag| flag.split('=').next()))
         .find(|flag| flag.starts_with("--") && !known.contains(flag));
-    unknown.map_or(Ok(()), |flag| Err(format!("there is no flag {flag}")))
+    unknown.map_or(Ok(()), |flag| Err(format!("has the unknown flag {flag}")))
 }
 
 /// The command must never run. So nothing after a `--` is passed on, and there is a second `--help`
@@ -172,29 +165,26 @@ fn parser_of_task<'a>(task: &'a [&'a str]) -> (Command, &'a [&'a str]) {
 fn every_command_in_a_block_parses() {
     let (parsers, mut checked, mut faults) = (Parsers::new(), 0, Vec::new());
     for block in Page::all().iter().flat_map(|page| &page.blocks) {
-        let (count, more) = parsers.check_block(block);
-        checked += count;
-        faults.extend(more);
+        for result in parsers.check_block(block) {
+            checked += 1;
+            faults.extend(result.err().map(|why| format!("{}: {why}", block.place)));
+        }
     }
-    println!("{checked} commands");
     assert!(checked > 0);
-    expect_none(&faults);
+    expect_none(faults);
 }
 
 #[test]
 fn every_command_in_a_sentence_has_real_flags() {
     let (parsers, mut checked, mut faults) = (Parsers::new(), 0, Vec::new());
-    for span in Page::all().iter().flat_map(|page| &page.spans) {
-        // A lone word is a name, and `quicpath = …` is a line of Cargo.toml.
-        let is_command = span.text.contains(' ') && !span.text.contains(" = ");
-        if is_command && let Some(result) = parsers.check_span(&span.text) {
+    for span in Page::all_spans() {
+        if let Some(result) = parsers.check_span(&span.text) {
             checked += 1;
-            faults.extend(result.err().map(|why| format!("{}: {why}", span.place)));
+            faults.extend(result.err().map(|why| span.fault(why)));
         }
     }
-    println!("{checked} commands");
     assert!(checked > 0);
-    expect_none(&faults);
+    expect_none(faults);
 }
 
 #[test]
@@ -207,7 +197,6 @@ fn a_wrong_command_is_found_wherever_it_stands() {
         ("sh", "A=b sudo quicpath serve \\\n  --backend dpdk > log"),
         ("sh", "true && docker run --rm quicpath serve --no | cat"),
         ("sh", "cat <<'END'\nit's\nEND\na=$(quicpath stats --no)"),
-        ("sh", "quicpath serve --lb-key 0f… --no"),
         ("sh", "if true; then"),
         ("sh", "cargo xtask tset"),
         ("sh", "cargo xtask run --no"),
@@ -221,10 +210,10 @@ fn a_wrong_command_is_found_wherever_it_stands() {
         ("text", "podman run \\\n  quicpath serve --no"),
     ] {
         let page = Page::parse(Path::new("a.md"), &format!("```{language}\n{text}\n```"));
-        let (_, faults) = parsers.check_block(&page.blocks[0]);
-        assert_eq!(faults.len(), 1, "{text}: {faults:?}");
+        let results = parsers.check_block(&page.blocks[0]);
+        assert!(matches!(results[..], [Err(_)]), "{text}: {results:?}");
     }
-    for span in ["quicpath sevre", "quicpath stats [--wat]"] {
+    for span in ["quicpath sevre", "quicpath stats [--wat]", "--wokrers 2"] {
         assert!(matches!(parsers.check_span(span), Some(Err(_))), "{span}");
     }
 }

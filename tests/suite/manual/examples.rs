@@ -1,8 +1,10 @@
-//! Runs the blocks that a page marks, in their order, in a lab that the page has to itself.
+//! The manual's examples work. Marked blocks run in their order, in a lab that the page has to
+//! itself, and Rust blocks compile.
 
 use std::{
     fs,
     os::unix::fs::symlink,
+    path::Path,
     process::Command,
     thread,
     time::{Duration, Instant},
@@ -12,14 +14,8 @@ use quicpath_lab::{Host, Lab, Process, Profile, output};
 use rustix::process::Signal;
 use tempfile::TempDir;
 
-use super::{
-    expect_none,
-    page::{Block, Page},
-};
+use super::{Block, Page, expect_none, read};
 use crate::support::*;
-
-/// For a page that starts no server of its own.
-const USUAL_SERVER: &str = "quicpath serve --iface eth0 --workers 2 --metrics --perf";
 
 /// Gives a command its own of each folder that an installation writes to.
 const ENTER_SANDBOX: &str = r#"
@@ -27,16 +23,19 @@ const ENTER_SANDBOX: &str = r#"
         mkdir -p "root/$folder"
         mount --no-mtab --bind "root/$folder" "/$folder"
     done
-    export HOME="$PWD" PATH="$PWD/bin:$PATH"
+    export HOME="$PWD" PATH="$PWD/bin:$PATH" SSL_CERT_FILE="$PWD/chain.pem" no_proxy='*'
     exec bash -e -o pipefail -c "$0""#;
 
-/// What the pages take for granted.
+/// What the pages take for granted. The firewall is shut, so a page must open it to be served.
 const FURNISH: &str = "
     echo root:x:0:0::/:/bin/sh > /etc/passwd
     echo root:x:0: > /etc/group
-    echo 127.0.0.1 localhost > /etc/hosts
-    mkdir -p /etc/systemd/system /srv/www
-    echo hello > /srv/www/index.html";
+    echo hosts: files > /etc/nsswitch.conf
+    echo 192.0.2.1 www.example.org > /etc/hosts
+    mkdir -p /etc/systemd/system
+    nft add table inet filter
+    nft 'add chain inet filter input { type filter hook input priority 0; policy drop; }'
+    nft add rule inet filter input iif lo accept";
 
 struct Sandbox {
     /// The latest is last.
@@ -57,7 +56,8 @@ impl Sandbox {
             host.run(&format!("ip address add {address}/24 dev eth0"))
                 .unwrap();
         }
-        let made = rcgen::generate_simple_self_signed(["192.0.2.1".into()]).unwrap();
+        let names = ["192.0.2.1", "www.example.org"].map(String::from);
+        let made = rcgen::generate_simple_self_signed(names).unwrap();
         let path = |name| folder.path().join(name);
         fs::write(path("chain.pem"), made.cert.pem()).unwrap();
         fs::write(path("key.pem"), made.signing_key.serialize_pem()).unwrap();
@@ -103,7 +103,21 @@ impl Sandbox {
         Ok(())
     }
 
-    fn follow(&mut self, block: &Block) -> Result<(), String> {
+    fn expect_ready(&self, line: &str) -> Result<(), String> {
+        let said = self.servers.last().ok_or("no server runs")?.ready_line();
+        // The number of workers is that of the machine's CPUs.
+        let is_fixed = |word: &&str| !word.starts_with("workers=");
+        let [ours, theirs] = [line, said].map(|line| line.split_whitespace().filter(is_fixed));
+        (ours.eq(theirs).then_some(())).ok_or(format!("the server said {said:?}"))
+    }
+
+    fn follow(&mut self, page: &Page) -> Result<(), String> {
+        page.blocks.iter().try_for_each(|block| {
+            (self.follow_block(block)).map_err(|error| format!("{}: {error}", block.place))
+        })
+    }
+
+    fn follow_block(&mut self, block: &Block) -> Result<(), String> {
         let script = block.input();
         for mark in &block.marks {
             match &**mark {
@@ -111,11 +125,10 @@ impl Sandbox {
                 "server" => self.run(&self.lab.server, &script)?,
                 "client" => self.run(&self.lab.client, &script)?,
                 "stop" => self.stop()?,
-                "ready" => {
-                    let said = self.servers.last().ok_or("no server runs")?.ready_line();
-                    if said != block.text.trim() {
-                        return Err(format!("the server said {said:?}"));
-                    }
+                "ready" => self.expect_ready(&block.text)?,
+                "deployed" => {
+                    let path = Path::new("docs/deploy.md");
+                    self.follow(&Page::parse(path, &read(path)))?;
                 }
                 _ => {
                     let name = mark.strip_prefix("file=");
@@ -128,29 +141,16 @@ impl Sandbox {
     }
 }
 
-fn follow(page: &Page) -> Result<(), String> {
-    let mut sandbox = Sandbox::new();
-    let mut marks = page.blocks.iter().flat_map(|block| &block.marks);
-    if !marks.any(|mark| mark == "serve") {
-        sandbox.serve(USUAL_SERVER)?;
-    }
-    for block in &page.blocks {
-        (sandbox.follow(block)).map_err(|error| format!("{}: {error}", block.place))?;
-    }
-    Ok(())
-}
-
 #[test]
 fn the_marked_blocks_run() {
     let mut pages = Page::all();
     pages.retain(|page| page.blocks.iter().any(|block| !block.marks.is_empty()));
     assert!(!pages.is_empty());
-    let faults: Vec<_> = thread::scope(|scope| {
-        let runs = Vec::from_iter(pages.iter().map(|page| scope.spawn(|| follow(page))));
-        let results = runs.into_iter().map(|run| run.join().unwrap());
-        results.filter_map(Result::err).collect()
-    });
-    expect_none(&faults);
+    expect_none(
+        pages
+            .iter()
+            .filter_map(|page| Sandbox::new().follow(page).err()),
+    );
 }
 
 #[test]
@@ -159,12 +159,110 @@ fn a_block_that_fails_or_has_an_unknown_mark_is_found() {
         ("```sh server\nfalse | cat\ntrue\n```", "failed"),
         (
             "```sh serve\nquicpath serve --iface no\n```",
-            "no interface",
+            "did not start",
         ),
-        ("```text ready\nready backend=udp\n```", "backend=xdp"),
+        (
+            "```text deployed ready\nready backend=udp\n```",
+            "backend=xdp",
+        ),
         ("```sh sever\ntrue\n```", "no mark"),
     ] {
-        let said = follow(&Page::parse("a.md".as_ref(), markdown)).unwrap_err();
+        let said = Sandbox::new()
+            .follow(&Page::parse("a.md".as_ref(), markdown))
+            .unwrap_err();
         assert!(said.starts_with("a.md:1") && said.contains(fault), "{said}");
     }
+}
+
+/// Each Rust block of the manual, in a function that supplies its variables.
+#[rustfmt::skip]
+#[expect(dead_code, unused_variables, reason = "they need only compile")]
+mod copies {
+    use std::{net::{Ipv6Addr, SocketAddr}, sync::Arc};
+
+    use quicpath::{BoxError, Builder, FallbackKind, Monitor, Socket};
+    use quinn::ServerConfig;
+
+    async fn serve(_: quinn::Incoming) {}
+
+    fn one_endpoint(address: SocketAddr, config: ServerConfig) -> Result<(), BoxError> {
+        let builder = quicpath::Builder::new().interface("eth0").listen(address).workers(1);
+        let endpoint = builder.bind()?.into_server(config)?;
+        Ok(())
+    }
+
+    fn rotation(datapath: quicpath::Datapath, config: ServerConfig, new_config: ServerConfig) -> Result<(), BoxError> {
+        let keys = datapath.keys();
+        let endpoint = datapath.into_server(config)?;
+        endpoint.set_server_config(Some(keys.apply(new_config)));
+        Ok(())
+    }
+
+    async fn one_accept_loop(address: SocketAddr, config: ServerConfig) -> Result<(), BoxError> {
+        let builder = quicpath::Builder::new().interface("eth0").listen(address);
+        let acceptor = builder.bind()?.into_acceptor(config)?;
+        while let Some(incoming) = acceptor.accept().await {
+            tokio::spawn(serve(incoming));      // an ordinary quinn::Incoming
+        }
+        acceptor.finished().await?;
+        Ok(())
+    }
+
+    async fn each_core(address: SocketAddr, config: ServerConfig) -> Result<(), BoxError> {
+        let builder = quicpath::Builder::new().interface("eth0").listen(address);
+        let server = builder.bind()?.serve(config, |endpoint, _worker| async move {
+            while let Some(incoming) = endpoint.accept().await {
+                tokio::spawn(serve(incoming));  // stays on this worker
+            }
+            Ok(())
+        })?;
+        server.finished().await?;
+        Ok(())
+    }
+
+    fn observing(builder: Builder) -> Result<(), BoxError> {
+        let datapath = builder.observe(Some("127.0.0.1:9100".parse()?)).bind()?;
+        Ok(())
+    }
+
+    fn fallbacks(monitor: &Monitor) -> Result<(), BoxError> {
+        if let Some(fallback) = monitor.fallbacks().iter().find(|it| it.kind == FallbackKind::Xdp) {
+            return Err(format!("this host is too slow: {}", fallback.cause).into());
+        }
+        Ok(())
+    }
+
+    fn dialling() -> Result<(), BoxError> {
+        let builder = quicpath::Builder::new().interface("eth0").dial_from(Ipv6Addr::UNSPECIFIED.into());
+        let endpoint = builder.bind()?.into_client()?;
+        Ok(())
+    }
+
+    fn upgrading(address: SocketAddr) -> Result<(), BoxError> {
+        let builder = quicpath::Builder::new().interface("eth0").listen(address).upgradable(true);
+        let datapath = match quicpath::Predecessor::find(address, None)? {
+            Some(predecessor) => builder.take_over(predecessor)?,
+            None => builder.bind()?,
+        };
+        Ok(())
+    }
+
+    fn own_threads(socket: Socket, config: ServerConfig) -> Result<(), BoxError> {
+        let (socket, endpoint_config) = socket.open()?;
+        let runtime = Arc::new(quinn::TokioRuntime);
+        let endpoint = quinn::Endpoint::new_with_abstract_socket(endpoint_config, Some(config), socket, runtime)?;
+        Ok(())
+    }
+}
+
+#[test]
+fn every_rust_block_has_a_copy_that_compiles() {
+    let words = |text: &str| Vec::from_iter(text.split_whitespace()).join(" ");
+    let copies = words(include_str!("examples.rs"));
+    let mut blocks = Vec::from_iter(Page::all().into_iter().flat_map(|page| page.blocks));
+    blocks.retain(|block| block.language.starts_with("rust"));
+    assert!(!blocks.is_empty());
+    blocks.retain(|block| !copies.contains(&words(&block.text)));
+    let faults = (blocks.iter()).map(|block| format!("{}: copy it to {}", block.place, file!()));
+    expect_none(faults);
 }
