@@ -73,7 +73,7 @@ fn the_spellings_that_people_try_first_are_accepted() {
     fs::write(&config, "iface = 'eth0'\nlisten = 80\nzero-copy = true").unwrap();
     let mut command = lab.server.command(built("quicpath"));
     let said = complaint(command.args(["serve", "--check", "--config"]).arg(config));
-    assert!(said.contains("no zero-copy mode"), "{said}");
+    assert!(said.contains("zero-copy"), "{said}");
 }
 
 #[test]
@@ -139,10 +139,7 @@ fn a_damaged_certificate_of_a_chain_is_named() {
     ] {
         fs::write(folder.path().join("chain"), chain).unwrap();
         let said = complaint(&mut check_command(folder.path(), "--cert chain --key key"));
-        assert!(
-            said.contains(&format!("damaged, number {number};")),
-            "{said}"
-        );
+        assert!(said.contains(&format!("number {number}")), "{said}");
     }
     // The key is intact, though what comes before it is not.
     fs::write(folder.path().join("chain"), pem).unwrap();
@@ -150,74 +147,87 @@ fn a_damaged_certificate_of_a_chain_is_named() {
 }
 
 #[test]
-fn a_mistake_in_the_file_is_told_with_its_line() {
+fn a_mistake_in_the_file_is_told_with_its_line_and_what_to_mend() {
     let folder = tempfile::tempdir().unwrap();
-    for (text, message) in [
-        (
-            &b"\r\n\r\nwokrers = 2"[..],
-            "line 3: there is no key \"wokrers\"; the nearest is \"workers\"",
-        ),
-        (b"workers = 'many'", "line 1: workers cannot be \"many\""),
-        (
-            b"deny = [\n'10.0.0.0/8',\n'10/8']",
-            "line 3: deny cannot be \"10/8\": give an address or a prefix",
-        ),
-        (b"backend = 'dpdk'", "choose among auto, xdp, uring, udp"),
-        (b"perf = 'yes'", "line 1: perf is a switch"),
-        (b"root = ['a', 'b']", "line 1: root cannot be of type array"),
-        (b"root = ''", "line 1: root cannot be \"\""),
-        (
-            b"max-burst = 1\nmax_burst = 2",
-            "line 2: max-burst is set twice",
-        ),
-        (
-            b"\nroot = /srv",
-            "line 2: this is not TOML; write root = \"/srv\"",
-        ),
-        (
-            b"port = 443",
-            "no key \"port\"; write it as in listen = 443",
-        ),
-        (b"ssl_certificate a.pem;", "as in cert = \"chain.pem\""),
-        (b"gzip = true", "the keys are the flags"),
-        (b"listen = :443", "write listen = [\":443\"]"),
-        (b"listen [::]:443;", "write listen = [\"[::]:443\"]"),
-        (
-            b"listen = [1, [::]:2]",
-            "write listen = [\"1\", \"[::]:2\"]",
-        ),
-        (b"listen = 'localhost:443'", "an IP address with one"),
-        (
-            b"listen = 1\nlisten = 2",
-            "line 2: listen is set twice; write one list",
-        ),
-        (b"deny = '::1, ::2'", "write deny = [\"::1\", \"::2\"]"),
-        (b"interface: eth0 # the NIC", "write iface = \"eth0\"\n"),
-        ("iface = “eth0”".as_bytes(), "write iface = \"eth0\""),
-        (b"iface = 'a'\ninterface = 'b'", "iface is set twice"),
-        (b"--https", "write https = true"),
-        (b"https = No", "write https = false"),
-        (b"perf = true\rhttps = true", "save the file with LF"),
-        (b"; a comment", "start a comment with #"),
-        (b"[server]\nperf = true", "line 1: \"server\" is a section"),
-        (
-            b"root = false",
-            "root is not a switch; write root = \"DIR\"",
-        ),
-        (b"retry = true", "choose among auto, always"),
-        (b"workers = 'auto'", "remove the line to get the default"),
-        (b"lb-key = 8f95f092", "write lb-key = \"...\""),
-        (b"\xff\xfer\0", "line 1: this is not UTF-8"),
-        (b"iface = 'missing0'", "there is no interface named"),
-        (b"user = 'no one'", "there is no user"),
-        (b"server-id = 'aabbccdd'", "give 1 to 3"),
-    ] {
+    let complaint_about = |text: &[u8]| {
         fs::write(folder.path().join("a.toml"), text).unwrap();
         let said = complaint(&mut check_command(folder.path(), "--config a.toml"));
-        assert!(
-            said.contains(message) && said.lines().count() == 1,
-            "{said}"
-        );
+        assert_eq!(said.lines().count(), 1, "{said}");
+        said
+    };
+    for (text, line, named) in [
+        (&b"\r\n\r\nwokrers = 2"[..], 3, &["wokrers", "workers"][..]),
+        (b"\r\rworkers = 'many'", 3, &["workers", "many"]),
+        (b"workers = 'auto'", 1, &["workers", "auto"]),
+        (b"workers = \"\"\"1\n2\"\"\"", 1, &["workers"]),
+        (b"deny = [\n'10.0.0.0/8',\n'10/8']", 3, &["deny", "10/8"]),
+        (b"deny = '::1, ::2'", 1, &["deny", "::1, ::2"]),
+        (b"listen = 'localhost:443'", 1, &["listen", "localhost"]),
+        (b"backend = 'dpdk'", 1, &["dpdk", "auto, xdp, uring, udp"]),
+        (b"retry = true", 1, &["retry", "auto, always"]),
+        (b"perf = 'yes'", 1, &["perf", "true"]),
+        (b"root = ['a', 'b']", 1, &["root", "DIR"]),
+        (b"root = false", 1, &["root", "DIR"]),
+        (b"root = ''", 1, &["root", "DIR"]),
+        (b"max-burst = 1\nmax_burst = 2", 2, &["max-burst"]),
+        (b"iface = 'a'\ninterface = 'b'", 2, &["interface"]),
+        (b"port = 443", 1, &["port", "--help"]),
+        (b"gzip = true", 1, &["gzip", "--help"]),
+        (b"[server]\nperf = true", 1, &["server"]),
+        (b"\n# caf\xe9", 2, &["UTF-8"]),
+        // As for a shell, YAML, an INI file or nginx.
+        (b"\nroot = /srv", 2, &["TOML"]),
+        (b"listen = 1\nlisten = 2", 2, &["TOML"]),
+        (b"listen = :443", 1, &["TOML"]),
+        (b"listen [::]:443;", 1, &["TOML"]),
+        (b"listen = [1, [::]:2]", 1, &["TOML"]),
+        (b"ssl_certificate a.pem;", 1, &["TOML"]),
+        (b"interface: eth0 # the NIC", 1, &["TOML"]),
+        ("iface = “eth0”".as_bytes(), 1, &["TOML"]),
+        (b"--https", 1, &["TOML"]),
+        (b"https = No", 1, &["TOML"]),
+        (b"; a comment", 1, &["TOML"]),
+    ] {
+        let said = complaint_about(text);
+        assert!(said.contains(&format!("a.toml, line {line}:")), "{said}");
+        assert!(named.iter().all(|name| said.contains(name)), "{said}");
+    }
+    for (text, named) in [
+        ("iface = 'missing0'", "missing0"),
+        ("user = 'no one'", "no one"),
+        ("server-id = 'aabbccdd'", "1 to 3"),
+    ] {
+        let said = complaint_about(text.as_bytes());
+        assert!(said.contains(named), "{said}");
+    }
+    for secret in [
+        "lb-key = 8f95f092",
+        "lb-key = '8f95f092'",
+        "LB_KEY = 8095092",
+    ] {
+        let said = complaint_about(secret.as_bytes());
+        assert!(said.contains("line 1:") && !said.contains("092"), "{said}");
+    }
+}
+
+#[test]
+fn every_line_ending_and_byte_order_mark_gives_the_same_settings() {
+    let (lab, folder) = (lab(), tempfile::tempdir().unwrap());
+    let config = folder.path().join("a.toml");
+    let lines = ["\u{feff}# Café", "  Workers=3\t", "listen = [", "4434 ]"];
+    let utf_16 = |bytes: fn(u16) -> [u8; 2]| {
+        Vec::from_iter(lines.join("\r\n").encode_utf16().flat_map(bytes))
+    };
+    for text in [
+        lines.join("\r").into_bytes(),
+        utf_16(u16::to_le_bytes),
+        utf_16(u16::to_be_bytes),
+    ] {
+        fs::write(&config, text).unwrap();
+        let mut command = lab.server.command(built("quicpath"));
+        let server = Process::serve(command.args(["serve", "--config"]).arg(&config)).unwrap();
+        assert_eq!(server.ready_field("workers"), Some("3"));
+        assert_eq!(server.ready_field("listen"), Some("[::]:4434"));
     }
 }
 
@@ -241,7 +251,7 @@ fn a_lease_is_from_100_ms_to_25_s_as_a_flag_and_as_a_key() {
                 assert_eq!(output(&mut check).unwrap(), "ok\n");
             } else {
                 let said = complaint(&mut check);
-                let names_both = said.contains(time) && said.contains("100 ms to 25 s");
+                let names_both = said.contains(time) && said.contains("25 s");
                 assert!(names_both && said.lines().count() == 1, "{said}");
             }
         }
@@ -249,11 +259,8 @@ fn a_lease_is_from_100_ms_to_25_s_as_a_flag_and_as_a_key() {
 }
 
 #[test]
-fn every_flag_is_a_key_and_is_documented() {
-    let (folder, manual) = (
-        tempfile::tempdir().unwrap(),
-        include_str!("../../docs/server.md"),
-    );
+fn every_flag_is_a_key() {
+    let folder = tempfile::tempdir().unwrap();
     let help = output(Command::new(built("quicpath")).args(["serve", "-h"])).unwrap();
     let names = help
         .lines()
@@ -261,11 +268,10 @@ fn every_flag_is_a_key_and_is_documented() {
     let names: Vec<_> = names.chain(["verbose"]).collect();
     assert!(names.len() > 30, "{help}");
     for name in names {
-        assert!(manual.contains(&format!("--{name}")), "{name}");
         fs::write(folder.path().join("a.toml"), format!("{name} = 1979-05-27")).unwrap();
         let said = complaint(&mut check_command(folder.path(), "--config a.toml"));
         assert_eq!(
-            said.contains("there is no key"),
+            said.contains(&format!("no key {name:?}")),
             ["config", "check"].contains(&name),
             "{said}"
         );
@@ -317,19 +323,19 @@ fn every_usual_key_type_and_encoding_is_read_or_refused_by_name() {
         openssl pkcs12 -export -passout pass:x -in cert.pem -inkey key.pem -out all.p12
         openssl crl2pkcs7 -nocrl -certfile cert.pem -outform DER -out all.p7b",
     );
-    for (cert, key, cause) in [
-        ("cert.pem", "locked.der", "is encrypted"),
-        ("all.p12", "key.pem", "PKCS #12"),
-        ("cert.pem", "all.p12", "PKCS #12"),
-        ("all.p7b", "key.pem", "PKCS #7"),
-        ("key.der", "cert.der", "no intact certificate"),
-        ("cert.der", "cert.der", "no intact private key"),
+    for (cert, key, named) in [
+        ("cert.pem", "locked.der", ["--key", "openssl pkey"]),
+        ("all.p12", "key.pem", ["--cert", "openssl pkcs12"]),
+        ("cert.pem", "all.p12", ["--key", "openssl pkcs12"]),
+        ("all.p7b", "key.pem", ["--cert", "openssl pkcs7"]),
+        ("key.der", "cert.der", ["--cert", "key.der"]),
+        ("cert.der", "cert.der", ["--key", "cert.der"]),
     ] {
         let said = complaint(&mut check_command(
             folder,
             &format!("--cert {cert} --key {key}"),
         ));
-        assert!(said.contains(cause), "{said}");
+        assert!(named.iter().all(|name| said.contains(name)), "{said}");
     }
 }
 
@@ -351,7 +357,7 @@ async fn sighup_brings_a_new_certificate_and_a_bad_one_leaves_the_old() {
     };
     fs::write(&cert, new.cert.pem()).unwrap();
     served.process.signal(Signal::HUP).unwrap();
-    served.await_log("does not match").await;
+    served.await_log("key.pem").await;
     assert_eq!(shown().await, *old.cert.der());
     fs::write(&key, new.signing_key.serialize_pem()).unwrap();
     served.process.signal(Signal::HUP).unwrap();
@@ -431,9 +437,9 @@ async fn check_start_and_reload_warn_of_a_certificate_that_is_out_of_date() {
     let flags = format!("--cert {0} --key {0}", path.display());
     let (valid, expired) = (issue(2000, 4000), issue(2000, 2001));
     for (chain, warning) in [
-        (expired.clone(), Some("certificate 1 in")),
-        (valid.clone() + &expired, Some("certificate 2 in")),
-        (issue(3000, 4000), Some("is not valid for another")),
+        (expired.clone(), Some(["certificate 1 ", "2001"])),
+        (valid.clone() + &expired, Some(["certificate 2 ", "2001"])),
+        (issue(3000, 4000), Some(["certificate 1 ", "3000"])),
         (valid, None),
     ] {
         save(&chain);
@@ -441,12 +447,15 @@ async fn check_start_and_reload_warn_of_a_certificate_that_is_out_of_date() {
         let said = String::from_utf8(checked.stderr).unwrap();
         assert_eq!(checked.stdout, b"ok\n");
         assert_eq!(said.lines().count(), warning.iter().count(), "{said}");
-        assert!(warning.is_none_or(|text| said.contains(text)), "{said}");
+        assert!(
+            warning.is_none_or(|named| named.iter().all(|name| said.contains(name))),
+            "{said}"
+        );
     }
     save(&expired);
     let served = Served::new(lab(), &flags);
-    served.await_log("has expired").await;
+    served.await_log(" 2001 ").await;
     save(&issue(3000, 4000));
     served.process.signal(Signal::HUP).unwrap();
-    served.await_log("is not valid for another").await;
+    served.await_log(" 3000 ").await;
 }

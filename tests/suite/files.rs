@@ -273,7 +273,7 @@ async fn a_root_that_was_pointed_elsewhere_or_replaced_is_followed() {
     }
     deploy("ln -sfn missing root");
     served.process.signal(Signal::HUP).unwrap();
-    served.await_log("the old root stays in service").await;
+    served.await_log("--root").await;
     assert_eq!(http3.get("/file").await.body, b"new\n");
 }
 

@@ -7,9 +7,6 @@ pub(crate) mod packet {
     pub(crate) mod datagram;
 }
 
-#[path = "../../../userspace/app/src/tls_reader.rs"]
-pub(crate) mod tls_reader;
-
 pub(crate) mod error {
     use std::io;
 

@@ -1,6 +1,6 @@
 //! The life of one QUIC connection: its handshake, the protocol that it asked for, and its end.
 
-use std::{pin::pin, rc::Rc, sync::Arc, time::Duration};
+use std::{net::SocketAddr, pin::pin, rc::Rc, sync::Arc, time::Duration};
 
 use anyhow::{Result, bail};
 use futures_util::FutureExt;
@@ -12,41 +12,76 @@ use tokio::{
 };
 
 use crate::{
-    Service, Tally,
-    admission::{GaugeGuard, HandshakeFailure},
+    admission::{GaugeGuard, HandshakeFailure, Tally, count},
     budget::Account,
     datagrams::{self, FAN_OUT_ALPN, Room},
     digest,
     engine::{Connecting, Connection},
     fetch, http3,
     input::Input,
-    lifetime::Slot,
     paths::{self, Sampler},
     perf,
+    site::Site,
+    tls::Slot,
 };
 
 /// quinn sends a hello that is not acknowledged again after 1, 5 and 21 s.
-pub(crate) const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(25);
+pub(crate) const QUIC_HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(25);
 
-pub(crate) struct ConnectionTask<C> {
-    pub(crate) room: Rc<Room<C>>,
-    pub(crate) service: Service,
-    pub(crate) account: Account,
+/// What the connections of one endpoint share.
+pub(crate) struct Host<C> {
+    pub(crate) site: Arc<Site>,
     pub(crate) tally: Arc<Tally>,
-    pub(crate) handshaking: Option<GaugeGuard>,
+    /// Only a perf server has one, and only that allows datagrams.
+    pub(crate) room: Option<Rc<Room<C>>>,
 }
 
-impl<C: Connection> ConnectionTask<C> {
-    /// Winds down when `leaving` resolves.
-    pub(crate) async fn run(
+impl<C: Connection> Host<C> {
+    /// Serves an accepted client in a local task, which winds down when `leaving` resolves.
+    pub(crate) fn spawn(
+        self: &Rc<Self>,
+        connecting: impl Connecting<Connection = C>,
+        account: Account,
+        leaving: impl Future<Output = ()> + 'static,
+    ) {
+        count(&self.tally.connections_accepted);
+        let (peer, open) = (
+            connecting.remote_address(),
+            self.tally.connections_open.raise(),
+        );
+        let task = Task {
+            host: self.clone(),
+            account,
+            handshaking: Some(self.tally.handshakes_open.raise()),
+        };
+        spawn_local(task.run(connecting, leaving).map(move |ended| {
+            drop(open);
+            ended.unwrap_or_else(|error| log_failure(peer, &error));
+        }));
+    }
+}
+
+/// The error may hold the peer's text, so it is quoted.
+pub(crate) fn log_failure(peer: SocketAddr, error: &impl ToString) {
+    tracing::debug!("connection from {peer} failed: {:?}", error.to_string());
+}
+
+struct Task<C> {
+    host: Rc<Host<C>>,
+    account: Account,
+    handshaking: Option<GaugeGuard>,
+}
+
+impl<C: Connection> Task<C> {
+    async fn run(
         mut self,
-        mut connecting: impl Connecting<C>,
+        mut connecting: impl Connecting<Connection = C>,
         leaving: impl Future<Output = ()>,
     ) -> Result<()> {
         let account = self.account.clone();
         let (peer, deadline) = (
             connecting.remote_address(),
-            Instant::now() + HANDSHAKE_TIMEOUT,
+            Instant::now() + QUIC_HANDSHAKE_TIMEOUT,
         );
         let mut evicted = pin!(account.evicted());
         let has_hello = tokio::select! {
@@ -54,16 +89,16 @@ impl<C: Connection> ConnectionTask<C> {
             () = &mut evicted => false,
         };
         // This always works on a server.
-        let Some((quic, handshake)) = connecting.into_0rtt() else {
+        let Ok((quic, handshake)) = connecting.into_0rtt() else {
             bail!("the connection is a client's");
         };
-        let session = Slot::fill(&quic, account.clone());
+        let session = Slot::fill(quic.peer_identity(), account.clone());
         let input = Rc::new(Input::new(quic.clone(), account.clone()));
         if !has_hello {
-            self.tally.count_failure(HandshakeFailure::Hello);
+            self.host.tally.count_failure(HandshakeFailure::Hello);
             bail!("no acceptable ClientHello came");
         }
-        let tally = self.tally.clone();
+        let tally = self.host.tally.clone();
         // On the heap, so that a connection does not keep room for it for life.
         let handshake = Box::pin(async {
             let is_late = timeout_at(deadline, handshake).await.is_err();
@@ -110,18 +145,14 @@ impl<C: Connection> ConnectionTask<C> {
         let mut serving = match protocol.as_deref() {
             Some(perf::ALPN) => spawn_local(perf::serve_within_budget(input.clone()).map(Ok)),
             Some(digest::ALPN) => spawn_local(digest::serve(input.clone()).map(Ok)),
-            Some(FAN_OUT_ALPN) => {
-                let fan_out = self
-                    .room
-                    .clone()
-                    .serve(input.quic.clone(), self.account.clone());
-                spawn_local(fan_out.map(Ok))
+            Some(FAN_OUT_ALPN) if let Some(room) = self.host.room.clone() => {
+                spawn_local(room.serve(input.quic.clone(), self.account.clone()).map(Ok))
             }
             Some(fetch::ALPN) => spawn_local(http3::serve(
                 input.clone(),
                 dismissed.map(drop),
-                self.service.0.site.clone(),
-                self.tally.clone(),
+                self.host.site.clone(),
+                self.host.tally.clone(),
             )),
             _ => bail!("the handshake ended without a protocol"),
         };
@@ -130,7 +161,7 @@ impl<C: Connection> ConnectionTask<C> {
         self.handshaking = None;
         // Before that, the round-trip time is a guess, and a forged client loses every packet.
         let sampler = (handshake.take_output() == Some(true))
-            .then(|| Sampler::new(&input.quic, &self.tally.details.paths));
+            .then(|| Sampler::new(&input.quic, &self.host.tally.details.paths));
         let mut sampling = pin!(paths::keep_sampling(sampler));
         tokio::select! {
             ended = &mut serving => return ended?,
@@ -149,10 +180,8 @@ impl<C: Connection> ConnectionTask<C> {
 
     /// A perf server allows datagrams before it knows the protocol, so it must read them on all.
     fn read_datagrams(&self, quic: &C, protocol: Option<&[u8]>) -> Option<AbortOnDrop> {
-        if !self.service.0.perf {
-            return None;
-        }
-        let (quic, account, tally) = (quic.clone(), self.account.clone(), self.tally.clone());
+        self.host.room.as_ref()?;
+        let (quic, account, tally) = (quic.clone(), self.account.clone(), self.host.tally.clone());
         let task = match protocol? {
             FAN_OUT_ALPN => return None,
             perf::ALPN => spawn_local(datagrams::echo(quic, account, tally)),
@@ -162,7 +191,7 @@ impl<C: Connection> ConnectionTask<C> {
     }
 }
 
-impl<C> Drop for ConnectionTask<C> {
+impl<C> Drop for Task<C> {
     fn drop(&mut self) {
         self.account.close();
     }

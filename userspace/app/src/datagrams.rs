@@ -19,8 +19,7 @@ use tokio::{
 };
 
 use crate::{
-    Tally,
-    admission::count,
+    admission::{Tally, count},
     budget::{Account, Need, Resource},
     engine::Connection,
 };

@@ -17,13 +17,13 @@ const MAX_HEADER_BYTES: u64 = 256 * 1024;
 
 /// Makes requests. The connection closes when the last clone is dropped.
 #[derive(Clone)]
-pub struct Fetcher<C: Connection = quinn::Connection>(SendRequest<C::Http3Streams, Bytes>);
+pub struct Fetcher<C: Connection = quinn::Connection>(SendRequest<C::Opener, Bytes>);
 
 /// A response whose body is still to be read.
 pub struct Response<C: Connection = quinn::Connection> {
     /// The status and the headers.
     pub head: Parts,
-    stream: RequestStream<<C::Http3Streams as OpenStreams<Bytes>>::BidiStream, Bytes>,
+    stream: RequestStream<<C::Opener as OpenStreams<Bytes>>::BidiStream, Bytes>,
     received: u64,
 }
 

@@ -3,11 +3,9 @@
 //!
 //! This crate is a part of quicpath's implementation and makes no promise of stability.
 
-mod acceptor;
 mod access;
 mod admission;
 mod budget;
-mod certificate;
 mod congestion;
 mod connection;
 pub mod datagram_load;
@@ -18,28 +16,22 @@ pub mod fetch;
 mod http3;
 mod https;
 mod input;
-mod lifetime;
 pub mod load;
 pub mod log_file;
 mod paths;
-mod pem;
 pub mod perf;
-mod qlog;
 mod responses;
 mod service;
-mod sessions;
 mod site;
 mod tls;
-mod tls_reader;
-mod trust;
+mod traces;
 
 pub use access::ACCESS_LOG;
 pub use admission::Tally;
 pub use budget::{Budget, Resource};
 pub use https::HttpsTally;
 pub use service::{Service, Settings};
-pub use tls::provider;
-pub use trust::Trust;
+pub use tls::{Trust, provider};
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

@@ -1,4 +1,6 @@
 //! Appends lines to any of the logs, and counts those that are lost.
+//!
+//! The program must block SIGXFSZ, or a write past `ulimit -f` ends it.
 
 use std::{
     io,

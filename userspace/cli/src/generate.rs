@@ -52,6 +52,10 @@ fn man_page(command: Command) -> Result<String> {
         man.render_synopsis_section(&mut parts)?;
         man.render_description_section(&mut parts)?;
         man.render_options_section(&mut parts)?;
+        if let Some(notes) = subcommand.get_after_long_help() {
+            // Not filled, since it has tables.
+            parts.extend(format!(".SH NOTES\n.nf\n{notes}.fi\n").bytes());
+        }
         page += &format!(
             ".SH \"QUICPATH {}\"\n",
             subcommand.get_name().to_uppercase()

@@ -11,7 +11,6 @@ use quicpath_app::{
     engine::Endpoint,
     fetch::{self, Fetcher},
 };
-
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::{
@@ -22,17 +21,30 @@ use crate::{
 
 const H3_NO_ERROR: u32 = 0x100;
 
+const NOTES: &str = "\
+It speaks HTTP/3 only, and races a name's addresses 250 ms apart. A status other than 2xx is an
+error. So is 206, and a body of another length than was announced. A redirect is reported, and not
+followed. A failure exits with 1, and a wrong flag with 2. Without --iface it needs no privilege.
+";
+
 #[derive(clap::Args)]
+#[command(after_long_help = NOTES)]
 pub(crate) struct Args {
     /// Such as https://example.org:4433/file
     #[arg(value_parser = Url::parse)]
     url: Url,
 
     /// The file to write [default: standard output]
+    ///
+    /// It appears, or replaces another, only once the download is whole. A failure or a signal
+    /// leaves nothing behind, but SIGKILL leaves a `.quicpath-*` on a file system without
+    /// O_TMPFILE, such as NFS.
     #[arg(long, short, value_name = "FILE")]
     output: Option<PathBuf>,
 
     /// Trust the certificates in this PEM file [default: the host's authorities]
+    ///
+    /// It may be the server's own self-signed certificate.
     #[arg(long, value_name = "FILE")]
     cacert: Option<PathBuf>,
 
@@ -40,14 +52,14 @@ pub(crate) struct Args {
     #[arg(long, short = 'k', conflicts_with = "cacert")]
     insecure: bool,
 
-    /// Connect to this address and port instead of the URL's
+    /// Connect to this address and port instead of the URL's, and still check the URL's name
     #[arg(long, value_name = "ADDR")]
     connect_to: Option<SocketAddr>,
 
     #[command(flatten)]
     dial: DialFlags,
 
-    #[command(flatten)]
+    #[command(flatten, next_help_heading = "Datapath")]
     backend: BackendFlags,
 }
 
@@ -106,14 +118,8 @@ pub(crate) async fn run(args: &Args) -> Result<()> {
     let (datapath, uri) = (builder.bind()?, &args.url.uri);
     match args.backend.engine {
         Engine::Direct => {
-            get(
-                datapath.into_direct_client()?,
-                dialer,
-                uri,
-                output,
-                signalled,
-            )
-            .await
+            let endpoint = datapath.into_direct_client()?;
+            get(endpoint, dialer, uri, output, signalled).await
         }
         Engine::Quinn => get(datapath.into_client()?, dialer, uri, output, signalled).await,
     }

@@ -9,7 +9,6 @@ use rustix::process::{self, getrlimit};
 
 use crate::values;
 
-const DEFAULT_MAX_CONNECTIONS: u64 = 65_536;
 /// The rest is for packet buffers, the allocator's slack, the kernel, and an older process.
 const MEMORY_DIVISOR: u64 = 3;
 /// For the clients of the metrics and of the counters, a takeover, and binding queues again.
@@ -20,9 +19,9 @@ const QLOG_DESCRIPTORS: u64 = 1000;
 
 #[derive(clap::Args)]
 pub(crate) struct LimitFlags {
-    /// Refuse QUIC connections beyond this many [default: 65536]
-    #[arg(long, value_name = "N")]
-    max_connections: Option<NonZeroU64>,
+    /// Refuse QUIC connections beyond this many
+    #[arg(long, value_name = "N", default_value = "65536")]
+    max_connections: NonZeroU64,
 
     /// The memory that all clients together may hold, such as 512MiB [default: a third of what the process may use]
     #[arg(long, value_name = "SIZE", value_parser = values::parse_memory)]
@@ -73,11 +72,7 @@ impl LimitFlags {
         }
         budget.set_limit(Resource::Descriptors, descriptors.min(room));
         budget.set_limit(Resource::Memory, self.memory());
-        let connections = self.max_connections.map(NonZeroU64::get);
-        budget.set_limit(
-            Resource::Connections,
-            connections.unwrap_or(DEFAULT_MAX_CONNECTIONS),
-        );
+        budget.set_limit(Resource::Connections, self.max_connections.get());
     }
 }
 

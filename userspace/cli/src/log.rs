@@ -18,8 +18,6 @@ use quicpath_app::{
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::{filter::Targets, fmt, prelude::*};
 
-use crate::serve_flags::LogFormat;
-
 const QUEUE_LEN: usize = 4096;
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -28,6 +26,12 @@ type Job = Box<dyn FnOnce() + Send>;
 static QUEUE: OnceLock<SyncSender<Job>> = OnceLock::new();
 static FILE: LazyLock<Mutex<LogFile<io::Stderr>>> =
     LazyLock::new(|| LogFile::new(io::stderr()).into());
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub(crate) enum LogFormat {
+    Text,
+    Json,
+}
 
 pub(crate) fn start(verbose: bool, access: bool, format: LogFormat) {
     let level = |is_on, on, off| if is_on { on } else { off };

@@ -1,11 +1,7 @@
 //! The flags of `quicpath serve`, which are also the keys of its configuration file.
 
 use std::{
-    ffi::CString,
-    net::{Ipv6Addr, SocketAddr},
-    num::NonZeroU64,
-    ops::RangeInclusive,
-    path::PathBuf,
+    ffi::CString, net::SocketAddr, num::NonZeroU64, ops::RangeInclusive, path::PathBuf,
     time::Duration,
 };
 
@@ -20,10 +16,10 @@ use quicpath_control::Prefixes;
 use crate::{
     backend_flags::BackendFlags,
     limits::LimitFlags,
+    log::LogFormat,
     values::{self, JunkRate},
 };
 
-const DEFAULT_PORT: u16 = 4433;
 /// quinn's 20 ms would take minutes to reset the clients of a server that crashed.
 const RESET_INTERVAL: Duration = Duration::from_micros(500);
 
@@ -40,27 +36,34 @@ enum Pin {
     Off,
 }
 
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub(crate) enum LogFormat {
-    Text,
-    Json,
-}
-
 #[derive(clap::Args)]
+#[command(after_long_help = include_str!("serve_help.txt"))]
 pub(crate) struct Args {
     /// A TOML file whose keys are these flags; the command line overrides it
+    ///
+    /// Letter case does not matter in a key or a choice. A switch is true or false, which also
+    /// stand for on and off. A flag that may be repeated takes a list, as in deny =
+    /// ["192.0.2.0/24", "2001:db8::1"]. Relative paths start at the file's folder.
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
 
     /// Only look for mistakes in the flags and in the files that they name
+    ///
+    /// It prints `ok`, or what a start would refuse, and changes nothing.
     #[arg(long)]
     pub(crate) check: bool,
 
-    /// An address to listen on, or a port of every address; may be repeated [default: 4433]
-    #[arg(long, value_name = "ADDR", value_parser = values::parse_listen_address)]
+    /// An address to listen on, or a port of every address; may be repeated
+    ///
+    /// Up to eight, such as 443, 192.0.2.1:443 or `[::]:443`. `[::]` also takes IPv4, unless an
+    /// IPv4 address is listed with the same port.
+    #[arg(long, value_name = "ADDR", default_value = "4433", value_parser = values::parse_listen_address)]
     listen: Vec<SocketAddr>,
 
     /// The folder to serve [default: a built-in page]
+    ///
+    /// If you replace it, or it is a link that you point elsewhere, the server follows within a
+    /// second, or at once after SIGHUP. To update a file, rename a new one over it.
     #[arg(long, value_name = "DIR")]
     pub(crate) root: Option<PathBuf>,
 
@@ -69,42 +72,68 @@ pub(crate) struct Args {
     dot_files: bool,
 
     /// The certificate chain, as PEM or DER [default: a self-signed one, held in memory]
+    ///
+    /// The server's own certificate comes first. SIGHUP reads the chain and the key again.
     #[arg(long, value_name = "FILE", requires = "key")]
     pub(crate) cert: Option<PathBuf>,
 
     /// The certificate's private key, as PEM or DER
+    ///
+    /// ECDSA, Ed25519 or RSA, and not encrypted.
     #[arg(long, value_name = "FILE", requires = "cert")]
     pub(crate) key: Option<PathBuf>,
 
     /// Also serve HTTPS over TCP on the same ports, so that browsers learn of HTTP/3
+    ///
+    /// That is HTTP/1.1 over TLS 1.3, with Alt-Svc.
     #[arg(long)]
     pub(crate) https: bool,
 
-    /// Also serve the QUIC perf protocol, which gives anyone unlimited downloads, and echo and fan out datagrams
+    /// Also serve the QUIC perf protocol, which gives anyone unlimited downloads
+    ///
+    /// ALPN `perf`: on each bidirectional stream, send the size of the response as 8 big-endian
+    /// bytes, any upload, and FIN; datagrams are echoed. ALPN `quicpath-sha256`: each stream is
+    /// answered with the SHA-256 of its contents. ALPN `quicpath-fanout`: each datagram goes to all
+    /// other such connections. It also raises a stream's receive window from 128 KiB to 1.25 MB.
     #[arg(long)]
     perf: bool,
 
     /// The number of workers [default: one for each CPU, within the cgroup's quota]
+    ///
+    /// A worker is a thread with its own sockets and connections. There may be more of them than of
+    /// CPUs or of queues.
     #[arg(long, value_name = "N", help_heading = "Datapath")]
     workers: Option<usize>,
 
     /// The CPUs that workers run on, such as 0,4-7 [default: those in the affinity mask]
+    ///
+    /// Give two servers on one host different lists.
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = values::parse_cpu_range, help_heading = "Datapath")]
     cpus: Vec<RangeInclusive<u16>>,
 
     /// Whether each worker keeps to one CPU: auto does unless a cgroup's quota makes it share them
+    ///
+    /// auto pins, unless the quota is smaller than the allowed CPUs and --cpus is not given.
     #[arg(long, default_value = "auto", help_heading = "Datapath")]
     pin: Pin,
 
     /// The most datagrams that leave back to back for one peer [default: 90]
+    ///
+    /// Smaller bursts cost CPU.
     #[arg(long, value_name = "N", help_heading = "Datapath")]
     max_burst: Option<usize>,
 
     /// How long a busy worker lets packets pile up; 0 turns that off [default: 100us]
+    ///
+    /// --busy-poll also turns it off.
     #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration, help_heading = "Datapath")]
     coalesce: Option<Duration>,
 
     /// A ceiling on each peer's rate in bits per second, such as 800k, 50M or 1.5G
+    ///
+    /// It counts the UDP payload for each address and port. The kernel's socket then sends
+    /// everything, with departure times that only the fq qdisc honours. Without fq the ceiling
+    /// holds in bursts of up to 4 ms.
     #[arg(long, value_name = "RATE", value_parser = values::parse_rate, help_heading = "Datapath")]
     max_peer_rate: Option<NonZeroU64>,
 
@@ -112,6 +141,9 @@ pub(crate) struct Args {
     pub(crate) backend: BackendFlags,
 
     /// Let in only these sources; may be repeated
+    ///
+    /// An address or a prefix, such as 192.0.2.0/24. `quicpath sources` changes both lists while
+    /// the server runs.
     #[arg(long, value_name = "PREFIX", value_parser = values::parse_prefix, help_heading = "Defence")]
     allow: Vec<IpNet>,
 
@@ -120,6 +152,8 @@ pub(crate) struct Args {
     deny: Vec<IpNet>,
 
     /// Packets a second of each kind of junk that the kernel lets through, times the workers, or off [default: 250]
+    ///
+    /// Junk is packets without one of the server's connection IDs.
     #[arg(long, value_name = "N", value_parser = values::parse_junk_rate, help_heading = "Defence")]
     junk_rate: Option<JunkRate>,
 
@@ -163,6 +197,8 @@ pub(crate) struct Args {
     pub(crate) log_format: LogFormat,
 
     /// Write a qlog file into this folder for each of the first 1,000 connections
+    ///
+    /// Workers write the files, which slows them.
     #[arg(long, value_name = "DIR", help_heading = "Operations")]
     pub(crate) qlog: Option<PathBuf>,
 
@@ -174,14 +210,15 @@ pub(crate) struct Args {
     #[arg(long, value_name = "HEX", value_parser = values::parse_server_id, help_heading = "Load balancers")]
     server_id: Option<Box<[u8]>>,
 
-    /// The number of the balancer's configuration, 0 to 6 [default: 0]
+    /// The number of the balancer's configuration, 0 to 6
     #[arg(
         long,
         value_name = "N",
+        default_value = "0",
         requires = "server_id",
         help_heading = "Load balancers"
     )]
-    lb_config: Option<u8>,
+    lb_config: u8,
 
     /// Encrypt the server ID with this key; keep it in --config, where `ps` does not show it
     #[arg(long, value_name = "HEX", requires = "server_id", value_parser = values::parse_lb_key, help_heading = "Load balancers")]
@@ -195,10 +232,7 @@ impl Args {
     }
 
     pub(crate) fn addresses(&self) -> Vec<SocketAddr> {
-        match &self.listen[..] {
-            [] => vec![(Ipv6Addr::UNSPECIFIED, DEFAULT_PORT).into()],
-            given => given.into(),
-        }
+        self.listen.clone()
     }
 
     /// A number is taken for a user ID.
@@ -263,7 +297,7 @@ impl Args {
             builder = builder.key_file(key_file);
         }
         if let Some(server_id) = &self.server_id {
-            builder = builder.quic_lb(self.lb_config.unwrap_or(0), server_id, self.lb_key);
+            builder = builder.quic_lb(self.lb_config, server_id, self.lb_key);
         }
         if let Some(user) = user {
             let groups = getgrouplist(&CString::new(&*user.name)?, user.gid)

@@ -1,7 +1,7 @@
 //! A configuration file stands for a valid command line in which each key sets its own flag alone,
 //! or else its error names one of its lines.
 
-#[path = "../../../../userspace/cli/src/config_text.rs"]
+#[path = "../../../../userspace/cli/src/config.rs"]
 mod subject;
 
 use std::{
@@ -10,7 +10,7 @@ use std::{
 };
 
 use clap::{Arg, ArgAction, Command, parser::ValueSource, value_parser};
-use subject::words;
+use subject::settings;
 
 const FOLDER: &str = "/etc/quicpath";
 
@@ -33,7 +33,7 @@ fn flags() -> Command {
 
 pub(super) fn check(text: &[u8]) {
     let (flags, folder) = (flags(), Path::new(FOLDER));
-    let settings = match words(text, &flags, folder) {
+    let settings = match settings(text, &flags, folder) {
         Ok(settings) => settings,
         Err(problem) => {
             let (line, _) = problem
@@ -41,7 +41,7 @@ pub(super) fn check(text: &[u8]) {
                 .unwrap()
                 .split_once(':')
                 .unwrap();
-            let lines = text.split(|&byte| byte == b'\n').count();
+            let lines = text.split(|byte| b"\r\n".contains(byte)).count();
             return assert!((1..=lines).contains(&line.parse().unwrap()));
         }
     };

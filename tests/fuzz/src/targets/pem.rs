@@ -1,6 +1,6 @@
 //! Certificates and keys come out as they went in, however an editor saved the file.
 
-#[path = "../../../../userspace/app/src/pem.rs"]
+#[path = "../../../../userspace/app/src/tls/pem.rs"]
 mod subject;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -16,12 +16,11 @@ pub(super) fn check(input: &[u8]) {
             assert!(rest.trim_ascii().is_empty());
         }
     }
-    if let Ok(key) = key(input) {
+    if let Some(key) = key(input) {
         assert!(!is_der || key.secret_der() == input);
     }
     if let [style, _, _, ..] = *input {
-        let (certificate, secret) = input[1..].split_at(input.len() / 2);
-        let [first, second] = [certificate, secret].map(as_sequence);
+        let (first, second, secret) = (certificate(style), certificate(!style), &input[1..]);
         let sections = [
             section("CERTIFICATE", &first),
             section("PRIVATE KEY", secret),
@@ -33,9 +32,25 @@ pub(super) fn check(input: &[u8]) {
     }
 }
 
-fn as_sequence(contents: &[u8]) -> Vec<u8> {
-    let len = u16::try_from(contents.len()).unwrap_or(u16::MAX);
-    [&[0x30, 0x82], &len.to_be_bytes(), &contents[..len.into()]].concat()
+/// The least that parses as X.509.
+fn certificate(serial: u8) -> Vec<u8> {
+    let item = |tag: u8, contents: &[u8]| [&[tag, contents.len() as u8], contents].concat();
+    let sequence = |items: &[&[u8]]| item(0x30, &items.concat());
+    let (ed25519, bits) = (
+        sequence(&[&item(6, &[43, 101, 112])]),
+        item(3, &[0, serial]),
+    );
+    let (nobody, time) = (sequence(&[]), item(0x17, b"260101000000Z"));
+    let (dates, key) = (sequence(&[&time, &time]), sequence(&[&ed25519, &bits]));
+    let signed = sequence(&[
+        &item(2, &[1, serial]),
+        &ed25519,
+        &nobody,
+        &dates,
+        &nobody,
+        &key,
+    ]);
+    sequence(&[&signed, &ed25519, &bits])
 }
 
 fn section(label: &str, der: &[u8]) -> String {
@@ -49,11 +64,11 @@ fn section(label: &str, der: &[u8]) -> String {
 /// The bits of `style` choose line endings, indentation, a byte order mark and the encoding.
 fn as_saved(pem: &str, style: u8) -> Vec<u8> {
     let ending = ["\n", "\r\n", "\r", " \n\n\t"][usize::from(style & 3)];
-    let mark = if style & 4 == 0 { "" } else { "\u{feff}" };
-    let text = format!("{mark}{}", pem.replace('\n', ending));
-    match style >> 3 & 3 {
+    let text = format!("\u{feff}{}", pem.replace('\n', ending));
+    match style >> 2 & 3 {
         0 => text.encode_utf16().flat_map(u16::to_le_bytes).collect(),
         1 => text.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+        2 => text.replace('\u{feff}', "").into_bytes(),
         _ => text.into_bytes(),
     }
 }

@@ -1,10 +1,8 @@
 //! A range lies within the file, and has the bytes that RFC 9110 §14.1.2 says.
 
-#[path = "../../../../userspace/app/src/site/range.rs"]
-mod subject;
-
 use libfuzzer_sys::arbitrary::Unstructured;
-use subject::{Selection, select};
+
+use super::url::subject::{Selection, select};
 
 pub(super) fn check(input: &[u8]) {
     if let Some((&len, header)) = input.split_first_chunk() {

@@ -1,7 +1,7 @@
 //! No URL leads out of the root or to a hidden dot file, and no redirect leads to another host.
 
-#[path = "../../../../userspace/app/src/site/target.rs"]
-mod subject;
+#[path = "../../../../userspace/app/src/site/request.rs"]
+pub(super) mod subject;
 
 use std::os::unix::ffi::OsStrExt;
 

@@ -1,13 +1,8 @@
-//! The server's side of one HTTP/3 connection.
+//! The server's side of one HTTP/3 connection, and of each of its requests.
 
-mod convert;
 mod output;
 mod priority;
-mod receive;
-mod request;
-mod send;
-mod transport;
-mod write_queue;
+mod streams;
 
 use std::{
     future::poll_fn,
@@ -17,41 +12,46 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::Result;
-use h3::{error::Code, frame::FrameStream, stream::BufRecvStream};
+use anyhow::{Result, bail};
+use bytes::Bytes;
+use h3::{
+    error::{Code, StreamError},
+    frame::{FrameStream, FrameStreamError},
+    proto::frame::Frame,
+    quic::{SendStream as _, StreamErrorIncoming},
+    stream::BufRecvStream,
+};
+use http::StatusCode;
+use quicpath::direct::h3::{Connection as Transport, var_int};
 use tokio::{task::JoinSet, time::timeout};
 
 use crate::{
-    Tally,
-    admission::count,
+    access::Entry,
+    admission::{Tally, count},
     engine::{Connection, RecvStream, SendStream},
     input::Input,
-    site::Site,
+    site::{MAX_HEADER_BYTES, REQUEST_TIMEOUT, Site},
 };
-use output::Output;
-pub(crate) use output::STALL_TIMEOUT;
-pub(crate) use request::REQUEST_TIMEOUT;
-use write_queue::WriteQueue;
+use output::{Output, Response};
+use priority::Rank;
+use streams::LongFrame;
+pub(crate) use streams::close_for_load;
 
-pub(crate) const MAX_HEADER_BYTES: u64 = 32 * 1024;
 const PROBE_TIMEOUT: Duration = Duration::from_secs(30);
 
-pub(crate) fn close_for_load(quic: &impl Connection, reason: &str) {
-    let code = convert::var_int(Code::H3_EXCESSIVE_LOAD.value());
-    quic.close(code, reason.as_bytes());
-}
+type Resolver<C> = h3::server::RequestResolver<Transport<Bytes, Output<C>>, Bytes>;
 
+/// Answers requests until the client or `stopping` ends that, and then finishes those that it took.
 pub(crate) async fn serve(
     input: Rc<Input<impl Connection>>,
     stopping: impl Future<Output = ()>,
     site: Arc<Site>,
     tally: Arc<Tally>,
 ) -> Result<()> {
-    let (quic, write_queue) = (&input.quic, Arc::<WriteQueue>::default());
-    let output = Output::new(input.clone(), write_queue.clone());
+    let (quic, output) = (&input.quic, Output::new(input.clone()));
     let mut connection = h3::server::builder()
         .max_field_section_size(MAX_HEADER_BYTES)
-        .build(transport::Connection::new(input.clone(), write_queue))
+        .build(Transport::with_streams(output.clone()))
         .await?;
     let (mut requests, mut stopping) = (JoinSet::new(), pin!(stopping));
     let report = |ended: Result<()>| {
@@ -61,25 +61,28 @@ pub(crate) async fn serve(
         }
     };
     loop {
-        tokio::select! {
+        let accepted = tokio::select! {
             // h3's `accept` would answer a client's GOAWAY with one that disowns the last request.
-            accepted = poll_fn(|cx| connection.poll_accept_request_stream(cx)) => match accepted {
-                Ok(Some(stream)) => {
-                    let request = connection.create_resolver(FrameStream::new(BufRecvStream::new(stream)));
-                    connection.inner.send_grease_frame = false;
-                    count(&tally.requests);
-                    if let Some(response) = output.begin() {
-                        requests.spawn_local(request::respond(request, response, output.clone(), site.clone(), tally.clone()));
-                    } else {
-                        count(&tally.requests_rejected);
-                        request::abandon(request, Code::H3_REQUEST_REJECTED);
-                    }
-                }
-                Ok(None) => break,
-                Err(error) => return unless_graceful(error),
-            },
-            Some(ended) = requests.join_next() => report(ended?),
+            accepted = poll_fn(|cx| connection.poll_accept_request_stream(cx)) => accepted,
+            Some(ended) = requests.join_next() => {
+                report(ended?);
+                continue;
+            }
             () = &mut stopping => break,
+        };
+        let stream = match accepted {
+            Ok(Some(stream)) => FrameStream::new(BufRecvStream::new(stream)),
+            Ok(None) => break,
+            Err(error) => return unless_graceful(error),
+        };
+        let request = connection.create_resolver(stream);
+        connection.inner.send_grease_frame = false;
+        count(&tally.requests);
+        if let Some(response) = output.begin() {
+            requests.spawn_local(respond(request, response, site.clone(), tally.clone()));
+        } else {
+            count(&tally.requests_rejected);
+            abandon(request, Code::H3_REQUEST_REJECTED);
         }
     }
     let say_goodbye = async {
@@ -115,7 +118,7 @@ fn unless_graceful(error: h3::error::ConnectionError) -> Result<()> {
 /// Streams are accepted in order, so those after GOAWAY have its ID or a higher one. h3 would serve
 /// the one with that very ID, which the client takes as unserved and may repeat elsewhere.
 async fn reject_requests(quic: &impl Connection, tally: &Tally) {
-    let code = convert::var_int(Code::H3_REQUEST_REJECTED.value());
+    let code = var_int(Code::H3_REQUEST_REJECTED);
     while let Ok((mut send, mut receive)) = quic.accept_bi().await {
         count(&tally.requests);
         count(&tally.requests_rejected);
@@ -142,4 +145,96 @@ async fn linger(quic: &impl Connection) {
             _ => {}
         }
     }
+}
+
+/// One request, from its first byte to the end of its response.
+async fn respond<C: Connection>(
+    mut request: Resolver<C>,
+    mut response: Response<C>,
+    site: Arc<Site>,
+    tally: Arc<Tally>,
+) -> Result<()> {
+    let first_frame = poll_fn(|cx| request.frame_stream.poll_next(cx));
+    let resolved = match timeout(REQUEST_TIMEOUT, first_frame).await {
+        Ok(Err(FrameStreamError::Quic(StreamErrorIncoming::Unknown(error))))
+            if error.is::<LongFrame>() =>
+        {
+            request.accept_with_frame(Ok(Some(Frame::Headers(too_many_fields()))))?
+        }
+        Ok(Err(FrameStreamError::Quic(StreamErrorIncoming::Unknown(error)))) => {
+            count(&tally.requests_rejected);
+            abandon(request, Code::H3_REQUEST_REJECTED);
+            bail!("{error}");
+        }
+        Err(_) | Ok(Ok(None) | Err(FrameStreamError::Quic(_))) => {
+            abandon(request, Code::H3_REQUEST_INCOMPLETE);
+            bail!("its headers did not come");
+        }
+        // Anything but headers ends the connection.
+        Ok(frame) => request.accept_with_frame(frame)?,
+    };
+    let responses = &tally.details.responses;
+    let (request, stream) =
+        (timeout(REQUEST_TIMEOUT, resolved.resolve()).await?).inspect_err(|error| {
+            // h3 gives this response itself.
+            if matches!(error, StreamError::HeaderTooBig { .. }) {
+                responses.count(StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE);
+            }
+        })?;
+    // Dropping the other half reads the rest of the request.
+    let (mut stream, _) = stream.split();
+
+    let output = response.output.clone();
+    let input = &output.input;
+    let (reply, _charge) = site.respond(&request, &input.account).await;
+    let (head, mut body) = reply.into_parts();
+    responses.count(head.status);
+    let mut logged = Entry::new(|| input.quic.remote_address(), &request, head.status);
+    let rank = Rank::of(request.headers(), stream.send_id().index());
+    drop(request);
+    let send = async {
+        let head = http::Response::from_parts(head, ());
+        response.set_rank(stream.send_id(), rank);
+        stream.send_response(head).await?;
+        while let Some(chunk) = response.next_chunk(&mut body).await? {
+            let len = chunk.len() as u64;
+            stream.send_data(chunk).await?;
+            responses.add_bytes(len);
+            if let Some(entry) = &mut logged {
+                entry.bytes += len;
+            }
+        }
+        if let Some(entry) = &mut logged {
+            entry.is_complete = true;
+        }
+        anyhow::Ok(stream.finish().await?)
+    };
+    let (error, code) = match output.unless_stalled(send).await {
+        Ok(Ok(())) => return Ok(()),
+        Ok(Err(error)) if error.is::<StreamError>() => (error, Code::H3_REQUEST_CANCELLED),
+        Ok(Err(error)) => (error, Code::H3_INTERNAL_ERROR),
+        Err(stalled) => (stalled.into(), Code::H3_REQUEST_CANCELLED),
+    };
+    // A clean end would pass a cut-off file for a whole one.
+    stream.stop_stream(code);
+    Err(error)
+}
+
+/// Resets a request whose headers were not read.
+///
+/// h3 forgets a stream only if it has been given the stream's headers, and would otherwise remember
+/// its ID until the connection ends. So it gets an empty list of them.
+fn abandon(mut request: Resolver<impl Connection>, code: Code) {
+    const NO_FIELDS: Bytes = Bytes::from_static(&[0, 0]);
+    request.frame_stream.reset(code.value());
+    let _ = request.accept_with_frame(Ok(Some(Frame::Headers(NO_FIELDS))));
+}
+
+/// Stands in for headers that are too long to hold, so that h3 answers them with its own 431.
+fn too_many_fields() -> Bytes {
+    // An entry of QPACK's static table. Each field counts for 32 bytes and more.
+    const ACCEPT_ANYTHING: u8 = 0xdd;
+    let mut fields = vec![0, 0];
+    fields.resize(2 + MAX_HEADER_BYTES as usize / 32, ACCEPT_ANYTHING);
+    fields.into()
 }

@@ -5,7 +5,7 @@
 //! charged from before it is read until it is acknowledged.
 
 use std::{
-    cell::RefCell,
+    cell::{Cell, RefCell},
     collections::{BTreeMap, btree_map::Entry},
     io,
     pin::pin,
@@ -14,7 +14,6 @@ use std::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
-    time::Duration,
 };
 
 use bytes::Bytes;
@@ -24,17 +23,13 @@ use tokio::{
     time::{error::Elapsed, timeout},
 };
 
-use super::{priority::Rank, write_queue::WriteQueue};
+use super::priority::{Rank, WriteQueue};
 use crate::{
-    admission::{Gauge, GaugeGuard},
     budget::{Charge, Need, Resource},
     engine::Connection,
     input::Input,
-    site::Body,
+    site::{Body, STALL_TIMEOUT},
 };
-
-/// How long a client may take nothing at all, and keep its files open meanwhile.
-pub(crate) const STALL_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// The window is this many congestion windows, within these bounds.
 const CONGESTION_WINDOWS: u64 = 4;
@@ -50,18 +45,17 @@ const REQUEST_MEMORY: u64 = 8 << 10;
 /// Of one connection.
 pub(super) struct Output<C: Connection> {
     pub(super) input: Rc<Input<C>>,
-    write_queue: Arc<WriteQueue>,
-    responses: Gauge,
+    pub(super) write_queue: Arc<WriteQueue>,
+    responses: Cell<u64>,
     /// How many responses have each rank.
     ranks: RefCell<BTreeMap<Rank, u64>>,
     chunks_taken: Arc<AtomicU64>,
 }
 
 pub(super) struct Response<C: Connection> {
-    output: Rc<Output<C>>,
+    pub(super) output: Rc<Output<C>>,
     backlog: Arc<Backlog>,
     rank: Option<Rank>,
-    _counted: GaugeGuard,
 }
 
 /// What a response has read, and the client has not acknowledged. quinn owns it in the end, so it
@@ -94,13 +88,13 @@ impl Drop for Chunk {
 }
 
 impl<C: Connection> Output<C> {
-    pub(super) fn new(input: Rc<Input<C>>, write_queue: Arc<WriteQueue>) -> Rc<Self> {
+    pub(super) fn new(input: Rc<Input<C>>) -> Rc<Self> {
         // quinn's own limit would make the streams compete again.
         input.quic.set_send_window(u64::MAX);
         Rc::new(Self {
             input,
-            write_queue,
-            responses: Gauge::default(),
+            write_queue: Arc::default(),
+            responses: Cell::new(0),
             ranks: RefCell::default(),
             chunks_taken: Arc::default(),
         })
@@ -115,11 +109,11 @@ impl<C: Connection> Output<C> {
             chunks_taken: self.chunks_taken.clone(),
             _charge: (self.input.account).take(Resource::Memory, cost, Need::Essential)?,
         };
+        self.responses.update(|count| count + 1);
         Some(Response {
             output: self.clone(),
             backlog: Arc::new(backlog),
             rank: None,
-            _counted: self.responses.raise(),
         })
     }
 
@@ -176,13 +170,8 @@ impl<C: Connection> Response<C> {
         if wanted == 0 || backlog + wanted <= PREPAID_OUTPUT {
             return Some((wanted, None));
         }
-        let window = (input
-            .quic
-            .stats()
-            .path
-            .cwnd
-            .saturating_mul(CONGESTION_WINDOWS))
-        .clamp(SMALLEST_WINDOW, LARGEST_WINDOW);
+        let window = (input.quic.stats().path.cwnd).saturating_mul(CONGESTION_WINDOWS);
+        let window = window.clamp(SMALLEST_WINDOW, LARGEST_WINDOW);
         let responses = self.rivals();
         // A stream that the client has paused leaves its share to the others.
         let paused = self.output.write_queue.waiting() as u64;
@@ -200,6 +189,7 @@ impl<C: Connection> Response<C> {
 
 impl<C: Connection> Drop for Response<C> {
     fn drop(&mut self) {
+        self.output.responses.update(|count| count - 1);
         if let Some(rank) = self.rank
             && let Entry::Occupied(mut equals) = self.output.ranks.borrow_mut().entry(rank)
         {

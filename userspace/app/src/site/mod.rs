@@ -1,16 +1,16 @@
 //! From a request to a response, whatever the version of HTTP.
 
 mod body;
-mod conditions;
-mod disk;
-mod media_type;
-mod range;
-mod recent;
+mod request;
 mod root;
-mod stamp;
-mod target;
+mod version;
 
-use std::{io, path::Path, sync::Arc, time::SystemTime};
+use std::{
+    io,
+    path::Path,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use anyhow::Result;
 use bytes::Bytes;
@@ -19,10 +19,15 @@ use http::{HeaderValue, Method, Request, Response, StatusCode, header};
 
 use crate::budget::{Account, Charge, Need, Resource};
 pub(crate) use body::Body;
-use conditions::Version;
-use range::Selection;
+use request::{INDEX, Selection, Target};
 use root::{Entry, RootPath};
-use target::Target;
+use version::Version;
+
+pub(crate) const MAX_HEADER_BYTES: u64 = 32 * 1024;
+/// How long a request's headers may take.
+pub(crate) const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long a client may take nothing at all, and keep its files open meanwhile.
+pub(crate) const STALL_TIMEOUT: Duration = Duration::from_secs(120);
 
 const WELCOME_PAGE: &str = include_str!("welcome.html");
 
@@ -30,6 +35,26 @@ const WELCOME_PAGE: &str = include_str!("welcome.html");
 const PREPAID_HEADERS: u64 = 4 << 10;
 /// What a map of headers takes for one field, beside its name and value.
 const FIELD_OVERHEAD: usize = 128;
+
+/// Where mime_guess has no type for an ending, or not the one that is registered with IANA.
+const REGISTERED: &[(&[&str], &str)] = &[
+    (&["cjs", "mjs"], "text/javascript"),
+    (&["cmfa", "m4a", "m4b"], "audio/mp4"),
+    (&["cmfv", "m4v"], "video/mp4"),
+    (&["m3u8"], "application/vnd.apple.mpegurl"),
+    (&["m4s"], "video/iso.segment"),
+    (&["mka"], "audio/matroska"),
+    (&["mkv"], "video/matroska"),
+    (&["otf"], "font/otf"),
+    (&["toml"], "application/toml"),
+    (&["ts"], "video/mp2t"),
+    (&["woff"], "font/woff"),
+    (&["yaml", "yml"], "application/yaml"),
+    (&["zst"], "application/zstd"),
+];
+
+/// A declaration must lie within this many bytes, in HTML and in CSS.
+const DECLARATION_LEN: u64 = 1024;
 
 pub(crate) struct Site {
     root: Option<Arc<RootPath>>,
@@ -92,19 +117,17 @@ impl Site {
                 }
                 found
             }
-            None if target.path == Path::new(target::INDEX) => {
-                Ok(Entry::File(WELCOME_PAGE.into(), None))
-            }
+            None if target.path == Path::new(INDEX) => Ok(Entry::File(WELCOME_PAGE.into(), None)),
             None => Ok(Entry::Nothing),
         };
         match found {
             Ok(Entry::File(mut body, version)) => {
-                let content_type = media_type::of(&target.path, &mut body).await;
+                let content_type = media_type(&target.path, &mut body).await;
                 file(request, &content_type, body, version)
             }
             Ok(Entry::Folder) if !target.is_index => {
                 let moved = status(StatusCode::MOVED_PERMANENTLY);
-                with_header(moved, header::LOCATION, &target::folder_location(uri))
+                with_header(moved, header::LOCATION, &request::folder_location(uri))
             }
             Ok(_) => status(StatusCode::NOT_FOUND),
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
@@ -125,23 +148,16 @@ fn file(
     version: Option<Version>,
 ) -> Response<Body> {
     let (asked, len) = (request.headers(), body.len());
-    let range = (asked
-        .get(header::RANGE)
-        .filter(|_| request.method() == Method::GET))
-    .filter(|_| {
-        version
-            .as_ref()
-            .is_some_and(|version| version.allows_range(asked))
-    })
-    .map_or(Selection::Whole, |range| {
-        range::select(range.as_bytes(), len)
-    });
-    let mut response = match (
-        version
-            .as_ref()
-            .and_then(|version| version.precondition_status(asked)),
-        range,
-    ) {
+    let may_cut =
+        |version: &Version| request.method() == Method::GET && version.allows_range(asked);
+    let range = match asked.get(header::RANGE) {
+        Some(range) if version.as_ref().is_some_and(may_cut) => {
+            request::select(range.as_bytes(), len)
+        }
+        _ => Selection::Whole,
+    };
+    let unmet = (version.as_ref()).and_then(|version| version.precondition_status(asked));
+    let mut response = match (unmet, range) {
         (Some(StatusCode::NOT_MODIFIED), _) => {
             let mut empty = Response::new(Body::from(""));
             *empty.status_mut() = StatusCode::NOT_MODIFIED;
@@ -169,6 +185,39 @@ fn file(
         (response.headers_mut()).insert(header::ACCEPT_RANGES, HeaderValue::from_static("bytes"));
     }
     response
+}
+
+/// Text is UTF-8 unless it names its own encoding, which a `charset` here would override.
+async fn media_type(path: &Path, body: &mut Body) -> String {
+    let ending = path.extension().unwrap_or_default();
+    let registered = (REGISTERED.iter())
+        .find(|(endings, _)| endings.iter().any(|it| ending.eq_ignore_ascii_case(it)));
+    let media_type = (registered.map(|(_, media_type)| *media_type))
+        .or_else(|| mime_guess::from_path(path).first_raw())
+        .unwrap_or("application/octet-stream");
+    let names_its_own = match media_type {
+        "text/html" | "text/css" | "text/xml" => {
+            declares_encoding(&body.peek(DECLARATION_LEN).await.unwrap_or_default())
+        }
+        _ => false,
+    };
+    if media_type.starts_with("text/") && !names_its_own {
+        format!("{media_type}; charset=utf-8")
+    } else {
+        media_type.into()
+    }
+}
+
+fn declares_encoding(start: &[u8]) -> bool {
+    let start = String::from_utf8_lossy(start).to_ascii_lowercase();
+    let has_tag = |name: &str, attribute: &str| {
+        let mut tags = start
+            .split(name)
+            .skip(1)
+            .filter_map(|rest| rest.split_once('>'));
+        tags.any(|(attributes, _)| attributes.contains(attribute))
+    };
+    start.starts_with("@charset") || has_tag("<meta", "charset") || has_tag("<?xml", "encoding")
 }
 
 fn weight(request: &Request<()>) -> u64 {

@@ -1,6 +1,8 @@
 //! Opens files below the root. The kernel itself refuses every way out, symbolic links included.
 
 use std::{
+    cell::RefCell,
+    collections::HashMap,
     fs::File,
     io,
     os::fd::OwnedFd,
@@ -10,6 +12,7 @@ use std::{
 };
 
 use anyhow::{Result, anyhow};
+use bytes::Bytes;
 use rustix::{
     fs::{FsWord, Mode, OFlags, ResolveFlags, fstatfs, openat2},
     io::Errno,
@@ -17,11 +20,8 @@ use rustix::{
 use tokio::time::timeout;
 
 use super::{
-    body::Body,
-    conditions::Version,
-    disk::{Disk, on_thread},
-    recent,
-    stamp::Stamp,
+    body::{Body, Disk, on_thread},
+    version::{Stamp, Version},
 };
 use crate::lock;
 
@@ -120,19 +120,14 @@ impl Root {
 
     /// A small file that [`Self::find`] has just found, if it is unchanged.
     pub(super) fn recall(&self, path: &Path) -> Option<Entry> {
-        let look_up = || {
-            let flags = OFlags::PATH | OFlags::CLOEXEC;
-            let found = openat2(
-                &*self.folder,
-                path,
-                flags,
-                Mode::empty(),
-                CONFINED | AT_ONCE,
-            );
-            File::from(found.ok()?).metadata().ok()
-        };
-        let (contents, version) = self.is_local.then(|| recent::recall(path, look_up))??;
-        Some(Entry::File(Body::Bytes(contents), Some(version)))
+        if !self.is_local {
+            return None;
+        }
+        let (contents, version) = RECENT.with_borrow_mut(|recent| recent.get(path))?;
+        let (flags, resolve) = (OFlags::PATH | OFlags::CLOEXEC, CONFINED | AT_ONCE);
+        let found = openat2(&*self.folder, path, flags, Mode::empty(), resolve).ok()?;
+        let is_unchanged = Stamp::of(&File::from(found).metadata().ok()?) == version.stamp;
+        is_unchanged.then_some(Entry::File(Body::Bytes(contents), Some(version)))
     }
 
     pub(super) async fn find(&self, path: &Path) -> io::Result<Entry> {
@@ -168,10 +163,10 @@ async fn with_version(mut entry: Entry) -> io::Result<Entry> {
 
 async fn read_if_small(mut entry: Entry, path: &Path) -> Entry {
     if let Entry::File(body, Some(version)) = &mut entry
-        && body.len() <= recent::LONGEST_FILE
-        && let Ok(contents) = body.peek(recent::LONGEST_FILE).await
+        && body.len() <= Recent::LONGEST_FILE
+        && let Ok(contents) = body.peek(Recent::LONGEST_FILE).await
     {
-        recent::remember(path, &contents, version);
+        RECENT.with_borrow_mut(|recent| recent.remember(path, &contents, version));
         return Entry::File(Body::Bytes(contents), Some(version.clone()));
     }
     entry
@@ -197,4 +192,130 @@ fn classify(opened: Result<OwnedFd, Errno>, disk: Disk) -> io::Result<Entry> {
         found if found.is_dir() => Entry::Folder,
         _ => Entry::Nothing,
     })
+}
+
+/// The small files that this thread has read in the last second.
+///
+/// Each use still asks the kernel whether the path leads to the same, unchanged file. That costs
+/// less than opening and reading it. The second bounds what its time of change cannot show: writes
+/// through `mmap`.
+///
+/// The gain is at most 1.30× the requests a second, for 9 bytes on 64 connections. That is with a
+/// plain `stat` as the check, which is cheaper than ours but could leave the root.
+#[derive(Default)]
+struct Recent {
+    files: HashMap<PathBuf, (Bytes, Version)>,
+    bytes: usize,
+    expiry: Option<Instant>,
+}
+
+thread_local!(static RECENT: RefCell<Recent> = RefCell::default());
+
+impl Recent {
+    /// A response keeps the whole file alive, and every request has paid for this much.
+    const LONGEST_FILE: u64 = 16 << 10;
+    const LIFETIME: Duration = Duration::from_secs(1);
+    const MAX_BYTES: usize = 1 << 20;
+    /// For the table's slot and the entity tag.
+    const BYTES_PER_ENTRY: usize = 512;
+
+    fn get(&mut self, path: &Path) -> Option<(Bytes, Version)> {
+        if self.expiry.is_some_and(|expiry| expiry <= Instant::now()) {
+            *self = Self::default();
+        }
+        self.files.get(path).cloned()
+    }
+
+    fn remember(&mut self, path: &Path, contents: &Bytes, version: &Version) {
+        let bytes = self.bytes + contents.len() + path.as_os_str().len() + Self::BYTES_PER_ENTRY;
+        if bytes <= Self::MAX_BYTES {
+            self.bytes = bytes;
+            (self.expiry).get_or_insert_with(|| Instant::now() + Self::LIFETIME);
+            (self.files).insert(path.into(), (contents.clone(), version.clone()));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    const LONGEST_FILE: u64 = Recent::LONGEST_FILE;
+
+    /// Reads the file until the thread remembers it.
+    async fn learn(root: &Root, name: &str) -> Bytes {
+        for _ in 0..1000 {
+            root.find(name.as_ref()).await.unwrap();
+            if let Some(Entry::File(mut body, _)) = root.recall(name.as_ref()) {
+                return body.peek(LONGEST_FILE).await.unwrap();
+            }
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+        panic!("{name} is never remembered");
+    }
+
+    fn folder() -> tempfile::TempDir {
+        // Only local file systems are remembered.
+        tempfile::tempdir_in("/dev/shm").unwrap()
+    }
+
+    #[tokio::test]
+    async fn every_change_shows_at_the_next_request() {
+        let folder = folder();
+        let (root, file) = (Root::open(folder.path()).unwrap(), folder.path().join("a"));
+        let changes: [fn(&Path) -> std::io::Result<()>; _] = [
+            |file| fs::write(file, "new"),
+            |file| {
+                let modified = file.metadata()?.modified()?;
+                fs::write(file, "new")?;
+                fs::File::open(file)?.set_modified(modified)
+            },
+            |file| {
+                fs::write(file.with_file_name("b"), "new")?;
+                fs::rename(file.with_file_name("b"), file)
+            },
+            |file| fs::set_permissions(file, std::os::unix::fs::PermissionsExt::from_mode(0o600)),
+            |file| fs::remove_file(file),
+        ];
+        for change in changes {
+            fs::write(&file, "old").unwrap();
+            assert_eq!(learn(&root, "a").await, "old");
+            change(&file).unwrap();
+            assert!(root.recall("a".as_ref()).is_none());
+        }
+    }
+
+    #[tokio::test]
+    async fn a_link_out_of_the_root_does_not_lead_to_a_remembered_file() {
+        let (folder, outside) = (folder(), folder());
+        let root = Root::open(folder.path()).unwrap();
+        let (old, new) = (folder.path().join("d"), outside.path().join("d"));
+        fs::create_dir(&old).unwrap();
+        fs::write(old.join("a"), "old").unwrap();
+        learn(&root, "d/a").await;
+        fs::rename(&old, &new).unwrap();
+        std::os::unix::fs::symlink(&new, &old).unwrap();
+        assert!(root.recall("d/a".as_ref()).is_none());
+    }
+
+    #[tokio::test]
+    async fn it_is_bounded_in_size_and_in_time() {
+        let folder = folder();
+        let root = Root::open(folder.path()).unwrap();
+        let names = Vec::from_iter((0..200).map(|number| number.to_string()));
+        for name in &names {
+            fs::write(folder.path().join(name), [7; LONGEST_FILE as usize]).unwrap();
+        }
+        learn(&root, "199").await;
+        for name in &names {
+            root.find(name.as_ref()).await.unwrap();
+        }
+        let held = || RECENT.with_borrow(|recent| recent.files.len() * LONGEST_FILE as usize);
+        assert!((1..=Recent::MAX_BYTES).contains(&held()));
+        tokio::time::sleep(Recent::LIFETIME).await;
+        assert!(root.recall("199".as_ref()).is_none());
+        assert_eq!(held(), 0);
+    }
 }

@@ -1,38 +1,27 @@
-//! TLS settings.
+//! TLS, for the server over QUIC and TCP, and for the clients.
 
-mod groups;
-mod key_log;
-mod packet_keys;
+mod certificate;
+mod hello;
 mod padding;
+mod pem;
 mod quic;
+mod sessions;
 mod tcp;
+mod trust;
 
 use std::sync::Arc;
 
 use anyhow::Result;
 use rustls::crypto::{CryptoProvider, SupportedKxGroup, aws_lc_rs};
 
-pub(crate) use key_log::key_log;
+use crate::traces::key_log;
+pub(crate) use certificate::Certificate;
+use hello::ByGroup;
+pub use hello::provider;
+pub(crate) use quic::Slot;
+use sessions::Sessions;
 pub(crate) use tcp::TcpTls;
-
-use crate::{certificate::Certificate, sessions::Sessions};
-use groups::ByGroup;
-
-/// rustls refuses a longer message as soon as it sees the length.
-const LONGEST_HELLO: usize = 0xffff;
-
-/// The faster library for each job. The crate `ring` uses VAES for AES-GCM with AVX2, which aws-lc
-/// does only with AVX-512. aws-lc signs faster, and has post-quantum key exchange.
-pub fn provider() -> CryptoProvider {
-    #[cfg(target_arch = "x86_64")]
-    if is_x86_feature_detected!("vaes") && !is_x86_feature_detected!("avx512f") {
-        return CryptoProvider {
-            cipher_suites: rustls::crypto::ring::DEFAULT_CIPHER_SUITES.into(),
-            ..aws_lc_rs::default_provider()
-        };
-    }
-    aws_lc_rs::default_provider()
-}
+pub use trust::Trust;
 
 /// For QUIC with these protocols, and for HTTP/1.1 over TCP.
 pub(crate) fn server_configs(
@@ -75,4 +64,82 @@ fn server_config(
         .with_cert_resolver(certificate.clone());
     tls.key_log = key_log();
     Ok(tls)
+}
+
+#[cfg(test)]
+mod tests {
+    use bytes::BytesMut;
+    use quinn::{
+        ConnectionId, Side,
+        crypto::{
+            self, ClientConfig, Keys, ServerConfig,
+            rustls::{HandshakeData, QuicClientConfig},
+        },
+    };
+    use quinn_proto::transport_parameters::TransportParameters;
+
+    use super::*;
+
+    fn config() -> Arc<dyn ServerConfig> {
+        let certificate = Certificate::load(None).unwrap().into();
+        server_configs(certificate, &[b"h3"]).unwrap().0.crypto
+    }
+
+    /// A client's session and the server's, after their handshake.
+    fn established() -> [Box<dyn crypto::Session>; 2] {
+        let parameters = TransportParameters::read(Side::Client, &mut &[][..]).unwrap();
+        let client = QuicClientConfig::try_from(Trust::Anyone.client_config(b"h3").unwrap());
+        let client = Arc::new(client.unwrap()).start_session(1, "localhost", &parameters);
+        let mut ends = [client.unwrap(), config().start_session(1, &parameters)];
+        for from in [0, 1, 0, 1] {
+            for _packet_space in 0..3 {
+                let mut flight = Vec::new();
+                ends[from].write_handshake(&mut flight);
+                if !flight.is_empty() {
+                    ends[1 - from].read_handshake(&flight).unwrap();
+                }
+            }
+        }
+        assert!(ends.iter().all(|end| !end.is_handshaking()));
+        ends
+    }
+
+    #[test]
+    fn after_the_handshake_the_protocol_is_known_and_keys_keep_changing() {
+        let [mut client, mut server] = established();
+        let hello = server.handshake_data().unwrap().downcast::<HandshakeData>();
+        assert_eq!(hello.unwrap().protocol.unwrap(), b"h3");
+        for _ in 0..3 {
+            let [theirs, ours] = [&mut client, &mut server].map(|it| it.next_1rtt_keys().unwrap());
+            for (from, to) in [(theirs.local, ours.remote), (ours.local, theirs.remote)] {
+                let mut packet = BytesMut::from(&[7; 20][..]);
+                from.encrypt(1, &mut packet, 0);
+                assert!(to.decrypt(1, &[], &mut packet).is_ok());
+                assert_eq!(packet[..], [7; 4]);
+            }
+        }
+    }
+
+    #[test]
+    fn padding_is_cut_from_every_initial_but_the_first() {
+        let id = ConnectionId::new(&[7; 8]);
+        let [client, server] = established();
+        let opened_len = |keys: Keys| {
+            let mut packet = BytesMut::zeroed(1216);
+            let sealer = client.initial_keys(&id, Side::Client).packet.local;
+            sealer.encrypt(0, &mut packet, 0);
+            assert!(keys.packet.remote.decrypt(0, &[], &mut packet).is_ok());
+            packet.len()
+        };
+        assert_eq!(opened_len(config().initial_keys(1, &id).unwrap()), 1200);
+        assert_eq!(opened_len(server.initial_keys(&id, Side::Server)), 1);
+    }
+
+    /// RFC 9001, section 6.
+    #[test]
+    fn a_key_update_message_is_error_0x010a() {
+        let [_, mut server] = established();
+        let error = server.read_handshake(&[24, 0, 0, 1, 0]).unwrap_err();
+        assert_eq!(u64::from(error.code), 0x010a);
+    }
 }

@@ -1,46 +1,82 @@
-//! Finds the PADDING frames at the end of a packet.
+//! Cuts the PADDING frames off the end of a packet as it is opened.
 //!
 //! Clients pad their first datagrams and their MTU probes to full size. Each byte of that is a
 //! frame, and quinn's parsing them one by one is a large part of a handshake's time. Without that,
 //! a CPU does 1.13× the full handshakes.
 
-use crate::tls_reader::Reader;
+use bytes::BytesMut;
+use quinn_proto::{
+    VarInt,
+    coding::Codec,
+    crypto::{CryptoError, PacketKey},
+};
 
 const PADDING: u8 = 0x00;
+const RESET_TOKEN_LEN: usize = 16;
 /// Less is not worth a look at the frames.
 const LEAST_PADDING: [u8; 32] = [PADDING; _];
+
+/// For a connection's first packet keys. There is little padding after a key update.
+pub(super) struct TrimmingKey<K>(pub(super) K);
+
+impl<K: PacketKey> PacketKey for TrimmingKey<K> {
+    fn decrypt(&self, number: u64, header: &[u8], body: &mut BytesMut) -> Result<(), CryptoError> {
+        self.0.decrypt(number, header, body)?;
+        // One stays, because a packet without frames is an error.
+        if let Some(start) = start_of_padding(body) {
+            body.truncate(start + 1);
+        }
+        Ok(())
+    }
+
+    fn encrypt(&self, number: u64, packet: &mut [u8], header_len: usize) {
+        self.0.encrypt(number, packet, header_len);
+    }
+
+    fn tag_len(&self) -> usize {
+        self.0.tag_len()
+    }
+
+    fn confidentiality_limit(&self) -> u64 {
+        self.0.confidentiality_limit()
+    }
+
+    fn integrity_limit(&self) -> u64 {
+        self.0.integrity_limit()
+    }
+}
 
 /// Zeros at the end may also belong to a frame, so this walks the frames before them.
 pub(super) fn start_of_padding(payload: &[u8]) -> Option<usize> {
     if !payload.ends_with(&LEAST_PADDING) {
         return None;
     }
-    let mut rest = Reader(payload);
-    while *rest.0.first()? != PADDING {
+    let mut rest = payload;
+    while *rest.first()? != PADDING {
         skip_frame(&mut rest)?;
     }
     // Without an early exit, the compiler can use vector instructions.
-    let is_all_padding = rest.0.iter().fold(PADDING, |bits, byte| bits | byte) == PADDING;
-    is_all_padding.then_some(payload.len() - rest.0.len())
+    let is_all_padding = rest.iter().fold(PADDING, |bits, byte| bits | byte) == PADDING;
+    is_all_padding.then_some(payload.len() - rest.len())
 }
 
 /// Knows the frames that usually come before padding (RFC 9000, section 19), but none with data.
 /// quinn takes the length of such a packet for the memory that its data keeps alive.
-fn skip_frame(frames: &mut Reader<'_>) -> Option<()> {
-    match frames.number(1)? {
+fn skip_frame(frames: &mut &[u8]) -> Option<()> {
+    match *frames.split_off_first()? {
         // PING and IMMEDIATE_ACK
         0x01 | 0x1f => Some(()),
         // ACK, without and with ECN counts
         kind @ (0x02 | 0x03) => {
             skip_numbers(frames, 2)?;
-            let ranges = number(frames)?;
+            let ranges = VarInt::decode(frames).ok()?.into_inner();
             skip_numbers(frames, 1 + 2 * ranges + if kind == 0x03 { 3 } else { 0 })
         }
         // NEW_CONNECTION_ID
         0x18 => {
             skip_numbers(frames, 2)?;
-            frames.vector(1)?;
-            frames.bytes(16).map(drop)
+            let id_len = usize::from(*frames.split_off_first()?);
+            frames.split_off(..id_len + RESET_TOKEN_LEN).map(drop)
         }
         // RETIRE_CONNECTION_ID
         0x19 => skip_numbers(frames, 1),
@@ -48,15 +84,8 @@ fn skip_frame(frames: &mut Reader<'_>) -> Option<()> {
     }
 }
 
-fn skip_numbers(frames: &mut Reader<'_>, count: u64) -> Option<()> {
-    (0..count).try_for_each(|_| number(frames).map(drop))
-}
-
-/// A variable-length integer (RFC 9000, section 16).
-fn number(frames: &mut Reader<'_>) -> Option<u64> {
-    let first = frames.number(1)? as u64;
-    let rest = frames.bytes((1 << (first >> 6)) - 1)?.iter();
-    Some(rest.fold(first & 0x3f, |number, &byte| number << 8 | u64::from(byte)))
+fn skip_numbers(frames: &mut &[u8], count: u64) -> Option<()> {
+    (0..count).try_for_each(|_| VarInt::decode(frames).ok().map(drop))
 }
 
 #[cfg(test)]

@@ -4,7 +4,13 @@
 //! After the handshake it lets go of rustls's connection, whose buffers and record keys QUIC has
 //! no use for. Key updates need only the secrets.
 
-use std::{any::Any, sync::Arc};
+use std::{
+    any::Any,
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
 
 use anyhow::{Context, Result};
 use quinn::{
@@ -21,10 +27,38 @@ use rustls::{
     quic::{KeyChange, Secrets, ServerConnection, Suite, Version},
 };
 
-use super::{ByGroup, LONGEST_HELLO, packet_keys::for_quinn};
-use crate::{lifetime::Slot, sessions::Sessions, tls_reader::Reader};
+use super::{
+    hello::{ByGroup, is_over},
+    padding::TrimmingKey,
+    sessions::Sessions,
+};
+use crate::budget::Account;
 
-const CLIENT_HELLO: usize = 1;
+/// What a TLS session shares with the task that serves its connection.
+///
+/// The account must stay open for as long as quinn keeps the connection's memory. That outlasts our
+/// last handle by three probe time-outs, which a client can stretch to minutes, and quinn does not
+/// announce the end. But it drops the session then.
+#[derive(Default)]
+pub(crate) struct Slot {
+    account: OnceLock<Account>,
+    is_established: AtomicBool,
+}
+
+impl Slot {
+    /// `None` if the session is not one of ours.
+    pub(crate) fn fill(peer_identity: Option<Box<dyn Any>>, account: Account) -> Option<Arc<Self>> {
+        let slot = *peer_identity?.downcast::<Arc<Self>>().ok()?;
+        slot.account.get_or_init(|| account);
+        Some(slot)
+    }
+
+    /// Whether the client has finished the TLS handshake, which proves its address. quinn cannot
+    /// tell that from a forged close in an Initial packet, once the connection has ended.
+    pub(crate) fn is_established(&self) -> bool {
+        self.is_established.load(Relaxed)
+    }
+}
 
 pub(super) struct Config {
     configs: ByGroup<rustls::ServerConfig>,
@@ -152,7 +186,7 @@ impl crypto::Session for Session {
     fn read_handshake(&mut self, bytes: &[u8]) -> Result<bool, TransportError> {
         self.feed(bytes)?;
         if !self.is_handshaking() {
-            self.slot.establish();
+            self.slot.is_established.store(true, Relaxed);
         }
         let has_read_hello = self.tls().is_some_and(|tls| {
             tls.alpn_protocol().is_some() || tls.server_name().is_some() || !tls.is_handshaking()
@@ -256,13 +290,17 @@ impl crypto::Session for Session {
     }
 }
 
-/// Whether the ClientHello is whole, or will never be.
-fn is_over(hello: &[u8]) -> bool {
-    let mut message = Reader(hello);
-    let (Some(kind), Some(length)) = (message.number(1), message.number(3)) else {
-        return false;
-    };
-    kind != CLIENT_HELLO || length > LONGEST_HELLO || length <= message.0.len()
+fn for_quinn(keys: rustls::quic::Keys) -> Keys {
+    Keys {
+        header: KeyPair {
+            local: Box::new(keys.local.header),
+            remote: Box::new(keys.remote.header),
+        },
+        packet: KeyPair {
+            local: Box::new(keys.local.packet),
+            remote: Box::new(TrimmingKey(keys.remote.packet)),
+        },
+    }
 }
 
 fn failure(alert: Option<AlertDescription>, reason: impl ToString) -> TransportError {
@@ -272,77 +310,5 @@ fn failure(alert: Option<AlertDescription>, reason: impl ToString) -> TransportE
         }),
         frame: None,
         reason: reason.to_string(),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use bytes::BytesMut;
-    use quinn::crypto::{ClientConfig, rustls::QuicClientConfig};
-
-    use super::*;
-    use crate::{Trust, certificate::Certificate, tls::server_configs};
-
-    fn config() -> Arc<dyn ServerConfig> {
-        let certificate = Certificate::load(None).unwrap().into();
-        server_configs(certificate, &[b"h3"]).unwrap().0.crypto
-    }
-
-    /// A client's session and the server's, after their handshake.
-    fn established() -> [Box<dyn crypto::Session>; 2] {
-        let parameters = TransportParameters::read(Side::Client, &mut &[][..]).unwrap();
-        let client = QuicClientConfig::try_from(Trust::Anyone.client_config(b"h3").unwrap());
-        let client = Arc::new(client.unwrap()).start_session(1, "localhost", &parameters);
-        let mut ends = [client.unwrap(), config().start_session(1, &parameters)];
-        for from in [0, 1, 0, 1] {
-            for _packet_space in 0..3 {
-                let mut flight = Vec::new();
-                ends[from].write_handshake(&mut flight);
-                if !flight.is_empty() {
-                    ends[1 - from].read_handshake(&flight).unwrap();
-                }
-            }
-        }
-        assert!(ends.iter().all(|end| !end.is_handshaking()));
-        ends
-    }
-
-    #[test]
-    fn after_the_handshake_the_protocol_is_known_and_keys_keep_changing() {
-        let [mut client, mut server] = established();
-        let hello = server.handshake_data().unwrap().downcast::<HandshakeData>();
-        assert_eq!(hello.unwrap().protocol.unwrap(), b"h3");
-        for _ in 0..3 {
-            let [theirs, ours] = [&mut client, &mut server].map(|it| it.next_1rtt_keys().unwrap());
-            for (from, to) in [(theirs.local, ours.remote), (ours.local, theirs.remote)] {
-                let mut packet = BytesMut::from(&[7; 20][..]);
-                from.encrypt(1, &mut packet, 0);
-                assert!(to.decrypt(1, &[], &mut packet).is_ok());
-                assert_eq!(packet[..], [7; 4]);
-            }
-        }
-    }
-
-    #[test]
-    fn padding_is_cut_from_every_initial_but_the_first() {
-        let id = ConnectionId::new(&[7; 8]);
-        let [client, server] = established();
-        let opened_len = |keys: Keys| {
-            let mut packet = BytesMut::zeroed(1216);
-            let sealer = client.initial_keys(&id, Side::Client).packet.local;
-            sealer.encrypt(0, &mut packet, 0);
-            assert!(keys.packet.remote.decrypt(0, &[], &mut packet).is_ok());
-            packet.len()
-        };
-        assert_eq!(opened_len(config().initial_keys(1, &id).unwrap()), 1200);
-        assert_eq!(opened_len(server.initial_keys(&id, Side::Server)), 1);
-    }
-
-    /// RFC 9001, section 6.
-    #[test]
-    fn a_key_update_message_is_error_0x010a() {
-        let [_, mut server] = established();
-        let error = server.read_handshake(&[24, 0, 0, 1, 0]).unwrap_err();
-        assert_eq!(u64::from(error.code), 0x010a);
     }
 }

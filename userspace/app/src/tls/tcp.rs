@@ -12,8 +12,7 @@ use rustls::{ServerConfig, server::Acceptor};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio_rustls::server::{StartHandshake, TlsStream};
 
-use super::{ByGroup, LONGEST_HELLO};
-use crate::tls_reader::Reader;
+use super::hello::{ByGroup, LONGEST_HELLO, Reader};
 
 pub(crate) struct TcpTls(pub(super) ByGroup<ServerConfig>);
 

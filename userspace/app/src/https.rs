@@ -1,15 +1,14 @@
 //! The same files over HTTP/1.1, TLS and TCP, which is where browsers learn of HTTP/3.
 
-mod socket;
-
 use std::{
-    io,
+    io::{self, IoSlice},
     net::{IpAddr, SocketAddr},
-    pin::pin,
+    pin::{Pin, pin},
     sync::{
         Arc,
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
+    task::{Context, Poll, ready},
     time::Duration,
 };
 
@@ -20,7 +19,9 @@ use http::{Request, Response, StatusCode, Version, header, uri::Authority};
 use http_body_util::StreamBody;
 use hyper::{body::Frame, server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
+use socket2::SockRef;
 use tokio::{
+    io::{AsyncRead, AsyncWrite, ReadBuf},
     net::{TcpListener, TcpStream},
     sync::watch,
     task::JoinSet,
@@ -28,23 +29,25 @@ use tokio::{
 };
 
 use crate::{
-    Service,
     access::Entry,
     admission::count,
     budget::{Account, Charge, Need, Resource},
-    connection::HANDSHAKE_TIMEOUT,
-    http3::{MAX_HEADER_BYTES, REQUEST_TIMEOUT},
     responses::Responses,
-    site::{Body, Site, refusal, with_header},
+    service::Service,
+    site::{Body, MAX_HEADER_BYTES, REQUEST_TIMEOUT, STALL_TIMEOUT, Site, refusal, with_header},
 };
-use socket::Socket;
 
+/// From the end of TCP's handshake to the end of TLS's. TCP has measured the round trip by then, so
+/// it repeats a lost hello much sooner than QUIC does.
+const TLS_HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(20);
 /// The most that hyper buffers each way, and that a chunk has. The kernel's buffers are twice that.
 const BUFFER_LEN: u64 = 64 << 10;
 /// The input buffers of the kernel, rustls and hyper.
 const CONNECTION_MEMORY: u64 = 4 * BUFFER_LEN;
 /// From the first request on: the output buffers of those three, and the chunk that waits for them.
 const OUTPUT_MEMORY: u64 = 6 * BUFFER_LEN;
+/// The default maximum of `net.ipv4.tcp_wmem`.
+const LARGEST_SEND_BUFFER: u64 = 4 << 20;
 const ALT_SVC_SECONDS: u32 = 86_400;
 
 /// What the TCP listeners have done.
@@ -125,7 +128,7 @@ impl Service {
         mut closing: watch::Receiver<bool>,
     ) -> Result<()> {
         let tcp = Socket::new(tcp, account.clone())?;
-        let tls = timeout(HANDSHAKE_TIMEOUT, self.0.tcp_tls.accept(tcp)).await??;
+        let tls = timeout(TLS_HANDSHAKE_TIMEOUT, self.0.tcp_tls.accept(tcp)).await??;
         let (was_asked, has_paid) = (tokio::sync::Notify::new(), AtomicBool::new(false));
         let answer = service_fn(|request: Request<_>| {
             was_asked.notify_one();
@@ -221,4 +224,91 @@ fn frames(
         }
         Ok(chunk.map(|chunk| (Frame::data(chunk), (body, logged, charge, tally))))
     })
+}
+
+/// A client's socket, with the kernel's buffers kept within what the client is charged. They count
+/// against a cgroup's limit, and the kernel would let them grow to megabytes each way.
+struct Socket {
+    tcp: TcpStream,
+    account: Account,
+    /// What can be written before the send buffer needs a charge or a limit. `None` once it has one.
+    prepaid: Option<usize>,
+}
+
+impl Socket {
+    fn new(tcp: TcpStream, account: Account) -> io::Result<Self> {
+        let options = SockRef::from(&tcp);
+        options.set_tcp_nodelay(true)?;
+        // This also ends a client that stops reading.
+        options.set_tcp_user_timeout(Some(STALL_TIMEOUT))?;
+        options.set_recv_buffer_size(BUFFER_LEN as usize)?;
+        Ok(Self {
+            tcp,
+            account,
+            prepaid: Some(2 * BUFFER_LEN as usize),
+        })
+    }
+
+    fn note_written(&mut self, len: usize) -> io::Result<usize> {
+        let Some(prepaid) = self.prepaid else {
+            return Ok(len);
+        };
+        self.prepaid = prepaid.checked_sub(len);
+        if self.prepaid.is_none()
+            && !(self.account).take_until_close(Resource::Memory, LARGEST_SEND_BUFFER, Need::Speed)
+        {
+            SockRef::from(&self.tcp).set_send_buffer_size(BUFFER_LEN as usize)?;
+        }
+        Ok(len)
+    }
+}
+
+/// After an orderly close, the kernel would keep what an evicted client has not taken.
+impl Drop for Socket {
+    fn drop(&mut self) {
+        if self.account.is_closed() {
+            let _ = SockRef::from(&self.tcp).set_linger(Some(Duration::ZERO));
+        }
+    }
+}
+
+impl AsyncRead for Socket {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.tcp).poll_read(cx, buffer)
+    }
+}
+
+impl AsyncWrite for Socket {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(cx, &[IoSlice::new(bytes)])
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        let len = ready!(Pin::new(&mut self.tcp).poll_write_vectored(cx, slices))?;
+        Poll::Ready(self.note_written(len))
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.tcp).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.tcp).poll_shutdown(cx)
+    }
 }

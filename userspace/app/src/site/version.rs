@@ -1,4 +1,5 @@
-//! Tells from a file's metadata whether its contents have changed.
+//! Tells from a file's metadata whether its contents have changed, and tells clients the same by
+//! validators (RFC 9110 §13).
 //!
 //! The kernel sets a file's time of change (ctime) before it copies a write's first byte, and no
 //! program can set that time back. So bytes are of one version if the stamp is the same after they
@@ -7,13 +8,19 @@
 use std::{
     cell::RefCell,
     fs::{File, Metadata},
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     io,
     num::NonZeroUsize,
     os::unix::fs::MetadataExt,
     sync::Arc,
-    time::{Duration, UNIX_EPOCH},
+    time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
+use headers::{
+    ETag, HeaderMapExt, IfMatch, IfModifiedSince, IfNoneMatch, IfRange, IfUnmodifiedSince,
+    LastModified,
+};
+use http::{HeaderMap, StatusCode, header};
 use lru::LruCache;
 use tokio::sync::OnceCell;
 
@@ -31,12 +38,12 @@ const MAX_SEQUELS: NonZeroUsize = NonZeroUsize::new(256).unwrap();
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct Stamp {
     device: u64,
-    pub(super) inode: u64,
+    inode: u64,
     pub(super) len: u64,
     links: u64,
     /// These two count from 1970.
     modified: Duration,
-    pub(super) changed: Duration,
+    changed: Duration,
 }
 
 impl Stamp {
@@ -101,7 +108,7 @@ impl Stamp {
     }
 
     /// Whether any further change will fall in a later second, and so get another date.
-    pub(super) fn has_own_second(self) -> bool {
+    fn has_own_second(self) -> bool {
         now().saturating_sub(self.tick()).as_secs() > self.changed.as_secs()
     }
 
@@ -115,6 +122,76 @@ impl Stamp {
 
 fn now() -> Duration {
     UNIX_EPOCH.elapsed().unwrap_or_default()
+}
+
+/// Both validators come from the time of change, since `cp -p` or a reproducible build gives two
+/// versions one time of modification.
+#[derive(Clone)]
+pub(super) struct Version {
+    pub(super) stamp: Stamp,
+    tag: ETag,
+    /// `None` while another version could get the same.
+    date: Option<SystemTime>,
+}
+
+impl Version {
+    pub(super) fn of(stamp: Stamp) -> Option<Self> {
+        // A hash, so that clients do not see the inode's number.
+        let parts = (stamp.inode, stamp.changed, stamp.len);
+        let hash = BuildHasherDefault::<DefaultHasher>::new().hash_one(parts);
+        Some(Self {
+            stamp,
+            tag: format!("\"{hash:x}\"").parse().ok()?,
+            date: stamp.has_own_second().then(|| UNIX_EPOCH + stamp.changed),
+        })
+    }
+
+    pub(super) fn describe(self, response: &mut HeaderMap) {
+        response.typed_insert(self.tag);
+        if let Some(date) = self.date {
+            response.typed_insert(LastModified::from(date));
+        }
+    }
+
+    /// The status to answer with in place of the file, if any.
+    pub(super) fn precondition_status(&self, request: &HeaderMap) -> Option<StatusCode> {
+        let is_expected = match request.typed_get::<IfMatch>() {
+            Some(tags) => tags.precondition_passes(&self.tag),
+            None => request.typed_get::<IfUnmodifiedSince>().is_none_or(|date| {
+                if request.contains_key(header::RANGE) {
+                    self.is_dated(date)
+                } else {
+                    SystemTime::from(date)
+                        .duration_since(UNIX_EPOCH)
+                        .is_ok_and(|date| date.as_secs() >= self.stamp.changed.as_secs())
+                }
+            }),
+        };
+        let is_news = match request.typed_get::<IfNoneMatch>() {
+            Some(tags) => tags.precondition_passes(&self.tag),
+            None => {
+                (request.typed_get::<IfModifiedSince>()).is_none_or(|date| !self.is_dated(date))
+            }
+        };
+        match (is_expected, is_news) {
+            (false, _) => Some(StatusCode::PRECONDITION_FAILED),
+            (true, false) => Some(StatusCode::NOT_MODIFIED),
+            (true, true) => None,
+        }
+    }
+
+    /// Whether a part of this version fits what the client has.
+    pub(super) fn allows_range(&self, request: &HeaderMap) -> bool {
+        let is_this = |named: IfRange| {
+            !named.is_modified(Some(&self.tag), None) || Some(named) == self.date.map(IfRange::date)
+        };
+        !request.contains_key(header::IF_RANGE) || request.typed_get().is_some_and(is_this)
+    }
+
+    /// A later date does not do, because a rollback brings an older file back.
+    fn is_dated<D: From<SystemTime> + PartialEq>(&self, date: D) -> bool {
+        self.date.map(D::from) == Some(date)
+    }
 }
 
 #[cfg(test)]

@@ -7,8 +7,6 @@
 //! three calls follow each other: rustls calls `put` with its ticket, `seal_tickets` swaps that for
 //! a sealed one on its way to the client, and rustls calls `take` when the client brings it back.
 
-mod replay_window;
-
 use std::{
     fmt,
     num::NonZeroUsize,
@@ -22,14 +20,17 @@ use rustls::{
     server::{ProducesTickets, StoresServerSessions},
 };
 
-use crate::{lock, tls_reader::Reader};
-use replay_window::ReplayWindow;
+use super::hello::Reader;
+use crate::lock;
 
 const NEW_SESSION_TICKET: u8 = 4;
 /// A worker has two at a time. More are left only by connections that fail in between.
 const MAX_UNSEALED: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
+/// How many of the latest tickets are remembered. That takes 1 MiB, and with two tickets for each
+/// handshake it lasts for 69 minutes at 1,000 handshakes a second.
+const WINDOW: u64 = 1 << 23;
 
-pub(crate) struct Sessions {
+pub(super) struct Sessions {
     ticketer: Arc<dyn ProducesTickets>,
     /// By rustls's own ticket.
     unsealed: Mutex<LruCache<Vec<u8>, Vec<u8>>>,
@@ -37,7 +38,7 @@ pub(crate) struct Sessions {
 }
 
 impl Sessions {
-    pub(crate) fn new() -> Result<Self> {
+    pub(super) fn new() -> Result<Self> {
         Ok(Self {
             ticketer: Ticketer::new()?,
             unsealed: Mutex::new(LruCache::new(MAX_UNSEALED)),
@@ -47,7 +48,7 @@ impl Sessions {
 
     /// Rewrites a run of NewSessionTicket messages, which no transcript covers (RFC 8446, section
     /// 4.6.1). After `None`, a ticket that is sent as it was costs its client a full handshake.
-    pub(crate) fn seal_tickets(&self, messages: &[u8]) -> Option<Vec<u8>> {
+    pub(super) fn seal_tickets(&self, messages: &[u8]) -> Option<Vec<u8>> {
         let (mut messages, mut rewritten) = (Reader(messages), Vec::new());
         while let Some(kind) = messages.bytes(1) {
             if kind != [NEW_SESSION_TICKET] {
@@ -110,6 +111,47 @@ impl fmt::Debug for Sessions {
     }
 }
 
+/// Prevents replay: one bit for each recent ticket says whether it is still unused.
+struct ReplayWindow {
+    issued: u64,
+    /// A circular bitmap, in which a new number takes the bit of the one that leaves the window.
+    unused: Box<[u8]>,
+}
+
+impl ReplayWindow {
+    fn new() -> Self {
+        Self {
+            issued: 0,
+            unused: vec![0; WINDOW as usize / 8].into(),
+        }
+    }
+
+    /// The number for a new ticket.
+    fn issue(&mut self) -> u64 {
+        let number = self.issued;
+        self.issued += 1;
+        let (byte, bit) = self.place(number);
+        *byte |= bit;
+        number
+    }
+
+    /// True at most once for each number.
+    fn redeem(&mut self, number: u64) -> bool {
+        if !(self.issued.saturating_sub(WINDOW)..self.issued).contains(&number) {
+            return false;
+        }
+        let (byte, bit) = self.place(number);
+        let was_unused = *byte & bit != 0;
+        *byte &= !bit;
+        was_unused
+    }
+
+    fn place(&mut self, number: u64) -> (&mut u8, u8) {
+        let index = (number % WINDOW) as usize;
+        (&mut self.unused[index / 8], 1 << (index % 8))
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -145,5 +187,24 @@ mod tests {
         });
         assert_eq!(memory.bytes_current, 0);
         assert_eq!(sessions.take(&first), Some(b"first".into()));
+    }
+
+    #[test]
+    fn a_number_outlasts_an_hour_of_handshakes_and_never_works_again() {
+        let mut window = ReplayWindow::new();
+        let [used, kept, late] = [(); 3].map(|()| window.issue());
+        assert_eq!([used; 2].map(|it| window.redeem(it)), [true, false]);
+        assert!(!window.redeem(late + 1), "it is yet to be issued");
+
+        for _ in 0..2 * 1000 * 3600 {
+            window.issue();
+        }
+        assert_eq!([kept; 2].map(|it| window.redeem(it)), [true, false]);
+
+        while window.issue() < late + WINDOW {}
+        for number in [used, kept, late] {
+            assert!(!window.redeem(number), "its bit is another's by now");
+            assert!(window.redeem(number + WINDOW));
+        }
     }
 }

@@ -14,7 +14,8 @@ use rustls::{
     pki_types::{CertificateDer, ServerName, UnixTime},
 };
 
-use crate::pem;
+use super::{hello::provider, pem};
+use crate::traces::key_log;
 
 /// Whose certificates are accepted.
 #[derive(Debug, Clone, Copy)]
@@ -30,13 +31,13 @@ pub enum Trust<'a> {
 impl Trust<'_> {
     /// TLS settings for a client of this protocol.
     pub fn client_config(self, protocol: &[u8]) -> Result<ClientConfig> {
-        let mut tls = ClientConfig::builder_with_provider(crate::provider().into())
+        let mut tls = ClientConfig::builder_with_provider(provider().into())
             .with_protocol_versions(&[&rustls::version::TLS13])?
             .dangerous()
             .with_custom_certificate_verifier(Arc::new(self.verifier()?))
             .with_no_client_auth();
         tls.alpn_protocols = vec![protocol.into()];
-        tls.key_log = crate::tls::key_log();
+        tls.key_log = key_log();
         Ok(tls)
     }
 

@@ -1,15 +1,17 @@
-//! Chooses the group for the key exchange by what the client has sent a key share for.
-//!
-//! rustls takes the strongest group that the client names, and spends a round trip and the early
-//! data to ask for that share. So each group has a configuration in which it is the only one.
+//! The algorithms that a handshake may use, and the choice among them by the client's hello.
 
 use std::{iter, sync::Arc};
 
 use anyhow::Result;
-use rustls::crypto::{SupportedKxGroup, aws_lc_rs::kx_group::*};
+use bytes::Buf;
+use rustls::crypto::{
+    CryptoProvider, SupportedKxGroup,
+    aws_lc_rs::{self, kx_group::*},
+};
 
-use crate::tls_reader::Reader;
-
+/// rustls refuses a longer message as soon as it sees the length.
+pub(super) const LONGEST_HELLO: usize = 0xffff;
+const CLIENT_HELLO: usize = 1;
 const SUPPORTED_GROUPS: usize = 10;
 const KEY_SHARE: usize = 51;
 
@@ -25,7 +27,23 @@ static GROUPS: [&dyn SupportedKxGroup; 8] = [
     SECP384R1,
 ];
 
-/// A configuration for each of `GROUPS`.
+/// The faster library for each job. The crate `ring` uses VAES for AES-GCM with AVX2, which aws-lc
+/// does only with AVX-512. aws-lc signs faster, and has post-quantum key exchange.
+pub fn provider() -> CryptoProvider {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("vaes") && !is_x86_feature_detected!("avx512f") {
+        return CryptoProvider {
+            cipher_suites: rustls::crypto::ring::DEFAULT_CIPHER_SUITES.into(),
+            ..aws_lc_rs::default_provider()
+        };
+    }
+    aws_lc_rs::default_provider()
+}
+
+/// A configuration for each of `GROUPS`, in which it is the only one.
+///
+/// rustls would take the strongest group that the client names, and spend a round trip and the early
+/// data to ask for its key share. It does not show which shares came, so the hello is read here.
 pub(super) struct ByGroup<T>(Vec<Arc<T>>);
 
 impl<T> ByGroup<T> {
@@ -43,6 +61,15 @@ impl<T> ByGroup<T> {
     pub(super) fn choose(&self, hello: &[u8]) -> &Arc<T> {
         best_group(hello).map_or(self.any(), |index| &self.0[index])
     }
+}
+
+/// Whether the ClientHello is whole, or will never be.
+pub(super) fn is_over(hello: &[u8]) -> bool {
+    let mut message = Reader(hello);
+    let (Some(kind), Some(length)) = (message.number(1), message.number(3)) else {
+        return false;
+    };
+    kind != CLIENT_HELLO || length > LONGEST_HELLO || length <= message.0.len()
 }
 
 /// The place in `GROUPS` of the first that has a share, or else of the first that is named.
@@ -73,6 +100,27 @@ fn find(mut entries: Reader<'_>, wanted: usize) -> Option<Reader<'_>> {
         if code == wanted {
             return Some(value);
         }
+    }
+}
+
+/// A cursor over TLS's encoding (RFC 8446, section 3), whose reads give `None` at the end.
+#[derive(Clone, Copy)]
+pub(super) struct Reader<'a>(pub(super) &'a [u8]);
+
+impl<'a> Reader<'a> {
+    pub(super) fn bytes(&mut self, count: usize) -> Option<&'a [u8]> {
+        self.0.split_off(..count)
+    }
+
+    /// A big-endian number of `width` bytes.
+    pub(super) fn number(&mut self, width: usize) -> Option<usize> {
+        self.0.try_get_uint(width).ok()?.try_into().ok()
+    }
+
+    /// Bytes that follow their length, which has `width` bytes.
+    pub(super) fn vector(&mut self, width: usize) -> Option<Self> {
+        let length = self.number(width)?;
+        self.bytes(length).map(Self)
     }
 }
 

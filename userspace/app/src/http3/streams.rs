@@ -1,7 +1,7 @@
-//! Reads a stream for h3, limits what h3 holds of it, and reads on where h3 stops.
+//! A client's streams as h3 reads and writes them, within the budget and on either engine.
 //!
-//! h3 buffers a frame whole, whatever length it declares, and for ever if it is malformed in
-//! certain ways. So this counts the pieces that h3 has yet to drop, and trusts no parser.
+//! The plain streams of the library and of h3-quinn would copy all output, hide when quinn frees it,
+//! let h3 buffer any input, and end unread streams with a code that HTTP/3 does not have.
 
 use std::{
     pin::pin,
@@ -14,19 +14,20 @@ use std::{
     time::Duration,
 };
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 use futures_util::FutureExt;
 use h3::{
     error::Code,
-    quic::{self, StreamErrorIncoming, StreamId},
+    quic::{self, StreamErrorIncoming, StreamId, WriteBuf},
 };
-use quinn::{Dir, ReadError};
+use quicpath::direct::h3::{Streams, read_error, stream_id, var_int, write_error};
+use quinn::{ConnectionError, Dir, VarInt, WriteError};
 use tokio::{runtime::Handle, task::spawn_local, time::timeout};
 
-use super::convert::{Polled, connection_lost, stream_id, var_int};
+use super::{output::Output, priority::Writer};
 use crate::{
-    budget::{Charge, Need, Resource},
-    engine::{self, Connection, RecvStream as _},
+    budget::{Account, Charge, Need, Resource},
+    engine::{self, Connection, RecvStream as _, SendStream as _, Stoppable},
     input::Input,
 };
 
@@ -45,10 +46,51 @@ const REST_READER_MEMORY: u64 = 2 << 10;
 /// The types of QPACK's encoder and decoder streams (RFC 9204, section 4.2).
 const QPACK_STREAMS: [u8; 2] = [0x02, 0x03];
 
+const HEADERS_FRAME: u8 = 0x01;
+/// A connection's own charge covers headers of this length on each of its streams.
+const USUAL_HEADERS_LEN: usize = 256;
+
+type Polled<T> = Poll<Result<T, StreamErrorIncoming>>;
+
+impl<C: Connection> Streams<Bytes> for Output<C> {
+    type Send = SendStream<C>;
+    type Recv = RecvStream<C>;
+
+    async fn accept_uni(&self) -> Result<Self::Recv, ConnectionError> {
+        Ok(RecvStream::new(self.input.quic.accept_uni().await?, self))
+    }
+
+    async fn accept_bi(&self) -> Result<(Self::Send, Self::Recv), ConnectionError> {
+        let (send, receive) = self.input.quic.accept_bi().await?;
+        Ok((SendStream::new(send, self), RecvStream::new(receive, self)))
+    }
+
+    async fn open_uni(&self) -> Result<Self::Send, ConnectionError> {
+        Ok(SendStream::new(self.input.quic.open_uni().await?, self))
+    }
+
+    async fn open_bi(&self) -> Result<(Self::Send, Self::Recv), ConnectionError> {
+        let (send, receive) = self.input.quic.open_bi().await?;
+        Ok((SendStream::new(send, self), RecvStream::new(receive, self)))
+    }
+
+    fn close(&self, code: VarInt, reason: &[u8]) {
+        self.input.quic.close(code, reason);
+    }
+}
+
+pub(crate) fn close_for_load(quic: &impl Connection, reason: &str) {
+    quic.close(var_int(Code::H3_EXCESSIVE_LOAD), reason.as_bytes());
+}
+
 #[derive(Debug, thiserror::Error)]
 #[error("a frame is too long, or in too many pieces")]
 pub(super) struct LongFrame;
 
+/// Limits what h3 holds of a stream, and reads on where h3 stops.
+///
+/// h3 buffers a frame whole, whatever length it declares, and for ever if it is malformed in
+/// certain ways. So this counts the pieces that h3 has yet to drop, and trusts no parser.
 pub(super) struct RecvStream<C: Connection> {
     /// `None` once it has ended, or another task reads it.
     stream: Option<C::RecvStream>,
@@ -78,11 +120,11 @@ impl Drop for Piece {
 }
 
 impl<C: Connection> RecvStream<C> {
-    pub(super) fn new(stream: C::RecvStream, input: Rc<Input<C>>) -> Self {
+    fn new(stream: C::RecvStream, output: &Output<C>) -> Self {
         Self {
             id: stream.id(),
             stream: Some(stream),
-            input,
+            input: output.input.clone(),
             held: Arc::default(),
             paid: PREPAID_BYTES,
             charges: Vec::new(),
@@ -117,7 +159,7 @@ impl<C: Connection> quic::RecvStream for RecvStream<C> {
             // A request can fail alone, but a connection cannot go on without its control stream.
             if self.id.dir() == Dir::Uni {
                 self.input.account.note_long_frame();
-                super::close_for_load(&self.input.quic, &LongFrame.to_string());
+                close_for_load(&self.input.quic, &LongFrame.to_string());
             }
             return Poll::Ready(Err(StreamErrorIncoming::Unknown(LongFrame.into())));
         }
@@ -183,7 +225,7 @@ struct Rest<S: engine::RecvStream>(S);
 impl<S: engine::RecvStream> Drop for Rest<S> {
     fn drop(&mut self) {
         // It does nothing to a stream that was read to its end.
-        let _ = self.0.stop(var_int(Code::H3_NO_ERROR.value()));
+        let _ = self.0.stop(var_int(Code::H3_NO_ERROR));
     }
 }
 
@@ -197,12 +239,100 @@ async fn discard<C: Connection>(stream: &mut C::RecvStream, mut left: usize, inp
     }
 }
 
-fn read_error(error: ReadError) -> StreamErrorIncoming {
-    match error {
-        ReadError::Reset(code) => StreamErrorIncoming::StreamTerminated {
-            error_code: code.into(),
-        },
-        ReadError::ConnectionLost(error) => connection_lost(error),
-        other => StreamErrorIncoming::Unknown(other.into()),
+/// Writes h3's frames without copying them, so that a payload is dropped exactly when quinn has no
+/// more use for it.
+pub(super) struct SendStream<C: Connection> {
+    stream: C::SendStream,
+    writer: Writer,
+    account: Account,
+    /// What quinn has yet to take of a frame's header and payload.
+    frame: [Bytes; 2],
+}
+
+/// A frame that was read up to its payload.
+struct Payload {
+    frame: WriteBuf<Bytes>,
+    _charge: Option<Charge>,
+}
+
+impl AsRef<[u8]> for Payload {
+    fn as_ref(&self) -> &[u8] {
+        self.frame.chunk()
+    }
+}
+
+impl<C: Connection> SendStream<C> {
+    fn new(stream: C::SendStream, output: &Output<C>) -> Self {
+        Self {
+            stream,
+            writer: Writer::new(output.write_queue.clone()),
+            account: output.input.account.clone(),
+            frame: Default::default(),
+        }
+    }
+
+    fn is_writing(&self) -> bool {
+        self.frame.iter().any(|part| !part.is_empty())
+    }
+}
+
+impl<C: Connection> quic::SendStream<Bytes> for SendStream<C> {
+    fn send_data<T: Into<WriteBuf<Bytes>>>(&mut self, data: T) -> Result<(), StreamErrorIncoming> {
+        if self.is_writing() {
+            return Err(StreamErrorIncoming::Unknown("a frame is unfinished".into()));
+        }
+        let mut frame = data.into();
+        let header = frame.copy_to_bytes(frame.chunk().len());
+        let is_head = header.first() == Some(&HEADERS_FRAME);
+        if is_head && let Some(rank) = self.writer.adopt_rank(self.send_id()) {
+            // A stream that is closed says so at the write.
+            let _ = self.stream.set_priority(rank.stream_priority());
+        }
+        // A redirect repeats the request's query, and may stay in quinn after the request has ended.
+        let mut charge = None;
+        if is_head && frame.remaining() > USUAL_HEADERS_LEN {
+            let len = frame.remaining() as u64;
+            let full = || StreamErrorIncoming::Unknown("there is no memory for its headers".into());
+            charge =
+                Some((self.account.take(Resource::Memory, len, Need::Essential)).ok_or_else(full)?);
+        }
+        self.frame = [
+            header,
+            Bytes::from_owner(Payload {
+                frame,
+                _charge: charge,
+            }),
+        ];
+        Ok(())
+    }
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Polled<()> {
+        while self.is_writing() {
+            let write =
+                |cx: &mut Context<'_>| pin!(self.stream.write_chunks(&mut self.frame)).poll(cx);
+            let written = self.writer.poll(cx, write);
+            // While the connection's window is full, quinn does not tell a writer that it was stopped.
+            if written.is_pending()
+                && let Some(Ok(Some(code))) = self.stream.stopped().now_or_never()
+            {
+                return Poll::Ready(Err(write_error(WriteError::Stopped(code))));
+            }
+            ready!(written).map_err(write_error)?;
+        }
+        self.frame = Default::default();
+        self.writer.leave_queue();
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_finish(&mut self, _: &mut Context<'_>) -> Polled<()> {
+        Poll::Ready((self.stream.finish()).map_err(|error| write_error(error.into())))
+    }
+
+    fn reset(&mut self, code: u64) {
+        let _ = self.stream.reset(var_int(code));
+    }
+
+    fn send_id(&self) -> StreamId {
+        stream_id(self.stream.id())
     }
 }
