@@ -39,7 +39,7 @@ pub(crate) struct Args {
     /// It appears, or replaces another, only once the download is whole. A failure or a signal
     /// leaves nothing behind, but SIGKILL leaves a `.quicpath-*` on a file system without
     /// O_TMPFILE, such as NFS.
-    #[arg(long, short, value_name = "FILE")]
+    #[arg(verbatim_doc_comment, long, short, value_name = "FILE")]
     output: Option<PathBuf>,
 
     /// Trust the certificates in this PEM file [default: the host's authorities]
@@ -232,20 +232,19 @@ mod tests {
 
     #[test]
     fn the_remedy_fits_the_status() {
-        for (status, remedy) in [
-            (206, "only a part"),
-            (301, "ask for \"/there\""),
-            (403, "permission"),
-            (404, "check the URL"),
-            (429, "try again later"),
-            (500, "server's log"),
-            (503, "try again later"),
-        ] {
+        let remedy = |status: u16| {
             let response = http::Response::builder().status(status);
             let response = response.header(header::LOCATION, "/there").body(());
             let said = check_status(&response.unwrap().into_parts().0).unwrap_err();
-            assert!(said.to_string().contains(remedy), "{said}");
-        }
+            let said = said.to_string();
+            let (cause, remedy) = said.split_once(';').unwrap();
+            assert!(cause.contains(&status.to_string()), "{said}");
+            remedy.to_owned()
+        };
+        let different = std::collections::HashSet::from([206, 301, 403, 404, 429, 500].map(remedy));
+        assert_eq!(different.len(), 6);
+        assert_eq!(remedy(429), remedy(503));
+        assert!(remedy(301).contains("/there"));
     }
 
     #[test]

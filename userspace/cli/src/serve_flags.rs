@@ -44,7 +44,7 @@ pub(crate) struct Args {
     /// Letter case does not matter in a key or a choice. A switch is true or false, which also
     /// stand for on and off. A flag that may be repeated takes a list, as in deny =
     /// ["192.0.2.0/24", "2001:db8::1"]. Relative paths start at the file's folder.
-    #[arg(long, value_name = "FILE")]
+    #[arg(verbatim_doc_comment, long, value_name = "FILE")]
     config: Option<PathBuf>,
 
     /// Only look for mistakes in the flags and in the files that they name
@@ -57,14 +57,14 @@ pub(crate) struct Args {
     ///
     /// Up to eight, such as 443, 192.0.2.1:443 or `[::]:443`. `[::]` also takes IPv4, unless an
     /// IPv4 address is listed with the same port.
-    #[arg(long, value_name = "ADDR", default_value = "4433", value_parser = values::parse_listen_address)]
+    #[arg(verbatim_doc_comment, long, value_name = "ADDR", default_value = "4433", value_parser = values::parse_listen_address)]
     listen: Vec<SocketAddr>,
 
     /// The folder to serve [default: a built-in page]
     ///
     /// If you replace it, or it is a link that you point elsewhere, the server follows within a
     /// second, or at once after SIGHUP. To update a file, rename a new one over it.
-    #[arg(long, value_name = "DIR")]
+    #[arg(verbatim_doc_comment, long, value_name = "DIR")]
     pub(crate) root: Option<PathBuf>,
 
     /// Also serve files and folders whose names start with a dot
@@ -95,14 +95,19 @@ pub(crate) struct Args {
     /// bytes, any upload, and FIN; datagrams are echoed. ALPN `quicpath-sha256`: each stream is
     /// answered with the SHA-256 of its contents. ALPN `quicpath-fanout`: each datagram goes to all
     /// other such connections. It also raises a stream's receive window from 128 KiB to 1.25 MB.
-    #[arg(long)]
+    #[arg(verbatim_doc_comment, long)]
     perf: bool,
 
     /// The number of workers [default: one for each CPU, within the cgroup's quota]
     ///
     /// A worker is a thread with its own sockets and connections. There may be more of them than of
     /// CPUs or of queues.
-    #[arg(long, value_name = "N", help_heading = "Datapath")]
+    #[arg(
+        verbatim_doc_comment,
+        long,
+        value_name = "N",
+        help_heading = "Datapath"
+    )]
     workers: Option<usize>,
 
     /// The CPUs that workers run on, such as 0,4-7 [default: those in the affinity mask]
@@ -111,9 +116,9 @@ pub(crate) struct Args {
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = values::parse_cpu_range, help_heading = "Datapath")]
     cpus: Vec<RangeInclusive<u16>>,
 
-    /// Whether each worker keeps to one CPU: auto does unless a cgroup's quota makes it share them
+    /// Whether each worker keeps to one CPU
     ///
-    /// auto pins, unless the quota is smaller than the allowed CPUs and --cpus is not given.
+    /// auto pins, unless a cgroup's quota is smaller than the allowed CPUs and --cpus is not given.
     #[arg(long, default_value = "auto", help_heading = "Datapath")]
     pin: Pin,
 
@@ -134,7 +139,7 @@ pub(crate) struct Args {
     /// It counts the UDP payload for each address and port. The kernel's socket then sends
     /// everything, with departure times that only the fq qdisc honours. Without fq the ceiling
     /// holds in bursts of up to 4 ms.
-    #[arg(long, value_name = "RATE", value_parser = values::parse_rate, help_heading = "Datapath")]
+    #[arg(verbatim_doc_comment, long, value_name = "RATE", value_parser = values::parse_rate, help_heading = "Datapath")]
     max_peer_rate: Option<NonZeroU64>,
 
     #[command(flatten, next_help_heading = "Datapath")]
@@ -144,7 +149,7 @@ pub(crate) struct Args {
     ///
     /// An address or a prefix, such as 192.0.2.0/24. `quicpath sources` changes both lists while
     /// the server runs.
-    #[arg(long, value_name = "PREFIX", value_parser = values::parse_prefix, help_heading = "Defence")]
+    #[arg(verbatim_doc_comment, long, value_name = "PREFIX", value_parser = values::parse_prefix, help_heading = "Defence")]
     allow: Vec<IpNet>,
 
     /// Drop the packets of these sources; may be repeated

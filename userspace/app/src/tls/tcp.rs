@@ -1,18 +1,14 @@
 //! TLS over TCP, with the same choice of group as over QUIC.
 
-use std::{
-    future::poll_fn,
-    io,
-    pin::Pin,
-    task::{Context, Poll},
-};
-
 use anyhow::{Result, ensure};
 use rustls::{ServerConfig, server::Acceptor};
-use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio_rustls::server::{StartHandshake, TlsStream};
 
 use super::hello::{ByGroup, LONGEST_HELLO, Reader};
+
+/// rustls has room for this much beside the longest record.
+const READ_LEN: usize = 2048;
 
 pub(crate) struct TcpTls(pub(super) ByGroup<ServerConfig>);
 
@@ -21,17 +17,17 @@ impl TcpTls {
     where
         S: AsyncRead + AsyncWrite + Unpin,
     {
+        // The records are kept, because rustls does not show the key shares.
         let (mut acceptor, mut records) = (Acceptor::default(), Vec::new());
         let accepted = loop {
             ensure!(records.len() < LONGEST_HELLO, "its ClientHello is too long");
-            let read = poll_fn(|cx| {
-                let (tcp, copy) = (&mut tcp, &mut records);
-                match acceptor.read_tls(&mut Copying { tcp, cx, copy }) {
-                    Err(error) if error.kind() == io::ErrorKind::WouldBlock => Poll::Pending,
-                    read => Poll::Ready(read),
-                }
-            });
-            ensure!(read.await? > 0, "it closed before its ClientHello");
+            let start = records.len();
+            records.resize(start + READ_LEN, 0);
+            let len = tcp.read(&mut records[start..]).await?;
+            records.truncate(start + len);
+            ensure!(len > 0, "it closed before its ClientHello");
+            let taken = acceptor.read_tls(&mut &records[start..])?;
+            ensure!(taken == len, "its ClientHello is too long");
             match acceptor.accept() {
                 Ok(None) => {}
                 Ok(Some(accepted)) => break accepted,
@@ -48,25 +44,6 @@ impl TcpTls {
         Ok(StartHandshake::from_parts(accepted, tcp)
             .into_stream(config)
             .await?)
-    }
-}
-
-/// Keeps a copy of what is read, because rustls does not show the key shares.
-struct Copying<'a, 'b, S> {
-    tcp: &'a mut S,
-    cx: &'a mut Context<'b>,
-    copy: &'a mut Vec<u8>,
-}
-
-impl<S: AsyncRead + Unpin> io::Read for Copying<'_, '_, S> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let mut buffer = ReadBuf::new(buffer);
-        let polled = Pin::new(&mut *self.tcp).poll_read(self.cx, &mut buffer)?;
-        if polled.is_pending() {
-            return Err(io::ErrorKind::WouldBlock.into());
-        }
-        self.copy.extend_from_slice(buffer.filled());
-        Ok(buffer.filled().len())
     }
 }
 

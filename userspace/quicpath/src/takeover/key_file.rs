@@ -20,7 +20,22 @@ use crate::{
 const TITLE: &str = "quicpath-keys";
 const VERSION: &str = "1";
 const MAX_LEN: u64 = 4096;
-const START_AFRESH: &str = "restore it, or delete it to get new keys";
+
+/// A cause and its remedy.
+type Refusal = (&'static str, &'static str);
+
+const DAMAGED: Refusal = (
+    "is damaged: line 2 is not the 64 digits of a secret",
+    "restore it, or delete it to get new keys",
+);
+const TOO_NEW: Refusal = (
+    "is from a later release, by its line 1",
+    "use that release, or delete it to get new keys",
+);
+const FOREIGN: Refusal = (
+    "is not UTF-8 text with quicpath-keys in line 1",
+    "name a file that does not exist yet, and it is made",
+);
 
 /// The key file's secret. A missing file is made with `fresh`, which serves even if the disk fails.
 pub(crate) fn read_or_create(
@@ -111,26 +126,17 @@ fn create(path: &Path, secret: Secret) -> io::Result<()> {
     File::open(folder)?.sync_all()
 }
 
-/// An error is a cause and its remedy.
-pub(crate) fn parse(bytes: &[u8]) -> Result<Secret, (&'static str, &'static str)> {
+pub(crate) fn parse(bytes: &[u8]) -> Result<Secret, Refusal> {
     let text = String::from_utf8_lossy(bytes);
     let words: Vec<_> = text
         .trim_start_matches('\u{feff}')
         .split_whitespace()
         .collect();
     match words[..] {
-        [TITLE, VERSION, secret] => <_>::from_hex(secret)
-            .map(Secret)
-            .map_err(|_| ("is damaged", START_AFRESH)),
-        [TITLE] | [TITLE, VERSION, ..] => Err(("is damaged", START_AFRESH)),
-        [TITLE, ..] => Err((
-            "is from a later release",
-            "use that release, or delete it to get new keys",
-        )),
-        _ => Err((
-            "is not UTF-8 text that quicpath wrote",
-            "name a file that does not exist yet, and it is made",
-        )),
+        [TITLE, VERSION, secret] => <_>::from_hex(secret).map(Secret).map_err(|_| DAMAGED),
+        [] | [TITLE] | [TITLE, VERSION, ..] => Err(DAMAGED),
+        [TITLE, ..] => Err(TOO_NEW),
+        _ => Err(FOREIGN),
     }
 }
 
@@ -169,12 +175,13 @@ mod tests {
         ] {
             assert!(parse(text.as_bytes()) == Ok(Secret([0xab; 32])));
         }
-        for (text, cause) in [
-            ("quicpath-keys 1\nabab", "damaged"),
-            ("quicpath-keys 2\n", "later"),
-            ("", "not"),
+        for (text, refusal) in [
+            ("quicpath-keys 1\nabab", DAMAGED),
+            ("quicpath-keys 2\n", TOO_NEW),
+            ("", DAMAGED),
+            ("keys", FOREIGN),
         ] {
-            assert!(parse(text.as_bytes()).err().unwrap().0.contains(cause));
+            assert!(parse(text.as_bytes()) == Err(refusal));
         }
     }
 }
