@@ -3,7 +3,6 @@
 mod appliance;
 mod backend_flags;
 mod config;
-mod config_text;
 mod control;
 mod dial;
 mod doctor;
@@ -33,7 +32,7 @@ use anyhow::Context;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use nix::sys::signal::{SigSet, Signal};
 
-use serve_flags::LogFormat;
+use log::LogFormat;
 
 /// quinn allocates for every received batch and every stream.
 #[global_allocator]
