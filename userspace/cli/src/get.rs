@@ -11,7 +11,6 @@ use quicpath_app::{
     engine::Endpoint,
     fetch::{self, Fetcher},
 };
-
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::{
@@ -22,17 +21,30 @@ use crate::{
 
 const H3_NO_ERROR: u32 = 0x100;
 
+const NOTES: &str = "\
+It speaks HTTP/3 only, and races a name's addresses 250 ms apart. A status other than 2xx is an
+error. So is 206, and a body of another length than was announced. A redirect is reported, and not
+followed. A failure exits with 1, and a wrong flag with 2. Without --iface it needs no privilege.
+";
+
 #[derive(clap::Args)]
+#[command(after_long_help = NOTES)]
 pub(crate) struct Args {
     /// Such as https://example.org:4433/file
     #[arg(value_parser = Url::parse)]
     url: Url,
 
     /// The file to write [default: standard output]
-    #[arg(long, short, value_name = "FILE")]
+    ///
+    /// It appears, or replaces another, only once the download is whole. A failure or a signal
+    /// leaves nothing behind, but SIGKILL leaves a `.quicpath-*` on a file system without
+    /// O_TMPFILE, such as NFS.
+    #[arg(verbatim_doc_comment, long, short, value_name = "FILE")]
     output: Option<PathBuf>,
 
     /// Trust the certificates in this PEM file [default: the host's authorities]
+    ///
+    /// It may be the server's own self-signed certificate.
     #[arg(long, value_name = "FILE")]
     cacert: Option<PathBuf>,
 
@@ -40,14 +52,14 @@ pub(crate) struct Args {
     #[arg(long, short = 'k', conflicts_with = "cacert")]
     insecure: bool,
 
-    /// Connect to this address and port instead of the URL's
+    /// Connect to this address and port instead of the URL's, and still check the URL's name
     #[arg(long, value_name = "ADDR")]
     connect_to: Option<SocketAddr>,
 
     #[command(flatten)]
     dial: DialFlags,
 
-    #[command(flatten)]
+    #[command(flatten, next_help_heading = "Datapath")]
     backend: BackendFlags,
 }
 
@@ -106,14 +118,8 @@ pub(crate) async fn run(args: &Args) -> Result<()> {
     let (datapath, uri) = (builder.bind()?, &args.url.uri);
     match args.backend.engine {
         Engine::Direct => {
-            get(
-                datapath.into_direct_client()?,
-                dialer,
-                uri,
-                output,
-                signalled,
-            )
-            .await
+            let endpoint = datapath.into_direct_client()?;
+            get(endpoint, dialer, uri, output, signalled).await
         }
         Engine::Quinn => get(datapath.into_client()?, dialer, uri, output, signalled).await,
     }
@@ -226,20 +232,19 @@ mod tests {
 
     #[test]
     fn the_remedy_fits_the_status() {
-        for (status, remedy) in [
-            (206, "only a part"),
-            (301, "ask for \"/there\""),
-            (403, "permission"),
-            (404, "check the URL"),
-            (429, "try again later"),
-            (500, "server's log"),
-            (503, "try again later"),
-        ] {
+        let remedy = |status: u16| {
             let response = http::Response::builder().status(status);
             let response = response.header(header::LOCATION, "/there").body(());
             let said = check_status(&response.unwrap().into_parts().0).unwrap_err();
-            assert!(said.to_string().contains(remedy), "{said}");
-        }
+            let said = said.to_string();
+            let (cause, remedy) = said.split_once(';').unwrap();
+            assert!(cause.contains(&status.to_string()), "{said}");
+            remedy.to_owned()
+        };
+        let different = std::collections::HashSet::from([206, 301, 403, 404, 429, 500].map(remedy));
+        assert_eq!(different.len(), 6);
+        assert_eq!(remedy(429), remedy(503));
+        assert!(remedy(301).contains("/there"));
     }
 
     #[test]
