@@ -9,7 +9,21 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-pub(crate) const WORKSPACE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
+pub(crate) use crate::command::WORKSPACE;
+
+/// CI sets this variable, to save itself the minutes of an optimised build.
+pub(crate) const QUICK: &str = "QUICPATH_UNOPTIMISED";
+/// For programs that only have to work.
+pub(crate) const UNOPTIMISED: [&str; 4] = [
+    "--config=profile.dev.opt-level=0",
+    "--config=profile.dev.debug=false",
+    "--config=profile.dev.incremental=false",
+    "--config=profile.dev.package.'*'.debug-assertions=false",
+];
+
+pub(crate) fn is_quick() -> bool {
+    env::var_os(QUICK).is_some()
+}
 
 pub(crate) fn command(subcommand: &str) -> Command {
     let mut command = anywhere(subcommand);
@@ -37,15 +51,17 @@ pub(crate) fn outside(subcommand: &str) -> Result<Command> {
     let mut command = anywhere(subcommand);
     command
         .env("CARGO_TARGET_DIR", outside_target()?)
-        .env("AWS_LC_SYS_NO_JITTER_ENTROPY", "1");
-    for setting in [
-        "opt-level=0",
-        "debug=false",
-        "incremental=false",
-        "package.'*'.debug-assertions=false",
-    ] {
-        command.args(["--config", &format!("profile.dev.{setting}")]);
-    }
+        .env("AWS_LC_SYS_NO_JITTER_ENTROPY", "1")
+        .args(UNOPTIMISED);
+    Ok(command)
+}
+
+/// Builds a package of the workspace in the same way, with no features but those that it asks for.
+pub(crate) fn build_alone(package: &str) -> Result<Command> {
+    let mut command = outside("build")?;
+    command
+        .current_dir(WORKSPACE)
+        .args(["--locked", "--package", package]);
     Ok(command)
 }
 
@@ -63,23 +79,29 @@ pub(crate) fn build(programs: &[&str], quick: bool) -> Result<PathBuf> {
     } else {
         bins.chain(["--release"]).collect()
     };
-    let is_wanted = |path: &PathBuf| programs.iter().any(|name| path.ends_with(name));
-    (executables(&flags)?.into_iter().find(is_wanted))
+    let is_wanted =
+        |it: &Value| it["profile"]["test"] == false && it["target"]["name"] == programs[0];
+    (executable(&flags, is_wanted)?)
         .and_then(|path| Some(path.parent()?.into()))
         .with_context(|| format!("cargo did not say where {programs:?} are"))
 }
 
-/// The program of `tests/suite`.
-pub(crate) fn build_suite() -> Result<PathBuf> {
-    let is_suite = |path: &PathBuf| {
-        path.file_name()
-            .is_some_and(|name| name.as_encoded_bytes().starts_with(b"suite-"))
-    };
-    (executables(&["--all-targets"])?.into_iter().find(is_suite))
-        .context("cargo did not say where the suite is")
+pub(crate) fn build_server() -> Result<PathBuf> {
+    Ok(build(&["quicpath"], is_quick())?.join("quicpath"))
 }
 
-fn executables(flags: &[&str]) -> Result<Vec<PathBuf>> {
+/// The program with the tests of a library, or of `suite`.
+pub(crate) fn build_tests(name: &str) -> Result<PathBuf> {
+    let is_wanted = |it: &Value| {
+        let target = &it["target"];
+        it["profile"]["test"] == true && target["name"] == name && target["kind"][0] != "bin"
+    };
+    executable(&["--all-targets"], is_wanted)?
+        .with_context(|| format!("cargo did not say where the tests of {name} are"))
+}
+
+/// Builds, and picks a program by cargo's message about it.
+fn executable(flags: &[&str], is_wanted: impl Fn(&Value) -> bool) -> Result<Option<PathBuf>> {
     let output = (command("build").args(flags))
         .arg("--message-format=json-render-diagnostics")
         .stderr(Stdio::inherit())
@@ -87,9 +109,8 @@ fn executables(flags: &[&str]) -> Result<Vec<PathBuf>> {
         .context("cannot run cargo")?;
     ensure!(output.status.success(), "the build failed");
     let messages = serde_json::Deserializer::from_slice(&output.stdout).into_iter::<Value>();
-    Ok(messages
-        .filter_map(|message| Some(message.ok()?["executable"].as_str()?.into()))
-        .collect())
+    Ok((messages.flatten().filter(is_wanted))
+        .find_map(|it| Some(it["executable"].as_str()?.into())))
 }
 
 /// This program's file. A build may have replaced it, and the kernel then calls it deleted.

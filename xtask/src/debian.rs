@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 
 use crate::{
-    complete,
+    command::complete,
     packages::{self, Purpose},
 };
 

@@ -10,10 +10,17 @@ use std::{
 use anyhow::{Context, Result, ensure};
 
 use crate::{
-    cargo, complete,
+    cargo,
+    command::complete,
     packages::{self, Purpose},
 };
 
+/// Overflow checks and debug assertions stay on, in the dependencies too.
+const BUILD: [&str; 3] = [
+    "--package=quicpath-fuzz",
+    "--config=profile.dev.incremental=false",
+    "--config=profile.dev.package.'*'.debug-assertions=true",
+];
 /// Stable Rust has these. They apply to the targets' crate, which includes the parsers' files.
 const COVERAGE: [&str; 5] = [
     "-Cpasses=sancov-module",
@@ -39,11 +46,9 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     let chosen: Vec<_> = known.iter().filter(is_chosen).collect();
     ensure!(!chosen.is_empty(), "choose among {}", known.join(", "));
     packages::ensure(&[Purpose::Build, Purpose::Fuzz])?;
-    complete(
-        cargo_here("rustc")?
-            .args(["--features=engine", "--"])
-            .args(COVERAGE),
-    )?;
+    let mut build = cargo::command("rustc");
+    build.arg("--target-dir").arg(output_folder()?);
+    complete(build.args(BUILD).arg("--").args(COVERAGE))?;
 
     let runs = chosen.iter().map(|target| start(target, args.time));
     let runs = runs.collect::<Result<Vec<_>>>()?;
@@ -64,15 +69,6 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     }
     ensure!(all_passed, "a target failed; its input is beside its log");
     Ok(())
-}
-
-pub(crate) fn lint() -> Result<()> {
-    complete(
-        Command::new("cargo")
-            .current_dir(sources())
-            .args(["fmt", "--check"]),
-    )?;
-    complete(cargo_here("clippy")?.args(["--", "--deny", "warnings"]))
 }
 
 /// Returns the fuzzer and its log. A target's corpus stays for its next run.
@@ -101,30 +97,11 @@ fn start(target: &str, time: Duration) -> Result<(Child, PathBuf)> {
 }
 
 fn targets() -> Result<Vec<String>> {
-    let mut names: Vec<String> = fs::read_dir(sources().join("src/targets"))?
-        .filter_map(|entry| {
-            Some(
-                entry
-                    .ok()?
-                    .file_name()
-                    .to_str()?
-                    .strip_suffix(".rs")?
-                    .into(),
-            )
-        })
-        .filter(|name| name != "mod")
-        .collect();
+    let files = fs::read_dir(sources().join("src/targets"))?.flatten();
+    let names = files.filter_map(|file| Some(file.path().file_stem()?.to_str()?.to_owned()));
+    let mut names = Vec::from_iter(names.filter(|name| name != "mod"));
     names.sort();
     Ok(names)
-}
-
-fn cargo_here(subcommand: &str) -> Result<Command> {
-    let mut command = cargo::command(subcommand);
-    command
-        .current_dir(sources())
-        .arg("--target-dir")
-        .arg(output_folder()?);
-    Ok(command)
 }
 
 fn sources() -> PathBuf {

@@ -10,7 +10,8 @@ use anyhow::{Context, Result, ensure};
 use quicpath_lab::output;
 
 use crate::{
-    cargo, complete,
+    cargo,
+    command::complete,
     packages::{self, Purpose},
     root,
 };
@@ -34,10 +35,10 @@ async fn main() -> Result<(), quicpath::BoxError> {
     let config = quinn::ServerConfig::with_single_cert(vec![certificate.clone()], PrivateKeyDer::Pkcs8(key.into()))?;
     let builder = quicpath::Builder::new().interface("lo").listen("127.0.0.1:0".parse()?).workers(2);
     let refusal = builder.clone().backend(quicpath::Backend::Xdp).bind().unwrap_err().to_string();
-    assert!(refusal.contains("feature `xdp`"), "{refusal}");
+    assert!(refusal.contains("`xdp`"), "{refusal}");
 
     let datapath = builder.bind()?;
-    assert!(datapath.fallbacks()[0].contains("feature `xdp`"), "{:?}", datapath.fallbacks());
+    assert!(datapath.fallbacks()[0].contains("`xdp`"), "{:?}", datapath.fallbacks());
     let address = datapath.local_addrs()[0];
     let _server = datapath.serve(config, |endpoint, _| async move {
         while let Some(incoming) = endpoint.accept().await {
@@ -127,13 +128,7 @@ impl Outside {
     }
 
     fn install_packaged(&self) -> Result<()> {
-        let flags = [
-            "--workspace",
-            "--no-verify",
-            "--allow-dirty",
-            "--quiet",
-            "--target-dir",
-        ];
+        let flags = ["--no-verify", "--allow-dirty", "--quiet", "--target-dir"];
         complete(cargo::command("package").args(flags).arg(&self.target))?;
         for name in LIBRARIES.into_iter().chain(["quicpath-cli"]) {
             let archive = self.target.join(format!("package/{name}-{VERSION}.crate"));
@@ -178,7 +173,7 @@ impl Outside {
         let report = output(
             root::command("env")
                 .arg(echo)
-                .arg(cargo::build_suite()?)
+                .arg(cargo::build_tests("suite")?)
                 .arg("the_echo_server_"),
         )?;
         ensure!(report.contains(" 1 passed"), "{report}");

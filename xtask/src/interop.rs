@@ -1,10 +1,9 @@
-//! `cargo xtask interop`: installs the other stacks, and runs the matrix.
+//! `cargo xtask interop` and `examples`: installs the other stacks, and runs them against the
+//! server or the example programs.
 
 use std::{
-    env,
     ffi::OsString,
-    fs::{self, File},
-    io,
+    fs, io,
     path::{Path, PathBuf},
     process::{Command, Stdio},
 };
@@ -12,14 +11,30 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::{
-    cargo, complete, debian,
+    cargo,
+    command::{complete, replace_with},
+    debian,
     packages::{self, Purpose},
-    peers, replace_with, root,
+    peers, root,
 };
+
+pub(crate) const EXAMPLES: &str = "quicpath-examples";
+pub(crate) const QUINN_CLIENT: &str = "quinn-client";
+
+pub(crate) fn run_examples(args: &[OsString]) -> Result<()> {
+    packages::ensure(&[Purpose::Build])?;
+    complete(&mut cargo::build_alone(EXAMPLES)?)?;
+    let own = [
+        "--client=aioquic,chromium,curl-ngtcp2".into(),
+        "--examples".into(),
+        cargo::outside_target()?.join("debug").into(),
+    ];
+    run(&[&own, args].concat())
+}
 
 pub(crate) fn run(args: &[OsString]) -> Result<()> {
     packages::ensure(&[Purpose::Build])?;
-    let quick = env::var_os("QUICPATH_UNOPTIMISED").is_some();
+    let quick = cargo::is_quick();
     let programs = cargo::build(&["quicpath-interop", "quicpath"], quick)?;
     let matrix = programs.join("quicpath-interop");
     if args.iter().any(|arg| arg == "--help" || arg == "-h") {
@@ -46,38 +61,6 @@ pub(crate) fn run(args: &[OsString]) -> Result<()> {
     )
 }
 
-/// Checks the drivers for quinn, quic-go and aioquic, and the shell scripts.
-pub(crate) fn lint() -> Result<()> {
-    let stacks = stacks_folder()?;
-    complete((cargo::anywhere("fmt").arg("--check")).current_dir(source("quinn")))?;
-    // `cargo clippy` would compile every dependency again, for its metadata alone.
-    complete(
-        cargo_build_quinn(&stacks)
-            .env("RUSTC_WORKSPACE_WRAPPER", "clippy-driver")
-            .env("CLIPPY_ARGS", "--deny=warnings"),
-    )?;
-    peers::lint_go(&source("quic-go"))?;
-    for script in ["curl", "src/certificates.sh"] {
-        complete(Command::new("sh").arg("-n").arg(source(script)))?;
-    }
-
-    let python = python_with("requirements.txt", &stacks.join("aioquic"))?;
-    let linters = python_with("linters.txt", &stacks.join("linters"))?;
-    let linter = |args: &[&str]| {
-        let mut command = Command::new(&linters);
-        command.arg("-m").args(args).current_dir(source("aioquic"));
-        command
-    };
-    complete(&mut linter(&["ruff", "format", "--no-cache", "--diff"])).context("run ruff")?;
-    complete(&mut linter(&["ruff", "check", "--no-cache"])).context("run ruff")?;
-    complete(
-        linter(&["mypy", "--strict", ".", "--python-executable"])
-            .arg(python)
-            .env("MYPY_CACHE_DIR", stacks.join("mypy-cache")),
-    )
-    .context("run mypy")
-}
-
 fn install(clients: &[&str], quick: bool, stacks: &Path) -> Result<()> {
     let mut purposes = vec![Purpose::Lab, Purpose::Interop];
     purposes.extend(clients.contains(&"chromium").then_some(Purpose::Chromium));
@@ -90,7 +73,7 @@ fn install(clients: &[&str], quick: bool, stacks: &Path) -> Result<()> {
             "curl-ngtcp2" => unpack_curl("forky", &stacks.join(client)),
             "quinn" => build_quinn(stacks),
             "quic-go" => peers::build_go(&source("quic-go"), quick, &stacks.join("quic-go")),
-            "aioquic" => install_aioquic(stacks),
+            "aioquic" => install_aioquic(),
             _ => bail!("there is no client {client}"),
         }
         .with_context(|| format!("cannot install {client}"))?;
@@ -98,7 +81,7 @@ fn install(clients: &[&str], quick: bool, stacks: &Path) -> Result<()> {
     Ok(())
 }
 
-fn source(name: &str) -> PathBuf {
+pub(crate) fn source(name: &str) -> PathBuf {
     Path::new(cargo::WORKSPACE).join("tests/interop").join(name)
 }
 
@@ -115,30 +98,21 @@ fn unpack_curl(suite: &str, program: &Path) -> Result<()> {
 
 /// It moves little data, so it is never optimised.
 fn build_quinn(stacks: &Path) -> Result<()> {
-    complete(&mut cargo_build_quinn(stacks))?;
-    let program = stacks.join("quinn-build/debug/quinn-client");
+    complete(&mut cargo::build_alone(QUINN_CLIENT)?)?;
+    let program = cargo::outside_target()?.join("debug").join(QUINN_CLIENT);
     peers::replace(&program, &stacks.join("quinn"))
 }
 
-fn cargo_build_quinn(stacks: &Path) -> Command {
-    let mut command = cargo::command("build");
-    (command.current_dir(source("quinn")).arg("--target-dir")).arg(stacks.join("quinn-build"));
-    command
-}
-
-fn install_aioquic(stacks: &Path) -> Result<()> {
-    let python = python_with("requirements.txt", &stacks.join("aioquic"))?;
+fn install_aioquic() -> Result<()> {
+    let python = python_with("requirements.txt", "aioquic")?;
     // This compiles just the modules in use, and as the user, who can then remove them.
     complete(Command::new(python).args(["-E", "-c", "import aioquic.h3.connection"]))
 }
 
-/// Makes `folder` a virtual environment with the packages of a list, and returns its Python.
-fn python_with(list: &str, folder: &Path) -> Result<PathBuf> {
+/// Makes a virtual environment with the packages of a list, and returns its Python.
+pub(crate) fn python_with(list: &str, name: &str) -> Result<PathBuf> {
     packages::ensure(&[Purpose::Python])?;
-    let list = source("aioquic").join(list);
-    // The linters may run beside the matrix.
-    let lock = File::open(&list)?;
-    lock.lock()?;
+    let (list, folder) = (source("aioquic").join(list), &stacks_folder()?.join(name));
     let (python, stamp) = (folder.join("bin/python"), folder.join("installed.txt"));
     if !python.exists() || fs::read(&stamp).ok() != Some(fs::read(&list)?) {
         // Giving it a pip of its own would take longer than all the rest.

@@ -1,4 +1,5 @@
-//! Holds the library to its layers: no import goes up or in a circle, and quinn stays in `stack/`.
+//! No crate's imports go in a circle. In the library none goes up a layer either, and quinn stays
+//! in `stack/`.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -6,10 +7,14 @@ use std::{
     path::Path,
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
+use quicpath_lab::output;
+use serde_json::Value;
 use syn::visit::{self, Visit};
 
 use crate::cargo;
+
+const LIBRARY: &str = "userspace/quicpath/src/lib.rs";
 
 /// From the bottom up. Each may import from itself and from those before it.
 const LAYERS: [&str; 12] = [
@@ -23,45 +28,56 @@ const STACKS: [&str; 2] = ["quinn", "noq"];
 type Name = Vec<String>;
 
 pub(crate) fn check() -> Result<()> {
-    let mut files = BTreeMap::new();
-    read_modules(
-        &Path::new(cargo::WORKSPACE).join("userspace/quicpath/src"),
-        &[],
-        &mut files,
-    )?;
-    let faults = faults(&files)?;
+    let metadata = output(cargo::command("metadata").args(["--no-deps", "--format-version=1"]))?;
+    let metadata: Value = serde_json::from_str(&metadata)?;
+    let list = |value: &Value| value.as_array().cloned().unwrap_or_default();
+    let mut report = String::new();
+    for target in (list(&metadata["packages"]).iter()).flat_map(|it| list(&it["targets"])) {
+        let root = Path::new(target["src_path"].as_str().context("a crate has no file")?);
+        let mut files = BTreeMap::new();
+        read_children(
+            &fs::read_to_string(root)?,
+            &root.with_file_name(""),
+            &[],
+            &mut files,
+        )?;
+        for fault in faults(&files, root.ends_with(LIBRARY))? {
+            report += &format!("\n{}: {fault}", root.display());
+        }
+    }
     ensure!(
-        faults.is_empty(),
-        "the library breaks the rules in docs/architecture.md:\n{}",
-        faults.join("\n")
+        report.is_empty(),
+        "imports break the rules in docs/architecture.md:{report}"
     );
     Ok(())
 }
 
-/// Every file but `lib.rs`, which only re-exports.
-fn read_modules(
+/// Reads the files that `source` declares as modules, and theirs. A `#[path]` leads to a file of
+/// another crate, and is not followed.
+fn read_children(
+    source: &str,
     folder: &Path,
     parent: &[String],
     files: &mut BTreeMap<Name, String>,
 ) -> Result<()> {
-    for entry in fs::read_dir(folder)? {
-        let path = entry?.path();
-        let stem = path.file_stem().unwrap_or_default().display().to_string();
-        let module = if stem == "mod" {
-            parent.to_vec()
-        } else {
-            [parent, &[stem]].concat()
-        };
-        if path.is_dir() {
-            read_modules(&path, &module, files)?;
-        } else if module != ["lib"] {
-            files.insert(module, fs::read_to_string(path)?);
+    for item in syn::parse_file(source)?.items {
+        if let syn::Item::Mod(child) = item
+            && child.content.is_none()
+            && !child.attrs.iter().any(|it| it.path().is_ident("path"))
+        {
+            let name = child.ident.to_string();
+            let (folder, module) = (folder.join(&name), [parent, &[name]].concat());
+            let source = fs::read_to_string(folder.with_extension("rs"))
+                .or_else(|_| fs::read_to_string(folder.join("mod.rs")))
+                .with_context(|| format!("cannot read the module {}", folder.display()))?;
+            read_children(&source, &folder, &module, files)?;
+            files.insert(module, source);
         }
     }
     Ok(())
 }
 
-fn faults(files: &BTreeMap<Name, String>) -> Result<Vec<String>> {
+fn faults(files: &BTreeMap<Name, String>, has_layers: bool) -> Result<Vec<String>> {
     let (mut faults, mut imports) = (BTreeSet::new(), BTreeMap::new());
     for (module, source) in files {
         let mut paths = Paths {
@@ -71,7 +87,7 @@ fn faults(files: &BTreeMap<Name, String>) -> Result<Vec<String>> {
         paths.visit_file(&syn::parse_file(source)?);
         let mut targets = BTreeSet::new();
         for path in &paths.found {
-            if let Some(rule) = broken_rule(&module[0], path) {
+            if has_layers && let Some(rule) = broken_rule(&module[0], path) {
                 faults.insert(format!(
                     "{} names {}, but {rule}",
                     module.join("::"),
@@ -198,18 +214,14 @@ mod tests {
 
     fn faults_of(files: &[(&str, &str)]) -> String {
         let module = |name: &str| name.split('/').map(String::from).collect();
-        faults(
-            &files
-                .iter()
-                .map(|(name, source)| (module(name), source.to_string()))
-                .collect(),
-        )
-        .unwrap()
-        .join("\n")
+        let files = files
+            .iter()
+            .map(|(name, it)| (module(name), it.to_string()));
+        faults(&files.collect(), true).unwrap().join("\n")
     }
 
     #[test]
-    fn the_library_keeps_to_its_layers() {
+    fn the_workspace_keeps_the_rules() {
         check().unwrap();
     }
 

@@ -2,31 +2,26 @@
 
 mod bench;
 mod cargo;
+mod command;
 mod debian;
-mod demo;
-mod examples;
 mod fuzz;
 mod install;
 mod interop;
 mod layers;
+mod lint;
 mod memcheck;
 mod packages;
 mod peers;
 mod root;
-mod soak;
+mod run;
+mod test;
 mod vm;
 
-use std::{
-    ffi::OsString,
-    os::unix::process::CommandExt,
-    path::PathBuf,
-    process::{Command, ExitCode},
-};
+use std::{ffi::OsString, path::PathBuf, process::ExitCode};
 
-use anyhow::{Context, Result, ensure};
 use clap::Parser;
 
-use packages::Purpose;
+use command::replace_with;
 
 /// Runs, tests and measures quicpath, installing what is missing
 #[derive(Parser)]
@@ -52,8 +47,14 @@ enum Task {
     Memcheck,
     /// Fuzz the parsers, side by side
     Fuzz(fuzz::Args),
-    /// Check formatting, lints, the library's layers and documentation
-    Lint,
+    /// Check formatting, lints, imports and documentation
+    Lint {
+        /// Also the peers, the examples and the clients in Go and on stock quinn, which must be built
+        #[arg(long)]
+        all: bool,
+    },
+    /// Run the checks that CI leaves out, before a release
+    Slow,
     /// The part of `run` that needs root.
     #[command(hide = true)]
     Demo { quicpath: PathBuf },
@@ -71,25 +72,25 @@ struct Forwarded {
 
 fn main() -> ExitCode {
     let result = match Task::parse() {
-        Task::Run(Forwarded { args }) if args.is_empty() => run_demo(),
-        Task::Run(Forwarded { args }) => run_server(&args),
+        Task::Run(Forwarded { args }) if args.is_empty() => run::demo_as_root(),
+        Task::Run(Forwarded { args }) => run::server(&args),
         // clap drops a leading `--`, which `cargo test` needs.
-        Task::Test(_) => test(&Vec::from_iter(std::env::args_os().skip(2))),
+        Task::Test(_) => test::run(&Vec::from_iter(std::env::args_os().skip(2))),
         Task::Bench(Forwarded { args }) if args.first().is_some_and(|it| it == "instructions") => {
             vm::count::run(&args)
         }
         Task::Bench(Forwarded { args }) => bench::run(&args),
         Task::Interop(Forwarded { args }) => interop::run(&args),
-        Task::Examples(Forwarded { args }) => examples::run(&args),
+        Task::Examples(Forwarded { args }) => interop::run_examples(&args),
         Task::Vm(args) => vm::run(&args),
         Task::InstallTest => install::run(),
-        Task::Soak(Forwarded { args }) => soak::run(&args),
+        Task::Soak(Forwarded { args }) => test::soak(&args),
         Task::Memcheck => memcheck::run(),
         Task::Fuzz(args) => fuzz::run(&args),
-        Task::Lint => lint(),
-        Task::Demo { quicpath } => demo::run(&quicpath),
-        Task::AsRoot(Forwarded { args }) => (args.split_first().context("no program was given"))
-            .and_then(|(program, args)| replace_with(root::command(program).args(args))),
+        Task::Lint { all } => lint::run(all),
+        Task::Slow => test::slow(),
+        Task::Demo { quicpath } => run::demo(&quicpath),
+        Task::AsRoot(Forwarded { args }) => test::as_root(&args),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,
@@ -98,107 +99,4 @@ fn main() -> ExitCode {
             ExitCode::FAILURE
         }
     }
-}
-
-fn run_server(args: &[OsString]) -> Result<()> {
-    packages::ensure(&[Purpose::Build])?;
-    let quicpath = build_server()?;
-    let wants_xdp = args
-        .iter()
-        .any(|arg| arg.as_encoded_bytes().starts_with(b"--iface"));
-    let mut server = if wants_xdp {
-        root::with_network_capabilities(&quicpath)
-    } else {
-        Command::new(&quicpath)
-    };
-    replace_with(server.arg("serve").args(args))
-}
-
-fn run_demo() -> Result<()> {
-    packages::ensure(&[Purpose::Build, Purpose::Lab])?;
-    let quicpath = build_server()?;
-    replace_with(
-        root::command(cargo::this_program()?)
-            .arg("demo")
-            .arg(quicpath),
-    )
-}
-
-fn test(args: &[OsString]) -> Result<()> {
-    packages::ensure(&[Purpose::Build, Purpose::Lab, Purpose::Test])?;
-    // Installing its package would start a Prometheus server.
-    let prometheus = cargo::target_folder()?.join("prometheus");
-    debian::unpack("bookworm", &["prometheus"], false, &prometheus)?;
-    // Not this program's own file, which cargo replaces when it builds the workspace.
-    let runner = tempfile::tempdir_in(cargo::this_program()?.parent().context("no folder")?)?;
-    let runner = runner.path().join("xtask");
-    std::fs::copy(cargo::this_program()?, &runner)?;
-    let runner = format!("target.'cfg(all())'.runner = [{runner:?}, 'as-root']");
-    complete(cargo::command("build").arg("--all-targets"))?;
-    complete(
-        cargo::command("test")
-            .args(["--no-fail-fast", "--config", &runner])
-            .args(args),
-    )
-}
-
-/// CI sets the variable, to save itself the minutes of an optimised build.
-fn build_server() -> Result<PathBuf> {
-    let quick = std::env::var_os("QUICPATH_UNOPTIMISED").is_some();
-    Ok(cargo::build(&["quicpath"], quick)?.join("quicpath"))
-}
-
-fn lint() -> Result<()> {
-    packages::ensure(&[Purpose::Build, Purpose::Lint])?;
-    let in_workspace = |program: &str| {
-        let mut command = Command::new(program);
-        command.current_dir(cargo::WORKSPACE);
-        command
-    };
-    complete(in_workspace("cargo").args(["fmt", "--all", "--check"]))?;
-    complete(in_workspace("sh").args([
-        "-c",
-        "clang-format --dry-run --Werror ebpf/bpf/* ebpf/examples/*",
-    ]))?;
-    // This also compiles the C, which always has -Wall -Wextra -Werror.
-    complete(cargo::command("clippy").args(["--all-targets", "--", "--deny", "warnings"]))?;
-    let without_xdp = [
-        "--manifest-path",
-        "userspace/quicpath/Cargo.toml",
-        "--no-default-features",
-    ];
-    complete(
-        cargo::command("clippy")
-            .args(without_xdp)
-            .args(["--", "--deny", "warnings"]),
-    )?;
-    layers::check()?;
-    complete(
-        cargo::command("doc")
-            .arg("--no-deps")
-            .env("RUSTDOCFLAGS", "--deny warnings"),
-    )?;
-    examples::lint()?;
-    interop::lint()?;
-    fuzz::lint()?;
-    peers::lint(&cargo::target_folder()?.join("peers"))
-}
-
-/// Becomes the command, so that signals and the exit status are its own.
-fn replace_with(command: &mut Command) -> Result<()> {
-    Err(command.exec()).with_context(|| format!("cannot run {:?}", command.get_program()))
-}
-
-fn complete(command: &mut Command) -> Result<()> {
-    let status = command
-        .status()
-        .with_context(|| format!("cannot run {:?}", command.get_program()))?;
-    let first = command.get_args().next().unwrap_or_default();
-    ensure!(
-        status.success(),
-        "{} {} failed",
-        command.get_program().display(),
-        first.display()
-    );
-    Ok(())
 }

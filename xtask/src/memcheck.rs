@@ -1,12 +1,11 @@
 //! `cargo xtask memcheck`: the tests that exercise `unsafe` code, under valgrind.
 
 use std::{
-    path::{Path, PathBuf},
+    path::Path,
     process::{Child, Stdio},
 };
 
 use anyhow::{Context, Result, ensure};
-use serde_json::Value;
 
 use crate::{
     cargo,
@@ -26,7 +25,7 @@ const RUNS: [(&str, &[&str]); 4] = [
         ],
     ),
     ("suite", &["rings::queued_frames", "rings::a_long_train"]),
-    ("suite", &["uring::"]),
+    ("suite", &["datapath::uring::"]),
     ("suite", &["conformance::trains_keep"]),
 ];
 
@@ -37,13 +36,7 @@ pub(crate) fn run() -> Result<()> {
         Purpose::Test,
         Purpose::Memcheck,
     ])?;
-    let built = (cargo::command("test"))
-        .args(["--no-run", "--lib", "--test", "suite"])
-        .arg("--message-format=json-render-diagnostics")
-        .stderr(Stdio::inherit())
-        .output()?;
-    ensure!(built.status.success(), "the build failed");
-    let runs = RUNS.map(|(name, filters)| start(&test_program(&built.stdout, name)?, filters));
+    let runs = RUNS.map(|(name, filters)| start(&cargo::build_tests(name)?, filters));
 
     let mut all_passed = true;
     for run in runs {
@@ -72,12 +65,4 @@ fn start(program: &Path, filters: &[&str]) -> Result<Child> {
         .stdout(Stdio::piped())
         .spawn()
         .context("cannot run valgrind")
-}
-
-fn test_program(cargos_messages: &[u8], name: &str) -> Result<PathBuf> {
-    (serde_json::Deserializer::from_slice(cargos_messages).into_iter::<Value>())
-        .map_while(Result::ok)
-        .filter(|message| message["target"]["name"] == name && message["profile"]["test"] == true)
-        .find_map(|message| Some(message["executable"].as_str()?.into()))
-        .with_context(|| format!("cargo did not say where the tests of {name} are"))
 }

@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::{Result, bail, ensure};
 
-use crate::{cargo, complete, root};
+use crate::{cargo, command::complete, root};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Purpose {
@@ -32,105 +32,48 @@ pub(crate) enum Purpose {
 }
 
 /// Debian's name for a package, and a shell command that succeeds if it is there.
+#[rustfmt::skip]
 const PACKAGES: &[(Purpose, &str, &str)] = &[
-    (
-        Purpose::Build,
-        "build-essential",
-        "command -v cc && command -v make && command -v objcopy",
-    ),
+    (Purpose::Build, "build-essential", "command -v cc && command -v make && command -v objcopy"),
     (Purpose::Build, "clang", "command -v clang"),
-    (
-        Purpose::Build,
-        "libclang-dev",
-        "ls /usr/lib*/libclang*.so* || ls /usr/lib/llvm-*/lib/libclang*.so*",
-    ),
+    (Purpose::Build, "libclang-dev", "ls /usr/lib*/libclang*.so* || ls /usr/lib/llvm-*/lib/libclang*.so*"),
     (Purpose::Build, "pkg-config", "command -v pkg-config"),
-    (
-        Purpose::Build,
-        "libelf-dev",
-        "echo '#include <libelf.h>' | cc -E -",
-    ),
-    (
-        Purpose::Build,
-        "zlib1g-dev",
-        "echo '#include <zlib.h>' | cc -E -",
-    ),
+    (Purpose::Build, "libelf-dev", "echo '#include <libelf.h>' | cc -E -"),
+    (Purpose::Build, "zlib1g-dev", "echo '#include <zlib.h>' | cc -E -"),
     (Purpose::Lab, "iproute2", "command -v ip"),
     (Purpose::Lab, "ethtool", "command -v ethtool"),
-    (
-        Purpose::Lab,
-        "util-linux",
-        "command -v nsenter && command -v setpriv && command -v unshare",
-    ),
+    (Purpose::Lab, "util-linux", "command -v nsenter && command -v setpriv && command -v unshare"),
     (Purpose::Lab, "mount", "command -v mount"),
     (Purpose::Lab, "ngtcp2-client", "command -v gtlsclient"),
+    (Purpose::Lab, "nftables", "command -v nft"),
+    (Purpose::Lab, "openssl", "command -v openssl"),
     (Purpose::Test, "bpftool", "bpftool version"),
-    (
-        Purpose::Test,
-        "libbpf-dev",
-        "test -e /usr/include/bpf/bpf_helpers.h",
-    ),
+    (Purpose::Test, "libbpf-dev", "test -e /usr/include/bpf/bpf_helpers.h"),
     (Purpose::Test, "curl", "command -v curl"),
     (Purpose::Test, "groff-base", "command -v groff"),
-    (Purpose::Test, "openssl", "command -v openssl"),
     (Purpose::Test, "systemd", "command -v systemd-analyze"),
-    (Purpose::Lab, "nftables", "command -v nft"),
-    (
-        Purpose::Test,
-        "iptables",
-        "command -v iptables-nft && command -v iptables-legacy",
-    ),
+    (Purpose::Test, "iptables", "command -v iptables-nft && command -v iptables-legacy"),
     (Purpose::Test, "ipset", "command -v ipset"),
     (Purpose::Test, "runc", "command -v runc"),
     (Purpose::Test, "tshark", "command -v tshark"),
+    (Purpose::Lint, "clang-format", "command -v clang-format"),
     (Purpose::Memcheck, "valgrind", "command -v valgrind"),
     (Purpose::Fuzz, "g++", "command -v c++"),
     (Purpose::Profile, "linux-perf", "perf version"),
-    (
-        Purpose::Vm,
-        "qemu-system-x86",
-        "command -v qemu-system-x86_64",
-    ),
-    (Purpose::Vm, "openssl", "command -v openssl"),
+    (Purpose::Vm, "qemu-system-x86", "command -v qemu-system-x86_64"),
     (Purpose::Vm, "wireguard-tools", "command -v wg"),
     (Purpose::Vm, "xz-utils", "command -v xz"),
-    (Purpose::Lint, "clang-format", "command -v clang-format"),
-    (
-        Purpose::Unpack,
-        "apt",
-        "command -v apt-get && command -v dpkg-deb",
-    ),
-    (
-        Purpose::Unpack,
-        "debian-archive-keyring",
-        "test -e /usr/share/keyrings/debian-archive-keyring.gpg",
-    ),
+    (Purpose::Unpack, "apt", "command -v apt-get && command -v dpkg-deb"),
+    (Purpose::Unpack, "debian-archive-keyring", "test -e /usr/share/keyrings/debian-archive-keyring.gpg"),
     (Purpose::Msquic, "cmake", "command -v cmake"),
     (Purpose::Msquic, "g++", "command -v c++"),
     (Purpose::Msquic, "perl", "perl -MFindBin -MIPC::Cmd -e 1"),
-    (
-        Purpose::Msquic,
-        "libnuma-dev",
-        "echo '#include <numa.h>' | cc -E -",
-    ),
-    (
-        Purpose::Nginx,
-        "util-linux",
-        "command -v unshare && command -v getopt",
-    ),
+    (Purpose::Msquic, "libnuma-dev", "echo '#include <numa.h>' | cc -E -"),
+    (Purpose::Nginx, "util-linux", "command -v unshare && command -v getopt"),
     (Purpose::Nginx, "mount", "command -v mount"),
     (Purpose::Interop, "ngtcp2-server", "command -v gtlsserver"),
-    (Purpose::Interop, "openssl", "command -v openssl"),
-    (
-        Purpose::Chromium,
-        "chromium-headless-shell",
-        "command -v chromium-headless-shell",
-    ),
-    (
-        Purpose::Python,
-        "python3-pip",
-        "python3 -c 'import pip, venv'",
-    ),
+    (Purpose::Chromium, "chromium-headless-shell", "command -v chromium-headless-shell"),
+    (Purpose::Python, "python3-pip", "python3 -c 'import pip, venv'"),
 ];
 
 pub(crate) fn ensure(purposes: &[Purpose]) -> Result<()> {

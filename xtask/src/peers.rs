@@ -11,7 +11,9 @@ use anyhow::{Context, Result, bail};
 use quicpath_lab::output;
 
 use crate::{
-    cargo, complete, debian,
+    cargo,
+    command::complete,
+    debian,
     packages::{self, Purpose},
 };
 
@@ -39,28 +41,6 @@ pub(crate) fn install(name: &str, quick: bool, folder: &Path) -> Result<()> {
         .with_context(|| format!("cannot install {name}"))
 }
 
-/// Checks the peers' formatting and lints, reusing the quick build.
-pub(crate) fn lint(folder: &Path) -> Result<()> {
-    let folder = &prepare(folder)?;
-    packages::ensure(&[Purpose::Build, Purpose::Msquic, Purpose::Lint])?;
-    let in_sources = |program: &str| {
-        let mut command = Command::new(program);
-        command.current_dir(source(""));
-        command
-    };
-    complete(in_sources("cargo").args(["fmt", "--all", "--check"]))?;
-    let check_c = "clang-format --dry-run --Werror s2n-quic/bpf/* ngtcp2/*.[ch]";
-    complete(in_sources("sh").args(["-c", check_c]))?;
-    complete(in_sources("sh").args(["-n", "nginx/launch"]))?;
-    // `cargo clippy` would compile every dependency again, for its metadata alone.
-    complete(
-        cargo_build(true, folder)
-            .env("RUSTC_WORKSPACE_WRAPPER", "clippy-driver")
-            .env("CLIPPY_ARGS", "--deny=warnings"),
-    )?;
-    lint_go(&source("quic-go"))
-}
-
 pub(crate) fn lint_go(module: &Path) -> Result<()> {
     // The gofmt of the toolchain in use, whose status says nothing about the formatting.
     let go = find_go()?;
@@ -75,7 +55,7 @@ pub(crate) fn prepare(folder: &Path) -> Result<PathBuf> {
     Ok(path::absolute(folder)?)
 }
 
-fn source(name: &str) -> PathBuf {
+pub(crate) fn source(name: &str) -> PathBuf {
     Path::new(cargo::WORKSPACE).join("bench/peers").join(name)
 }
 
@@ -100,15 +80,19 @@ fn profile(quick: bool) -> &'static str {
     if quick { "debug" } else { "release" }
 }
 
-fn cargo_build(quick: bool, folder: &Path) -> Command {
+pub(crate) fn cargo_build(quick: bool, folder: &Path) -> Command {
     let mut command = cargo::command("build");
-    // With the features of the whole workspace, the peers share their dependencies' builds.
+    // With the features of both, the peers share their dependencies' builds.
     command
-        .current_dir(source(""))
-        .args(["--workspace", "--target-dir"])
+        .args([
+            "--package=peer-msquic",
+            "--package=peer-s2n-quic",
+            "--target-dir",
+        ])
         .arg(folder.join("cargo"));
     if quick {
         command
+            .args(cargo::UNOPTIMISED)
             .env("CC", source("unoptimised-cc"))
             .env("AWS_LC_SYS_NO_JITTER_ENTROPY", "1");
     } else {

@@ -15,12 +15,18 @@ pub(crate) fn search_path() -> String {
     format!("{}:/usr/sbin:/sbin", env::var("PATH").unwrap_or_default())
 }
 
+/// As with `env`, the program may come after a `NAME=value`.
 pub(crate) fn command(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(if is_root() { "env" } else { "sudo" });
     command.args((!is_root()).then_some("env"));
     command.arg(format!("PATH={}", search_path()));
-    // sudo would drop it.
-    command.args(env::var("SSLKEYLOGFILE").map(|path| format!("SSLKEYLOGFILE={path}")));
+    // sudo would drop them.
+    for (name, value) in env::vars_os() {
+        let (name, value) = (name.to_string_lossy(), value.to_string_lossy());
+        if name == "SSLKEYLOGFILE" || name.starts_with("QUICPATH_TEST_") {
+            command.arg(format!("{name}={value}"));
+        }
+    }
     command.arg(program);
     command
 }

@@ -1,8 +1,20 @@
 //! The rows of the matrix, and what each one sets up.
 
+use anyhow::Result;
 use clap::ValueEnum;
+use quicpath_lab::{Site, UDP, URING, XDP};
 
-use crate::{faults::Fault, site::Files, testbed::Setup, wire::Fate};
+use crate::{faults::Fault, wire::Fate};
+
+/// The name in the certificates. Each client is told its address.
+pub(crate) const NAME: &str = "quicpath.test";
+/// More than the 100 streams that the server grants at first.
+const MANY: usize = 120;
+
+/// The name that the command line has for a value.
+pub(crate) fn label(value: &impl ValueEnum) -> String {
+    (value.to_possible_value()).map_or_else(String::new, |value| value.get_name().into())
+}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, ValueEnum)]
 pub(crate) enum Case {
@@ -159,4 +171,79 @@ impl Case {
             _ => Fault::None,
         }
     }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, ValueEnum)]
+pub(crate) enum Backend {
+    Xdp,
+    Uring,
+    Udp,
+}
+
+impl Backend {
+    pub(crate) fn flags(self) -> &'static str {
+        match self {
+            Self::Xdp => XDP,
+            Self::Uring => URING,
+            Self::Udp => UDP,
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Setup {
+    Plain,
+    Retry,
+    LongChain,
+    Perf,
+    /// Has TCP too. Its cells take turns, so that each can read the counters as its own.
+    Exclusive,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Files {
+    None,
+    Empty,
+    Small,
+    TwoSmall,
+    Many,
+    Medium,
+    /// Over 1,000 packets, within which quinn starts a key update. Also over a stream's first
+    /// flow-control window in most clients.
+    Large,
+}
+
+impl Files {
+    pub(crate) fn names(self) -> Vec<String> {
+        let small = |count| (0..count).map(|n| format!("small-{n}")).collect();
+        match self {
+            Self::None => Vec::new(),
+            Self::Empty => vec!["empty".into()],
+            Self::Small => small(1),
+            Self::TwoSmall => small(2),
+            Self::Many => small(MANY),
+            Self::Medium => vec!["medium".into()],
+            Self::Large => vec!["large".into()],
+        }
+    }
+}
+
+/// The files and certificates that every server is given.
+pub(crate) fn site() -> Result<Site> {
+    let (site, mut random) = (Site::new()?, fastrand::Rng::with_seed(1));
+    site.certify(NAME)?;
+    site.put("page.html", include_str!("clients/page.html"))?;
+    for (files, size) in [
+        (Files::Empty, 0),
+        (Files::Many, 1000),
+        (Files::Medium, 300_000),
+        (Files::Large, 2_000_000),
+    ] {
+        for name in files.names() {
+            let mut contents = vec![0; size];
+            random.fill(&mut contents);
+            site.put(&name, contents)?;
+        }
+    }
+    Ok(site)
 }

@@ -5,15 +5,15 @@ use std::{
     sync::PoisonError,
 };
 
-use anyhow::{Result, bail, ensure};
-use quicpath_lab::{SERVER_V4, SERVER_V6};
+use anyhow::{Context, Result, bail, ensure};
+use quicpath_lab::{Lab, Process, Profile, Quicpath, SERVER_V4, SERVER_V6};
 
 use crate::{
-    case::Case,
+    case::{Backend, Case, NAME},
     checks::{self, Finding},
     clients::{Client, Fetch, Tools},
     endings, relay,
-    testbed::{Backend, PORT, Testbed},
+    testbed::{PORT, Testbed},
     wire,
 };
 
@@ -78,7 +78,7 @@ impl Cell {
             let connections = wire::decrypt(&datagrams, &testbed.key_log()?);
             let packets = connections.iter().flat_map(|it| &it.packets);
             match fetched {
-                Ok(()) => checks::check(self, &datagrams, &connections),
+                Ok(()) => checks::check(self.case, self.client, &datagrams, &connections),
                 Err(failure) => endings::explain(self.client, failure, &Vec::from_iter(packets)),
             }
         };
@@ -109,12 +109,49 @@ fn counting_workers(
         .exclusive
         .lock()
         .unwrap_or_else(PoisonError::into_inner);
-    let before = testbed.counters("connections_accepted")?;
+    let accepted = || testbed.quicpath.stats()?.per_worker("connections_accepted");
+    let before = accepted()?;
     let finding = run()?;
-    let after = testbed.counters("connections_accepted")?;
+    let after = accepted()?;
     let accepted = after
         .iter()
         .zip(before)
         .map(|(after, before)| after - before);
     Ok((finding, accepted.filter(|&count| count > 0).collect()))
+}
+
+/// `quicpath get` against the server of another stack.
+pub(crate) fn get(cell: Cell, tools: &Tools) -> Result<Outcome> {
+    for address in [IpAddr::from(SERVER_V4), SERVER_V6.into()] {
+        download(cell, tools, (address, PORT).into()).with_context(|| format!("from {address}"))?;
+    }
+    Ok(Outcome::Pass)
+}
+
+fn download(cell: Cell, tools: &Tools, address: SocketAddr) -> Result<()> {
+    let (lab, site) = (Lab::new(Profile::Wire)?, &tools.site);
+    let (program, flags): (_, &[_]) = match cell.client {
+        Client::Ngtcp2 => ("gtlsserver".into(), &["--quiet", "--htdocs"]),
+        Client::QuicGo => (tools.stacks.join("quic-go"), &["serve"]),
+        other => bail!("{other:?} has no server here"),
+    };
+    let mut command = lab.server.command(program);
+    (command.args(flags).arg(site.path("root")))
+        .args([address.ip().to_string(), PORT.to_string()])
+        .args([site.path("key.pem"), site.path("cert.pem")]);
+    let mut server = Process::start(command.current_dir(site.scratch()?))?;
+    server.wait_until(|_| Ok(!lab.server.run("ss -Hlun")?.is_empty()))?;
+
+    let folder = site.scratch()?;
+    for name in cell.case.files().names() {
+        let mut get = Quicpath::on(&lab.client, &tools.quicpath).command(&format!(
+            "get https://{NAME}:{PORT}/{name} --connect-to {address} --output {name} \
+             --connect-timeout 30s --engine {} {} --cacert",
+            tools.engine,
+            cell.backend.flags()
+        ));
+        Process::start(get.arg(site.path("ca.pem")).current_dir(&folder))?.finish()?;
+        site.expect_copy(&name, &folder)?;
+    }
+    Ok(())
 }

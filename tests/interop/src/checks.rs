@@ -7,8 +7,7 @@ use quinn_udp::EcnCodepoint;
 
 use crate::{
     case::Case,
-    cell::Cell,
-    codes,
+    clients, codes,
     faults::Fault,
     wire::{
         self, Connection, Datagram, Fate, Frame, Kind, Packet, Sealed,
@@ -24,7 +23,8 @@ pub(crate) enum Finding {
 }
 
 pub(crate) fn check(
-    Cell { case, client, .. }: Cell,
+    case: Case,
+    client: clients::Client,
     datagrams: &[Datagram],
     connections: &[Connection<'_>],
 ) -> Result<Finding> {

@@ -4,23 +4,20 @@
 
 use std::{
     fs,
+    iter::zip,
     path::{Path, PathBuf},
     thread,
-    time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
-use quicpath_lab::{Lab, Process, Profile, SERVER_V4, output};
+use quicpath_lab::{Lab, Process, Profile, Quicpath, SERVER_V4, Site, wait_for};
 use rustix::process::Signal;
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
-use serde_json::Value;
 
 use crate::{
+    case::{Backend, NAME, label},
     clients::{Tools, chromium},
-    matrix::label,
-    program::Program,
-    site::{NAME, Site},
-    testbed::{Backend, PORT},
+    testbed::PORT,
 };
 
 type Check = fn(&mut Run<'_>) -> Result<()>;
@@ -68,14 +65,18 @@ fn run_one(program: &Path, backend: Backend, check: Check, tools: &Tools) -> Res
     match backend {
         Backend::Xdp => command.args([
             &format!("{SERVER_V4}:{PORT}"),
-            "short.pem",
+            "cert.pem",
             "key.pem",
             "eth0",
         ]),
-        _ => command.args([&format!("[::]:{PORT}"), "short.pem", "key.pem"]),
+        _ => command.args([&format!("[::]:{PORT}"), "cert.pem", "key.pem"]),
     };
     let server = Process::serve(&mut command)?;
     let has_xdp = lab.server.xdp_program()?.is_some();
+    ensure!(
+        has_xdp == (backend == Backend::Xdp),
+        "whether eth0 has an XDP program: {has_xdp}"
+    );
     let mut run = Run {
         tools,
         server,
@@ -94,15 +95,11 @@ fn run_one(program: &Path, backend: Backend, check: Check, tools: &Tools) -> Res
         [true, true] => Backend::Udp,
     };
     ensure!(chosen == backend, "it chose another back end: {log}");
-    ensure!(
-        has_xdp == (backend == Backend::Xdp),
-        "whether eth0 has an XDP program: {has_xdp}"
-    );
     Ok(())
 }
 
 fn install_certificate(site: &Site, folder: &Path) -> Result<()> {
-    for name in ["short.pem", "key.pem", "ca.pem"] {
+    for name in ["cert.pem", "key.pem", "ca.pem"] {
         fs::copy(site.path(name), folder.join(name))?;
     }
     Ok(())
@@ -131,10 +128,8 @@ fn webtransport(run: &mut Run<'_>) -> Result<()> {
     )?;
     let url = format!("file://{}#https://{NAME}:{PORT}/", page.display());
     let (site, server) = (&run.tools.site, (SERVER_V4, PORT).into());
-    let report = chromium::report(
-        chromium::command(&run.lab.client, site, server, &run.folder).arg(url),
-        &run.folder,
-    )?;
+    let mut browser = chromium::command(&run.lab.client, site, server, &run.folder)?;
+    let report = chromium::report(browser.arg(url))?;
     ensure!(
         report == "echoed 1000000 bytes and the datagram hello",
         "{report}"
@@ -149,46 +144,30 @@ fn relay(run: &mut Run<'_>) -> Result<()> {
         .command(run.tools.stacks.join("aioquic/bin/python"));
     python.args(["-B", "-c", include_str!("../aioquic/rooms.py")]);
     python.args([&SERVER_V4.to_string(), &PORT.to_string(), NAME, "ca.pem"]);
-    let said = Program::start(&mut python, &run.folder)?.finish()?;
+    let said = Process::start(python.current_dir(&run.folder))?.finish()?;
     ensure!(said.contains("everyone heard the whole room"), "{said}");
 
-    let mut stats = run.lab.server.command(&run.tools.quicpath);
-    let stats: Value = serde_json::from_str(&output(stats.args(["stats", "--json"]))?)?;
-    let workers = stats["workers"]
-        .as_array()
-        .context("stats has no workers")?;
-    let has_sent = |worker: &&Value| worker["tx_ring"] != 0 || worker["tx_socket"] != 0;
+    let stats = Quicpath::on(&run.lab.server, &run.tools.quicpath).stats()?;
+    let sent = zip(stats.per_worker("tx_ring")?, stats.per_worker("tx_socket")?);
     ensure!(
-        workers.iter().filter(has_sent).count() > 1,
-        "the rooms span no workers: {stats}"
+        sent.filter(|&sent| sent != (0, 0)).count() > 1,
+        "the rooms span no workers: {stats:?}"
     );
-    ensure!(
-        run.server.stop(Signal::INT)?.success(),
-        "it did not stop cleanly"
-    );
-    Ok(())
+    run.server.signal(Signal::INT)?;
+    run.server.finish().map(drop)
 }
 
 fn axum(run: &mut Run<'_>) -> Result<()> {
     let curl = |path: &str, flags: &[&str]| {
         let mut curl = run.lab.client.command(run.tools.stacks.join("curl-ngtcp2"));
-        curl.args([
-            "--disable",
-            "--no-progress-meter",
-            "--fail",
-            "--http3-only",
-            "--noproxy",
-            "*",
-        ])
-        .args([
-            "--cacert",
-            "ca.pem",
-            "--resolve",
-            &format!("{NAME}:{PORT}:{SERVER_V4}"),
-        ])
-        .args(flags)
-        .arg(format!("https://{NAME}:{PORT}{path}"));
-        Program::start(&mut curl, &run.folder)?.finish()
+        let always = format!(
+            "--disable --no-progress-meter --fail --http3-only --noproxy * --cacert ca.pem \
+             --resolve {NAME}:{PORT}:{SERVER_V4}"
+        );
+        curl.args(always.split(' '))
+            .args(flags)
+            .arg(format!("https://{NAME}:{PORT}{path}"));
+        Process::start(curl.current_dir(&run.folder))?.finish()
     };
     let upload = format!("@{}", run.tools.site.path("root/medium").display());
     curl("/echo", &["--data-binary", &upload, "--output", "echo"])?;
@@ -198,18 +177,15 @@ fn axum(run: &mut Run<'_>) -> Result<()> {
     );
 
     // From here on curl trusts only the new certificate.
-    install_certificate(&Site::new()?, &run.folder)?;
+    let renewed = Site::new()?;
+    renewed.certify(NAME)?;
+    install_certificate(&renewed, &run.folder)?;
     run.server.signal(Signal::HUP)?;
-    let deadline = Instant::now() + Duration::from_secs(60);
-    while !run.server.log().contains("the certificate is reloaded") {
-        ensure!(Instant::now() < deadline, "it did not reload");
-        thread::sleep(Duration::from_millis(10));
-    }
+    wait_for("the new certificate", || {
+        Ok(curl("/hello/world", &[]).is_ok())
+    })?;
     let greeting = curl("/hello/world", &[])?;
     ensure!(greeting == "Hello, world!\n", "it answered {greeting:?}");
-    ensure!(
-        run.server.stop(Signal::INT)?.success(),
-        "it did not stop cleanly"
-    );
-    Ok(())
+    run.server.signal(Signal::INT)?;
+    run.server.finish().map(drop)
 }

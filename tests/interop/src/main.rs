@@ -8,35 +8,24 @@ mod codes;
 mod endings;
 mod examples;
 mod faults;
-mod get;
 mod matrix;
-mod program;
 mod relay;
-mod site;
 mod testbed;
 mod wire;
 
 use std::{
-    collections::HashMap,
     path::{self, PathBuf},
     process::ExitCode,
-    sync::{
-        atomic::{AtomicUsize, Ordering},
-        mpsc,
-    },
-    thread,
     time::Instant,
 };
 
 use anyhow::{Result, anyhow};
 use clap::{Parser, ValueEnum};
 
-use case::Case;
+use case::{Backend, Case, label};
 use cell::{Cell, Outcome};
 use clients::{Client, Forker, Tools};
-use matrix::{Axes, label};
-use site::Site;
-use testbed::{Backend, Testbed};
+use matrix::Axes;
 
 /// Runs other QUIC stacks against quicpath, and prints the matrix
 #[derive(Parser)]
@@ -85,7 +74,7 @@ fn main() -> Result<ExitCode> {
         return Ok(ExitCode::SUCCESS);
     }
     let began = Instant::now();
-    let (site, stacks) = (Site::new()?, path::absolute(args.stacks)?);
+    let (site, stacks) = (case::site()?, path::absolute(args.stacks)?);
     let tools = Tools {
         engine: args.engine.clone(),
         aioquic: if axes.clients.contains(&Client::Aioquic) {
@@ -102,7 +91,7 @@ fn main() -> Result<ExitCode> {
         return Ok(ExitCode::from(u8::from(!all_passed)));
     }
     let exists = |cell: &Cell| cell.client.is_tried_in(cell.case);
-    let outcomes = run(axes.cells().filter(exists).collect(), &tools, args.jobs);
+    let outcomes = matrix::run(axes.cells().filter(exists).collect(), &tools, args.jobs);
     axes.print(&outcomes);
 
     let count = |is: fn(&&Outcome) -> bool| outcomes.values().filter(is).count();
@@ -120,50 +109,4 @@ fn chosen<T: ValueEnum + PartialEq>(filter: &[T]) -> Vec<T> {
     let all = T::value_variants().iter().cloned();
     all.filter(|value| filter.is_empty() || filter.contains(value))
         .collect()
-}
-
-fn run(mut cells: Vec<Cell>, tools: &Tools, jobs: u16) -> HashMap<Cell, Outcome> {
-    let mut outcomes = HashMap::from_iter(
-        cells
-            .iter()
-            .filter_map(|&it| Some((it, it.known_outcome()?))),
-    );
-    cells.retain(|cell| !outcomes.contains_key(cell));
-    // Cells that wait, or take turns, then run beside those that compute.
-    fastrand::Rng::with_seed(1).shuffle(&mut cells);
-
-    let mut testbeds = HashMap::new();
-    for &Cell { case, backend, .. } in cells.iter().filter(|cell| cell.case != Case::Get) {
-        (testbeds.entry((backend, case.setup()))).or_insert_with(|| {
-            Testbed::new(
-                &tools.quicpath,
-                &tools.site,
-                &tools.engine,
-                backend,
-                case.setup(),
-            )
-        });
-    }
-    let run_one = |cell: Cell| match cell.case {
-        Case::Get => get::run(cell, tools),
-        case => match &testbeds[&(cell.backend, case.setup())] {
-            Ok(testbed) => cell.run(tools, testbed),
-            Err(error) => Err(anyhow!("no server: {error:#}")),
-        },
-    };
-
-    let (next, (done, results)) = (AtomicUsize::new(0), mpsc::channel());
-    thread::scope(|scope| {
-        for _ in 0..jobs {
-            scope.spawn(|| {
-                while let Some(&cell) = cells.get(next.fetch_add(1, Ordering::Relaxed)) {
-                    let outcome =
-                        run_one(cell).unwrap_or_else(|it| Outcome::Fail(format!("{it:#}")));
-                    _ = done.send((cell, outcome));
-                }
-            });
-        }
-    });
-    outcomes.extend(results.try_iter());
-    outcomes
 }

@@ -1,20 +1,22 @@
-//! Prints the outcomes as a table, with the reasons below it.
+//! Runs the cells side by side, and prints the outcomes as a table, with the reasons below it.
 
-use std::collections::HashMap;
-
-use clap::ValueEnum;
-
-use crate::{
-    case::Case,
-    cell::{Cell, Outcome},
-    clients::Client,
-    testbed::Backend,
+use std::{
+    collections::HashMap,
+    sync::{
+        atomic::{AtomicUsize, Ordering},
+        mpsc,
+    },
+    thread,
 };
 
-/// The name that the command line has for a value.
-pub(crate) fn label(value: &impl ValueEnum) -> String {
-    (value.to_possible_value()).map_or_else(String::new, |value| value.get_name().into())
-}
+use anyhow::anyhow;
+
+use crate::{
+    case::{Backend, Case, label},
+    cell::{self, Cell, Outcome},
+    clients::{Client, Tools},
+    testbed::Testbed,
+};
 
 pub(crate) struct Axes {
     pub(crate) cases: Vec<Case>,
@@ -88,4 +90,50 @@ fn describe<'a>(outcomes: impl Iterator<Item = &'a Outcome>) -> String {
         }
         _ => words.join(" "),
     }
+}
+
+pub(crate) fn run(mut cells: Vec<Cell>, tools: &Tools, jobs: u16) -> HashMap<Cell, Outcome> {
+    let mut outcomes = HashMap::from_iter(
+        cells
+            .iter()
+            .filter_map(|&it| Some((it, it.known_outcome()?))),
+    );
+    cells.retain(|cell| !outcomes.contains_key(cell));
+    // Cells that wait, or take turns, then run beside those that compute.
+    fastrand::Rng::with_seed(1).shuffle(&mut cells);
+
+    let mut testbeds = HashMap::new();
+    for &Cell { case, backend, .. } in cells.iter().filter(|cell| cell.case != Case::Get) {
+        (testbeds.entry((backend, case.setup()))).or_insert_with(|| {
+            Testbed::new(
+                &tools.quicpath,
+                &tools.site,
+                &tools.engine,
+                backend,
+                case.setup(),
+            )
+        });
+    }
+    let run_one = |cell: Cell| match cell.case {
+        Case::Get => cell::get(cell, tools),
+        case => match &testbeds[&(cell.backend, case.setup())] {
+            Ok(testbed) => cell.run(tools, testbed),
+            Err(error) => Err(anyhow!("no server: {error:#}")),
+        },
+    };
+
+    let (next, (done, results)) = (AtomicUsize::new(0), mpsc::channel());
+    thread::scope(|scope| {
+        for _ in 0..jobs {
+            scope.spawn(|| {
+                while let Some(&cell) = cells.get(next.fetch_add(1, Ordering::Relaxed)) {
+                    let outcome =
+                        run_one(cell).unwrap_or_else(|it| Outcome::Fail(format!("{it:#}")));
+                    _ = done.send((cell, outcome));
+                }
+            });
+        }
+    });
+    outcomes.extend(results.try_iter());
+    outcomes
 }

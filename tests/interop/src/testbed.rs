@@ -8,47 +8,18 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use clap::ValueEnum;
-use quicpath_lab::{Lab, Process, Profile, output};
-use serde_json::Value;
+use quicpath_lab::{Lab, Process, Profile, Quicpath, Site};
 
-use crate::{matrix::label, site::Site};
+use crate::case::{Backend, Setup, label};
 
 pub(crate) const PORT: u16 = 4433;
 pub(crate) const SECOND_CLIENT_V4: Ipv4Addr = Ipv4Addr::new(10, 77, 0, 3);
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, ValueEnum)]
-pub(crate) enum Backend {
-    Xdp,
-    Uring,
-    Udp,
-}
-
-impl Backend {
-    pub(crate) fn flags(self) -> &'static [&'static str] {
-        match self {
-            Self::Xdp => &["--backend", "xdp", "--iface", "eth0"],
-            Self::Uring => &["--backend", "uring"],
-            Self::Udp => &["--backend", "udp"],
-        }
-    }
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) enum Setup {
-    Plain,
-    Retry,
-    LongChain,
-    Perf,
-    /// Has TCP too. Its cells take turns, so that each can read the counters as its own.
-    Exclusive,
-}
 
 pub(crate) struct Testbed {
     _server: Process,
     pub(crate) lab: Lab,
     pub(crate) exclusive: Mutex<()>,
-    quicpath: PathBuf,
+    pub(crate) quicpath: Quicpath,
     key_log: PathBuf,
 }
 
@@ -63,23 +34,23 @@ impl Testbed {
     ) -> Result<Self> {
         let lab = Lab::new(Profile::Wire)?;
         (lab.client).run(&format!("ip address add {SECOND_CLIENT_V4}/24 dev eth0"))?;
-        let (chain, flags): (_, &[_]) = match setup {
-            Setup::Plain => ("short.pem", &["--workers", "2"]),
-            Setup::Retry => ("short.pem", &["--workers", "2", "--retry", "always"]),
-            Setup::LongChain => ("long.pem", &["--workers", "2"]),
-            Setup::Perf => ("short.pem", &["--workers", "2", "--perf"]),
-            Setup::Exclusive => ("short.pem", &["--workers", "8", "--https"]),
+        let (chain, flags) = match setup {
+            Setup::Plain => ("cert.pem", "--workers 2"),
+            Setup::Retry => ("cert.pem", "--workers 2 --retry always"),
+            Setup::LongChain => ("long.pem", "--workers 2"),
+            Setup::Perf => ("cert.pem", "--workers 2 --perf"),
+            Setup::Exclusive => ("cert.pem", "--workers 8 --https"),
         };
-        let key_log = site.scratch()?.join("keys");
-        let mut command = lab.server.command(quicpath);
-        command
-            .arg("serve")
-            .args(["--engine", engine])
-            .args(backend.flags())
-            .args(flags);
-        for (flag, name) in [("--root", "root"), ("--cert", chain), ("--key", "key.pem")] {
-            command.arg(flag).arg(site.path(name));
-        }
+        let flags = format!(
+            "--engine {engine} {} {} {flags}",
+            backend.flags(),
+            site.identity(chain)
+        );
+        let (quicpath, key_log) = (
+            Quicpath::on(&lab.server, quicpath),
+            site.scratch()?.join("keys"),
+        );
+        let mut command = site.served_by(quicpath.command(""), &flags);
         let server = Process::serve(command.env("SSLKEYLOGFILE", &key_log))?;
         ensure!(
             server.ready_field("backend") == Some(&label(&backend)),
@@ -90,21 +61,12 @@ impl Testbed {
             _server: server,
             lab,
             exclusive: Mutex::new(()),
-            quicpath: quicpath.into(),
+            quicpath,
             key_log,
         })
     }
 
     pub(crate) fn key_log(&self) -> Result<String> {
         fs::read_to_string(&self.key_log).context("cannot read the server's secrets")
-    }
-
-    /// One counter of each worker.
-    pub(crate) fn counters(&self, name: &str) -> Result<Vec<u64>> {
-        let mut command = self.lab.server.command(&self.quicpath);
-        let stats: Value = serde_json::from_str(&output(command.args(["stats", "--json"]))?)?;
-        (stats["workers"].as_array())
-            .and_then(|workers| workers.iter().map(|it| it[name].as_u64()).collect())
-            .with_context(|| format!("the workers have no counter {name}"))
     }
 }

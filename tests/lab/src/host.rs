@@ -10,10 +10,9 @@ use std::{
     process::Command,
     sync::Arc,
     thread,
-    time::Duration,
 };
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow};
 use nix::{
     ifaddrs::getifaddrs,
     sys::socket::{AddressFamily, SockFlag, SockType, bind, socket},
@@ -21,7 +20,7 @@ use nix::{
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe};
 use serde_json::Value;
 
-use crate::{Profile, output};
+use crate::{Profile, output, wait_for};
 
 const OWN_NAMESPACE: &str = "/proc/thread-self/ns/net";
 
@@ -147,13 +146,9 @@ impl Host {
 
     /// Waits until an interface sends, which is some time after both ends are up.
     pub fn await_carrier(&self, name: &str) -> Result<()> {
-        for _ in 0..500 {
-            if self.link(name)?["operstate"] == "UP" {
-                return Ok(());
-            }
-            thread::sleep(Duration::from_millis(10));
-        }
-        bail!("{name} has no carrier")
+        wait_for(&format!("a carrier on {name}"), || {
+            Ok(self.link(name)?["operstate"] == "UP")
+        })
     }
 
     /// An interface as `ip -json -statistics link` describes it.
@@ -168,22 +163,11 @@ impl Host {
 
     /// Fetches a file from port 4433 into `folder` with ngtcp2's HTTP/3 client.
     pub fn download(&self, server: IpAddr, name: &str, folder: &Path) -> Result<()> {
-        output(
-            self.command("gtlsclient")
-                .args([
-                    "--quiet",
-                    "--exit-on-all-streams-close",
-                    "--timeout=10s",
-                    "--download",
-                ])
-                .arg(folder)
-                .args([
-                    &server.to_string(),
-                    "4433",
-                    &format!("https://localhost/{name}"),
-                ]),
-        )?;
-        Ok(())
+        let flags = "--quiet --exit-on-all-streams-close --timeout=10s --download";
+        let mut client = self.command("gtlsclient");
+        client.args(flags.split(' ')).arg(folder);
+        let url = format!("https://localhost/{name}");
+        output(client.args([&server.to_string(), "4433", &url])).map(drop)
     }
 
     /// A socket that puts whole frames on an interface.

@@ -1,14 +1,16 @@
-//! Test hosts in network namespaces, joined by veth pairs.
+//! What every test and harness stands on: hosts in network namespaces, joined by veth pairs, and
+//! the programs that run on them.
 //!
 //! The namespaces have no names: they live for as long as this process holds them, so not even
 //! `kill -9` leaves one behind. Making one needs root.
 
 mod host;
-mod http3;
+
 mod junk;
 mod napi;
 mod nics;
 mod process;
+mod server;
 mod tap;
 
 use std::{
@@ -19,11 +21,11 @@ use std::{
 use anyhow::Result;
 
 pub use host::{Entered, Host, UdpCounters};
-pub use http3::{UNFINISHED_HEADERS, get_request};
-pub use junk::Junk;
+pub use junk::{Junk, UNFINISHED_HEADERS, get_request};
 pub use napi::napi_threads;
 pub use nics::{in_vm, pair_igb_queues};
-pub use process::{Process, output};
+pub use process::{PATIENCE, Process, output, wait_for};
+pub use server::{Quicpath, Site, Stats, UDP, URING, XDP, XDP_RING, random_bytes};
 pub use tap::{FlowLabel, Headers, Tap};
 
 use nics::Borrowed;

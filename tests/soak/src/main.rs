@@ -68,7 +68,7 @@ fn main() -> Result<()> {
     let mut rng = Rng::with_seed(seed);
     let lab = Lab::with_queues(Profile::Wire, 2, 2)?;
     let site = Site::new(&mut rng)?;
-    let mut server = Server::start(&lab, program, &args.engine, args.backend, site.folder())?;
+    let mut server = Server::start(&lab, program, &args.engine, args.backend, &site.published)?;
     println!("seed {seed}: {}", server.process.ready_line());
 
     let (tally, journal) = (Tally::default(), Journal::default());

@@ -1,10 +1,7 @@
 //! The files that are served, and what they must contain.
 
-use std::{fs, path::Path};
-
 use anyhow::Result;
 use fastrand::Rng;
-use tempfile::TempDir;
 
 /// Files up to 4 MiB, two for each power of two.
 const SIZE_BITS: u32 = 22;
@@ -17,28 +14,24 @@ pub(crate) struct File {
 }
 
 pub(crate) struct Site {
-    folder: TempDir,
+    pub(crate) published: quicpath_lab::Site,
     /// The long one is first, and the others are in the order of their sizes.
     files: Vec<File>,
 }
 
 impl Site {
     pub(crate) fn new(rng: &mut Rng) -> Result<Self> {
-        let folder = tempfile::tempdir()?;
+        let published = quicpath_lab::Site::new()?;
         let mut sizes = vec![LONG_FILE, 0];
         sizes.extend((0..SIZE_BITS).flat_map(|bits| [1 << bits, rng.usize(1 << bits..2 << bits)]));
         let mut files = Vec::new();
         for (index, size) in sizes.into_iter().enumerate() {
             let (name, mut contents) = (format!("{index}-{size}"), vec![0; size]);
             rng.fill(&mut contents);
-            fs::write(folder.path().join(&name), &contents)?;
+            published.put(&name, &contents)?;
             files.push(File { name, contents });
         }
-        Ok(Self { folder, files })
-    }
-
-    pub(crate) fn folder(&self) -> &Path {
-        self.folder.path()
+        Ok(Self { published, files })
     }
 
     pub(crate) fn any_file(&self, rng: &mut Rng) -> &File {

@@ -3,7 +3,6 @@
 //! The image for the tests is the appliance's, with the suite and its tools added.
 
 use std::{
-    collections::BTreeSet,
     fs,
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
@@ -11,7 +10,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use quicpath_lab::output;
+use quicpath_lab::{Site, output};
 
 use crate::{debian, root};
 
@@ -149,13 +148,11 @@ impl Image {
                 fs::copy(programs.join(name), tree.join("opt").join(name))?;
             }
         }
-        let certify = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=guest \
-                       -keyout key.pem -out cert.pem";
-        output(
-            Command::new("openssl")
-                .args(certify.split_whitespace())
-                .current_dir(&tree),
-        )?;
+        let site = Site::new()?;
+        site.certify("guest")?;
+        for name in ["cert.pem", "key.pem"] {
+            fs::copy(site.path(name), tree.join(name))?;
+        }
         self.pack(&tree, "cat", &self.for_counting())
     }
 
@@ -179,17 +176,9 @@ impl Image {
     fn add_modules(&self, tree: &Path, names: &[&str]) -> Result<()> {
         let folder = tree.join("modules");
         for name in names.iter().filter(|name| !name.is_empty()) {
-            let present = || {
-                fs::read_dir(&folder).map(|files| {
-                    files
-                        .flatten()
-                        .map(|file| file.file_name())
-                        .collect::<BTreeSet<_>>()
-                })
-            };
-            let is_present = present()?
-                .iter()
-                .any(|file| file.as_encoded_bytes()[3..] == *name.as_bytes());
+            let is_it =
+                |file: fs::DirEntry| file.file_name().as_encoded_bytes()[3..] == *name.as_bytes();
+            let is_present = fs::read_dir(&folder)?.flatten().any(is_it);
             let pattern = format!("{}.ko*", name.replace(['_', '-'], "[_-]"));
             let Some(file) = self.find(&pattern)?.filter(|_| !is_present) else {
                 continue;
@@ -207,10 +196,8 @@ impl Image {
                 tree,
                 &Vec::from_iter(depends.unwrap_or_default().split(',')),
             )?;
-            fs::write(
-                folder.join(format!("{:02}-{name}", present()?.len())),
-                module,
-            )?;
+            let number = fs::read_dir(&folder)?.count();
+            fs::write(folder.join(format!("{number:02}-{name}")), module)?;
         }
         Ok(())
     }

@@ -78,6 +78,8 @@ impl Processor {
 pub(super) struct Machine {
     pub(super) processor: Processor,
     pub(super) nics: &'static [Nic],
+    /// What marks its console's lines among those of another guest.
+    pub(super) label: &'static str,
     /// Where a QEMU is unpacked, if the host's own may be too old.
     unpacked: Option<PathBuf>,
 }
@@ -93,17 +95,9 @@ impl Machine {
         Ok(Self {
             processor: Processor::TwoNodes,
             nics,
+            label: "",
             unpacked,
         })
-    }
-
-    /// What marks its console's lines among those of another guest.
-    pub(super) fn label(&self) -> &'static str {
-        if self.nics.contains(&Nic::Igb) && matches!(self.processor, Processor::TwoNodes) {
-            "igb| "
-        } else {
-            ""
-        }
     }
 
     pub(super) fn command(&self, host: &Host) -> Command {

@@ -20,8 +20,9 @@ use quicpath_lab::Host;
 
 use crate::{
     cargo,
+    command::replace_with,
     packages::{self, Purpose},
-    replace_with, root,
+    root,
 };
 use image::{Image, Kernel};
 use machine::{Machine, Nic, tap};
@@ -46,9 +47,13 @@ pub(crate) enum Run {
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// What to boot
+    /// What to run. `new` and `igb` share a guest
     #[arg(default_values = ["new", "igb", "old", "appliance"])]
     runs: Vec<Run>,
+
+    /// Run what CI does: a part of the tests, and no appliance
+    #[arg(long, conflicts_with = "filter")]
+    short: bool,
 
     /// Run only the tests whose names contain this
     #[arg(long, value_name = "TEXT")]
@@ -60,29 +65,73 @@ pub(crate) struct Args {
 }
 
 impl Run {
-    fn kernel(self) -> Kernel {
-        match self {
-            Self::New | Self::Appliance => Kernel::New,
-            Self::Igb => Kernel::NewGeneric,
-            Self::Old => Kernel::Old,
+    /// The suite's arguments.
+    fn tests(self, short: bool) -> &'static str {
+        match (self, short) {
+            (Self::New, false) => {
+                "conformance:: guest::any_kernel guest::devices guest::new_kernel"
+            }
+            (Self::New, true) => {
+                "conformance::sizes conformance::trains guest::any_kernel guest::new_kernel"
+            }
+            (Self::Igb, false) => "conformance:: guest::igb",
+            (Self::Igb, true) => {
+                "conformance::sizes guest::igb::the_default_command guest::igb::a_start \
+                 guest::igb_faults --skip a_soak"
+            }
+            _ => "conformance:: guest::any_kernel::vlans guest::old_kernel",
         }
     }
 
-    /// For the tests, a bridge joins two NICs to each other: the lab's server's and its client's.
-    fn nics(self) -> &'static [Nic] {
-        match self {
-            Self::New | Self::Old => &[VIRTIO, WIDE_VIRTIO],
-            Self::Igb => &[Nic::Igb, WIDE_VIRTIO],
-            Self::Appliance => &[VIRTIO],
+    /// The NICs of the lab's server and of its client.
+    fn cable(self) -> &'static str {
+        if self == Self::Igb {
+            "nic2,nic3"
+        } else {
+            "nic0,nic1"
         }
     }
+}
 
-    fn tests(self) -> &'static str {
-        match self {
-            Self::Old => "conformance:: guest::any_kernel::vlans guest::old_kernel",
-            Self::Igb => "conformance:: guest::igb",
-            _ => "conformance:: guest::any_kernel guest::devices guest::new_kernel",
-        }
+/// One guest, and the runs that can share it.
+struct Boot {
+    runs: &'static [Run],
+    label: &'static str,
+    kernel: Kernel,
+    /// For the tests, a bridge joins each two of them.
+    nics: &'static [Nic],
+}
+
+static BOOTS: [Boot; 3] = [
+    Boot {
+        runs: &[Run::New, Run::Igb],
+        label: "new| ",
+        kernel: Kernel::NewGeneric,
+        nics: &[VIRTIO, WIDE_VIRTIO, Nic::Igb, WIDE_VIRTIO],
+    },
+    Boot {
+        runs: &[Run::Old],
+        label: "old| ",
+        kernel: Kernel::Old,
+        nics: &[VIRTIO, WIDE_VIRTIO],
+    },
+    Boot {
+        runs: &[Run::Appliance],
+        label: "appliance| ",
+        kernel: Kernel::New,
+        nics: &[VIRTIO],
+    },
+];
+
+impl Args {
+    fn runs_in(&self, boot: &Boot) -> Vec<Run> {
+        let is_left_out = |run: Run| self.short && run == Run::Appliance;
+        let runs = boot.runs.iter().copied();
+        Vec::from_iter(runs.filter(|&run| self.runs.contains(&run) && !is_left_out(run)))
+    }
+
+    fn boots(&self) -> impl Iterator<Item = &'static Boot> {
+        BOOTS.iter().filter(|boot| !self.runs_in(boot).is_empty())
     }
 }
 
@@ -94,14 +143,18 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         cfg!(target_arch = "x86_64"),
         "the VM runs this machine's programs, and is for x86-64 only"
     );
+    ensure!(
+        args.boots().next().is_some(),
+        "the appliance has no short run; leave out --short"
+    );
     packages::ensure(&[Purpose::Build, Purpose::Lab, Purpose::Vm])?;
     let folder = cargo::target_folder()?.join("vm");
-    for &run in &args.runs {
-        let image = Image::new(&folder, run.kernel())?;
-        Machine::new(&folder, run.nics())?;
-        match run {
-            Run::Appliance => image.build_appliance(&crate::build_server()?)?,
-            _ => image.build_for_tests(&cargo::build_suite()?)?,
+    for boot in args.boots() {
+        let image = Image::new(&folder, boot.kernel)?;
+        Machine::new(&folder, boot.nics)?;
+        match boot.runs {
+            [Run::Appliance] => image.build_appliance(&cargo::build_server()?)?,
+            _ => image.build_for_tests(&cargo::build_tests("suite")?)?,
         }
     }
     let mut as_root = root::command(cargo::this_program()?);
@@ -113,52 +166,49 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     )
 }
 
-/// The igb guest mostly waits for its link to come back, so it runs beside the others.
+/// The first guest takes longer than all the others, so they take turns beside it.
 fn boot_all(args: &Args, folder: &Path) -> Result<()> {
-    let in_turn = |runs: Vec<Run>| {
-        for run in runs {
-            boot(run, folder, args.filter.as_deref())
-                .with_context(|| format!("the run {run:?} failed"))?;
-        }
-        anyhow::Ok(())
-    };
-    let (igb, others) = args.runs.iter().partition(|&&run| run == Run::Igb);
+    let run = |it| boot(it, args, folder).with_context(|| format!("{:?} failed", args.runs_in(it)));
     thread::scope(|scope| {
-        let beside = scope.spawn(|| in_turn(igb));
-        let outcome = in_turn(others);
-        outcome.and(beside.join().map_err(|_| anyhow!("a thread panicked"))?)
+        let first = scope.spawn(|| args.boots().take(1).try_for_each(run));
+        let others = args.boots().skip(1).try_for_each(run);
+        others.and(first.join().map_err(|_| anyhow!("a thread panicked"))?)
     })
 }
 
-fn boot(run: Run, folder: &Path, filter: Option<&str>) -> Result<()> {
-    let (image, host) = (Image::new(folder, run.kernel())?, Host::new()?);
-    let machine = Machine::new(folder, run.nics())?;
-    for (number, nic) in machine.nics.iter().enumerate() {
+fn boot(boot: &Boot, args: &Args, folder: &Path) -> Result<()> {
+    let (image, host) = (Image::new(folder, boot.kernel)?, Host::new()?);
+    let mut machine = Machine::new(folder, boot.nics)?;
+    machine.label = boot.label;
+    for (number, nic) in boot.nics.iter().enumerate() {
         host.run(&nic.add_tap(&tap(number)))?;
     }
-    if run == Run::Appliance {
+    if boot.runs == [Run::Appliance] {
         return appliance::check(&image, &machine, &host);
     }
-    host.run("ip link add cable type bridge ageing_time 0 mcast_snooping 0; ip link set cable addrgenmode none up")?;
-    for tap in (0..machine.nics.len()).map(tap) {
-        // Room for every MTU that the tests give the NICs.
+    for cable in 0..boot.nics.len() / 2 {
+        // The taps have room for every MTU that the tests give the NICs.
+        let [one, other] = [2 * cable, 2 * cable + 1].map(tap);
         host.run(&format!(
-            "ip link set {tap} addrgenmode none mtu 9000 master cable up"
+            "ip link add cable{cable} type bridge ageing_time 0 mcast_snooping 0
+             ip link set cable{cable} addrgenmode none up
+             ip link set {one} addrgenmode none mtu 9000 master cable{cable} up
+             ip link set {other} addrgenmode none mtu 9000 master cable{cable} up"
         ))?;
     }
-    let words = format!("rdinit=/run-tests -- {}", filter.unwrap_or(run.tests()));
-    let mut guest = Guest::boot(
-        &host,
-        &machine,
-        &image.kernel()?,
-        &image.for_tests(),
-        &words,
-    )?;
-    let summary = guest.await_line("test result: ", TEST_TIMEOUT)?;
+    let (runs, mut words) = (args.runs_in(boot), "rdinit=/run-tests --".to_owned());
+    for run in &runs {
+        let tests = args.filter.as_deref().unwrap_or(run.tests(args.short));
+        words += &format!(" {}+{}", run.cable(), tests.replace(' ', "+"));
+    }
+    let (kernel, initramfs) = (image.kernel()?, image.for_tests());
+    let mut guest = Guest::boot(&host, &machine, &kernel, &initramfs, &words)?;
+    let mut all_passed = true;
+    for _ in runs {
+        let summary = guest.await_line("test result: ", TEST_TIMEOUT)?;
+        all_passed &= summary.starts_with("test result: ok") && !summary.contains(" 0 passed");
+    }
     guest.await_power_off()?;
-    ensure!(
-        summary.starts_with("test result: ok") && !summary.contains(" 0 passed"),
-        "the tests in the VM did not pass"
-    );
+    ensure!(all_passed, "the tests in the VM did not pass");
     Ok(())
 }

@@ -68,7 +68,7 @@ impl Guest {
         Ok(Self {
             qemu,
             console,
-            label: machine.label(),
+            label: machine.label,
             is_quiet: false,
         })
     }

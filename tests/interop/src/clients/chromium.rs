@@ -1,21 +1,20 @@
 //! Headless Chromium, which loads `page.html` and lets its script fetch the files.
 
 use std::{
+    fs,
     net::{IpAddr, SocketAddr},
     path::Path,
     process::Command,
 };
 
 use anyhow::{Context, Result, ensure};
-use quicpath_lab::Host;
+use quicpath_lab::{Host, Process, Site};
+use ring::digest::{SHA256, digest};
 use serde_json::Value;
 
 use super::Fetch;
 use crate::{
-    case::Behaviour,
-    matrix::label,
-    program::Program,
-    site::{NAME, Site},
+    case::{Behaviour, NAME, label},
     wire::from_hex,
 };
 
@@ -47,8 +46,15 @@ pub(super) fn fetch(fetch: &Fetch<'_>) -> Result<()> {
         let file = &report["files"][index];
         let protocol = &file["protocol"];
         ensure!(protocol == "h3", "{name} came over {protocol}");
-        let digest = file["digest"].as_str().and_then(from_hex);
-        (fetch.tools.site).compare_digest(name, &digest.context("no digest")?)?;
+        let original = fs::read(fetch.tools.site.root().join(name))?;
+        let copy = file["digest"]
+            .as_str()
+            .and_then(from_hex)
+            .context("no digest")?;
+        ensure!(
+            digest(&SHA256, &original).as_ref() == copy,
+            "{name} differs from the original"
+        );
     }
     Ok(())
 }
@@ -60,17 +66,23 @@ fn load_page(fetch: &Fetch<'_>) -> Result<Value> {
         server.set_port(1);
     }
     let (behaviour, names) = (label(&fetch.behaviour), fetch.names.join(","));
-    let mut command = command(fetch.host, &fetch.tools.site, server, &fetch.folder);
+    let mut command = command(fetch.host, &fetch.tools.site, server, &fetch.folder)?;
     command.arg(fetch.url(&format!("page.html#{behaviour},{names}")));
     if fetch.behaviour == Behaviour::Chacha20 {
         // BoringSSL prefers ChaCha20 on a CPU without AES-NI.
         command.env("OPENSSL_ia32cap", "~0x200000000000000");
     }
-    Ok(serde_json::from_str(&report(&mut command, &fetch.folder)?)?)
+    Ok(serde_json::from_str(&report(&mut command)?)?)
 }
 
 /// Up to the URL. It finds the site at the server's address, and speaks only QUIC to that port.
-pub(crate) fn command(host: &Host, site: &Site, server: SocketAddr, home: &Path) -> Command {
+pub(crate) fn command(
+    host: &Host,
+    site: &Site,
+    server: SocketAddr,
+    home: &Path,
+) -> Result<Command> {
+    let key_hash = fs::read_to_string(site.path("key-hash"))?;
     let address = match server.ip() {
         IpAddr::V4(address) => address.to_string(),
         IpAddr::V6(address) => format!("[{address}]"),
@@ -89,18 +101,20 @@ pub(crate) fn command(host: &Host, site: &Site, server: SocketAddr, home: &Path)
         ))
         .arg(format!(
             "--ignore-certificate-errors-spki-list={}",
-            site.key_hash
+            key_hash.trim()
         ))
         .env("HOME", home)
-        .env("TMPDIR", home);
-    command
+        .env("TMPDIR", home)
+        .current_dir(home);
+    Ok(command)
 }
 
 /// What the page logs between `<report>` tags.
-pub(crate) fn report(command: &mut Command, home: &Path) -> Result<String> {
-    let mut browser = Program::start(command, home)?;
-    browser.wait_until(|browser| Ok(browser.log()?.contains("</report>")))?;
-    let log = browser.log()?;
+pub(crate) fn report(command: &mut Command) -> Result<String> {
+    let mut browser = Process::start(command)?;
+    browser.wait_until(|browser| Ok(browser.log().contains("</report>")))?;
+    let log = browser.log();
     let report = (log.split_once("<report>")).and_then(|(_, rest)| rest.split_once("</report>"));
-    Ok(report.context("the page made no report")?.0.into())
+    let (report, _) = report.with_context(|| format!("no report: {}", browser.last_words()))?;
+    Ok(report.into())
 }

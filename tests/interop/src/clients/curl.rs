@@ -5,7 +5,7 @@ use std::{fs, path::Path};
 use anyhow::{Result, ensure};
 
 use super::{Client, Fetch};
-use crate::{case::Behaviour, matrix::label, site::NAME};
+use crate::case::{Behaviour, NAME, label};
 
 /// Flags, and the files to which they apply.
 type Step<'a> = (&'a str, &'a [String]);

@@ -9,16 +9,11 @@ use std::{net::SocketAddr, path::PathBuf, process::Command};
 
 use anyhow::Result;
 use clap::ValueEnum;
-use quicpath_lab::Host;
+use quicpath_lab::{Host, Process, Site};
 
 pub(crate) use aioquic::Forker;
 
-use crate::{
-    case::{Behaviour, Case},
-    matrix::label,
-    program::Program,
-    site::{NAME, Site},
-};
+use crate::case::{Behaviour, Case, NAME, label};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, ValueEnum)]
 pub(crate) enum Client {
@@ -121,7 +116,7 @@ impl Client {
             return Ok(());
         }
         for name in &fetch.names {
-            fetch.tools.site.compare(name, &fetch.folder)?;
+            fetch.tools.site.expect_copy(name, &fetch.folder)?;
         }
         Ok(())
     }
@@ -133,7 +128,7 @@ impl Fetch<'_> {
     }
 
     fn run(&self, command: &mut Command) -> Result<String> {
-        Program::start(command, &self.folder)?.finish()
+        Process::start(command.current_dir(&self.folder))?.finish()
     }
 
     /// The drivers for quinn, quic-go and aioquic take the same arguments.

@@ -3,7 +3,7 @@
 use anyhow::{Result, bail};
 
 use super::Fetch;
-use crate::{case::Behaviour, site::NAME};
+use crate::case::{Behaviour, NAME};
 
 const SESSION: [&str; 2] = ["--session-file=session", "--tp-file=parameters"];
 

@@ -1,5 +1,6 @@
 #!/bin/busybox sh
-# Runs the tests that the arguments name, with the two NICs as the lab's cable.
+# Runs the suite once for each argument. Its parts are joined by `+`: first the two NICs that are the
+# lab's cable, and then the suite's arguments.
 . /boot.sh
 . /name-nics.sh
 
@@ -7,5 +8,8 @@ mkdir -p /etc
 echo nobody:x:65534:65534::/:/bin/false > /etc/passwd
 
 echo "Linux $(uname -r)"
-QUICPATH_LAB_NICS=nic0,nic1 /opt/deps/suite --include-ignored --test-threads 1 --color never --nocapture "$@" | cat
+for run in "$@"; do
+    QUICPATH_LAB_NICS=${run%%+*} /opt/deps/suite --include-ignored --test-threads 1 --color never \
+        --nocapture $(echo "${run#*+}" | tr + ' ') | cat
+done
 poweroff -f
