@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use quicpath::{Backend, Builder, Tx};
+use quicpath::Tx;
 use quicpath_app::perf::request;
 use quicpath_lab::{Host, Lab, Profile};
 use rustix::process::Signal;
@@ -10,20 +10,6 @@ use rustix::process::Signal;
 use crate::support::*;
 
 const FILE_LEN: usize = 20_000_000;
-
-fn run(host: &Host, script: &str) {
-    host.run(script).unwrap();
-}
-
-fn xdp() -> Builder {
-    Builder::new().interface("eth0").backend(Backend::Xdp)
-}
-
-fn sent_on(host: &Host, name: &str) -> u64 {
-    host.link(name).unwrap()["stats64"]["tx"]["bytes"]
-        .as_u64()
-        .unwrap()
-}
 
 /// A second cable between the lab's hosts, `eth2` at both ends, as 10.77.2.0/24.
 pub(crate) fn add_cable(lab: &Lab) {
@@ -44,29 +30,23 @@ pub(crate) fn add_cable(lab: &Lab) {
 #[tokio::test]
 async fn a_transfer_outlives_flushed_neighbours_a_new_gateway_mac_and_a_moved_route() {
     let served = Served::new(lab(), XDP_RING);
-    let (
-        far,
-        Lab {
-            server,
-            client: router,
-            ..
-        },
-    ) = (served.lab.add_far_host(Profile::Wire).unwrap(), &served.lab);
+    let far = served.lab.add_far_host(Profile::Wire).unwrap();
+    let (server, router) = (&served.lab.server, &served.lab.client);
     add_cable(&served.lab);
     run(router, "echo 1 > /proc/sys/net/ipv4/conf/eth0/arp_notify");
     let (contents, client) = (served.put_file(FILE_LEN), Client::on(&far));
     let changes: [&dyn Fn(); 4] = [
-        &|| run(server, "ip neighbour flush all"),
-        &|| run(router, "ip link set eth0 address 02:00:00:77:00:99"),
-        &|| run(server, "ip route replace 10.77.1.0/24 via 10.77.2.2"),
-        &|| run(server, "ip route replace 10.77.1.0/24 via 10.77.0.2"),
+        &|| _ = run(server, "ip neighbour flush all"),
+        &|| _ = run(router, "ip link set eth0 address 02:00:00:77:00:99"),
+        &|| _ = run(server, "ip route replace 10.77.1.0/24 via 10.77.2.2"),
+        &|| _ = run(server, "ip route replace 10.77.1.0/24 via 10.77.0.2"),
     ];
     served
         .leased_http3(&client, V4)
         .await
         .expect_file_despite(&contents, &changes)
         .await;
-    assert!(served.total("off_ring_refused") > 500 && sent_on(server, "eth2") > 500_000);
+    assert!(served.total("off_ring_refused") > 500 && sent(server, "eth2", "bytes") > 500_000);
     served.expect_fast_path(&client.perf(V4).await).await;
 }
 
@@ -89,7 +69,7 @@ async fn a_policy_rule_sends_one_listeners_replies_by_another_interface() {
         ("10.77.0.9:4433", true),
         ("10.77.0.1:443", true),
     ] {
-        let connection = served.client().perf(address.parse().unwrap()).await;
+        let connection = served.perf(address.parse().unwrap()).await;
         let exchange = async || request(&connection, 0, 10).await.unwrap();
         let verdict = if is_diverted {
             "off_ring_refused"
@@ -100,10 +80,13 @@ async fn a_policy_rule_sends_one_listeners_replies_by_another_interface() {
         busy_until(exchange, || served.total(verdict) > earlier).await;
         expect_all_by_xdp(&served.lab.server, exchange).await;
 
-        let before = (sent_on(&served.lab.server, "eth2"), served.total("tx_ring"));
-        soon(request(&connection, 0, 2_000_000)).await.unwrap();
+        let before = (
+            sent(&served.lab.server, "eth2", "bytes"),
+            served.total("tx_ring"),
+        );
+        transfer(&connection, 0, 2_000_000).await;
         assert_eq!(
-            sent_on(&served.lab.server, "eth2") - before.0 > 2_000_000,
+            sent(&served.lab.server, "eth2", "bytes") - before.0 > 2_000_000,
             is_diverted,
             "{address}"
         );
@@ -160,7 +143,7 @@ async fn mtu_discovery_finds_a_smaller_hop_and_survives_its_shrinking() {
         let after = client.quic.stats().udp_rx;
         let mean = (after.bytes - before.bytes) / (after.datagrams - before.datagrams);
         assert!((1300..=1372).contains(&mean), "{flags}: {mean}");
-        let shrink_hop = || run(router, "ip link set eth1 mtu 1280");
+        let shrink_hop = || _ = run(router, "ip link set eth1 mtu 1280");
         client.expect_file_despite(&contents, &[&shrink_hop]).await;
     }
 }
@@ -168,53 +151,50 @@ async fn mtu_discovery_finds_a_smaller_hop_and_survives_its_shrinking() {
 #[tokio::test]
 async fn the_fast_path_follows_the_mtu_up_to_jumbo_frames() {
     let served = Served::new(lab(), XDP_RING);
-    let (contents, connection) = (served.put_file(FILE_LEN), served.client().perf(V4).await);
-    let set_mtu = |mtu: u32| run(&served.lab.server, &format!("ip link set eth0 mtu {mtu}"));
+    let (contents, connection) = (served.put_file(FILE_LEN), served.perf(V4).await);
+    let at_first = served.xdp_sockets();
+    let set_mtu = |mtu: u32| _ = served.run(&format!("ip link set eth0 mtu {mtu}"));
     (served.leased_http3(&served.client(), V4).await)
         .expect_file_despite(&contents, &[&|| set_mtu(1300), &|| set_mtu(3000)])
         .await;
+    served.await_sockets_other_than(&at_first).await;
     served.expect_fast_path(&connection).await;
 
+    let with_large_frames = served.xdp_sockets();
     set_mtu(9000);
-
-    let has_small_frames = || served.process.log().matches("bound to eth0 again").count() == 2;
-    eventually("frames for a jumbo MTU", has_small_frames).await;
+    served.await_sockets_other_than(&with_large_frames).await;
     served.expect_fast_path(&connection).await;
-    soon(request(&connection, 100_000, 100_000)).await.unwrap();
+    transfer(&connection, 100_000, 100_000).await;
 }
 
 #[tokio::test]
 async fn where_the_driver_has_no_jumbo_xdp_kernel_sockets_serve_while_the_mtu_is_large() {
     let flags = format!("{XDP} --zero-copy off");
     let served = Served::launched(lab(), &flags, |lab, _| posing_as(lab, "ixgbe"));
-    let connection = served.client().perf(V4).await;
-    run(&served.lab.server, "ip link set eth0 mtu 9000");
+    let connection = served.perf(V4).await;
+    served.run("ip link set eth0 mtu 9000");
     expect_no_program(&served.lab).await;
-    served
-        .await_log("kernel sockets carry all traffic: the MTU of eth0 is 9000")
-        .await;
-    soon(request(&connection, 100_000, 100_000)).await.unwrap();
-    run(&served.lab.server, "ip link set eth0 mtu 1500");
+    assert_names(&served.await_fallback("xdp").await, &["eth0", "9000"]);
+    transfer(&connection, 100_000, 100_000).await;
+    served.run("ip link set eth0 mtu 1500");
     served.expect_fast_path(&connection).await;
 }
 
 #[tokio::test]
-async fn on_a_jumbo_network_only_datagrams_that_fit_no_frame_take_the_kernel_socket() {
-    let lab = lab();
-    for host in [&lab.server, &lab.client] {
-        run(host, "ip link set eth0 mtu 9000");
-    }
-    let mut server = Raw::quicpath(&lab.server, xdp().tx(Tx::Xdp).lease(LONG_LEASE));
-    let mut client = Raw::plain(&lab.client, "0.0.0.0:0");
-    server.meet(&mut client, V4).await;
-    // The lengths of a request and its reply, and the counters that each is to raise.
-    for (lens, ways) in [
-        ([1400, 1400], ["rx_xsk", "tx_ring"]),
-        ([1750, 1726], ["rx_xsk", "tx_ring"]),
-        ([1751, 1400], ["rx_socket", "tx_ring"]),
-        ([1400, 8972], ["rx_xsk", "off_ring_too_long"]),
-        ([8972, 8972], ["rx_socket", "off_ring_too_long"]),
+async fn only_datagrams_that_fit_no_frame_take_the_kernel_socket() {
+    // The MTU, the lengths of a request and its reply, and the counters that each is to raise.
+    for (mtu, lens, ways) in [
+        (3000, [2972, 2972], ["rx_xsk", "tx_ring"]),
+        (9000, [1400, 1400], ["rx_xsk", "tx_ring"]),
+        (9000, [1750, 1726], ["rx_xsk", "tx_ring"]),
+        (9000, [1751, 1400], ["rx_socket", "tx_ring"]),
+        (9000, [1400, 8972], ["rx_xsk", "off_ring_too_long"]),
+        (9000, [8972, 8972], ["rx_socket", "off_ring_too_long"]),
     ] {
+        let lab = lab();
+        set_mtu(&lab, mtu);
+        let tx = if mtu == 9000 { Tx::Xdp } else { Tx::Auto };
+        let (mut server, mut client, _) = Raw::pair(&lab, xdp().tx(tx).lease(LONG_LEASE)).await;
         let before = ways.map(|way| server.count(way));
         let [request, reply] = lens.map(|len| [&[0x40][..], &random_bytes(len - 1)].concat());
         client.send(&Datagram::to(V4, &*request)).await;
@@ -231,28 +211,6 @@ async fn on_a_jumbo_network_only_datagrams_that_fit_no_frame_take_the_kernel_soc
 }
 
 #[tokio::test]
-async fn frames_longer_than_a_small_umem_frame_take_the_fast_path_whole() {
-    let lab = lab();
-    for host in [&lab.server, &lab.client] {
-        run(host, "ip link set eth0 mtu 3000");
-    }
-    let mut server = Raw::quicpath(&lab.server, xdp().lease(LONG_LEASE));
-    let mut client = Raw::plain(&lab.client, "0.0.0.0:0");
-    server.meet(&mut client, V4).await;
-    let payload = [&[0x40][..], &random_bytes(2971)].concat();
-    let ways = ["rx_xsk", "tx_ring"];
-    let before = ways.map(|way| server.count(way));
-    client.send(&Datagram::to(V4, &*payload)).await;
-    let received = server.receive().await;
-    server.send(&received).await;
-    assert!(client.receive().await.payload == payload);
-    assert_eq!(
-        ways.map(|way| server.count(way)),
-        before.map(|count| count + 1)
-    );
-}
-
-#[tokio::test]
 async fn queues_that_are_added_join_the_fast_path() {
     let served = Served::new(
         Lab::with_queues(Profile::Wire, 1, 4).unwrap(),
@@ -262,24 +220,22 @@ async fn queues_that_are_added_join_the_fast_path() {
     let add_queues = || {
         _ = [&served.lab.server, &served.lab.client].map(|host| run(host, "ethtool -L eth0 rx 4"))
     };
-    let use_them = || run(&served.lab.client, "ethtool -L eth0 tx 4");
+    let use_them = || _ = run(&served.lab.client, "ethtool -L eth0 tx 4");
     served
         .leased_http3(&served.client(), V4)
         .await
         .expect_file_despite(&contents, &[&add_queues, &use_them])
         .await;
     for _ in 0..16 {
-        served
-            .expect_fast_path(&served.client().perf(V4).await)
-            .await;
+        served.expect_fast_flow(V4).await;
     }
-    assert_eq!(served.per_queue("rx_frames").len(), 4);
+    eventually("four queues", || served.per_queue("rx_frames").len() == 4).await;
 }
 
 #[tokio::test]
 async fn a_transfer_outlives_a_flap_and_a_device_that_is_made_anew() {
     for flags in [XDP, XDP_RING] {
-        let mut served = Served::new(lab(), &format!("{flags} --workers 2"));
+        let served = Served::new(lab(), &format!("{flags} --workers 2"));
         let (contents, Lab { server, client, .. }) = (served.put_file(FILE_LEN), &served.lab);
         let make_anew = || {
             run(server, "ip link delete eth0");
@@ -291,7 +247,7 @@ async fn a_transfer_outlives_a_flap_and_a_device_that_is_made_anew() {
         };
         let flap = |host| {
             move || {
-                run(
+                _ = run(
                     host,
                     "ip link set eth0 down; sleep 0.1; ip link set eth0 up",
                 )
@@ -303,20 +259,13 @@ async fn a_transfer_outlives_a_flap_and_a_device_that_is_made_anew() {
             .await
             .expect_file_despite(&contents, &changes)
             .await;
-        served
-            .expect_fast_path(&served.client().perf(V4).await)
-            .await;
+        served.expect_fast_flow(V4).await;
         eventually("every frame", || {
             served.per_queue("tx_frames_in_flight") == [0]
         })
         .await;
-        served.process.stop(Signal::KILL).unwrap();
-        assert!(
-            served
-                .process
-                .log()
-                .contains("AF_XDP is bound to eth0 again")
-        );
+        // The announcement of the new sockets has their mode.
+        served.await_log("zero_copy=false").await;
     }
 }
 
@@ -332,54 +281,42 @@ async fn a_device_that_went_and_came_back_unseen_is_bound_again() {
         "ip address add 10.77.0.1/24 dev eth0; ip link set eth0 up",
     );
     served.process.signal(Signal::CONT).unwrap();
-    served
-        .expect_fast_path(&served.client().perf(V4).await)
-        .await;
+    served.expect_fast_flow(V4).await;
 }
 
 #[tokio::test]
 async fn running_out_of_descriptors_leaves_the_queues_bound() {
-    let served = Served::new(Lab::with_queues(Profile::Wire, 2, 2).unwrap(), XDP);
-    let limit = |files: u32| {
-        run(
-            &served.lab.server,
-            &format!("prlimit --pid {} --nofile={files}:", served.process.id()),
-        )
-    };
+    let served = Served::new(lab_with_queues(2), XDP);
+    let (id, sockets) = (served.process.id(), served.xdp_sockets());
+    let limit = |files: u32| served.run(&format!("prlimit --pid {id} --nofile={files}:"));
     limit(1);
     // What comes by the kernel socket has the interface looked at.
-    soon(request(
-        &Client::on(&served.lab.server).perf(V4).await,
-        0,
-        1,
-    ))
-    .await
-    .unwrap();
+    transfer(&Client::on(&served.lab.server).perf(V4).await, 0, 1).await;
     tokio::time::sleep(std::time::Duration::from_millis(300)).await;
     limit(1000);
     assert_eq!(served.per_queue("rx_frames").len(), 2);
-    assert!(!served.process.log().contains("kernel sockets carry"));
+    assert_eq!(
+        (served.xdp_sockets(), served.fallback("xdp")),
+        (sockets, None)
+    );
 }
 
 #[tokio::test]
 async fn shutdown_does_not_wait_for_a_dead_link() {
     for damage in ["ip link set eth0 down", "ip link delete eth0"] {
         let mut served = Served::new(lab(), XDP_RING);
-        let connection = served.client().perf(V4).await;
+        let connection = served.perf(V4).await;
         tokio::spawn(async move { request(&connection, 0, u64::MAX).await });
         eventually("load", || served.total("tx_ring") > 1000).await;
-        run(&served.lab.server, damage);
-        assert!(
-            served.process.stop(Signal::TERM).unwrap().success(),
-            "{damage}"
-        );
+        served.run(damage);
+        served.process.terminate().expect(damage);
     }
 }
 
 #[tokio::test]
 async fn lost_announcements_lead_to_a_resync() {
     let served = Served::new(lab(), XDP);
-    let (server, connection) = (&served.lab.server, served.client().perf(V4).await);
+    let (server, connection) = (&served.lab.server, served.perf(V4).await);
     served.expect_fast_path(&connection).await;
     served.process.signal(Signal::STOP).unwrap();
     let shaper = "tc qdisc add dev eth0 root tbf rate 100mbit burst 10000 limit 100000";
@@ -401,23 +338,4 @@ async fn lost_announcements_lead_to_a_resync() {
         served.stats()["kernel_flows"][0]["reason"] == "shaped"
     })
     .await;
-}
-
-#[tokio::test]
-async fn busy_polling_stops_when_traffic_does() {
-    for flags in [XDP, URING, UDP] {
-        let served = Served::new(lab(), &format!("{flags} --busy-poll=20ms"));
-        let connection = served.client().perf(V4).await;
-        soon(request(&connection, 1_000_000, 1_000_000))
-            .await
-            .unwrap();
-        soon(async {
-            let mut polls = 0;
-            while polls == 0 || polls != served.total("busy_polls") {
-                polls = served.total("busy_polls");
-                tokio::time::sleep(std::time::Duration::from_millis(300)).await;
-            }
-        })
-        .await;
-    }
 }

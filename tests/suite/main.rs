@@ -1,46 +1,51 @@
 //! quicpath against the real kernel, in labs of its own. Run with `cargo xtask test`.
 
-mod adoption;
-mod allocations;
-mod balancer;
 mod benchmark;
-mod capture;
 mod changes;
+mod clients;
 mod configuration;
 mod conformance;
 mod containers;
-mod datagrams;
-mod defence;
-mod dialling;
 mod direct;
 mod fallback;
 mod files;
-mod frames;
 mod guest;
-mod handshakes;
 mod hook;
-mod host_network;
 mod host_rules;
 mod http3;
 mod inspection;
 mod library;
-mod limits;
 mod manual;
 mod monitoring;
 mod observing;
 mod operations;
-mod pacing;
 mod priorities;
-mod queues;
-mod renewals;
-mod rings;
-mod shared_hook;
 mod start_up;
 mod steering;
 mod stored_files;
-mod streams;
 mod support;
-mod transfers;
 mod trial;
 mod upgrade;
-mod uring;
+
+/// How datagrams move, below QUIC.
+mod datapath {
+    mod allocations;
+    mod frames;
+    mod host;
+    mod leases;
+    mod pacing;
+    mod polling;
+    mod rings;
+    mod uring;
+}
+
+/// What `quicpath serve` does for its clients, and what it keeps from them.
+mod server {
+    mod capture;
+    mod datagrams;
+    mod defence;
+    mod handshakes;
+    mod limits;
+    mod streams;
+    mod transfers;
+}

@@ -4,16 +4,13 @@
 use std::{cell::RefCell, collections::BTreeSet, net::SocketAddr};
 
 use quicpath::{BoxError, Builder, Monitor, Server};
-use quicpath_app::{
-    engine::{Connection, Endpoint, Incoming, RecvStream, SendStream},
-    perf::ALPN,
-};
+use quicpath_app::engine::{Connection, Endpoint, Incoming, RecvStream, SendStream};
 use quicpath_lab::{Lab, in_vm};
 use quinn::udp::EcnCodepoint;
 use tokio::task::spawn_local;
 
 use super::{await_local_route, back_ends, has_udp_sockets, lab_with};
-use crate::{library::server_config, support::*};
+use crate::support::*;
 
 const WILDCARD: &str = "[::]:4433";
 /// Where quinn's MTU discovery ends.
@@ -90,12 +87,11 @@ async fn observe(lab: &Lab, server: SocketAddr, port: u16, xdp: Option<&Monitor>
     let any = if server.is_ipv4() { "0.0.0.0" } else { "[::]" };
     let ends = ["127.0.0.1:0", &format!("{any}:{port}")].map(|at| Raw::plain(&lab.client, at));
     let (front, seen) = (ends[0].socket.local_addr().unwrap(), RefCell::default());
-    let client = {
-        let _there = lab.client.enter().unwrap();
+    let client = inside(&lab.client, || {
         quinn::Endpoint::client("127.0.0.1:0".parse().unwrap()).unwrap()
-    };
+    });
     let talk = async {
-        let config = client_config(&[ALPN], Default::default());
+        let config = perf_config();
         let dialling = client.connect_with(config, front, "localhost").unwrap();
         let (quic, request) = (dialling.await.unwrap(), random_bytes(30_000));
         loop {
@@ -144,10 +140,10 @@ async fn observe_all(
 async fn add_addresses(lab: &Lab) -> Vec<SocketAddr> {
     for address in ["10.77.0.9/24", "fd77::9/64 nodad", "fe80::1/64 nodad"] {
         let command = format!("ip address replace dev eth0 {address}");
-        lab.server.run(&command).unwrap();
+        run(&lab.server, &command);
     }
     let command = "ip address replace dev eth0 fe80::2/64 nodad";
-    lab.client.run(command).unwrap();
+    run(&lab.client, command);
     await_local_route(&lab.server, "fd77::9").await;
     await_local_route(&lab.server, "fe80::1").await;
     await_local_route(&lab.client, "fe80::2").await;
@@ -185,10 +181,9 @@ async fn addresses_ecn_and_mtu_discovery_are_stock_quinns() {
     } else {
         add_addresses(&lab).await
     };
-    let stock = {
-        let _there = lab.server.enter().unwrap();
+    let stock = inside(&lab.server, || {
         quinn::Endpoint::server(server_config(), WILDCARD.parse().unwrap()).unwrap()
-    };
+    });
     spawn_local(echo(stock.clone()));
     let oracle = observe_all(&lab, &addresses, 0, None).await;
     for (seen, &address) in oracle.iter().zip(&addresses) {

@@ -40,9 +40,13 @@ impl Fixture<'_> {
         datagram
     }
 
+    async fn reply(&self, payload: impl Into<Vec<u8>>) {
+        self.server.send(&self.hello.reply(payload)).await;
+    }
+
     /// Notes everything that the server has sent so far.
     async fn client_receives_all(&mut self) {
-        self.server.send(&self.hello.reply(END)).await;
+        self.reply(END).await;
         while self.seen.last().is_none_or(|last| last.payload != END) {
             self.seen.push(self.client.receive().await);
         }
@@ -59,7 +63,7 @@ impl Fixture<'_> {
 
 /// Each with its number of workers, by the lab's number of queues.
 fn back_ends(queues: u32) -> Vec<(Builder, usize)> {
-    let xdp = Builder::new().interface("eth0").backend(Backend::Xdp);
+    let xdp = xdp();
     let (uring, udp) = (
         Builder::new().backend(Backend::Uring),
         Builder::new().backend(Backend::Udp),
@@ -81,16 +85,12 @@ fn back_ends(queues: u32) -> Vec<(Builder, usize)> {
 }
 
 fn lab_with(queues: u32) -> Lab {
-    Lab::with_queues(
-        if in_vm() {
-            Profile::Virtio
-        } else {
-            Profile::Wire
-        },
-        queues,
-        queues,
-    )
-    .unwrap()
+    let profile = if in_vm() {
+        Profile::Virtio
+    } else {
+        Profile::Wire
+    };
+    Lab::with_queues(profile, queues, queues).unwrap()
 }
 
 /// A case leaves the lab as it found it.
@@ -153,14 +153,8 @@ async fn observe(
     address: SocketAddr,
     case: &impl AsyncFn(&mut Fixture<'_>),
 ) -> Vec<Datagram> {
-    let mut client = Raw::plain(
-        &lab.client,
-        if address.is_ipv4() {
-            "0.0.0.0:5000"
-        } else {
-            "[::]:5000"
-        },
-    );
+    let any = if address.is_ipv4() { "0.0.0.0" } else { "[::]" };
+    let mut client = Raw::plain(&lab.client, &format!("{any}:5000"));
     // igb resets its link whenever an XDP program comes or goes.
     lab.server.await_carrier("eth0").unwrap();
     let hello = server.meet(&mut client, address).await;
@@ -209,24 +203,13 @@ async fn sizes_addresses_and_ecn() {
             // A long header would keep it off the rings.
             let mut payload = random_bytes(len);
             payload.iter_mut().take(1).for_each(|first| *first &= 0x7f);
-            fixture
-                .echo(Datagram {
-                    ecn,
-                    ..fixture.request(payload)
-                })
-                .await;
-            fixture
-                .echo(Datagram {
-                    ecn,
-                    ..fixture.request(vec![0x40; 100])
-                })
-                .await;
+            for payload in [payload, vec![0x40; 100]] {
+                let request = fixture.request(payload);
+                fixture.echo(Datagram { ecn, ..request }).await;
+            }
         }
         for len in [0, 1, 17] {
-            fixture
-                .server
-                .send(&fixture.hello.reply(vec![1; len]))
-                .await;
+            fixture.reply(vec![1; len]).await;
         }
         fixture.client_receives_all().await;
     })
@@ -272,10 +255,7 @@ async fn trains_keep_their_boundaries_and_order() {
 async fn a_datagram_over_the_mtu_is_dropped_not_fragmented() {
     expect_same_as_plain_socket(async |fixture| {
         for len in [1452, 1453, 1472, 1473, 3000] {
-            fixture
-                .server
-                .send(&fixture.hello.reply(vec![1; len]))
-                .await;
+            fixture.reply(vec![1; len]).await;
         }
         fixture.client_receives_all().await;
     })
@@ -301,10 +281,9 @@ async fn a_sleeping_receiver_is_woken_every_time() {
 #[tokio::test]
 async fn fragments_are_reassembled() {
     expect_same_as_plain_socket(async |fixture| {
-        let fragmenting = {
-            let _there = fixture.lab.client.enter().unwrap();
+        let fragmenting = inside(&fixture.lab.client, || {
             std::net::UdpSocket::bind("[::]:5001").unwrap()
-        };
+        });
         fragmenting
             .send_to(&random_bytes(9000), fixture.address)
             .unwrap();
@@ -328,7 +307,7 @@ async fn a_reply_has_the_source_that_was_dialled_or_else_the_kernels_choice() {
         if fixture.listens_on_wildcard() {
             let second =
                 "ip address add 10.77.0.9/24 dev eth0; ip address add fd77::9/64 dev eth0 nodad";
-            fixture.lab.server.run(second).unwrap();
+            run(&fixture.lab.server, second);
             await_local_route(&fixture.lab.server, "fd77::9").await;
             let address = if fixture.address.is_ipv4() {
                 "10.77.0.9:4433"
@@ -342,11 +321,7 @@ async fn a_reply_has_the_source_that_was_dialled_or_else_the_kernels_choice() {
             fixture.client = Raw::plain(&fixture.lab.client, "[::]:5002");
             fixture.server.meet(&mut fixture.client, address).await;
             fixture.echo(echo).await;
-            fixture
-                .lab
-                .server
-                .run(&second.replace(" add ", " delete "))
-                .unwrap();
+            run(&fixture.lab.server, &second.replace(" add ", " delete "));
         }
     })
     .await;
@@ -381,19 +356,16 @@ async fn a_refused_send_costs_no_other_datagram() {
         let mut port_zero = fixture.hello.clone();
         port_zero.peer.set_port(0);
         let mut unroutable = fixture.hello.clone();
-        unroutable.peer.set_ip(
-            if unroutable.peer.is_ipv4() {
-                "10.78.0.1"
-            } else {
-                "fd78::1"
-            }
-            .parse()
-            .unwrap(),
-        );
+        let nowhere = if unroutable.peer.is_ipv4() {
+            "10.78.0.1"
+        } else {
+            "fd78::1"
+        };
+        unroutable.peer.set_ip(nowhere.parse().unwrap());
         for refused in [port_zero, unroutable] {
-            fixture.server.send(&fixture.hello.reply([1; 40])).await;
+            fixture.reply([1; 40]).await;
             fixture.server.send(&refused).await;
-            fixture.server.send(&fixture.hello.reply([2; 40])).await;
+            fixture.reply([2; 40]).await;
         }
         fixture.client_receives_all().await;
     })
@@ -403,11 +375,10 @@ async fn a_refused_send_costs_no_other_datagram() {
 #[tokio::test]
 async fn a_full_socket_holds_the_sender_back_and_loses_nothing() {
     expect_same_as_plain_socket(async |fixture| {
-        fixture
-            .lab
-            .server
-            .run("tc qdisc add dev eth0 root tbf rate 400mbit burst 100000 limit 50000000")
-            .unwrap();
+        run(
+            &fixture.lab.server,
+            "tc qdisc add dev eth0 root tbf rate 400mbit burst 100000 limit 50000000",
+        );
         // Emulation is too slow to fill the socket anyway.
         let trains: u16 = if in_vm() { 10 } else { 1200 };
         let (server, hello, client) = (&fixture.server, &fixture.hello, &mut fixture.client);
@@ -425,11 +396,7 @@ async fn a_full_socket_holds_the_sender_back_and_loses_nothing() {
             }
         };
         tokio::join!(send, receive);
-        fixture
-            .lab
-            .server
-            .run("tc qdisc delete dev eth0 root")
-            .unwrap();
+        run(&fixture.lab.server, "tc qdisc delete dev eth0 root");
         // A qdisc that is served from two CPUs may reorder.
         fixture
             .seen

@@ -11,7 +11,6 @@ use quinn::{
 use tokio::task::{spawn_blocking, spawn_local};
 
 use super::*;
-use crate::library::server_tls;
 
 fn early_server_config() -> ServerConfig {
     let mut tls = server_tls();

@@ -9,15 +9,17 @@ use std::{
     net::SocketAddr,
     pin::pin,
     task::{Context, Poll, Waker},
+    time::Duration,
 };
 
 use bytes::Bytes;
 use fastrand::Rng;
 use quicpath_app::engine::{self, Connection, Incoming, RecvStream, SendStream};
+use quicpath_lab::Host;
 use quinn::{ReadError, VarInt, WriteError};
-use tokio::task::JoinSet;
+use tokio::task::{JoinSet, spawn_local};
 
-use super::{network::unreliable_path, *};
+use super::*;
 
 const STREAMS: u64 = 60;
 /// `QUICPATH_TEST_SEEDS` asks for more.
@@ -225,4 +227,45 @@ async fn both_engines_see_the_same_under_loss_reordering_and_cancelled_futures()
         );
         assert_eq!([&as_server, &as_client, &as_both], [&expected; 3]);
     }
+}
+
+/// A held datagram leaves after this long, unless others overtake it sooner.
+const LONGEST_HOLD: Duration = Duration::from_millis(5);
+
+/// Returns an address on `host` whose path to `server` loses, repeats and reorders datagrams both
+/// ways, as the seed decides. It lasts as long as the runtime.
+fn unreliable_path(host: &Host, server: SocketAddr, seed: u64) -> SocketAddr {
+    let mut ends = [
+        Raw::plain(host, "127.0.0.1:0"),
+        Raw::plain(host, "0.0.0.0:0"),
+    ];
+    let address = ends[0].socket.local_addr().unwrap();
+    spawn_local(async move {
+        let (mut rng, mut client, mut held) = (Rng::with_seed(seed), address, Vec::new());
+        loop {
+            let [front, back] = &mut ends;
+            let arrival = tokio::select! {
+                request = front.receive() => {
+                    client = request.peer;
+                    Some((1, Datagram::to(server, request.payload)))
+                }
+                reply = back.receive() => Some((0, Datagram::to(client, reply.payload))),
+                () = tokio::time::sleep(LONGEST_HOLD), if !held.is_empty() => None,
+            };
+            let leaving = match (arrival, rng.u8(..100)) {
+                (None, _) => std::mem::take(&mut held),
+                (Some(_), 0..3) => Vec::new(),
+                (Some(arrival), 3..5) => vec![arrival.clone(), arrival],
+                (Some(arrival), 5..10) => {
+                    held.push(arrival);
+                    Vec::new()
+                }
+                (Some(arrival), _) => [arrival].into_iter().chain(held.pop()).collect(),
+            };
+            for (end, datagram) in leaving {
+                ends[end].send(&datagram).await;
+            }
+        }
+    });
+    address
 }

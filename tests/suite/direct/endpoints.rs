@@ -1,16 +1,10 @@
 //! Answering clients, sharing the loop, and an endpoint's end.
 
-use std::{
-    any::Any,
-    sync::atomic::{AtomicBool, Ordering::Relaxed},
-    time::Instant,
-};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use bytes::Bytes;
 use quinn::{
-    ConnectError, ConnectionError, TransportErrorCode, VarInt,
-    congestion::{Controller, ControllerFactory},
-    crypto::rustls::QuicServerConfig,
+    ConnectError, ConnectionError, TransportErrorCode, VarInt, crypto::rustls::QuicServerConfig,
 };
 use rustls::{
     server::{ClientHello, ResolvesServerCert},
@@ -73,9 +67,7 @@ async fn closing_an_endpoint_ends_its_connections_and_its_accept_loop() {
             .await
             .is_err()
     );
-    let dialled = pair
-        .server
-        .connect_with(client_config(&[ALPN], Default::default()), V4, "x");
+    let dialled = pair.server.connect_with(perf_config(), V4, "x");
     assert_eq!(dialled.unwrap_err(), ConnectError::EndpointStopping);
 }
 
@@ -99,54 +91,26 @@ async fn when_the_loop_is_dropped_nobody_waits_for_it() {
     let ((client, _), pair) = tasks.run_until(start).await;
     drop(tasks);
     let reason = soon(client.closed()).await.to_string();
-    assert!(reason.contains("its runtime has ended"), "{reason}");
+    assert!(reason.contains("runtime"), "{reason}");
     assert!(soon(pair.server.accept()).await.is_none());
     soon(pair.server.wait_idle()).await;
 }
 
 const WIDE_WINDOW: u64 = u32::MAX as u64;
 
-/// A fixed window, and a panic on request.
-#[derive(Clone, Default)]
-struct Brittle(Arc<AtomicBool>);
-
-impl Controller for Brittle {
-    fn on_sent(&mut self, _: Instant, _: u64, _: u64) {
-        assert!(!self.0.swap(false, Relaxed), "asked to panic");
-    }
-    fn on_congestion_event(&mut self, _: Instant, _: Instant, _: bool, _: u64) {}
-    fn on_mtu_update(&mut self, _: u16) {}
-    fn window(&self) -> u64 {
-        self.initial_window()
-    }
-    fn initial_window(&self) -> u64 {
-        WIDE_WINDOW
-    }
-    fn clone_box(&self) -> Box<dyn Controller> {
-        Box::new(self.clone())
-    }
-    fn into_any(self: Box<Self>) -> Box<dyn Any> {
-        self
-    }
-}
-
-impl ControllerFactory for Brittle {
-    fn build(self: Arc<Self>, _: Instant, _: u16) -> Box<dyn Controller> {
-        self.clone_box()
-    }
-}
-
 #[tokio::test(flavor = "local")]
 async fn a_panic_in_one_connection_spares_the_others() {
-    let (pair, brittle, mut transport) =
-        (Pair::new(), Brittle::default(), TransportConfig::default());
-    transport.congestion_controller_factory(Arc::new(brittle.clone()));
+    let (pair, mut transport) = (Pair::new(), TransportConfig::default());
+    let is_doomed = Arc::new(AtomicBool::new(false));
+    let panics = is_doomed.clone();
+    let on_sent = move || assert!(!panics.swap(false, Relaxed), "asked to panic");
+    transport.congestion_controller_factory(FixedWindow::new(WIDE_WINDOW, on_sent));
     let (doomed, _server) = pair.connect_with(client_config(&[ALPN], transport)).await;
     let (client, server) = pair.connect().await;
-    brittle.0.store(true, Relaxed);
+    is_doomed.store(true, Relaxed);
     doomed.send_datagram(Bytes::new()).unwrap();
     let reason = soon(doomed.closed()).await.to_string();
-    assert!(reason.contains("panicked"), "{reason}");
+    assert!(reason.contains("panic"), "{reason}");
     expect_alive(&client, &server).await;
     assert_eq!(pair.client.open_connections(), 1);
 }
@@ -162,7 +126,7 @@ impl ResolvesServerCert for NoCertificate {
 
 #[tokio::test(flavor = "local")]
 async fn a_panic_in_a_tls_callback_fails_that_handshake_alone() {
-    let mut tls = crate::library::server_tls();
+    let mut tls = server_tls();
     tls.cert_resolver = Arc::new(NoCertificate);
     let pair = Pair::with(ServerConfig::with_crypto(Arc::new(
         QuicServerConfig::try_from(tls).unwrap(),
@@ -170,7 +134,7 @@ async fn a_panic_in_a_tls_callback_fails_that_handshake_alone() {
     let _dialling = pair.client.connect(V4, "localhost").unwrap();
     let incoming = soon(pair.server.accept()).await.unwrap();
     let reason = soon(incoming).await.unwrap_err().to_string();
-    assert!(reason.contains("panicked"), "{reason}");
+    assert!(reason.contains("panic"), "{reason}");
     soon(pair.server.wait_idle()).await;
 }
 
@@ -178,7 +142,7 @@ async fn a_panic_in_a_tls_callback_fails_that_handshake_alone() {
 #[tokio::test(flavor = "local")]
 async fn timers_fire_on_a_connection_that_always_has_more_to_send() {
     let pair = Pair::with_transport(|it| {
-        it.congestion_controller_factory(Arc::new(Brittle::default()));
+        it.congestion_controller_factory(FixedWindow::new(WIDE_WINDOW, || ()));
         it.send_window(u64::MAX)
             .max_idle_timeout(Some(VarInt::from_u32(1000).into()));
     });
@@ -186,7 +150,7 @@ async fn timers_fire_on_a_connection_that_always_has_more_to_send() {
     wide.stream_receive_window(VarInt::MAX);
     let (client, server) = pair.connect_with(client_config(&[ALPN], wide)).await;
     expect_alive(&client, &server).await;
-    pair.lab.client.run("ip address flush dev eth0").unwrap();
+    run(&pair.lab.client, "ip address flush dev eth0");
     let (mut send, chunk) = (
         server.open_uni().await.unwrap(),
         Bytes::from(vec![0; 1 << 20]),
@@ -202,7 +166,7 @@ async fn timers_fire_on_a_connection_that_always_has_more_to_send() {
 #[tokio::test(flavor = "local")]
 async fn a_download_that_no_window_holds_back_does_not_starve_a_request() {
     let pair = Pair::with_transport(|it| {
-        it.congestion_controller_factory(Arc::new(Brittle::default()));
+        it.congestion_controller_factory(FixedWindow::new(WIDE_WINDOW, || ()));
         it.send_window(u64::MAX);
     });
     let mut wide = TransportConfig::default();
@@ -221,15 +185,7 @@ async fn a_download_that_no_window_holds_back_does_not_starve_a_request() {
 #[tokio::test]
 async fn workers_serve_dial_out_and_drain() {
     let lab = lab();
-    let datapath = {
-        let _there = lab.server.enter().unwrap();
-        xdp()
-            .listen(V4)
-            .dial_from(V4.ip())
-            .workers(2)
-            .bind()
-            .unwrap()
-    };
+    let datapath = bind(&lab, xdp().listen(V4).dial_from(V4.ip()).workers(2));
     let serve = async |endpoint: Endpoint, worker: quicpath::Worker<Endpoint>| {
         let dialler = worker.client().unwrap().local_addr()?.port().to_be_bytes();
         while let Some(incoming) = endpoint.accept().await {

@@ -3,7 +3,6 @@
 mod connections;
 mod differential;
 mod endpoints;
-mod network;
 mod streams;
 
 use std::sync::Arc;
@@ -16,11 +15,7 @@ use quicpath_app::perf::ALPN;
 use quicpath_lab::Lab;
 use quinn::{ClientConfig, ServerConfig, TransportConfig};
 
-use crate::{library::server_config, support::*};
-
-fn xdp() -> Builder {
-    Builder::new().interface("eth0").backend(Backend::Xdp)
-}
+use crate::support::*;
 
 fn server(lab: &Lab, builder: Builder, config: ServerConfig) -> Endpoint {
     let _there = lab.server.enter().unwrap();
@@ -32,7 +27,7 @@ fn client(lab: &Lab) -> Endpoint {
     let _there = lab.client.enter().unwrap();
     let builder = Builder::new().dial_from(std::net::Ipv6Addr::UNSPECIFIED.into());
     let mut endpoint = builder.bind().unwrap().into_direct_client().unwrap();
-    endpoint.set_default_client_config(client_config(&[ALPN], TransportConfig::default()));
+    endpoint.set_default_client_config(perf_config());
     endpoint
 }
 
@@ -66,8 +61,7 @@ impl Pair {
 
     /// The client's end and the server's.
     async fn connect(&self) -> (Connection, Connection) {
-        self.connect_with(client_config(&[ALPN], TransportConfig::default()))
-            .await
+        self.connect_with(perf_config()).await
     }
 
     async fn connect_with(&self, config: ClientConfig) -> (Connection, Connection) {

@@ -1,6 +1,5 @@
 //! VLANs on a real driver, fq and cgroups, which a developer's kernel may lack.
 
-use quicpath_app::perf::request;
 use quicpath_lab::Host;
 
 use super::{has_zero_copy, virtio};
@@ -45,9 +44,7 @@ async fn vlans_take_the_fast_path_as_they_come() {
         .expect_file_despite(&contents, &[&add_another])
         .await;
     for address in [first, "[fd20::1]:4433".parse().unwrap(), V4] {
-        served
-            .expect_fast_path(&served.client().perf(address).await)
-            .await;
+        served.expect_fast_flow(address).await;
     }
 }
 
@@ -60,32 +57,15 @@ async fn fq_holds_trains_until_their_departure_times() {
         ("--iface eth0 --max-peer-rate 1M", true),
     ] {
         let lab = virtio(1);
-        lab.server.run("tc qdisc replace dev eth0 root fq").unwrap();
+        run(&lab.server, "tc qdisc replace dev eth0 root fq");
         let served = Served::new(lab, &format!("{flags} --workers 1"));
-        soon(request(&served.client().perf(V4).await, 0, 300_000))
-            .await
-            .unwrap();
-        let qdisc = served
-            .lab
-            .server
-            .run("tc -statistics qdisc show dev eth0")
-            .unwrap();
-        let held_back: u64 = qdisc
-            .rsplit("throttled ")
-            .next()
-            .unwrap()
-            .split_whitespace()
-            .next()
-            .unwrap()
-            .parse()
-            .unwrap();
+        transfer(&served.perf(V4).await, 0, 300_000).await;
+        let qdisc = served.run("tc -statistics qdisc show dev eth0");
+        let (_, count) = qdisc.rsplit_once("throttled ").unwrap();
+        let held_back: u64 = count.split_whitespace().next().unwrap().parse().unwrap();
         assert_eq!(held_back > 0, has_ceiling, "{flags}: {qdisc}");
-        assert!(!served.process.log().contains("fq qdisc"));
-        served
-            .lab
-            .server
-            .run("tc qdisc delete dev eth0 root")
-            .unwrap();
+        assert_eq!(served.fallback("pacing"), None);
+        served.run("tc qdisc delete dev eth0 root");
     }
 }
 
@@ -93,9 +73,10 @@ async fn fq_holds_trains_until_their_departure_times() {
 #[ignore = "runs in `cargo xtask vm`"]
 async fn a_cgroups_quota_lowers_the_workers_and_unpins_them() {
     let lab = super::virtio(1);
-    lab.server
-        .run("mount -t cgroup2 none /sys/fs/cgroup; mkdir /sys/fs/cgroup/small")
-        .unwrap();
+    run(
+        &lab.server,
+        "mount -t cgroup2 none /sys/fs/cgroup; mkdir /sys/fs/cgroup/small",
+    );
     super::set_machine_wide("/sys/fs/cgroup/cgroup.subtree_control", "+cpu");
     super::set_machine_wide("/sys/fs/cgroup/small/cpu.max", "100000 100000");
     let served = Served::launched(lab, UDP, |lab, _| {
@@ -109,5 +90,13 @@ async fn a_cgroups_quota_lowers_the_workers_and_unpins_them() {
     });
     assert!(std::thread::available_parallelism().unwrap().get() > 1);
     assert_eq!(served.process.ready_field("workers"), Some("1"));
-    served.await_log("workers are not pinned").await;
+    served.perf(V4).await;
+    // Every thread may use both of the guest's CPUs.
+    assert!(
+        served
+            .thread_status("Cpus_allowed")
+            .iter()
+            .all(|&mask| mask == 3)
+    );
+    served.await_log("pinned").await;
 }

@@ -44,10 +44,7 @@ pub(super) async fn expect_pings_during(lab: &Lab, work: impl Future<Output = ()
 
 /// Sends 3 MB to the server's host.
 pub(super) fn expect_tcp(lab: &Lab) {
-    let listener = {
-        let _there = lab.server.enter().unwrap();
-        TcpListener::bind((SERVER_V4, 0)).unwrap()
-    };
+    let listener = inside(&lab.server, || TcpListener::bind((SERVER_V4, 0)).unwrap());
     let _there = lab.client.enter().unwrap();
     let mut sender = TcpStream::connect_timeout(&listener.local_addr().unwrap(), PATIENCE).unwrap();
     let sending = thread::spawn(move || sender.write_all(&random_bytes(3_000_000)).unwrap());

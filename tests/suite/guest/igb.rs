@@ -1,14 +1,18 @@
 //! Zero-copy mode on Intel's igb driver. The lab's server has that NIC, and its client a virtio one.
 
-use std::{fs, process::Command, time::Duration};
+use std::{process::Command, time::Duration};
 
-use quicpath_app::{digest, perf};
+use quicpath_app::{
+    digest,
+    perf::{self},
+};
 use quicpath_lab::{Lab, SERVER_V4, output};
-use tokio::time::timeout;
+use quinn::TransportConfig;
+use tokio::{sync::watch, time::timeout};
 
 use super::{
     host_traffic::{await_ping, expect_pings_during, expect_tcp},
-    set_mtu, virtio,
+    virtio,
 };
 use crate::support::*;
 
@@ -27,40 +31,32 @@ pub(super) fn igb(queues: u32) -> Lab {
     lab
 }
 
-fn doctor(mut quicpath: Command) -> String {
-    output(quicpath.args(["doctor", "--iface", "eth0"])).unwrap()
-}
-
 /// Waits until both queues are bound in that mode, and packets of the MTU arrive.
 pub(super) async fn expect_mode_and_mtu(served: &Served, mode: Mode, mtu: u32) {
     let gauges = [u64::from(mode == Mode::ZeroCopy); 2];
     eventually("the mode", || served.per_queue("zero_copy") == gauges).await;
     await_ping(&served.lab, mtu).await;
-    served
-        .expect_fast_path(&served.client().perf(V4).await)
-        .await;
+    served.expect_fast_flow(V4).await;
 }
 
 #[tokio::test]
 #[ignore = "runs in `cargo xtask vm`"]
 async fn the_default_command_moves_50_mb_each_way_and_the_host_stays_reachable() {
     let lab = igb(2);
-    let report = doctor(lab.server.command(built("quicpath")));
-    assert!(report.ends_with("in zero-copy mode.\n"), "{report}");
+    assert_eq!(
+        Doctor::ask(quicpath(&lab.server, ""), "").verdict(),
+        ("xdp", true)
+    );
     let served = Served::new(lab, DEFAULT);
     assert_eq!(served.process.ready_field("zero_copy"), Some("true"));
     expect_mode_and_mtu(&served, Mode::ZeroCopy, 1500).await;
     let (lab, contents) = (&served.lab, served.put_file(LEN));
     let most_packets = LEN as u64 / 1500 / 2;
 
-    let downloads = tempfile::tempdir().unwrap();
     expect_pings_during(lab, async {
-        (lab.client
-            .download(SERVER_V4.into(), "file", downloads.path()))
-        .unwrap();
+        served.expect_file_by_ngtcp2(SERVER_V4.into(), &contents)
     })
     .await;
-    assert!(fs::read(downloads.path().join("file")).unwrap() == contents);
     assert!(served.total("tx_ring") > most_packets);
 
     let expected = output(Command::new("sha256sum").arg(served.root().join("file"))).unwrap();
@@ -73,8 +69,7 @@ async fn the_default_command_moves_50_mb_each_way_and_the_host_stays_reachable()
         }
         send.finish().unwrap();
         let sum = soon(receive.read_to_end(32)).await.unwrap();
-        let digits: Vec<_> = sum.iter().map(|byte| format!("{byte:02x}")).collect();
-        assert_eq!(digits.concat(), expected[..64]);
+        assert_eq!(hex::encode(sum), expected[..64]);
     })
     .await;
     assert!(served.total("rx_xsk") - before > most_packets);
@@ -87,7 +82,7 @@ async fn the_default_command_moves_50_mb_each_way_and_the_host_stays_reachable()
 #[ignore = "runs in `cargo xtask vm`"]
 async fn the_default_command_serves_through_a_default_deny_firewall_only_while_its_port_is_open() {
     let lab = igb(2);
-    let nft = |lab: &Lab, rules: &str| lab.server.run(&format!("nft '{rules}'")).unwrap();
+    let nft = |lab: &Lab, rules: &str| run(&lab.server, &format!("nft '{rules}'"));
     nft(
         &lab,
         "add table ip wall; add chain ip wall in { type filter hook input priority 0; policy drop; }",
@@ -117,22 +112,21 @@ async fn the_default_command_serves_through_a_default_deny_firewall_only_while_i
 #[tokio::test]
 #[ignore = "runs in `cargo xtask vm`"]
 async fn copy_mode_takes_over_while_the_mtu_is_too_large_for_zero_copy() {
-    let (lab, cause) = (igb(2), "zero-copy frames hold at most 3030");
+    let (lab, cause) = (igb(2), "3030");
     set_mtu(&lab, 3030);
     let served = Served::new(lab, DEFAULT);
     expect_mode_and_mtu(&served, Mode::ZeroCopy, 3030).await;
 
     set_mtu(&served.lab, 3031);
     expect_mode_and_mtu(&served, Mode::Copy, 3031).await;
-    served.await_log(cause).await;
-    let report = doctor(served.quicpath(""));
-    assert!(report.contains(cause), "{report}");
+    assert_names(&served.await_fallback("zero_copy").await, &[cause]);
+    assert_names(
+        &Doctor::ask(served.quicpath(""), "").says("zero_copy"),
+        &[cause],
+    );
     let refusal =
         complaint(&mut served.quicpath("serve --iface eth0 --zero-copy on --listen [::]:443"));
-    assert!(
-        refusal.contains(cause) && refusal.contains("ip link set eth0 mtu 1500"),
-        "{refusal}"
-    );
+    assert_names(&refusal, &[cause, "ip link set eth0 mtu 1500"]);
 
     set_mtu(&served.lab, 1500);
     expect_mode_and_mtu(&served, Mode::ZeroCopy, 1500).await;
@@ -145,20 +139,17 @@ async fn queues_with_separate_rx_and_tx_interrupts_rule_out_zero_copy() {
     let (served, remedy) = (Served::new(igb(2), DEFAULT), "ethtool -L eth0 combined 8");
     expect_mode_and_mtu(&served, Mode::ZeroCopy, 1500).await;
 
-    served.lab.server.run("ethtool -L eth0 combined 2").unwrap();
+    served.run("ethtool -L eth0 combined 2");
     served.await_log(remedy).await;
     expect_mode_and_mtu(&served, Mode::Copy, 1500).await;
-    let report = doctor(served.quicpath(""));
+    let report = Doctor::ask(served.quicpath(""), "").says("zero_copy");
     let refusal =
         complaint(&mut served.quicpath("serve --iface eth0 --zero-copy on --listen [::]:443"));
     for text in [report, refusal] {
-        assert!(
-            text.contains("can crash the kernel") && text.contains(remedy),
-            "{text}"
-        );
+        assert_names(&text, &["crash", remedy]);
     }
 
-    served.lab.server.run(remedy).unwrap();
+    served.run(remedy);
     eventually("zero-copy mode", || served.per_queue("zero_copy") == [1; 8]).await;
 }
 
@@ -168,11 +159,9 @@ async fn an_untested_driver_gets_zero_copy_only_on_request() {
     let (lab, remedy) = (igb(2), "quicpath trial serve --iface eth0 --zero-copy on");
     // Its source has been read, and it wants the same frames as igb.
     let untested = |lab: &Lab| posing_as(lab, "ixgbe");
-    let report = doctor(untested(&lab));
-    assert!(
-        report.contains(remedy) && report.ends_with("in copy mode.\n"),
-        "{report}"
-    );
+    let doctor = Doctor::ask(untested(&lab), "");
+    assert_names(&doctor.says("zero_copy"), &[remedy]);
+    assert_eq!(doctor.verdict(), ("xdp", false));
 
     let served = Served::launched(lab, DEFAULT, |lab, _| untested(lab));
     expect_mode_and_mtu(&served, Mode::Copy, 1500).await;
@@ -190,11 +179,9 @@ async fn an_untested_driver_gets_zero_copy_only_on_request() {
 async fn the_doctor_knows_the_largest_mtu_that_the_driver_allows_xdp() {
     let lab = igb(1);
     set_mtu(&lab, 3047);
-    let report = doctor(lab.server.command(built("quicpath")));
-    assert!(
-        report.contains("allows at most 3046") && report.ends_with("backend=uring.\n"),
-        "{report}"
-    );
+    let doctor = Doctor::ask(quicpath(&lab.server, ""), "");
+    assert_names(&doctor.says("mtu"), &["3046"]);
+    assert_eq!(doctor.verdict(), ("uring", false));
     set_mtu(&lab, 3046);
     let served = Served::new(lab, DEFAULT);
     assert_eq!(served.process.ready_field("backend"), Some("xdp"));
@@ -207,11 +194,7 @@ async fn the_umem_follows_the_length_of_the_drivers_ring() {
     expect_mode_and_mtu(&served, Mode::ZeroCopy, 1500).await;
     let with_256 = served.per_queue("rx_frames")[0];
     for len in [4096, 256] {
-        served
-            .lab
-            .server
-            .run(&format!("ethtool -G eth0 rx {len}"))
-            .unwrap();
+        served.run(&format!("ethtool -G eth0 rx {len}"));
         eventually("a new UMEM", || {
             served.per_queue("rx_frames") == [with_256 - 256 + len; 2]
         })
@@ -224,16 +207,67 @@ async fn the_umem_follows_the_length_of_the_drivers_ring() {
 #[ignore = "runs in `cargo xtask vm`"]
 async fn only_the_queues_that_rss_uses_get_a_umem() {
     let lab = igb(2);
-    lab.server.run("ethtool -X eth0 weight 0 1").unwrap();
+    run(&lab.server, "ethtool -X eth0 weight 0 1");
     let served = Served::new(lab, DEFAULT);
     assert_eq!(served.per_queue("zero_copy"), [0, 1]);
     assert_eq!(served.per_queue("rx_frames")[0], 0);
     for _ in 0..4 {
-        served
-            .expect_fast_path(&served.client().perf(V4).await)
-            .await;
+        served.expect_fast_flow(V4).await;
     }
 
-    served.lab.server.run("ethtool -X eth0 equal 2").unwrap();
+    served.run("ethtool -X eth0 equal 2");
     expect_mode_and_mtu(&served, Mode::ZeroCopy, 1500).await;
+}
+
+/// igb resets its link for each attach and detach, so a takeover must do without them.
+///
+/// Before each takeover a client connects, and it keeps asking until the next but one.
+pub(super) async fn expect_takeovers_without_a_reset(count: usize, idle_timeout: Duration) {
+    let (lab, flags) = (igb(2), format!("{DEFAULT} --workers 2 --user nobody"));
+    let at_first = sent(&lab.server, "eth0", "carrier_changes");
+    let mut served = Served::new(lab, &flags);
+    assert_eq!(
+        sent(&served.lab.server, "eth0", "carrier_changes"),
+        at_first + 2,
+        "one reset, which is over"
+    );
+
+    let ((takeovers, _), mut clients, mut old) = (watch::channel(0), Vec::new(), Vec::new());
+    for takeover in 1..=count {
+        let mut transport = TransportConfig::default();
+        transport.max_idle_timeout(Some(idle_timeout.try_into().unwrap()));
+        let dialling = served.client().dial_with(V4, &[perf::ALPN], transport);
+        let (connection, done) = (soon(dialling).await.unwrap(), takeovers.subscribe());
+        // The first stays to the end.
+        let last = if takeover == 1 { count } else { takeover + 1 };
+        clients.push(tokio::spawn(async move {
+            while *done.borrow() <= last {
+                transfer(&connection, 2000, 20_000).await;
+                tokio::time::sleep(Duration::from_millis(50)).await;
+            }
+            connection.close(0u32.into(), b"");
+        }));
+        old.push(served.take_over(&flags));
+        let new = &served.process;
+        assert_eq!(new.ready_field("zero_copy"), Some("true"), "{}", new.log());
+        takeovers.send_replace(takeover);
+    }
+    takeovers.send_replace(usize::MAX);
+    for client in clients {
+        soon(client).await.unwrap();
+    }
+    for mut process in old {
+        process.finish().unwrap();
+    }
+    expect_mode_and_mtu(&served, Mode::ZeroCopy, 1500).await;
+    assert_eq!(
+        sent(&served.lab.server, "eth0", "carrier_changes"),
+        at_first + 2
+    );
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+#[ignore = "runs in `cargo xtask vm`"]
+async fn a_start_resets_the_link_once_and_a_takeover_never() {
+    expect_takeovers_without_a_reset(2, PATIENCE).await;
 }

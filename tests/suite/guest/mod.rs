@@ -5,13 +5,13 @@ mod devices;
 mod host_traffic;
 mod igb;
 mod igb_faults;
-mod igb_takeovers;
 mod igb_trial;
 mod new_kernel;
 mod old_kernel;
-mod slow;
 
 use quicpath_lab::{Lab, Profile, in_vm};
+
+use crate::support::set_mtu;
 
 /// virtio_net has had both directions since Linux 6.13.
 pub(crate) fn has_zero_copy() -> bool {
@@ -32,8 +32,11 @@ fn set_machine_wide(file: &str, value: &str) {
     std::fs::write(file, value).unwrap();
 }
 
-fn set_mtu(lab: &Lab, mtu: u32) {
-    for host in [&lab.client, &lab.server] {
-        host.run(&format!("ip link set eth0 mtu {mtu}")).unwrap();
+/// What needs minutes, and a machine that does nothing else.
+mod slow {
+    #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+    #[ignore = "runs in `cargo xtask vm igb --filter guest::slow`"]
+    async fn twenty_takeovers_lose_no_client_with_an_idle_timeout_of_2_s() {
+        super::igb::expect_takeovers_without_a_reset(20, std::time::Duration::from_secs(2)).await;
     }
 }

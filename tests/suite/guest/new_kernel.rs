@@ -4,14 +4,14 @@ use std::{fs, sync::Arc};
 
 use quicpath::{Builder, ZeroCopy};
 use quicpath_app::perf::request;
-use quicpath_lab::{Process, SERVER_V4, output};
+use quicpath_lab::{Process, SERVER_V4};
 use rustix::process::Signal;
 
 use super::{
     host_traffic::{await_ping, expect_tcp},
-    set_machine_wide, set_mtu, virtio,
+    set_machine_wide, virtio,
 };
-use crate::{library::server_config, support::*};
+use crate::support::*;
 
 const ZERO_COPY: &str = "--iface eth0 --zero-copy on";
 const LEN: usize = 50_000_000;
@@ -52,15 +52,7 @@ async fn ngtcp2_downloads_intact_by_the_tx_ring_with_two_workers_on_one_queue() 
 #[ignore = "runs in `cargo xtask vm`"]
 async fn an_upload_is_intact_on_several_queues() {
     let (lab, contents) = (virtio(2), Arc::new(random_bytes(LEN)));
-    let datapath = {
-        let _there = lab.server.enter().unwrap();
-        Builder::new()
-            .interface("eth0")
-            .zero_copy(ZeroCopy::On)
-            .workers(1)
-            .bind()
-            .unwrap()
-    };
+    let datapath = bind(&lab, Builder::new().zero_copy(ZeroCopy::On).workers(1));
     assert!(datapath.is_zero_copy());
     let (monitor, expected) = (datapath.monitor(), contents.clone());
     let _server = datapath.serve(server_config(), move |endpoint, _| {
@@ -114,13 +106,7 @@ async fn http3_works_on_several_queues_with_busy_polling_and_through_a_flap() {
     let flags = format!("{ZERO_COPY} --workers 2 --busy-poll=200ms");
     let mut served = Served::new(virtio(2), &flags);
     let (contents, client) = (served.put_file(4_000_000), served.http3(V4).await);
-    let flap = || {
-        _ = served
-            .lab
-            .server
-            .run("ip link set eth0 down; ip link set eth0 up")
-            .unwrap()
-    };
+    let flap = || _ = served.run("ip link set eth0 down; ip link set eth0 up");
     client.expect_file_despite(&contents, &[&flap]).await;
     let before = served.total("tx_ring");
     soon(async {
@@ -136,12 +122,12 @@ async fn http3_works_on_several_queues_with_busy_polling_and_through_a_flap() {
     })
     .await;
 
-    let connection = served.client().perf(V4).await;
+    let connection = served.perf(V4).await;
     tokio::spawn(async move { request(&connection, 0, u64::MAX).await });
     let before = served.total("tx_ring");
     eventually("load", || served.total("tx_ring") > before + 200).await;
-    served.lab.server.run("ip link set eth0 down").unwrap();
-    assert!(served.process.stop(Signal::TERM).unwrap().success());
+    served.run("ip link set eth0 down");
+    served.process.terminate().unwrap();
 }
 
 #[tokio::test]
@@ -172,7 +158,7 @@ async fn tcp_to_the_host_works_while_every_worker_stalls() {
     })
     .await;
 
-    lab.client.run("ip neighbour flush all").unwrap();
+    run(&lab.client, "ip neighbour flush all");
     expect_tcp(&lab);
     assert_eq!(server.count("drop_rx_no_frame"), 0);
 }
@@ -182,38 +168,32 @@ async fn tcp_to_the_host_works_while_every_worker_stalls() {
 async fn zero_copy_frames_grow_with_the_mtu() {
     let served = Served::new(virtio(2), &format!("{ZERO_COPY} --workers 1"));
     // The kernel refuses frames of 2 KiB from 1,767 on, where copy mode's still do.
-    for (mtu, binds) in [(1766, 0), (1767, 1), (3000, 2)] {
+    for (mtu, needs_larger_frames) in [(1766, false), (1767, true), (3000, true)] {
+        let before = served.xdp_sockets();
         set_mtu(&served.lab, mtu);
-        let bound_again = || served.process.log().matches("with zero_copy=true").count();
-        eventually("new frames", || bound_again() == binds).await;
+        if needs_larger_frames {
+            served.await_sockets_other_than(&before).await;
+        }
         await_ping(&served.lab, mtu).await;
-        assert_eq!(served.per_queue("zero_copy"), [1, 1]);
+        eventually("both queues", || served.per_queue("zero_copy") == [1, 1]).await;
+        assert_eq!(served.xdp_sockets() != before, needs_larger_frames, "{mtu}");
     }
 }
 
 #[tokio::test]
 #[ignore = "runs in `cargo xtask vm`"]
 async fn the_default_is_copy_mode_with_the_reason_and_it_serves_a_jumbo_network() {
-    let (lab, reason) = (virtio(2), "can lose all that it sends");
-    let report = output(
-        lab.server
-            .command(built("quicpath"))
-            .args(["doctor", "--iface", "eth0"]),
-    )
-    .unwrap();
-    assert!(
-        report.contains(reason) && report.ends_with("in copy mode.\n"),
-        "{report}"
-    );
+    let lab = virtio(2);
+    let doctor = Doctor::ask(quicpath(&lab.server, ""), "");
+    assert_names(&doctor.says("zero_copy"), &["virtio_net"]);
+    assert_eq!(doctor.verdict(), ("xdp", false));
     let served = Served::new(lab, "--iface eth0 --workers 1");
-    served.await_log(reason).await;
+    assert_names(&served.await_fallback("zero_copy").await, &["virtio_net"]);
     assert_eq!(served.per_queue("zero_copy"), [0, 0]);
 
     set_mtu(&served.lab, 9000);
     await_ping(&served.lab, 9000).await;
-    served
-        .expect_fast_path(&served.client().perf(V4).await)
-        .await;
+    served.expect_fast_flow(V4).await;
 }
 
 #[tokio::test]
@@ -221,11 +201,11 @@ async fn the_default_is_copy_mode_with_the_reason_and_it_serves_a_jumbo_network(
 async fn without_privileges_zero_copy_ends_when_the_mtu_outgrows_its_frames() {
     let served = Served::new(virtio(2), &format!("{ZERO_COPY} --workers 1 --user nobody"));
     assert_eq!(served.process.ready_field("zero_copy"), Some("true"));
-    let connection = served.client().perf(V4).await;
+    let connection = served.perf(V4).await;
     set_mtu(&served.lab, 3000);
     await_ping(&served.lab, 3000).await;
-    served.await_log("kernel sockets carry all traffic").await;
-    soon(request(&connection, 100_000, 100_000)).await.unwrap();
+    served.await_fallback("xdp").await;
+    transfer(&connection, 100_000, 100_000).await;
 }
 
 #[tokio::test]
@@ -248,9 +228,7 @@ async fn a_download_outlives_a_nic_that_is_unplugged_and_plugged_in_again() {
         .await
         .expect_file_despite(&contents, &[&replug])
         .await;
-    served
-        .expect_fast_path(&served.client().perf(V4).await)
-        .await;
+    served.expect_fast_flow(V4).await;
     assert_eq!(served.per_queue("zero_copy"), [1, 1]);
 }
 
@@ -258,16 +236,9 @@ async fn a_download_outlives_a_nic_that_is_unplugged_and_plugged_in_again() {
 #[ignore = "runs in `cargo xtask vm`"]
 async fn the_doctor_names_the_driver_and_zero_copy_can_be_avoided() {
     let lab = virtio(1);
-    let report = output(
-        lab.server
-            .command(built("quicpath"))
-            .args(["doctor", "--iface", "eth0"]),
-    )
-    .unwrap();
-    assert!(
-        report.contains("virtio_net 1.") && report.contains("native XDP, with zero-copy"),
-        "{report}"
-    );
+    let doctor = Doctor::ask(quicpath(&lab.server, ""), "");
+    assert_names(&doctor.says("driver"), &["virtio_net 1."]);
+    assert_names(&doctor.says("xdp_features"), &["with zero-copy"]);
     let served = Served::new(lab, "--iface eth0 --zero-copy off");
     assert!(
         served
@@ -275,9 +246,7 @@ async fn the_doctor_names_the_driver_and_zero_copy_can_be_avoided() {
             .ready_line()
             .contains("backend=xdp zero_copy=false")
     );
-    served
-        .expect_fast_path(&served.client().perf(V4).await)
-        .await;
+    served.expect_fast_flow(V4).await;
 }
 
 #[tokio::test]
@@ -314,9 +283,7 @@ async fn a_worker_and_its_huge_pages_are_where_its_interrupt_is() {
             .await;
 
         let served = Served::new(lab, &format!("{ZERO_COPY} --workers 1"));
-        served
-            .expect_fast_path(&served.client().perf(V4).await)
-            .await;
+        served.expect_fast_flow(V4).await;
         assert!(
             served
                 .per_queue("huge_pages")
@@ -341,30 +308,24 @@ async fn a_worker_and_its_huge_pages_are_where_its_interrupt_is() {
 #[ignore = "runs in `cargo xtask vm`"]
 fn queues_that_only_xdp_turns_on_rule_out_zero_copy() {
     let lab = virtio(1);
-    let with_spare_queues = |words: &str| {
-        let mut command = lab.client.command(built("quicpath"));
-        // So that the queues are all that keeps `auto` from zero-copy mode.
-        command.env("QUICPATH_TEST_DRIVER", "igb");
-        command.args(words.split(' ')).args(["--iface", "eth0"]);
-        command
-    };
+    let with_spare_queues = |words: &str| quicpath(&lab.client, &format!("{words} --iface eth0"));
     let remedy = "ethtool -L eth0 combined 4";
-    assert!(
-        output(&mut with_spare_queues("doctor"))
-            .unwrap()
-            .contains(remedy)
+    let builder = Builder::new().interface("eth0").zero_copy(ZeroCopy::On);
+    let diagnosis = inside(&lab.client, || builder.diagnose().unwrap());
+    assert_names(&format!("{diagnosis:?}"), &[remedy]);
+    assert_names(
+        &complaint(&mut with_spare_queues("serve --zero-copy on")),
+        &[remedy],
     );
-    let refusal = output(&mut with_spare_queues("serve --zero-copy on")).unwrap_err();
-    assert!(refusal.to_string().contains(remedy), "{refusal}");
-    for zero_copy in ["false", "true", "true"] {
-        let mut server = Process::serve(&mut with_spare_queues("serve --backend xdp")).unwrap();
+    for (choice, zero_copy) in [("auto", "false"), ("on", "true"), ("on", "true")] {
+        let serve = format!("serve --backend xdp --zero-copy {choice}");
+        let mut server = Process::serve(&mut with_spare_queues(&serve)).unwrap();
         assert_eq!(server.ready_field("zero_copy"), Some(zero_copy));
         server.stop(Signal::KILL).unwrap();
-        lab.client
-            .run(&format!(
-                "timeout 60 sh -c 'until {remedy}; do sleep 0.1; done'"
-            ))
-            .unwrap();
+        run(
+            &lab.client,
+            &format!("timeout 60 sh -c 'until {remedy}; do sleep 0.1; done'"),
+        );
     }
 }
 
@@ -373,8 +334,8 @@ fn queues_that_only_xdp_turns_on_rule_out_zero_copy() {
 async fn a_socket_without_room_for_the_filter_serves_and_names_the_remedy() {
     let lab = virtio(1);
     let shrink = "echo 2048 > /proc/sys/net/core/optmem_max";
-    lab.server.run(shrink).unwrap();
+    run(&lab.server, shrink);
     let served = Served::new(lab, &format!("{UDP} --workers 1"));
-    served.await_log("sysctl -w net.core.optmem_max").await;
-    served.client().perf(V4).await;
+    served.await_log("net.core.optmem_max").await;
+    served.perf(V4).await;
 }

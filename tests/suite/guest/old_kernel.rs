@@ -1,8 +1,6 @@
 //! Linux 6.1.
 
 use quicpath::{Builder, Tx};
-use quicpath_app::perf::request;
-use quicpath_lab::output;
 
 use super::virtio;
 use crate::support::*;
@@ -11,13 +9,8 @@ use crate::support::*;
 #[ignore = "runs in `cargo xtask vm`"]
 async fn zero_copy_is_refused_with_the_reason_and_the_least_privilege_suffices() {
     let lab = virtio(1);
-    let mut insisting = lab.server.command(built("quicpath"));
-    let refusal =
-        output(insisting.args(["serve", "--iface", "eth0", "--zero-copy", "on"])).unwrap_err();
-    assert!(
-        refusal.to_string().contains("has no zero-copy mode"),
-        "{refusal}"
-    );
+    let mut insisting = quicpath(&lab.server, "serve --iface eth0 --zero-copy on");
+    assert_names(&complaint(&mut insisting), &["virtio_net", "zero-copy"]);
 
     let least = "+bpf,+net_admin,+net_raw,+ipc_lock";
     let options = [
@@ -36,11 +29,10 @@ async fn zero_copy_is_refused_with_the_reason_and_the_least_privilege_suffices()
         "{}",
         served.process.log()
     );
-    served
-        .expect_fast_path(&served.client().perf(V4).await)
-        .await;
-    let log = served.process.log();
-    assert!(!log.contains("shedding no junk"), "{log}");
+    served.expect_fast_flow(V4).await;
+    for kind in ["socket_programs", "socket_filter"] {
+        assert_eq!(served.fallback(kind), None);
+    }
 }
 
 #[tokio::test]
@@ -53,9 +45,7 @@ async fn every_back_end_carries_http3_and_uploads_and_sheds_junk() {
             .await
             .expect_file(&served.put_file(1_000_000))
             .await;
-        soon(request(&served.client().perf(V4).await, 1_000_000, 0))
-            .await
-            .unwrap();
+        transfer(&served.perf(V4).await, 1_000_000, 0).await;
         served.send_short_initial();
         eventually("a drop", || served.outcome("drop_short_initial") == 1).await;
     }
@@ -67,9 +57,7 @@ async fn every_back_end_carries_http3_and_uploads_and_sheds_junk() {
 async fn the_last_flush_empties_the_tx_ring() {
     let lab = virtio(1);
     let builder = Builder::new().interface("eth0").lease(LONG_LEASE);
-    let mut server = Raw::quicpath(&lab.server, builder.tx(Tx::Xdp));
-    let mut client = Raw::plain(&lab.client, "0.0.0.0:0");
-    let hello = server.meet(&mut client, V4).await;
+    let (server, mut client, hello) = Raw::pair(&lab, builder.tx(Tx::Xdp)).await;
     let before = server.count("tx_ring");
     for _ in 0..2 {
         let train = hello.reply([0x40; 50 * 100]);

@@ -7,30 +7,16 @@ use std::{
     time::{Duration, Instant},
 };
 
-use quicpath::{Backend, BoxError, Builder, Monitor};
-use quicpath_app::perf;
+use quicpath::{BoxError, Monitor};
 use quicpath_lab::{Host, Lab, Tap};
 
 use super::{
     load::{Flow, SIZE, expect_no_handshake, expect_stop},
     rule_sets::{CHAINS, UFW, UFW_ALLOW},
 };
-use crate::{
-    library::{server_config, server_tls},
-    support::*,
-};
+use crate::support::*;
 
 const LEASE: Duration = Duration::from_millis(400);
-
-async fn serve_perf(endpoint: quinn::Endpoint) {
-    while let Some(incoming) = endpoint.accept().await {
-        tokio::spawn(async {
-            if let Ok(connection) = incoming.await {
-                perf::serve(connection).await;
-            }
-        });
-    }
-}
 
 async fn answer_by_noq(incoming: noq::Incoming) -> Result<(), BoxError> {
     let connection = incoming.await?;
@@ -63,7 +49,7 @@ fn through_udp(host: &Host) -> [u64; 2] {
 async fn expect_closed_until_allowed(lab: &Lab) {
     assert!(lab.server.xdp_program().unwrap().is_some());
     expect_no_handshake(&lab.client, V4).await;
-    lab.server.run(UFW_ALLOW).unwrap();
+    run(&lab.server, UFW_ALLOW);
     let flow = Flow::start(Client::on(&lab.client).0, V4).await;
     expect_fast_path(&flow, || through_udp(&lab.server)).await;
 }
@@ -71,24 +57,22 @@ async fn expect_closed_until_allowed(lab: &Lab) {
 #[tokio::test]
 async fn the_one_call_is_behind_the_firewall() {
     let lab = lab();
-    lab.server.run(UFW).unwrap();
-    let endpoint = {
-        let _there = lab.server.enter().unwrap();
+    run(&lab.server, UFW);
+    let endpoint = inside(&lab.server, || {
         quicpath::server(server_config(), V4).unwrap()
-    };
-    tokio::spawn(serve_perf(endpoint));
+    });
+    spawn_perf(endpoint);
     expect_closed_until_allowed(&lab).await;
 }
 
 #[tokio::test]
 async fn noq_is_behind_the_firewall() {
     let lab = lab();
-    lab.server.run(UFW).unwrap();
+    run(&lab.server, UFW);
     let tls = noq::crypto::rustls::QuicServerConfig::try_from(server_tls()).unwrap();
-    let endpoint = {
-        let _there = lab.server.enter().unwrap();
+    let endpoint = inside(&lab.server, || {
         quicpath::noq_server(noq::ServerConfig::with_crypto(Arc::new(tls)), V4).unwrap()
-    };
+    });
     tokio::spawn(async move {
         while let Some(incoming) = endpoint.accept().await {
             tokio::spawn(answer_by_noq(incoming));
@@ -99,19 +83,13 @@ async fn noq_is_behind_the_firewall() {
 
 /// A client on AF_XDP behind these rules, and a server on a plain socket.
 async fn dial_behind(lab: &Lab, rules: &str) -> (Flow, Monitor) {
-    lab.client.run(CHAINS).unwrap();
-    lab.client.run(rules).unwrap();
-    {
-        let _there = lab.server.enter().unwrap();
-        let endpoint = quinn::Endpoint::server(server_config(), V4).unwrap();
-        tokio::spawn(serve_perf(endpoint));
-    }
-    let datapath = {
-        let _there = lab.client.enter().unwrap();
-        let builder = Builder::new().interface("eth0").backend(Backend::Xdp);
-        let builder = builder.dial_from(Ipv4Addr::UNSPECIFIED.into());
-        builder.workers(1).lease(LEASE).bind().unwrap()
-    };
+    run(&lab.client, CHAINS);
+    run(&lab.client, rules);
+    spawn_perf(inside(&lab.server, || {
+        quinn::Endpoint::server(server_config(), V4).unwrap()
+    }));
+    let builder = xdp().dial_from(Ipv4Addr::UNSPECIFIED.into()).workers(1);
+    let datapath = inside(&lab.client, || builder.lease(LEASE).bind().unwrap());
     let monitor = datapath.monitor();
     let flow = Flow::start(datapath.into_client().unwrap(), V4).await;
     (flow, monitor)
@@ -137,6 +115,6 @@ async fn a_client_that_masquerade_leaves_alone_is_fast_until_it_is_banned() {
                  iptables-nft -A OUTPUT -m set --match-set banned dst -j DROP";
     let (flow, _) = dial_behind(&lab, rules).await;
     expect_fast_path(&flow, || through_udp(&lab.client)).await;
-    lab.client.run("ipset add banned 10.77.0.1").unwrap();
+    run(&lab.client, "ipset add banned 10.77.0.1");
     expect_stop(LEASE, || through_udp(&lab.server)[0]).await;
 }

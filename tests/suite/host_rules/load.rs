@@ -17,9 +17,10 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::BAN_TIME;
 use crate::support::*;
 
+/// The longest that a new block may take to stop a flow.
+const BAN_TIME: Duration = Duration::from_secs(5);
 /// The bytes of a request, and of its answer.
 pub(super) const SIZE: u64 = 200;
 /// So many answers together are still no train for GSO.

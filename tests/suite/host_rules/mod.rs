@@ -9,7 +9,7 @@ mod rule_sets;
 mod run;
 mod table;
 
-use std::{net::SocketAddr, thread, time::Duration};
+use std::{net::SocketAddr, thread};
 
 use quicpath_lab::Headers;
 
@@ -20,9 +20,6 @@ pub(crate) mod words {
     pub(crate) use super::{BOTH, Direction::*, FAST, Meter::*, Path::*, Step::*, rows, v4};
     pub(crate) use crate::support::{V4, V6};
 }
-
-/// The longest that a new block may take to stop a flow.
-const BAN_TIME: Duration = Duration::from_secs(5);
 
 pub(crate) const BOTH: &[SocketAddr] = &[V4, V6];
 pub(crate) const FAST: Step = Step::Paths(Path::Fast, Path::Fast);

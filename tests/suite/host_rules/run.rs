@@ -40,7 +40,7 @@ pub(super) fn run(backend: &'static str, steps: &[Step]) -> BTreeSet<Headers> {
 
 /// The answer of `quicpath stats`.
 #[derive(Clone)]
-struct Stats(Value);
+struct Stats(quicpath_lab::Stats);
 
 impl Stats {
     /// The packets on the fast path, and those on the kernel's.
@@ -49,8 +49,7 @@ impl Stats {
             In => ["rx_xsk", "rx_socket"],
             Out => ["tx_ring", "tx_socket"],
         };
-        let workers = self.0["workers"].as_array().unwrap();
-        names.map(|name| workers.iter().map(|it| it[name].as_u64().unwrap()).sum())
+        names.map(|name| self.0.total(name).unwrap())
     }
 
     fn since(&self, earlier: &Self, direction: Direction) -> [u64; 2] {
@@ -72,7 +71,7 @@ impl Stats {
             let peer: SocketAddr = entry["peer"].as_str().unwrap().parse().unwrap();
             peer.port() == flow.port() && entry["direction"] == direction
         };
-        let entries = self.0["kernel_flows"].as_array()?;
+        let entries = self.0.0["kernel_flows"].as_array()?;
         entries.iter().find(is_it)?["reason"].as_str()
     }
 }
@@ -166,10 +165,8 @@ impl Run {
             Step::ServeByDefault => self.serve(""),
             Step::TakeOver => {
                 let served = self.served.as_mut().unwrap();
-                let mut new = served.successor(served.quicpath(""), &self.flags);
-                let new = Process::serve(&mut new).unwrap();
-                assert_eq!(new.ready_field("backend"), Some(self.backend));
-                (self.other_processes).push(std::mem::replace(&mut served.process, new));
+                self.other_processes.push(served.take_over(&self.flags));
+                assert_eq!(served.process.ready_field("backend"), Some(self.backend));
                 self.start = None;
             }
             Step::Dial(servers) => {
@@ -253,14 +250,13 @@ impl Run {
             JUNK.0
         );
         container.run(&script).unwrap();
-        let mut server = container.command(built("quicpath"));
-        server.args(["serve", "--perf", "--backend=udp", "--workers=1"]);
+        let mut server = quicpath(&container, "serve --perf --backend=udp --workers=1");
         (self.other_processes).push(Process::serve(&mut server).unwrap());
         self.container = Some(container);
     }
 
     fn stats(&self) -> Stats {
-        Stats(self.served.as_ref().unwrap().stats())
+        Stats(self.served.as_ref().unwrap().counters())
     }
 
     /// The packets that have got through.
@@ -320,7 +316,7 @@ impl Run {
             assert!(
                 Instant::now() < deadline,
                 "fast and by the kernel, in and out: {counts:?}; {}",
-                after.0["kernel_flows"]
+                after.0.0["kernel_flows"]
             );
         }
     }
@@ -343,10 +339,9 @@ impl Run {
 
     /// Runts, short Initials and unknown IDs, each far beyond a server's budget for them.
     async fn expect_junk_forwarded(&self, address: SocketAddr) {
-        let socket = {
-            let _there = self.client.enter().unwrap();
+        let socket = inside(&self.client, || {
             UdpSocket::bind(("0.0.0.0", JUNK.0)).unwrap()
-        };
+        });
         let kinds: [&[u8]; 3] = [&[0x40; 5], &[0xc0; 100], &[0x40; 100]];
         for (number, junk) in (0..JUNK.1).zip(kinds.iter().cycle()) {
             socket.send_to(junk, address).unwrap();

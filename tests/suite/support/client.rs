@@ -2,34 +2,28 @@
 
 use std::{
     net::{SocketAddr, UdpSocket},
+    panic::Location,
     sync::Arc,
 };
 
 use bytes::{Buf, Bytes};
 use h3::error::StreamError;
 use http::{HeaderMap, Method, Request};
-use quicpath_app::Trust;
+use quicpath_app::{Trust, perf};
 use quicpath_lab::Host;
 use quinn::{
     Connecting, Connection, Endpoint, TokioRuntime, TransportConfig,
     crypto::rustls::QuicClientConfig,
 };
 
-use super::soon;
+use super::{random_bytes, soon};
 
 pub(crate) struct Client(pub(crate) Endpoint);
 
 impl Client {
     pub(crate) fn on(host: &Host) -> Self {
-        Self(
-            Endpoint::new(
-                Default::default(),
-                None,
-                socket(host),
-                Arc::new(TokioRuntime),
-            )
-            .unwrap(),
-        )
+        let runtime = Arc::new(TokioRuntime);
+        Self(Endpoint::new(Default::default(), None, socket(host), runtime).unwrap())
     }
 
     pub(crate) fn change_port(&self, host: &Host) {
@@ -60,18 +54,11 @@ impl Client {
     }
 
     pub(crate) async fn perf(&self, server: SocketAddr) -> Connection {
-        soon(self.dial(server, &[quicpath_app::perf::ALPN]))
-            .await
-            .unwrap()
+        soon(self.dial(server, &[perf::ALPN])).await.unwrap()
     }
 
     pub(crate) async fn http3(&self, server: SocketAddr) -> Http3 {
-        let quic = soon(self.dial(server, &[b"h3"])).await.unwrap();
-        let (mut driver, requests) = h3::client::new(h3_quinn::Connection::new(quic.clone()))
-            .await
-            .unwrap();
-        tokio::spawn(async move { driver.wait_idle().await });
-        Http3 { quic, requests }
+        Http3::over(soon(self.dial(server, &[b"h3"])).await.unwrap()).await
     }
 }
 
@@ -84,6 +71,35 @@ pub(crate) fn client_config(
     let mut config = quinn::ClientConfig::new(Arc::new(QuicClientConfig::try_from(tls).unwrap()));
     config.transport_config(transport.into());
     config
+}
+
+pub(crate) fn perf_config() -> quinn::ClientConfig {
+    client_config(&[perf::ALPN], TransportConfig::default())
+}
+
+/// One request of the perf protocol, which must succeed soon.
+#[track_caller]
+pub(crate) fn transfer(
+    connection: &Connection,
+    upload: u64,
+    download: u64,
+) -> impl Future<Output = ()> {
+    let (caller, request) = (
+        Location::caller(),
+        soon(perf::request(connection, upload, download)),
+    );
+    async move { (request.await).unwrap_or_else(|error| panic!("{error:?} at {caller}")) }
+}
+
+/// For a server that answers each stream with its own bytes.
+pub(crate) async fn expect_echo(connection: &Connection, len: usize) {
+    let ((mut send, mut receive), sent) = (connection.open_bi().await.unwrap(), random_bytes(len));
+    let write = async {
+        send.write_all(&sent).await.unwrap();
+        send.finish().unwrap();
+    };
+    let ((), echo) = soon(async { tokio::join!(write, receive.read_to_end(len)) }).await;
+    assert!(echo.unwrap() == sent, "the echo differs");
 }
 
 fn socket(host: &Host) -> UdpSocket {
@@ -106,6 +122,13 @@ pub(crate) struct Reply {
 }
 
 impl Http3 {
+    pub(crate) async fn over(quic: Connection) -> Self {
+        let transport = h3_quinn::Connection::new(quic.clone());
+        let (mut driver, requests) = h3::client::new(transport).await.unwrap();
+        tokio::spawn(async move { driver.wait_idle().await });
+        Self { quic, requests }
+    }
+
     pub(crate) async fn request(&self, method: Method, path: &str) -> Reply {
         self.request_with(method, path, &[]).await
     }

@@ -3,29 +3,28 @@
 mod client;
 mod container;
 mod deaf;
+mod library;
 mod noq_socket;
 mod raw;
-mod relay;
 mod served;
 
 use std::{
     net::SocketAddr,
     path::PathBuf,
+    process::Command,
     time::{Duration, Instant},
 };
 
-use quicpath::{Backend, Builder};
-use quicpath_lab::{Host, Lab, Profile, SERVER_V4, SERVER_V6};
+use quicpath_lab::{Host, Lab, Profile, Quicpath, SERVER_V4, SERVER_V6, output};
+use serde_json::Value;
 
-pub(crate) use client::{Client, Http3, client_config};
+pub(crate) use client::{Client, Http3, client_config, expect_echo, perf_config, transfer};
 pub(crate) use container::{Container, IMAGE_USER, Options};
 pub(crate) use deaf::DeafClient;
-pub(crate) use raw::{Datagram, Raw};
-pub(crate) use relay::Relay;
+pub(crate) use library::*;
+pub(crate) use quicpath_lab::{PATIENCE, UDP, URING, XDP, XDP_RING, random_bytes};
+pub(crate) use raw::{Datagram, Raw, Relay, numbered};
 pub(crate) use served::{AS_NOBODY, Served, posing_as, public_copy, public_folder};
-
-/// Far more than anything takes. No test asserts a speed.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
 
 /// For exact counters: no renewal comes for this long after the start.
 pub(crate) const LONG_LEASE: Duration = Duration::from_secs(25);
@@ -44,19 +43,9 @@ pub(crate) const BACKENDS: [&str; 7] = [
     UDP,
 ];
 pub(crate) const ENGINES: [&str; 2] = ["--engine direct", "--engine quinn"];
-pub(crate) const URING: &str = "--backend uring";
-pub(crate) const UDP: &str = "--backend udp";
-pub(crate) const XDP: &str = "--backend xdp --iface eth0";
-pub(crate) const XDP_RING: &str = "--backend xdp --iface eth0 --tx xdp";
-
-/// The library's builder for xdp, uring and udp.
-pub(crate) fn each_back_end() -> [Builder; 3] {
-    [Backend::Xdp, Backend::Uring, Backend::Udp]
-        .map(|it| Builder::new().interface("eth0").backend(it))
-}
 
 /// What a command that must fail says.
-pub(crate) fn complaint(command: &mut std::process::Command) -> String {
+pub(crate) fn complaint(command: &mut Command) -> String {
     let output = command.output().unwrap();
     assert!(!output.status.success(), "{command:?} succeeded");
     String::from_utf8(output.stderr).unwrap()
@@ -64,6 +53,76 @@ pub(crate) fn complaint(command: &mut std::process::Command) -> String {
 
 pub(crate) fn lab() -> Lab {
     Lab::new(Profile::Wire).unwrap()
+}
+
+pub(crate) fn lab_with_queues(queues: u32) -> Lab {
+    Lab::with_queues(Profile::Wire, queues, queues).unwrap()
+}
+
+/// Runs a shell script on a host, and returns its output.
+#[track_caller]
+pub(crate) fn run(host: &Host, script: &str) -> String {
+    host.run(script).unwrap()
+}
+
+/// The sockets and threads that `work` makes stay on the host.
+pub(crate) fn inside<T>(host: &Host, work: impl FnOnce() -> T) -> T {
+    let _there = host.enter().unwrap();
+    work()
+}
+
+pub(crate) fn set_mtu(lab: &Lab, mtu: u32) {
+    for host in [&lab.client, &lab.server] {
+        run(host, &format!("ip link set eth0 mtu {mtu}"));
+    }
+}
+
+/// One of the statistics of what an interface has sent.
+pub(crate) fn sent(host: &Host, interface: &str, name: &str) -> u64 {
+    let links = host
+        .json(&format!("ip -json -s -s link show {interface}"))
+        .unwrap();
+    links[0]["stats64"]["tx"][name].as_u64().unwrap()
+}
+
+/// `quicpath` on a host. Spaces separate the arguments.
+pub(crate) fn quicpath(host: &Host, args: &str) -> Command {
+    Quicpath::on(host, built("quicpath")).command(args)
+}
+
+/// What `quicpath doctor` finds on `eth0`.
+pub(crate) struct Doctor(Value);
+
+impl Doctor {
+    /// `quicpath` is the command up to `doctor`.
+    pub(crate) fn ask(mut quicpath: Command, flags: &str) -> Self {
+        quicpath.args(["doctor", "--json", "--iface", "eth0"]);
+        let report = output(quicpath.args(flags.split_whitespace())).unwrap();
+        Self(serde_json::from_str(&report).unwrap())
+    }
+
+    /// The back end that a server would have, and whether in zero-copy mode.
+    pub(crate) fn verdict(&self) -> (&str, bool) {
+        (
+            self.0["backend"].as_str().unwrap(),
+            self.0["zero_copy"] == true,
+        )
+    }
+
+    /// One finding's detail and remedy.
+    pub(crate) fn says(&self, name: &str) -> String {
+        let mut findings = self.0["findings"].as_array().unwrap().iter();
+        let finding = findings.find(|it| it["name"] == name).expect(name);
+        (["detail", "remedy"].map(|part| finding[part].as_str().unwrap_or_default())).join("; ")
+    }
+}
+
+/// A message must name these things: flags, paths, values or commands, and never its own wording.
+#[track_caller]
+pub(crate) fn assert_names(message: &str, names: &[&str]) {
+    for name in names {
+        assert!(message.contains(name), "{name:?} is not in: {message}");
+    }
 }
 
 /// A file that cargo built with these tests.
@@ -90,9 +149,9 @@ pub(crate) fn passed_alone() -> bool {
     else {
         return false;
     };
-    let mut this_program = std::process::Command::new(std::env::current_exe().unwrap());
+    let mut this_program = Command::new(std::env::current_exe().unwrap());
     let output = this_program
-        .args(["--exact", name])
+        .args(["--include-ignored", "--exact", name])
         .env(ALONE, "1")
         .output()
         .unwrap();
@@ -109,12 +168,6 @@ pub(crate) async fn expect_no_program(lab: &Lab) {
         lab.server.xdp_program().unwrap().is_none()
     })
     .await;
-}
-
-pub(crate) fn random_bytes(len: usize) -> Vec<u8> {
-    let mut bytes = vec![0; len];
-    fastrand::Rng::with_seed(len as u64).fill(&mut bytes);
-    bytes
 }
 
 /// Awaits `future`, and panics if that takes longer than `PATIENCE`.
@@ -172,10 +225,4 @@ pub(crate) async fn expect_all_by_xdp(host: &Host, round: impl AsyncFn()) {
         }
     })
     .await;
-}
-
-/// The sum of a counter over the workers.
-pub(crate) fn total(monitor: &quicpath::Monitor, name: &str) -> u64 {
-    let workers = monitor.stats().unwrap().workers;
-    workers.iter().map(|worker| worker.get(name).unwrap()).sum()
 }

@@ -11,13 +11,14 @@ use std::{
 };
 
 use quicpath::{Backend, Builder, Monitor, Socket, Stats};
-use quicpath_lab::Host;
+use quicpath_lab::{Host, Lab};
 use quinn::{
     AsyncUdpSocket, Runtime, TokioRuntime,
     udp::{BATCH_SIZE, EcnCodepoint, RecvMeta, Transmit},
 };
+use tokio::task::JoinHandle;
 
-use super::{eventually, noq_socket::NoqSocket, soon, total};
+use super::{V4, eventually, noq_socket::NoqSocket, soon, total};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct Datagram {
@@ -44,6 +45,12 @@ impl Datagram {
             ..self.clone()
         }
     }
+}
+
+/// 100 bytes with a short header. They differ from others at both ends, as a QUIC packet does.
+pub(crate) fn numbered(number: u64) -> Vec<u8> {
+    let number = number.to_be_bytes();
+    [&[0x40; 14][..], &number, &[0; 70], &number].concat()
 }
 
 impl Drop for Raw {
@@ -87,6 +94,14 @@ impl Raw {
 
     pub(crate) fn quicpath(host: &Host, builder: Builder) -> Self {
         Self::with_workers(host, builder, 1)
+    }
+
+    /// A server and a client that have [met](Self::meet) over IPv4, and a datagram to reply to.
+    pub(crate) async fn pair(lab: &Lab, builder: Builder) -> (Self, Self, Datagram) {
+        let mut server = Self::quicpath(&lab.server, builder);
+        let mut client = Self::plain(&lab.client, "0.0.0.0:0");
+        let hello = server.meet(&mut client, V4).await;
+        (server, client, hello)
     }
 
     pub(crate) fn with_workers(host: &Host, builder: Builder, workers: usize) -> Self {
@@ -236,5 +251,50 @@ impl Raw {
         self.send(&request).await;
         client.receive().await;
         request
+    }
+}
+
+/// A middlebox that tampers with what one client sends.
+pub(crate) struct Relay {
+    /// What the client dials, on the relay's own host.
+    pub(crate) address: SocketAddr,
+    task: JoinHandle<()>,
+}
+
+impl Relay {
+    /// For each of the client's datagrams, `tamper` returns the trains to send instead. The
+    /// datagrams of a train are of one size, and leave as one GSO batch.
+    pub(crate) fn new(
+        host: &Host,
+        server: SocketAddr,
+        mut tamper: impl FnMut(Vec<u8>) -> Vec<Vec<Vec<u8>>> + Send + 'static,
+    ) -> Self {
+        let (mut front, mut back) = (
+            Raw::plain(host, "127.0.0.1:0"),
+            Raw::plain(host, "0.0.0.0:0"),
+        );
+        let address = front.socket.local_addr().unwrap();
+        let task = tokio::spawn(async move {
+            let mut client = address;
+            loop {
+                tokio::select! {
+                    request = front.receive() => {
+                        client = request.peer;
+                        for train in tamper(request.payload) {
+                            let size = (train.len() > 1).then(|| train[0].len());
+                            back.send_train(&Datagram::to(server, train.concat()), size).await;
+                        }
+                    }
+                    reply = back.receive() => front.send(&Datagram::to(client, reply.payload)).await,
+                }
+            }
+        });
+        Self { address, task }
+    }
+}
+
+impl Drop for Relay {
+    fn drop(&mut self) {
+        self.task.abort();
     }
 }

@@ -21,7 +21,6 @@ use nix::{
     },
     unistd::Pid,
 };
-use quicpath_app::perf::request;
 use quicpath_lab::Process;
 use tempfile::TempDir;
 use tokio::runtime::Runtime;
@@ -118,7 +117,7 @@ fn try_each_step(backend: &str, victim: Victim, fault: Fault, steps: &[Step]) {
             Fault::Cancel => [Signal::SIGTERM, Signal::SIGINT][number % 2],
         };
         // Without a client, an old process that is cancelled ends in the middle of the takeover.
-        let client = (victim == Victim::New).then(|| runtime.block_on(connect(&served)));
+        let client = (victim == Victim::New).then(|| runtime.block_on(served.perf(V4)));
         let (held, is_ready) = (Held::new(), AtomicBool::new(false));
         let old = Pid::from_raw(served.process.id() as i32);
         let new = thread::scope(|scope| {
@@ -133,7 +132,7 @@ fn try_each_step(backend: &str, victim: Victim, fault: Fault, steps: &[Step]) {
                 if fault == Fault::Stall {
                     runtime.block_on(async {
                         eventually("the stall", || is_stopped(process)).await;
-                        let is_waiting = || held.log().contains("waiting up to");
+                        let is_waiting = || held.log().contains("waiting");
                         if victim == Victim::Old {
                             eventually("a word", || is_ready.load(SeqCst) || is_waiting()).await;
                         }
@@ -157,7 +156,7 @@ fn try_each_step(backend: &str, victim: Victim, fault: Fault, steps: &[Step]) {
             if fault == Fault::Stall {
                 let log = || old_held.as_ref().map_or(served.process.log(), Held::log);
                 runtime.block_on(eventually("its retirement", || {
-                    log().contains("has taken over")
+                    log().contains("taken over")
                 }));
             } else {
                 served.process.wait().unwrap();
@@ -170,7 +169,7 @@ fn try_each_step(backend: &str, victim: Victim, fault: Fault, steps: &[Step]) {
         runtime.block_on(async {
             expect_health(&served, backend).await;
             if let Some(client) = client {
-                soon(request(&client, 1000, 1000)).await.unwrap();
+                transfer(&client, 1000, 1000).await;
                 client.close(0u32.into(), b"");
             }
         });
@@ -180,35 +179,28 @@ fn try_each_step(backend: &str, victim: Victim, fault: Fault, steps: &[Step]) {
     }
 }
 
-async fn connect(served: &Served) -> quinn::Connection {
-    served.client().perf(V4).await
-}
-
 /// That process accepts a new client, and answers `stats` and `/healthz`.
 async fn expect_service(served: &Served, process: Pid) {
     eventually("its counters", || served.stats()["pid"] == process.as_raw()).await;
-    let (before, client) = (served.total("connections_accepted"), connect(served).await);
-    soon(request(&client, 1000, 1000)).await.unwrap();
+    let (before, client) = (served.total("connections_accepted"), served.perf(V4).await);
+    transfer(&client, 1000, 1000).await;
     client.close(0u32.into(), b"");
     assert!(served.total("connections_accepted") > before);
     let health = "curl --noproxy '*' -fsSm 50 --retry 20 127.0.0.1:9464/healthz";
-    served.lab.server.run(health).unwrap();
+    served.run(health);
 }
 
 /// It also has all that it had at its start.
 async fn expect_health(served: &Served, backend: &str) {
     expect_service(served, Pid::from_raw(served.process.id() as i32)).await;
     if backend == XDP {
-        let client = connect(served).await;
+        let client = served.perf(V4).await;
         served.expect_fast_path(&client).await;
         client.close(0u32.into(), b"");
     }
-    eventually("no fallback of the takeover's", || {
-        let fallbacks = served.stats()["fallbacks"].to_string();
-        let kinds = ["takeover", "socket_programs", "socket_filter", "control"];
-        !(kinds.iter()).any(|kind| fallbacks.contains(&format!("{kind:?}")))
-    })
-    .await;
+    for kind in ["takeover", "socket_programs", "socket_filter", "control"] {
+        eventually(kind, || served.fallback(kind).is_none()).await;
+    }
 }
 
 /// A process that waits before it becomes `quicpath`, and logs to a file.
@@ -344,12 +336,13 @@ async fn a_stalled_successor_is_named_by_stats_and_to_the_next_one() {
     stalled.kill().unwrap();
     stalled.wait().unwrap();
     eventually("the reason why AF_XDP is lost", || {
-        (served.stats()["fallbacks"].to_string()).contains("privileges for AF_XDP are dropped")
+        served
+            .fallback("xdp")
+            .is_some_and(|it| it.contains("privileges"))
     })
     .await;
-    let new = Process::serve(&mut served.successor(served.quicpath(""), &flags)).unwrap();
-    let _old = std::mem::replace(&mut served.process, new);
-    served.expect_fast_path(&connect(&served).await).await;
+    let _old = served.take_over(&flags);
+    served.expect_fast_flow(V4).await;
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
@@ -362,10 +355,10 @@ async fn a_successor_that_waits_for_a_stalled_server_can_be_cancelled() {
     let mut child = (served.successor(held.command(&served), &flags).spawn()).unwrap();
     let new = held.process().await;
     held.release();
-    eventually("a word", || held.log().contains("waiting up to")).await;
+    eventually("a word", || held.log().contains("waiting")).await;
     kill(new, Signal::SIGINT).unwrap();
     assert!(child.wait().unwrap().success(), "{}", held.log());
 
     kill(old, Signal::SIGCONT).unwrap();
-    served.expect_fast_path(&connect(&served).await).await;
+    served.expect_fast_flow(V4).await;
 }

@@ -15,7 +15,7 @@ use std::{
 
 use http::Method;
 use quicpath_app::perf::request;
-use quicpath_lab::{Lab, Process, Profile, output};
+use quicpath_lab::{Lab, Process, output};
 use quinn::ConnectionError;
 use rustix::process::Signal;
 use serde_json::json;
@@ -65,11 +65,11 @@ async fn expect_lossless_upgrades(
         served.process.ready_field("backend").unwrap().to_owned(),
     );
     for upgrade in 1..=UPGRADES {
-        let (connection, is_over) = (served.client().perf(V6).await, is_over.clone());
+        let (connection, is_over) = (served.perf(V6).await, is_over.clone());
         kept.push(connection.clone());
         load.push(tokio::spawn(async move {
             while !is_over.load(SeqCst) {
-                soon(request(&connection, 1000, 1000)).await.unwrap();
+                transfer(&connection, 1000, 1000).await;
                 tokio::time::sleep(std::time::Duration::from_millis(500)).await;
             }
         }));
@@ -84,9 +84,7 @@ async fn expect_lossless_upgrades(
             handshakes.load(SeqCst) > before + 3 || load.iter().any(|task| task.is_finished())
         })
         .await;
-        soon(request(&kept[upgrade / 2], 100_000, 100_000))
-            .await
-            .unwrap();
+        transfer(&kept[upgrade / 2], 100_000, 100_000).await;
     }
     download.read_to(usize::MAX).await.unwrap();
     assert!(download.body == contents);
@@ -102,26 +100,23 @@ async fn expect_lossless_upgrades(
     }
     long.quic.close(0x100u32.into(), b"");
     for mut process in old {
-        assert!(process.wait().unwrap().success());
+        process.finish().unwrap();
     }
     assert_eq!(served.stats()["pid"], served.process.id());
     if backend == "xdp" {
-        served
-            .expect_fast_path(&served.client().perf(V4).await)
-            .await;
+        served.expect_fast_flow(V4).await;
     }
-}
-
-fn as_root(lab: &Lab) -> Command {
-    lab.server.command(built("quicpath"))
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn twenty_upgrades_on_xdp_lose_no_connection_and_fail_no_handshake() {
     // Each process must have time to lease the download's flow.
     let flags = format!("{XDP} --workers 2 --user nobody --lease 400ms");
-    let lab = Lab::with_queues(Profile::Wire, 2, 2).unwrap();
-    expect_lossless_upgrades(Served::new(lab, &flags), &flags, as_root).await;
+    let lab = lab_with_queues(2);
+    expect_lossless_upgrades(Served::new(lab, &flags), &flags, |lab| {
+        quicpath(&lab.server, "")
+    })
+    .await;
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
@@ -135,47 +130,44 @@ async fn twenty_upgrades_on_uring_do_the_same_without_privileges_and_with_retrie
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn a_successor_that_fails_or_may_not_leaves_the_old_server_serving() {
     let served = Served::new(lab(), &format!("{XDP} --workers 2"));
-    let (connection, (_folder, program)) = (served.client().perf(V4).await, public_copy());
+    let (connection, (_folder, program)) = (served.perf(V4).await, public_copy());
     let stranger = served.lab.server.command_with(&AS_NOBODY, program);
-    let root = || as_root(&served.lab);
-    // Its permissions allow writing, so only opening it fails.
-    let socket = served.root().join("socket");
-    std::os::unix::net::UnixDatagram::bind(&socket).unwrap();
-    let late_failure = format!("--iface eth0 --capture {}", socket.display());
+    let root = || served.quicpath("");
+
     for (command, flags, cause) in [
-        (stranger, "", "admits only root"),
-        (root(), "--workers 3", "has 2 workers"),
-        (root(), "--listen [::]:4433 --listen [::]:443", "listens on"),
-        (root(), "--cert /missing --key /missing", "cannot read"),
-        (root(), "--iface eth0 --zero-copy on", "no zero-copy mode"),
-        // This one fails when the old server has let go of the interface.
-        (root(), &late_failure, "cannot write the capture"),
+        (stranger, "", "root"),
+        (root(), "--workers 3", "2 workers"),
+        (root(), "--listen [::]:4433 --listen [::]:443", ":4433"),
+        (root(), "--cert /missing --key /missing", "/missing"),
+        (root(), "--iface eth0 --zero-copy on", "zero-copy"),
     ] {
         let said = complaint(&mut served.successor(command, flags));
-        assert!(said.contains(cause), "{said}");
+        assert_names(&said, &[cause]);
         served.expect_fast_path(&connection).await;
-        served.client().perf(V6).await;
+        served.perf(V6).await;
     }
+    served.fail_a_takeover("--iface eth0");
+    served.expect_fast_path(&connection).await;
+    served.perf(V6).await;
     assert_eq!(served.stats()["pid"], served.process.id());
-    assert!(!served.process.log().contains("steering in user space"));
+    assert_eq!(served.fallback("socket_programs"), None);
 }
 
 /// The test poses as the running server. Of another release's offer, only the version is known.
 #[test]
 fn a_takeover_between_releases_that_cannot_says_which_is_older() {
     let lab = lab();
-    let listener = {
-        let _there = lab.server.enter().unwrap();
+    let listener = inside(&lab.server, || {
         Socket::new(Domain::UNIX, Type::SEQPACKET, None).unwrap()
-    };
+    });
     let name = SockAddr::unix("\0quicpath-takeover/[::]:4433").unwrap();
     listener.bind(&name).unwrap();
     listener.listen(1).unwrap();
     listener.set_read_timeout(Some(PATIENCE)).unwrap();
     for (version, flags, age) in [
-        (1, "--takeover", "an older release"),
-        (1, "--takeover --check", "an older release"),
-        (1000, "--takeover", "a newer release"),
+        (1, "--takeover", "older"),
+        (1, "--takeover --check", "older"),
+        (1000, "--takeover", "newer"),
     ] {
         std::thread::scope(|scope| {
             scope.spawn(|| {
@@ -185,7 +177,7 @@ fn a_takeover_between_releases_that_cannot_says_which_is_older() {
                 let asked = std::io::Read::read(&mut new, &mut [0]).unwrap();
                 assert_eq!(asked, 0, "it must ask for nothing");
             });
-            assert_refused(&lab, &mut serve(&lab, flags), age, "stop it and then start");
+            assert_refused(&lab, &mut serve(&lab, flags), age, "stop");
         });
     }
 }
@@ -214,17 +206,17 @@ async fn check_foresees_a_refused_takeover_and_neither_costs_the_old_server_af_x
         command
     };
     for (more, cause) in [
-        ("--root closed", "can read nothing"),
-        ("--root unreadable", "can read nothing"),
-        ("--qlog unreadable", "may not write"),
-        ("--workers 3", "has 2 workers"),
-        ("--listen 4433 --listen 443", "listens on"),
-        ("--listen 4433 --listen [fd77::1]:4433", "overlap"),
+        ("--root closed", "closed"),
+        ("--root unreadable", "unreadable"),
+        ("--qlog unreadable", "unreadable"),
+        ("--workers 3", "2 workers"),
+        ("--listen 4433 --listen 443", ":4433"),
+        ("--listen 4433 --listen [fd77::1]:4433", "[fd77::1]:4433"),
         ("--metrics 192.0.2.1:9464", "ip -brief address"),
-        ("--https --metrics 4433", "overlap"),
+        ("--https --metrics 4433", ":4433"),
     ] {
         let said = complaint(successor(more).arg("--check"));
-        assert!(said.contains(cause), "{said}");
+        assert_names(&said, &[cause]);
         assert_eq!(said, complaint(&mut successor(more)));
     }
     // As on a new volume.
@@ -235,11 +227,9 @@ async fn check_foresees_a_refused_takeover_and_neither_costs_the_old_server_af_x
         .output()
         .unwrap();
     assert_eq!(checked.stdout, b"ok\n");
-    assert!(String::from_utf8_lossy(&checked.stderr).contains("SIGHUP will not reload"));
-    served
-        .expect_fast_path(&served.client().perf(V4).await)
-        .await;
-    assert!(!served.process.log().contains("a takeover failed"));
+    assert!(String::from_utf8_lossy(&checked.stderr).contains("SIGHUP"));
+    served.expect_fast_flow(V4).await;
+    assert!(!served.process.log().contains("takeover failed"));
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
@@ -249,9 +239,9 @@ async fn a_server_that_drains_on_one_worker_can_still_be_taken_over() {
     let (contents, http3) = (served.put_file(3_000_000), served.http3(V4).await);
     let mut download = http3.request(Method::GET, "/file").await;
     served.process.signal(Signal::TERM).unwrap();
-    served.await_log("finishing open requests").await;
-    let _new = Process::serve(&mut served.successor(as_root(&served.lab), flags)).unwrap();
-    served.client().perf(V4).await;
+    served.await_log("signal again").await;
+    let _new = Process::serve(&mut served.successor(served.quicpath(""), flags)).unwrap();
+    served.perf(V4).await;
     download.read_to(usize::MAX).await.unwrap();
     assert!(download.body == contents);
 }
@@ -268,7 +258,7 @@ fn a_takeover_and_stats_cross_pid_namespaces() {
     };
     let mut served = Served::launched(lab(), UDP, |lab, _| apart(lab));
     let _new = Process::serve(&mut served.successor(apart(&served.lab), URING)).unwrap();
-    assert!(served.process.wait().unwrap().success());
+    served.process.finish().unwrap();
     assert!((output(apart(&served.lab).args(["stats", "--json"])).unwrap()).contains("uring"));
 }
 
@@ -280,40 +270,19 @@ async fn tcp_and_metrics_pass_to_a_successor_on_another_back_end_and_clients_are
     idle.expect_file(&contents).await;
     let copy = served.root().with_file_name("copy");
     let mut slow = served.lab.client.command("curl");
-    slow.args([
-        "--noproxy",
-        "*",
-        "-sSk",
-        "--limit-rate",
-        "1M",
-        "https://10.77.0.1:4433/file",
-        "-o",
-    ])
-    .arg(&copy);
+    let words = "--noproxy * -sSk --limit-rate 1M https://10.77.0.1:4433/file -o";
+    slow.args(words.split(' ')).arg(&copy);
     let mut slow = slow.spawn().unwrap();
     eventually("the download's start", || copy.exists()).await;
 
-    let new =
-        Process::serve(&mut served.successor(as_root(&served.lab), &format!("{XDP} {flags}")))
-            .unwrap();
+    let mut old = served.take_over(&format!("{XDP} {flags}"));
     assert!(matches!(
         soon(idle.quic.closed()).await,
         ConnectionError::ApplicationClosed(_)
     ));
     assert!(slow.wait().unwrap().success() && fs::read(copy).unwrap() == contents);
-    assert!(
-        std::mem::replace(&mut served.process, new)
-            .wait()
-            .unwrap()
-            .success()
-    );
-    let curl = |url| {
-        served
-            .lab
-            .server
-            .run(&format!("curl --noproxy '*' -sSkm 50 {url}"))
-            .unwrap()
-    };
+    old.finish().unwrap();
+    let curl = |url| served.run(&format!("curl --noproxy '*' -sSkm 50 {url}"));
     assert!(curl("127.0.0.1:9464/metrics").contains("backend=\"xdp\""));
     assert!(curl("-I https://10.77.0.1:4433/file").starts_with("HTTP/1.1 200"));
 }
@@ -324,10 +293,9 @@ async fn with_a_key_file_the_clients_of_a_crashed_server_are_reset() {
     for backend in [XDP, URING] {
         let flags = format!("{backend} --key-file {}/keys", folder.path().display());
         let mut served = Served::new(lab(), &format!("{flags} --workers 1"));
-        let connection = served.client().perf(V4).await;
+        let connection = served.perf(V4).await;
         served.process.stop(Signal::KILL).unwrap();
-        let mut restart = served.successor(as_root(&served.lab), &format!("{flags} --workers 1"));
-        served.process = Process::serve(&mut restart).unwrap();
+        served.take_over(&format!("{flags} --workers 1"));
         soon(request(&connection, 1000, 1)).await.unwrap_err();
         assert_eq!(connection.close_reason(), Some(ConnectionError::Reset));
     }
@@ -344,7 +312,7 @@ async fn sigterm_cuts_a_download_off_at_the_deadline() {
         soon(http3.quic.closed()).await,
         ConnectionError::ApplicationClosed(_)
     ));
-    assert!(served.process.wait().unwrap().success());
+    served.process.finish().unwrap();
 }
 
 #[tokio::test]
@@ -356,12 +324,12 @@ async fn a_successor_keeps_changed_sources_and_the_old_capture_and_needs_no_stan
         format!("{UDP} --capture {} {denied}", capture.display())
     };
     let mut served = Served::new(lab(), &flags("+1+2+3"));
-    served.client().perf(V4).await.close(0u32.into(), b"");
+    served.perf(V4).await.close(0u32.into(), b"");
     output(&mut served.quicpath("sources --remove 192.0.2.1 --deny 192.0.2.4")).unwrap();
 
     let mut second =
-        Process::serve(&mut served.successor(as_root(&served.lab), &flags("+1+2+5"))).unwrap();
-    assert!(served.process.wait().unwrap().success());
+        Process::serve(&mut served.successor(served.quicpath(""), &flags("+1+2+5"))).unwrap();
+    served.process.finish().unwrap();
     assert!(
         capture
             .with_added_extension(second.id().to_string())
@@ -370,10 +338,10 @@ async fn a_successor_keeps_changed_sources_and_the_old_capture_and_needs_no_stan
     let old = fs::metadata(&capture).unwrap();
     assert!(old.len() > 2400, "it has the handshake");
 
-    let mut third = served.successor(as_root(&served.lab), &flags("+1+2+5"));
+    let mut third = served.successor(served.quicpath(""), &flags("+1+2+5"));
     let full = fs::File::create("/dev/full").unwrap();
     let mut third = third.stdout(full).spawn().unwrap();
-    assert!(second.wait().unwrap().success());
+    second.finish().unwrap();
     let lists = output(&mut served.quicpath("sources"));
     third.kill().unwrap();
     third.wait().unwrap();
@@ -386,9 +354,51 @@ async fn a_successor_keeps_changed_sources_and_the_old_capture_and_needs_no_stan
 #[tokio::test]
 async fn another_users_takeover_socket_does_not_keep_a_server_from_starting() {
     let served = Served::as_nobody(lab(), UDP, &[]);
-    let said = complaint(&mut served.successor(as_root(&served.lab), UDP));
-    assert!(said.contains("belongs to user 65534"), "{said}");
-    assert!(said.contains("in use"), "only the port stops it: {said}");
+    let said = complaint(&mut served.successor(served.quicpath(""), UDP));
+    // It names the owner, and then only the port stops it.
+    assert_names(&said, &["65534", "in use"]);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_restart_serves_while_old_processes_finish_their_downloads() {
+    for (backend, restart) in [(XDP, "--takeover"), (URING, "")] {
+        let flags =
+            format!("{backend} --workers 2 --drain-time 1h --user nobody --https --metrics");
+        let mut served = Served::new(lab(), &flags);
+        let contents = served.put_file(3_000_000);
+        let (_old, downloads) = upgrade_thrice_and_kill_the_newest(&mut served, &flags).await;
+        let mut command = served.quicpath(&format!("serve --perf {flags} {restart}"));
+        served.process = Process::serve(&mut command).unwrap();
+        let connection = served.perf(V4).await;
+        if backend == XDP {
+            served.expect_fast_path(&connection).await;
+        }
+        assert_eq!(served.total("connections_accepted"), 1);
+        assert_eq!(served.fallback("socket_programs"), None);
+        for download in downloads {
+            assert!(download.await == contents);
+        }
+        // It can be taken over in turn.
+        served.take_over(&flags);
+    }
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_restart_with_other_workers_or_keys_has_old_processes_make_way() {
+    let folder = tempfile::tempdir().unwrap();
+    let new_keys = format!("--workers 2 --key-file {}/keys", folder.path().display());
+    for change in ["--workers 1", &new_keys] {
+        let flags = "--workers 2 --drain-time 1h";
+        let mut served = Served::new(lab(), flags);
+        served.put_file(3_000_000);
+        let (old, _downloads) = upgrade_thrice_and_kill_the_newest(&mut served, flags).await;
+        served.take_over(change);
+        served.perf(V4).await;
+        assert_eq!(served.fallback("key_file"), None);
+        for mut process in old {
+            process.finish().unwrap();
+        }
+    }
 }
 
 /// Leaves three old processes with a download each, and kills the one that took over last.
@@ -405,54 +415,10 @@ async fn upgrade_thrice_and_kill_the_newest(
             drop(http3);
             download.body
         });
-        let new = Process::serve(&mut served.successor(as_root(&served.lab), flags)).unwrap();
-        old.push(std::mem::replace(&mut served.process, new));
+        old.push(served.take_over(flags));
     }
     // It answers once it has committed. Until then, the one before it would just go on.
     assert_eq!(served.stats()["pid"], served.process.id());
     served.process.stop(Signal::KILL).unwrap();
     (old, downloads)
-}
-
-#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
-async fn a_restart_serves_while_old_processes_finish_their_downloads() {
-    for (backend, restart) in [(XDP, "--takeover"), (URING, "")] {
-        let flags =
-            format!("{backend} --workers 2 --drain-time 1h --user nobody --https --metrics");
-        let mut served = Served::new(lab(), &flags);
-        let contents = served.put_file(3_000_000);
-        let (_old, downloads) = upgrade_thrice_and_kill_the_newest(&mut served, &flags).await;
-        let mut command = served.quicpath(&format!("serve --perf {flags} {restart}"));
-        served.process = Process::serve(&mut command).unwrap();
-        let connection = served.client().perf(V4).await;
-        if backend == XDP {
-            served.expect_fast_path(&connection).await;
-        }
-        assert_eq!(served.total("connections_accepted"), 1);
-        assert!(!served.process.log().contains("steering in user space"));
-        for download in downloads {
-            assert!(download.await == contents);
-        }
-        let mut next = served.successor(as_root(&served.lab), &flags);
-        Process::serve(&mut next).expect("it can be taken over in turn");
-    }
-}
-
-#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
-async fn a_restart_with_other_workers_or_keys_has_old_processes_make_way() {
-    let folder = tempfile::tempdir().unwrap();
-    let new_keys = format!("--workers 2 --key-file {}/keys", folder.path().display());
-    for change in ["--workers 1", &new_keys] {
-        let flags = "--workers 2 --drain-time 1h";
-        let mut served = Served::new(lab(), flags);
-        served.put_file(3_000_000);
-        let (old, _downloads) = upgrade_thrice_and_kill_the_newest(&mut served, flags).await;
-        let mut restart = served.successor(as_root(&served.lab), change);
-        served.process = Process::serve(&mut restart).unwrap();
-        served.client().perf(V4).await;
-        assert!(!served.process.log().contains("not using the keys"));
-        for mut process in old {
-            assert!(process.wait().unwrap().success());
-        }
-    }
 }

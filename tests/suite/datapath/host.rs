@@ -16,10 +16,7 @@ use crate::support::*;
 async fn tcp_arp_neighbour_discovery_and_other_udp_are_untouched() {
     let served = Served::new(lab(), XDP);
     let Lab { server, client, .. } = &served.lab;
-    let tcp = {
-        let _there = server.enter().unwrap();
-        TcpListener::bind("[::]:4433").unwrap()
-    };
+    let tcp = inside(server, || TcpListener::bind("[::]:4433").unwrap());
     let (mut other, mut sender) = (
         Raw::plain(server, "[::]:4434"),
         Raw::plain(client, "[::]:0"),
@@ -107,38 +104,21 @@ async fn expect_impossible_sources_dropped(backend: Backend) {
         Builder::new().interface("eth0").backend(backend),
     );
     let mut client = Raw::plain(&lab.client, "[::]:0");
-    let v4 = |source: Ipv4Addr| {
-        (
-            V4,
-            PacketBuilder::ipv4(source.octets(), SERVER_V4.octets(), 64),
-        )
-    };
-    let v6 = |source: Ipv6Addr| {
-        (
-            V6,
-            PacketBuilder::ipv6(source.octets(), SERVER_V6.octets(), 64),
-        )
-    };
+    let v4 = |from: Ipv4Addr| PacketBuilder::ipv4(from.octets(), SERVER_V4.octets(), 64);
+    let v6 = |from: Ipv6Addr| PacketBuilder::ipv6(from.octets(), SERVER_V6.octets(), 64);
     let loopback = Ipv4Addr::LOCALHOST;
     for (to, ip) in [
-        v4(loopback),
-        v4(SERVER_V4),
-        v6(Ipv6Addr::LOCALHOST),
-        v6(loopback.to_ipv6_mapped()),
+        (V4, v4(loopback)),
+        (V4, v4(SERVER_V4)),
+        (V6, v6(Ipv6Addr::LOCALHOST)),
+        (V6, v6(loopback.to_ipv6_mapped())),
     ] {
         server.meet(&mut client, to).await;
         let mut packet = Vec::new();
         ip.udp(5000, 4433).write(&mut packet, &[0x40; 99]).unwrap();
-        let raw = {
-            let _there = lab.client.enter().unwrap();
-            const WITH_OWN_HEADER: i32 = 255;
-            Socket::new(
-                Domain::for_address(to),
-                Type::RAW,
-                Some(Protocol::from(WITH_OWN_HEADER)),
-            )
-            .unwrap()
-        };
+        let with_own_header = Some(Protocol::from(libc::IPPROTO_RAW));
+        let raw = || Socket::new(Domain::for_address(to), Type::RAW, with_own_header);
+        let raw = inside(&lab.client, raw).unwrap();
         raw.send_to(&packet, &SocketAddr::new(to.ip(), 0).into())
             .unwrap();
         // The first is too short for the fast path, and so queues behind what the kernel took.
@@ -178,9 +158,7 @@ async fn an_address_added_later_joins_the_fast_path() {
     let lab = lab();
     let mut server = Raw::quicpath(&lab.server, Builder::new().interface("eth0"));
     let mut client = Raw::plain(&lab.client, "0.0.0.0:0");
-    lab.server
-        .run("ip address add 10.77.0.50/24 dev eth0")
-        .unwrap();
+    run(&lab.server, "ip address add 10.77.0.50/24 dev eth0");
     let address = "10.77.0.50:4433".parse().unwrap();
     server.meet(&mut client, address).await;
     assert!(server.count("rx_xsk") > 0 && server.count("tx_ring") > 0);
@@ -189,11 +167,11 @@ async fn an_address_added_later_joins_the_fast_path() {
 fn lab_with_local_routes() -> Lab {
     let lab = lab();
     let local = "ip route add local 2001:db8:a::/64 dev lo; ip route add local 192.0.2.0/24 dev lo";
-    lab.server.run(local).unwrap();
+    run(&lab.server, local);
     let routes = format!(
         "ip route add 2001:db8:a::/64 via {SERVER_V6}; ip route add 192.0.2.0/24 via {SERVER_V4}"
     );
-    lab.client.run(&routes).unwrap();
+    run(&lab.client, &routes);
     lab
 }
 
@@ -219,22 +197,24 @@ async fn an_address_of_a_local_route_or_a_tentative_one_can_be_listened_on() {
     // With that many probes, it stays tentative until it is added again.
     let tentative = "echo 1000 > /proc/sys/net/ipv6/conf/eth0/dad_transmits
         ip address add fd77::9/64 dev eth0";
-    lab.server.run(tentative).unwrap();
+    run(&lab.server, tentative);
     let addresses = ["192.0.2.5:4433", "[2001:db8:a::5]:4433", "[fd77::9]:4433"];
     let listen = addresses.join(" --listen ");
     let flags = format!("{XDP} --https --metrics [fd77::9]:9464 --listen {listen}");
     let served = Served::new(lab, &flags);
     let settled = "ip address delete fd77::9/64 dev eth0; ip address add fd77::9/64 dev eth0 nodad";
-    served.lab.server.run(settled).unwrap();
+    served.run(settled);
     for address in addresses {
         let address = address.parse().unwrap();
-        served.client().perf(address).await;
+        served.perf(address).await;
         let _there = served.lab.client.enter().unwrap();
         TcpStream::connect_timeout(&address, PATIENCE).unwrap();
     }
     for foreign in ["--listen [fd77::8]:1443", "--metrics [fd77::8]:9464"] {
-        let said = complaint(&mut served.quicpath(&format!("serve {foreign}")));
-        assert!(said.contains("cannot listen on"), "{said}");
+        assert_names(
+            &complaint(&mut served.quicpath(&format!("serve {foreign}"))),
+            &["fd77::8"],
+        );
     }
 }
 

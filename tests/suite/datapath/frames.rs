@@ -9,7 +9,6 @@ use std::{
 
 use etherparse::checksum::Sum16BitWords;
 use fastrand::Rng;
-use quicpath::{Backend, Builder};
 use quicpath_lab::{CLIENT_MAC, CLIENT_V4, CLIENT_V6, Lab, SERVER_MAC, SERVER_V4, SERVER_V6};
 
 use crate::support::*;
@@ -242,17 +241,12 @@ async fn the_fast_path_delivers_what_a_socket_does() {
     let frames: Vec<_> = (0..FRAMES).map(|number| frame(&mut rng, number)).collect();
     let labs = [lab(), lab()];
     for lab in &labs {
-        lab.server
-            .run("for file in /proc/sys/net/ipv4/conf/*/rp_filter; do echo 0 > $file; done")
-            .unwrap();
+        run(
+            &lab.server,
+            "for file in /proc/sys/net/ipv4/conf/*/rp_filter; do echo 0 > $file; done",
+        );
     }
-    let mut fast = Raw::quicpath(
-        &labs[0].server,
-        Builder::new()
-            .interface("eth0")
-            .backend(Backend::Xdp)
-            .lease(LONG_LEASE),
-    );
+    let mut fast = Raw::quicpath(&labs[0].server, xdp().lease(LONG_LEASE));
     let ours = deliveries(&labs[0], &mut fast, &frames).await;
     let oracle = deliveries(
         &labs[1],

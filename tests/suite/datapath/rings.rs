@@ -1,27 +1,8 @@
 //! AF_XDP's RX and TX rings under pressure.
 
-use quicpath::{Backend, Builder, Tx};
-use quicpath_lab::Lab;
+use quicpath::Tx;
 
 use crate::support::*;
-
-async fn xdp_server_and_client(lab: &Lab, tx: Tx) -> (Raw, Raw, Datagram) {
-    let builder = Builder::new()
-        .interface("eth0")
-        .backend(Backend::Xdp)
-        .lease(LONG_LEASE)
-        .tx(tx);
-    let (mut server, mut client) = (
-        Raw::quicpath(&lab.server, builder),
-        Raw::plain(&lab.client, "0.0.0.0:0"),
-    );
-    let hello = server.meet(&mut client, V4).await;
-    (server, client, hello)
-}
-
-fn numbered(number: u32) -> Vec<u8> {
-    [&[0x40][..], &number.to_be_bytes(), &[0; 95]].concat()
-}
 
 fn gauge(server: &Raw, name: &str) -> u64 {
     server.stats().queues[0].get(name).unwrap()
@@ -30,7 +11,7 @@ fn gauge(server: &Raw, name: &str) -> u64 {
 #[tokio::test]
 async fn queued_frames_all_leave_without_a_further_send() {
     let lab = lab();
-    let (server, mut client, hello) = xdp_server_and_client(&lab, Tx::Auto).await;
+    let (server, mut client, hello) = Raw::pair(&lab, xdp().lease(LONG_LEASE)).await;
     // The second burst exceeds the quota of frames.
     for burst in [500, 5000] {
         let before = server.count("tx_ring");
@@ -40,28 +21,26 @@ async fn queued_frames_all_leave_without_a_further_send() {
         for number in 0..burst {
             assert_eq!(client.receive().await.payload, numbered(number));
         }
-        assert_eq!(server.count("tx_ring") - before, u64::from(burst));
+        assert_eq!(server.count("tx_ring") - before, burst);
         eventually("completions", || gauge(&server, "tx_frames_in_flight") == 0).await;
     }
 }
 
 #[tokio::test]
 async fn a_stalled_worker_counts_its_drops_leaks_no_frame_and_recovers() {
-    const BURST: u32 = 11_000;
-    const RX_RING_LEN: u32 = 8192;
+    const BURST: u64 = 11_000;
+    const RX_RING_LEN: u64 = 8192;
     let lab = lab();
-    let (mut server, mut client, _) = xdp_server_and_client(&lab, Tx::Auto).await;
+    let (mut server, mut client, _) = Raw::pair(&lab, xdp().lease(LONG_LEASE)).await;
     for stalls in 1..=3 {
         for number in 0..BURST {
             client.send(&Datagram::to(V4, numbered(number))).await;
         }
-        let lost_on_link = lab.client.link("eth0").unwrap()["stats64"]["tx"]["dropped"]
-            .as_u64()
-            .unwrap();
+        let lost_on_link = sent(&lab.client, "eth0", "dropped");
         server
             .await_count(
                 "drop_rx_ring_full",
-                u64::from(stalls * (BURST - RX_RING_LEN)) - lost_on_link,
+                stalls * (BURST - RX_RING_LEN) - lost_on_link,
             )
             .await;
         for _ in 0..RX_RING_LEN {
@@ -79,7 +58,7 @@ async fn a_stalled_worker_counts_its_drops_leaks_no_frame_and_recovers() {
 #[tokio::test]
 async fn a_long_train_takes_gso_and_nothing_overtakes_it() {
     let lab = lab();
-    let (server, mut client, hello) = xdp_server_and_client(&lab, Tx::Auto).await;
+    let (server, mut client, hello) = Raw::pair(&lab, xdp().lease(LONG_LEASE)).await;
     let before = server.count("tx_ring");
     server.send(&hello.reply(numbered(0))).await;
     let train: Vec<u8> = (1..=60).flat_map(numbered).collect();
@@ -108,12 +87,10 @@ async fn a_long_train_takes_gso_and_nothing_overtakes_it() {
 #[tokio::test]
 async fn the_tx_ring_follows_a_neighbour_whose_mac_changes() {
     let lab = lab();
-    let (mut server, mut client, _) = xdp_server_and_client(&lab, Tx::Xdp).await;
+    let (mut server, mut client, _) = Raw::pair(&lab, xdp().lease(LONG_LEASE).tx(Tx::Xdp)).await;
     let before = server.count("off_ring_observed");
-    lab.client
-        .run("ip link set eth0 address 02:00:00:77:00:99")
-        .unwrap();
-    lab.server.run("ip neighbour flush dev eth0").unwrap();
+    run(&lab.client, "ip link set eth0 address 02:00:00:77:00:99");
+    run(&lab.server, "ip neighbour flush dev eth0");
     tokio::time::sleep(std::time::Duration::from_millis(200)).await;
     server.meet(&mut client, V4).await;
     assert!(server.count("off_ring_observed") > before);
@@ -127,9 +104,8 @@ async fn the_tx_ring_and_the_socket_send_the_same_flow_label() {
         add set ip6 labels seen { typeof ip6 flowlabel; flags dynamic; }
         add chain ip6 labels in { type filter hook input priority 0; }
         add rule ip6 labels in udp sport 4433 add @seen { ip6 flowlabel }'";
-    lab.client.run(note_labels).unwrap();
-    let builder = Builder::new().interface("eth0").backend(Backend::Xdp);
-    let mut server = Raw::quicpath(&lab.server, builder);
+    run(&lab.client, note_labels);
+    let mut server = Raw::quicpath(&lab.server, xdp());
     let mut client = Raw::plain(&lab.client, "[::]:0");
     let hello = server.meet(&mut client, V6).await;
     server.send_train(&hello.reply([0; 400]), Some(100)).await;

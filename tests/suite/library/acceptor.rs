@@ -1,64 +1,18 @@
-//! Step 2: all workers behind one handle.
+//! All workers behind one handle.
 
 use std::{
-    any::Any,
     collections::BTreeSet,
     sync::{Arc, Mutex},
     thread,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use quicpath::{Acceptor, Builder};
 use quicpath_lab::Lab;
-use quinn::{
-    ConnectionError, TransportConfig,
-    congestion::{Controller, ControllerFactory},
-};
+use quinn::{ConnectionError, TransportConfig};
 
-use super::{echo, expect_echo, is_port_free};
-use crate::{
-    library::{bind, server_config},
-    support::*,
-};
-
-/// A congestion controller that notes the thread of each packet that its connection sends.
-#[derive(Clone, Default)]
-struct Witness(Arc<Mutex<Vec<String>>>);
-
-impl Controller for Witness {
-    fn on_sent(&mut self, _: Instant, _: u64, _: u64) {
-        self.0
-            .lock()
-            .unwrap()
-            .push(thread::current().name().unwrap().into());
-    }
-
-    fn on_congestion_event(&mut self, _: Instant, _: Instant, _: bool, _: u64) {}
-
-    fn on_mtu_update(&mut self, _: u16) {}
-
-    fn window(&self) -> u64 {
-        100_000
-    }
-
-    fn initial_window(&self) -> u64 {
-        self.window()
-    }
-
-    fn clone_box(&self) -> Box<dyn Controller> {
-        Box::new(self.clone())
-    }
-
-    fn into_any(self: Box<Self>) -> Box<dyn Any> {
-        self
-    }
-}
-
-impl ControllerFactory for Witness {
-    fn build(self: Arc<Self>, _: Instant, _: u16) -> Box<dyn Controller> {
-        self.clone_box()
-    }
-}
+use super::{echo, is_port_free};
+use crate::support::*;
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn each_connections_packets_and_timers_stay_on_the_worker_that_has_its_client() {
@@ -68,12 +22,17 @@ async fn each_connections_packets_and_timers_stay_on_the_worker_that_has_its_cli
         let (monitor, mut workers) = (datapath.monitor(), BTreeSet::new());
         let acceptor = datapath.into_acceptor(server_config()).unwrap();
         while workers.len() < 3 {
-            let (witness, mut config, mut transport) = (
-                Witness::default(),
-                server_config(),
-                TransportConfig::default(),
-            );
-            transport.congestion_controller_factory(Arc::new(witness.clone()));
+            // The thread of each packet that the connection sends.
+            let senders = Arc::new(Mutex::new(Vec::new()));
+            let noted = senders.clone();
+            let note = move || {
+                noted
+                    .lock()
+                    .unwrap()
+                    .push(thread::current().name().unwrap().to_owned())
+            };
+            let (mut config, mut transport) = (server_config(), TransportConfig::default());
+            transport.congestion_controller_factory(FixedWindow::new(100_000, note));
             transport.keep_alive_interval(Some(Duration::from_millis(5)));
             config.transport_config(transport.into());
             let sent_by = || {
@@ -94,12 +53,12 @@ async fn each_connections_packets_and_timers_stay_on_the_worker_that_has_its_cli
             echo!(accepted.unwrap());
             let connection = soon(dialling).await.unwrap();
             expect_echo(&connection, 200_000).await;
-            let sends = || witness.0.lock().unwrap().len();
+            let sends = || senders.lock().unwrap().len();
             let until_now = sends();
             eventually("the timer's pings", || sends() > until_now + 5).await;
             connection.close(0u32.into(), b"");
 
-            let threads = BTreeSet::from_iter(witness.0.lock().unwrap().clone());
+            let threads = BTreeSet::from_iter(senders.lock().unwrap().clone());
             let after = sent_by();
             let busiest = (0..3)
                 .max_by_key(|&worker| after[worker] - before[worker])

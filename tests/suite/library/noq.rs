@@ -8,13 +8,9 @@ use noq::{
 };
 use quicpath::{BoxError, Builder};
 use quicpath_app::{Trust, perf::ALPN};
-use quicpath_lab::{Lab, Profile};
 
 use super::{echo, expect_echoes, expect_echoes_by_xdp, rotation::expect_rotation};
-use crate::{
-    library::{bind, server_tls},
-    support::*,
-};
+use crate::support::*;
 
 fn multipath() -> Arc<TransportConfig> {
     let mut transport = TransportConfig::default();
@@ -39,10 +35,9 @@ async fn serve_echo(endpoint: noq::Endpoint) -> Result<(), BoxError> {
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn one_call_serves_on_every_back_end() {
     let inferred = lab();
-    let endpoint = {
-        let _there = inferred.server.enter().unwrap();
+    let endpoint = inside(&inferred.server, || {
         quicpath::noq_server(config(), V4).unwrap()
-    };
+    });
     tokio::spawn(serve_echo(endpoint));
     expect_echoes_by_xdp(&inferred, 4, 1_000_000).await;
 
@@ -83,12 +78,10 @@ async fn workers_retry_with_the_key_file_and_rotate_their_certificate() {
 #[tokio::test]
 async fn every_path_of_a_multipath_connection_is_steered_to_its_worker() {
     for builder in each_back_end() {
-        let lab = Lab::with_queues(Profile::Wire, 4, 4).unwrap();
+        let lab = lab_with_queues(4);
         let others = Vec::from_iter((10..16).map(|host| format!("10.77.0.{host}")));
         for ip in &others {
-            lab.server
-                .run(&format!("ip address add {ip}/24 dev eth0"))
-                .unwrap();
+            run(&lab.server, &format!("ip address add {ip}/24 dev eth0"));
         }
         let datapath = bind(&lab, builder.workers(4).shutdown_grace(Duration::ZERO));
         let monitor = datapath.monitor();
@@ -96,10 +89,9 @@ async fn every_path_of_a_multipath_connection_is_steered_to_its_worker() {
             .serve_noq(config(), |endpoint, _| serve_echo(endpoint))
             .unwrap();
 
-        let client = {
-            let _there = lab.client.enter().unwrap();
+        let client = inside(&lab.client, || {
             noq::Endpoint::client("0.0.0.0:0".parse().unwrap()).unwrap()
-        };
+        });
         let tls = QuicClientConfig::try_from(Trust::Anyone.client_config(ALPN).unwrap());
         let mut settings = noq::ClientConfig::new(Arc::new(tls.unwrap()));
         settings.transport_config(multipath());

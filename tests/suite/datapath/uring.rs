@@ -3,18 +3,16 @@
 use std::{
     fs,
     net::UdpSocket,
-    sync::{Arc, mpsc},
+    sync::mpsc,
     thread,
     time::{Duration, Instant},
 };
 
-use futures_util::future::{join_all, try_join_all};
 use quicpath::{Backend, Builder};
-use quicpath_app::perf::request;
 use quicpath_lab::Lab;
 use rustix::thread::{gettid, sched_getcpu};
 
-use crate::{library::server_config, support::*};
+use crate::support::*;
 
 #[tokio::test]
 async fn receiving_resumes_after_a_burst_empties_the_buffer_ring() {
@@ -24,11 +22,7 @@ async fn receiving_resumes_after_a_burst_empties_the_buffer_ring() {
         let lab = lab();
         // Without either option, a caller's socket receives by `recvmmsg`.
         let builder = Builder::new().uring_zero_copy(!sqpoll).uring_sqpoll(sqpoll);
-        let (mut server, mut client) = (
-            Raw::quicpath(&lab.server, builder),
-            Raw::plain(&lab.client, "0.0.0.0:0"),
-        );
-        server.meet(&mut client, V4).await;
+        let (mut server, mut client, _) = Raw::pair(&lab, builder).await;
         for number in 0..BURST {
             client.send(&Datagram::to(V4, number.to_be_bytes())).await;
         }
@@ -65,49 +59,6 @@ async fn one_flush_to_many_peers_takes_one_system_call() {
     assert_eq!(server.count("uring_enters") - before, 1);
 }
 
-#[tokio::test(flavor = "multi_thread", worker_threads = 3)]
-async fn sockets_serve_on_the_callers_multi_threaded_runtime() {
-    for backend in [Backend::Xdp, Backend::Uring, Backend::Udp] {
-        let lab = lab();
-        let there = lab.server.enter().unwrap();
-        let datapath = Builder::new()
-            .interface("eth0")
-            .backend(backend)
-            .workers(3)
-            .bind()
-            .unwrap();
-        drop(there);
-        let monitor = datapath.monitor();
-        for socket in datapath.into_sockets().unwrap() {
-            let ((socket, config), runtime) =
-                (socket.open().unwrap(), Arc::new(quinn::TokioRuntime));
-            let endpoint = quinn::Endpoint::new_with_abstract_socket(
-                config,
-                Some(server_config()),
-                socket,
-                runtime,
-            )
-            .unwrap();
-            tokio::spawn(async move {
-                while let Some(incoming) = endpoint.accept().await {
-                    tokio::spawn(quicpath_app::perf::serve(incoming.await.unwrap()));
-                }
-            });
-        }
-        let connect = async |_| Client::on(&lab.client).perf(V6).await;
-        let connections = join_all((0..12).map(connect)).await;
-        let transfers = async |len| {
-            let requests = connections.iter().map(|it| request(it, len, len));
-            soon(try_join_all(requests)).await.unwrap();
-        };
-        if backend == Backend::Xdp {
-            expect_all_by_xdp(&lab.server, || transfers(1000)).await;
-        }
-        transfers(1_000_000).await;
-        assert_eq!(total(&monitor, "rx_xsk") > 0, backend == Backend::Xdp);
-    }
-}
-
 fn expect_a_free_port_after_the_drop(lab: &Lab, server: Raw) {
     let _there = lab.server.enter().unwrap();
     drop(server);
@@ -120,9 +71,7 @@ async fn a_drop_frees_the_port_even_if_the_poller_gets_no_cpu_for_a_while() {
         return;
     }
     let lab = lab();
-    let mut server = Raw::quicpath(&lab.server, Builder::new().uring_sqpoll(true));
-    let mut client = Raw::plain(&lab.client, "0.0.0.0:0");
-    server.meet(&mut client, V4).await;
+    let (server, _client, _) = Raw::pair(&lab, Builder::new().uring_sqpoll(true)).await;
     let pollers = || {
         let threads = fs::read_dir("/proc/self/task").unwrap().flatten();
         let is_poller = |thread: &fs::DirEntry| {
@@ -132,7 +81,7 @@ async fn a_drop_frees_the_port_even_if_the_poller_gets_no_cpu_for_a_while() {
     };
     eventually("the end of the probe's poller", || pollers().len() == 1).await;
     let (poller, cpu) = (pollers()[0].file_name(), sched_getcpu());
-    let run = |script: String| lab.server.run(&script).unwrap();
+    let run = |script: String| run(&lab.server, &script);
     run(format!(
         "taskset -pc {cpu} {poller:?}; chrt --idle -p 0 {poller:?}"
     ));
@@ -149,10 +98,7 @@ async fn a_drop_frees_the_port_even_if_the_poller_gets_no_cpu_for_a_while() {
             run(format!("chrt --other -p 0 {poller:?} || true"));
         });
         // Work uses up the little time that the scheduler still owes the poller.
-        let sender = {
-            let _there = lab.client.enter().unwrap();
-            UdpSocket::bind("0.0.0.0:0").unwrap()
-        };
+        let sender = inside(&lab.client, || UdpSocket::bind("0.0.0.0:0").unwrap());
         while is_hogging.recv_timeout(Duration::from_millis(10)).is_err() {
             sender.send_to(&[0x40; 30], V4).unwrap();
         }
@@ -168,11 +114,9 @@ async fn a_drop_frees_the_port_even_if_a_zero_copy_send_is_stuck_in_a_qdisc() {
     for sqpoll in [false, true] {
         let lab = lab();
         let builder = Builder::new().uring_zero_copy(true).uring_sqpoll(sqpoll);
-        let mut server = Raw::quicpath(&lab.server, builder);
-        let mut client = Raw::plain(&lab.client, "0.0.0.0:0");
-        let hello = server.meet(&mut client, V4).await;
+        let (server, mut client, hello) = Raw::pair(&lab, builder).await;
         let trickle = "tc qdisc add dev eth0 root tbf rate 8kbit burst 2000 limit 100000";
-        lab.server.run(trickle).unwrap();
+        run(&lab.server, trickle);
         server
             .send_train(&hello.reply([7; 48_000]), Some(1200))
             .await;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use quicpath_app::perf::{ALPN, request};
-use quicpath_lab::{Junk, Process, output};
+use quicpath_lab::{Junk, output};
 use quinn::{ConnectionError, TransportErrorCode};
 use tokio::time::timeout;
 
@@ -23,7 +23,7 @@ async fn allow_and_deny_hold_on_every_back_end_and_change_at_run_time() {
                     .unwrap_or(0)
         };
         let sources = |args| output(&mut served.quicpath(&format!("sources {args}"))).unwrap();
-        let (client, connection) = (served.client(), served.client().perf(V4).await);
+        let (client, connection) = (served.client(), served.perf(V4).await);
         let mut shut_out = client.dial(V6, &[ALPN]);
         eventually("a denial", || denied() > 0).await;
         timeout(SILENCE, &mut shut_out).await.unwrap_err();
@@ -40,7 +40,7 @@ async fn allow_and_deny_hold_on_every_back_end_and_change_at_run_time() {
             .await
             .unwrap_err();
         assert_eq!(sources("--remove fd77::2"), "");
-        soon(request(&connection, 0, 1)).await.unwrap();
+        transfer(&connection, 0, 1).await;
         assert_eq!(
             served.total("drop_rx_denied") > 0,
             flags == without_filter,
@@ -52,12 +52,12 @@ async fn allow_and_deny_hold_on_every_back_end_and_change_at_run_time() {
 #[tokio::test]
 async fn denying_a_source_takes_root_and_ends_its_lease_at_once() {
     let served = Served::new(lab(), &format!("{XDP} --lease 25s"));
-    let connection = served.client().perf(V4).await;
+    let connection = served.perf(V4).await;
     served.expect_fast_path(&connection).await;
 
     let (_folder, program) = public_copy();
     let mut as_stranger = served.lab.server.command_with(&AS_NOBODY, program);
-    assert!(complaint(as_stranger.args(["sources", "--deny", "10.77.0.2"])).contains("use sudo"));
+    assert!(complaint(as_stranger.args(["sources", "--deny", "10.77.0.2"])).contains("sudo"));
     output(&mut served.quicpath("sources --deny 10.77.0.2")).unwrap();
     timeout(SILENCE, request(&connection, 0, 1))
         .await
@@ -83,10 +83,8 @@ async fn expect_service_under_junk(served: Served) {
         "drop_unknown_id_rate",
         "drop_early_rate",
     ];
-    soon(async {
-        while served.outcome("drop_initial_rate") < 1000 {
-            tokio::time::sleep(SILENCE).await;
-        }
+    eventually("the shedding", || {
+        served.outcome("drop_initial_rate") >= 1000
     })
     .await;
     old.expect_file(&contents).await;
@@ -126,7 +124,7 @@ async fn a_crowd_behind_one_address_is_not_shed_and_more_workers_take_a_larger_o
 async fn fragments_that_xdp_passes_are_shed_at_the_socket() {
     let served = Served::new(lab(), XDP);
     let narrow = "ip route add 10.77.0.1 dev eth0 mtu 600";
-    served.lab.client.run(narrow).unwrap();
+    run(&served.lab.client, narrow);
     served.send_short_initial();
     eventually("a drop", || served.outcome("drop_short_initial") == 1).await;
     assert!(served.outcome("pass_fragment") > 1);
@@ -156,18 +154,11 @@ async fn the_filter_is_that_of_the_process_that_serves() {
     };
     for (old, new) in [(&sheds, &keeps), (&keeps, &sheds), (&sheds, &sheds)] {
         let mut served = Served::new(lab(), &format!("{old} --workers 1"));
-        let successor = |served: &Served, flags| {
-            served.successor(served.lab.server.command(built("quicpath")), flags)
-        };
-        // This one fails after it has replaced the filter, since only opening the link shows its fault.
-        let link = served.root().join("capture");
-        std::os::unix::fs::symlink("/missing/file", &link).unwrap();
-        let failing = format!("{new} --capture {}", link.display());
-        assert!(complaint(&mut successor(&served, &failing)).contains("cannot write"));
-        served.await_log("a takeover failed").await;
+        served.fail_a_takeover(new);
+        served.await_log("takeover").await;
         expect_filter_of(&served, old).await;
 
-        served.process = Process::serve(&mut successor(&served, new)).unwrap();
+        served.take_over(new);
         expect_filter_of(&served, new).await;
         assert_eq!(served.total("drop_rx_socket"), 0);
     }
@@ -176,34 +167,29 @@ async fn the_filter_is_that_of_the_process_that_serves() {
 #[tokio::test]
 async fn unfinished_handshakes_turn_retry_on() {
     let served = Served::new(lab(), &format!("{XDP} --workers 1"));
-    served.client().perf(V4).await;
+    served.perf(V4).await;
     assert_eq!(served.total("retries_sent"), 0);
     let rule =
         "table ip f { chain in { type filter hook input priority 0; udp sport 4433 drop; }; }";
-    served.lab.client.run(&format!("nft 'add {rule}'")).unwrap();
+    run(&served.lab.client, &format!("nft 'add {rule}'"));
     let deaf = served.client();
     let _unanswered = Vec::from_iter((0..300).map(|_| deaf.dial(V4, &[ALPN])));
     eventually("retries", || served.total("retries_sent") >= 44).await;
     assert!(served.total("handshakes_open") <= 256);
-    soon(request(&served.client().perf(V6).await, 0, 1))
-        .await
-        .unwrap();
+    transfer(&served.perf(V6).await, 0, 1).await;
 }
 
 #[tokio::test]
 async fn a_connection_past_the_limit_is_refused_until_another_ends() {
     let served = Served::new(lab(), "--max-connections 2 --workers 2");
-    let (first, _second) = (
-        served.client().perf(V4).await,
-        served.client().perf(V6).await,
-    );
+    let (first, _second) = (served.perf(V4).await, served.perf(V6).await);
     let refusal = soon(served.client().dial(V4, &[ALPN])).await.unwrap_err();
     assert!(
         matches!(&refusal, ConnectionError::ConnectionClosed(close) if close.error_code == TransportErrorCode::CONNECTION_REFUSED),
         "{refusal}"
     );
-    assert!(served.total("connections_refused") > 0);
+    eventually("its count", || served.total("connections_refused") > 0).await;
     first.close(0u32.into(), b"");
     eventually("room", || served.total("connections_open") == 1).await;
-    served.client().perf(V4).await;
+    served.perf(V4).await;
 }

@@ -3,8 +3,6 @@
 use std::time::{Duration, Instant};
 
 use quicpath::{Backend, Builder};
-use quicpath_app::perf::request;
-use rustix::process::Signal;
 
 use crate::support::*;
 
@@ -20,16 +18,10 @@ async fn no_train_exceeds_the_largest_burst() {
         let rules = format!(
             "chain out {{ type filter hook output priority 0; {too_long}; ip length > 4000 counter; }}"
         );
-        served
-            .lab
-            .server
-            .run(&format!("nft 'table ip lab {{\n{rules}\n}}'"))
-            .unwrap();
-        soon(request(&served.client().perf(V4).await, 0, 10_000_000))
-            .await
-            .unwrap();
+        served.run(&format!("nft 'table ip lab {{\n{rules}\n}}'"));
+        transfer(&served.perf(V4).await, 0, 10_000_000).await;
 
-        let listed = served.lab.server.run("nft list ruleset").unwrap();
+        let listed = served.run("nft list ruleset");
         let counts = listed
             .split("packets ")
             .skip(1)
@@ -67,10 +59,10 @@ async fn a_train_never_waits_for_the_pacers_next_release() {
 #[tokio::test]
 async fn each_peer_is_held_to_the_ceiling_without_loss_and_the_lack_of_fq_is_announced() {
     for flags in BACKENDS {
-        let mut served = Served::new(lab(), &format!("{flags} --workers 1 --max-peer-rate 16M"));
+        let served = Served::new(lab(), &format!("{flags} --workers 1 --max-peer-rate 16M"));
         let download = async || {
-            let (connection, start) = (served.client().perf(V4).await, Instant::now());
-            soon(request(&connection, 0, 1_000_000)).await.unwrap();
+            let (connection, start) = (served.perf(V4).await, Instant::now());
+            transfer(&connection, 0, 1_000_000).await;
             let received = connection.stats().udp_rx;
             (start.elapsed(), received.bytes)
         };
@@ -89,12 +81,8 @@ async fn each_peer_is_held_to_the_ceiling_without_loss_and_the_lack_of_fq_is_ann
             0,
             "the kernel takes the departure times"
         );
-        served.process.stop(Signal::KILL).unwrap();
-        let reason = if flags == XDP_RING {
-            "no departure times"
-        } else {
-            "no fq qdisc"
-        };
-        assert!(served.process.log().contains(reason), "{flags}");
+        // fq is no remedy for the TX ring, which has no departure times.
+        let message = served.await_fallback("pacing").await;
+        assert_eq!(message.contains("root fq"), flags != XDP_RING, "{message}");
     }
 }

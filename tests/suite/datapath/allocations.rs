@@ -90,35 +90,27 @@ fn expect_no_allocation_per_packet(builder: Builder, counters: &[&str]) {
     let carried = || Vec::from_iter(counters.iter().map(|counter| server.count(counter)));
     let before = carried();
     let count = allocations(&mut || runtime.block_on(echo.run()));
-    println!("{count} allocations for {DATAGRAMS} datagrams each way");
+    println!("{count} allocations for {DATAGRAMS} datagrams each way, by {counters:?}");
     assert!(count <= OCCASIONAL);
     for ((counter, before), after) in counters.iter().zip(before).zip(carried()) {
         assert!(after - before >= ROUNDS as u64, "too few took {counter}");
     }
 }
 
-fn xdp() -> Builder {
-    Builder::new().interface("eth0").backend(Backend::Xdp)
-}
-
 #[test]
-fn none_on_the_xdp_rings() {
-    expect_no_allocation_per_packet(xdp().tx(Tx::Xdp), &["rx_xsk", "tx_ring"]);
-}
-
-#[test]
-fn none_on_xdp_with_trains_on_the_socket() {
-    expect_no_allocation_per_packet(xdp(), &["rx_xsk", "off_ring_trains"]);
-}
-
-#[test]
-fn none_on_uring() {
-    let counters = ["rx_socket", "tx_socket", "uring_enters"];
-    expect_no_allocation_per_packet(Builder::new().backend(Backend::Uring), &counters);
-}
-
-#[test]
-fn none_on_udp() {
-    let counters = ["rx_socket", "tx_socket"];
-    expect_no_allocation_per_packet(Builder::new().backend(Backend::Udp), &counters);
+fn none_on_any_way_to_send() {
+    for (builder, counters) in [
+        (xdp().tx(Tx::Xdp), &["rx_xsk", "tx_ring"][..]),
+        (xdp(), &["rx_xsk", "off_ring_trains"]),
+        (
+            Builder::new().backend(Backend::Uring),
+            &["rx_socket", "tx_socket", "uring_enters"],
+        ),
+        (
+            Builder::new().backend(Backend::Udp),
+            &["rx_socket", "tx_socket"],
+        ),
+    ] {
+        expect_no_allocation_per_packet(builder, counters);
+    }
 }

@@ -11,7 +11,7 @@ use crate::support::*;
 async fn a_datagram_is_echoed_on_perf_and_discarded_on_http3() {
     for engine in ENGINES {
         let served = Served::new(lab(), &format!("{XDP} {engine}"));
-        let connection = served.client().perf(V4).await;
+        let connection = served.perf(V4).await;
         let echoed = soon(echo(&[connection], 1000, Until::Requests(50)))
             .await
             .unwrap();
@@ -28,7 +28,7 @@ async fn a_datagram_is_echoed_on_perf_and_discarded_on_http3() {
 async fn a_datagram_fans_out_to_the_others_on_all_workers_once() {
     for engine in ENGINES {
         let served = Served::new(lab(), &format!("{UDP} --workers 3 {engine}"));
-        let (bystander, mut members) = (served.client().perf(V4).await, Vec::new());
+        let (bystander, mut members) = (served.perf(V4).await, Vec::new());
         while members.len() < 8 || served.per_worker("connections_open").iter().any(|&n| n < 2) {
             members.push(
                 soon(served.client().dial(V4, &[FAN_OUT_ALPN]))
@@ -77,8 +77,7 @@ fn perf_has_both_loads() {
     for engine in ENGINES {
         for (load, sent, each_reaches) in [("echo", 40, 1), ("fan-out", 40, 3)] {
             let words = format!("perf {V4} --datagrams {load} -c 4 -n {sent} --json {engine}");
-            let mut command = served.lab.client.command(built("quicpath"));
-            let report = output(command.args(words.split(' '))).unwrap();
+            let report = output(&mut quicpath(&served.lab.client, &words)).unwrap();
             let report: Value = serde_json::from_str(&report).unwrap();
             let [delivered, lost] =
                 ["requests", "datagrams_lost"].map(|name| report[name].as_u64().unwrap());

@@ -4,16 +4,13 @@ use std::{
     fs,
     io::{Read, Write},
     net::{SocketAddr, TcpStream},
-    path::Path,
-    process::Command,
     sync::{Arc, Mutex},
 };
 
 use futures_util::{StreamExt, stream};
 use quicpath_app::{digest, perf};
-use quicpath_lab::output;
+use quicpath_lab::{Site, output};
 use quinn::{Connecting, Connection, crypto::rustls::QuicClientConfig};
-use rustix::process::Signal;
 use rustls::{
     ClientConfig, NamedGroup, RootCertStore,
     client::{
@@ -27,8 +24,8 @@ use rustls::{
             kx_group::{SECP256R1, SECP256R1MLKEM768, SECP384R1, X25519, X25519MLKEM768},
         },
     },
+    pki_types::{CertificateDer, pem::PemObject},
 };
-use tempfile::TempDir;
 
 use crate::support::*;
 
@@ -96,25 +93,24 @@ struct Server {
     served: Served,
     client: Client,
     roots: Arc<RootCertStore>,
-    folder: TempDir,
+    site: Site,
 }
 
 impl Server {
     fn new(flags: &str) -> Self {
-        let folder = tempfile::tempdir().unwrap();
-        let [cert, key, secrets] = ["cert", "key", "secrets"].map(|it| folder.path().join(it));
-        let made = rcgen::generate_simple_self_signed([NAME.into()]).unwrap();
-        fs::write(&cert, made.cert.pem()).unwrap();
-        fs::write(&key, made.signing_key.serialize_pem()).unwrap();
-        let mut roots = RootCertStore::empty();
-        roots.add(made.cert.into()).unwrap();
-        let flags = format!("{flags} --cert {} --key {}", cert.display(), key.display());
-        let served = logging_secrets(&secrets, &flags, "unlimited");
+        let (site, mut roots) = (Site::new().unwrap(), RootCertStore::empty());
+        site.certify(NAME).unwrap();
+        roots
+            .add(CertificateDer::from_pem_file(site.path("ca.pem")).unwrap())
+            .unwrap();
+        let flags = format!("{flags} {}", site.identity("cert.pem"));
+        let script = format!("export SSLKEYLOGFILE={:?}", site.path("secrets"));
+        let served = Served::after_script(lab(), &flags, &script);
         Self {
             client: served.client(),
             roots: roots.into(),
             served,
-            folder,
+            site,
         }
     }
 
@@ -153,7 +149,7 @@ impl Server {
         let tls = self.tls(DIRECT, perf::ALPN);
         let connection = soon(self.dial(&tls, V4)).await.unwrap();
         // The tickets come ahead of the response.
-        soon(perf::request(&connection, 0, 1)).await.unwrap();
+        transfer(&connection, 0, 1).await;
         tls
     }
 
@@ -166,19 +162,9 @@ impl Server {
     }
 
     fn count_secrets(&self, label: &str) -> usize {
-        let secrets = fs::read_to_string(self.folder.path().join("secrets")).unwrap();
+        let secrets = fs::read_to_string(self.site.path("secrets")).unwrap();
         secrets.matches(label).count()
     }
-}
-
-fn logging_secrets(path: &Path, flags: &str, file_size_limit: &str) -> Served {
-    Served::launched(lab(), flags, |lab, _| {
-        let mut command = lab.server.command("prlimit");
-        (command.arg(format!("--fsize={file_size_limit}")))
-            .arg(built("quicpath"))
-            .env("SSLKEYLOGFILE", path);
-        command
-    })
 }
 
 #[tokio::test]
@@ -187,7 +173,7 @@ async fn a_key_share_that_the_server_can_use_costs_no_round_trip() {
     for (offer, expected) in OFFERS {
         let (connection, group) = server.connect(offer, perf::ALPN).await;
         assert_eq!(group, Some(expected.name()), "of {offer:?}");
-        soon(perf::request(&connection, 0, 1000)).await.unwrap();
+        transfer(&connection, 0, 1000).await;
     }
 }
 
@@ -214,7 +200,7 @@ async fn every_protocol_is_served_with_and_without_a_hello_retry_request() {
     let contents = server.served.put_file(1000);
     for offer in [DIRECT, RETRIED] {
         let (connection, _) = server.connect(offer, perf::ALPN).await;
-        soon(perf::request(&connection, 0, 1000)).await.unwrap();
+        transfer(&connection, 0, 1000).await;
 
         let (connection, _) = server.connect(offer, digest::ALPN).await;
         let (mut send, mut receive) = connection.open_bi().await.unwrap();
@@ -225,22 +211,13 @@ async fn every_protocol_is_served_with_and_without_a_hello_retry_request() {
         assert_eq!(sha256[..8], 0xba78_16bf_8f01_cfea_u64.to_be_bytes());
 
         let (connection, _) = server.connect(offer, b"h3").await;
-        let (mut driver, mut requests) =
-            (h3::client::new(h3_quinn::Connection::new(connection)).await).unwrap();
-        tokio::spawn(async move { driver.wait_idle().await });
-        let request = http::Request::get("https://localhost/file").body(());
-        let mut stream = requests.send_request(request.unwrap()).await.unwrap();
-        stream.finish().await.unwrap();
-        assert_eq!(soon(stream.recv_response()).await.unwrap().status(), 200);
-        let mut body = Vec::new();
-        while let Some(chunk) = soon(stream.recv_data()).await.unwrap() {
-            bytes::BufMut::put(&mut body, chunk);
-        }
-        assert!(body == contents);
+        let reply = Http3::over(connection).await.get("/file").await;
+        assert!(reply.status == 200 && reply.body == contents);
     }
 }
 
 #[tokio::test]
+#[ignore = "runs in `cargo xtask slow`"]
 async fn a_ticket_outlasts_thousands_of_other_handshakes() {
     let server = Server::new("--workers 2");
     let (tls, mut others) = (
@@ -250,7 +227,7 @@ async fn a_ticket_outlasts_thousands_of_other_handshakes() {
     others.resumption = Resumption::disabled();
     let visit = async |_| {
         let connection = soon(server.dial(&others, V4)).await.unwrap();
-        soon(perf::request(&connection, 0, 1)).await.unwrap();
+        transfer(&connection, 0, 1).await;
     };
     stream::iter(0..7100).for_each_concurrent(32, visit).await;
     server.expect_early_data(&tls, V4).await;
@@ -333,28 +310,4 @@ async fn a_ticket_for_tcp_outlasts_hundreds_of_other_handshakes() {
     }
     let kind = over_tcp(&server, &tls).handshake_kind();
     assert_eq!(kind, Some(rustls::HandshakeKind::Resumed));
-}
-
-#[tokio::test]
-async fn a_failure_to_write_secrets_is_told_once_and_serving_goes_on() {
-    let folder = tempfile::tempdir().unwrap();
-    let [missing, pipe, file] = ["missing/file", "pipe", "file"].map(|it| folder.path().join(it));
-    output(Command::new("mkfifo").arg(&pipe)).unwrap();
-    for (path, file_size_limit, cause) in [
-        (Path::new("/dev/full"), "unlimited", "No space left"),
-        (&file, "1000", "File too large"),
-        (&missing, "unlimited", "No such file"),
-        (folder.path(), "unlimited", "Is a directory"),
-        (&pipe, "unlimited", "nothing reads it"),
-    ] {
-        let mut served = logging_secrets(path, "--workers 2", file_size_limit);
-        for _ in 0..4 {
-            let connection = served.client().perf(V4).await;
-            soon(perf::request(&connection, 0, 1)).await.unwrap();
-        }
-        assert!(served.process.stop(Signal::TERM).unwrap().success());
-        let log = served.process.log();
-        assert_eq!(log.matches("cannot write secrets").count(), 1, "{log}");
-        assert!(log.contains(cause), "{log}");
-    }
 }

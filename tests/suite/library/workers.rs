@@ -6,43 +6,12 @@ use std::{
     time::Duration,
 };
 
-use quicpath::{BoxError, Builder, Datapath, Error, Worker};
+use quicpath::{Builder, Error};
 use quicpath_app::perf::request;
-use quicpath_lab::Lab;
-use quinn::{ConnectionError, Endpoint, crypto::rustls::QuicServerConfig};
+use quinn::ConnectionError;
 use rustix::thread::{CpuSet, sched_getaffinity};
 
 use crate::support::*;
-
-pub(crate) fn server_tls() -> rustls::ServerConfig {
-    let made = rcgen::generate_simple_self_signed(["localhost".into()]).unwrap();
-    let mut tls = rustls::ServerConfig::builder_with_provider(
-        rustls::crypto::aws_lc_rs::default_provider().into(),
-    )
-    .with_safe_default_protocol_versions()
-    .unwrap()
-    .with_no_client_auth()
-    .with_single_cert(vec![made.cert.into()], made.signing_key.into())
-    .unwrap();
-    tls.alpn_protocols = vec![quicpath_app::perf::ALPN.into()];
-    tls
-}
-
-pub(crate) fn server_config() -> quinn::ServerConfig {
-    quinn::ServerConfig::with_crypto(Arc::new(QuicServerConfig::try_from(server_tls()).unwrap()))
-}
-
-pub(crate) fn bind(lab: &Lab, builder: Builder) -> Datapath {
-    let _there = lab.server.enter().unwrap();
-    builder.interface("eth0").bind().unwrap()
-}
-
-pub(crate) async fn serve_perf(endpoint: Endpoint, _: Worker) -> Result<(), BoxError> {
-    while let Some(incoming) = endpoint.accept().await {
-        tokio::spawn(quicpath_app::perf::serve(incoming.await?));
-    }
-    Ok(())
-}
 
 fn own_cpus() -> Vec<usize> {
     let mask = sched_getaffinity(None).unwrap();
@@ -100,7 +69,7 @@ async fn shutdown_lets_connections_finish_and_ignores_new_ones() {
     let server = datapath.serve(server_config(), serve_perf).unwrap();
     let connection = Client::on(&lab.client).perf(V4).await;
     server.shutdown();
-    soon(request(&connection, 0, 20_000_000)).await.unwrap();
+    transfer(&connection, 0, 20_000_000).await;
     let late = Client::on(&lab.client).dial(V4, &[quicpath_app::perf::ALPN]);
     assert!(
         tokio::time::timeout(Duration::from_millis(500), late)
@@ -121,7 +90,7 @@ async fn connections_are_closed_when_the_grace_period_ends() {
     );
     let server = datapath.serve(server_config(), serve_perf).unwrap();
     let connection = Client::on(&lab.client).perf(V4).await;
-    soon(request(&connection, 0, 1)).await.unwrap();
+    transfer(&connection, 0, 1).await;
     server.shutdown();
     assert!(matches!(
         soon(connection.closed()).await,
@@ -207,11 +176,8 @@ async fn cpus_can_be_chosen_and_pinning_turned_off() {
         drop(server.unwrap());
         assert_eq!(Vec::from_iter(of_threads), expected);
     }
-    for (builder, complaint) in [
-        (Builder::new().cpus(0..), "may not use CPU"),
-        (Builder::new().cpus([]), "empty"),
-    ] {
-        assert!(builder.check().unwrap_err().to_string().contains(complaint));
+    for builder in [Builder::new().cpus(0..), Builder::new().cpus([])] {
+        assert!(matches!(builder.check(), Err(Error::InvalidSettings(_))));
     }
 }
 

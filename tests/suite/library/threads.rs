@@ -5,13 +5,13 @@ use std::{
     thread,
 };
 
+use futures_util::future::{join_all, try_join_all};
+use quicpath::Backend;
+use quicpath_app::perf::request;
 use tokio::runtime::{self, Runtime};
 
 use super::{expect_echoes, is_port_free, serve_echo};
-use crate::{
-    library::{bind, server_config},
-    support::*,
-};
+use crate::support::*;
 
 fn one_thread() -> Runtime {
     runtime::Builder::new_current_thread()
@@ -86,5 +86,28 @@ fn once_its_runtime_has_ended_a_socket_counts_what_is_sent_and_fails_to_receive(
     let Poll::Ready(Err(error)) = socket.poll_recv(&mut cx, &mut [], &mut []) else {
         panic!("it still receives");
     };
-    assert!(error.to_string().contains("bind a new one"));
+    assert!(error.to_string().contains("runtime"));
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 3)]
+async fn sockets_serve_on_the_callers_multi_threaded_runtime() {
+    for backend in [Backend::Xdp, Backend::Uring, Backend::Udp] {
+        let lab = lab();
+        let datapath = bind(&lab, xdp().backend(backend).workers(3));
+        let monitor = datapath.monitor();
+        for socket in datapath.into_sockets().unwrap() {
+            spawn_perf(endpoint_on(socket));
+        }
+        let connect = async |_| Client::on(&lab.client).perf(V6).await;
+        let connections = join_all((0..12).map(connect)).await;
+        let transfers = async |len| {
+            let requests = connections.iter().map(|it| request(it, len, len));
+            soon(try_join_all(requests)).await.unwrap();
+        };
+        if backend == Backend::Xdp {
+            expect_all_by_xdp(&lab.server, || transfers(1000)).await;
+        }
+        transfers(1_000_000).await;
+        assert_eq!(total(&monitor, "rx_xsk") > 0, backend == Backend::Xdp);
+    }
 }

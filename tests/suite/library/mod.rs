@@ -1,18 +1,18 @@
-//! The steps by which a program moves to the library, and the mistakes that it can make on the way.
+//! The library's public API: each way to serve and to dial, and the mistakes that a program can make.
 
 mod acceptor;
-mod descriptors;
+mod dialling;
 mod mistakes;
 mod noq;
 mod one_call;
 mod rotation;
 mod threads;
-mod without_a_log;
+mod workers;
 
 use futures_util::future::join_all;
 use quicpath_lab::Lab;
 
-use crate::support::*;
+pub(crate) use crate::support::*;
 
 /// Answers each stream with its own bytes. quinn and noq have the same names for this.
 macro_rules! echo {
@@ -33,16 +33,6 @@ async fn serve_echo(endpoint: quinn::Endpoint) -> Result<(), quicpath::BoxError>
         echo!(incoming);
     }
     Ok(())
-}
-
-async fn expect_echo(connection: &quinn::Connection, len: usize) {
-    let ((mut send, mut receive), sent) = (connection.open_bi().await.unwrap(), random_bytes(len));
-    let write = async {
-        send.write_all(&sent).await.unwrap();
-        send.finish().unwrap();
-    };
-    let ((), echo) = soon(async { tokio::join!(write, receive.read_to_end(len)) }).await;
-    assert!(echo.unwrap() == sent, "the echo differs");
 }
 
 /// Each has a port of its own, and all talk at once.

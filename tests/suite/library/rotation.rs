@@ -10,11 +10,8 @@ use quicpath_lab::Lab;
 use rustls::pki_types::CertificateDer;
 use tokio::sync::oneshot;
 
-use super::{echo, expect_echo, serve_echo};
-use crate::{
-    library::{bind, server_config},
-    support::*,
-};
+use super::{echo, serve_echo};
+use crate::support::*;
 
 pub(super) fn certificate(connection: &quinn::Connection) -> CertificateDer<'static> {
     let chain = connection.peer_identity().unwrap();

@@ -27,19 +27,8 @@ fn quicpath_with_rlimits(lab: &Lab, rlimits: &str) -> std::process::Command {
     command
 }
 
-/// A size in `/proc/PID/status`.
-fn status_bytes(process: &Process, field: &str) -> u64 {
-    let status = std::fs::read_to_string(format!("/proc/{}/status", process.id())).unwrap();
-    let line = status.lines().find(|line| line.starts_with(field));
-    let kib = line
-        .expect("the server has ended")
-        .split_whitespace()
-        .nth(1);
-    kib.unwrap().parse::<u64>().unwrap() * 1024
-}
-
 fn budget(served: &Served, name: &str) -> u64 {
-    served.stats()["budget"][name].as_u64().unwrap()
+    served.counters().get("budget", name).unwrap()
 }
 
 type StalledClient = (Connection, Vec<(SendStream, RecvStream)>);
@@ -127,19 +116,17 @@ async fn tiny_pieces_do_not_keep_their_batches() {
         ),
     ] {
         let lab = Lab::new(Profile::Veth).unwrap();
-        for host in [&lab.client, &lab.server] {
-            host.run("ip link set eth0 mtu 65000").unwrap();
-        }
+        set_mtu(&lab, 65_000);
         let (program, words) = command.split_once(' ').unwrap();
         let mut capped = lab.server.command("prlimit");
         capped.arg("--as=1500000000").arg(built(program));
         let server = Process::serve(capped.args(words.split(' '))).unwrap();
-        let before = status_bytes(&server, "VmRSS");
+        let before = server.memory("VmRSS").unwrap();
         send_tiny_pieces(&lab, protocols, 30, pieces).await;
         soon(Client::on(&lab.client).dial(V6, protocols))
             .await
             .unwrap();
-        let growth = status_bytes(&server, "VmHWM") - before;
+        let growth = server.memory("VmHWM").unwrap() - before;
         assert!(growth < 30 * MB, "{growth} bytes in {command}");
     }
 }
@@ -154,7 +141,7 @@ async fn connections_that_hold_more_than_their_charge_are_closed() {
         &format!("{WITHOUT_BPF} --max-memory 20MB"),
     );
     let (before, other) = (
-        status_bytes(&served.process, "VmRSS"),
+        served.process.memory("VmRSS").unwrap(),
         served.http3(V6).await,
     );
     let hoard = || send_tiny_pieces(&served.lab, &[perf::ALPN], 24, Pieces::PaddedAfterAGap);
@@ -165,7 +152,7 @@ async fn connections_that_hold_more_than_their_charge_are_closed() {
     })
     .await;
     assert_eq!(other.get("/").await.status, 404);
-    let growth = status_bytes(&served.process, "VmHWM") - before;
+    let growth = served.process.memory("VmHWM").unwrap() - before;
     assert!(growth < 60 * MB, "{growth} bytes");
 }
 
@@ -174,7 +161,7 @@ async fn clients_that_ask_for_much_and_take_nothing_stay_within_the_memory() {
     let served = serve_with_rlimits(lab(), "--as=1500000000", &format!("{XDP} --workers 2"));
     let (contents, before) = (
         served.put_file(3_000_000),
-        status_bytes(&served.process, "VmRSS"),
+        served.process.memory("VmRSS").unwrap(),
     );
     let (client, mut stalled) = (served.client(), Vec::new());
     // The client sends its requests, and hears nothing more once it has left its port.
@@ -185,7 +172,7 @@ async fn clients_that_ask_for_much_and_take_nothing_stay_within_the_memory() {
         let _there = served.lab.client.enter().unwrap();
         let nowhere = std::net::UdpSocket::bind("[::1]:0").unwrap();
         silent.0.rebind(nowhere).unwrap();
-        let growth = status_bytes(&served.process, "VmHWM") - before;
+        let growth = served.process.memory("VmHWM").unwrap() - before;
         assert!(growth < 500 * MB, "{growth} bytes");
     }
     client.http3(V6).await.expect_file(&contents).await;
@@ -197,13 +184,13 @@ async fn the_greediest_source_gives_way_when_memory_runs_out() {
     let served = serve_with_rlimits(lab(), "--as=1500000000", "--workers 2 --max-memory 30MB");
     let (contents, client) = (served.put_file(3_000_000), served.client());
     let (before, early) = (
-        status_bytes(&served.process, "VmRSS"),
+        served.process.memory("VmRSS").unwrap(),
         client.http3(V6).await,
     );
     let mut stalled = join_all((0..30).map(|_| request_without_reading(&client, 100))).await;
     eventually("a refusal", || budget(&served, "refused_for_memory") > 0).await;
     // There is room, so one source gets far more than its share.
-    assert!(budget(&served, "memory_held") > 29 * MB);
+    eventually("a full budget", || budget(&served, "memory_held") > 29 * MB).await;
     // quinn never sends the close of a connection whose congestion window is full at that moment.
     await_first_bytes(&mut stalled).await;
     early.expect_file(&contents).await;
@@ -212,26 +199,22 @@ async fn the_greediest_source_gives_way_when_memory_runs_out() {
     assert!(budget(&served, "evicted_for_memory") > 0);
     let is_evicted = |(quic, _): &StalledClient| matches!(quic.close_reason(), Some(ConnectionError::ApplicationClosed(close)) if close.error_code == H3_EXCESSIVE_LOAD.into());
 
-    soon(async {
-        while !stalled.iter().flatten().any(is_evicted) {
-            sleep(Duration::from_millis(5)).await;
-        }
-    })
-    .await;
-    let growth = status_bytes(&served.process, "VmHWM") - before;
+    eventually("an eviction", || stalled.iter().flatten().any(is_evicted)).await;
+    let growth = served.process.memory("VmHWM").unwrap() - before;
     assert!(growth < 55 * MB, "{growth} bytes");
-    served.await_log("most is held by 10.77.0.2").await;
+    served.await_log("10.77.0.2").await;
     let warnings = served.process.log().matches("--max-memory").count();
     assert!(warnings < 10, "{warnings} lines");
 
     client.0.close(0u32.into(), b"");
-    eventually("settled accounts", || budget(&served, "memory_held") == 0).await;
-    assert_eq!(budget(&served, "descriptors_held"), 0);
+    for held in ["memory_held", "descriptors_held"] {
+        eventually(held, || budget(&served, held) == 0).await;
+    }
 }
 
 #[tokio::test]
 async fn the_operator_and_others_are_served_when_one_source_wants_every_descriptor() {
-    let served = serve_with_rlimits(
+    let mut served = serve_with_rlimits(
         lab(),
         "--nofile=4096",
         &format!("{XDP} --metrics --workers 2"),
@@ -241,9 +224,9 @@ async fn the_operator_and_others_are_served_when_one_source_wants_every_descript
     // Each has its answer begun, so the server has tried to open each file.
     assert_eq!(await_first_bytes(&mut stalled).await, 0);
     let health = "curl --noproxy '*' -sSm 20 127.0.0.1:9464/healthz";
-    assert_eq!(served.lab.server.run(health).unwrap(), "ok\n");
+    assert_eq!(served.run(health), "ok\n");
     assert!(budget(&served, "refused_for_descriptors") > 0);
-    served.await_log("raise --max-descriptors").await;
+    served.await_log("--max-descriptors").await;
     client.http3(V6).await.expect_file(&contents).await;
     assert!(budget(&served, "evicted_for_descriptors") > 0);
     let metrics = served.lab.server.run(&health.replace("healthz", "metrics"));
@@ -254,8 +237,7 @@ async fn the_operator_and_others_are_served_when_one_source_wants_every_descript
     );
 
     output(&mut served.quicpath("sources --deny 192.0.2.1")).unwrap();
-    let mut successor = served.successor(served.quicpath(""), &format!("{XDP} --workers 2"));
-    let _successor = Process::serve(&mut successor).unwrap();
+    let _old = served.take_over(&format!("{XDP} --workers 2"));
     client.http3(V6).await.expect_file(&contents).await;
 }
 
@@ -296,7 +278,7 @@ fn silent_tcp_connections_of_one_source_keep_nobody_else_out() {
         served.put("file", "served");
         let _silent = silent_tcp_connections(&served.lab, 4100);
         let curl = format!("curl --noproxy '*' -sSgkm 15 https://{V6}/file");
-        assert_eq!(served.lab.client.run(&curl).unwrap(), "served");
+        assert_eq!(run(&served.lab.client, &curl), "served");
         assert!(served.stats()["https"]["connections_refused"].as_u64() > Some(0));
     }
 }
@@ -308,13 +290,11 @@ async fn one_source_cannot_keep_all_the_connections() {
     let mut own = Vec::new();
     for _ in 0..4 {
         own.push(client.perf(V4).await);
-        soon(perf::request(own.last().unwrap(), 0, 1))
-            .await
-            .unwrap();
+        transfer(own.last().unwrap(), 0, 1).await;
     }
     soon(client.dial(V4, &[perf::ALPN])).await.unwrap_err();
     let other = client.perf(V6).await;
-    soon(perf::request(&other, 0, 1)).await.unwrap();
+    transfer(&other, 0, 1).await;
     soon(own[0].closed()).await;
     assert!(own[1..].iter().all(|quic| quic.close_reason().is_none()));
 }
@@ -326,24 +306,20 @@ async fn an_unfinished_handshake_is_not_charged_to_its_address() {
     let deaf = "nft 'add table inet deaf
         add chain inet deaf in { type filter hook input priority 0; }
         add rule inet deaf in ip saddr 10.77.0.1 udp sport 4433 drop'";
-    served.lab.client.run(deaf).unwrap();
+    run(&served.lab.client, deaf);
     let client = served.client();
     let _forged = [0; 8].map(|_| client.dial(V4, &[perf::ALPN]));
     let mut real = Vec::new();
-    soon(async {
-        while served.total("retries_sent") == 0 {
-            sleep(Duration::from_millis(5)).await;
-        }
-    })
-    .await;
+    eventually("a retry", || served.total("retries_sent") > 0).await;
     for _ in 0..3 {
         real.push(client.perf(V6).await);
     }
-    served.await_log("unproved addresses").await;
+    served.await_log("--max-connections").await;
     assert!(!served.process.log().contains("10.77.0.2"));
 }
 
 #[tokio::test]
+#[ignore = "runs in `cargo xtask slow`"]
 async fn streams_that_end_before_their_headers_leave_nothing_behind() {
     let served = serve_with_rlimits(lab(), "--as=1500000000", WITHOUT_BPF);
     let quic = soon(served.client().dial(V4, &[b"h3"])).await.unwrap();
@@ -361,19 +337,34 @@ async fn streams_that_end_before_their_headers_leave_nothing_behind() {
         streams
             .for_each_concurrent(100, |number| soon(end_early(number)))
             .await;
-        status_bytes(&served.process, "VmHWM")
+        served.process.memory("VmHWM").unwrap()
     };
     // A set of that many IDs takes 4.7 MB, and half as much again while it grows.
     let (early, late) = (peak_after(20_000).await, peak_after(230_000).await);
     assert!(late < early + 3 * MB, "{early} bytes, then {late}");
 }
 
+#[tokio::test]
+async fn the_memory_of_a_crowd_goes_back_to_the_system_when_it_leaves() {
+    let served = Served::new(lab(), &format!("{UDP} --workers 1"));
+    let resident_kib = || served.process.memory("VmRSS").unwrap() / 1024;
+    let (client, idle) = (served.client(), resident_kib());
+    let mut crowd = Vec::new();
+    for _ in 0..1000 {
+        crowd.push(client.perf(V4).await);
+    }
+    let taken = resident_kib() - idle;
+    assert!(taken > 20_000, "{taken} KiB");
+    drop(crowd);
+    eventually("its return", || resident_kib() < idle + taken / 3).await;
+}
+
 /// Waits for the memory of a peak to be returned, while clients keep coming and going.
 async fn expect_peak_memory_returned(served: &Served, before: u64, visit: impl AsyncFn()) {
-    let peak = status_bytes(&served.process, "VmHWM") - before;
+    let peak = served.process.memory("VmHWM").unwrap() - before;
     assert!(peak > 30 * MB, "{peak} bytes are no peak");
     soon(async {
-        while status_bytes(&served.process, "VmRSS") > before + peak / 4 {
+        while served.process.memory("VmRSS").unwrap() > before + peak / 4 {
             visit().await;
             sleep(Duration::from_millis(600)).await;
         }
@@ -384,7 +375,7 @@ async fn expect_peak_memory_returned(served: &Served, before: u64, visit: impl A
 #[tokio::test]
 async fn the_memory_of_a_peak_over_quic_is_returned_during_a_trickle() {
     let served = serve_with_rlimits(lab(), "--as=1500000000", WITHOUT_BPF);
-    let (before, client) = (status_bytes(&served.process, "VmRSS"), served.client());
+    let (before, client) = (served.process.memory("VmRSS").unwrap(), served.client());
     let crowd = stream::iter(0..1500).map(|_| client.http3(V4));
     let crowd: Vec<_> = crowd.buffer_unordered(20).collect().await;
     for visitor in crowd {
@@ -402,7 +393,7 @@ async fn the_memory_of_a_peak_over_tcp_is_returned_during_a_trickle() {
         return;
     }
     let served = serve_with_rlimits(lab(), "--as=1500000000", &format!("{WITHOUT_BPF} --https"));
-    let before = status_bytes(&served.process, "VmRSS");
+    let before = served.process.memory("VmRSS").unwrap();
     let mut crowd = silent_tcp_connections(&served.lab, 1500);
     // Three full TLS records, with most of a ClientHello that declares 60,000 bytes.
     let mut record = [&[22, 3, 1, 0x40, 0][..], &[0; 0x4000]].concat();
@@ -412,7 +403,7 @@ async fn the_memory_of_a_peak_over_tcp_is_returned_during_a_trickle() {
         tcp.write_all(&[&record[..], &rest].concat()).unwrap();
     }
     eventually("the peak", || {
-        status_bytes(&served.process, "VmRSS") > before + 60 * MB
+        served.process.memory("VmRSS").unwrap() > before + 60 * MB
     })
     .await;
     drop(crowd);
@@ -424,22 +415,16 @@ async fn the_memory_of_a_peak_over_tcp_is_returned_during_a_trickle() {
 fn the_defaults_follow_a_cgroup_and_impossible_limits_are_refused() {
     // A stand-in for the cgroup file system, which only the server can see.
     let script = "mount -t tmpfs none /sys/fs/cgroup; mkdir /sys/fs/cgroup/memory
-        echo 600000000 | tee /sys/fs/cgroup/memory.max >/sys/fs/cgroup/memory/memory.limit_in_bytes
-        exec \"$@\"";
-    let served = Served::launched(lab(), UDP, |lab, _| {
-        let mut command = lab.server.command("unshare");
-        command.args(["--mount", "sh", "-ec", script, "sh"]);
-        command.arg(built("quicpath"));
-        command
-    });
+        echo 600000000 | tee /sys/fs/cgroup/memory.max >/sys/fs/cgroup/memory/memory.limit_in_bytes";
+    let served = Served::after_script(lab(), UDP, script);
     assert_eq!(budget(&served, "memory_limit"), 200 * MB);
     for (flags, remedy) in [
-        ("--max-memory 512", "such as 512MiB"),
-        ("--max-memory 2GB", "may use only 1.4 GiB"),
-        ("--max-descriptors 5000", "raise `ulimit -Hn`"),
+        ("--max-memory 512", "512MiB"),
+        ("--max-memory 2GB", "1.4 GiB"),
+        ("--max-descriptors 5000", "ulimit -Hn"),
     ] {
         let mut command = quicpath_with_rlimits(&served.lab, "--as=1500000000 --nofile=4096");
         let said = complaint(command.args(["serve", "--check"]).args(flags.split(' ')));
-        assert!(said.contains(remedy), "{said}");
+        assert_names(&said, &[remedy]);
     }
 }

@@ -5,16 +5,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use quicpath::{Backend, Builder, NoLease};
-use quicpath_app::perf::request;
+use quicpath::NoLease;
 
 use crate::support::*;
-
-/// It differs from the others at both ends, as a QUIC packet does.
-fn numbered(number: u64) -> Vec<u8> {
-    let number = number.to_be_bytes();
-    [&[0x40; 16][..], &number, &[0; 70], &number].concat()
-}
 
 #[tokio::test]
 async fn bursts_keep_their_order_both_ways_and_lose_nothing() {
@@ -22,11 +15,8 @@ async fn bursts_keep_their_order_both_ways_and_lose_nothing() {
     /// More than one read takes.
     const BURST: u64 = 60;
     let lab = lab();
-    let builder = Builder::new().interface("eth0").backend(Backend::Xdp);
-    let mut server = Raw::quicpath(&lab.server, builder.lease(LEASE));
-    let mut client = Raw::plain(&lab.client, "0.0.0.0:0");
     // At a lower rate than the bursts', so that these use the first leases up.
-    let hello = server.meet(&mut client, V4).await;
+    let (mut server, mut client, hello) = Raw::pair(&lab, xdp().lease(LEASE)).await;
 
     let counts = |server: &Raw| {
         ["rx_xsk", "rx_socket", "tx_ring", "off_ring_observed"].map(|way| server.count(way))
@@ -62,10 +52,7 @@ async fn bursts_keep_their_order_both_ways_and_lose_nothing() {
 #[tokio::test]
 async fn a_short_header_never_overtakes_a_long_one() {
     let lab = lab();
-    let builder = Builder::new().interface("eth0").backend(Backend::Xdp);
-    let mut server = Raw::quicpath(&lab.server, builder);
-    let mut client = Raw::plain(&lab.client, "0.0.0.0:0");
-    server.meet(&mut client, V4).await;
+    let (mut server, client, _) = Raw::pair(&lab, xdp()).await;
     let (start, before, mut sent) = (Instant::now(), server.count("rx_xsk"), 0);
     while server.count("rx_xsk") < before + 100 {
         assert!(start.elapsed() < PATIENCE);
@@ -84,14 +71,14 @@ async fn a_short_header_never_overtakes_a_long_one() {
 #[tokio::test]
 async fn over_95_percent_of_a_busy_flow_take_the_fast_path_each_way() {
     let served = Served::new(lab(), XDP);
-    let connection = served.client().perf(V4).await;
+    let connection = served.perf(V4).await;
     served.expect_fast_path(&connection).await;
     let ways = [["rx_xsk", "rx_socket"], ["tx_ring", "tx_socket"]];
     let counts = || ways.map(|names| names.map(|name| served.total(name)));
     let (before, start) = (counts(), Instant::now());
     // Two terms, at a pace that a busy machine keeps too.
     while start.elapsed() < Duration::from_secs(8) {
-        soon(request(&connection, 100, 100)).await.unwrap();
+        transfer(&connection, 100, 100).await;
         tokio::time::sleep(Duration::from_millis(1)).await;
     }
     for ((names, after), before) in ways.iter().zip(counts()).zip(before) {
@@ -105,12 +92,9 @@ async fn ten_times_as_many_flows_as_the_table_holds_are_all_served() {
     const TABLE: u32 = 16_384;
     const AT_ONCE: u32 = 64;
     let lab = lab();
-    (lab.client.run("ip route add local 10.80.0.0/14 dev lo")).unwrap();
-    (lab.server.run("ip route add 10.80.0.0/14 via 10.77.0.2")).unwrap();
-    let builder = Builder::new().interface("eth0").backend(Backend::Xdp);
-    let mut server = Raw::quicpath(&lab.server, builder.lease(LONG_LEASE));
-    let mut client = Raw::plain(&lab.client, "0.0.0.0:0");
-    server.meet(&mut client, V4).await;
+    run(&lab.client, "ip route add local 10.80.0.0/14 dev lo");
+    run(&lab.server, "ip route add 10.80.0.0/14 via 10.77.0.2");
+    let (mut server, mut client, _) = Raw::pair(&lab, xdp().lease(LONG_LEASE)).await;
 
     let mut busy = Datagram::to(V4, [0x40; 8 * 30]);
     for first in (0..10 * TABLE).step_by(AT_ONCE as usize) {

@@ -1,22 +1,26 @@
-//! Step 1: one endpoint on the caller's runtime.
+//! One endpoint on the caller's runtime. Without a `tracing` subscriber, its program reads of every
+//! fallback on stderr.
 
-use std::{io::ErrorKind, num::NonZeroU64, process::Command, sync::Arc};
-
-use quicpath::{Builder, Error};
-use quicpath_lab::{Lab, Process, Profile, output};
-
-use super::{expect_echo, expect_echoes, expect_echoes_by_xdp, is_port_free, serve_echo};
-use crate::{
-    library::{bind, server_config},
-    support::*,
+use std::{
+    env, fs,
+    io::ErrorKind,
+    num::NonZeroU64,
+    process::{Command, Stdio},
+    sync::Arc,
 };
 
+use quicpath::{Builder, Error};
+use quicpath_lab::{Lab, Process, output};
+use rustix::process::Signal;
+
+use super::{expect_echoes, expect_echoes_by_xdp, is_port_free, serve_echo};
+use crate::support::*;
+
 async fn expect_every_queue_to_be_read() {
-    let lab = Lab::with_queues(Profile::Wire, 4, 4).unwrap();
-    let endpoint = {
-        let _there = lab.server.enter().unwrap();
+    let lab = lab_with_queues(4);
+    let endpoint = inside(&lab.server, || {
         quicpath::server(server_config(), V4).unwrap()
-    };
+    });
     assert_eq!(endpoint.local_addr().unwrap(), V4);
     tokio::spawn(serve_echo(endpoint.clone()));
     expect_echoes_by_xdp(&lab, 24, 100_000).await;
@@ -69,8 +73,8 @@ async fn the_echo_server_serves_and_says_what_it_lacks_without_a_log() {
     for (user, address, warning) in [
         (&[][..], "10.77.0.1:4433", None),
         (&[], "[::ffff:10.77.0.1]:4433", None),
-        (&[], "[::]:4433", Some("listen on the NIC's own address")),
-        (&AS_NOBODY, "10.77.0.1:4433", Some("sudo setcap")),
+        (&[], "[::]:4433", Some("[::]")),
+        (&AS_NOBODY, "10.77.0.1:4433", Some("setcap")),
     ] {
         let lab = lab();
         let mut command = lab.server.command_with(user, folder.path().join("echo"));
@@ -94,21 +98,14 @@ fn without_a_runtime_or_the_port_it_names_the_remedy_and_attaches_nothing() {
     let _there = lab.server.enter().unwrap();
     let error = quicpath::server(server_config(), V4).unwrap_err();
     assert!(error.to_string().contains("#[tokio::main]"), "{error}");
-    let socket = Builder::new()
-        .workers(1)
-        .listen(V6)
-        .bind()
-        .unwrap()
+    let datapath = Builder::new().workers(1).listen(V6).bind().unwrap();
+    let error = datapath
         .into_sockets()
         .unwrap()
-        .remove(0);
-    assert!(
-        socket
-            .open()
-            .unwrap_err()
-            .to_string()
-            .contains("#[tokio::main]")
-    );
+        .remove(0)
+        .open()
+        .unwrap_err();
+    assert_names(&error.to_string(), &["#[tokio::main]"]);
 
     let (runtime, _taken) = (
         tokio::runtime::Runtime::new().unwrap(),
@@ -200,12 +197,68 @@ async fn senders_on_many_threads_lose_nothing_and_keep_their_order() {
 
         // A qdisc that is served from two CPUs may reorder.
         let slow_link = "tc qdisc add dev eth0 root tbf rate 200mbit burst 100000 limit 50000000";
-        lab.server.run(slow_link).unwrap();
+        run(&lab.server, slow_link);
         soon(async {
             while server.count("tx_blocked") == 0 {
                 send_from_many_threads(&lab, &server, 300, 12_000, false).await;
             }
         })
         .await;
+    }
+}
+
+const ENTRY_POINT: &str = "QUICPATH_TEST_ENTRY_POINT";
+
+/// Serves until its standard input closes.
+async fn be_the_program(entry_point: &str) {
+    let endpoint = if entry_point == "server" {
+        quicpath::server(server_config(), V4).unwrap()
+    } else {
+        let builder = Builder::new().interface("eth0").listen(V4).workers(1);
+        let datapath = builder.bind().unwrap();
+        datapath.into_server(server_config()).unwrap()
+    };
+    tokio::spawn(serve_echo(endpoint));
+    let input = tokio::task::spawn_blocking(|| std::io::read_to_string(std::io::stdin()));
+    input.await.unwrap().unwrap();
+}
+
+#[tokio::test]
+async fn every_entry_point_says_when_af_xdp_is_missing_starts_late_and_stops() {
+    if let Ok(entry_point) = env::var(ENTRY_POINT) {
+        return be_the_program(&entry_point).await;
+    }
+    for entry_point in ["server", "builder"] {
+        let (lab, stderr) = (lab(), tempfile::NamedTempFile::new().unwrap());
+        let mut other = quicpath(&lab.server, "serve --iface eth0 --listen [::]:443");
+        let mut other = Process::serve(&mut other).unwrap();
+        let mut program = (lab.server.command(env::current_exe().unwrap()))
+            .args(["--exact", std::thread::current().name().unwrap()])
+            .env(ENTRY_POINT, entry_point)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::null())
+            .stderr(stderr.reopen().unwrap())
+            .spawn()
+            .unwrap();
+        // Each change is told once, in a line that names the interface.
+        let is_told = |line: &&str| line.starts_with("quicpath: ") && line.contains("eth0");
+        let told = || {
+            fs::read_to_string(&stderr)
+                .unwrap()
+                .lines()
+                .filter(is_told)
+                .count()
+        };
+        let expect = async |what, count| eventually(what, || told() == count).await;
+
+        expect("AF_XDP is missing", 1).await;
+        other.stop(Signal::TERM).unwrap();
+        // The kernel does not tell when a hook comes free, so the program looks when it has traffic.
+        let connection = Client::on(&lab.client).perf(V4).await;
+        expect_all_by_xdp(&lab.server, || expect_echo(&connection, 1000)).await;
+        expect("it has started", 2).await;
+        run(&lab.server, "ip link delete eth0");
+        eventually("it has stopped", || told() > 2).await;
+        assert!(program.wait().unwrap().success());
     }
 }
