@@ -110,7 +110,7 @@ fn get_checks_the_certificate_unless_told_otherwise() {
             format!("https://wrong.test/ --cacert {}", path("own")),
         ] {
             assert!(
-                one_line_error(&mut get(&flags)).contains("--cacert"),
+                one_line_error(&mut get(&flags)).contains("--insecure"),
                 "{flags}"
             );
         }

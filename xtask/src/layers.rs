@@ -4,6 +4,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     fs,
+    iter::zip,
     path::Path,
 };
 
@@ -78,14 +79,14 @@ fn read_children(
 }
 
 fn faults(files: &BTreeMap<Name, String>, has_layers: bool) -> Result<Vec<String>> {
-    let (mut faults, mut imports) = (BTreeSet::new(), BTreeMap::new());
+    let (mut faults, mut imports) = (BTreeSet::new(), BTreeMap::<_, BTreeSet<_>>::new());
     for (module, source) in files {
         let mut paths = Paths {
             module: module.clone(),
             found: Vec::new(),
         };
         paths.visit_file(&syn::parse_file(source)?);
-        let mut targets = BTreeSet::new();
+
         for path in &paths.found {
             if has_layers && let Some(rule) = broken_rule(&module[0], path) {
                 faults.insert(format!(
@@ -94,21 +95,29 @@ fn faults(files: &BTreeMap<Name, String>, has_layers: bool) -> Result<Vec<String
                     path.join("::")
                 ));
             }
-            let file = files
-                .keys()
-                .filter(|file| path[0] == "crate" && path[1..].starts_with(file))
-                .max_by_key(|file| file.len());
-            // A module's children are parts of it.
-            targets.extend(file.filter(|file| !file.starts_with(module)));
+            // A module's children are parts of it. So the import is between two siblings, where the
+            // two paths part.
+            let Some(target) = path.strip_prefix(&["crate".to_owned()]) else {
+                continue;
+            };
+            if let Some(fork) = zip(module, target).position(|(ours, theirs)| ours != theirs) {
+                let (from, to) = (module[..=fork].to_vec(), target[..=fork].to_vec());
+                imports.entry(from).or_default().insert(to);
+            }
         }
-        imports.insert(module, targets);
     }
     // What is left after the leaves at both ends are taken away, again and again, is in a cycle.
-    while let Some((&leaf, _)) = imports.iter().find(|(module, targets)| {
-        !targets.iter().any(|target| imports.contains_key(target))
-            || !imports.values().any(|others| others.contains(*module))
-    }) {
-        imports.remove(leaf);
+    loop {
+        let is_leaf = |module: &&Name| {
+            !imports[*module]
+                .iter()
+                .any(|target| imports.contains_key(target))
+                || !imports.values().any(|others| others.contains(*module))
+        };
+        let Some(leaf) = imports.keys().find(is_leaf).cloned() else {
+            break;
+        };
+        imports.remove(&leaf);
     }
     faults.extend(
         imports
@@ -243,6 +252,11 @@ mod tests {
                 "{source}"
             );
         }
+        let folders = [
+            ("io/a/x", "use crate::io::b::y;"),
+            ("io/b/z", "use crate::io::a::w;"),
+        ];
+        assert!(faults_of(&folders).contains("io::b is in a cycle"));
         let allowed =
             "use crate::host::a; use tokio::sync::mpsc; impl A { pub fn f(_: quinn::Endpoint) {} }";
         assert_eq!(

@@ -26,9 +26,8 @@ use quinn::{
 use tempfile::NamedTempFile;
 use tokio::time::{sleep, timeout};
 
-use crate::{Soak, faults::millis, site::File, tally::Event};
+use crate::{Soak, faults::millis, server::PORT, site::File, tally::Event};
 
-pub(crate) const PORT: u16 = 4433;
 /// For the transfers of one visit. Faults delay it by seconds.
 const TIMEOUT: Duration = Duration::from_secs(90);
 

@@ -12,7 +12,7 @@ use fastrand::Rng;
 use quicpath_lab::{Host, Junk};
 use rustix::process::Signal;
 
-use crate::{Soak, client::PORT, tally::Event};
+use crate::{Soak, server::PORT, tally::Event};
 
 #[derive(Debug, Clone, Copy)]
 enum Fault {

@@ -17,12 +17,7 @@ use quicpath_lab::{Host, SERVER_V4, UNFINISHED_HEADERS, get_request};
 use quinn::{Connecting, Connection, Endpoint, RecvStream, SendStream, TokioRuntime};
 use tokio::time::{sleep, timeout};
 
-use crate::{
-    Soak,
-    client::{self, PORT},
-    faults::millis,
-    tally::Event,
-};
+use crate::{Soak, client, faults::millis, server::PORT, tally::Event};
 
 const ADDRESS: Ipv4Addr = Ipv4Addr::new(10, 77, 0, 3);
 /// Their requests would take more than the server's limits on memory and descriptors.

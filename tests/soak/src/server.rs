@@ -11,6 +11,8 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use quicpath_lab::{Lab, Process, Quicpath, Site, UDP, URING, XDP, XDP_RING, output, wait_for};
 
+pub(crate) const PORT: u16 = 4433;
+
 /// The server returns freed memory within a second after its last connection has ended.
 const SETTLING: Duration = Duration::from_secs(2);
 

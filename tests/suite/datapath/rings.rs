@@ -87,12 +87,21 @@ async fn a_long_train_takes_gso_and_nothing_overtakes_it() {
 #[tokio::test]
 async fn the_tx_ring_follows_a_neighbour_whose_mac_changes() {
     let lab = lab();
-    let (mut server, mut client, _) = Raw::pair(&lab, xdp().lease(LONG_LEASE).tx(Tx::Xdp)).await;
+    let (server, mut client, hello) = Raw::pair(&lab, xdp().lease(LONG_LEASE).tx(Tx::Xdp)).await;
     let before = server.count("off_ring_observed");
     run(&lab.client, "ip link set eth0 address 02:00:00:77:00:99");
     run(&lab.server, "ip neighbour flush dev eth0");
     tokio::time::sleep(std::time::Duration::from_millis(200)).await;
-    server.meet(&mut client, V4).await;
+    // Only outward: the inbound lease is for the old address until it ends.
+    let on_ring = server.count("tx_ring");
+    soon(async {
+        while server.count("tx_ring") == on_ring {
+            server.send(&hello.reply(numbered(fastrand::u64(..)))).await;
+            client.receive().await;
+            tokio::task::yield_now().await;
+        }
+    })
+    .await;
     assert!(server.count("off_ring_observed") > before);
 }
 

@@ -211,21 +211,14 @@ async fn a_connection_follows_its_client_to_another_port() {
     let client = Client::on(&pair.lab.client);
     let accepting = async { pair.server.accept().await.unwrap().await.unwrap() };
     let (theirs, ours) = tokio::join!(client.perf(V4), soon(accepting));
-    soon(ours.open_uni())
-        .await
-        .unwrap()
-        .write_all(b"x")
-        .await
-        .unwrap();
-    soon(theirs.accept_uni()).await.unwrap();
+    let expect_a_stream = async || {
+        let mut send = soon(ours.open_uni()).await.unwrap();
+        send.write_all(b"x").await.unwrap();
+        soon(theirs.accept_uni()).await.unwrap();
+    };
+    expect_a_stream().await;
     client.change_port(&pair.lab.client);
     let port = client.0.local_addr().unwrap().port();
     eventually("the migration", || ours.remote_address().port() == port).await;
-    ours.open_uni()
-        .await
-        .unwrap()
-        .write_all(b"x")
-        .await
-        .unwrap();
-    soon(theirs.accept_uni()).await.unwrap();
+    expect_a_stream().await;
 }

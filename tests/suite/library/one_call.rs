@@ -73,7 +73,7 @@ async fn the_echo_server_serves_and_says_what_it_lacks_without_a_log() {
     for (user, address, warning) in [
         (&[][..], "10.77.0.1:4433", None),
         (&[], "[::ffff:10.77.0.1]:4433", None),
-        (&[], "[::]:4433", Some("[::]")),
+        (&[], "[::]:4433", Some("Builder::interface")),
         (&AS_NOBODY, "10.77.0.1:4433", Some("setcap")),
     ] {
         let lab = lab();
@@ -179,8 +179,18 @@ async fn send_from_many_threads(
     futures_util::future::try_join_all(senders).await.unwrap();
 }
 
-#[tokio::test(flavor = "multi_thread", worker_threads = 4)]
-async fn senders_on_many_threads_lose_nothing_and_keep_their_order() {
+#[test]
+fn senders_on_many_threads_lose_nothing_and_keep_their_order() {
+    // They contend only while two have a CPU at once, so they go ahead of the other tests.
+    let favoured = || {
+        rustix::process::nice(-10).unwrap();
+        contend_on_every_back_end();
+    };
+    std::thread::spawn(favoured).join().unwrap();
+}
+
+#[tokio::main(worker_threads = 4)]
+async fn contend_on_every_back_end() {
     for builder in each_back_end() {
         let lab = lab();
         let mut server = Raw::quicpath(&lab.server, builder.listen(V4));
@@ -240,25 +250,18 @@ async fn every_entry_point_says_when_af_xdp_is_missing_starts_late_and_stops() {
             .stderr(stderr.reopen().unwrap())
             .spawn()
             .unwrap();
-        // Each change is told once, in a line that names the interface.
-        let is_told = |line: &&str| line.starts_with("quicpath: ") && line.contains("eth0");
-        let told = || {
-            fs::read_to_string(&stderr)
-                .unwrap()
-                .lines()
-                .filter(is_told)
-                .count()
-        };
-        let expect = async |what, count| eventually(what, || told() == count).await;
+        let times_said = |text| fs::read_to_string(&stderr).unwrap().matches(text).count();
+        let expect = async |text| eventually(text, || times_said(text) == 1).await;
 
-        expect("AF_XDP is missing", 1).await;
+        // The remedy for a hook that is taken.
+        expect("Builder::tail_call").await;
         other.stop(Signal::TERM).unwrap();
         // The kernel does not tell when a hook comes free, so the program looks when it has traffic.
         let connection = Client::on(&lab.client).perf(V4).await;
         expect_all_by_xdp(&lab.server, || expect_echo(&connection, 1000)).await;
-        expect("it has started", 2).await;
+        expect("zero_copy=false").await;
         run(&lab.server, "ip link delete eth0");
-        eventually("it has stopped", || told() > 2).await;
+        expect("gone").await;
         assert!(program.wait().unwrap().success());
     }
 }
