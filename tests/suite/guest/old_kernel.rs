@@ -10,7 +10,7 @@ use crate::support::*;
 async fn zero_copy_is_refused_with_the_reason_and_the_least_privilege_suffices() {
     let lab = virtio(1);
     let mut insisting = quicpath(&lab.server, "serve --iface eth0 --zero-copy on");
-    assert_names(&complaint(&mut insisting), &["virtio_net", "zero-copy"]);
+    assert_names(&complaint(&mut insisting), &["eth0", "zero-copy"]);
 
     let least = "+bpf,+net_admin,+net_raw,+ipc_lock";
     let options = [

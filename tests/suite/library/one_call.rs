@@ -179,18 +179,8 @@ async fn send_from_many_threads(
     futures_util::future::try_join_all(senders).await.unwrap();
 }
 
-#[test]
-fn senders_on_many_threads_lose_nothing_and_keep_their_order() {
-    // They contend only while two have a CPU at once, so they go ahead of the other tests.
-    let favoured = || {
-        rustix::process::nice(-10).unwrap();
-        contend_on_every_back_end();
-    };
-    std::thread::spawn(favoured).join().unwrap();
-}
-
-#[tokio::main(worker_threads = 4)]
-async fn contend_on_every_back_end() {
+#[tokio::test(flavor = "multi_thread", worker_threads = 4)]
+async fn senders_on_many_threads_lose_nothing_and_keep_their_order() {
     for builder in each_back_end() {
         let lab = lab();
         let mut server = Raw::quicpath(&lab.server, builder.listen(V4));
@@ -205,8 +195,9 @@ async fn contend_on_every_back_end() {
         })
         .await;
 
+        // So slow that senders on a busy machine outrun it too.
         // A qdisc that is served from two CPUs may reorder.
-        let slow_link = "tc qdisc add dev eth0 root tbf rate 200mbit burst 100000 limit 50000000";
+        let slow_link = "tc qdisc add dev eth0 root tbf rate 40mbit burst 100000 limit 50000000";
         run(&lab.server, slow_link);
         soon(async {
             while server.count("tx_blocked") == 0 {

@@ -346,12 +346,16 @@ async fn streams_that_end_before_their_headers_leave_nothing_behind() {
 
 #[tokio::test]
 async fn the_memory_of_a_crowd_goes_back_to_the_system_when_it_leaves() {
-    let served = Served::new(lab(), &format!("{UDP} --workers 1"));
+    let served = Served::new(lab(), WITHOUT_BPF);
     let resident_kib = || served.process.memory("VmRSS").unwrap() / 1024;
     let (client, idle) = (served.client(), resident_kib());
     let mut crowd = Vec::new();
     for _ in 0..1000 {
-        crowd.push(client.perf(V4).await);
+        // On a busy machine, the first would time out before the last has come.
+        let mut transport = TransportConfig::default();
+        transport.keep_alive_interval(Some(Duration::from_secs(10)));
+        let dialling = client.dial_with(V4, &[perf::ALPN], transport);
+        crowd.push(soon(dialling).await.unwrap());
     }
     let taken = resident_kib() - idle;
     assert!(taken > 20_000, "{taken} KiB");
