@@ -1,0 +1,58 @@
+//! The library's public API: each way to serve and to dial, and the mistakes that a program can make.
+
+mod acceptor;
+mod dialling;
+mod mistakes;
+mod noq;
+mod one_call;
+mod rotation;
+mod threads;
+mod workers;
+
+use futures_util::future::join_all;
+use quicpath_lab::Lab;
+
+pub(crate) use crate::support::*;
+
+/// Answers each stream with its own bytes. quinn and noq have the same names for this.
+macro_rules! echo {
+    ($incoming:expr) => {
+        tokio::spawn(async move {
+            let connection = $incoming.await.ok()?;
+            while let Ok((mut send, mut receive)) = connection.accept_bi().await {
+                tokio::spawn(async move { tokio::io::copy(&mut receive, &mut send).await });
+            }
+            Some(())
+        })
+    };
+}
+use echo;
+
+async fn serve_echo(endpoint: quinn::Endpoint) -> Result<(), quicpath::BoxError> {
+    while let Some(incoming) = endpoint.accept().await {
+        echo!(incoming);
+    }
+    Ok(())
+}
+
+/// Each has a port of its own, and all talk at once.
+async fn expect_echoes(lab: &Lab, clients: usize, len: usize) {
+    let talk = async |_| {
+        let connection = Client::on(&lab.client).perf(V4).await;
+        expect_echo(&connection, len).await;
+    };
+    join_all((0..clients).map(talk)).await;
+}
+
+/// The same, again and again until AF_XDP has received all of a round.
+async fn expect_echoes_by_xdp(lab: &Lab, clients: usize, len: usize) {
+    let connect = async |_| Client::on(&lab.client).perf(V4).await;
+    let connections = join_all((0..clients).map(connect)).await;
+    let round = async || _ = join_all(connections.iter().map(|it| expect_echo(it, len))).await;
+    expect_all_by_xdp(&lab.server, round).await;
+}
+
+fn is_port_free(lab: &Lab) -> bool {
+    let _there = lab.server.enter().unwrap();
+    std::net::UdpSocket::bind("[::]:4433").is_ok()
+}
