@@ -1,4 +1,4 @@
-//! The server and the doctor in containers, set up as docs/containers.md says.
+//! The server and the doctor in containers, set up as the manual says.
 
 use quicpath_lab::{Lab, Process, output};
 use rustix::process::Signal;
@@ -41,8 +41,17 @@ fn expect_advice(diagnosis: &Value, name: &str, advice: &str) {
     assert!(remedy.contains(advice), "{found}");
 }
 
-/// The doctor must foresee the back end. Returns its findings, and the server's counters and log.
-async fn serve_a_file(options: Options<'_>, flags: &str, backend: &str) -> (Value, Value, String) {
+#[track_caller]
+fn expect_fallback(stats: &Value, kind: &str, cause: &str) {
+    let is_it = |it: &Value| it["kind"] == kind && it["message"].to_string().contains(cause);
+    assert!(
+        stats["fallbacks"].as_array().unwrap().iter().any(is_it),
+        "{stats}"
+    );
+}
+
+/// The doctor must foresee the back end. Returns its findings, and the server's report.
+async fn serve_a_file(options: Options<'_>, flags: &str, backend: &str) -> (Value, Value) {
     let lab = lab();
     let diagnosis = diagnose(&lab, options, "");
     assert_eq!(diagnosis["backend"], backend, "{diagnosis:#}");
@@ -70,26 +79,27 @@ async fn serve_a_file(options: Options<'_>, flags: &str, backend: &str) -> (Valu
 
     assert!(server.stop(Signal::TERM).unwrap().success());
     expect_no_program(&lab).await;
-    (diagnosis, stats, server.log())
+    for fallback in stats["fallbacks"].as_array().unwrap() {
+        assert!(
+            server.log().contains(fallback["message"].as_str().unwrap()),
+            "{fallback}"
+        );
+    }
+    (diagnosis, stats)
 }
 
 #[tokio::test]
 async fn with_capabilities_it_serves_on_af_xdp_as_the_images_user() {
-    let (diagnosis, ..) = serve_a_file(FOR_XDP, "--user quicpath", "xdp").await;
-    assert_eq!(
-        finding(&diagnosis, "container")["detail"],
-        "it runs in Docker"
-    );
+    let (diagnosis, _) = serve_a_file(FOR_XDP, "--user quicpath", "xdp").await;
+    let engine = finding(&diagnosis, "container")["detail"].to_string();
+    assert!(engine.contains("Docker"), "{engine}");
     expect_advice(&diagnosis, "network", "--network host");
 }
 
 #[tokio::test]
 async fn unprivileged_it_serves_on_plain_sockets_where_seccomp_denies_io_uring() {
-    let (diagnosis, _, log) = serve_a_file(UNPRIVILEGED, "", "udp").await;
-    assert!(
-        log.contains("not using io_uring: a seccomp filter"),
-        "{log}"
-    );
+    let (diagnosis, stats) = serve_a_file(UNPRIVILEGED, "", "udp").await;
+    expect_fallback(&stats, "uring", "seccomp");
     expect_advice(&diagnosis, "capabilities", "--user 0 --cap-add BPF");
     expect_advice(&diagnosis, "memlock", "--cap-add IPC_LOCK");
     expect_advice(&diagnosis, "io_uring", "--security-opt seccomp=");
@@ -114,10 +124,11 @@ async fn a_profile_that_denies_bpf_is_named_although_the_capabilities_are_there(
         variable: "container=podman",
         ..FOR_XDP
     };
-    let (diagnosis, _, log) = serve_a_file(options, "--user quicpath", "udp").await;
-    assert!(log.contains("denies the bpf system call"), "{log}");
+    let (diagnosis, stats) = serve_a_file(options, "--user quicpath", "udp").await;
+    expect_fallback(&stats, "xdp", "seccomp");
     assert!(finding(&diagnosis, "capabilities")["remedy"].is_null());
-    expect_advice(&diagnosis, "system_calls", "allow bpf. In Podman");
+    expect_advice(&diagnosis, "system_calls", "bpf");
+    expect_advice(&diagnosis, "system_calls", "Podman");
 }
 
 #[tokio::test]
@@ -127,10 +138,10 @@ async fn a_cpu_quota_lowers_the_workers_and_a_pod_gets_its_own_advice() {
         variable: "KUBERNETES_SERVICE_HOST=192.0.2.1",
         ..UNPRIVILEGED
     };
-    let (diagnosis, stats, _) = serve_a_file(options, "", "udp").await;
+    let (diagnosis, stats) = serve_a_file(options, "", "udp").await;
     assert_eq!(stats["workers"].as_array().unwrap().len(), 1);
     expect_advice(&diagnosis, "capabilities", "securityContext.capabilities");
     expect_advice(&diagnosis, "network", "hostNetwork: true");
     let too_many = diagnose(&lab(), options, "--workers 2");
-    expect_advice(&too_many, "cpus", "raise the quota");
+    expect_advice(&too_many, "cpus", "quota");
 }

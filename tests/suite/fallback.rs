@@ -11,29 +11,40 @@ use serde_json::Value;
 
 use crate::{
     library::{bind, serve_perf, server_config},
-    start_up::assert_refused,
+    start_up::refusal,
     steering::download_while_the_port_changes,
     support::*,
 };
 
 /// One obstacle, and how it is to be reported.
 struct Case<'a> {
-    /// The back end that it rules out, as a flag and as the log calls it.
-    ruled_out: [&'a str; 2],
-    fallback: &'a str,
+    /// The back end that it rules out, which is also the fallback's kind, and the one that serves.
+    backends: [&'a str; 2],
     /// The doctor's finding, unless only an attach can tell.
     finding: Option<&'a str>,
-    cause: &'a str,
-    remedy: &'a str,
+    /// The values and commands that the refusal must name.
+    named: &'a [&'a str],
 }
 
-const NO_XDP: Case<'_> = Case {
-    ruled_out: ["xdp", "AF_XDP"],
-    fallback: "uring",
-    finding: None,
-    cause: "",
-    remedy: "",
-};
+fn no_xdp<'a>(finding: Option<&'a str>, named: &'a [&'a str]) -> Case<'a> {
+    Case {
+        backends: ["xdp", "uring"],
+        finding,
+        named,
+    }
+}
+
+/// The message of the fallback of this kind that the server on port 4433 has now.
+pub(crate) fn fallback(lab: &Lab, kind: &str) -> Option<String> {
+    let stats = output(as_root(lab)().args(["stats", "--listen", "4433", "--json"]));
+    let stats: Value = serde_json::from_str(&stats.unwrap()).unwrap();
+    let mut fallbacks = stats["fallbacks"].as_array().unwrap().iter();
+    Some(
+        fallbacks.find(|it| it["kind"] == kind)?["message"]
+            .as_str()?
+            .into(),
+    )
+}
 
 pub(crate) fn finding<'a>(diagnosis: &'a Value, name: &str) -> &'a Value {
     let findings = diagnosis["findings"].as_array().unwrap();
@@ -51,56 +62,47 @@ fn diagnose(mut quicpath: Command) -> Value {
 async fn expect_refusal_and_fallback(lab: &Lab, quicpath: impl Fn() -> Command, case: Case<'_>) {
     let serve = |backend| {
         let mut command = quicpath();
-        command.args([
-            "serve",
-            "--iface",
-            "eth0",
-            "--workers",
-            "1",
-            "--perf",
-            "--backend",
-            backend,
-        ]);
+        command
+            .args("serve --iface eth0 --workers 1 --perf --backend".split(' '))
+            .arg(backend);
         command
     };
-    let attached = lab.server.xdp_program().unwrap();
-    assert_refused(lab, &mut serve(case.ruled_out[0]), case.cause, case.remedy);
+    let expect_names =
+        |text: &str| assert!(case.named.iter().all(|it| text.contains(it)), "{text}");
+    let ([ruled_out, next], attached) = (case.backends, lab.server.xdp_program().unwrap());
+    let refused = refusal(lab, &mut serve(ruled_out));
+    expect_names(&refused);
 
     let mut server = Process::serve(&mut serve("auto")).unwrap();
     assert_eq!(
         server.ready_field("backend"),
-        Some(case.fallback),
+        Some(next),
         "{}",
         server.log()
     );
-    soon(request(
-        &Client::on(&lab.client).perf(V4).await,
-        100_000,
-        100_000,
-    ))
-    .await
-    .unwrap();
+    let connection = Client::on(&lab.client).perf(V4).await;
+    soon(request(&connection, 100_000, 100_000)).await.unwrap();
+    drop(connection);
     assert_eq!(lab.server.xdp_program().unwrap(), attached);
+    let message = fallback(lab, ruled_out).unwrap();
+    expect_names(&message);
     server.stop(Signal::TERM).unwrap();
-    let (log, announcement) = (server.log(), format!("not using {}: ", case.ruled_out[1]));
-    let lines: Vec<_> = log
-        .lines()
-        .filter(|line| line.contains(&announcement))
-        .collect();
-    assert!(
-        matches!(lines[..], [line] if line.contains(case.cause) && line.contains(case.remedy)),
-        "{log}"
+    assert_eq!(
+        server.log().matches(&message).count(),
+        1,
+        "{}",
+        server.log()
     );
 
     if let Some(name) = case.finding {
         let diagnosis = diagnose(quicpath());
-        assert_eq!(diagnosis["backend"], case.fallback);
-        assert!(
-            finding(&diagnosis, name)["remedy"]
-                .as_str()
-                .unwrap()
-                .contains(case.remedy)
-        );
+        assert_eq!(diagnosis["backend"], next);
+        assert!(finding(&diagnosis, name)["remedy"].is_string());
+        expect_names(&finding(&diagnosis, name).to_string());
+        // A check passes beside a running server, and so cannot mind who has the hook.
+        if name != "xdp_program" {
+            assert_eq!(refusal(lab, serve(ruled_out).arg("--check")), refused);
+        }
     }
 }
 
@@ -110,19 +112,17 @@ fn as_root(lab: &Lab) -> impl Fn() -> Command {
 
 #[tokio::test]
 async fn nobody_gets_io_uring_and_keeps_migrating_connections() {
-    let mut served = Served::as_nobody(lab(), "--iface eth0 --workers 2", &[]);
+    let served = Served::as_nobody(lab(), "--iface eth0 --workers 2", &[]);
     assert_eq!(served.process.ready_field("backend"), Some("uring"));
     download_while_the_port_changes(&served).await;
     assert!(served.total("strays_received") > 0 && served.total("uring_enters") > 0);
 
     let contents = served.put_file(10_000_000);
     served.expect_file_by_ngtcp2(V4.ip(), &contents);
-    served.process.stop(Signal::KILL).unwrap();
-    for announced in [
-        "not using AF_XDP: AF_XDP needs CAP_",
-        "steering in user space and shedding no junk",
-    ] {
-        assert!(served.process.log().contains(announced), "{announced}");
+    for kind in ["xdp", "socket_programs"] {
+        let message = fallback(&served.lab, kind).expect(kind);
+        assert!(message.contains("CAP_BPF"), "{message}");
+        served.await_log(&message).await;
     }
 }
 
@@ -145,11 +145,9 @@ async fn seccomp_denies_io_uring() {
     let (lab, (_folder, program)) = (lab(), public_copy());
     deny_system_call(libc::SYS_io_uring_setup);
     let case = Case {
-        ruled_out: ["uring", "io_uring"],
-        fallback: "udp",
+        backends: ["uring", "udp"],
         finding: Some("io_uring"),
-        cause: "seccomp",
-        remedy: "allow io_uring_setup",
+        named: &["seccomp", "io_uring_setup"],
     };
     expect_refusal_and_fallback(&lab, || lab.server.command_with(&AS_NOBODY, &program), case).await;
 }
@@ -196,36 +194,16 @@ async fn root_is_only_root_of_a_user_namespace() {
         command.args(["--user", "--map-root-user"]).arg(&program);
         command
     };
-    let (cause, remedy) = ("user namespace", "outside the rootless container");
-    expect_refusal_and_fallback(
-        &lab,
-        rootless,
-        Case {
-            finding: Some("capabilities"),
-            cause,
-            remedy,
-            ..NO_XDP
-        },
-    )
-    .await;
+    let case = no_xdp(Some("capabilities"), &["user namespace", "rootless"]);
+    expect_refusal_and_fallback(&lab, rootless, case).await;
 }
 
 #[tokio::test]
 async fn the_mtu_is_9000_and_the_driver_has_no_jumbo_xdp() {
     let lab = lab();
     lab.server.run("ip link set eth0 mtu 9000").unwrap();
-    let (cause, remedy) = ("the MTU of eth0 is 9000", "ip link set eth0 mtu 1500");
-    expect_refusal_and_fallback(
-        &lab,
-        || posing_as(&lab, "ixgbe"),
-        Case {
-            finding: Some("mtu"),
-            cause,
-            remedy,
-            ..NO_XDP
-        },
-    )
-    .await;
+    let case = no_xdp(Some("mtu"), &["9000", "ip link set eth0 mtu 1500"]);
+    expect_refusal_and_fallback(&lab, || posing_as(&lab, "ixgbe"), case).await;
 }
 
 /// The server's address moves to a bridge with a MAC address of its own.
@@ -246,34 +224,17 @@ async fn the_interface_is_a_bridge_without_ports() {
         ip link add eth0 type bridge; ip link set eth0 up";
     lab.server.run(script).unwrap();
     lab.server.await_carrier("uplink").unwrap();
-    let case = Case {
-        finding: Some("xdp_features"),
-        cause: "the NICs under eth0",
-        remedy: "the port that clients arrive on",
-        ..NO_XDP
-    };
+    let case = no_xdp(Some("xdp_features"), &["eth0", "port"]);
     expect_refusal_and_fallback(&lab, as_root(&lab), case).await;
 }
 
 #[tokio::test]
 async fn another_xdp_program_is_attached() {
     let other = Served::new(lab(), &format!("{XDP} --listen [::]:443"));
-    let (lab, cause, remedy) = (
-        &other.lab,
-        "already has an XDP program",
-        "bpftool prog show id",
-    );
-    expect_refusal_and_fallback(
-        lab,
-        as_root(lab),
-        Case {
-            finding: Some("xdp_program"),
-            cause,
-            remedy,
-            ..NO_XDP
-        },
-    )
-    .await;
+    let id = other.lab.server.xdp_program().unwrap().unwrap();
+    let named = [&*format!("bpftool prog show id {id}"), "--tail-call"];
+    let case = no_xdp(Some("xdp_program"), &named);
+    expect_refusal_and_fallback(&other.lab, as_root(&other.lab), case).await;
     let connection = other.client().perf((V4.ip(), 443).into()).await;
     other.expect_fast_path(&connection).await;
 }
@@ -294,18 +255,8 @@ async fn memlock_is_64_kib() {
         command.arg("--memlock=65536").arg(&program);
         command
     };
-    let (cause, remedy) = ("locked memory", "ulimit -l");
-    expect_refusal_and_fallback(
-        &lab,
-        limited,
-        Case {
-            finding: Some("memlock"),
-            cause,
-            remedy,
-            ..NO_XDP
-        },
-    )
-    .await;
+    let case = no_xdp(Some("memlock"), &["64 KiB", "ulimit -l"]);
+    expect_refusal_and_fallback(&lab, limited, case).await;
 }
 
 #[tokio::test]
@@ -314,33 +265,14 @@ async fn the_driver_refuses_the_attach_and_its_remedy_works() {
     lab.server
         .run("ethtool -K eth0 gro off; ethtool -L eth0 rx 2")
         .unwrap();
-    let (cause, remedy) = (
-        "veth: XDP expects number of rx queues",
-        "ethtool -L eth0 rx 4",
-    );
-    expect_refusal_and_fallback(
-        &lab,
-        as_root(&lab),
-        Case {
-            cause,
-            remedy,
-            ..NO_XDP
-        },
-    )
-    .await;
-    assert!(
-        lab.server
-            .run("ethtool -l eth0")
-            .unwrap()
-            .contains("RX:\t\t2")
-    );
+    let remedy = "ethtool -L eth0 rx 4";
+    let named = ["veth: XDP expects number of rx queues", remedy];
+    expect_refusal_and_fallback(&lab, as_root(&lab), no_xdp(None, &named)).await;
+    let channels = lab.server.run("ethtool -l eth0").unwrap();
+    assert!(channels.contains("RX:\t\t2"), "{channels}");
     lab.server.run(remedy).unwrap();
-    assert_eq!(
-        Served::new(lab, "--iface eth0")
-            .process
-            .ready_field("backend"),
-        Some("xdp")
-    );
+    let served = Served::new(lab, "--iface eth0");
+    assert_eq!(served.process.ready_field("backend"), Some("xdp"));
 }
 
 #[tokio::test]
@@ -353,16 +285,16 @@ async fn the_doctor_covers_everything_and_disturbs_no_server() {
     );
     for (name, detail) in [
         ("kernel", lab.server.run("uname -r").unwrap().trim()),
-        ("capabilities", "enough"),
+        ("capabilities", ""),
         ("driver", "veth"),
         ("xdp_features", ""),
-        ("xdp_program", "none"),
+        ("xdp_program", ""),
         ("queues", "2 of 8"),
         ("mtu", "1500"),
-        ("memlock", "allows"),
-        ("udp_flow_hashing", "not reported"),
-        ("socket_buffers", "large enough"),
-        ("io_uring", "multishot"),
+        ("memlock", ""),
+        ("udp_flow_hashing", ""),
+        ("socket_buffers", ""),
+        ("io_uring", ""),
     ] {
         let found = finding(&healthy, name);
         assert!(

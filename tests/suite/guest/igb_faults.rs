@@ -16,9 +16,8 @@ use super::{
     igb::{DEFAULT, Mode, expect_mode_and_mtu, igb},
     set_mtu,
 };
-use crate::support::*;
+use crate::{fallback::fallback, support::*};
 
-const STEP_DOWN: &str = "leaving zero-copy mode";
 /// Longer than the watchdog looks back.
 const WATCHED: Duration = Duration::from_secs(8);
 
@@ -72,13 +71,13 @@ async fn with_frames_that_are_too_small_it_steps_down_to_copy_mode_and_keeps_its
     // The watchdog has nothing to see while no long frame comes.
     eventually("the step down", || {
         answers_ping(&served.lab.client, 1500);
-        served.process.log().contains(STEP_DOWN)
+        fallback(&served.lab, "zero_copy").is_some()
     })
     .await;
     expect_mode_and_mtu(&served, Mode::Copy, 1500).await;
-    served
-        .await_log("the NIC cuts packets off after 1024 bytes")
-        .await;
+    let fault = fallback(&served.lab, "zero_copy").unwrap();
+    assert!(fault.contains("1024"), "{fault}");
+    served.await_log(&fault).await;
     soon(request(&connection, 100_000, 100_000)).await.unwrap();
 }
 
@@ -90,8 +89,12 @@ async fn without_privileges_it_steps_down_to_kernel_sockets_and_saves_the_host()
     assert_eq!(served.process.ready_field("zero_copy"), Some("true"));
     assert!(!answers_ping(&served.lab.client, 1500));
     expect_tcp(&served.lab);
-    served.await_log(STEP_DOWN).await;
-    served.await_log("kernel sockets carry all traffic").await;
+    for kind in ["zero_copy", "xdp"] {
+        eventually(kind, || fallback(&served.lab, kind).is_some()).await;
+        served
+            .await_log(&fallback(&served.lab, kind).unwrap())
+            .await;
+    }
     await_ping(&served.lab, 1500).await;
     soon(request(&served.client().perf(V4).await, 100_000, 100_000))
         .await
@@ -143,9 +146,6 @@ async fn a_soak_of_migrations_floods_flaps_and_silence_stays_in_zero_copy_mode()
         served.per_queue("tx_frames_in_flight") == [0, 0]
     })
     .await;
-    assert!(
-        !served.process.log().contains(STEP_DOWN),
-        "{}",
-        served.process.log()
-    );
+    // The watchdog's verdict would stay for good.
+    assert_eq!(fallback(&served.lab, "zero_copy"), None);
 }

@@ -7,12 +7,8 @@ use quicpath::Builder;
 
 #[derive(clap::Args)]
 pub(crate) struct BackendFlags {
-    /// The NIC to attach XDP to, or a VLAN, macvlan, bond or bridge for the NICs under it [default: no XDP]
-    #[arg(long, alias = "interface", value_name = "IF")]
-    iface: Option<String>,
-
     #[command(flatten)]
-    tail_call: TailCall,
+    interface: InterfaceFlags,
 
     /// How packets move
     #[arg(long, default_value = "auto")]
@@ -52,7 +48,11 @@ pub(crate) struct BackendFlags {
 }
 
 #[derive(clap::Args)]
-pub(crate) struct TailCall {
+pub(crate) struct InterfaceFlags {
+    /// The NIC to attach XDP to, or a VLAN, macvlan, bond or bridge for the NICs under it [default: no XDP]
+    #[arg(long, alias = "interface", value_name = "IF")]
+    iface: Option<String>,
+
     /// Leave the XDP hook to your own program, which calls ours through this pinned program array
     #[arg(long, value_name = "MAP", requires = "iface")]
     tail_call: Option<PathBuf>,
@@ -62,8 +62,9 @@ pub(crate) struct TailCall {
     tail_call_slot: Option<u32>,
 }
 
-impl TailCall {
-    pub(crate) fn applied_to(&self, builder: Builder) -> Builder {
+impl InterfaceFlags {
+    pub(crate) fn builder(&self) -> Builder {
+        let builder = self.iface.iter().fold(Builder::new(), Builder::interface);
         match &self.tail_call {
             Some(map) => builder.tail_call(map, self.tail_call_slot.unwrap_or(0)),
             None => builder,
@@ -101,7 +102,7 @@ impl BackendFlags {
     pub(crate) fn most_client_ports(&self) -> u32 {
         if self.uring_sqpoll || self.busy_poll.is_some() {
             1
-        } else if self.iface.is_some() {
+        } else if self.interface.iface.is_some() {
             16
         } else {
             64
@@ -109,7 +110,7 @@ impl BackendFlags {
     }
 
     pub(crate) fn builder(&self) -> Builder {
-        let mut builder = (self.tail_call.applied_to(Builder::new()))
+        let mut builder = (self.interface.builder())
             .backend(self.backend.into())
             .zero_copy(self.zero_copy.into())
             .tx(self.tx.into())
@@ -123,9 +124,6 @@ impl BackendFlags {
         }
         if let Some(path) = &self.capture {
             builder = builder.capture(path);
-        }
-        if let Some(name) = &self.iface {
-            builder = builder.interface(name);
         }
         builder
     }

@@ -5,13 +5,16 @@ use std::net::SocketAddr;
 use anyhow::Result;
 use quicpath::{Backend, Builder, Diagnosis};
 
-use crate::{backend_flags::TailCall, values};
+use crate::{backend_flags::InterfaceFlags, values};
+
+const NOTES: &str = "Run it as the user that will serve. It binds and attaches nothing, so it is safe beside a running \
+    server, and cannot foresee a driver that refuses what it advertises. The exit status is 0 whatever it finds.";
 
 #[derive(clap::Args)]
+#[command(after_help = NOTES)]
 pub(crate) struct Args {
-    /// The interface that XDP would be attached to
-    #[arg(long, alias = "interface", value_name = "IF")]
-    iface: Option<String>,
+    #[command(flatten)]
+    interface: InterfaceFlags,
 
     /// An address that the server would listen on; may be repeated [default: 4433]
     #[arg(long, value_name = "ADDR", value_parser = values::parse_listen_address)]
@@ -21,19 +24,13 @@ pub(crate) struct Args {
     #[arg(long, value_name = "N")]
     workers: Option<usize>,
 
-    #[command(flatten)]
-    tail_call: TailCall,
-
     /// Print the findings as JSON
     #[arg(long)]
     json: bool,
 }
 
 pub(crate) fn run(args: &Args) -> Result<()> {
-    let mut builder = args.tail_call.applied_to(Builder::new());
-    if let Some(name) = &args.iface {
-        builder = builder.interface(name);
-    }
+    let mut builder = args.interface.builder();
     if let Some(workers) = args.workers {
         builder = builder.workers(workers);
     }

@@ -2,20 +2,16 @@
 
 use std::{
     net::SocketAddr,
+    num::NonZeroU32,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     sync::{Arc, atomic::AtomicU32},
     time::Duration,
 };
 
-use rustix::thread::CapabilitySet;
-
-use super::{
-    rules::{Defence, Rules},
-    slot::Slot,
-};
+use super::{Slot, rules::Rules};
 use crate::{
     error::Error,
-    host::{drivers::XskMode, link::Link},
+    host::{drivers::XskMode, link::Link, privilege::missing_feature},
     packet::{
         cid::CidCodec,
         counters::{Arrivals, Counters},
@@ -24,25 +20,6 @@ use crate::{
         topology::{LaneId, NicQueues, Topology},
     },
 };
-
-pub(crate) fn require_bpf(_: CapabilitySet, needed_by: &'static str) -> Result<(), Error> {
-    Err(missing_feature(needed_by))
-}
-
-fn missing_feature(needed_by: &str) -> Error {
-    Error::unavailable(
-        format!("{needed_by} needs quicpath's cargo feature `xdp`, which this build lacks"),
-        "add `features = [\"xdp\"]` to quicpath in Cargo.toml",
-    )
-}
-
-pub(crate) fn xdp_features(_: &Link) -> Option<u64> {
-    None
-}
-
-pub(crate) fn possible_cpus() -> u32 {
-    1
-}
 
 pub(crate) fn program_name(_: u32) -> Option<String> {
     None
@@ -53,6 +30,7 @@ pub(crate) fn check_slot(_: &Slot, _: &str) -> Result<(), Error> {
 }
 
 pub(crate) enum Steering {}
+pub(crate) enum Tenancy {}
 
 macro_rules! unreachable_methods {
     ($(fn $name:ident($($argument:ty),*) $(-> $result:ty)?;)*) => {$(
@@ -71,14 +49,12 @@ impl Steering {
         fn attach_xdp(&Link) -> Result<OwnedFd, Error>;
         fn verify_xdp() -> Result<(), Error>;
         fn install_xdp(&OwnedFd) -> Result<(), Error>;
-        fn leave_slot();
-        fn enter_slot(&Slot, &str) -> Result<(), Error>;
-        fn is_slot_replaced(&Slot, &str) -> bool;
+        fn enter_slot(&Slot, &str) -> Result<Tenancy, Error>;
         fn arrivals() -> Result<Arrivals, Error>;
         fn attach_reuseport(&[impl AsFd]) -> Result<(), Error>;
         fn attach_filter(&[impl AsFd]) -> Result<(), Error>;
         fn release_sockets();
-        fn defend(&Defence) -> Result<(), Error>;
+        fn shed_above(Option<NonZeroU32>) -> Result<(), Error>;
         fn set_rules(&Rules) -> Result<(), Error>;
         fn set_older_generations(u64) -> Result<(), Error>;
         fn attach_witness(&[impl AsFd]) -> Result<(), Error>;
@@ -95,5 +71,11 @@ impl Steering {
         fn outcomes() -> Result<Counters, Error>;
         fn steered_to(u32) -> Result<[(&'static str, u64); 2], Error>;
         fn shed_from(u64) -> Result<u64, Error>;
+    }
+}
+
+impl Tenancy {
+    unreachable_methods! {
+        fn is_replaced(&Slot, &str) -> bool;
     }
 }

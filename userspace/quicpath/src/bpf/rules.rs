@@ -3,7 +3,6 @@
 use std::{
     collections::{BTreeMap, HashMap},
     net::{IpAddr, Ipv4Addr, Ipv6Addr},
-    num::NonZeroU32,
 };
 
 use ipnet::IpNet;
@@ -11,13 +10,6 @@ use ipnet::IpNet;
 use crate::error::Error;
 
 pub(super) const MAX_RULES: usize = 65_536;
-
-/// What the programs drop from their first packet on.
-#[derive(Default)]
-pub(crate) struct Defence {
-    pub(crate) junk_rate: Option<NonZeroU32>,
-    pub(crate) rules: Rules,
-}
 
 /// Whether each prefix is allowed. IPv4 is mapped into IPv6.
 #[derive(Default, Clone)]

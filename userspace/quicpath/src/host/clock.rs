@@ -5,13 +5,15 @@ use std::{
     time::{Duration, Instant},
 };
 
+use nix::time::ClockId;
+
 use super::sys;
 
 /// The instant at which `CLOCK_MONOTONIC` read zero.
 pub(crate) fn monotonic_epoch() -> Instant {
     // A reading that the scheduler interrupted comes out too late, so the earliest is the best.
     let reading = || {
-        let since = sys::monotonic_time();
+        let since = read(ClockId::CLOCK_MONOTONIC).unwrap_or_default();
         let now = Instant::now();
         now.checked_sub(since).unwrap_or(now)
     };
@@ -29,10 +31,15 @@ impl ThreadClock {
 
     /// `None` before it follows a thread, and after that thread's end.
     pub(crate) fn cpu_time(&self) -> Option<Duration> {
-        sys::read_clock((*self.0.get()?)?)
+        read(ClockId::from_raw((*self.0.get()?)?))
     }
 }
 
 pub(crate) fn process_cpu_time() -> Option<Duration> {
-    sys::read_clock(libc::CLOCK_PROCESS_CPUTIME_ID)
+    read(ClockId::CLOCK_PROCESS_CPUTIME_ID)
+}
+
+/// Through libc, because rustix's own look-up of the vDSO crashes under valgrind.
+fn read(clock: ClockId) -> Option<Duration> {
+    clock.now().ok().map(Duration::from)
 }

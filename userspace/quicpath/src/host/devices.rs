@@ -1,13 +1,17 @@
-//! How devices are stacked: the NICs under an interface, and the bonds, bridges and VLANs above them.
+//! What a packet crosses: the NICs under an interface, the bonds, bridges and VLANs above them, and
+//! the qdiscs and tc filters of each.
 
 use std::{collections::HashMap, io};
 
+use netlink_packet_route::{RouteNetlinkMessage as Message, tc::TcMessage};
+
 use super::{
     link::{Kind, Link, Tagging},
-    nic::Nic,
-    qdiscs::{Qdiscs, Shaping},
+    netlink::{Netlink, Unparsed, attribute},
+    nic::strips_vlan_tags,
+    sys::libbpf::has_tcx_programs,
 };
-use crate::packet::lease::NoLease;
+use crate::{error::Error, packet::lease::NoLease};
 
 /// Each gets a UMEM for every queue.
 pub(crate) const MAX_NICS: usize = 8;
@@ -51,13 +55,15 @@ pub(crate) struct Device {
     pub(crate) shaping: Shaping,
     /// In and out. They count as tc filters, but netlink does not tell of them.
     has_tcx: [bool; 2],
-    /// Only asked of a NIC.
-    strips_tags: bool,
 }
 
-/// Some NICs and all that rests on them, by index.
+/// Some NICs and all that rests on them.
 #[derive(Debug, Default, PartialEq, Eq)]
-pub(crate) struct Devices(HashMap<u32, Device>);
+pub(crate) struct Devices {
+    by_index: HashMap<u32, Device>,
+    /// The name of a NIC that takes VLAN tags off before XDP sees them.
+    pub(crate) strips_tags: Option<String>,
+}
 
 impl Devices {
     /// What can no longer be asked without privileges is taken from `before`.
@@ -65,6 +71,9 @@ impl Devices {
         let (all, qdiscs, mut devices) = (Link::all()?, Qdiscs::of_host()?, HashMap::new());
         let is_nic = |link: &&Link| nics.iter().any(|nic| nic.index == link.index);
         let mut found = Vec::from_iter(all.iter().filter(is_nic));
+        let strips_tags = (found.iter().map(|nic| &nic.name))
+            .find(|name| strips_vlan_tags(name))
+            .cloned();
         while let Some(link) = found.pop() {
             let known = before.get(link.index).map(|device| device.has_tcx);
             let has_tcx = has_tcx_programs(link.index).or(known).unwrap_or_default();
@@ -77,40 +86,137 @@ impl Devices {
                     outbound: outbound || has_tcx[1],
                 },
                 has_tcx,
-                strips_tags: is_nic(&link) && Nic::named(&link.name).strips_vlan_tags(),
             };
             if devices.insert(link.index, device).is_none() {
                 found.extend(all.iter().filter(|upper| rests_on(upper, link)));
             }
         }
-        Ok(Self(devices))
+        Ok(Self {
+            by_index: devices,
+            strips_tags,
+        })
     }
 
     pub(crate) fn get(&self, index: u32) -> Option<Device> {
-        self.0.get(&index).copied()
+        self.by_index.get(&index).copied()
     }
 
-    pub(crate) fn have_vlans(&self) -> bool {
-        (self.0.values()).any(|device| device.tagging != Tagging::None)
+    /// Without its tag, a frame from one VLAN would match a lease that was earned on another.
+    pub(crate) fn check_vlan_tags(&self) -> Result<(), Error> {
+        let has_vlans = (self.by_index.values()).any(|device| device.tagging != Tagging::None);
+        match &self.strips_tags {
+            Some(name) if has_vlans => Err(Error::unavailable(
+                format!("{name} strips VLAN tags, so XDP cannot tell its VLANs apart"),
+                format!("run `ethtool -K {name} rxvlan off`"),
+            )),
+            _ => Ok(()),
+        }
     }
 
     /// Why no flow may have a lease on the way in. Nothing tells which devices a packet crosses, so any
-    /// one counts. Without its tag, a frame from one VLAN would match a lease that was earned on another.
+    /// one counts.
     pub(crate) fn inbound_refusal(&self) -> Option<NoLease> {
-        let any = |test: fn(&Device) -> bool| self.0.values().any(test);
-        if any(|device| device.shaping.inbound) {
+        if self.by_index.values().any(|device| device.shaping.inbound) {
             return Some(NoLease::Shaped);
         }
-        (self.have_vlans() && any(|device| device.strips_tags)).then_some(NoLease::TagsStripped)
+        self.check_vlan_tags()
+            .is_err()
+            .then_some(NoLease::TagsStripped)
     }
 }
 
-#[cfg(feature = "xdp")]
-fn has_tcx_programs(interface: u32) -> Option<[bool; 2]> {
-    super::sys::xdp::has_tcx_programs(interface).ok()
+/// The defaults and their like. They only hold packets back while the link is full.
+const WORK_CONSERVING: [&str; 10] = [
+    "noqueue",
+    "mq",
+    "pfifo_fast",
+    "pfifo",
+    "bfifo",
+    "fq",
+    "fq_codel",
+    "fq_pie",
+    "codel",
+    "sfq",
+];
+
+const INGRESS_FILTERS: u32 = 0xffff_fff2;
+const EGRESS_FILTERS: u32 = 0xffff_fff3;
+
+/// Whether tc may do something to a device's packets that the fast path would not. A shaper delays
+/// packets and loses none, so watching a flow would not reveal it.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct Shaping {
+    pub(crate) inbound: bool,
+    pub(crate) outbound: bool,
 }
 
-#[cfg(not(feature = "xdp"))]
-fn has_tcx_programs(_: u32) -> Option<[bool; 2]> {
-    None
+/// It is read unparsed, because a qdisc that is newer than the parser must not be missed.
+struct Qdisc {
+    interface: u32,
+    handle: u32,
+    kind: String,
+    options: Vec<u8>,
+}
+
+impl Qdisc {
+    fn read(message: &Unparsed) -> Option<Self> {
+        const TCA_KIND: u16 = 1;
+        const TCA_OPTIONS: u16 = 2;
+        let (header, attributes) = message.bytes.split_first_chunk::<20>()?;
+        let (&[_, interface, handle, ..], _) = header.as_chunks() else {
+            return None;
+        };
+        let kind = attribute(attributes, TCA_KIND)?;
+        Some(Self {
+            interface: u32::from_ne_bytes(interface),
+            handle: u32::from_ne_bytes(handle),
+            kind: String::from_utf8_lossy(&kind).trim_end_matches('\0').into(),
+            options: attribute(attributes, TCA_OPTIONS).unwrap_or_default(),
+        })
+    }
+
+    fn shapes(&self) -> bool {
+        const TCA_FQ_FLOW_MAX_RATE: u16 = 7;
+        let has_ceiling =
+            || attribute(&self.options, TCA_FQ_FLOW_MAX_RATE).is_some_and(|it| it != [0xff; 4]);
+        !WORK_CONSERVING.contains(&&*self.kind) || (self.kind == "fq" && has_ceiling())
+    }
+
+    fn has_filters(&self, parent: u32) -> io::Result<bool> {
+        let mut request = TcMessage::with_index(self.interface.cast_signed());
+        request.header.parent = parent.into();
+        let filters = Netlink::open()?.dump_unparsed(Message::GetTrafficFilter(request))?;
+        Ok(!filters.is_empty())
+    }
+}
+
+pub(crate) struct Qdiscs(Vec<Qdisc>);
+
+impl Qdiscs {
+    pub(crate) fn of_host() -> io::Result<Self> {
+        let request = Message::GetQueueDiscipline(TcMessage::default());
+        let replies = Netlink::open()?.dump_unparsed(request)?;
+        Ok(Self(replies.iter().filter_map(Qdisc::read).collect()))
+    }
+
+    /// Whether one of the interfaces, or else any, has the fq qdisc, which honours `SO_TXTIME`.
+    pub(crate) fn has_fq(&self, interfaces: &[u32]) -> bool {
+        let is_wanted = |index| interfaces.is_empty() || interfaces.contains(index);
+        (self.0.iter()).any(|qdisc| qdisc.kind == "fq" && is_wanted(&qdisc.interface))
+    }
+
+    fn shaping(&self, interface: u32) -> io::Result<Shaping> {
+        let mut shaping = Shaping::default();
+        for qdisc in self.0.iter().filter(|qdisc| qdisc.interface == interface) {
+            if ["ingress", "clsact"].contains(&&*qdisc.kind) {
+                shaping.inbound |= qdisc.has_filters(INGRESS_FILTERS)?;
+            }
+            shaping.outbound |= match &*qdisc.kind {
+                "ingress" => false,
+                "clsact" => qdisc.has_filters(EGRESS_FILTERS)?,
+                _ => qdisc.shapes() || qdisc.has_filters(qdisc.handle)?,
+            };
+        }
+        Ok(shaping)
+    }
 }

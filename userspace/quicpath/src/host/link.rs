@@ -1,23 +1,25 @@
-//! A network interface as the kernel describes it.
+//! The network interfaces and their addresses, as the kernel describes them.
 
 use std::{
     io,
-    net::IpAddr,
+    net::{IpAddr, Ipv6Addr},
     os::fd::{AsRawFd, BorrowedFd},
     thread,
     time::{Duration, Instant},
 };
 
 use netlink_packet_route::{
-    RouteNetlinkMessage as Message,
+    AddressFamily, RouteNetlinkMessage as Message,
+    address::{AddressAttribute, AddressHeaderFlags, AddressMessage},
     link::{
         InfoBondPort, InfoBridge, InfoData, InfoKind, InfoPortData, InfoVlan, LacpState,
         LinkAttribute, LinkFlags, LinkInfo, LinkLayerType, LinkMessage, LinkXdp, MiiStatus,
         VlanProtocol,
     },
+    route::{RouteAttribute, RouteMessage, RouteType},
 };
 
-use super::{addresses::host_addresses, netlink::Netlink};
+use super::netlink::Netlink;
 use crate::error::{During, Error};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -101,12 +103,8 @@ impl Link {
     pub(crate) fn with_index(index: u32) -> Option<Self> {
         let mut request = LinkMessage::default();
         request.header.index = index;
-        Self::from_reply(
-            &Netlink::open()
-                .ok()?
-                .get(Message::GetLink(request))
-                .ok()??,
-        )
+        let reply = Netlink::open().ok()?.get(Message::GetLink(request));
+        Self::from_reply(&reply.ok()??)
     }
 
     /// The interface that has this address, if one does.
@@ -282,4 +280,55 @@ fn vlan_tagging(settings: &[InfoVlan]) -> Tagging {
         }
     }
     tagging
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct HostAddress {
+    pub(crate) ip: IpAddr,
+    pub(crate) interface: u32,
+}
+
+/// Those that can be used now.
+pub(crate) fn host_addresses() -> io::Result<Vec<HostAddress>> {
+    addresses_without(AddressHeaderFlags::Tentative | AddressHeaderFlags::Dadfailed)
+}
+
+/// Whether a `local` route covers the address, or duplicate address detection is still testing it.
+pub(crate) fn is_or_will_be_local(ip: Ipv6Addr) -> io::Result<bool> {
+    // Addresses first, because one that passes its test meanwhile gets a route.
+    let assigned = addresses_without(AddressHeaderFlags::Dadfailed)?;
+    let mut request = RouteMessage::default();
+    request.header.address_family = AddressFamily::Inet6;
+    request.header.destination_prefix_length = 128;
+    request.attributes = vec![RouteAttribute::Destination(ip.into())];
+    Ok(assigned.iter().any(|address| address.ip == ip)
+        || matches!(Netlink::open()?.get(Message::GetRoute(request)),
+            Ok(Some(Message::NewRoute(route))) if route.header.kind == RouteType::Local))
+}
+
+fn addresses_without(flags: AddressHeaderFlags) -> io::Result<Vec<HostAddress>> {
+    let replies = Netlink::open()?.dump(Message::GetAddress(AddressMessage::default()))?;
+    let addresses = replies.iter().filter_map(|reply| match reply {
+        Message::NewAddress(message) if !message.header.flags.intersects(flags) => {
+            Some(HostAddress {
+                ip: own_ip(message)?,
+                interface: message.header.index,
+            })
+        }
+        _ => None,
+    });
+    Ok(addresses.collect())
+}
+
+fn own_ip(message: &AddressMessage) -> Option<IpAddr> {
+    // Where both are present, `Address` is the other end of a point-to-point link.
+    let (mut local, mut address) = (None, None);
+    for attribute in &message.attributes {
+        match attribute {
+            AddressAttribute::Local(ip) => local = Some(*ip),
+            AddressAttribute::Address(ip) => address = Some(*ip),
+            _ => {}
+        }
+    }
+    local.or(address)
 }

@@ -1,21 +1,37 @@
-//! The capabilities and limits that steering and AF_XDP need.
+//! The privileges that steering and AF_XDP need, and how the process gives them up.
 
+use std::{collections::BTreeSet, fs, io, thread};
+
+use nix::unistd;
 use rustix::{
     io::Errno,
-    process::{Resource, getrlimit},
-    thread::{CapabilitySet, capabilities},
+    process::{
+        Gid, Uid, dumpable_behavior, geteuid, getgroups, parent_process_death_signal,
+        set_dumpable_behavior, set_parent_process_death_signal,
+    },
+    thread::{
+        CapabilitySet, CapabilitySets, capabilities, remove_capability_from_bounding_set,
+        set_capabilities, set_no_new_privs, set_thread_groups, set_thread_res_gid,
+        set_thread_res_uid,
+    },
 };
 
 use super::sys;
 use crate::error::{During, Error};
 
-pub(crate) const MEMLOCK_REMEDY: &str = "grant CAP_IPC_LOCK, or run `ulimit -l unlimited`";
-
 pub(crate) const FOR_STEERING: CapabilitySet = CapabilitySet::BPF.union(CapabilitySet::NET_ADMIN);
 pub(crate) const FOR_XDP: CapabilitySet = FOR_STEERING.union(CapabilitySet::NET_RAW);
+const NO_CAPABILITIES: CapabilitySets = CapabilitySets {
+    effective: CapabilitySet::empty(),
+    permitted: CapabilitySet::empty(),
+    inheritable: CapabilitySet::empty(),
+};
 
 /// Asks first, because the kernel's `EPERM` does not say which capability it missed.
 pub(crate) fn require(needed: CapabilitySet, needed_by: &'static str) -> Result<(), Error> {
+    if !cfg!(feature = "xdp") {
+        return Err(missing_feature(needed_by));
+    }
     if is_in_user_namespace() {
         return Err(Error::unavailable(
             format!("{needed_by} needs capabilities that no user namespace can give"),
@@ -36,6 +52,13 @@ pub(crate) fn require(needed: CapabilitySet, needed_by: &'static str) -> Result<
         needed_by,
         missing: missing.join(", "),
     })
+}
+
+pub(crate) fn missing_feature(needed_by: &str) -> Error {
+    Error::unavailable(
+        format!("{needed_by} needs quicpath's cargo feature `xdp`, which this build lacks"),
+        "add `features = [\"xdp\"]` to quicpath in Cargo.toml",
+    )
 }
 
 /// A container's seccomp profile may deny the call to a process that has the capabilities.
@@ -66,24 +89,141 @@ pub(crate) fn require_xdp_socket() -> Result<(), Error> {
     }
 }
 
-pub(crate) fn require_locked_memory(bytes: u64) -> Result<(), Error> {
-    match getrlimit(Resource::Memlock).current {
-        Some(limit) if limit < bytes && require(CapabilitySet::IPC_LOCK, "").is_err() => {
-            Err(Error::unavailable(
-                format!(
-                    "the limit on locked memory is {} KiB, and AF_XDP needs {} KiB",
-                    limit / 1024,
-                    bytes / 1024
-                ),
-                MEMLOCK_REMEDY,
-            ))
-        }
-        _ => Ok(()),
-    }
-}
-
 /// The first namespace maps every user ID to itself.
 fn is_in_user_namespace() -> bool {
     let map = std::fs::read_to_string("/proc/self/uid_map");
     map.is_ok_and(|map| !map.split_whitespace().eq(["0", "0", "4294967295"]))
+}
+
+/// An ordinary user without capabilities, whom the process can become for good.
+#[derive(Debug, Clone)]
+pub(crate) struct User {
+    pub(crate) uid: u32,
+    pub(crate) gid: u32,
+    pub(crate) groups: Vec<u32>,
+}
+
+impl User {
+    /// Foresees the usual reason for [`Self::assume`] to fail.
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        let held = capabilities(None).during("read capabilities")?.effective;
+        let uids = unistd::getresuid().during("read the user IDs")?;
+        let gids = unistd::getresgid().during("read the group IDs")?;
+        let has_uid = [uids.real, uids.effective, uids.saved].contains(&self.uid.into());
+        let has_gid = [gids.real, gids.effective, gids.saved].contains(&self.gid.into());
+        if (has_uid || held.contains(CapabilitySet::SETUID))
+            && (has_gid && self.has_groups() || held.contains(CapabilitySet::SETGID))
+        {
+            return Ok(());
+        }
+        Err(self.refusal(&Errno::PERM.into()))
+    }
+
+    /// Runs `trial` on a thread that alone has become this user.
+    pub(crate) fn try_as<T: Send>(&self, trial: impl FnOnce() -> T + Send) -> Result<T, Error> {
+        self.check()?;
+        let as_user = || {
+            self.change_ids_of_thread()
+                .map_err(|errno| self.refusal(&errno.into()))?;
+            Ok(trial())
+        };
+        // The kernel clears it for the whole process when any thread changes its user.
+        let dumpable = dumpable_behavior().during("read whether core dumps are allowed")?;
+        let ended = thread::scope(|scope| {
+            let thread = thread::Builder::new().spawn_scoped(scope, as_user);
+            thread.map(thread::ScopedJoinHandle::join)
+        });
+        let _ = set_dumpable_behavior(dumpable);
+        (ended.during("start a thread")?).unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    }
+
+    /// The primary group counts whether or not it is listed among the others.
+    fn has_groups(&self) -> bool {
+        let with_primary =
+            |groups: Vec<u32>| BTreeSet::from_iter(groups.into_iter().chain([self.gid]));
+        getgroups().is_ok_and(|held| {
+            with_primary(held.into_iter().map(Gid::as_raw).collect())
+                == with_primary(self.groups.clone())
+        })
+    }
+
+    fn refusal(&self, cause: &io::Error) -> Error {
+        let Self { uid, gid, groups } = self;
+        if geteuid().as_raw() == *uid {
+            return Error::unavailable(
+                format!(
+                    "cannot give user {uid} the group {gid} and the groups {groups:?}: {cause}"
+                ),
+                "start as root, or with exactly those groups",
+            );
+        }
+        Error::unavailable(
+            format!("cannot become user {uid}: {cause}"),
+            "start as root, or as that user",
+        )
+    }
+
+    /// The C library changes the IDs of all threads. Capabilities change only in this one, and in
+    /// those that it starts from now on.
+    pub(crate) fn assume(&self) -> Result<(), Error> {
+        for bit in 0..u64::BITS {
+            // It takes CAP_SETPCAP. `no_new_privs` makes up for it.
+            let _ = remove_capability_from_bounding_set(CapabilitySet::from_bits_retain(1 << bit));
+        }
+        let death_signal = parent_process_death_signal().during("read the death signal")?;
+        self.change_ids().map_err(|cause| self.refusal(&cause))?;
+        // A change of user clears it.
+        set_parent_process_death_signal(death_signal).during("keep the death signal")?;
+        (set_capabilities(None, NO_CAPABILITIES).and(set_no_new_privs(true)))
+            .during("drop capabilities")?;
+        if some_thread_has_capabilities().during("check the threads' capabilities")? {
+            return Err(Error::unavailable(
+                "another thread still has capabilities",
+                "bind before any other thread is started",
+            ));
+        }
+        Ok(())
+    }
+
+    fn change_ids(&self) -> io::Result<()> {
+        let (uid, gid) = (self.uid.into(), self.gid.into());
+        if !self.has_groups() {
+            unistd::setgroups(&Vec::from_iter(self.groups.iter().map(|&gid| gid.into())))?;
+        }
+        unistd::setresgid(gid, gid, gid)?;
+        Ok(unistd::setresuid(uid, uid, uid)?)
+    }
+
+    fn change_ids_of_thread(&self) -> rustix::io::Result<()> {
+        let (uid, gid) = (Uid::from_raw(self.uid), Gid::from_raw(self.gid));
+        if !self.has_groups() {
+            let groups = self.groups.iter().copied().map(Gid::from_raw_unchecked);
+            set_thread_groups(&Vec::from_iter(groups))?;
+        }
+        // Only the effective IDs, so that the user can neither signal nor trace this thread.
+        set_thread_res_gid(None, gid, None)?;
+        set_thread_res_uid(None, uid, None)?;
+        set_capabilities(None, NO_CAPABILITIES)
+    }
+}
+
+fn some_thread_has_capabilities() -> io::Result<bool> {
+    let has_some = |status: String| {
+        let mut permitted = status
+            .lines()
+            .filter_map(|line| line.strip_prefix("CapPrm:"));
+        permitted.any(|bits| !bits.trim().trim_matches('0').is_empty())
+    };
+    // A thread that has just been joined may be listed for a moment longer.
+    for _ in 0..100 {
+        let threads = fs::read_dir("/proc/self/task")?.flatten();
+        if !threads
+            .flat_map(|thread| fs::read_to_string(thread.path().join("status")))
+            .any(has_some)
+        {
+            return Ok(false);
+        }
+        thread::sleep(std::time::Duration::from_millis(5));
+    }
+    Ok(true)
 }

@@ -30,6 +30,7 @@ use super::{
 };
 use crate::{
     error::{During, Error},
+    fallback::announce,
     sync::lock,
 };
 
@@ -341,16 +342,20 @@ impl Watcher {
     /// Nothing announces a tcx program, and a dump can skip a device while another is deleted.
     fn look_at_devices(&mut self) {
         self.devices_seen = Instant::now();
-        if Devices::above(&self.nics, &self.devices).is_ok_and(|now| now != *self.devices) {
-            self.resync();
+        let listed = Devices::above(&self.nics, &self.devices);
+        if listed.as_ref().is_ok_and(|now| *now != *self.devices) {
+            self.publish(listed);
         }
     }
 
     fn resync(&mut self) {
         self.look_at_nics();
-        let listed = Devices::above(&self.nics, &self.devices);
+        self.publish(Devices::above(&self.nics, &self.devices));
+    }
+
+    fn publish(&mut self, listed: io::Result<Devices>) {
         if let (Err(error), None) = (&listed, self.resync_at) {
-            crate::fallback::announce(format_args!(
+            announce(format_args!(
                 "kernel sockets carry all traffic until the devices can be listed: {error}"
             ));
         }

@@ -1,46 +1,35 @@
-//! Takes the ports, and tries the back ends from the fastest down until one works.
+//! Carries out a plan: takes the ports, and tries the back ends from the fastest down until one works.
 
-use std::{net::UdpSocket, sync::Arc};
+use std::{net::UdpSocket, os::fd::OwnedFd, sync::Arc};
 
 use rustix::{
     net::{TxTimeFlags, sockopt},
     time::ClockId,
 };
 
-use super::{backend::Backend, config::Config, datapath::Datapath, observer::ObserverSockets};
+use super::{builder::Backend, datapath::Datapath, observer::ObserverSockets, plan::Plan};
 use crate::{
-    bpf::{
-        filter::replace_filter,
-        steering::{Steering, require_bpf},
-    },
+    bpf::{filter::replace_filter, steering::Steering},
     error::{During, Error},
     fallback::{FallbackKind, Fallbacks},
-    host::{link::Link, nic::Nic, privilege, qdiscs::Qdiscs, socket_buffers::check_buffers},
+    host::{devices::Qdiscs, memory::check_buffers, privilege},
     io::{
         udp::{
             bind::{bind_listener, prepare_for_reports},
             uring::{driver::IdleUring, probe::UringFeatures},
         },
-        xsk::{
-            binder::XskSettings,
-            fast_path::{FastPath, LoadedFastPath},
-        },
+        xsk::fast_path::FastPath,
     },
     lane::{pcapng::Capture, router::Tx},
     packet::{listener::Listener, topology::Topology},
-    runtime::placement::worker_cpus,
     takeover::{identity::Identity, predecessor::Predecessor},
 };
 
 /// What a start has gathered so far.
 pub(super) struct Setup<'a> {
-    pub(super) config: &'a Config,
-    /// Those under the interface.
-    pub(super) nics: Vec<Link>,
-    /// Each worker's.
-    pub(super) cpus: Vec<usize>,
+    pub(super) plan: &'a Plan,
     pub(super) identity: Identity,
-    /// The addresses to listen on, then each worker's client port.
+    /// As in the plan, with the ports that the kernel chose.
     pub(super) listeners: Vec<Listener>,
     /// In the order of [`Topology::lanes`].
     pub(super) udp: Vec<UdpSocket>,
@@ -50,155 +39,82 @@ pub(super) struct Setup<'a> {
     pub(super) predecessor: Option<Predecessor>,
 }
 
-/// The back end that works, with what it has for the lanes.
-pub(super) struct Started {
-    pub(super) backend: Backend,
-    /// Beside another back end, it waits for the XDP hook.
-    pub(super) fast_path: Option<FastPath>,
-    /// One for each lane, or none.
-    pub(super) urings: Vec<IdleUring>,
-}
-
-pub(super) fn bind(config: &Config, predecessor: Option<Predecessor>) -> Result<Datapath, Error> {
-    let mut setup = Setup::take_ports(config, predecessor)?;
-    setup.open_observer()?;
-    // Few clients want XDP, so one without an interface is not told about it at each start.
-    let mut loaded = if config.interface.is_none() && config.addresses.is_empty() {
-        None
-    } else {
-        setup.try_backend(Backend::Xdp, |setup| setup.load_xdp())?
-    };
-    setup.ask_predecessor_for_interface(loaded.as_mut())?;
-    let mut fast_path = match loaded {
-        Some(loaded) => setup.try_backend(Backend::Xdp, |setup| {
-            let interface = config.interface.as_deref().unwrap_or_default();
-            loaded.start(interface, &setup.listeners, config.lease)
-        })?,
-        None => None,
-    };
-    if let Some(predecessor) = &setup.predecessor {
-        predecessor.check_still_waits()?;
-    }
+pub(super) fn bind(plan: &Plan, predecessor: Option<Predecessor>) -> Result<Datapath, Error> {
+    let setup = Setup::take_ports(plan, predecessor)?;
+    let mut fast_path = setup.start_xdp()?;
     let steering = setup.attach_socket_programs(fast_path.as_ref())?;
-    setup.prepare_sockets()?;
-    if fast_path.is_some() {
-        for socket in &setup.udp {
-            prepare_for_reports(socket).during("turn on SO_TIMESTAMPING")?;
-        }
-    }
+    setup.prepare_sockets(fast_path.is_some())?;
 
     // Threads and io_urings keep the privileges that they are made with, so they come after this.
-    if let Some(user) = &config.user {
+    if let Some(user) = &plan.settings.user {
         user.assume()?;
     }
     if let Some(fast_path) = &mut fast_path {
         fast_path.start_watching()?;
     }
-    let (backend, urings) = if fast_path.as_ref().is_some_and(|xdp| xdp.mode.is_some()) {
-        // Beside AF_XDP the kernel socket mostly carries long trains, where io_uring gains nothing.
-        (Backend::Xdp, Vec::new())
-    } else {
-        match setup.try_backend(Backend::Uring, Setup::start_uring)? {
-            Some(urings) => (Backend::Uring, urings),
-            None => (Backend::Udp, Vec::new()),
-        }
+    // Beside AF_XDP the kernel socket mostly carries long trains, where io_uring gains nothing.
+    let urings = match fast_path.as_ref().and_then(|fast_path| fast_path.mode) {
+        Some(_) => None,
+        None => setup.try_backend(Backend::Uring, || setup.start_urings())?,
     };
-    let started = Started {
-        backend,
-        fast_path,
-        urings,
-    };
-    let capture = match &config.capture {
+    let capture = match &plan.settings.capture {
         Some(path) => Capture::create(path, setup.predecessor.is_some(), &setup.fallbacks)?,
         None => None,
     };
-    setup.into_datapath(started, steering, capture)
+    setup.into_datapath(fast_path, urings.unwrap_or_default(), steering, capture)
 }
 
 impl<'a> Setup<'a> {
-    fn take_ports(config: &'a Config, mut predecessor: Option<Predecessor>) -> Result<Self, Error> {
-        let (workers, fallbacks) = (config.topology.workers, Fallbacks::default());
-        let nics = config.nics()?;
-        let nic = nics.first().map(|link| Nic::named(&link.name));
-        let inherited = predecessor
-            .as_mut()
-            .map(|old| std::mem::take(&mut old.sockets));
+    /// The observer's too, since a low port needs the privileges.
+    fn take_ports(plan: &'a Plan, predecessor: Option<Predecessor>) -> Result<Self, Error> {
+        let (settings, fallbacks) = (&plan.settings, Fallbacks::default());
         let mut setup = Self {
-            config,
-            nics,
-            cpus: worker_cpus(workers, &config.placement.cpus, nic.as_ref()),
+            plan,
             identity: Identity::new(
-                &config.identity,
-                config.topology,
+                &settings.identity,
+                plan.topology,
                 predecessor.as_ref(),
                 &fallbacks,
             )?,
-            listeners: Vec::new(),
-            udp: inherited.unwrap_or_default(),
+            listeners: plan.listeners().collect(),
+            udp: Vec::new(),
             fallbacks,
             observer: None,
             predecessor,
         };
-        let listeners =
-            (config.addresses.iter()).map(|&address| Listener::new(address, &config.addresses));
-        let clients =
-            (0..workers).filter_map(|worker| Some(Listener::client(config.client_ip?, worker)));
-        for mut listener in listeners.chain(clients) {
+        if let Some(predecessor) = &mut setup.predecessor {
+            setup.udp.append(&mut predecessor.sockets);
+        }
+        for listener in &mut setup.listeners {
             if setup.predecessor.is_none() || listener.client_of.is_some() {
-                setup.udp.extend(bind_listener(&mut listener, workers)?);
+                setup
+                    .udp
+                    .extend(bind_listener(listener, plan.topology.workers)?);
             }
-            setup.listeners.push(listener);
+        }
+        if let Some(observation) = settings.observation {
+            let (address, predecessor) = (setup.listeners[0].address, setup.predecessor.as_mut());
+            setup.observer = Some(ObserverSockets::open(
+                observation,
+                address,
+                predecessor,
+                &setup.fallbacks,
+            )?);
         }
         Ok(setup)
     }
 
-    /// Before privileges are dropped, since a low port needs them.
-    fn open_observer(&mut self) -> Result<(), Error> {
-        if let Some(observation) = self.config.observation {
-            let (address, predecessor) = (self.listeners[0].address, self.predecessor.as_mut());
-            self.observer = Some(ObserverSockets::open(
-                observation,
-                address,
-                predecessor,
-                &self.fallbacks,
-            )?);
-        }
-        Ok(())
-    }
-
-    /// The predecessor may be unable to get the interface back, so what can be foreseen comes first.
-    fn ask_predecessor_for_interface(
-        &self,
-        loaded: Option<&mut LoadedFastPath>,
-    ) -> Result<(), Error> {
-        let Some(predecessor) = &self.predecessor else {
-            return Ok(());
-        };
-        if let Some(user) = &self.config.user {
-            user.check()?;
-        }
-        // Only an attach shows which queues a driver borrows, and with that driver it is free.
-        let stays = |link: &&Link| !Nic::named(&link.name).can_borrow_queues();
-        let kept = self.nics.iter().filter(stays).map(|link| link.index);
-        match loaded.filter(|_| self.config.slot.is_none()) {
-            Some(loaded) => loaded.bpf_links = predecessor.ask_for_nics(kept.collect())?,
-            None => _ = predecessor.ask_for_nics(Vec::new())?,
-        }
-        Ok(())
-    }
-
-    /// Tries a back end if the settings allow it. Only `Auto` may pass over one that fails.
+    /// Tries a back end if the plan does. Only `Auto` may pass over one that fails.
     fn try_backend<T>(
-        &mut self,
+        &self,
         backend: Backend,
-        start: impl FnOnce(&mut Self) -> Result<T, Error>,
+        start: impl FnOnce() -> Result<T, Error>,
     ) -> Result<Option<T>, Error> {
-        let chosen = self.config.backend;
-        if chosen != Backend::Auto && chosen != backend {
+        if !self.plan.tries(backend) {
             return Ok(None);
         }
-        match start(self) {
-            Err(reason) if chosen == Backend::Auto => {
+        match start() {
+            Err(reason) if self.plan.settings.backend == Backend::Auto => {
                 let (kind, consequence) = match backend {
                     Backend::Xdp => (FallbackKind::Xdp, "not using AF_XDP"),
                     _ => (FallbackKind::Uring, "not using io_uring"),
@@ -210,98 +126,119 @@ impl<'a> Setup<'a> {
         }
     }
 
-    fn load_xdp(&self) -> Result<LoadedFastPath, Error> {
-        if self.nics.is_empty() {
-            return Err(self.config.why_no_interface());
-        }
-        let settings = XskSettings {
-            position: 0,
-            topology: self.config.topology,
-            zero_copy: self.config.zero_copy,
-            busy_poll: self.config.front_end.busy_poll.is_some(),
-            cpus: self.cpus.clone(),
-            slot: self.config.slot.clone(),
-            fallbacks: self.fallbacks.clone(),
+    /// A predecessor may be unable to get the NICs back, so it is asked for them only after all that
+    /// can be done without them.
+    fn start_xdp(&self) -> Result<Option<FastPath>, Error> {
+        let (nics, listeners) = (&self.plan.nics, &self.listeners);
+        let steering = self.try_backend(Backend::Xdp, || {
+            self.plan.allows_xdp()?;
+            let steering = self.load_programs(nics[0].capacity, nics.len())?;
+            if self.plan.settings.xsk.slot.is_none() {
+                steering.verify_xdp()?;
+            }
+            Ok(steering)
+        })?;
+        let bpf_links = self.ask_predecessor_for_nics(steering.is_some())?;
+        let fast_path = match steering {
+            Some(steering) => self.try_backend(Backend::Xdp, || {
+                FastPath::start(nics, steering, listeners, bpf_links, &self.fallbacks)
+            })?,
+            None => None,
         };
-        let mut loaded = LoadedFastPath::new(
-            &self.nics,
-            &self.identity.codec,
-            settings,
-            &self.config.defence,
-        )?;
-        loaded.may_await_hook = self.config.backend == Backend::Auto && self.config.user.is_none();
-        Ok(loaded)
+        (self.predecessor.iter()).try_for_each(Predecessor::check_still_waits)?;
+        Ok(fast_path)
     }
 
-    fn start_uring(&mut self) -> Result<Vec<IdleUring>, Error> {
-        let features = UringFeatures::probe(self.config.uring, &self.fallbacks)?;
-        let fallbacks = (self.config.backend == Backend::Auto).then_some(&self.fallbacks);
-        self.udp
-            .iter()
-            .map(|socket| Ok(IdleUring::new(socket, features)?.with_fallback(fallbacks.cloned())))
-            .collect()
+    /// Returns the BPF links that it has passed on.
+    fn ask_predecessor_for_nics(&self, uses_xdp: bool) -> Result<Vec<(u32, OwnedFd)>, Error> {
+        let (Some(predecessor), settings) = (&self.predecessor, &self.plan.settings) else {
+            return Ok(Vec::new());
+        };
+        if let Some(user) = &settings.user {
+            user.check()?;
+        }
+        let wants_hook = uses_xdp && settings.xsk.slot.is_none();
+        // Only an attach shows which queues a driver borrows, and with that driver it is free.
+        let kept = (self.plan.nics.iter()).filter(|it| wants_hook && !it.nic.can_borrow_queues());
+        predecessor.ask_for_nics(kept.map(|it| it.link.index).collect())
+    }
+
+    fn load_programs(&self, capacity: Topology, nics: usize) -> Result<Arc<Steering>, Error> {
+        let steering = Steering::load(capacity, nics, &self.identity.codec)?;
+        steering.shed_above(self.plan.settings.junk_rate)?;
+        steering.set_rules(&self.plan.rules)?;
+        Ok(steering.into())
     }
 
     /// Attaches the programs of the listeners' sockets, as far as they are wanted and allowed.
     fn attach_socket_programs(
-        &mut self,
+        &self,
         fast_path: Option<&FastPath>,
     ) -> Result<Option<Arc<Steering>>, Error> {
         let Topology {
             listeners, workers, ..
-        } = self.config.topology;
+        } = self.plan.topology;
         let (sockets, clients) = self.udp.split_at((listeners * workers) as usize);
-        let (steers, sheds) = (workers > 1, self.config.defence.junk_rate.is_some());
-        let mut steering = None;
-        if let Some(fast_path) = fast_path {
-            fast_path.steering.attach_reuseport(sockets)?;
-            if let Err(reason) = fast_path.steering.attach_witness(clients) {
-                let consequence = "the ports that dial out receive nothing by AF_XDP";
-                (self.fallbacks).note(FallbackKind::SocketFilter, consequence, reason);
+        let steering = match fast_path {
+            Some(FastPath { steering, .. }) => {
+                steering.attach_reuseport(sockets)?;
+                if let Err(reason) = steering.attach_witness(clients) {
+                    let consequence = "the ports that dial out receive nothing by AF_XDP";
+                    (self.fallbacks).note(FallbackKind::SocketFilter, consequence, reason);
+                }
+                Some(steering.clone())
             }
-            steering = Some(fast_path.steering.clone());
-        } else if listeners > 0 && (steers || sheds) {
-            let fallback = match (steers, sheds) {
-                (true, true) => "steering in user space and shedding no junk",
-                (true, false) => "steering in user space",
-                (false, _) => "shedding no junk",
-            };
-            match self.steering_without_xdp(sockets) {
-                Ok(loaded) => steering = Some(Arc::new(loaded)),
-                Err(reason) => self
-                    .fallbacks
-                    .note(FallbackKind::SocketPrograms, fallback, reason),
-            }
-        }
+            None => self.steering_without_xdp(sockets),
+        };
         replace_filter(steering.as_deref(), sockets, &self.fallbacks);
         Ok(steering)
     }
 
-    fn steering_without_xdp(&self, sockets: &[UdpSocket]) -> Result<Steering, Error> {
-        require_bpf(privilege::FOR_STEERING, "a socket's BPF program")?;
-        let steering = Steering::load(self.config.topology, 0, &self.identity.codec)?;
-        steering.defend(&self.config.defence)?;
-        steering.attach_reuseport(sockets)?;
-        Ok(steering)
+    fn steering_without_xdp(&self, sockets: &[UdpSocket]) -> Option<Arc<Steering>> {
+        let (steers, sheds) = (
+            self.plan.topology.workers > 1,
+            self.plan.settings.junk_rate.is_some(),
+        );
+        let consequence = match (steers, sheds) {
+            _ if sockets.is_empty() => return None,
+            (false, false) => return None,
+            (true, true) => "steering in user space and shedding no junk",
+            (true, false) => "steering in user space",
+            (false, true) => "shedding no junk",
+        };
+        let attach = || {
+            privilege::require(privilege::FOR_STEERING, "a socket's BPF program")?;
+            privilege::require_bpf_call()?;
+            let steering = self.load_programs(self.plan.topology, 0)?;
+            steering.attach_reuseport(sockets)?;
+            Ok(steering)
+        };
+        let note =
+            |reason| (self.fallbacks).note(FallbackKind::SocketPrograms, consequence, reason);
+        attach().map_err(note).ok()
     }
 
-    /// Turns on departure times if there is a rate ceiling, and announces what the host lacks.
-    fn prepare_sockets(&mut self) -> Result<(), Error> {
+    /// Turns on the options that leases and a rate ceiling need, and announces what the host lacks.
+    fn prepare_sockets(&self, has_fast_path: bool) -> Result<(), Error> {
         if let Some(Err(reason)) = self.udp.first().map(check_buffers) {
             (self.fallbacks).note(FallbackKind::SocketBuffers, "bursts may be dropped", reason);
         }
-        if self.config.pacing.max_rate.is_none() {
+        if has_fast_path {
+            (self.udp.iter().try_for_each(prepare_for_reports))
+                .during("turn on SO_TIMESTAMPING")?;
+        }
+        if self.plan.settings.pacing.max_rate.is_none() {
             return Ok(());
         }
         for socket in &self.udp {
             sockopt::set_txtime(socket, ClockId::Monotonic, TxTimeFlags::empty())
                 .during("turn on SO_TXTIME")?;
         }
-        let nics = Vec::from_iter(self.nics.iter().map(|link| link.index));
-        let reason = if self.config.tx == Tx::Xdp {
+        let nics = Vec::from_iter(self.plan.nics.iter().map(|it| it.link.index));
+        let reason = if self.plan.settings.tx == Tx::Xdp {
             Error::unavailable("the TX ring has no departure times", "do not force it")
         } else if !Qdiscs::of_host().during("list the qdiscs")?.has_fq(&nics) {
-            let name = self.nics.first().map_or("IFACE", |link| &link.name);
+            let name = self.plan.nics.first().map_or("IFACE", |it| &it.link.name);
             Error::unavailable(
                 "there is no fq qdisc to honour SO_TXTIME",
                 format!("run `tc qdisc replace dev {name} root fq`"),
@@ -313,5 +250,15 @@ impl<'a> Setup<'a> {
         self.fallbacks
             .note(FallbackKind::Pacing, consequence, reason);
         Ok(())
+    }
+
+    /// One for each lane.
+    fn start_urings(&self) -> Result<Vec<IdleUring>, Error> {
+        let features = UringFeatures::probe(self.plan.settings.uring, &self.fallbacks)?;
+        let fallbacks = (self.plan.settings.backend == Backend::Auto).then_some(&self.fallbacks);
+        self.udp
+            .iter()
+            .map(|socket| Ok(IdleUring::new(socket, features)?.with_fallback(fallbacks.cloned())))
+            .collect()
     }
 }

@@ -1,6 +1,7 @@
-//! Collects a user's settings. `config.rs` checks them.
+//! A user's settings, held in the structures that the lower layers take.
 
 use std::{
+    fmt,
     net::{IpAddr, SocketAddr},
     num::{NonZeroU32, NonZeroU64},
     path::PathBuf,
@@ -9,12 +10,15 @@ use std::{
 
 use ipnet::IpNet;
 use rustix::thread::CpuSet;
+use serde::Serialize;
 
-use super::backend::Backend;
 use crate::{
-    bpf::slot::Slot,
-    host::user::User,
-    io::{udp::uring::probe::UringOptions, xsk::modes::ZeroCopy},
+    bpf::Slot,
+    host::privilege::User,
+    io::{
+        udp::uring::probe::UringOptions,
+        xsk::plan::{XskSettings, ZeroCopy},
+    },
     lane::{pacing::Pacing, router::Tx},
     packet::quic_lb::QuicLbSettings,
     runtime::{job::WorkerSettings, placement::CpuSettings},
@@ -30,22 +34,47 @@ const DEFAULT_MODERATION: Duration = Duration::from_micros(100);
 const DEFAULT_LEASE: Duration = Duration::from_secs(4);
 const DEFAULT_JUNK_RATE: u32 = 250;
 
+/// How packets move between the NIC and the workers.
+// A new one goes last, since programs can see the discriminants.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Backend {
+    /// The fastest that can be had. [`Datapath::fallbacks`](crate::Datapath::fallbacks) says why it was not a faster one.
+    #[default]
+    Auto,
+    /// AF_XDP, with kernel sockets for what it declines. Needs an interface.
+    Xdp,
+    /// Kernel sockets driven by io_uring, with GSO and GRO. Needs no privilege.
+    Uring,
+    /// Kernel sockets with `recvmmsg`, `sendmmsg`, GSO and GRO.
+    Udp,
+}
+
+impl fmt::Display for Backend {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Auto => "auto",
+            Self::Xdp => "xdp",
+            Self::Uring => "uring",
+            Self::Udp => "udp",
+        })
+    }
+}
+
 /// Collects settings, and binds a [`Datapath`](crate::Datapath) with them.
 #[derive(Debug, Clone)]
 #[must_use]
 pub struct Builder {
-    pub(super) interface: Option<String>,
+    pub(super) xsk: XskSettings,
     /// Whether the first address is to name the interface.
     pub(super) infers_interface: bool,
-    pub(super) slot: Option<Slot>,
     pub(super) addresses: Vec<SocketAddr>,
     pub(super) client_ip: Option<IpAddr>,
     pub(super) workers: Option<usize>,
     pub(super) cpus: CpuSettings,
     pub(super) backend: Backend,
-    pub(super) zero_copy: ZeroCopy,
     pub(super) tx: Tx,
-    pub(super) lease: Duration,
     pub(super) uring: UringOptions,
     pub(super) capture: Option<PathBuf>,
     pub(super) pacing: Pacing,
@@ -75,17 +104,17 @@ impl Builder {
     /// `[::]:4433`, no XDP, and one worker for each CPU that the affinity mask and the cgroup's quota allow.
     pub fn new() -> Self {
         Self {
-            interface: None,
+            xsk: XskSettings {
+                lease: DEFAULT_LEASE,
+                ..XskSettings::default()
+            },
             infers_interface: false,
-            slot: None,
             addresses: Vec::new(),
             client_ip: None,
             workers: None,
             cpus: CpuSettings::default(),
             backend: Backend::Auto,
-            zero_copy: ZeroCopy::Auto,
             tx: Tx::Auto,
-            lease: DEFAULT_LEASE,
             uring: UringOptions::default(),
             capture: None,
             pacing: Pacing {
@@ -110,7 +139,7 @@ impl Builder {
     /// The NIC to attach XDP to, or a VLAN, macvlan, bond or bridge, which stands for the NICs under
     /// it. Clients on other interfaces are still served.
     pub fn interface(mut self, name: impl Into<String>) -> Self {
-        self.interface = Some(name.into());
+        self.xsk.interface = Some(name.into());
         self
     }
 
@@ -118,7 +147,7 @@ impl Builder {
     /// `map` is the path where your program's `BPF_MAP_TYPE_PROG_ARRAY` is pinned, and `slot` is an
     /// empty entry of it. [`Monitor::fallbacks`](crate::Monitor::fallbacks) tells if no packet arrives that way.
     pub fn tail_call(mut self, map: impl Into<PathBuf>, slot: u32) -> Self {
-        self.slot = Some(Slot {
+        self.xsk.slot = Some(Slot {
             map: map.into(),
             index: slot,
         });
@@ -174,7 +203,7 @@ impl Builder {
 
     /// Insists on AF_XDP's zero-copy mode, or rules it out.
     pub fn zero_copy(mut self, zero_copy: ZeroCopy) -> Self {
-        self.zero_copy = zero_copy;
+        self.xsk.zero_copy = zero_copy;
         self
     }
 
@@ -188,7 +217,7 @@ impl Builder {
     /// the longest that a change to the host's rules can go unnoticed. From 100 ms to 25 s, and 4 s
     /// by default.
     pub fn lease(mut self, time: Duration) -> Self {
-        self.lease = time;
+        self.xsk.lease = time;
         self
     }
 

@@ -3,7 +3,7 @@
 use std::{fmt, mem, net::SocketAddr, os::fd::OwnedFd, sync::Arc};
 
 use super::{
-    backend::Backend,
+    builder::Backend,
     monitor::Monitor,
     observer::{Observer, ObserverSockets},
 };

@@ -8,17 +8,20 @@ use std::{
 };
 
 use super::{
-    backend::Backend,
-    bind::{Setup, Started},
+    bind::Setup,
+    builder::Backend,
     datapath::Datapath,
     monitor::{LaneProbe, Monitor},
 };
 use crate::{
-    bpf::{losses::Losses, sources::Sources, steering::Steering},
+    bpf::{filter::Losses, sources::Sources, steering::Steering},
     error::{During, Error},
     fallback::FallbackKind,
-    host::{clock::ThreadClock, drivers::XskMode, nic::Nic},
-    io::{udp::socket::IdleSocket, xsk::fast_path::FastPath},
+    host::{clock::ThreadClock, drivers::XskMode},
+    io::{
+        udp::{socket::IdleSocket, uring::driver::IdleUring},
+        xsk::fast_path::FastPath,
+    },
     lane::{
         flows::Leasing,
         misrouted::{Exchange, SpreadBy},
@@ -32,18 +35,19 @@ use crate::{
 impl Setup<'_> {
     pub(super) fn into_datapath(
         mut self,
-        started: Started,
+        fast_path: Option<FastPath>,
+        urings: Vec<IdleUring>,
         steering: Option<Arc<Steering>>,
         capture: Option<Arc<Capture>>,
     ) -> Result<Datapath, Error> {
-        let (config, topology) = (self.config, self.config.topology);
-        let Started {
-            backend,
-            fast_path,
-            urings,
-        } = started;
+        let (plan, settings, topology) = (self.plan, &self.plan.settings, self.plan.topology);
+        let without_xdp = if urings.is_empty() {
+            Backend::Udp
+        } else {
+            Backend::Uring
+        };
         let programs = steering.as_ref().map_or_else(Weak::new, Arc::downgrade);
-        let sources = Sources::new(config.defence.rules.clone(), programs.clone());
+        let sources = Sources::new(plan.rules.clone(), programs.clone());
         let spread_by =
             (steering.as_ref()).map_or(SpreadBy::Kernel, |it| SpreadBy::Program(it.groups()));
 
@@ -62,7 +66,7 @@ impl Setup<'_> {
             let index = topology.lane_index(lane);
             sockets.push(Socket {
                 worker: lane.worker,
-                cpu: self.cpus[lane.worker as usize],
+                cpu: plan.cpus[lane.worker as usize],
                 worker_clock: clocks[lane.worker as usize].clone(),
                 lane: LaneParts {
                     socket: IdleSocket::new(udp, urings.next())
@@ -76,18 +80,18 @@ impl Setup<'_> {
                             steering: fast_path.steering.clone(),
                             // A port that dials out answers only those that it has dialled.
                             codec: Some(*codec).filter(|_| {
-                                config.defence.junk_rate.is_some() && !topology.is_client(lane)
+                                settings.junk_rate.is_some() && !topology.is_client(lane)
                             }),
                             refusals: Arc::default(),
                         },
                         drops: Arc::default(),
-                        tx: config.tx,
+                        tx: settings.tx,
                     }),
                     admission: exchanges.next().map(|exchange| Admission {
                         sources: sources.clone(),
                         exchange,
                     }),
-                    pacing: config.pacing,
+                    pacing: settings.pacing,
                     capture: capture.clone(),
                     steering: steering.clone(),
                     counters: Arc::default(),
@@ -100,50 +104,40 @@ impl Setup<'_> {
                     self.identity
                         .of_listening_lane(index, self.listeners[0].address)
                 },
-                settings: config.front_end.clone(),
+                settings: settings.front_end.clone(),
             });
         }
 
-        let handover = (config.identity.is_upgradable)
+        let handover = (settings.identity.is_upgradable)
             .then(|| self.prepare_handover(&sockets, &programs, fast_path.as_ref()));
         self.fallbacks.start_logging();
-        if !config.placement.pins {
+        if !plan.placement.pins {
             tracing::info!("workers are not pinned to CPUs");
         }
         if let Some(mode) = fast_path.as_ref().and_then(|fast_path| fast_path.mode) {
             self.announce_choices(mode);
         }
         let mut datapath = Datapath {
-            backend,
+            backend: without_xdp,
             zero_copy: false,
             addresses: self.addresses(),
-            fallbacks: self
-                .fallbacks
-                .all()
-                .iter()
-                .map(ToString::to_string)
-                .collect(),
+            fallbacks: Vec::from_iter(self.fallbacks.all().iter().map(ToString::to_string)),
             monitor: Monitor {
                 workers: topology.workers,
                 clocks,
                 started: Instant::now(),
-                interface: (config.interface.clone())
-                    .filter(|_| matches!(config.backend, Backend::Auto | Backend::Xdp)),
+                interface: (settings.xsk.interface.clone()).filter(|_| plan.tries(Backend::Xdp)),
                 lanes: sockets.iter().map(probe).collect(),
                 queues: fast_path
                     .map(|fast_path| fast_path.queues)
                     .unwrap_or_default(),
                 steering: programs,
-                without_xdp: if backend == Backend::Xdp {
-                    Backend::Udp
-                } else {
-                    backend
-                },
+                without_xdp,
                 fallbacks: self.fallbacks,
             },
             sockets,
-            worker_settings: config.worker_settings,
-            placement: config.placement.clone(),
+            worker_settings: settings.worker_settings,
+            placement: plan.placement.clone(),
             observer: None,
             sources,
             token_key: self.identity.token_key(),
@@ -158,11 +152,9 @@ impl Setup<'_> {
     }
 
     fn announce_choices(&self, mode: XskMode) {
-        let Some(link) = self.nics.first() else {
-            return;
-        };
-        let (name, nic) = (&link.name, Nic::named(&link.name));
-        match self.config.front_end.busy_poll {
+        let (settings, nic) = (&self.plan.settings, &self.plan.nics[0].nic);
+        let name = &nic.name;
+        match settings.front_end.busy_poll {
             Some(_) if nic.defers_interrupts(mode) => {
                 tracing::info!("busy polling keeps the interrupts of {name} off")
             }
@@ -177,10 +169,9 @@ impl Setup<'_> {
         } else {
             "the kernel"
         };
-        match self
-            .config
+        match settings
             .tx
-            .shortest_train(mode, nic_segments, self.config.pacing)
+            .shortest_train(mode, nic_segments, settings.pacing)
         {
             Some(len) => tracing::info!(
                 "trains of {len} or more datagrams take the kernel socket, and {by} segments them"
@@ -191,7 +182,7 @@ impl Setup<'_> {
 
     /// With the ports that the kernel chose.
     fn addresses(&self) -> Vec<SocketAddr> {
-        let listeners = &self.listeners[..self.config.addresses.len()];
+        let listeners = &self.listeners[..self.plan.settings.addresses.len()];
         listeners.iter().map(|listener| listener.address).collect()
     }
 

@@ -1,16 +1,14 @@
-//! From settings to a running datapath: `Builder`, checked into a `Config`, bound as a `Datapath`.
+//! From settings to a running datapath. A `Builder` and the host's facts give a `Plan`. The doctor
+//! prints that, `Builder::check` reports it, and `bind` carries it out as a `Datapath`.
 
-pub(crate) mod backend;
 mod bind;
 pub(crate) mod builder;
-mod check;
-mod config;
-mod container_advice;
+mod container;
 pub(crate) mod datapath;
 pub(crate) mod doctor;
-pub(crate) mod drop_in;
 mod lanes;
 pub(crate) mod monitor;
 #[cfg_attr(not(feature = "observe"), path = "no_observer.rs")]
 mod observer;
-mod start;
+mod plan;
+pub(crate) mod start;

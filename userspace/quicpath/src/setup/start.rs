@@ -1,15 +1,17 @@
-//! The three ways to start: afresh, by a takeover, and as a restart on ports that are still held.
+//! The ways to start: by the one call that replaces a stack's own, afresh, by a takeover, and as a
+//! restart on ports that are still held.
 
 use std::{
+    io,
+    net::SocketAddr,
     thread,
     time::{Duration, Instant},
 };
 
-use super::{
-    bind::bind, builder::Builder, check::check_overlap, config::Config, datapath::Datapath,
-};
+use super::{bind::bind, builder::Builder, datapath::Datapath, plan::Plan};
 use crate::{
     error::Error,
+    stack::{Engine, current_runtime},
     takeover::{key_file, predecessor::Predecessor},
 };
 
@@ -17,18 +19,49 @@ use crate::{
 const PORT_TIMEOUT: Duration = Duration::from_secs(3);
 const PAUSE: Duration = Duration::from_millis(10);
 
+/// Takes the place of [`quinn::Endpoint::server`], on the current tokio runtime of either kind.
+///
+/// It attaches XDP to the NICs under the interface that has `address`, and reads all their queues.
+/// The host's firewall, NAT and qdiscs still decide each flow. With a wildcard address, or where XDP
+/// cannot run, it uses io_uring or a plain socket. That and every later
+/// [`Fallback`](crate::Fallback) is logged through `tracing`, or printed to stderr if the program has
+/// no subscriber.
+///
+/// It blocks while it sets up, for some seconds if the NIC resets its link. For other settings, see
+/// [`Datapath::into_server`](crate::Datapath::into_server). The error's source is an [`Error`].
+///
+/// # Panics
+///
+/// If the runtime lacks I/O or time.
+pub fn server(config: quinn::ServerConfig, address: SocketAddr) -> io::Result<quinn::Endpoint> {
+    open(config, address).map_err(Error::into_io)
+}
+
+/// As [`server`], in place of [`noq::Endpoint::server`].
+#[cfg(feature = "noq")]
+pub fn noq_server(config: noq::ServerConfig, address: SocketAddr) -> io::Result<noq::Endpoint> {
+    open(config, address).map_err(Error::into_io)
+}
+
+fn open<E: Engine>(config: E::Config, address: SocketAddr) -> Result<E, Error> {
+    // First, because an attach can reset the NIC.
+    current_runtime()?;
+    let mut builder = Builder::new().listen(address).workers(1);
+    builder.infers_interface = true;
+    builder.bind()?.into_lone_server(config)
+}
+
 impl Builder {
     /// Takes the ports and sets up the back end, in the calling thread's network namespace.
     ///
     /// An [upgradable](Self::upgradable) server also gets its ports from old processes whose
     /// successor has ended, and waits up to three seconds for a port to come free.
     pub fn bind(self) -> Result<Datapath, Error> {
-        let config = Config::new(self)?;
-        check_overlap(&config.addresses)?;
-        if config.identity.is_upgradable {
-            return restart(&config);
+        let plan = Plan::new(self)?;
+        match plan.settings.addresses.first() {
+            Some(&address) if plan.settings.identity.is_upgradable => restart(plan, address),
+            _ => bind(&plan, None),
         }
-        bind(&config, None)
     }
 
     /// As [`Self::bind`], with the ports of a running server, which has the same addresses and
@@ -45,33 +78,28 @@ impl Builder {
         self.clone().succeeding(predecessor).map(drop)
     }
 
-    fn succeeding(self, predecessor: &Predecessor) -> Result<Config, Error> {
-        let asked_workers = self.workers;
-        let mut config = Config::new(self.upgradable(true))?;
-        predecessor.check_fit(&config.addresses, asked_workers)?;
-        config.topology.workers = predecessor.offer.workers;
-        Ok(config)
+    fn succeeding(self, predecessor: &Predecessor) -> Result<Plan, Error> {
+        let settings = self.upgradable(true).settled()?;
+        predecessor.check_fit(&settings.addresses, settings.workers)?;
+        Plan::new(settings.workers(predecessor.offer.workers as usize))
     }
 }
 
 /// Old processes share their sockets with the one that took over, and keep the ports if that one
 /// ends. The newest of them is then an orphan, and listens for a restart under a name of its own.
 /// The restart takes over from it, or dismisses it if the settings have changed too much.
-fn restart(config: &Config) -> Result<Datapath, Error> {
-    let Some(&address) = config.addresses.first() else {
-        return bind(config, None);
-    };
-    let user = config.user.as_ref().map(|user| user.uid);
+fn restart(mut plan: Plan, address: SocketAddr) -> Result<Datapath, Error> {
+    let user = plan.settings.user.as_ref().map(|user| user.uid);
     let mut deadline = Instant::now() + PORT_TIMEOUT;
     loop {
-        let in_use = match bind(config, None) {
+        let in_use = match bind(&plan, None) {
             Err(error @ Error::AddressInUse { .. }) => error,
             other => return other,
         };
         if let Some(orphan) = Predecessor::find_orphan(address, user) {
-            if fits(config, &orphan)? {
+            if fits(&plan, &orphan)? {
                 tracing::info!("taking the ports from an old process that is still finishing");
-                return bind(config, Some(orphan));
+                return bind(&plan, Some(orphan));
             }
             tracing::warn!(
                 "ending the connections of an old process that holds the ports: its addresses, workers or keys differ"
@@ -82,15 +110,20 @@ fn restart(config: &Config) -> Result<Datapath, Error> {
             return Err(in_use);
         }
         thread::sleep(PAUSE);
+        // The end of the old process may have changed the NICs.
+        plan = Plan::new(plan.settings)?;
     }
 }
 
 /// A restart is how keys are changed, so it must not inherit others than those in its file.
-fn fits(config: &Config, orphan: &Predecessor) -> Result<bool, Error> {
-    let workers = config.topology.workers as usize;
-    let has_same_keys = match &config.identity.key_file {
+fn fits(plan: &Plan, orphan: &Predecessor) -> Result<bool, Error> {
+    let workers = plan.topology.workers as usize;
+    let has_same_keys = match &plan.settings.identity.key_file {
         Some(path) => key_file::read(path)? == Some(orphan.offer.secret),
         None => true,
     };
-    Ok(has_same_keys && orphan.check_fit(&config.addresses, Some(workers)).is_ok())
+    Ok(has_same_keys
+        && orphan
+            .check_fit(&plan.settings.addresses, Some(workers))
+            .is_ok())
 }

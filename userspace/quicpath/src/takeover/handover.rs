@@ -19,8 +19,7 @@ use rustix::{
 use tokio::sync::watch;
 
 use super::{
-    envelope,
-    generations::Generations,
+    generations::{Generations, open_envelope},
     keys::Secret,
     names::{SocketName, is_trusted, peer},
     predecessor::Predecessor,
@@ -434,7 +433,7 @@ impl Handover {
     }
 
     fn deliver(&self, message: &[u8]) {
-        if let Some((lane, meta, bytes)) = envelope::open(message)
+        if let Some((lane, meta, bytes)) = open_envelope(message)
             && let Some(inbox) = self.inboxes.get(lane as usize)
         {
             inbox.deliver(meta, bytes);

@@ -9,12 +9,11 @@
 //! Until the commit, the new process may end or stall anywhere. The old one puts its own programs
 //! back only once the channel has closed, since a stalled process could wake and replace them again.
 
-pub(crate) mod envelope;
-pub(crate) mod generations;
+mod generations;
 pub(crate) mod handover;
 pub(crate) mod identity;
 pub(crate) mod key_file;
 pub(crate) mod keys;
 pub(crate) mod names;
 pub(crate) mod predecessor;
-pub(crate) mod protocol;
+mod protocol;

@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     error::{During, Error},
-    host::{link::Link, socket_buffers::raise_buffers},
+    host::{link::Link, memory::raise_buffers},
     lane::misrouted::Inbox,
     packet::cid::GENERATIONS,
 };

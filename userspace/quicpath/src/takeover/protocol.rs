@@ -19,7 +19,7 @@ use rustix::{
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{envelope, keys::Secret};
+use super::{generations::ENVELOPE_LEN, keys::Secret};
 
 /// Rises with each change to the messages or their meaning. Only equal versions can take over.
 /// Every release has it at `Offer.version` in its first message.
@@ -28,7 +28,7 @@ pub(super) const VERSION: u32 = 3;
 pub(super) const STEP_TIMEOUT: Duration = Duration::from_secs(30);
 /// After this long, a process says that it is waiting for the other.
 pub(super) const LONG_SILENCE: Duration = Duration::from_secs(2);
-pub(super) const MAX_MESSAGE_LEN: usize = envelope::LEN + u16::MAX as usize;
+pub(super) const MAX_MESSAGE_LEN: usize = ENVELOPE_LEN + u16::MAX as usize;
 
 /// In the order of a takeover. They travel as JSON.
 #[derive(Serialize, Deserialize)]

@@ -1,44 +1,35 @@
 //! Loads the BPF programs, attaches them and keeps their maps.
 
-mod defence;
-mod filter;
 mod hook;
 mod leases;
-mod tail_call;
+mod sockets;
 #[cfg(test)]
 mod testing;
 
 use std::{
     ops::Range,
-    os::fd::{AsFd, AsRawFd, BorrowedFd},
+    os::fd::{AsRawFd, BorrowedFd},
     sync::{
         Arc, Mutex,
         atomic::{AtomicU32, Ordering::Relaxed},
     },
-    thread,
-    time::{Duration, Instant},
 };
 
 use aya::{
     Ebpf, EbpfLoader, Pod,
-    maps::{
-        Array, HashMap, Map, MapData, MapError, PerCpuArray, PerCpuValues, ReusePortSockArray,
-        XskMap,
-    },
-    programs::{Program, ProgramError, SkReuseport},
+    maps::{Array, HashMap, Map, MapData, MapError, PerCpuArray, PerCpuValues, XskMap},
+    programs::{Program, ProgramError},
 };
 use quicpath_ebpf::{qp_binding, qp_config, qp_lengths, qp_queue, qp_slots, qp_stats, qp_steered};
-use rustix::thread::CapabilitySet;
 
-pub(crate) use self::{hook::program_name, tail_call::check_slot};
-use self::{leases::LeaseTable, tail_call::Tenancy};
+pub(crate) use self::hook::{Tenancy, check_slot, program_name};
+use self::leases::LeaseTable;
 use crate::{
     bpf::rules::MAX_RULES,
     error::{During, Error, root_cause},
-    host::{drivers::XskMode, link::Link, nic::kernel_is_at_least, privilege, sys},
+    host::{drivers::XskMode, sys::libbpf::possible_cpus},
     packet::{
-        cid,
-        cid::CidCodec,
+        cid::{self, CidCodec},
         counters::{Arrivals, Counters},
         lease::{FIRST_PACKETS, FIRST_RUN, HEADROOM, MAX_FLOWS, RENEWAL_RUN},
         listener::MAX_LISTENERS,
@@ -61,27 +52,6 @@ const _: () = {
 /// For all lanes together. A flow takes about 200 bytes of the kernel's memory.
 const MAX_LEASES: u32 = 1 << 18;
 
-const XDP_PROGRAM: &str = "qp_xdp";
-const REUSEPORT_PROGRAM: &str = "qp_reuseport";
-
-/// How long a process that was just killed may still hold its sockets' slots.
-const SLOT_PATIENCE: Duration = Duration::from_secs(5);
-
-/// Checks that this build and this process can use the programs.
-pub(crate) fn require_bpf(needed: CapabilitySet, needed_by: &'static str) -> Result<(), Error> {
-    privilege::require(needed, needed_by)?;
-    privilege::require_bpf_call()
-}
-
-/// What the driver advertises of XDP. Kernels before 6.3 do not tell.
-pub(crate) fn xdp_features(link: &Link) -> Option<u64> {
-    sys::xdp::xdp_features(link.index).filter(|_| kernel_is_at_least([6, 3]))
-}
-
-pub(crate) fn possible_cpus() -> u32 {
-    aya::util::nr_cpus().unwrap_or(1) as u32
-}
-
 /// The loaded object.
 pub(crate) struct Steering {
     topology: Topology,
@@ -89,8 +59,6 @@ pub(crate) struct Steering {
     leases: Mutex<LeaseTable>,
     /// How many groups of workers read different queues.
     groups: Arc<AtomicU32>,
-    /// If another program has the hook.
-    tenancy: Mutex<Option<Tenancy>>,
 }
 
 impl Steering {
@@ -126,7 +94,6 @@ impl Steering {
                 sharers: Default::default(),
             }),
             groups: Arc::new(AtomicU32::new(1)),
-            tenancy: Mutex::default(),
         };
         steering.configure(|config| {
             config.cid_key = codec.key;
@@ -138,43 +105,6 @@ impl Steering {
             config.groups = 1;
         })?;
         Ok(steering)
-    }
-
-    /// `sockets` are the listeners', in the order of [`Topology::lanes`], and bound.
-    pub(crate) fn attach_reuseport(&self, sockets: &[impl AsFd]) -> Result<(), Error> {
-        if self.topology.workers == 1 || sockets.is_empty() {
-            return Ok(());
-        }
-        // First, because that lets go of any earlier program and of its map.
-        {
-            let mut object = lock(&self.object);
-            let program = loaded(&mut object, REUSEPORT_PROGRAM, SkReuseport::load)?;
-            for first_of_group in sockets.iter().step_by(self.topology.workers as usize) {
-                (program.attach(first_of_group)).during("attach the SO_REUSEPORT program")?;
-            }
-        }
-        let deadline = Instant::now() + SLOT_PATIENCE;
-        for (slot, socket) in (0..).zip(sockets) {
-            let set =
-                |map: &mut Map| ReusePortSockArray::try_from(map)?.set(slot, &socket.as_fd(), 0);
-            while let Err(error) = self.with_map("qp_sockets", set) {
-                if Instant::now() > deadline {
-                    return Err(error);
-                }
-                thread::sleep(Duration::from_millis(10));
-            }
-        }
-        Ok(())
-    }
-
-    /// A socket can be in only one map, so another process needs this before it can steer.
-    pub(crate) fn release_sockets(&self) {
-        for slot in 0..self.topology.lane_count() {
-            // It fails for a slot that is empty.
-            let _ = self.with_map("qp_sockets", |map| {
-                ReusePortSockArray::try_from(map)?.clear_index(&slot)
-            });
-        }
     }
 
     pub(crate) fn set_older_generations(&self, generations: u64) -> Result<(), Error> {
@@ -233,8 +163,7 @@ impl Steering {
                 map.insert(qp_queue { interface, number }, slots, 0)
             })
         })?;
-        let zeros = PerCpuValues::try_from(vec![qp_lengths::default(); possible_cpus() as usize]);
-        let zeros = zeros.during("count the CPUs")?;
+        let zeros = zero_on_each_cpu::<qp_lengths>()?;
         self.with_map("qp_lengths", |map| {
             PerCpuArray::try_from(map)?.set(0, zeros, 0)
         })?;
@@ -369,4 +298,8 @@ where
         })?;
     }
     Ok(program)
+}
+
+fn zero_on_each_cpu<T: Pod + Default>() -> Result<PerCpuValues<T>, Error> {
+    PerCpuValues::try_from(vec![T::default(); possible_cpus() as usize]).during("count the CPUs")
 }

@@ -12,7 +12,11 @@ use quicpath_lab::Host;
 
 use super::fixtures::observe;
 use crate::{
-    bpf::{filter::replace_filter, losses::Losses, rules::Rules, steering::Steering},
+    bpf::{
+        filter::{Losses, replace_filter},
+        rules::Rules,
+        steering::Steering,
+    },
     fallback::Fallbacks,
     host::{
         cpus::{allowed_cpus, pin_to},

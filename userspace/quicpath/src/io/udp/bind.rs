@@ -12,7 +12,7 @@ use rustix::{
 
 use crate::{
     error::Error,
-    host::{addresses::is_or_will_be_local, socket_buffers::raise_buffers, sys},
+    host::{link::is_or_will_be_local, memory::raise_buffers, sys},
     packet::listener::Listener,
 };
 

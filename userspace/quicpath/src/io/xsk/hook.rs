@@ -4,16 +4,12 @@ use std::{os::fd::OwnedFd, sync::Arc, time::Duration};
 
 use crate::{
     bpf::{
-        slot::Slot,
-        steering::{Steering, check_slot},
+        Slot,
+        steering::{Steering, Tenancy, check_slot},
     },
     error::Error,
     fallback::announce,
-    host::{
-        drivers::{Driver, Interruption},
-        link::Link,
-        nic::Nic,
-    },
+    host::{drivers::Interruption, link::Link, nic::Nic},
 };
 
 /// How long a process that was just killed may still hold the hook.
@@ -21,32 +17,46 @@ const HOOK_PATIENCE: Duration = Duration::from_millis(500);
 
 pub(super) struct Hook {
     steering: Arc<Steering>,
-    /// The interface's index.
-    attached_to: Option<u32>,
-    /// Dropping it detaches the program, and so does the death of the process.
-    bpf_link: Option<OwnedFd>,
     /// If the hook is shared.
-    pub(super) slot: Option<Slot>,
+    slot: Option<Slot>,
+    /// With the interface's index.
+    hold: Option<(u32, Hold)>,
+    /// The device on which the operator has detached the program, and so does not want it.
+    pub(super) unwanted_on: Option<u32>,
+}
+
+/// Dropping it takes the program away, and so does the death of the process.
+enum Hold {
+    BpfLink(OwnedFd),
+    Slot(Box<Tenancy>),
 }
 
 impl Hook {
     /// `inherited` is a predecessor's BPF link on this interface.
     pub(super) fn new(
         steering: Arc<Steering>,
-        link: &Link,
-        inherited: Option<OwnedFd>,
         slot: Option<Slot>,
+        inherited: Option<(u32, OwnedFd)>,
     ) -> Self {
         Self {
             steering,
-            attached_to: inherited.as_ref().map(|_| link.index),
-            bpf_link: inherited,
             slot,
+            hold: inherited.map(|(interface, bpf_link)| (interface, Hold::BpfLink(bpf_link))),
+            unwanted_on: None,
         }
     }
 
+    pub(super) fn is_shared(&self) -> bool {
+        self.slot.is_some()
+    }
+
     pub(super) fn is_on(&self, interface: u32) -> bool {
-        self.attached_to == Some(interface)
+        self.hold_on(interface).is_some()
+    }
+
+    fn hold_on(&self, interface: u32) -> Option<&Hold> {
+        let (held, hold) = self.hold.as_ref()?;
+        (*held == interface).then_some(hold)
     }
 
     /// Whether another program has the hook, and is not meant to call ours.
@@ -67,69 +77,68 @@ impl Hook {
 
     /// Makes this process's program the one that runs on the interface.
     pub(super) fn attach(&mut self, link: &Link, nic: &Nic) -> Result<(), Error> {
-        if let Some(slot) = &self.slot {
-            self.steering.enter_slot(slot, &link.name)?;
-            self.attached_to = Some(link.index);
-            return Ok(());
-        }
         // The link is dead if its device was removed, or if the operator has detached it.
-        if self.is_on(link.index) && self.install().is_ok() {
+        if let Some(Hold::BpfLink(bpf_link)) = self.hold_on(link.index)
+            && self.steering.install_xdp(bpf_link).is_ok()
+        {
             return Ok(());
         }
         self.detach();
-        let driver = Driver::named(&nic.driver);
-        if let Some(cost) = driver.cost_of_attaching() {
-            let line = format!(
-                "attaching XDP to {}: {cost}, now and when this server stops, {}",
-                link.name,
-                driver.at_a_takeover()
-            );
-            if driver.interruption == Some(Interruption::Queues) {
-                tracing::info!("{line}");
-            } else {
-                announce(line);
+        let hold = match &self.slot {
+            Some(slot) => Hold::Slot(self.steering.enter_slot(slot, &link.name)?.into()),
+            None => {
+                announce_cost(nic);
+                Hold::BpfLink(self.steering.attach_xdp(link)?)
             }
-        }
-        self.bpf_link = Some(self.steering.attach_xdp(link)?);
-        self.attached_to = Some(link.index);
+        };
+        self.hold = Some((link.index, hold));
         Ok(())
     }
 
-    fn install(&self) -> Result<(), Error> {
-        (self.bpf_link.iter()).try_for_each(|bpf_link| self.steering.install_xdp(bpf_link))
-    }
-
-    /// Undoes what a failed successor has done to the link. Fails if somebody has detached the link.
-    pub(super) fn restore_program(&self, link: &Link) -> Result<(), Error> {
-        if let Some(slot) = &self.slot {
-            // The operator has loaded a new program, with a new array.
-            if self.is_on(link.index) && self.steering.is_slot_replaced(slot, &link.name) {
-                return self.steering.enter_slot(slot, &link.name);
+    /// Undoes what a failed successor has done to the link, and follows a slot into a new array.
+    pub(super) fn restore_program(&mut self, link: &Link) -> Result<(), Error> {
+        match (self.hold_on(link.index), &self.slot) {
+            (Some(Hold::Slot(tenancy)), Some(slot)) if tenancy.is_replaced(slot, &link.name) => {
+                self.attach(link, &Nic::of(link))
             }
-            return Ok(());
-        }
-        match self.install() {
-            Err(Error::System { cause, .. })
-                if self.is_on(link.index) && cause.raw_os_error() == Some(libc::ENOLINK) =>
-            {
-                Err(Error::unavailable(
-                    format!("the XDP program was detached from {}", link.name),
-                    "take over with a new process to attach it again",
-                ))
-            }
+            (Some(Hold::BpfLink(bpf_link)), _) => match self.steering.install_xdp(bpf_link) {
+                Err(Error::System { cause, .. }) if cause.raw_os_error() == Some(libc::ENOLINK) => {
+                    self.unwanted_on = Some(link.index);
+                    Err(Error::unavailable(
+                        format!("the XDP program was detached from {}", link.name),
+                        "take over with a new process to attach it again",
+                    ))
+                }
+                _ => Ok(()),
+            },
             _ => Ok(()),
         }
     }
 
     /// For a successor that names the interface. Both hold the link until one of them detaches.
     pub(super) fn share(&self, interfaces: &[u32]) -> Option<(u32, OwnedFd)> {
-        let interface = self.attached_to.filter(|it| interfaces.contains(it))?;
-        Some((interface, self.bpf_link.as_ref()?.try_clone().ok()?))
+        match self.hold.as_ref()? {
+            (interface, Hold::BpfLink(bpf_link)) if interfaces.contains(interface) => {
+                Some((*interface, bpf_link.try_clone().ok()?))
+            }
+            _ => None,
+        }
     }
 
     pub(super) fn detach(&mut self) {
-        self.bpf_link = None;
-        self.steering.leave_slot();
-        self.attached_to = None;
+        self.hold = None;
+    }
+}
+
+fn announce_cost(nic: &Nic) {
+    let (name, driver) = (&nic.name, nic.known_driver());
+    let Some(cost) = driver.cost_of_attaching() else {
+        return;
+    };
+    let later = driver.at_a_takeover();
+    let line = format!("attaching XDP to {name}: {cost}, now and when this server stops, {later}");
+    match driver.interruption {
+        Some(Interruption::Queues) => tracing::info!("{line}"),
+        _ => announce(line),
     }
 }

@@ -1,10 +1,16 @@
-//! How large a queue's UMEM and rings are.
+//! Which AF_XDP sockets each queue has, and how large its UMEM and rings are.
 
 use std::fmt;
 
 use crate::{
-    host::drivers::{Driver, LARGEST_SINGLE_BUFFER_MTU, SINGLE_BUFFER_LEN},
-    packet::headers::{ETHERNET_LEN, VLAN_TAG_LEN},
+    host::{
+        drivers::{Driver, LARGEST_SINGLE_BUFFER_MTU, SINGLE_BUFFER_LEN, XskMode},
+        nic::Nic,
+    },
+    packet::{
+        headers::{ETHERNET_LEN, VLAN_TAG_LEN},
+        topology::{LaneId, NicQueues, Topology},
+    },
 };
 
 /// The kernel keeps this much free at the start of each frame (`XDP_PACKET_HEADROOM`).
@@ -16,6 +22,9 @@ pub(super) const RX_BATCH: u32 = 256;
 /// What the frames behind the rings of all queues come to, unless each has the least already.
 const ALL_RX_RINGS_BYTES: u32 = 128 << 20;
 const ALL_TX_RINGS_BYTES: u32 = 64 << 20;
+
+/// For a driver that does not tell the length of its receive ring.
+const LONG_DRIVER_RING: u32 = 4096;
 
 /// The size of a UMEM frame.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -60,18 +69,78 @@ impl fmt::Display for FrameSize {
     }
 }
 
+/// The sockets of one NIC, in one mode.
+#[derive(Clone, Copy)]
+pub(super) struct SocketPlan<'a> {
+    pub(super) nic: &'a Nic,
+    pub(super) topology: Topology,
+    /// As many as the topology has.
+    pub(super) queues: NicQueues<'a>,
+    /// Each worker's.
+    pub(super) cpus: &'a [usize],
+    pub(super) frame_size: FrameSize,
+    pub(super) mode: XskMode,
+    pub(super) busy_poll: bool,
+}
+
+impl SocketPlan<'_> {
+    /// What all UMEMs together count against the limit on locked memory.
+    pub(super) fn locked_bytes(self) -> u64 {
+        let layouts = (0..self.topology.queues).map(|id| self.layout(id));
+        layouts
+            .map(|layout| {
+                u64::from(layout.rx_frames + layout.tx_frames) * u64::from(self.frame_size.0)
+            })
+            .sum()
+    }
+
+    pub(super) fn lanes(self, queue: u32) -> impl Iterator<Item = LaneId> {
+        let topology = self.topology;
+        topology
+            .lanes()
+            .filter(move |lane| topology.has_socket(*lane, queue))
+    }
+
+    /// The kernel never drains the TX ring of a queue that only receives.
+    pub(super) fn sends_on(self, lane: LaneId, queue: u32) -> bool {
+        self.topology.sending_queue(lane.worker) == queue
+            && self.queues.numbers[queue as usize] < self.nic.sending_queues()
+    }
+
+    pub(super) fn layout(self, queue: u32) -> Layout {
+        let count = |is_counted: &dyn Fn(LaneId) -> bool| {
+            self.lanes(queue).filter(|&lane| is_counted(lane)).count() as u32
+        };
+        let (driver_frames, withheld_completions) = match self.mode {
+            XskMode::ZeroCopy => (
+                self.nic.rings.len.unwrap_or(LONG_DRIVER_RING),
+                self.nic.known_driver().withheld_completions,
+            ),
+            XskMode::Copy => (0, 0),
+        };
+        let users = Users {
+            readers: count(&|lane| self.topology.is_at_home(lane, queue)),
+            visitors: count(&|lane| !self.topology.is_at_home(lane, queue)),
+            senders: count(&|lane| self.sends_on(lane, queue)),
+            driver_frames,
+            withheld_completions,
+        };
+        Layout::new(users, self.topology.queues, self.frame_size)
+    }
+}
+
 /// Who uses one queue's UMEM.
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Users {
+struct Users {
     /// The sockets of lanes that are at home on the queue.
-    pub(super) readers: u32,
+    readers: u32,
     /// Those of other lanes, for connections that have migrated.
-    pub(super) visitors: u32,
-    pub(super) senders: u32,
+    visitors: u32,
+    senders: u32,
     /// How many frames the driver takes from the fill ring in advance.
-    pub(super) driver_frames: u32,
+    driver_frames: u32,
     /// How many frames the driver may keep after sending them.
-    pub(super) withheld_completions: u32,
+    withheld_completions: u32,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -87,7 +156,7 @@ pub(super) struct Layout {
 
 impl Layout {
     /// For one of so many `queues`. The more there are, the less of a burst falls to each.
-    pub(super) fn new(users: Users, queues: u32, frame_size: FrameSize) -> Self {
+    fn new(users: Users, queues: u32, frame_size: FrameSize) -> Self {
         let share = |frames: u32, of_all_queues: u32, least, most| {
             let frames = frames.min(of_all_queues / frame_size.0 / queues);
             1u32 << (frames / users.readers).clamp(least, most).ilog2()
@@ -228,5 +297,13 @@ mod tests {
                 [Some(2048), Some(2048), Some(4096), Some(4096), None]
             );
         }
+    }
+
+    #[test]
+    fn copy_mode_takes_small_frames_where_no_frame_holds_the_mtu() {
+        assert_eq!(
+            [1774, 1775, 3506, 3507, 9000].map(|mtu| FrameSize::for_copy(mtu).capacity()),
+            [1792, 3840, 3840, 1792, 1792]
+        );
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{
     os::fd::OwnedFd,
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, Weak},
 };
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -13,6 +13,9 @@ use super::{
     watchdog::Sent,
 };
 use crate::{host::drivers::XskMode, sync::lock};
+
+/// The queues of one NIC that are bound at present.
+pub(crate) type QueueList = Arc<Mutex<Vec<Weak<Queue>>>>;
 
 pub(crate) struct Queue {
     /// The NIC's.

@@ -1,18 +1,16 @@
-//! Keeps the fallbacks true about whether clients' packets can reach the XDP program at all.
+//! Whether clients' packets can reach the XDP program at all. It keeps the fallbacks true about that.
 
 use std::{
     net::IpAddr,
     time::{Duration, Instant},
 };
 
-use super::interface::{check_addresses, check_send_reports, check_vlan_tags};
 use crate::{
     error::Error,
     fallback::{Extent, FallbackKind, Fallbacks},
     host::{
-        addresses::host_addresses,
         devices::{Devices, nics_under},
-        link::Link,
+        link::{HostAddress, Link, host_addresses},
         nic::Nic,
     },
 };
@@ -97,25 +95,22 @@ impl Reach {
             }
             return;
         }
-        let consequence = "kernel sockets carry the traffic of a new port";
-        (self.fallbacks).follow(Bridge, consequence, Extent::Part, self.check_ports(&nics));
-        let drivers = Vec::from_iter(nics.iter().map(|link| Nic::named(&link.name)));
-        let reports = drivers.iter().try_for_each(check_send_reports);
-        (self.fallbacks).follow(
-            SendReports,
-            "replies take the kernel sockets",
-            Extent::Part,
-            reports,
-        );
-        let tags = drivers
-            .iter()
-            .try_for_each(|nic| check_vlan_tags(nic, devices));
-        (self.fallbacks).follow(
-            VlanTags,
-            "requests take the kernel sockets",
-            Extent::Part,
-            tags,
-        );
+        let reports = (nics.iter()).try_for_each(|link| Nic::of(link).check_send_reports());
+        for (kind, consequence, verdict) in [
+            (
+                Bridge,
+                "kernel sockets carry the traffic of a new port",
+                self.check_ports(&nics),
+            ),
+            (SendReports, "replies take the kernel sockets", reports),
+            (
+                VlanTags,
+                "requests take the kernel sockets",
+                devices.check_vlan_tags(),
+            ),
+        ] {
+            (self.fallbacks).follow(kind, consequence, Extent::Part, verdict);
+        }
 
         let (extent, verdict) = self.judge(&nics, devices, count);
         let consequence = match extent {
@@ -128,21 +123,17 @@ impl Reach {
     /// An attach can reset a NIC, so one that joins later is not taken unasked.
     fn check_ports(&self, nics: &[Link]) -> Result<(), Error> {
         let top = Link::named(&self.interface).ok();
-        let ports = top.iter().flat_map(nics_under).flatten();
+        let mut ports = top.iter().flat_map(nics_under).flatten();
         let is_new = |port: &Link| {
             port.controller.is_some()
                 && port.name != self.interface
                 && nics.iter().all(|nic| nic.index != port.index)
         };
-        ports
-            .filter(is_new)
-            .take(1)
-            .try_for_each(|Link { name, .. }| {
-                Err(Error::unavailable(
-                    format!("{name} has joined {} since the start", self.interface),
-                    "take over with a new process",
-                ))
-            })
+        let Some(Link { name, .. }) = ports.find(is_new) else {
+            return Ok(());
+        };
+        let cause = format!("{name} has joined {} since the start", self.interface);
+        Err(Error::unavailable(cause, "take over with a new process"))
     }
 
     fn judge(
@@ -158,9 +149,8 @@ impl Reach {
             let cause = Error::unavailable(format!("{name} is down"), remedy);
             return (Extent::AllTraffic, Err(cause));
         }
-        let host = host_addresses().unwrap_or_default();
         match (
-            check_addresses(&self.interface, devices, &self.listening, &host),
+            check_addresses(&self.interface, devices, &self.listening),
             before,
         ) {
             (Ok(()), _) => (Extent::Part, Ok(())),
@@ -178,4 +168,51 @@ impl Reach {
             }
         }
     }
+}
+
+/// Finds a listener whose clients arrive on another interface, and tells whether all listeners' do.
+pub(crate) fn check_addresses(
+    name: &str,
+    devices: &Devices,
+    listening: &[IpAddr],
+) -> Result<(), (Extent, Error)> {
+    let remote = listening.iter().map(IpAddr::to_canonical);
+    let remote = Vec::from_iter(remote.filter(|ip| !ip.is_loopback()));
+    if remote.is_empty() && !listening.is_empty() {
+        let cause = Error::unavailable(
+            format!("it listens only on loopback, and XDP is on {name}"),
+            format!("listen on an address of {name}, or on [::]"),
+        );
+        return Err((Extent::AllTraffic, cause));
+    }
+    let host = host_addresses().unwrap_or_default();
+    let elsewhere = (remote.iter()).filter_map(|&ip| Some((ip, other_holder(devices, ip, &host)?)));
+    let elsewhere = Vec::from_iter(elsewhere);
+    let Some((ip, other)) = elsewhere.first() else {
+        return Ok(());
+    };
+    let cause = format!("{ip} is an address of {other}, and XDP is on {name}");
+    Err(if elsewhere.len() == remote.len() {
+        let remedy = format!("name {other} as the interface, or listen on an address of {name}");
+        (Extent::AllTraffic, Error::unavailable(cause, remedy))
+    } else {
+        let remedy = "run a server for each interface";
+        (Extent::Part, Error::unavailable(cause, remedy))
+    })
+}
+
+/// The interface that has the address, unless its packets may well arrive on our NICs.
+fn other_holder(devices: &Devices, ip: IpAddr, host: &[HostAddress]) -> Option<String> {
+    const LOOPBACK: u32 = 1;
+    let mut other = None;
+    for address in host.iter().filter(|address| address.ip == ip) {
+        let holder = Link::with_index(address.interface)?;
+        // A service address behind a balancer is kept on one of these, and arrives on any NIC.
+        let is_placeholder = holder.index == LOOPBACK || Nic::of(&holder).driver == "dummy";
+        if is_placeholder || devices.get(holder.index).is_some() {
+            return None;
+        }
+        other = Some(holder.name);
+    }
+    other
 }

@@ -1,9 +1,9 @@
-//! Makes each queue's UMEM, and binds its sockets.
+//! One NIC's AF_XDP sockets: how they are made, handed to the XDP program and the lanes, and taken back.
 
 use std::{
     io,
     os::fd::{AsFd, OwnedFd},
-    sync::Arc,
+    sync::{Arc, Weak},
     thread,
     time::{Duration, Instant},
 };
@@ -18,40 +18,155 @@ use rustix::{
 
 use super::{
     frames::{CompletionRing, FillRing, Frames},
-    layout::{FrameSize, Layout},
-    plan::Plan,
-    queue::Queue,
+    layout::{FrameSize, Layout, SocketPlan},
+    mailbox::{LaneRings, Mailbox},
+    queue::{Queue, QueueList},
     rings::{RxRing, TxRing},
+    watchdog::{self, Fault, Reading, Watchdog},
 };
 use crate::{
+    bpf::steering::Steering,
     error::Error,
     host::{
-        cpus::pin_to, drivers::XskMode, huge_pages::free_huge_pages, privilege,
-        socket_buffers::raise_buffers, sys,
+        cpus::pin_to,
+        drivers::XskMode,
+        link::Link,
+        memory::{MEMLOCK_REMEDY, free_huge_pages, raise_buffers},
+        sys,
     },
     packet::topology::LaneId,
+    sync::lock,
 };
 
 /// The kernel frees a queue some time after its last socket is closed.
 const QUEUE_PATIENCE: Duration = Duration::from_secs(3);
 
-/// One lane's socket on one queue.
-pub(crate) struct Xsk {
-    pub(crate) lane: LaneId,
-    pub(crate) rx: RxRing,
-    /// Only on the queue that the lane sends on.
-    pub(crate) tx: Option<TxRing>,
+pub(super) struct Sockets {
+    pub(super) queues: QueueList,
+    /// The NIC's place among ours.
+    position: usize,
+    steering: Arc<Steering>,
+    lanes: Vec<Weak<Mailbox>>,
+    /// While the NIC receives into our frames. With the time of its next reading.
+    watchdog: Option<(Watchdog, Instant)>,
 }
 
-pub(crate) type BoundQueues = Vec<(Arc<Queue>, Vec<Xsk>)>;
+impl Sockets {
+    /// With none bound yet.
+    pub(super) fn new(position: usize, steering: Arc<Steering>, lanes: &[Arc<Mailbox>]) -> Self {
+        Self {
+            queues: QueueList::default(),
+            position,
+            steering,
+            lanes: lanes.iter().map(Arc::downgrade).collect(),
+            watchdog: None,
+        }
+    }
 
-pub(crate) fn bind_queues(plan: Plan<'_>) -> Result<BoundQueues, Error> {
+    /// The mode is zero-copy only if the kernel confirmed that for every socket.
+    pub(super) fn hand_out(
+        &mut self,
+        bound: BoundQueues,
+        plan: SocketPlan<'_>,
+    ) -> Result<XskMode, Error> {
+        let mut rings: Vec<_> = self.lanes.iter().map(|_| LaneRings::default()).collect();
+        let queues = bound.iter().map(|(queue, _)| queue);
+        let mode = (queues.clone().map(|queue| queue.mode)).fold(plan.mode, XskMode::min);
+        *lock(&self.queues) = queues.map(Arc::downgrade).collect();
+        for (position, (queue, xsks)) in (0..).zip(bound) {
+            for xsk in xsks {
+                let fd = xsk.rx.fd.as_fd();
+                (self.steering).add_xsk(plan.queues, position, xsk.lane, fd, queue.mode)?;
+                let rings = &mut rings[plan.topology.lane_index(xsk.lane) as usize];
+                rings.rx.push(xsk.rx);
+                rings.tx = rings.tx.take().or(xsk.tx);
+            }
+            // If the program was there already, the driver found the fill ring empty.
+            if queue.mode == XskMode::ZeroCopy {
+                queue.wake_driver();
+            }
+        }
+        (self.steering).open_queues(plan.queues, plan.frame_size.longest_redirected())?;
+        self.post(rings);
+        self.watchdog = (mode == XskMode::ZeroCopy)
+            .then(|| (Watchdog::new(plan.nic.known_driver()), Instant::now()));
+        Ok(mode)
+    }
+
+    /// The queues come free as the workers read their mail, and binding waits a while for that.
+    pub(super) fn release(&mut self) -> Result<(), Error> {
+        self.watchdog = None;
+        self.steering.close_queues(self.position)?;
+        lock(&self.queues).clear();
+        self.post(std::iter::repeat_with(LaneRings::default));
+        Ok(())
+    }
+
+    fn post(&self, rings: impl IntoIterator<Item = LaneRings>) {
+        for (lane, rings) in self.lanes.iter().zip(rings) {
+            if let Some(mailbox) = lane.upgrade() {
+                let nic = self.position;
+                mailbox.post(LaneRings { nic, ..rings });
+            }
+        }
+    }
+
+    pub(super) fn are_zero_copy(&self) -> bool {
+        self.watchdog.is_some()
+    }
+
+    pub(super) fn next_reading(&self) -> Option<Instant> {
+        self.watchdog.as_ref().map(|&(_, at)| at)
+    }
+
+    /// Shows the watchdog the counters, if that is due. It needs no privilege.
+    pub(super) fn find_fault(
+        &mut self,
+        link: Option<&Link>,
+        is_hook_shared: bool,
+    ) -> Option<Fault> {
+        let now = Instant::now();
+        let (watchdog, next_reading) = self.watchdog.as_mut().filter(|(_, at)| *at <= now)?;
+        *next_reading = now + watchdog::INTERVAL;
+        let (link, xdp) = link.zip(self.steering.arrivals().ok())?;
+        let queues = Vec::from_iter(lock(&self.queues).iter().filter_map(Weak::upgrade));
+        let reading = Reading {
+            has_carrier: link.has_carrier,
+            mtu: link.mtu,
+            // Behind another program, ours sees only some of what the NIC counts.
+            nic: if is_hook_shared {
+                Default::default()
+            } else {
+                link.received
+            },
+            xdp,
+            queues: Vec::from_iter(queues.iter().map(|queue| (queue.number, queue.sent()))),
+        };
+        // No driver looks at the rings again when the carrier returns.
+        for queue in queues {
+            queue.wake_driver();
+        }
+        watchdog.judge(reading)
+    }
+}
+
+/// One lane's socket on one queue.
+pub(super) struct Xsk {
+    lane: LaneId,
+    rx: RxRing,
+    /// Only on the queue that the lane sends on.
+    tx: Option<TxRing>,
+}
+
+pub(super) type BoundQueues = Vec<(Arc<Queue>, Vec<Xsk>)>;
+
+pub(super) fn bind_queues(plan: SocketPlan<'_>) -> Result<BoundQueues, Error> {
     ((0..).zip(plan.queues.numbers))
         .map(|(id, &number)| bind_queue(plan, id).map_err(|cause| explain(plan, number, cause)))
         .collect()
 }
 
-fn bind_queue(plan: Plan<'_>, id: u32) -> io::Result<(Arc<Queue>, Vec<Xsk>)> {
+fn bind_queue(plan: SocketPlan<'_>, id: u32) -> io::Result<(Arc<Queue>, Vec<Xsk>)> {
     let (number, layout) = (plan.queues.numbers[id as usize], plan.layout(id));
     let first = Arc::new(sys::xdp_socket()?);
     let reader_cpu = plan.cpus[id as usize % plan.cpus.len()];
@@ -118,7 +233,7 @@ fn bind_queue(plan: Plan<'_>, id: u32) -> io::Result<(Arc<Queue>, Vec<Xsk>)> {
 
 /// A queue's first socket has the UMEM, and chooses the mode for all.
 fn bind_socket(
-    plan: Plan<'_>,
+    plan: SocketPlan<'_>,
     socket: &OwnedFd,
     queue: u32,
     umem_owner: Option<&OwnedFd>,
@@ -182,7 +297,7 @@ fn allocate_umem(
     })
 }
 
-fn explain(plan: Plan<'_>, queue: u32, cause: io::Error) -> Error {
+fn explain(plan: SocketPlan<'_>, queue: u32, cause: io::Error) -> Error {
     let name = &plan.nic.name;
     match cause.raw_os_error() {
         Some(libc::EOPNOTSUPP) if plan.mode == XskMode::ZeroCopy => plan.nic.lacks_zero_copy(),
@@ -194,7 +309,7 @@ fn explain(plan: Plan<'_>, queue: u32, cause: io::Error) -> Error {
         }
         Some(libc::ENOBUFS) => Error::unavailable(
             "the UMEM exceeds the limit on locked memory",
-            privilege::MEMLOCK_REMEDY,
+            MEMLOCK_REMEDY,
         ),
         Some(libc::EBUSY) => Error::unavailable(
             format!("another AF_XDP socket holds queue {queue} of {name}"),

@@ -2,24 +2,14 @@
 
 #![allow(unsafe_code)]
 
-pub(crate) mod ethtool;
-#[cfg(feature = "xdp")]
-pub(crate) mod xdp;
-
 use std::{
-    io, mem,
+    io,
     os::fd::{AsFd, AsRawFd, OwnedFd},
-    ptr,
-    time::Duration,
 };
 
 use libc::c_int;
+use nix::sys::signal::Signal;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
-
-/// Through libc, because rustix's own look-up of the vDSO crashes under valgrind.
-pub(super) fn monotonic_time() -> Duration {
-    read_clock(libc::CLOCK_MONOTONIC).unwrap_or_default()
-}
 
 /// The clock of the calling thread's CPU time, which any thread of the process can read.
 pub(super) fn thread_cpu_clock() -> Option<libc::clockid_t> {
@@ -29,52 +19,10 @@ pub(super) fn thread_cpu_clock() -> Option<libc::clockid_t> {
     (errno == 0).then_some(clock)
 }
 
-/// `None` for the clock of a thread that has ended.
-pub(super) fn read_clock(clock: libc::clockid_t) -> Option<Duration> {
-    // SAFETY: the structure has only integers.
-    let mut time: libc::timespec = unsafe { std::mem::zeroed() };
-    // SAFETY: the pointer is to a live `timespec`.
-    check(unsafe { libc::clock_gettime(clock, &raw mut time) }).ok()?;
-    Some(Duration::new(time.tv_sec as u64, time.tv_nsec as u32))
-}
-
 /// Has this thread's writes fail with `EFBIG` or `EPIPE`, where a signal would end the process.
 pub(crate) fn block_write_signals() {
-    // SAFETY: a signal set is plain integers, and each call uses only this one. They fail only for
-    // a wrong argument.
-    unsafe {
-        let mut signals: libc::sigset_t = mem::zeroed();
-        libc::sigemptyset(&mut signals);
-        libc::sigaddset(&mut signals, libc::SIGXFSZ);
-        libc::sigaddset(&mut signals, libc::SIGPIPE);
-        libc::pthread_sigmask(libc::SIG_BLOCK, &signals, ptr::null_mut());
-    }
-}
-
-/// The real, effective and saved IDs of the user, and those of the group.
-pub(super) fn user_and_group_ids() -> io::Result<([u32; 3], [u32; 3])> {
-    let (mut uids, mut gids) = ([0; 3], [0; 3]);
-    let [real, effective, saved] = &mut uids;
-    // SAFETY: the call writes one integer through each reference.
-    check(unsafe { libc::getresuid(real, effective, saved) })?;
-    let [real, effective, saved] = &mut gids;
-    // SAFETY: as above.
-    check(unsafe { libc::getresgid(real, effective, saved) })?;
-    Ok((uids, gids))
-}
-
-/// Through the C library, which changes every thread. The system call changes only the caller.
-pub(super) fn set_groups_of_process(groups: &[u32]) -> io::Result<()> {
-    // SAFETY: the call only reads that many integers.
-    check(unsafe { libc::setgroups(groups.len(), groups.as_ptr()) })
-}
-
-/// For every thread, as above.
-pub(super) fn set_ids_of_process(uid: u32, gid: u32) -> io::Result<()> {
-    // SAFETY: the call takes no pointer.
-    check(unsafe { libc::setresgid(gid, gid, gid) })?;
-    // SAFETY: as above.
-    check(unsafe { libc::setresuid(uid, uid, uid) })
+    // It fails only for a wrong argument.
+    let _ = (Signal::SIGXFSZ | Signal::SIGPIPE).thread_block();
 }
 
 /// Asks `bpf` for a map of no type, which the kernel refuses as invalid if the call gets that far.
@@ -138,7 +86,7 @@ trait Integer: Copy + Default {}
 impl Integer for u32 {}
 impl Integer for u64 {}
 
-fn check(result: c_int) -> io::Result<()> {
+pub(super) fn check(result: c_int) -> io::Result<()> {
     match result {
         0.. => Ok(()),
         _ => Err(io::Error::last_os_error()),
@@ -204,4 +152,89 @@ pub(crate) fn socket_memory(socket: impl AsFd) -> io::Result<SocketMemory> {
         unsent: values[libc::SK_MEMINFO_WMEM_ALLOC as usize],
         receive_drops: values[libc::SK_MEMINFO_DROPS as usize],
     })
+}
+
+/// aya keeps a link's descriptor to itself, and a takeover must pass that on.
+#[cfg(feature = "xdp")]
+pub(crate) mod libbpf {
+    use std::{
+        io,
+        os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
+        ptr,
+    };
+
+    use libc::c_int;
+
+    use super::check;
+
+    pub(crate) fn possible_cpus() -> u32 {
+        aya::util::nr_cpus().unwrap_or(1) as u32
+    }
+
+    /// The driver's `NETDEV_XDP_ACT_*` bits. Before Linux 6.3 they are all clear.
+    pub(in crate::host) fn xdp_features(interface: u32) -> Option<u64> {
+        let mut query = libbpf_sys::bpf_xdp_query_opts {
+            sz: size_of::<libbpf_sys::bpf_xdp_query_opts>() as _,
+            ..Default::default()
+        };
+        // SAFETY: libbpf writes only within the `sz` bytes of `query`.
+        let result = unsafe { libbpf_sys::bpf_xdp_query(interface as c_int, 0, &mut query) };
+        (result == 0).then_some(query.feature_flags)
+    }
+
+    /// Whether the device has tcx programs on its way in, and on its way out. Asking takes
+    /// `CAP_NET_ADMIN` and Linux 6.6.
+    pub(in crate::host) fn has_tcx_programs(interface: u32) -> Option<[bool; 2]> {
+        let mut counts = [0; 2];
+        let hooks = [libbpf_sys::BPF_TCX_INGRESS, libbpf_sys::BPF_TCX_EGRESS];
+        for (hook, count) in hooks.into_iter().zip(&mut counts) {
+            let (interface, null) = (interface as c_int, ptr::null_mut());
+            // SAFETY: libbpf writes only the count, because it is zero and the other pointers are null.
+            check(unsafe { libbpf_sys::bpf_prog_query(interface, hook, 0, null, null, count) })
+                .ok()?;
+        }
+        Some(counts.map(|count| count > 0))
+    }
+
+    /// Attaches in the driver, never generically: generic XDP sees a GSO batch as one frame. The program
+    /// stays attached until the link's last descriptor is closed.
+    pub(crate) fn create_link(program: BorrowedFd<'_>, interface: u32) -> io::Result<OwnedFd> {
+        let options = libbpf_sys::bpf_link_create_opts {
+            sz: size_of::<libbpf_sys::bpf_link_create_opts>() as _,
+            flags: libbpf_sys::XDP_FLAGS_DRV_MODE,
+            ..Default::default()
+        };
+        let (program, kind) = (program.as_raw_fd(), libbpf_sys::BPF_XDP);
+        // SAFETY: libbpf only reads the `sz` bytes of `options`.
+        let link =
+            unsafe { libbpf_sys::bpf_link_create(program, interface as c_int, kind, &options) };
+        if link < 0 {
+            return Err(io::Error::from_raw_os_error(-link));
+        }
+        // SAFETY: the descriptor is new, so nothing else owns it.
+        Ok(unsafe { OwnedFd::from_raw_fd(link) })
+    }
+
+    /// Swaps the link's program for this one. That takes no privilege, and resets no NIC.
+    pub(crate) fn update_link(link: BorrowedFd<'_>, program: BorrowedFd<'_>) -> io::Result<()> {
+        // SAFETY: the options may be null.
+        check(unsafe {
+            libbpf_sys::bpf_link_update(link.as_raw_fd(), program.as_raw_fd(), ptr::null())
+        })
+    }
+}
+
+#[cfg(not(feature = "xdp"))]
+pub(super) mod libbpf {
+    pub(crate) fn possible_cpus() -> u32 {
+        1
+    }
+
+    pub(crate) fn xdp_features(_: u32) -> Option<u64> {
+        None
+    }
+
+    pub(crate) fn has_tcx_programs(_: u32) -> Option<[bool; 2]> {
+        None
+    }
 }

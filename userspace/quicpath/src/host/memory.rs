@@ -1,0 +1,72 @@
+//! The host's limits on memory: for socket buffers, for locked pages and for huge ones.
+
+use std::{fs, io, os::fd::AsFd};
+
+use rustix::{
+    net::sockopt,
+    process::{Resource, getrlimit},
+    thread::CapabilitySet,
+};
+
+use super::privilege;
+use crate::error::Error;
+
+/// Holds about 10 ms of one worker's traffic.
+const BUFFER_SIZE: usize = 4 << 20;
+/// Larger ones would be mostly waste.
+pub(crate) const HUGE_PAGE: u32 = 2 << 20;
+
+pub(crate) const MEMLOCK_REMEDY: &str = "grant CAP_IPC_LOCK, or run `ulimit -l unlimited`";
+
+/// Past the host's limits with `CAP_NET_ADMIN`, and up to them without.
+pub(crate) fn raise_buffers(socket: impl AsFd) -> io::Result<()> {
+    sockopt::set_socket_recv_buffer_size_force(&socket, BUFFER_SIZE)
+        .or_else(|_| sockopt::set_socket_recv_buffer_size(&socket, BUFFER_SIZE))?;
+    sockopt::set_socket_send_buffer_size_force(&socket, BUFFER_SIZE)
+        .or_else(|_| sockopt::set_socket_send_buffer_size(&socket, BUFFER_SIZE))?;
+    Ok(())
+}
+
+/// Says so if the host's limits kept the socket's buffers small.
+pub(crate) fn check_buffers(socket: impl AsFd) -> Result<(), Error> {
+    // The kernel reports twice what it granted, the other half being for its bookkeeping.
+    let granted = |size: rustix::io::Result<usize>| size.unwrap_or(0) / 2;
+    let least = granted(sockopt::socket_recv_buffer_size(&socket))
+        .min(granted(sockopt::socket_send_buffer_size(&socket)));
+    if least >= BUFFER_SIZE {
+        return Ok(());
+    }
+    Err(Error::unavailable(
+        format!("the host limits socket buffers to {} KiB", least / 1024),
+        format!("run `sysctl -w net.core.rmem_max={BUFFER_SIZE} net.core.wmem_max={BUFFER_SIZE}`"),
+    ))
+}
+
+pub(crate) fn require_locked_memory(bytes: u64) -> Result<(), Error> {
+    match getrlimit(Resource::Memlock).current {
+        Some(limit)
+            if limit < bytes && privilege::require(CapabilitySet::IPC_LOCK, "").is_err() =>
+        {
+            Err(Error::unavailable(
+                format!(
+                    "the limit on locked memory is {} KiB, and AF_XDP needs {} KiB",
+                    limit / 1024,
+                    bytes / 1024
+                ),
+                MEMLOCK_REMEDY,
+            ))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Zero unless the kernel's default size is the one that is used here.
+pub(crate) fn free_huge_pages() -> u32 {
+    let info = fs::read_to_string("/proc/meminfo").unwrap_or_default();
+    let number = |name: &str| -> Option<u32> {
+        let rest = info.lines().find_map(|line| line.strip_prefix(name))?;
+        rest.split_whitespace().next()?.parse().ok()
+    };
+    let fits = number("Hugepagesize:") == Some(HUGE_PAGE >> 10);
+    number("HugePages_Free:").filter(|_| fits).unwrap_or(0)
+}
