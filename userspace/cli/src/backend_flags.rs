@@ -10,7 +10,7 @@ pub(crate) struct BackendFlags {
     #[command(flatten)]
     interface: InterfaceFlags,
 
-    /// How packets move
+    /// How packets move: auto takes the first of the others that works, and logs why it passed one over
     #[arg(long, default_value = "auto")]
     backend: Backend,
 
@@ -18,11 +18,11 @@ pub(crate) struct BackendFlags {
     #[arg(long, default_value = "direct")]
     pub(crate) engine: Engine,
 
-    /// Whether AF_XDP runs in zero-copy mode: auto does only on igb, the driver that quicpath's tests have run
+    /// Whether AF_XDP runs in zero-copy mode: auto does only on igb, the driver that quicpath's tests have run; on implies --backend xdp
     #[arg(long, default_value = "auto")]
     zero_copy: ZeroCopy,
 
-    /// How AF_XDP sends: xdp keeps long trains on the TX ring in copy mode too
+    /// How AF_XDP sends: xdp keeps long trains on the TX ring in copy mode too, and implies --backend xdp
     #[arg(long, default_value = "auto")]
     tx: Tx,
 
@@ -30,11 +30,11 @@ pub(crate) struct BackendFlags {
     #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
     lease: Option<Duration>,
 
-    /// Have io_uring send long trains without copying them
+    /// Have io_uring send trains of 16 KiB or more without copying them; implies --backend uring
     #[arg(long)]
     uring_zero_copy: bool,
 
-    /// Give each io_uring a kernel thread that polls it, and sleeps when idle
+    /// Give each io_uring a kernel thread that polls it, and sleeps after 10 ms idle; implies --backend uring
     #[arg(long)]
     uring_sqpoll: bool,
 

@@ -43,19 +43,16 @@ pub(crate) fn check_buffers(socket: impl AsFd) -> Result<(), Error> {
 }
 
 pub(crate) fn require_locked_memory(bytes: u64) -> Result<(), Error> {
+    let is_exempt = || privilege::require_capabilities(CapabilitySet::IPC_LOCK, "").is_ok();
     match getrlimit(Resource::Memlock).current {
-        Some(limit)
-            if limit < bytes && privilege::require(CapabilitySet::IPC_LOCK, "").is_err() =>
-        {
-            Err(Error::unavailable(
-                format!(
-                    "the limit on locked memory is {} KiB, and AF_XDP needs {} KiB",
-                    limit / 1024,
-                    bytes / 1024
-                ),
-                MEMLOCK_REMEDY,
-            ))
-        }
+        Some(limit) if limit < bytes && !is_exempt() => Err(Error::unavailable(
+            format!(
+                "the limit on locked memory is {} KiB, and AF_XDP needs {} KiB",
+                limit / 1024,
+                bytes / 1024
+            ),
+            MEMLOCK_REMEDY,
+        )),
         _ => Ok(()),
     }
 }

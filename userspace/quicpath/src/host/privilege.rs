@@ -27,11 +27,19 @@ const NO_CAPABILITIES: CapabilitySets = CapabilitySets {
     inheritable: CapabilitySet::empty(),
 };
 
-/// Asks first, because the kernel's `EPERM` does not say which capability it missed.
+/// Checks that this build has the BPF programs, and this process the capabilities for them.
 pub(crate) fn require(needed: CapabilitySet, needed_by: &'static str) -> Result<(), Error> {
     if !cfg!(feature = "xdp") {
         return Err(missing_feature(needed_by));
     }
+    require_capabilities(needed, needed_by)
+}
+
+/// Asks first, because the kernel's `EPERM` does not say which capability it missed.
+pub(super) fn require_capabilities(
+    needed: CapabilitySet,
+    needed_by: &'static str,
+) -> Result<(), Error> {
     if is_in_user_namespace() {
         return Err(Error::unavailable(
             format!("{needed_by} needs capabilities that no user namespace can give"),

@@ -7,12 +7,12 @@ use rustix::{
     time::ClockId,
 };
 
-use super::{builder::Backend, datapath::Datapath, observer::ObserverSockets, plan::Plan};
+use super::{builder::Backend, observer::ObserverSockets, plan::Plan};
 use crate::{
     bpf::{filter::replace_filter, steering::Steering},
     error::{During, Error},
     fallback::{FallbackKind, Fallbacks},
-    host::{devices::Qdiscs, memory::check_buffers, privilege},
+    host::{devices::Qdiscs, drivers::XskMode, memory::check_buffers, privilege},
     io::{
         udp::{
             bind::{bind_listener, prepare_for_reports},
@@ -26,82 +26,94 @@ use crate::{
 };
 
 /// What a start has gathered so far.
-pub(super) struct Setup<'a> {
-    pub(super) plan: &'a Plan,
-    pub(super) identity: Identity,
+pub(super) struct Setup {
+    pub(super) plan: Plan,
+    pub(super) identity: Arc<Identity>,
+    pub(super) fallbacks: Fallbacks,
+    /// Beside another back end, it waits for the XDP hook.
+    pub(super) fast_path: Option<FastPath>,
+    pub(super) steering: Option<Arc<Steering>>,
     /// As in the plan, with the ports that the kernel chose.
     pub(super) listeners: Vec<Listener>,
+    /// One for each lane, or none.
+    pub(super) urings: Vec<IdleUring>,
     /// In the order of [`Topology::lanes`].
     pub(super) udp: Vec<UdpSocket>,
-    pub(super) fallbacks: Fallbacks,
+    pub(super) capture: Option<Arc<Capture>>,
     pub(super) observer: Option<ObserverSockets>,
     /// Dropped last, so that after a failure the old process resumes only once this one has let go.
     pub(super) predecessor: Option<Predecessor>,
 }
 
-pub(super) fn bind(plan: &Plan, predecessor: Option<Predecessor>) -> Result<Datapath, Error> {
-    let setup = Setup::take_ports(plan, predecessor)?;
-    let mut fast_path = setup.start_xdp()?;
-    let steering = setup.attach_socket_programs(fast_path.as_ref())?;
-    setup.prepare_sockets(fast_path.is_some())?;
+pub(super) fn bind(plan: Plan, predecessor: Option<Predecessor>) -> Result<Setup, Error> {
+    let mut setup = Setup::new(plan, predecessor)?;
+    setup.take_ports()?;
+    setup.fast_path = setup.start_xdp()?;
+    setup.steering = setup.attach_socket_programs()?;
+    setup.prepare_sockets()?;
 
     // Threads and io_urings keep the privileges that they are made with, so they come after this.
-    if let Some(user) = &plan.settings.user {
+    if let Some(user) = &setup.plan.settings.user {
         user.assume()?;
     }
-    if let Some(fast_path) = &mut fast_path {
+    if let Some(fast_path) = &mut setup.fast_path {
         fast_path.start_watching()?;
     }
     // Beside AF_XDP the kernel socket mostly carries long trains, where io_uring gains nothing.
-    let urings = match fast_path.as_ref().and_then(|fast_path| fast_path.mode) {
-        Some(_) => None,
-        None => setup.try_backend(Backend::Uring, || setup.start_urings())?,
-    };
-    let capture = match &plan.settings.capture {
-        Some(path) => Capture::create(path, setup.predecessor.is_some(), &setup.fallbacks)?,
-        None => None,
-    };
-    setup.into_datapath(fast_path, urings.unwrap_or_default(), steering, capture)
+    if setup.xsk_mode().is_none() {
+        let urings = setup.try_backend(Backend::Uring, || setup.start_urings())?;
+        setup.urings = urings.unwrap_or_default();
+    }
+    if let Some(path) = &setup.plan.settings.capture {
+        setup.capture = Capture::create(path, setup.predecessor.is_some(), &setup.fallbacks)?;
+    }
+    Ok(setup)
 }
 
-impl<'a> Setup<'a> {
-    /// The observer's too, since a low port needs the privileges.
-    fn take_ports(plan: &'a Plan, predecessor: Option<Predecessor>) -> Result<Self, Error> {
-        let (settings, fallbacks) = (&plan.settings, Fallbacks::default());
-        let mut setup = Self {
-            plan,
-            identity: Identity::new(
-                &settings.identity,
-                plan.topology,
-                predecessor.as_ref(),
-                &fallbacks,
-            )?,
+impl Setup {
+    fn new(plan: Plan, predecessor: Option<Predecessor>) -> Result<Self, Error> {
+        let (settings, fallbacks) = (&plan.settings.identity, Fallbacks::default());
+        Ok(Self {
+            identity: Identity::new(settings, plan.topology, predecessor.as_ref(), &fallbacks)?
+                .into(),
             listeners: plan.listeners().collect(),
-            udp: Vec::new(),
+            plan,
             fallbacks,
+            fast_path: None,
+            steering: None,
+            urings: Vec::new(),
+            udp: Vec::new(),
+            capture: None,
             observer: None,
             predecessor,
-        };
-        if let Some(predecessor) = &mut setup.predecessor {
-            setup.udp.append(&mut predecessor.sockets);
+        })
+    }
+
+    /// `None` unless AF_XDP sockets are bound.
+    pub(super) fn xsk_mode(&self) -> Option<XskMode> {
+        self.fast_path.as_ref()?.mode
+    }
+
+    /// The observer's too, since a low port needs the privileges.
+    fn take_ports(&mut self) -> Result<(), Error> {
+        if let Some(predecessor) = &mut self.predecessor {
+            self.udp.append(&mut predecessor.sockets);
         }
-        for listener in &mut setup.listeners {
-            if setup.predecessor.is_none() || listener.client_of.is_some() {
-                setup
-                    .udp
-                    .extend(bind_listener(listener, plan.topology.workers)?);
+        for listener in &mut self.listeners {
+            if self.predecessor.is_none() || listener.client_of.is_some() {
+                (self.udp).extend(bind_listener(listener, self.plan.topology.workers)?);
             }
         }
-        if let Some(observation) = settings.observation {
-            let (address, predecessor) = (setup.listeners[0].address, setup.predecessor.as_mut());
-            setup.observer = Some(ObserverSockets::open(
+        if let Some(observation) = self.plan.settings.observation {
+            let (address, predecessor) = (self.listeners[0].address, self.predecessor.as_mut());
+            self.observer = Some(ObserverSockets::open(
                 observation,
                 address,
                 predecessor,
-                &setup.fallbacks,
+                &self.fallbacks,
             )?);
         }
-        Ok(setup)
+        Ok(())
     }
 
     /// Tries a back end if the plan does. Only `Auto` may pass over one that fails.
@@ -171,15 +183,12 @@ impl<'a> Setup<'a> {
     }
 
     /// Attaches the programs of the listeners' sockets, as far as they are wanted and allowed.
-    fn attach_socket_programs(
-        &self,
-        fast_path: Option<&FastPath>,
-    ) -> Result<Option<Arc<Steering>>, Error> {
+    fn attach_socket_programs(&self) -> Result<Option<Arc<Steering>>, Error> {
         let Topology {
             listeners, workers, ..
         } = self.plan.topology;
         let (sockets, clients) = self.udp.split_at((listeners * workers) as usize);
-        let steering = match fast_path {
+        let steering = match &self.fast_path {
             Some(FastPath { steering, .. }) => {
                 steering.attach_reuseport(sockets)?;
                 if let Err(reason) = steering.attach_witness(clients) {
@@ -219,11 +228,11 @@ impl<'a> Setup<'a> {
     }
 
     /// Turns on the options that leases and a rate ceiling need, and announces what the host lacks.
-    fn prepare_sockets(&self, has_fast_path: bool) -> Result<(), Error> {
+    fn prepare_sockets(&self) -> Result<(), Error> {
         if let Some(Err(reason)) = self.udp.first().map(check_buffers) {
             (self.fallbacks).note(FallbackKind::SocketBuffers, "bursts may be dropped", reason);
         }
-        if has_fast_path {
+        if self.fast_path.is_some() {
             (self.udp.iter().try_for_each(prepare_for_reports))
                 .during("turn on SO_TIMESTAMPING")?;
         }

@@ -43,7 +43,8 @@ pub enum Backend {
     /// The fastest that can be had. [`Datapath::fallbacks`](crate::Datapath::fallbacks) says why it was not a faster one.
     #[default]
     Auto,
-    /// AF_XDP, with kernel sockets for what it declines. Needs an interface.
+    /// AF_XDP, with kernel sockets for what it declines. Needs an interface whose driver has native XDP,
+    /// `CAP_BPF`, `CAP_NET_ADMIN`, `CAP_NET_RAW`, and `CAP_IPC_LOCK` or enough locked memory.
     Xdp,
     /// Kernel sockets driven by io_uring, with GSO and GRO. Needs no privilege.
     Uring,
@@ -201,13 +202,13 @@ impl Builder {
         self
     }
 
-    /// Insists on AF_XDP's zero-copy mode, or rules it out.
+    /// Insists on AF_XDP's zero-copy mode, which implies that back end, or rules the mode out.
     pub fn zero_copy(mut self, zero_copy: ZeroCopy) -> Self {
         self.xsk.zero_copy = zero_copy;
         self
     }
 
-    /// Chooses how AF_XDP sends.
+    /// Chooses how AF_XDP sends. [`Tx::Xdp`] implies that back end.
     pub fn tx(mut self, tx: Tx) -> Self {
         self.tx = tx;
         self
@@ -221,7 +222,7 @@ impl Builder {
         self
     }
 
-    /// Has io_uring send long trains without copying them. Off by default. Implies its back end.
+    /// Has io_uring send trains of 16 KiB or more without copying them. Off by default. Implies its back end.
     ///
     /// A worker's next batch then waits until the device has let go of the last.
     pub fn uring_zero_copy(mut self, on: bool) -> Self {

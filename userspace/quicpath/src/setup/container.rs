@@ -1,16 +1,14 @@
 //! The doctor in a container, where remedies are options of the engine and not commands.
 
-use std::{env, fmt, path::Path};
+use std::{env, path::Path};
 
 use crate::{error::Error, host::nic::Nic};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Container {
-    Kubernetes,
-    Podman,
-    Docker,
-    Other,
-}
+/// With the engine's name.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Container(pub(super) &'static str);
+
+const KUBERNETES: Container = Container("Kubernetes");
 
 impl Container {
     /// By the marks that the engines leave. Kubernetes comes first, because the engine under it leaves its own mark too.
@@ -19,13 +17,13 @@ impl Container {
         let variable = env::var_os("container");
         let says_podman = variable.as_ref().is_some_and(|name| name == "podman");
         if env::var_os("KUBERNETES_SERVICE_HOST").is_some() {
-            Some(Self::Kubernetes)
+            Some(KUBERNETES)
         } else if says_podman || Path::new("/run/.containerenv").exists() {
-            Some(Self::Podman)
+            Some(Self("Podman"))
         } else if Path::new("/.dockerenv").exists() {
-            Some(Self::Docker)
+            Some(Self("Docker"))
         } else {
-            variable.map(|_| Self::Other)
+            variable.map(|_| Self("a container"))
         }
     }
 
@@ -48,10 +46,8 @@ impl Container {
             "socket_buffers" => ("run that on the host", "run that on the node"),
             _ => return None,
         };
-        Some(match self {
-            Self::Kubernetes => format!("In {self}, {in_pod}"),
-            _ => format!("In {self}, {option}"),
-        })
+        let advice = if self == KUBERNETES { in_pod } else { option };
+        Some(format!("In {}, {advice}", self.0))
     }
 
     /// Whether the interface is a NIC, or a device that the engine made for the container.
@@ -70,23 +66,12 @@ impl Container {
             _ => return Ok(format!("{name} is not a device of the container engine")),
         };
         let host_network = match self {
-            Self::Kubernetes => "set `hostNetwork: true`",
+            KUBERNETES => "set `hostNetwork: true`",
             _ => "run it with `--network host`",
         };
         let remedy = format!(
             "{host_network} and name the host's NIC, or give the container a NIC of its own"
         );
         Err(Error::unavailable(cause, remedy))
-    }
-}
-
-impl fmt::Display for Container {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Kubernetes => "Kubernetes",
-            Self::Podman => "Podman",
-            Self::Docker => "Docker",
-            Self::Other => "a container",
-        })
     }
 }

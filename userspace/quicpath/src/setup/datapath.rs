@@ -123,7 +123,7 @@ impl Datapath {
     }
 
     pub(super) fn into_lone_server<E: Engine>(mut self, config: E::Config) -> Result<E, Error> {
-        let inboxes = self.inboxes();
+        let inboxes = inboxes(&self.sockets);
         let socket = match <[Socket; 1]>::try_from(mem::take(&mut self.sockets)) {
             Ok([socket]) if !socket.is_client() => socket,
             _ => {
@@ -215,7 +215,7 @@ impl Datapath {
                 "this datapath only dials out; give its builder an address to listen on".into(),
             ));
         }
-        let inboxes = self.inboxes();
+        let inboxes = inboxes(&self.sockets);
         let mut by_worker: Vec<Vec<Socket>> = (0..self.workers()).map(|_| Vec::new()).collect();
         for socket in mem::take(&mut self.sockets) {
             by_worker[socket.worker()].push(socket);
@@ -241,14 +241,6 @@ impl Datapath {
         self.commit(Some(&server), &inboxes)?;
         server.await_successor();
         Ok(server)
-    }
-
-    /// Those of the listeners' lanes.
-    fn inboxes(&self) -> Vec<Inbox> {
-        let inbox = |Socket { lane, .. }: &Socket| {
-            Some((lane.admission.as_ref()?.exchange).inbox(lane.counters.clone()))
-        };
-        self.sockets.iter().filter_map(inbox).collect()
     }
 
     /// Has a predecessor retire. It comes last, because a failure after it would leave nobody serving.
@@ -316,6 +308,14 @@ impl Datapath {
         self.commit(None::<&Server>, &[])?;
         Ok(self.sockets)
     }
+}
+
+/// Those of the listeners' lanes.
+pub(super) fn inboxes(sockets: &[Socket]) -> Vec<Inbox> {
+    let inbox = |Socket { lane, .. }: &Socket| {
+        Some((lane.admission.as_ref()?.exchange).inbox(lane.counters.clone()))
+    };
+    sockets.iter().filter_map(inbox).collect()
 }
 
 impl fmt::Debug for Datapath {

@@ -33,7 +33,8 @@ use crate::{
 #[derive(Debug, Clone, Serialize)]
 #[non_exhaustive]
 pub struct Diagnosis {
-    /// The back end that would be chosen. A driver may still refuse what it advertises.
+    /// The back end that would be chosen, or the next one if the settings insist on what cannot be
+    /// had. A driver may still refuse what it advertises.
     pub backend: Backend,
     /// Whether AF_XDP would run in zero-copy mode.
     pub zero_copy: bool,
@@ -59,7 +60,8 @@ impl Builder {
     pub fn diagnose(&self) -> Result<Diagnosis, Error> {
         let (plan, container) = (Plan::new(self.clone())?, Container::detect());
         let mut conditions = vec![advice("kernel", kernel_release())];
-        conditions.extend(container.map(|it| advice("container", Ok(format!("it runs in {it}")))));
+        conditions
+            .extend(container.map(|it| advice("container", Ok(format!("it runs in {}", it.0)))));
         conditions.push(advice("cpus", cpus(&plan)));
         conditions.extend(plan.xdp_conditions());
         if let Some(interface) = &plan.settings.xsk.interface {

@@ -10,7 +10,7 @@ use std::{
 use super::{
     bind::Setup,
     builder::Backend,
-    datapath::Datapath,
+    datapath::{Datapath, inboxes},
     monitor::{LaneProbe, Monitor},
 };
 use crate::{
@@ -18,137 +18,165 @@ use crate::{
     error::{During, Error},
     fallback::FallbackKind,
     host::{clock::ThreadClock, drivers::XskMode},
-    io::{
-        udp::{socket::IdleSocket, uring::driver::IdleUring},
-        xsk::fast_path::FastPath,
-    },
+    io::udp::socket::IdleSocket,
     lane::{
         flows::Leasing,
         misrouted::{Exchange, SpreadBy},
         parts::{Admission, FastPathParts, LaneParts},
-        pcapng::Capture,
     },
+    packet::topology::LaneId,
     stack::Socket,
     takeover::{handover::Handover, identity::Identity},
 };
 
-impl Setup<'_> {
-    pub(super) fn into_datapath(
-        mut self,
-        fast_path: Option<FastPath>,
-        urings: Vec<IdleUring>,
-        steering: Option<Arc<Steering>>,
-        capture: Option<Arc<Capture>>,
-    ) -> Result<Datapath, Error> {
-        let (plan, settings, topology) = (self.plan, &self.plan.settings, self.plan.topology);
-        let without_xdp = if urings.is_empty() {
+impl Setup {
+    pub(super) fn into_datapath(mut self) -> Result<Datapath, Error> {
+        let sources = Sources::new(mem::take(&mut self.plan.rules), self.programs());
+        let workers = self.plan.topology.workers;
+        let clocks: Arc<[Arc<ThreadClock>]> = (0..workers).map(|_| Arc::default()).collect();
+        let without_xdp = if self.urings.is_empty() {
             Backend::Udp
         } else {
             Backend::Uring
         };
-        let programs = steering.as_ref().map_or_else(Weak::new, Arc::downgrade);
-        let sources = Sources::new(plan.rules.clone(), programs.clone());
-        let spread_by =
-            (steering.as_ref()).map_or(SpreadBy::Kernel, |it| SpreadBy::Program(it.groups()));
+        let sockets = self.make_sockets(&sources, &clocks)?;
+        let handover =
+            (self.plan.settings.identity.is_upgradable).then(|| self.prepare_handover(&sockets));
 
-        let udp = mem::take(&mut self.udp);
-        let Identity {
-            codec, generations, ..
-        } = &self.identity;
-        // Client ports come last, and have none.
-        let mut exchanges = (0..topology.listeners).flat_map(|listener| {
-            Exchange::for_listener(*codec, generations.clone(), listener, spread_by.clone())
-        });
-        let (mut urings, mut sockets) = (urings.into_iter(), Vec::new());
-        let clocks: Arc<[Arc<ThreadClock>]> =
-            (0..topology.workers).map(|_| Arc::default()).collect();
-        for (lane, udp) in topology.lanes().zip(udp) {
-            let index = topology.lane_index(lane);
-            sockets.push(Socket {
-                worker: lane.worker,
-                cpu: plan.cpus[lane.worker as usize],
-                worker_clock: clocks[lane.worker as usize].clone(),
-                lane: LaneParts {
-                    socket: IdleSocket::new(udp, urings.next())
-                        .during("set a UDP socket's options")?,
-                    fast_path: fast_path.as_ref().map(|fast_path| FastPathParts {
-                        mailbox: fast_path.mailboxes[index as usize].clone(),
-                        host: fast_path.host.clone(),
-                        leasing: Leasing {
-                            terms: fast_path.terms,
-                            lane,
-                            steering: fast_path.steering.clone(),
-                            // A port that dials out answers only those that it has dialled.
-                            codec: Some(*codec).filter(|_| {
-                                settings.junk_rate.is_some() && !topology.is_client(lane)
-                            }),
-                            refusals: Arc::default(),
-                        },
-                        drops: Arc::default(),
-                        tx: settings.tx,
-                    }),
-                    admission: exchanges.next().map(|exchange| Admission {
-                        sources: sources.clone(),
-                        exchange,
-                    }),
-                    pacing: settings.pacing,
-                    capture: capture.clone(),
-                    steering: steering.clone(),
-                    counters: Arc::default(),
-                    progress: Default::default(),
-                    companion: None,
-                },
-                identity: if topology.is_client(lane) {
-                    self.identity.of_client_lane(index)
-                } else {
-                    self.identity
-                        .of_listening_lane(index, self.listeners[0].address)
-                },
-                settings: settings.front_end.clone(),
-            });
-        }
-
-        let handover = (settings.identity.is_upgradable)
-            .then(|| self.prepare_handover(&sockets, &programs, fast_path.as_ref()));
         self.fallbacks.start_logging();
-        if !plan.placement.pins {
+        if !self.plan.placement.pins {
             tracing::info!("workers are not pinned to CPUs");
         }
-        if let Some(mode) = fast_path.as_ref().and_then(|fast_path| fast_path.mode) {
+        if let Some(mode) = self.xsk_mode() {
             self.announce_choices(mode);
         }
+        let plan = &self.plan;
+        let monitor = Monitor {
+            workers,
+            clocks,
+            started: Instant::now(),
+            interface: (plan.settings.xsk.interface.clone()).filter(|_| plan.tries(Backend::Xdp)),
+            lanes: sockets.iter().map(probe).collect(),
+            queues: (self.fast_path.as_ref()).map_or(Vec::new(), |it| it.queues.clone()),
+            steering: self.programs(),
+            without_xdp,
+            fallbacks: self.fallbacks.clone(),
+        };
+        let (backend, zero_copy) = monitor.carrier();
         let mut datapath = Datapath {
-            backend: without_xdp,
-            zero_copy: false,
+            backend,
+            zero_copy,
             addresses: self.addresses(),
             fallbacks: Vec::from_iter(self.fallbacks.all().iter().map(ToString::to_string)),
-            monitor: Monitor {
-                workers: topology.workers,
-                clocks,
-                started: Instant::now(),
-                interface: (settings.xsk.interface.clone()).filter(|_| plan.tries(Backend::Xdp)),
-                lanes: sockets.iter().map(probe).collect(),
-                queues: fast_path
-                    .map(|fast_path| fast_path.queues)
-                    .unwrap_or_default(),
-                steering: programs,
-                without_xdp,
-                fallbacks: self.fallbacks,
-            },
+            monitor,
             sockets,
-            worker_settings: settings.worker_settings,
+            worker_settings: plan.settings.worker_settings,
             placement: plan.placement.clone(),
             observer: None,
             sources,
             token_key: self.identity.token_key(),
             handover,
-            predecessor: self.predecessor,
+            predecessor: None,
         };
-        (datapath.backend, datapath.zero_copy) = datapath.monitor.carrier();
         if let Some(sockets) = self.observer {
             datapath.add_observer(sockets)?;
         }
+        // Only now, so that it is still dropped last after a failure.
+        datapath.predecessor = self.predecessor;
         Ok(datapath)
+    }
+
+    /// One for each lane.
+    fn make_sockets(
+        &mut self,
+        sources: &Sources,
+        clocks: &[Arc<ThreadClock>],
+    ) -> Result<Vec<Socket>, Error> {
+        let (udp, mut urings) = (
+            mem::take(&mut self.udp),
+            mem::take(&mut self.urings).into_iter(),
+        );
+        let (settings, topology) = (&self.plan.settings, self.plan.topology);
+        let Identity {
+            codec, generations, ..
+        } = &*self.identity;
+        let spread_by =
+            (self.steering.as_ref()).map_or(SpreadBy::Kernel, |it| SpreadBy::Program(it.groups()));
+        // Client ports come last, and have none.
+        let mut exchanges = (0..topology.listeners).flat_map(|listener| {
+            Exchange::for_listener(*codec, generations.clone(), listener, spread_by.clone())
+        });
+        let socket = |(lane, udp): (LaneId, _)| {
+            let first_address = (!topology.is_client(lane)).then(|| self.listeners[0].address);
+            Ok(Socket {
+                worker: lane.worker,
+                cpu: self.plan.cpus[lane.worker as usize],
+                worker_clock: clocks[lane.worker as usize].clone(),
+                lane: LaneParts {
+                    socket: IdleSocket::new(udp, urings.next())
+                        .during("set a UDP socket's options")?,
+                    fast_path: self.fast_path_parts(lane),
+                    admission: exchanges.next().map(|exchange| Admission {
+                        sources: sources.clone(),
+                        exchange,
+                    }),
+                    pacing: settings.pacing,
+                    capture: self.capture.clone(),
+                    steering: self.steering.clone(),
+                    counters: Arc::default(),
+                    progress: Default::default(),
+                    companion: None,
+                },
+                identity: (self.identity).of_lane(topology.lane_index(lane), first_address),
+                settings: settings.front_end.clone(),
+            })
+        };
+        topology.lanes().zip(udp).map(socket).collect()
+    }
+
+    fn fast_path_parts(&self, lane: LaneId) -> Option<FastPathParts> {
+        let (fast_path, settings, topology) = (
+            self.fast_path.as_ref()?,
+            &self.plan.settings,
+            self.plan.topology,
+        );
+        // A port that dials out answers only those that it has dialled.
+        let asks_for_id = settings.junk_rate.is_some() && !topology.is_client(lane);
+        Some(FastPathParts {
+            mailbox: fast_path.mailboxes[topology.lane_index(lane) as usize].clone(),
+            host: fast_path.host.clone(),
+            leasing: Leasing {
+                terms: fast_path.terms,
+                lane,
+                steering: fast_path.steering.clone(),
+                codec: asks_for_id.then_some(self.identity.codec),
+                refusals: Arc::default(),
+            },
+            drops: Arc::default(),
+            tx: settings.tx,
+        })
+    }
+
+    fn prepare_handover(&mut self, sockets: &[Socket]) -> Handover {
+        let listener = Handover::listen(self.listeners[0].address, self.predecessor.as_mut());
+        if let Err(error) = &listener {
+            let reason =
+                Error::unavailable(error.to_string(), "let this process open Unix sockets");
+            let consequence = "no takeover will be possible";
+            (self.fallbacks).note(FallbackKind::Takeover, consequence, reason);
+        }
+        let listening = sockets.iter().filter(|socket| !socket.is_client());
+        Handover {
+            identity: self.identity.clone(),
+            addresses: self.addresses(),
+            sockets: Vec::from_iter(listening.map(|it| Arc::downgrade(&it.lane.socket.udp))),
+            inboxes: inboxes(sockets),
+            steering: self.programs(),
+            fast_path: self.fast_path.as_ref().map(|it| it.switch.clone()),
+            listener: listener.ok(),
+            descriptors: Vec::new(),
+            fallbacks: self.fallbacks.clone(),
+        }
     }
 
     fn announce_choices(&self, mode: XskMode) {
@@ -186,43 +214,11 @@ impl Setup<'_> {
         listeners.iter().map(|listener| listener.address).collect()
     }
 
-    fn prepare_handover(
-        &mut self,
-        sockets: &[Socket],
-        steering: &Weak<Steering>,
-        fast_path: Option<&FastPath>,
-    ) -> Handover {
-        let listener = Handover::listen(self.listeners[0].address, self.predecessor.as_mut());
-        if let Err(error) = &listener {
-            let reason =
-                Error::unavailable(error.to_string(), "let this process open Unix sockets");
-            (self.fallbacks).note(
-                FallbackKind::Takeover,
-                "no takeover will be possible",
-                reason,
-            );
-        }
-        let (mut udp, mut inboxes) = (Vec::new(), Vec::new());
-        for Socket { lane, .. } in sockets {
-            if let Some(admission) = &lane.admission {
-                udp.push(Arc::downgrade(&lane.socket.udp));
-                inboxes.push(admission.exchange.inbox(lane.counters.clone()));
-            }
-        }
-        Handover {
-            secret: self.identity.secret,
-            codec: self.identity.codec,
-            addresses: self.addresses(),
-            sockets: udp,
-            inboxes,
-            generations: self.identity.generations.clone(),
-            steering: steering.clone(),
-            fast_path: fast_path.map(|fast_path| fast_path.switch.clone()),
-            listener: listener.ok(),
-            descriptors: Vec::new(),
-            is_orphan: false,
-            fallbacks: self.fallbacks.clone(),
-        }
+    /// For those who are to keep no program alive.
+    fn programs(&self) -> Weak<Steering> {
+        self.steering
+            .as_ref()
+            .map_or_else(Weak::new, Arc::downgrade)
     }
 }
 

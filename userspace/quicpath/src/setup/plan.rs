@@ -52,8 +52,9 @@ const MAX_WORKERS: usize = 1024;
 
 impl Builder {
     /// Looks for what [`Self::bind`] would refuse: in the settings, the files that they name, the
-    /// addresses, the privileges and the interface. It changes nothing, and passes beside a
-    /// running server, so it does not tell whether a port or the XDP hook is free.
+    /// addresses, the privileges, the limit on locked memory and the interface. It changes nothing,
+    /// and passes beside a running server, so it does not tell whether a port or the XDP hook is free,
+    /// or whether the driver will accept the program.
     pub fn check(&self) -> Result<(), Error> {
         Plan::new(self.clone())?.check()
     }

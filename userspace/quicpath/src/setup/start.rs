@@ -8,7 +8,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{bind::bind, builder::Builder, datapath::Datapath, plan::Plan};
+use super::{
+    bind::{Setup, bind},
+    builder::Builder,
+    datapath::Datapath,
+    plan::Plan,
+};
 use crate::{
     error::Error,
     stack::{Engine, current_runtime},
@@ -57,11 +62,12 @@ impl Builder {
     /// An [upgradable](Self::upgradable) server also gets its ports from old processes whose
     /// successor has ended, and waits up to three seconds for a port to come free.
     pub fn bind(self) -> Result<Datapath, Error> {
-        let plan = Plan::new(self)?;
-        match plan.settings.addresses.first() {
-            Some(&address) if plan.settings.identity.is_upgradable => restart(plan, address),
-            _ => bind(&plan, None),
-        }
+        let settings = self.settled()?;
+        let setup = match settings.addresses.first() {
+            Some(&address) if settings.identity.is_upgradable => restart(&settings, address),
+            _ => bind(Plan::new(settings)?, None),
+        };
+        setup?.into_datapath()
     }
 
     /// As [`Self::bind`], with the ports of a running server, which has the same addresses and
@@ -69,7 +75,7 @@ impl Builder {
     ///
     /// From [`Datapath::serve`] on, new connections come here, and the old server finishes its own.
     pub fn take_over(self, predecessor: Predecessor) -> Result<Datapath, Error> {
-        bind(&self.succeeding(&predecessor)?, Some(predecessor))
+        bind(self.succeeding(&predecessor)?, Some(predecessor))?.into_datapath()
     }
 
     /// Looks for what [`Self::take_over`] would refuse beyond what [`Self::check`] finds. The running
@@ -88,18 +94,19 @@ impl Builder {
 /// Old processes share their sockets with the one that took over, and keep the ports if that one
 /// ends. The newest of them is then an orphan, and listens for a restart under a name of its own.
 /// The restart takes over from it, or dismisses it if the settings have changed too much.
-fn restart(mut plan: Plan, address: SocketAddr) -> Result<Datapath, Error> {
-    let user = plan.settings.user.as_ref().map(|user| user.uid);
+fn restart(settings: &Builder, address: SocketAddr) -> Result<Setup, Error> {
+    let user = settings.user.as_ref().map(|user| user.uid);
     let mut deadline = Instant::now() + PORT_TIMEOUT;
     loop {
-        let in_use = match bind(&plan, None) {
+        let in_use = match bind(Plan::new(settings.clone())?, None) {
             Err(error @ Error::AddressInUse { .. }) => error,
             other => return other,
         };
         if let Some(orphan) = Predecessor::find_orphan(address, user) {
+            let plan = Plan::new(settings.clone())?;
             if fits(&plan, &orphan)? {
                 tracing::info!("taking the ports from an old process that is still finishing");
-                return bind(&plan, Some(orphan));
+                return bind(plan, Some(orphan));
             }
             tracing::warn!(
                 "ending the connections of an old process that holds the ports: its addresses, workers or keys differ"
@@ -110,8 +117,6 @@ fn restart(mut plan: Plan, address: SocketAddr) -> Result<Datapath, Error> {
             return Err(in_use);
         }
         thread::sleep(PAUSE);
-        // The end of the old process may have changed the NICs.
-        plan = Plan::new(plan.settings)?;
     }
 }
 

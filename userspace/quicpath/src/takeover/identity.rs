@@ -13,8 +13,7 @@ use crate::{
     fallback::{FallbackKind, Fallbacks},
     lane::misrouted::OtherProcesses,
     packet::{
-        cid,
-        cid::{CidCodec, GENERATIONS},
+        cid::{self, CidCodec, GENERATIONS},
         quic_lb::{QuicLb, QuicLbSettings},
         topology::Topology,
     },
@@ -31,7 +30,7 @@ pub(crate) struct Identity {
     pub(crate) secret: Secret,
     pub(crate) codec: CidCodec,
     pub(crate) generations: Arc<Generations>,
-    quic_lb: Option<Arc<QuicLb>>,
+    quic_lb: Option<QuicLb>,
     server_id: Vec<u8>,
     outlives_process: bool,
 }
@@ -74,33 +73,28 @@ impl Identity {
                 lanes: topology.lane_count(),
             },
             generations,
-            quic_lb: quic_lb.map(|settings| Arc::new(QuicLb::new(settings))),
+            quic_lb: quic_lb.map(QuicLb::new),
             server_id: quic_lb.map_or(Vec::new(), |settings| settings.server_id.clone()),
             outlives_process: settings.key_file.is_some() || settings.is_upgradable,
         })
     }
 
-    /// All listening lanes share a reset key, so that any of them can reset the clients of a
-    /// process that has ended.
-    pub(crate) fn of_listening_lane(&self, lane: u32, first_address: SocketAddr) -> LaneIdentity {
+    /// All listening lanes share a reset key, by the server's first address, so that any of them can
+    /// reset the clients of a process that has ended. A client's lane has no such address: no later
+    /// process has its port, so nobody else needs its key.
+    pub(crate) fn of_lane(
+        self: &Arc<Self>,
+        lane: u32,
+        first_address: Option<SocketAddr>,
+    ) -> LaneIdentity {
+        let decoy_key = Secret::random();
+        let shared_key = |address| self.secret.reset_key(address, &self.server_id);
         LaneIdentity {
-            reset_key: self.secret.reset_key(first_address, &self.server_id),
-            token_key: self.token_key(),
-            ..self.of_client_lane(lane)
-        }
-    }
-
-    /// No later process has a client's port, so nobody else needs its reset key.
-    pub(crate) fn of_client_lane(&self, lane: u32) -> LaneIdentity {
-        let own_key = Secret::random();
-        LaneIdentity {
-            codec: self.codec,
+            server: self.clone(),
             lane,
-            generations: self.generations.clone(),
-            quic_lb: self.quic_lb.clone(),
-            reset_key: own_key,
-            decoy_key: own_key,
-            token_key: None,
+            reset_key: first_address.map_or(decoy_key, shared_key),
+            decoy_key,
+            token_key: first_address.and(self.token_key()),
         }
     }
 
@@ -113,10 +107,8 @@ impl Identity {
 /// What a QUIC stack needs to issue one lane's connection IDs and their reset tokens.
 #[derive(Clone)]
 pub(crate) struct LaneIdentity {
-    codec: CidCodec,
+    server: Arc<Identity>,
     lane: u32,
-    generations: Arc<Generations>,
-    quic_lb: Option<Arc<QuicLb>>,
     reset_key: Secret,
     /// Gives tokens that end no connection.
     decoy_key: Secret,
@@ -126,20 +118,15 @@ pub(crate) struct LaneIdentity {
 
 impl LaneIdentity {
     pub(crate) fn issue_id(&self) -> [u8; cid::LEN] {
-        let prefix = self
-            .quic_lb
-            .as_deref()
-            .map_or_else(rand::random, QuicLb::prefix);
-        self.codec.tagged(prefix, self.lane)
+        let prefix = (self.server.quic_lb.as_ref()).map_or_else(rand::random, QuicLb::prefix);
+        self.server.codec.tagged(prefix, self.lane)
     }
 
     /// See [`CidCodec::may_reset`].
     pub(crate) fn may_reset(&self, id: &[u8]) -> bool {
-        CidCodec {
-            other_generations: self.generations.running(),
-            ..self.codec
-        }
-        .may_reset(id, self.lane)
+        let mut codec = self.server.codec;
+        codec.other_generations = self.server.generations.running();
+        codec.may_reset(id, self.lane)
     }
 
     /// Never gives away the token of a connection that another lane or process has.
@@ -158,22 +145,22 @@ mod tests {
 
     #[test]
     fn only_a_lanes_own_ids_and_those_of_ended_processes_get_the_stored_key() {
-        let identity = LaneIdentity {
+        let server = Arc::new(Identity {
+            secret: Secret::random(),
             codec: CidCodec::random(2, 1),
-            lane: 0,
             generations: Arc::default(),
             quic_lb: None,
-            reset_key: Secret::random(),
-            decoy_key: Secret::random(),
-            token_key: None,
-        };
-        identity.generations.expect_newer(1 << 5);
+            server_id: Vec::new(),
+            outlives_process: true,
+        });
+        let identity = server.of_lane(0, Some(([192, 0, 2, 1], 443).into()));
+        server.generations.expect_newer(1 << 5);
         for (generation, lane, gets_it) in
             [(0, 0, true), (0, 1, false), (5, 0, false), (6, 1, true)]
         {
             let id = CidCodec {
                 generation,
-                ..identity.codec
+                ..server.codec
             }
             .issue(lane);
             assert_eq!(*identity.reset_key_for(&id) == identity.reset_key, gets_it);

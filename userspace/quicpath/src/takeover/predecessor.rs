@@ -98,7 +98,7 @@ impl Predecessor {
             return Err(out_of_turn());
         }
         let (mut sockets, mut listener, mut descriptors) = (Vec::new(), None, Vec::new());
-        let mut older = vec![(offer.own_generation, channel.0.try_clone()?)];
+        let mut older = vec![(offer.own_generation, channel.0.try_clone()?.into())];
         for _ in 0..offer.descriptors {
             let (Message::Descriptor(role), descriptor) = hear(&channel)? else {
                 return Err(out_of_turn());
@@ -109,7 +109,7 @@ impl Predecessor {
                 Role::Udp => sockets.push(descriptor.into()),
                 Role::Listener => listener = Some(descriptor),
                 Role::OlderProcess(generation) => {
-                    older.push((generation % GENERATIONS, descriptor))
+                    older.push((generation % GENERATIONS, Arc::new(descriptor)))
                 }
                 Role::Application(name) => descriptors.push((name, descriptor)),
                 Role::BpfLink(_) => return Err(out_of_turn()),
@@ -121,13 +121,7 @@ impl Predecessor {
         let generations = Arc::new(Generations::default());
         // A client that this process accepted before the commit would be lost with it.
         generations.set_reading(false, &[]);
-        generations.change_older(|known| {
-            known.extend(
-                older
-                    .into_iter()
-                    .map(|(generation, fd)| (generation, fd.into())),
-            )
-        });
+        generations.change_older(|known| known.extend(older));
         Ok(Self {
             offer,
             sockets,

@@ -29,6 +29,8 @@ pub(super) const STEP_TIMEOUT: Duration = Duration::from_secs(30);
 /// After this long, a process says that it is waiting for the other.
 pub(super) const LONG_SILENCE: Duration = Duration::from_secs(2);
 pub(super) const MAX_MESSAGE_LEN: usize = ENVELOPE_LEN + u16::MAX as usize;
+const ROOM_FOR_DESCRIPTOR: [MaybeUninit<u8>; rustix::cmsg_space!(ScmRights(1))] =
+    [MaybeUninit::uninit(); _];
 
 /// In the order of a takeover. They travel as JSON.
 #[derive(Serialize, Deserialize)]
@@ -92,22 +94,13 @@ impl Channel {
         message: &Message,
         descriptor: Option<BorrowedFd<'_>>,
     ) -> io::Result<()> {
-        let (bytes, mut space) = (
-            serde_json::to_vec(message)?,
-            [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))],
-        );
+        let bytes = serde_json::to_vec(message)?;
+        let (parts, mut space) = ([IoSlice::new(&bytes)], ROOM_FOR_DESCRIPTOR);
         let mut control = SendAncillaryBuffer::new(&mut space);
         if descriptor.is_some() {
             control.push(SendAncillaryMessage::ScmRights(descriptor.as_slice()));
         }
-        retry_on_intr(|| {
-            net::sendmsg(
-                &self.0,
-                &[IoSlice::new(&bytes)],
-                &mut control,
-                SendFlags::NOSIGNAL,
-            )
-        })?;
+        retry_on_intr(|| net::sendmsg(&self.0, &parts, &mut control, SendFlags::NOSIGNAL))?;
         Ok(())
     }
 
@@ -123,18 +116,10 @@ impl Channel {
 
     /// For a channel that is readable.
     pub(super) fn receive(&self) -> io::Result<(Message, Option<OwnedFd>)> {
-        let (mut bytes, mut space) = (
-            vec![0; MAX_MESSAGE_LEN],
-            [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))],
-        );
+        let (mut bytes, mut space) = (vec![0; MAX_MESSAGE_LEN], ROOM_FOR_DESCRIPTOR);
         let mut control = RecvAncillaryBuffer::new(&mut space);
-        let len = net::recvmsg(
-            &self.0,
-            &mut [IoSliceMut::new(&mut bytes)],
-            &mut control,
-            RecvFlags::CMSG_CLOEXEC,
-        )?
-        .bytes;
+        let parts = &mut [IoSliceMut::new(&mut bytes)];
+        let len = net::recvmsg(&self.0, parts, &mut control, RecvFlags::CMSG_CLOEXEC)?.bytes;
         let descriptor = control.drain().find_map(|message| match message {
             RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
             _ => None,
