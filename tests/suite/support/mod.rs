@@ -4,6 +4,7 @@ mod client;
 mod container;
 mod deaf;
 mod noq_socket;
+mod posing;
 mod raw;
 mod relay;
 mod served;
@@ -20,9 +21,10 @@ use quicpath_lab::{Host, Lab, Profile, SERVER_V4, SERVER_V6};
 pub(crate) use client::{Client, Http3, client_config};
 pub(crate) use container::{Container, IMAGE_USER, Options};
 pub(crate) use deaf::DeafClient;
+pub(crate) use posing::posing_as;
 pub(crate) use raw::{Datagram, Raw};
 pub(crate) use relay::Relay;
-pub(crate) use served::{AS_NOBODY, Served, posing_as, public_copy, public_folder};
+pub(crate) use served::{AS_NOBODY, Served, public_copy, public_folder};
 
 /// Far more than anything takes. No test asserts a speed.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(60);

@@ -254,10 +254,3 @@ impl Served {
         statuses.map(number).collect()
     }
 }
-
-/// `quicpath`, made to take the NIC for one of another driver.
-pub(crate) fn posing_as(lab: &Lab, driver: &str) -> Command {
-    let mut command = lab.server.command(built("quicpath"));
-    command.env("QUICPATH_TEST_DRIVER", driver);
-    command
-}

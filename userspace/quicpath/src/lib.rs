@@ -94,7 +94,7 @@ mod takeover;
 pub use bpf::sources::Sources;
 pub use error::{BoxError, Error};
 pub use fallback::{Fallback, FallbackKind};
-pub use io::xsk::modes::ZeroCopy;
+pub use io::xsk::plan::ZeroCopy;
 pub use ipnet::IpNet;
 pub use lane::router::Tx;
 pub use packet::{
@@ -105,14 +105,13 @@ pub use packet::{
 pub use quicpath_control::{Metric, MetricKind};
 pub use runtime::{acceptor::Acceptor, server::Server, worker::Worker};
 #[cfg(feature = "noq")]
-pub use setup::drop_in::noq_server;
+pub use setup::start::noq_server;
 pub use setup::{
-    backend::Backend,
-    builder::Builder,
+    builder::{Backend, Builder},
     datapath::Datapath,
     doctor::{Diagnosis, Finding},
-    drop_in::server,
     monitor::{Monitor, Stats},
+    start::server,
 };
 pub use stack::{Keys, Socket, direct};
 pub use takeover::{names::call_servers, predecessor::Predecessor};

@@ -22,7 +22,7 @@ use super::{
     sink::Sink,
 };
 use crate::{
-    host::{socket_buffers::raise_buffers, sys},
+    host::{memory::raise_buffers, sys},
     io::{
         epoll::Epoll,
         udp::{

@@ -8,13 +8,16 @@ use std::{
 
 use serde::Serialize;
 
-use super::backend::Backend;
+use super::builder::Backend;
 use crate::{
-    bpf::{losses::Losses, steering::Steering},
+    bpf::{filter::Losses, steering::Steering},
     error::Error,
     fallback::{Fallback, FallbackKind, Fallbacks},
     host::{clock::ThreadClock, drivers::XskMode},
-    io::xsk::{binder::QueueList, drops::RingDrops, queue::Queue},
+    io::xsk::{
+        drops::RingDrops,
+        queue::{Queue, QueueList},
+    },
     lane::flows::Refusals,
     packet::{
         counters::{Counters, LaneCounters},

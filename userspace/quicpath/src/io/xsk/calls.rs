@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use crate::{
-    bpf::slot::Slot,
+    bpf::Slot,
     error::Error,
     fallback::{Extent, FallbackKind, Fallbacks},
     host::link::Link,

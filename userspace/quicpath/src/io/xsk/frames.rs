@@ -28,7 +28,7 @@ use super::{
     layout::{FrameSize, HEADROOM},
     mapped::{Entry, Mapping, Ring},
 };
-use crate::host::huge_pages::HUGE_PAGE;
+use crate::host::memory::HUGE_PAGE;
 
 struct Umem {
     memory: Mapping,
