@@ -5,6 +5,7 @@ mod container;
 mod deaf;
 mod library;
 mod noq_socket;
+mod posing;
 mod raw;
 mod served;
 
@@ -22,9 +23,10 @@ pub(crate) use client::{Client, Http3, client_config, expect_echo, perf_config, 
 pub(crate) use container::{Container, IMAGE_USER, Options};
 pub(crate) use deaf::DeafClient;
 pub(crate) use library::*;
+pub(crate) use posing::posing_as;
 pub(crate) use quicpath_lab::{PATIENCE, UDP, URING, XDP, XDP_RING, random_bytes};
 pub(crate) use raw::{Datagram, Raw, Relay, numbered};
-pub(crate) use served::{AS_NOBODY, Served, posing_as, public_copy, public_folder};
+pub(crate) use served::{AS_NOBODY, Served, public_copy, public_folder};
 
 /// For exact counters: no renewal comes for this long after the start.
 pub(crate) const LONG_LEASE: Duration = Duration::from_secs(25);

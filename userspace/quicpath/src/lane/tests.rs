@@ -20,7 +20,7 @@ use super::{
     router::Tx,
 };
 use crate::{
-    host::{socket_buffers::raise_buffers, sys},
+    host::{memory::raise_buffers, sys},
     io::{
         epoll::Epoll,
         udp::{
