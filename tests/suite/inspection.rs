@@ -70,7 +70,7 @@ async fn bpftool_prints_named_fields_that_agree_with_stats() {
 }
 
 #[tokio::test]
-async fn stats_prints_a_table_and_every_counter_is_documented() {
+async fn stats_prints_a_table_and_explains_every_counter_without_a_server() {
     let served = Served::new(lab(), XDP);
     served
         .expect_fast_path(&served.client().perf(V4).await)
@@ -85,15 +85,36 @@ async fn stats_prints_a_table_and_every_counter_is_documented() {
         "{table}"
     );
 
-    let (stats, manual) = (served.stats(), include_str!("../../docs/counters.md"));
+    let stats = served.stats();
     assert_eq!(stats["listen"], json!(["[::]:4433"]));
-    for counters in [
-        &stats["steering"],
-        &stats["workers"][0],
-        &stats["queues"][0],
+    let mut on_the_client = served.lab.client.command(built("quicpath"));
+    let text = output(on_the_client.args(["stats", "--explain"])).unwrap();
+    let lines = Vec::from_iter(text.lines().map(|it| Vec::from_iter(it.split_whitespace())));
+    assert!(lines.iter().all(|words| words.len() > 4), "{text}");
+    let mut reported = Vec::new();
+    let sections = "steering workers queues budget https log handshake_failures paths";
+    for section in sections.split(' ') {
+        let counters = stats[section].get(0).unwrap_or(&stats[section]);
+        // The histogram is told of in the help of --json.
+        let names = counters
+            .as_object()
+            .unwrap()
+            .keys()
+            .filter(|it| !it.starts_with("rtt_"));
+        reported.extend(names.map(|name| [name.as_str(), section]));
+    }
+    assert_eq!(
+        Vec::from_iter(lines.iter().map(|words| &words[..2])),
+        reported
+    );
+    for start in [
+        ["rx_xsk", "workers", "count"],
+        ["drop_runt", "steering", "drop"],
+        ["memory_held", "budget", "gauge"],
     ] {
-        for name in counters.as_object().unwrap().keys() {
-            assert!(manual.contains(&format!("`{name}`")), "{name}");
-        }
+        assert!(
+            lines.iter().any(|words| words.starts_with(&start)),
+            "{text}"
+        );
     }
 }

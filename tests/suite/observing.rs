@@ -52,8 +52,9 @@ async fn one_call_brings_stats_sources_and_metrics_until_the_endpoint_is_gone() 
         (&json!("xdp"), &json!(["[::]:4433"]))
     );
     assert_ne!(stats["workers"][0]["rx_xsk"].as_u64().unwrap(), 0);
+    assert_eq!(stats["cpu"]["worker_seconds"], json!([null]));
     let text = quicpath(&lab, "stats");
-    for part in ["Fast path:  ", "Load:       the program", "  rx_xsk "] {
+    for part in ["Fast path:  ", "Load:", "  rx_xsk "] {
         assert!(text.contains(part), "{text}");
     }
     for text in [get(&lab, "/metrics"), monitor.prometheus().unwrap()] {
@@ -114,12 +115,11 @@ async fn a_successor_keeps_the_listeners_and_the_changes_to_the_sources() {
     );
     assert!(get(&lab, "/metrics").contains("backend=\"udp\""));
     let text = quicpath(&lab, "stats");
-    for part in [
-        "AF_XDP was not asked for",
-        "the busiest worker, number 0 of 1",
-    ] {
+    for part in ["backend=udp", "Cause:", "0 of 1"] {
         assert!(text.contains(part), "{text}");
     }
+    let stats: Value = serde_json::from_str(&quicpath(&lab, "stats --json")).unwrap();
+    assert!(stats["interface"].is_null() && stats["cpu"]["worker_seconds"][0].is_f64());
 }
 
 #[tokio::test]

@@ -1,6 +1,10 @@
 //! Least privilege, watching a server, and the files that go with it.
 
-use std::{fs, os::unix::net::UnixDatagram, process::Command};
+use std::{
+    fs,
+    os::unix::net::UnixDatagram,
+    process::{Command, Stdio},
+};
 
 use quicpath_app::perf::request;
 use quicpath_lab::{Lab, Process, Profile, output};
@@ -67,7 +71,13 @@ async fn under_user_new_queues_take_a_takeover_and_the_old_ones_keep_working() {
         .server
         .run("ethtool -L eth0 rx 2 tx 2; ip address add 10.77.0.9/24 dev eth0")
         .unwrap();
-    served.await_log("take over with a new process").await;
+    eventually("a fallback", || {
+        let stats = served.stats();
+        let mut fallbacks = stats["fallbacks"].as_array().unwrap().iter();
+        fallbacks.any(|it| it["kind"] == "new_queues")
+    })
+    .await;
+    served.await_log("take over").await;
     served.expect_fast_path(&connection).await;
     let _new = Process::serve(&mut served.successor(served.quicpath(""), &flags)).unwrap();
     eventually("two queues", || served.per_queue("rx_frames").len() == 2).await;
@@ -119,6 +129,27 @@ async fn promtool_accepts_the_metrics_and_health_follows_the_drain() {
     eventually("health", || health() == "ok\n200").await;
     served.process.signal(Signal::TERM).unwrap();
     eventually("the drain", || health() == "draining\n503").await;
+}
+
+/// The workers have ended by then, and their datapath with them.
+#[tokio::test]
+async fn health_and_stats_answer_while_only_https_still_drains() {
+    let served = Served::new(lab(), &format!("{UDP} --https --metrics --drain-time 1h"));
+    served.put_file(30_000_000);
+    // It stalls when the pipe is full, and ends when that is closed.
+    let mut curl = served.lab.client.command("curl");
+    curl.args(["--noproxy", "*", "-sk", &format!("https://{V4}/file")]);
+    let mut curl = curl.stdout(Stdio::piped()).spawn().unwrap();
+    let responses = || served.stats()["responses"]["http1"]["by_status"]["200"].clone();
+    eventually("a response", || responses() == 1).await;
+    served.process.signal(Signal::TERM).unwrap();
+    let on_server = |script| served.lab.server.run(script).unwrap();
+    eventually("the workers' end", || on_server("ss -Hua").is_empty()).await;
+    let health = on_server("curl --noproxy '*' -sSw %{http_code} 127.0.0.1:9464/healthz");
+    assert_eq!(health, "draining\n503");
+    assert_eq!(responses(), 1);
+    drop(curl.stdout.take());
+    curl.wait().unwrap();
 }
 
 #[tokio::test]

@@ -30,6 +30,21 @@ async fn expect(served: &Served, backend: &str, kinds: &[&str]) {
     }
 }
 
+/// The message of the fallback of this kind.
+fn fallback(served: &Served, kind: &str) -> String {
+    let stats = served.stats();
+    let mut fallbacks = stats["fallbacks"].as_array().unwrap().iter();
+    let found = fallbacks.find(|it| it["kind"] == kind).expect(kind);
+    found["message"].as_str().unwrap().into()
+}
+
+/// The summary, which must give this fallback's cause and remedy.
+fn opening_with(served: &Served, kind: &str) -> String {
+    let (text, message) = (opening(served), fallback(served, kind));
+    assert_has(&text, &Vec::from_iter(message.split("; ")));
+    text
+}
+
 fn run(served: &Served, script: &str) {
     served.lab.server.run(script).unwrap();
 }
@@ -41,13 +56,11 @@ async fn after_user_the_mtu_rises_past_what_the_driver_allows() {
     expect(&served, "xdp", &[]).await;
     run(&served, "ip link set eth0 mtu 9000");
     expect(&served, "udp", &["xdp"]).await;
-    let said = [
-        "backend=udp",
-        "MTU of eth0 is 9000",
-        "mtu 1500",
-        "then take over",
-    ];
-    assert_has(&opening(&served), &said);
+    let text = opening_with(&served, "xdp");
+    assert_has(
+        &text,
+        &["backend=udp", "eth0", "9000", "mtu 1500", "take over"],
+    );
 }
 
 #[tokio::test]
@@ -70,10 +83,7 @@ async fn after_user_the_device_goes_down_returns_and_is_removed() {
     expect(&served, "xdp", &[]).await;
     run(&served, "ip link delete eth0");
     expect(&served, "udp", &["xdp"]).await;
-    assert_has(
-        &opening(&served),
-        &["the interface is gone", "then take over"],
-    );
+    assert_has(&opening_with(&served, "xdp"), &["take over"]);
 }
 
 #[tokio::test]
@@ -86,14 +96,15 @@ async fn the_address_is_another_nics_until_it_moves() {
     let connection = served.client().perf(address).await;
     soon(request(&connection, 1000, 1000)).await.unwrap();
     expect(&served, "udp", &["interface"]).await;
-    let said = [
-        "10.77.2.1 is an address of eth2",
-        "name eth2 as the interface",
-    ];
-    served.await_log(said[0]).await;
-    assert_has(&opening(&served), &said);
+    let said = fallback(&served, "interface");
+    assert_has(&said, &["10.77.2.1", "eth2"]);
+    served.await_log(&said).await;
+    opening_with(&served, "interface");
     let doctor = output(&mut served.quicpath("doctor --iface eth0 --listen 10.77.2.1:443"));
-    assert_has(&doctor.unwrap(), &said);
+    assert_has(
+        &doctor.unwrap(),
+        &["10.77.2.1", said.rsplit("; ").next().unwrap()],
+    );
 
     run(
         &served,
@@ -158,7 +169,7 @@ async fn a_port_that_joins_the_named_bridge_later_is_a_fallback_until_it_leaves(
     expect(&served, "xdp", &[]).await;
     run(&served, "ip link set eth2 master br0");
     expect(&served, "xdp", &["bridge"]).await;
-    assert_has(&served.stats()["fallbacks"].to_string(), &["eth2"]);
+    assert_has(&fallback(&served, "bridge"), &["eth2"]);
     run(&served, "ip link set eth2 nomaster");
     expect(&served, "xdp", &[]).await;
 }

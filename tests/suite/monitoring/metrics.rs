@@ -139,7 +139,6 @@ fn promtool_finds_that_each_rule_fires_when_it_should() {
     let mut promtool = Command::new(built("../prometheus/usr/bin/promtool"));
     output(promtool.args(["test", "rules", tests])).unwrap();
     let cases = fs::read_to_string(tests).unwrap();
-    let manual = include_str!("../../../docs/monitoring.md");
     let names = Vec::from_iter(
         RULES
             .lines()
@@ -148,13 +147,12 @@ fn promtool_finds_that_each_rule_fires_when_it_should() {
     assert!(!names.is_empty());
     for name in names {
         assert_has(&cases, &[&format!("alertname: {name}\n")]);
-        assert_has(manual, &[&format!("`{name}`")]);
     }
 }
 
 /// promtool's own tests make their series up, so they would miss a misspelt name.
 #[test]
-fn the_rules_name_real_series_and_the_manual_has_every_metric() {
+fn the_rules_name_real_series() {
     let metrics = scrape(&observed("--https"));
     let is_in_name = |letter: char| letter.is_ascii_lowercase() || letter == '_';
     for (start, _) in RULES.match_indices("quicpath_") {
@@ -178,8 +176,56 @@ fn the_rules_name_real_series_and_the_manual_has_every_metric() {
             assert_has(&series.concat(), &[&wanted]);
         }
     }
-    let manual = include_str!("../../../docs/monitoring.md");
-    for line in metrics.lines().filter(|line| line.starts_with("# TYPE")) {
-        assert_has(manual, &[&format!("`{}`", line.split(' ').nth(2).unwrap())]);
-    }
+}
+
+/// Dashboards depend on these. Later releases may only add to them.
+#[test]
+fn every_metric_keeps_its_name_type_and_labels_and_has_help() {
+    let metrics = scrape(&observed("--https"));
+    let describe = |declaration: &str| {
+        let (name, kind) = declaration.split_once(' ').unwrap();
+        assert_has(&metrics, &[format!("# HELP quicpath_{name} ")]);
+        let start = format!("# TYPE quicpath_{declaration}\n");
+        let series = metrics
+            .split_once(&start)
+            .unwrap()
+            .1
+            .lines()
+            .next()
+            .unwrap();
+        let labels = series.split(['{', ',']).skip(1);
+        let labels = Vec::from_iter(labels.map(|label| label.split('=').next().unwrap()));
+        format!("{name} {kind} {}", labels.join(","))
+    };
+    let declarations = metrics
+        .lines()
+        .filter_map(|line| line.strip_prefix("# TYPE quicpath_"));
+    assert_eq!(
+        Vec::from_iter(declarations.map(describe)),
+        [
+            "budget gauge name",
+            "budget_events_total counter event",
+            "certificate_expiry_timestamp_seconds gauge ",
+            "congestion_events_total counter ",
+            "cpu_seconds_total counter ",
+            "fallback gauge kind",
+            "handshake_failures_total counter reason",
+            "https_events_total counter event",
+            "info gauge backend,version",
+            "interface_info gauge name",
+            "log_events_total counter event",
+            "packets_lost_total counter ",
+            "packets_sent_total counter ",
+            "queue_state gauge name,queue",
+            "response_bytes_total counter protocol",
+            "responses_total counter protocol,status",
+            "rtt_seconds histogram le",
+            "steering_total counter outcome",
+            "worker_bytes_total counter direction,worker",
+            "worker_cpu_seconds_total counter worker",
+            "worker_drops_total counter reason,worker",
+            "worker_events_total counter event,worker",
+            "worker_open gauge kind,worker",
+        ]
+    );
 }

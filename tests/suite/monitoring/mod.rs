@@ -4,6 +4,7 @@ mod backend;
 mod metrics;
 mod summary;
 
+use quicpath::counters::{self, Kind};
 use quicpath_lab::output;
 
 use crate::support::Served;
@@ -19,9 +20,23 @@ fn opening(served: &Served) -> String {
     text.split("\n\n").next().unwrap().into()
 }
 
+/// The cause and the remedy that this counter is declared with, on a server with eth0.
+fn cause_of(name: &str) -> [String; 2] {
+    let mut declared = counters::steering().chain(counters::workers());
+    match declared.find(|it| it.name == name).unwrap().kind {
+        Kind::Dropped(cause)
+        | Kind::SlowIn(cause)
+        | Kind::MaybeSlowIn(cause)
+        | Kind::SlowOut(cause) => {
+            [cause.what, cause.remedy].map(|text| text.replace("IFACE", "eth0"))
+        }
+        kind => panic!("{name} is a {kind:?}"),
+    }
+}
+
 #[track_caller]
-fn assert_has(text: &str, parts: &[&str]) {
-    for part in parts {
+fn assert_has(text: &str, parts: &[impl AsRef<str>]) {
+    for part in parts.iter().map(AsRef::as_ref) {
         assert!(text.contains(part), "{part:?} is not in:\n{text}");
     }
 }

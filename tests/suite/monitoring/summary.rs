@@ -2,11 +2,12 @@
 
 use std::net::SocketAddr;
 
+use quicpath::NoLease;
 use quicpath_app::perf::request;
 use quicpath_lab::{CLIENT_V4, Lab, output};
 use serde_json::{Value, json};
 
-use super::{assert_has, opening};
+use super::{assert_has, cause_of, opening};
 use crate::{changes::add_cable, support::*};
 
 /// A flow has to outweigh its first run, and a short lease keeps that short.
@@ -59,10 +60,8 @@ async fn a_healthy_server_has_no_cause_to_show_and_scripts_still_find_their_rows
         text.starts_with("backend=xdp zero_copy=false\nFast path:  9"),
         "{text}"
     );
-    assert_has(
-        &text,
-        &["1 (not valid QUIC)", "the busiest worker, number "],
-    );
+    let [junk, _] = cause_of("drop_short_initial");
+    assert_has(&text, &[&*format!("1 ({junk})"), "\nLoad:", " of 2"]);
     assert!(!text.contains("Cause:"), "{text}");
     let stats = served.stats();
     for counters in [&stats["steering"], &stats["workers"][0]] {
@@ -98,10 +97,7 @@ async fn traffic_that_goes_on_is_told_apart_from_the_past() {
             }
         }
     });
-    assert_has(
-        &text.await,
-        &["do not arrive on eth0", "name that with `--iface`"],
-    );
+    assert_has(&text.await, &["Cause:", "eth0", "`--iface`"]);
 }
 
 #[tokio::test]
@@ -113,14 +109,8 @@ async fn a_nat_rule_is_suspected() {
         served.total("off_ring_refused") > 0
     })
     .await;
-    assert_has(
-        &text,
-        &[
-            "Fast path:  0% of",
-            "a NAT rule",
-            "the very address and port",
-        ],
-    );
+    assert_has(&text, &["Fast path:  0% of"]);
+    assert_has(&text, &cause_of("pass_not_ours"));
 }
 
 #[tokio::test]
@@ -143,7 +133,7 @@ async fn jumbo_datagrams_are_named() {
     let relay = Relay::new(&served.lab.client, V4, with_a_jumbo_copy);
     let too_long = || served.outcome("pass_too_long") > 3 * served.outcome("pass_observed");
     let text = opening_after_a_client(&served, relay.address, [10, 10], too_long).await;
-    assert_has(&text, &["jumbo frames", "lower the MTU of eth0"]);
+    assert_has(&text, &cause_of("pass_too_long"));
 }
 
 #[tokio::test]
@@ -162,7 +152,7 @@ async fn a_flow_whose_replies_leave_by_another_route_is_named_but_not_to_strange
     busy_until(exchange, || served.stats()["kernel_flows"] == named).await;
     assert_has(
         &opening(&served),
-        &["in, 0% of", &format!("to {peer}: "), "another interface"],
+        &["in, 0% of", &format!("to {peer}: {}", NoLease::Unseen)],
     );
 
     let as_stranger = |args: &[&str]| {
@@ -190,5 +180,5 @@ async fn bulk_data_on_the_kernel_socket_is_called_no_fault() {
         dwarfs(&served, "rx_xsk", "rx_socket")
     })
     .await;
-    assert_has(&text, &["UDP segmentation", "Remedy:   none is needed"]);
+    assert_has(&text, &cause_of("off_ring_trains"));
 }

@@ -1,108 +1,17 @@
-//! Decides what becomes of a client's first packet, and counts connections.
+//! Decides what becomes of a client's first packet.
 
-use std::{
-    net::IpAddr,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
-};
+use std::net::IpAddr;
 
 use crate::{
     budget::{Account, Budget, Resource, Source},
     input,
-    paths::Paths,
-    responses::Responses,
+    tally::Tally,
 };
 
 /// From this many unfinished handshakes on one worker, new clients must prove their address.
 const PRESSURE: u64 = 256;
 /// quinn, rustls and h3 take some tens of KB for a quiet connection.
 const CONNECTION_MEMORY: u64 = 64 << 10;
-
-/// What one worker has done, and has in hand.
-#[derive(Debug, Default, serde::Serialize)]
-pub struct Tally {
-    pub(crate) connections_accepted: AtomicU64,
-    pub(crate) connections_refused: AtomicU64,
-    pub(crate) retries_sent: AtomicU64,
-    pub(crate) handshakes_failed: AtomicU64,
-    pub(crate) requests: AtomicU64,
-    pub(crate) requests_rejected: AtomicU64,
-    pub(crate) datagrams_dropped: AtomicU64,
-    #[serde(serialize_with = "gauge")]
-    pub(crate) connections_open: Gauge,
-    #[serde(serialize_with = "gauge")]
-    pub(crate) handshakes_open: Gauge,
-    #[serde(skip)]
-    pub(crate) details: Details,
-}
-
-/// What is reported only as a sum over the workers.
-#[derive(Debug, Default, serde::Serialize)]
-pub(crate) struct Details {
-    pub(crate) responses: Responses,
-    pub(crate) paths: Paths,
-    handshake_failures: HandshakeFailures,
-}
-
-#[derive(Debug, Default, serde::Serialize)]
-struct HandshakeFailures {
-    hello: AtomicU64,
-    timeout: AtomicU64,
-    aborted: AtomicU64,
-}
-
-pub(crate) enum HandshakeFailure {
-    /// No acceptable ClientHello came. Junk ends here.
-    Hello,
-    /// The client fell silent after its hello, as a forged one does.
-    Timeout,
-    /// It was closed after the hello, as by a client that distrusts the certificate.
-    Aborted,
-}
-
-impl Tally {
-    /// Responses, failed handshakes, round trips and losses, as nested objects of counters.
-    pub fn details(&self) -> impl serde::Serialize {
-        &self.details
-    }
-
-    pub(crate) fn count_failure(&self, failure: HandshakeFailure) {
-        let failures = &self.details.handshake_failures;
-        count(&self.handshakes_failed);
-        count(match failure {
-            HandshakeFailure::Hello => &failures.hello,
-            HandshakeFailure::Timeout => &failures.timeout,
-            HandshakeFailure::Aborted => &failures.aborted,
-        });
-    }
-}
-
-fn gauge<S: serde::Serializer>(gauge: &Gauge, serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.serialize_u64(gauge.get())
-}
-
-/// Counts its handles.
-#[derive(Debug, Default)]
-pub(crate) struct Gauge(Arc<()>);
-
-impl Gauge {
-    pub(crate) fn get(&self) -> u64 {
-        Arc::strong_count(&self.0) as u64 - 1
-    }
-
-    /// It is one higher until the result is dropped.
-    pub(crate) fn raise(&self) -> GaugeGuard {
-        GaugeGuard {
-            _handle: self.0.clone(),
-        }
-    }
-}
-
-pub(crate) struct GaugeGuard {
-    _handle: Arc<()>,
-}
 
 pub(crate) enum Verdict {
     Accept(Account),
@@ -130,10 +39,6 @@ impl Admission {
         let source = proved.map_or(Source::Unproved, Source::from);
         (self.budget.open(source, costs)).map_or(Verdict::Refuse, Verdict::Accept)
     }
-}
-
-pub(crate) fn count(counter: &AtomicU64) {
-    counter.fetch_add(1, Relaxed);
 }
 
 #[cfg(test)]

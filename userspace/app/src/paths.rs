@@ -8,29 +8,59 @@ use std::{
     time::Duration,
 };
 
-use serde::{Serialize, Serializer};
+use quicpath::{
+    Counters, counters,
+    counters::{Declaration, Kind, Reading},
+};
 use tokio::time::sleep;
 
-use crate::{admission::count, engine::Connection};
+use crate::engine::Connection;
 
 /// Prometheus's usual interval.
 const INTERVAL: Duration = Duration::from_secs(15);
 /// The upper ends of the histogram's buckets, in milliseconds. One more has no end.
 const RTT_BOUNDS: [u32; 11] = [1, 2, 5, 10, 25, 50, 100, 150, 250, 500, 1000];
 
-#[derive(Debug, Default, Serialize)]
-pub(crate) struct Paths {
-    packets_sent: AtomicU64,
-    packets_lost: AtomicU64,
-    congestion_events: AtomicU64,
-    #[serde(serialize_with = "by_bound")]
-    rtt_samples_by_seconds: [AtomicU64; RTT_BOUNDS.len() + 1],
-    rtt_sum_micros: AtomicU64,
+counters! {
+    #[derive(Debug, Default)]
+    pub(crate) struct Paths {
+        /// QUIC packets sent on established connections, read every 15 s and at their end.
+        packets_sent: AtomicU64 = Kind::Count,
+        /// Those of the QUIC packets sent that were declared lost.
+        packets_lost: AtomicU64 = Kind::Count,
+        /// Times that a connection slowed down for a loss or an ECN mark.
+        congestion_events: AtomicU64 = Kind::Count,
+        ;
+        rtt_samples: [AtomicU64; RTT_BOUNDS.len() + 1],
+        rtt_sum_micros: AtomicU64,
+    }
 }
 
-fn by_bound<S: Serializer>(counts: &[AtomicU64], serializer: S) -> Result<S::Ok, S::Error> {
-    let bounds = RTT_BOUNDS.map(|millis| (f64::from(millis) / 1e3).to_string());
-    serializer.collect_map(bounds.into_iter().chain(["+Inf".into()]).zip(counts))
+/// The round trips and losses of all workers.
+#[derive(Debug)]
+pub struct PathTotals {
+    /// Packets sent and lost, and congestion events.
+    pub counters: Counters,
+    /// Each bucket's upper bound in seconds, and the samples for which that is the least bound.
+    pub rtt_samples: Vec<(f64, u64)>,
+    /// The sum of the samples.
+    pub rtt_sum_micros: u64,
+}
+
+impl PathTotals {
+    /// What [`Self::counters`] has.
+    pub const DECLARED: &[Declaration] = Paths::DECLARED;
+
+    pub(crate) fn new(workers: &[&Paths]) -> Self {
+        let bounds = RTT_BOUNDS.iter().map(|&millis| f64::from(millis) / 1e3);
+        let samples =
+            (0..).map(|bucket| workers.iter().map(|it| it.rtt_samples[bucket].get()).sum());
+        Self {
+            counters: workers.iter().map(|it| it.read()).sum(),
+            rtt_samples: bounds.chain([f64::INFINITY]).zip(samples).collect(),
+            rtt_sum_micros: workers.iter().map(|it| it.rtt_sum_micros.get()).sum(),
+        }
+    }
 }
 
 /// Adds an established connection's figures to its worker's, for the last time when it is dropped.
@@ -67,7 +97,7 @@ impl<'a, C: Connection> Sampler<'a, C> {
         }
         let bucket =
             RTT_BOUNDS.partition_point(|&millis| Duration::from_millis(millis.into()) < path.rtt);
-        count(&paths.rtt_samples_by_seconds[bucket]);
+        paths.rtt_samples[bucket].fetch_add(1, Relaxed);
         (paths.rtt_sum_micros).fetch_add(path.rtt.as_micros() as u64, Relaxed);
     }
 }

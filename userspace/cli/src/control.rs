@@ -1,4 +1,4 @@
-//! Asks a running server through its control socket.
+//! Asks a running server through its control socket, and `quicpath sources`, which does no more.
 
 use std::{
     io::{self, Read},
@@ -8,42 +8,90 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
-use quicpath_control::{Change, MAX_MESSAGE_LEN};
+use ipnet::IpNet;
+use quicpath::observe::{Change, Prefixes};
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-const TIMEOUT: Duration = Duration::from_secs(5);
+use crate::values::{parse_listen_address, parse_prefix};
 
-/// Asks the server on `address`, or else the only one in this network namespace.
-pub(crate) fn ask(address: Option<SocketAddr>, change: Option<&Change>) -> Result<Value> {
-    let (address, server) = only_server(address)?;
-    server.set_read_timeout(Some(TIMEOUT))?;
-    server.set_write_timeout(Some(TIMEOUT))?;
-    if let Some(change) = change {
-        // If the server has stopped reading, its answer says why.
-        let _ = serde_json::to_writer(io::BufWriter::new(&server), change);
+const TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_REPLY_LEN: u64 = 16 << 20;
+
+#[derive(clap::Args)]
+pub(crate) struct Server {
+    /// The server's first address [default: the only server in this network namespace]
+    ///
+    /// Only a process of root, of you, or of the user who opened that UDP port counts as the server,
+    /// so no other user can answer in its place.
+    #[arg(long, value_name = "ADDR", value_parser = parse_listen_address)]
+    listen: Option<SocketAddr>,
+}
+
+impl Server {
+    /// Without a change, the reply is the counters.
+    pub(crate) fn ask<T: DeserializeOwned>(&self, change: Option<&Change>) -> Result<T> {
+        let (address, server) = self.call()?;
+        server.set_read_timeout(Some(TIMEOUT))?;
+        server.set_write_timeout(Some(TIMEOUT))?;
+        if let Some(change) = change {
+            // If the server has stopped reading, its answer says why.
+            let _ = serde_json::to_writer(io::BufWriter::new(&server), change);
+        }
+        let _ = server.shutdown(Shutdown::Write);
+        let reply = io::BufReader::new(server.take(MAX_REPLY_LEN));
+        let mut values = serde_json::Deserializer::from_reader(reply).into_iter::<Value>();
+        let reply = (values.next().and_then(Result::ok))
+            .with_context(|| format!("the server on {address} did not answer; look at its log"))?;
+        if let Some(error) = reply["error"].as_str() {
+            bail!("{}", error.replace(char::is_control, " "));
+        }
+        serde_json::from_value(reply).ok().with_context(|| {
+            format!("cannot read the answer of the server on {address}; ask with its own release")
+        })
     }
-    let _ = server.shutdown(Shutdown::Write);
-    let mut replies =
-        serde_json::Deserializer::from_reader(io::BufReader::new(server.take(MAX_MESSAGE_LEN)))
-            .into_iter::<Value>();
-    let reply = (replies.next().and_then(Result::ok))
-        .with_context(|| format!("the server on {address} did not answer; look at its log"))?;
-    match reply["error"].as_str() {
-        Some(error) => bail!("{}", error.replace(char::is_control, " ")),
-        None => Ok(reply),
+
+    fn call(&self) -> Result<(SocketAddr, UnixStream)> {
+        let mut servers = quicpath::call_servers(self.listen).context("cannot call the server")?;
+        if servers.len() > 1 {
+            let addresses = Vec::from_iter(servers.iter().map(|server| server.0));
+            bail!("several servers run here; choose one of {addresses:?} with --listen");
+        }
+        servers.pop().with_context(|| match self.listen {
+            Some(address) => format!(
+                "no server has {address} as its first address, or its socket is not of the user who opened that port; give the address in its `ready` line, or ask as the serving user"
+            ),
+            None => "no server runs in this network namespace, or none that can be observed by this user; start one with `quicpath serve`, or give your own program `Builder::observe`".into(),
+        })
     }
 }
 
-fn only_server(address: Option<SocketAddr>) -> Result<(SocketAddr, UnixStream)> {
-    let mut servers = quicpath::call_servers(address).context("cannot call the server")?;
-    if servers.len() > 1 {
-        let addresses = Vec::from_iter(servers.iter().map(|server| server.0));
-        bail!("several servers run here; choose one of {addresses:?} with --listen");
-    }
-    servers.pop().with_context(|| match address {
-        Some(address) => format!(
-            "no server has {address} as its first address, or its socket is not of the user who opened that port; give the address in its `ready` line, or ask as the serving user"
-        ),
-        None => "no server runs in this network namespace, or none that can be observed by this user; start one with `quicpath serve`, or give your own program `Builder::observe`".into(),
-    })
+#[derive(clap::Args)]
+pub(crate) struct SourcesArgs {
+    #[command(flatten)]
+    server: Server,
+
+    /// Let these in; while any prefix is allowed, all others are shut out
+    #[arg(long, value_name = "PREFIX", num_args = 1.., value_parser = parse_prefix)]
+    allow: Vec<IpNet>,
+
+    /// Drop the packets of these
+    #[arg(long, value_name = "PREFIX", num_args = 1.., value_parser = parse_prefix)]
+    deny: Vec<IpNet>,
+
+    /// Take these off the lists
+    #[arg(long, value_name = "PREFIX", num_args = 1.., value_parser = parse_prefix)]
+    remove: Vec<IpNet>,
+}
+
+pub(crate) fn sources(args: SourcesArgs) -> Result<()> {
+    let change = Change {
+        allow: args.allow,
+        deny: args.deny,
+        remove: args.remove,
+    };
+    let Prefixes { allow, deny } = args.server.ask(Some(&change))?;
+    let allowed = allow.iter().map(|prefix| format!("allow {prefix}\n"));
+    let denied = deny.iter().map(|prefix| format!("deny {prefix}\n"));
+    crate::print(&String::from_iter(allowed.chain(denied)))
 }

@@ -10,21 +10,18 @@ mod doctor;
 mod generate;
 mod get;
 mod limits;
-mod listeners;
 mod log;
 mod memory;
 mod output;
 mod perf;
 mod serve;
 mod serve_flags;
-mod sources;
 mod stats;
-mod status;
-mod supervisor;
 mod trial;
 mod values;
 
 use std::{
+    ffi::OsString,
     io::{self, Write},
     process::ExitCode,
 };
@@ -64,7 +61,10 @@ enum Command {
     /// Show the counters of a running server
     Stats(stats::Args),
     /// Show or change which sources a running server lets in
-    Sources(sources::Args),
+    ///
+    /// It is for root and the serving user. A change holds at once, for established connections too.
+    /// It lasts until a restart, and a takeover adds it to the new process's lists.
+    Sources(control::SourcesArgs),
     /// Show what this host offers and how to mend what it lacks; changes nothing
     Doctor(doctor::Args),
     /// Print shell completions, the man page or the systemd unit
@@ -75,25 +75,28 @@ fn main() -> ExitCode {
     // A write past `ulimit -f` then fails like any other, where the signal would end the process.
     let _ = SigSet::from(Signal::SIGXFSZ).thread_block();
     let mut words: Vec<_> = std::env::args_os().collect();
-    let mut command = config::ignoring_case(Cli::command());
-    let parsed = config::complete(command.clone(), &mut words).map(|()| {
-        let matches = command.try_get_matches_from_mut(&words)?;
-        Cli::from_arg_matches(&matches).map_err(|error| error.format(&mut command))
-    });
-    let status = match parsed {
-        Ok(Ok(cli)) => run(cli),
-        Ok(Err(usage)) => {
-            let _ = usage.print();
-            usage.exit_code() as u8
-        }
-        Err(error) => fail(&error),
-    };
+    let status = parse_and_run(&mut words);
     // Not from the parsed flags, since a mistake in another must end the same way.
-    if words.iter().any(|word| word == "--appliance") && !words.iter().any(|word| word == "--check")
-    {
+    let has = |flag: &str| words.iter().any(|word| word == flag);
+    if has("--appliance") && !has("--check") {
         appliance::power_off();
     }
     status.into()
+}
+
+/// Adds the flags of a configuration file to `words`.
+fn parse_and_run(words: &mut Vec<OsString>) -> u8 {
+    let mut command = config::ignoring_case(Cli::command());
+    if let Err(error) = config::complete(command.clone(), words) {
+        return fail(&error);
+    }
+    let cli = (command.try_get_matches_from_mut(&*words)).and_then(|matches| {
+        Cli::from_arg_matches(&matches).map_err(|error| error.format(&mut command))
+    });
+    cli.map(run).unwrap_or_else(|usage| {
+        let _ = usage.print();
+        usage.exit_code() as u8
+    })
 }
 
 fn run(cli: Cli) -> u8 {
@@ -108,7 +111,7 @@ fn run(cli: Cli) -> u8 {
         Command::Perf(args) => perf::run(&args),
         Command::Trial(args) => trial::run(args),
         Command::Stats(args) => stats::run(&args),
-        Command::Sources(args) => sources::run(args),
+        Command::Sources(args) => control::sources(args),
         Command::Doctor(args) => doctor::run(&args),
         Command::Generate(args) => generate::run(&args, Cli::command()),
     };

@@ -1,6 +1,9 @@
-//! `quicpath serve`.
+//! `quicpath serve`: check the flags, take the ports, start the workers, and supervise them.
 
 mod files;
+mod https;
+mod status;
+mod supervisor;
 
 use std::{
     rc::Rc,
@@ -8,144 +11,76 @@ use std::{
     time::Duration,
 };
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use futures_util::future::join_all;
-use quicpath::{BoxError, Builder, Datapath, Predecessor, Sources, Worker};
+use quicpath::{
+    BoxError, Builder, Datapath, Predecessor, Server, Sources, Worker, observe::TcpPort,
+};
 use quicpath_app::{Service, engine::Endpoint};
-use quicpath_control::{Journal, Lists, Prefixes};
 use sd_notify::NotifyState;
 use tokio::{net::TcpListener, task::spawn_local, time::sleep};
 
 use crate::{
     backend_flags::Engine,
-    listeners::Listeners,
     memory::{self, Guard, Reclaimer},
     serve_flags::Args,
-    status::Status,
-    supervisor::{Cancellable, Ending, Signals, notify, supervise},
 };
+use status::Status;
+use supervisor::{Supervisor, notify};
 
 pub(crate) async fn run(args: Args) -> Result<()> {
     memory::use_small_pages();
     // A check that is cut short has not passed, and an appliance must power off instead.
-    let status = (args.check || !args.appliance).then_some(args.check.into());
-    let cancellable = Cancellable::new(status)?;
-    let signals = Signals::new()?;
+    let early_status = (args.check || !args.appliance).then_some(args.check.into());
+    let supervisor = Supervisor::new(early_status)?;
+
     // Files first: a mistake in one must not cost the interface an attach.
     let (service, user) = (Service::new(args.service())?, args.user()?);
-    let (builder, user) = (args.builder(user.as_ref())?, user.map(|it| it.uid.into()));
-    let configured = args.prefixes();
-    with_sources(builder.clone(), &configured).check()?;
+    let builder = args.builder(user.as_ref())?;
+    builder.check()?;
     files::check(&args, &builder)?;
     args.limits.check()?;
     if let Err(error) = quicpath_app::raise_open_file_limit() {
         tracing::warn!("cannot raise the limit on open files: {error}; raise `ulimit -n`");
     }
-    let mut predecessor = find_predecessor(&args, user)?;
+    let predecessor = find_predecessor(&args, user.map(|it| it.uid.into()))?;
     if args.check {
-        Listeners::check(&args, predecessor.as_mut())?;
-        predecessor.map_or(Ok(()), |old| builder.check_take_over(&old))?;
+        check_ports(&args, &builder, predecessor)?;
         return crate::print("ok\n");
     }
+
     if args.appliance {
         crate::appliance::start()?;
     }
-
-    let listeners = Listeners::open(&args, predecessor.as_mut())?;
-    let journal =
-        (predecessor.as_mut()).and_then(|old| Some(Journal::from(old.descriptor(Journal::NAME)?)));
-    let inherited = journal
-        .as_ref()
-        .map(|journal| journal.applied_to(&configured));
-    let builder = with_sources(
-        builder,
-        inherited.transpose()?.as_ref().unwrap_or(&configured),
-    );
-    let mut datapath = match predecessor {
-        Some(predecessor) => builder.take_over(predecessor)?,
-        None => builder.bind()?,
-    };
-    let lists = Arc::new(Lists::new(configured, datapath.sources())?);
-    let control = datapath.take_control_socket();
-    listeners.bequeath(&mut datapath, &lists)?;
+    let (mut datapath, listeners) = take_ports(&args, builder, predecessor)?;
     crate::log::detach()?;
+    let status = Arc::new(Status::new(
+        service,
+        args.backend.engine,
+        datapath.workers(),
+    ));
+    // With this handle it also answers while only HTTPS still drains.
+    let observer = datapath
+        .observer()
+        .context("the datapath is not observed")?;
+    observer.watch(status.clone());
 
-    let (budget, workers) = (service.budget(), datapath.workers());
-    args.limits.apply(budget, workers, args.qlog.is_some());
-    let (reclaimer, guard) = (Reclaimer::default(), Guard::default());
-    tokio::spawn(reclaimer.clone().run(budget.clone()));
-    tokio::spawn(reclaimer.clone().collect_on_request());
-    tokio::spawn(
-        guard
-            .clone()
-            .run(budget.clone(), args.limits.memory(), workers),
-    );
-
-    let (ready, status, sources) = (
-        announcer(&datapath, &listeners),
-        Arc::new(Status::new(&datapath, args.backend.engine, service.clone())),
-        datapath.sources(),
-    );
-    let https = listeners.https.into_iter().map(TcpListener::from_std);
-    let https = https.collect::<Result<_, _>>()?;
-    let observers = quicpath_control::Listeners::new(control, listeners.metrics)?;
-    let work = Work {
-        service: service.clone(),
-        status: status.clone(),
-        reclaimer,
-        guard,
-        retire_time: args.retire_time,
-    };
+    let (announce, end_of_start) = (announcer(&datapath), supervisor.end_of_start());
     datapath.before_commit({
-        let (ready, cancellable) = (ready.clone(), cancellable.clone());
+        let (announce, end_of_start) = (announce.clone(), end_of_start.clone());
         move || {
-            ready();
-            cancellable.end();
+            announce();
+            end_of_start();
         }
     });
-    let config = service.config();
-    let server = match args.backend.engine {
-        Engine::Direct => datapath.serve_direct(config, move |endpoint, worker| {
-            work.clone().run(endpoint, worker)
-        }),
-        Engine::Quinn => datapath.serve(config, move |endpoint, worker| {
-            work.clone().run(endpoint, worker)
-        }),
-    }?;
+    let sources = datapath.sources();
+    let server = start_workers(&args, datapath, status.clone())?;
     // A predecessor has retired by now, so no failure may end this process.
-    if let Some(Err(error)) = journal.map(|journal| lists.catch_up(&journal)) {
-        tracing::warn!("the last change to the sources may be lost: {error:#}");
-    }
-    cancellable.end();
-    ready();
+    end_of_start();
+    announce();
 
-    let https = serve_https(https, &service, &sources, &status);
-    // They also answer while it drains, but not in a successor's stead.
-    let observers = async {
-        tokio::select! {
-            never = observers.serve(status.clone(), lists, server.paused()) => match never {},
-            () = server.retiring() => {}
-        }
-        status.closing.send_replace(true);
-        std::future::pending().await
-    };
-    let ending = tokio::select! {
-        ending = supervise(&server, https, signals, &service, &status, args.drain_time) => ending,
-        never = observers => never,
-    };
-    match ending {
-        Ending::Drained => Ok(server.wait()?),
-        Ending::Cut => {
-            // Dropping it would wait for the workers.
-            std::mem::forget(server);
-            anyhow::bail!("stopped with requests still open")
-        }
-    }
-}
-
-fn with_sources(builder: Builder, prefixes: &Prefixes) -> Builder {
-    let builder = prefixes.allow.iter().copied().fold(builder, Builder::allow);
-    prefixes.deny.iter().copied().fold(builder, Builder::deny)
+    let https = serve_https(listeners, &sources, &status);
+    (supervisor.run(server, https, &status, args.drain_time)).await
 }
 
 fn find_predecessor(args: &Args, user: Option<u32>) -> Result<Option<Predecessor>> {
@@ -160,17 +95,52 @@ fn find_predecessor(args: &Args, user: Option<u32>) -> Result<Option<Predecessor
     Ok(found)
 }
 
-/// Only the first call does anything.
-fn announcer(datapath: &Datapath, listeners: &Listeners) -> impl Fn() + Clone + use<> {
+/// Foresees what [`take_ports`] would refuse, whoever has the ports now.
+fn check_ports(args: &Args, builder: &Builder, mut predecessor: Option<Predecessor>) -> Result<()> {
+    let metrics = args.metrics.map(TcpPort::new);
+    for port in https::ports(args)?.into_iter().chain(metrics) {
+        port.check(predecessor.as_mut())?;
+    }
+    Ok(predecessor.map_or(Ok(()), |old| builder.check_take_over(&old))?)
+}
+
+/// Those of HTTPS come first, since the datapath drops the privilege that a low port needs.
+fn take_ports(
+    args: &Args,
+    builder: Builder,
+    mut predecessor: Option<Predecessor>,
+) -> Result<(Datapath, Vec<TcpListener>)> {
+    let (mut listeners, mut bequests) = (Vec::new(), Vec::new());
+    for port in https::ports(args)? {
+        let listener = port.open(predecessor.as_mut())?;
+        bequests.push(TcpPort::bequest(&listener)?);
+        listeners.push(TcpListener::from_std(listener)?);
+    }
+    let builder = builder.observe(args.metrics);
+    let mut datapath = match predecessor {
+        Some(predecessor) => builder.take_over(predecessor)?,
+        None => builder.bind()?,
+    };
+    for (name, descriptor) in bequests {
+        datapath.bequeath(name, descriptor);
+    }
+    Ok((datapath, listeners))
+}
+
+/// The first call of the result prints the `ready` line and tells systemd.
+fn announcer(datapath: &Datapath) -> impl Fn() + Clone + use<> {
+    let addresses = Vec::from_iter(datapath.local_addrs().iter().map(ToString::to_string));
+    let (workers, addresses) = (datapath.workers(), addresses.join(","));
+    let mut rest = format!("workers={workers} listen={addresses}");
+    if let Some(address) = datapath.observer().and_then(|it| it.metrics_addr()) {
+        rest += &format!(" metrics={address}");
+    }
     let (once, monitor) = (Arc::new(Once::new()), datapath.monitor());
     let at_bind = (datapath.backend(), datapath.is_zero_copy());
-    let rest = describe(datapath, listeners);
     move || {
         once.call_once(|| {
             // A worker's io_uring may have failed since the bind.
-            let now = monitor
-                .stats()
-                .map(|stats| (stats.backend, stats.zero_copy));
+            let now = monitor.stats().map(|it| (it.backend, it.zero_copy));
             let (backend, zero_copy) = now.unwrap_or(at_bind);
             let line = format!("ready backend={backend} zero_copy={zero_copy} {rest}\n");
             if let Err(error) = crate::print(&line) {
@@ -181,49 +151,35 @@ fn announcer(datapath: &Datapath, listeners: &Listeners) -> impl Fn() + Clone + 
     }
 }
 
-fn describe(datapath: &Datapath, listeners: &Listeners) -> String {
-    let addresses: Vec<String> = datapath
-        .local_addrs()
-        .iter()
-        .map(ToString::to_string)
-        .collect();
-    let metrics = listeners
-        .metrics
-        .as_ref()
-        .and_then(|listener| listener.local_addr().ok());
-    format!(
-        "workers={} listen={}{}",
-        datapath.workers(),
-        addresses.join(","),
-        metrics.map_or_else(String::new, |address| format!(" metrics={address}")),
-    )
-}
+/// Also sets the clients' limits, and starts the tasks that keep memory within them.
+fn start_workers(args: &Args, datapath: Datapath, status: Arc<Status>) -> Result<Server> {
+    let (budget, workers) = (status.service.budget(), datapath.workers());
+    args.limits.apply(budget, workers, args.qlog.is_some());
+    let (reclaimer, guard) = (Reclaimer::default(), Guard::default());
+    tokio::spawn(reclaimer.clone().run(budget.clone()));
+    tokio::spawn(reclaimer.clone().collect_on_request());
+    tokio::spawn((guard.clone()).run(budget.clone(), args.limits.memory(), workers));
 
-/// The result resolves when the last response has ended, once the server is closing.
-fn serve_https(
-    listeners: Vec<TcpListener>,
-    service: &Service,
-    sources: &Sources,
-    status: &Status,
-) -> impl Future + use<> {
-    let mut tasks = Vec::new();
-    for listener in listeners {
-        let (sources, closing) = (sources.clone(), status.closing.subscribe());
-        let admits = move |source| sources.admits(source);
-        tasks.push(tokio::spawn(service.clone().serve_https(
-            listener,
-            admits,
-            status.https.clone(),
-            closing,
-        )));
-    }
-    join_all(tasks)
+    let config = status.service.config();
+    let work = Work {
+        status,
+        reclaimer,
+        guard,
+        retire_time: args.retire_time,
+    };
+    Ok(match args.backend.engine {
+        Engine::Direct => datapath.serve_direct(config, move |endpoint, worker| {
+            work.clone().run(endpoint, worker)
+        }),
+        Engine::Quinn => datapath.serve(config, move |endpoint, worker| {
+            work.clone().run(endpoint, worker)
+        }),
+    }?)
 }
 
 /// What a worker does for each of its endpoints.
 #[derive(Clone)]
 struct Work {
-    service: Service,
     status: Arc<Status>,
     reclaimer: Reclaimer,
     guard: Guard,
@@ -237,7 +193,7 @@ impl Work {
         spawn_local(self.status.clone().answer_health_checks(worker.index()));
         let (tally, worker) = (self.status.tallies[worker.index()].clone(), Rc::new(worker));
         let leaving = || leaving(worker.clone(), self.retire_time);
-        self.service.serve(endpoint, tally, leaving).await;
+        self.status.service.serve(endpoint, tally, leaving).await;
         Ok(())
     }
 }
@@ -252,4 +208,18 @@ async fn leaving<E>(worker: Rc<Worker<E>>, retire_time: Duration) {
         () = worker.stopping() => {}
         () = retired => {}
     }
+}
+
+/// On the main thread. The result resolves when the last response has ended, once the server is closing.
+fn serve_https(
+    listeners: Vec<TcpListener>,
+    sources: &Sources,
+    status: &Status,
+) -> impl Future + use<> {
+    join_all(listeners.into_iter().map(|listener| {
+        let (service, sources) = (status.service.clone(), sources.clone());
+        let (tally, closing) = (status.https.clone(), status.closing.subscribe());
+        let admits = move |source| sources.admits(source);
+        tokio::spawn(service.serve_https(listener, admits, tally, closing))
+    }))
 }

@@ -6,7 +6,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use serde::{Serialize, Serializer, ser::SerializeStruct};
+use serde::{Deserialize, Serialize, Serializer, ser::SerializeStruct};
 use tracing::subscriber::NoSubscriber;
 
 use crate::{error::Error, sync::lock};
@@ -42,12 +42,14 @@ pub(crate) enum Extent {
     AllTraffic,
 }
 
-/// What a datapath can do without.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize)]
+/// What a datapath can do without. In snake case, it is the `kind` in `quicpath stats --json` and in
+/// the metric `quicpath_fallback`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum FallbackKind {
-    /// AF_XDP. Kernel sockets carry all traffic.
+    /// AF_XDP. Kernel sockets carry all traffic. If the interface was removed or its MTU rose too
+    /// far, AF_XDP returns when that is undone, or by a takeover once privileges are dropped.
     Xdp,
     /// AF_XDP's zero-copy mode.
     ZeroCopy,
@@ -56,13 +58,13 @@ pub enum FallbackKind {
     /// AF_XDP on a port that has joined the bridge or bond since the start.
     Bridge,
     /// AF_XDP for clients that cannot arrive on the interface: it is down, or they dial an address
-    /// of another one.
+    /// of another one. It ends when that changes, or a client's packet arrives there all the same.
     Interface,
     /// VLAN tags, which the NIC hides from XDP.
     VlanTags,
     /// AF_XDP for sending, because the driver does not report the frames that it sends.
     SendReports,
-    /// The [tail call](crate::Builder::tail_call): no packet arrives that way.
+    /// The [tail call](crate::Builder::tail_call): no packet has arrived that way yet.
     TailCall,
     /// io_uring, on some or all of the kernel sockets.
     Uring,
@@ -82,7 +84,8 @@ pub enum FallbackKind {
     KeyFile,
     /// The [capture](crate::Builder::capture).
     Capture,
-    /// The socket for a [takeover](crate::Builder::upgradable).
+    /// The socket for a [takeover](crate::Builder::upgradable), or AF_XDP while a successor that
+    /// has stalled holds the queues.
     Takeover,
     /// The socket for `quicpath stats` and `quicpath sources`.
     Control,

@@ -1,22 +1,21 @@
 //! `quicpath stats`.
 
-mod causes;
-mod period;
+mod report;
 mod summary;
 
 use std::{
     io::{self, IsTerminal, Write},
-    net::SocketAddr,
-    thread,
-    time::{Duration, Instant},
+    slice, thread,
+    time::Duration,
 };
 
 use anyhow::Result;
-use quicpath_control::is_gauge;
+use quicpath::counters::{self, Declaration, Kind};
+use quicpath_app::{BudgetReport, HttpsTally, LogReport, PathTotals, Tally, Totals};
 use serde_json::Value;
 
-use crate::control;
-use period::Period;
+use crate::control::Server;
+use report::{Column, Period, Report};
 use summary::summary;
 
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
@@ -24,64 +23,132 @@ const INTERVAL: Duration = Duration::from_secs(1);
 /// Between the two reports that tell what happens now.
 const GLANCE: Duration = Duration::from_millis(500);
 
+const HELP: &str = "\
+It needs no privilege, but must run in the server's network namespace. It watches for half a second,
+and opens with these lines. The counters that are not zero follow.
+
+  backend    What carries packets now: xdp, uring or udp.
+  Fast path  The share of packets that AF_XDP received and sent. Without traffic in the half second,
+             the shares and the drops are those since the start.
+  Cause      The main reason and its remedy, if a share is under 90%. Incoming packets come first.
+  No lease   Busy flows that the host's rules keep on the kernel. For root and the serving user.
+  Drops      The three largest causes of dropped packets, and the remedy for the largest.
+  Load       The CPU time of the busiest worker, or of the whole program if it runs its own threads.
+             The kernel's work in interrupts may not be part of it.";
+
 #[derive(clap::Args)]
+#[command(after_long_help = HELP)]
 pub(crate) struct Args {
-    /// The server's first address [default: the only server in this network namespace]
-    #[arg(long, value_name = "ADDR", value_parser = crate::values::parse_listen_address)]
-    listen: Option<SocketAddr>,
+    #[command(flatten)]
+    server: Server,
 
     /// Print every counter as JSON, where the table leaves out those that are zero
+    ///
+    /// Beside the sections that --explain lists, it has backend, zero_copy, pid, listen, interface
+    /// (where AF_XDP is wanted, or null), uptime_seconds, cpu (process_seconds, and worker_seconds,
+    /// which are null if the program brings its own threads), fallbacks (each with its kind and the
+    /// log's message) and kernel_flows (the peer, direction and reason of up to 32 flows without a
+    /// lease for each worker and address; null except for root and the serving user).
+    ///
+    /// `quicpath serve` adds engine, certificate_expiry (the chain's first, in seconds since 1970)
+    /// and responses (by_status and body_bytes, for h3 and http1). In its paths,
+    /// rtt_samples_by_seconds counts each sample under the least bound that holds it, and
+    /// rtt_sum_micros is their sum. Later releases may add names.
     #[arg(long)]
     json: bool,
 
     /// Show the table anew every second, with counters as rates
     #[arg(long, conflicts_with = "json")]
     watch: bool,
+
+    /// Print the name, section, kind and meaning of every counter; needs no server
+    #[arg(long, conflicts_with_all = ["json", "watch", "listen"])]
+    explain: bool,
+}
+
+/// A member of the JSON that holds counters.
+struct Section {
+    name: &'static str,
+    declared: Vec<&'static Declaration>,
+    /// Its table has one for each worker or queue, or one in all. Some have no table.
+    columns: fn(&Report) -> &[Column],
+}
+
+fn sections() -> [Section; 8] {
+    fn section(
+        name: &'static str,
+        declared: impl IntoIterator<Item = &'static Declaration>,
+        columns: fn(&Report) -> &[Column],
+    ) -> Section {
+        let declared = declared.into_iter().collect();
+        Section {
+            name,
+            declared,
+            columns,
+        }
+    }
+    use slice::from_ref as one;
+    let of_workers = counters::workers().chain(Tally::DECLARED);
+    [
+        section("steering", counters::steering(), |it| one(&it.steering)),
+        section("workers", of_workers, |it| &it.workers),
+        section("queues", counters::queues(), |it| &it.queues),
+        section("budget", BudgetReport::DECLARED, |it| one(&it.budget)),
+        section("https", HttpsTally::DECLARED, |it| one(&it.https)),
+        section("log", LogReport::DECLARED, |it| one(&it.log)),
+        section("handshake_failures", Totals::HANDSHAKE_FAILURES, |_| &[]),
+        section("paths", PathTotals::DECLARED, |_| &[]),
+    ]
 }
 
 pub(crate) fn run(args: &Args) -> Result<()> {
-    let report = control::ask(args.listen, None)?;
-    if args.watch {
-        return watch(args.listen, report);
+    if args.explain {
+        return crate::print(&explanations());
     }
     if args.json {
-        return crate::print(&format!("{report:#}\n"));
+        return crate::print(&format!("{:#}\n", args.server.ask::<Value>(None)?));
+    }
+    let report = args.server.ask(None)?;
+    if args.watch {
+        return watch(&args.server, report);
     }
     thread::sleep(GLANCE);
     // The server may have ended meanwhile.
-    let later = control::ask(args.listen, None).ok();
+    let later = args.server.ask(None).ok();
     let period = match &later {
         Some(later) => Period::between(&report, later),
         None => Period::since_start(&report),
     };
-    crate::print(&page(&period, period.now))
+    crate::print(&page(period, Shown::Totals))
+}
+
+fn explanations() -> String {
+    let mut text = String::new();
+    for section in sections() {
+        for counter in section.declared {
+            let kind = match counter.kind {
+                Kind::Gauge => "gauge",
+                Kind::Dropped(_) | Kind::Unrecorded => "drop",
+                _ => "count",
+            };
+            let (name, meaning) = (counter.name, counter.meaning);
+            text += &format!("{name:<24} {:<8} {kind:<5} {meaning}\n", section.name);
+        }
+    }
+    text
 }
 
 /// Ends when the reader or the server has gone.
-fn watch(address: Option<SocketAddr>, mut before: Value) -> Result<()> {
-    let (separator, mut since) = (
-        if io::stdout().is_terminal() {
-            CLEAR_SCREEN
-        } else {
-            "\n"
-        },
-        Instant::now(),
-    );
+fn watch(server: &Server, mut before: Report) -> Result<()> {
+    let separator = if io::stdout().is_terminal() {
+        CLEAR_SCREEN
+    } else {
+        "\n"
+    };
     loop {
         thread::sleep(INTERVAL);
-        let now = control::ask(address, None)?;
-        let seconds = std::mem::replace(&mut since, Instant::now())
-            .elapsed()
-            .as_secs_f64();
-        // After a takeover the counters start at zero.
-        if now["pid"] != before["pid"] {
-            before = Value::Null;
-        }
-        let mut shown = now.clone();
-        for section in ["steering", "workers", "budget", "https", "log"] {
-            to_rates(&mut shown[section], &before[section], seconds);
-        }
-        let text = page(&Period::between(&before, &now), &shown);
+        let now = server.ask(None)?;
+        let text = page(Period::between(&before, &now), Shown::Rates);
         if writeln!(io::stdout(), "{separator}{text}\nCounters are per second.").is_err() {
             return Ok(());
         }
@@ -89,88 +156,74 @@ fn watch(address: Option<SocketAddr>, mut before: Value) -> Result<()> {
     }
 }
 
-fn to_rates(now: &mut Value, before: &Value, seconds: f64) {
-    match now {
-        Value::Array(workers) => {
-            for (index, worker) in workers.iter_mut().enumerate() {
-                to_rates(worker, &before[index], seconds);
-            }
-        }
-        Value::Object(counters) => {
-            for (name, value) in counters {
-                if !is_gauge(name) {
-                    to_rates(value, &before[name], seconds);
-                }
-            }
-        }
-        count => {
-            let rise = count
-                .as_u64()
-                .unwrap_or(0)
-                .saturating_sub(before.as_u64().unwrap_or(0));
-            *count = ((rise as f64 / seconds).ceil() as u64).into();
-        }
-    }
+#[derive(Clone, Copy, PartialEq)]
+enum Shown {
+    Totals,
+    Rates,
 }
 
-/// Rows whose totals are zero are left out. Scripts read the first line.
-fn page(period: &Period<'_>, shown: &Value) -> String {
-    let totals = period.now;
-    let backend = shown["backend"].as_str().unwrap_or_default().escape_debug();
-    let sections = [
-        ("steering", None),
-        ("workers", Some("worker")),
-        ("queues", Some("queue")),
-        ("budget", None),
-        ("https", None),
-        ("log", None),
-    ];
-    let tables = sections.map(|(title, column_name)| {
-        table(
-            title,
-            column_name,
-            columns(&shown[title]),
-            columns(&totals[title]),
-        )
-    });
-    format!(
-        "backend={backend} zero_copy={}\n{}{}",
-        shown["zero_copy"],
-        summary(period),
-        tables.concat()
-    )
+/// Scripts read the first line.
+fn page(period: Period<'_>, shown: Shown) -> String {
+    let (backend, zero_copy) = (period.now.backend.escape_debug(), period.now.zero_copy);
+    let tables = sections().map(|section| table(&section, period, shown));
+    let (summary, tables) = (summary(period), tables.concat());
+    format!("backend={backend} zero_copy={zero_copy}\n{summary}{tables}")
 }
 
-fn columns(section: &Value) -> &[Value] {
-    section
-        .as_array()
-        .map_or(std::slice::from_ref(section), Vec::as_slice)
-}
-
-/// A row for each counter, and a column for each object.
-fn table(title: &str, column_name: Option<&str>, columns: &[Value], totals: &[Value]) -> String {
-    let line = |name: &str, cells: Vec<String>| {
-        let cells: String = cells.iter().map(|cell| format!("{cell:>13}")).collect();
-        format!("{name:<26}{cells}\n")
+/// A row for each counter that is not zero everywhere.
+fn table(section: &Section, period: Period<'_>, shown: Shown) -> String {
+    let columns = (section.columns)(period.now);
+    let earlier = period.before.map_or(&[][..], section.columns);
+    let cell = |name: &str, index: usize| {
+        let value = columns[index].get(name);
+        let is_gauge =
+            (section.declared.iter()).any(|it| (it.name, it.kind) == (name, Kind::Gauge));
+        if shown == Shown::Totals || is_gauge {
+            return value;
+        }
+        let rise = value.saturating_sub(earlier.get(index).map_or(0, |it| it.get(name)));
+        (rise as f64 / period.seconds()).ceil() as u64
     };
-    let names = columns
-        .first()
-        .and_then(Value::as_object)
-        .into_iter()
-        .flatten();
-    let rows: String = (names.map(|(name, _)| name))
-        .filter(|name| totals.iter().any(|column| column[name] != 0))
+    let line = |title: &str, cell: &dyn Fn(usize) -> String| {
+        let cells = (0..columns.len()).map(|index| format!("{:>13}", cell(index)));
+        format!("{title:<26}{}\n", String::from_iter(cells))
+    };
+    let rows: String = (columns.iter().take(1).flat_map(Column::names))
+        .filter(|name| columns.iter().any(|column| column.get(name) != 0))
         .map(|name| {
-            let values = columns.iter().map(|column| column[name].to_string());
-            line(&format!("  {}", name.escape_debug()), values.collect())
+            let title = format!("  {}", name.escape_debug());
+            line(&title, &|index| cell(name, index).to_string())
         })
         .collect();
     if rows.is_empty() {
         return rows;
     }
-    let headings = (0..columns.len()).map(|index| match column_name {
-        Some(name) => format!("{name} {index}"),
-        None => "total".into(),
+    let heading = line(section.name, &|index| match section.name {
+        "workers" => format!("worker {index}"),
+        "queues" => format!("queue {index}"),
+        _ => "total".into(),
     });
-    format!("\n{}{rows}", line(title, headings.collect()))
+    format!("\n{heading}{rows}")
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_watch_shows_counts_as_rates_and_gauges_as_they_are() {
+        let [before, now] = [(10, 100), (12, 700)].map(|(seconds, requests)| {
+            let worker = json!({ "requests": requests, "connections_open": 7, "naps": 0 });
+            let report = json!({ "uptime_seconds": seconds, "workers": [worker] });
+            serde_json::from_value::<Report>(report).unwrap()
+        });
+        for (shown, requests) in [(Shown::Totals, "700"), (Shown::Rates, "300")] {
+            let text = page(Period::between(&before, &now), shown);
+            let rows = text.split_once("worker 0\n").unwrap().1;
+            let rows = Vec::from_iter(rows.split_whitespace());
+            assert_eq!(rows, ["requests", requests, "connections_open", "7"]);
+        }
+    }
 }

@@ -3,7 +3,7 @@
 use std::{
     fmt,
     sync::{Arc, Weak},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use serde::Serialize;
@@ -13,17 +13,21 @@ use crate::{
     bpf::{losses::Losses, steering::Steering},
     error::Error,
     fallback::{Fallback, FallbackKind, Fallbacks},
-    host::{clock::ThreadClock, drivers::XskMode},
+    host::{
+        clock::{ThreadClock, process_cpu_time},
+        drivers::XskMode,
+    },
     io::xsk::{binder::QueueList, drops::RingDrops, queue::Queue},
     lane::flows::Refusals,
     packet::{
-        counters::{Counters, LaneCounters},
+        counters::{Counters, LaneCounters, QueueGauges},
         lease::KernelFlow,
     },
     sync::lock,
 };
 
-/// All counters of a datapath.
+/// All counters of a datapath. They start at zero, also after a takeover. [`counters`](mod@crate::counters)
+/// has their meanings, and `quicpath stats --explain` prints those.
 #[derive(Debug, Clone, Default, Serialize)]
 #[non_exhaustive]
 pub struct Stats {
@@ -68,6 +72,13 @@ pub(crate) struct LaneProbe {
     pub(crate) refusals: Option<Arc<Refusals>>,
 }
 
+/// A worker's is `None` if the program brings its own threads.
+#[derive(Serialize)]
+pub(super) struct CpuTime {
+    pub(super) process_seconds: Option<f64>,
+    pub(super) worker_seconds: Vec<Option<f64>>,
+}
+
 impl Monitor {
     /// The current values. Once the datapath is gone, only the workers' last ones remain.
     pub fn stats(&self) -> Result<Stats, Error> {
@@ -78,7 +89,7 @@ impl Monitor {
         if let Some(steering) = self.steering.upgrade() {
             stats.steering = steering.outcomes()?;
             for (worker, counters) in (0..).zip(&mut stats.workers) {
-                counters.add(steering.steered_to(worker)?);
+                *counters += steering.steered_to(worker)?;
             }
         }
         for lane in self.lanes.iter() {
@@ -86,18 +97,15 @@ impl Monitor {
             if let Some(drops) = &lane.ring_drops {
                 drops.copy_to(&lane.counters);
             }
-            stats.workers[lane.worker as usize].add(lane.counters.named());
+            stats.workers[lane.worker as usize] += lane.counters.read();
         }
         (stats.backend, stats.zero_copy) = self.carrier();
         for nic in &self.queues {
             let first = stats.queues.len();
             for queue in bound(nic) {
-                let mut gauges = Counters::default();
-                gauges.add(queue.gauges());
-                let mut zeros = Counters::default();
-                zeros.add(gauges.iter().map(|(name, _)| (name, 0)));
-                stats.queues.resize(first + queue.number as usize, zeros);
-                stats.queues.push(gauges);
+                let unused = QueueGauges::default().read();
+                stats.queues.resize(first + queue.number as usize, unused);
+                stats.queues.push(queue.gauges().read());
             }
         }
         Ok(stats)
@@ -114,6 +122,18 @@ impl Monitor {
         }
         let zero_copy = queues.iter().all(|queue| queue.mode == XskMode::ZeroCopy);
         (Backend::Xdp, zero_copy)
+    }
+
+    pub(super) fn cpu_time(&self) -> CpuTime {
+        let seconds = |time: Option<Duration>| time.as_ref().map(Duration::as_secs_f64);
+        CpuTime {
+            process_seconds: seconds(process_cpu_time()),
+            worker_seconds: self
+                .clocks
+                .iter()
+                .map(|it| seconds(it.cpu_time()))
+                .collect(),
+        }
     }
 
     /// Busy flows that AF_XDP leaves to the kernel, and why. Each worker names up to 32 for each

@@ -1,16 +1,19 @@
-//! Stands in for `observer.rs` without the `observe` feature. No builder can ask for one then.
+//! Stands in for `observer/` without the `observe` feature. No builder can ask for one then.
 
 use std::{net::SocketAddr, os::fd::OwnedFd};
 
 use super::{builder::Observation, monitor::Monitor};
 use crate::{
-    bpf::sources::Sources, error::Error, fallback::Fallbacks, runtime::server::Server,
+    bpf::{rules::Rules, sources::Sources},
+    error::Error,
+    fallback::Fallbacks,
+    runtime::server::Server,
     takeover::predecessor::Predecessor,
 };
 
-pub(super) enum ObserverSockets {}
+pub(super) enum Observer {}
 
-impl ObserverSockets {
+impl Observer {
     pub(super) fn check(_: Observation, _: bool) -> Result<(), Error> {
         Ok(())
     }
@@ -19,6 +22,7 @@ impl ObserverSockets {
         _: Observation,
         _: SocketAddr,
         _: Option<&mut Predecessor>,
+        _: &mut Rules,
         _: &Fallbacks,
     ) -> Result<Self, Error> {
         Err(Error::unavailable(
@@ -26,21 +30,12 @@ impl ObserverSockets {
             "add it in Cargo.toml",
         ))
     }
-}
 
-pub(super) enum Observer {}
-
-impl Observer {
-    pub(super) fn new(
-        sockets: ObserverSockets,
-        _: Monitor,
-        _: Sources,
-        _: &[SocketAddr],
-    ) -> Result<(Self, Vec<(String, OwnedFd)>), Error> {
-        match sockets {}
+    pub(super) fn bequests(&self) -> Result<Vec<(String, OwnedFd)>, Error> {
+        match *self {}
     }
 
-    pub(super) fn start<C>(&self, _: Option<&Server<C>>) {
+    pub(super) fn start<C>(&self, _: Monitor, _: Sources, _: &[SocketAddr], _: Option<&Server<C>>) {
         match *self {}
     }
 }

@@ -1,0 +1,206 @@
+//! The admin plane: one thread that answers `quicpath stats`, `quicpath sources`, `/metrics` and
+//! `/healthz`.
+//!
+//! [`Builder::observe`](crate::Builder::observe) is all that most programs need. The rest is for one
+//! that adds figures of its own, as `quicpath serve` does.
+
+mod answers;
+mod metrics;
+mod sources;
+mod tcp;
+
+use std::{
+    fmt, io,
+    net::{SocketAddr, TcpListener},
+    os::{fd::OwnedFd, unix::net::UnixListener},
+    sync::{Arc, Mutex, OnceLock},
+    thread::{self, JoinHandle},
+};
+
+use tokio::sync::watch;
+
+pub use self::{
+    answers::Program,
+    metrics::{Metric, MetricKind},
+    sources::{Change, Prefixes},
+    tcp::TcpPort,
+};
+use super::{builder::Observation, monitor::Monitor};
+use crate::{
+    bpf::{rules::Rules, sources::Sources},
+    error::{During, Error},
+    fallback::{FallbackKind, Fallbacks},
+    runtime::server::Server,
+    sync::lock,
+    takeover::{names::SocketName, predecessor::Predecessor},
+};
+use answers::Subject;
+use sources::Journal;
+
+/// Their names among the descriptors of a takeover.
+const CONTROL_SOCKET: &str = "control";
+const JOURNAL: &str = "sources";
+
+/// It answers from when the datapath begins to serve, for as long as that does or a handle is kept.
+/// After a takeover the successor answers.
+pub struct Observer {
+    metrics_addr: Option<SocketAddr>,
+    /// Until the start.
+    parts: Mutex<Option<Parts>>,
+    is_dropped: watch::Sender<bool>,
+    thread: OnceLock<JoinHandle<()>>,
+}
+
+struct Parts {
+    control: Option<UnixListener>,
+    metrics: Option<TcpListener>,
+    journal: Journal,
+    program: Option<Arc<dyn Program>>,
+}
+
+impl Observer {
+    /// Where `/metrics` and `/healthz` are served, with the port that the kernel chose.
+    pub fn metrics_addr(&self) -> Option<SocketAddr> {
+        self.metrics_addr
+    }
+
+    /// Adds the program's own figures and health check. Call it before the datapath serves.
+    pub fn watch(&self, program: Arc<dyn Program>) {
+        if let Some(parts) = &mut *lock(&self.parts) {
+            parts.program = Some(program);
+        }
+    }
+
+    /// A low port that is inherited needs no privilege.
+    pub(super) fn check(observation: Observation, may_inherit: bool) -> Result<(), Error> {
+        let port = observation.metrics.map(TcpPort::new);
+        port.map_or(Ok(()), |port| port.foresee(may_inherit))
+    }
+
+    /// Opens or inherits the sockets, so that none refuses a client during a takeover. It also
+    /// changes `rules` as the predecessor was told to change its own, so it must come before any
+    /// program enforces them.
+    pub(super) fn open(
+        observation: Observation,
+        first_address: SocketAddr,
+        mut predecessor: Option<&mut Predecessor>,
+        rules: &mut Rules,
+        fallbacks: &Fallbacks,
+    ) -> Result<Self, Error> {
+        let mut inherit = |name| predecessor.as_mut()?.descriptor(name);
+        let journal = Journal::open(inherit(JOURNAL), rules)?;
+        let control = inherit(CONTROL_SOCKET)
+            .map_or_else(|| SocketName::Control.listen(first_address), Ok)
+            .map_err(|error| {
+                let remedy = "let this process open Unix sockets";
+                note_silence(fallbacks, Error::unavailable(error.to_string(), remedy));
+            });
+        let metrics = (observation.metrics)
+            .map(|address| TcpPort::new(address).open(predecessor))
+            .transpose()?;
+        Ok(Self {
+            metrics_addr: metrics.as_ref().and_then(|it| it.local_addr().ok()),
+            parts: Mutex::new(Some(Parts {
+                control: control.ok().map(Into::into),
+                metrics,
+                journal,
+                program: None,
+            })),
+            is_dropped: watch::Sender::new(false),
+            thread: OnceLock::new(),
+        })
+    }
+
+    /// Copies of its descriptors for a successor, by name.
+    pub(super) fn bequests(&self) -> Result<Vec<(String, OwnedFd)>, Error> {
+        let copies = |parts: &Parts| -> io::Result<_> {
+            let mut copies = vec![(JOURNAL.into(), parts.journal.descriptor()?)];
+            if let Some(control) = &parts.control {
+                copies.push((CONTROL_SOCKET.into(), control.try_clone()?.into()));
+            }
+            if let Some(metrics) = &parts.metrics {
+                copies.push(TcpPort::bequest(metrics)?);
+            }
+            Ok(copies)
+        };
+        (lock(&self.parts).as_ref().map_or(Ok(Vec::new()), copies))
+            .during("keep descriptors for a successor")
+    }
+
+    /// A predecessor has retired by now, so a failure is only announced.
+    pub(super) fn start<C>(
+        &self,
+        monitor: Monitor,
+        sources: Sources,
+        addresses: &[SocketAddr],
+        server: Option<&Server<C>>,
+    ) {
+        let Some(mut parts) = lock(&self.parts).take() else {
+            return;
+        };
+        if let Err(error) = parts.journal.catch_up(&sources) {
+            tracing::warn!("the last change to the sources may be lost: {error}");
+        }
+        let [is_stopping, mut is_retired, is_paused] = match server {
+            Some(it) => [it.stop.subscribe(), it.retiring.subscribe(), it.paused()],
+            None => [false; 3].map(|never| watch::channel(never).1),
+        };
+        let (fallbacks, mut is_dropped) = (monitor.fallbacks.clone(), self.is_dropped.subscribe());
+        let subject = Arc::new(Subject {
+            monitor,
+            sources,
+            addresses: addresses.into(),
+            journal: parts.journal,
+            program: parts.program,
+            is_stopping,
+        });
+        let answer = async move || {
+            tokio::select! {
+                Err(error) = subject.serve(parts.control, parts.metrics, is_paused) => return Err(error),
+                Ok(_) = is_retired.wait_for(|&is_retired| is_retired) => {}
+                _ = is_dropped.wait_for(|&is_dropped| is_dropped) => {}
+            }
+            // The runtime stays, for the clients that were accepted.
+            let _ = is_dropped.wait_for(|&is_dropped| is_dropped).await;
+            Ok(())
+        };
+        let failed = move |cause| {
+            let action = "start its thread";
+            note_silence(&fallbacks, Error::System { action, cause });
+        };
+        let failed_there = failed.clone();
+        let run = move || {
+            let mut runtime = tokio::runtime::Builder::new_current_thread();
+            (runtime.enable_all().build())
+                .and_then(|runtime| runtime.block_on(answer()))
+                .unwrap_or_else(failed_there);
+        };
+        match thread::Builder::new()
+            .name("quicpath-stats".into())
+            .spawn(run)
+        {
+            Ok(thread) => _ = self.thread.set(thread),
+            Err(error) => failed(error),
+        }
+    }
+}
+
+fn note_silence(fallbacks: &Fallbacks, cause: Error) {
+    let consequence = "`quicpath stats` will not work";
+    fallbacks.note(FallbackKind::Control, consequence, cause);
+}
+
+impl Drop for Observer {
+    fn drop(&mut self) {
+        self.is_dropped.send_replace(true);
+        if let Some(thread) = self.thread.take() {
+            let _ = thread.join();
+        }
+    }
+}
+
+impl fmt::Debug for Observer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Observer").finish_non_exhaustive()
+    }
+}
