@@ -116,6 +116,10 @@ fn take_ports(
         bequests.push(TcpPort::bequest(&listener)?);
         listeners.push(TcpListener::from_std(listener)?);
     }
+    // A mistake in the flags is told before the news that a UDP port is in use.
+    if let (Some(address), None) = (args.metrics, &predecessor) {
+        TcpPort::new(address).check(None)?;
+    }
     let builder = builder.observe(args.metrics);
     let mut datapath = match predecessor {
         Some(predecessor) => builder.take_over(predecessor)?,

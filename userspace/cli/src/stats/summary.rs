@@ -1,6 +1,6 @@
 //! The plain lines with which `quicpath stats` opens. The counters' declarations have the causes.
 
-use std::cmp::Reverse;
+use std::{cmp::Reverse, iter};
 
 use quicpath::{
     Direction, FallbackKind, KernelFlow,
@@ -248,8 +248,7 @@ fn kernel_flows(flows: &[KernelFlow]) -> Vec<Line> {
 
 /// By cause, the largest first.
 fn drops(period: Period<'_>) -> Vec<(Cause, u64)> {
-    let columns = [&period.now.steering].into_iter();
-    let columns = columns.chain(period.now.workers.first());
+    let columns = iter::once(&period.now.steering).chain(period.now.workers.first());
     let mut drops: Vec<(Cause, u64)> = Vec::new();
     for name in columns.flat_map(|it| it.names()) {
         let cause = match declared().find(|it| it.name == name).map(|it| it.kind) {

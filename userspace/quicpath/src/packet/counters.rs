@@ -1,7 +1,7 @@
 //! Every counter of a datapath, with its meaning and its kind.
 //!
-//! To add one, declare it in `LaneCounters` and call its `add` on the lane's own thread. The JSON,
-//! the tables and the summary of `quicpath stats`, its `--explain` and the metrics all follow.
+//! The JSON, the tables and the summary of `quicpath stats`, its `--explain` and the metrics are all
+//! made from these declarations.
 
 use std::{
     fmt, iter,
@@ -254,6 +254,8 @@ const fn harmless(what: &'static str) -> Cause {
 }
 
 counters! {
+    /// To add a counter, declare it here and call its `add` on the lane's own thread.
+    ///
     /// The unit is datagrams, unless the meaning says otherwise. No two lanes share a cache line.
     #[derive(Default)]
     #[repr(align(128))]
@@ -397,7 +399,7 @@ counters! {
     }
 }
 
-/// The fields of `qp_stats`, in its order. Each run of a BPF program ends in exactly one.
+/// The fields of `qp_stats` in `ebpf/bpf/layout.h`, in its order. Each run of a BPF program ends in exactly one.
 static OUTCOMES: &[Declaration] = &counters! {
     /// XDP gave the frame to AF_XDP, for the worker that its connection ID names.
     redirect_by_id = Count,

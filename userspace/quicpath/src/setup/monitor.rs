@@ -36,7 +36,7 @@ pub struct Stats {
     pub backend: Backend,
     /// Whether every AF_XDP socket is in zero-copy mode now.
     pub zero_copy: bool,
-    /// The outcomes of the BPF programs. Empty if none is loaded.
+    /// The outcomes of the BPF programs: each run ends in exactly one. Empty if none is loaded.
     pub steering: Counters,
     /// What each worker received, sent and dropped.
     pub workers: Vec<Counters>,

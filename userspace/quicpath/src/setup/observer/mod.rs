@@ -1,6 +1,8 @@
 //! The admin plane: one thread that answers `quicpath stats`, `quicpath sources`, `/metrics` and
 //! `/healthz`.
 //!
+//! `/healthz` gives 200 on any back end, and 503 during a shutdown. Neither route has authentication.
+//!
 //! [`Builder::observe`](crate::Builder::observe) is all that most programs need. The rest is for one
 //! that adds figures of its own, as `quicpath serve` does.
 
