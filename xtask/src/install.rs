@@ -15,12 +15,7 @@ use crate::{
     root,
 };
 
-const LIBRARIES: [&str; 4] = [
-    "quicpath",
-    "quicpath-app",
-    "quicpath-control",
-    "quicpath-ebpf",
-];
+const LIBRARIES: [&str; 3] = ["quicpath", "quicpath-app", "quicpath-ebpf"];
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 /// Serves in a build without the `xdp` feature, and expects to be told what it lacks.

@@ -7,11 +7,12 @@ use tokio::task::spawn_local;
 
 use crate::{
     Service, Tally,
-    admission::{HandshakeFailure, Verdict, count},
+    admission::Verdict,
     budget::Account,
     connection::ConnectionTask,
     datagrams::Room,
     engine::{Endpoint, Incoming},
+    tally::{HandshakeFailure, count},
 };
 
 impl Service {

@@ -13,7 +13,6 @@ use tokio::{
 
 use crate::{
     Service, Tally,
-    admission::{GaugeGuard, HandshakeFailure},
     budget::Account,
     datagrams::{self, FAN_OUT_ALPN, Room},
     digest,
@@ -23,6 +22,7 @@ use crate::{
     lifetime::Slot,
     paths::{self, Sampler},
     perf,
+    tally::{GaugeGuard, HandshakeFailure},
 };
 
 /// quinn sends a hello that is not acknowledged again after 1, 5 and 21 s.

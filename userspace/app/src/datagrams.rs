@@ -20,9 +20,9 @@ use tokio::{
 
 use crate::{
     Tally,
-    admission::count,
     budget::{Account, Need, Resource},
     engine::Connection,
+    tally::count,
 };
 
 /// A server passes each datagram of a connection with this protocol on to all its other ones.

@@ -25,19 +25,19 @@ mod paths;
 mod pem;
 pub mod perf;
 mod qlog;
-mod responses;
 mod service;
 mod sessions;
 mod site;
+mod tally;
 mod tls;
 mod tls_reader;
 mod trust;
 
 pub use access::ACCESS_LOG;
-pub use admission::Tally;
 pub use budget::{Budget, Resource};
-pub use https::HttpsTally;
+pub use paths::PathTotals;
 pub use service::{Service, Settings};
+pub use tally::{BudgetReport, HttpsTally, LogReport, ResponseTotals, Tally, Totals};
 pub use tls::provider;
 pub use trust::Trust;
 

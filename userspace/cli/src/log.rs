@@ -10,7 +10,6 @@ use std::{
     time::Duration,
 };
 
-pub(crate) use quicpath_app::log_file::lines_dropped;
 use quicpath_app::{
     ACCESS_LOG,
     log_file::{LogFile, drop_lines},

@@ -15,7 +15,6 @@ use ipnet::IpNet;
 use nix::unistd::{User, getgrouplist};
 use quicpath::Builder;
 use quicpath_app::Settings;
-use quicpath_control::Prefixes;
 
 use crate::{
     backend_flags::BackendFlags,
@@ -189,11 +188,6 @@ pub(crate) struct Args {
 }
 
 impl Args {
-    pub(crate) fn prefixes(&self) -> Prefixes {
-        let [allow, deny] = [&self.allow, &self.deny].map(|list| list.iter().copied().collect());
-        Prefixes { allow, deny }
-    }
-
     pub(crate) fn addresses(&self) -> Vec<SocketAddr> {
         match &self.listen[..] {
             [] => vec![(Ipv6Addr::UNSPECIFIED, DEFAULT_PORT).into()],
@@ -238,6 +232,8 @@ impl Args {
         for address in self.addresses() {
             builder = builder.listen(address);
         }
+        builder = self.allow.iter().copied().fold(builder, Builder::allow);
+        builder = self.deny.iter().copied().fold(builder, Builder::deny);
         if let Some(workers) = self.workers {
             builder = builder.workers(workers);
         }

@@ -98,14 +98,14 @@ pub use io::xsk::modes::ZeroCopy;
 pub use ipnet::IpNet;
 pub use lane::router::Tx;
 pub use packet::{
-    counters::Counters,
+    counters::{self, Counters},
     lease::{Direction, KernelFlow, NoLease},
 };
-#[cfg(feature = "observe")]
-pub use quicpath_control::{Metric, MetricKind};
 pub use runtime::{acceptor::Acceptor, server::Server, worker::Worker};
 #[cfg(feature = "noq")]
 pub use setup::drop_in::noq_server;
+#[cfg(feature = "observe")]
+pub use setup::observer::{self as observe, Metric, MetricKind};
 pub use setup::{
     backend::Backend,
     builder::Builder,

@@ -12,7 +12,7 @@ use std::{
 
 use tokio::sync::Notify;
 
-use crate::lock;
+use crate::{lock, tally::BudgetReport};
 pub use ledger::Resource;
 use ledger::{AccountId, Ledger, PerResource};
 pub(crate) use ledger::{Need, Source};
@@ -95,25 +95,27 @@ impl Budget {
         self.0.audit.notify_waiters();
     }
 
-    /// Gauges end in `_held` or `_limit`. The others are counters.
-    pub fn report(&self) -> Vec<(String, u64)> {
+    /// Its limits, what is held, and every refusal.
+    pub fn report(&self) -> BudgetReport {
+        use Resource::{Connections, Descriptors, Memory};
         let state = lock(&self.0.state);
-        let mut report = Vec::new();
-        for resource in Resource::ALL {
-            let name = resource.name();
-            report.extend([
-                (format!("{name}_limit"), state.ledger.limits[resource]),
-                (format!("{name}_held"), state.ledger.held(resource)),
-                (format!("refused_for_{name}"), state.refused[resource]),
-                (format!("evicted_for_{name}"), state.evicted[resource]),
-            ]);
+        BudgetReport {
+            memory_limit: state.ledger.limits[Memory],
+            memory_held: state.ledger.held(Memory),
+            refused_for_memory: state.refused[Memory],
+            evicted_for_memory: state.evicted[Memory],
+            descriptors_limit: state.ledger.limits[Descriptors],
+            descriptors_held: state.ledger.held(Descriptors),
+            refused_for_descriptors: state.refused[Descriptors],
+            evicted_for_descriptors: state.evicted[Descriptors],
+            connections_limit: state.ledger.limits[Connections],
+            connections_held: state.ledger.held(Connections),
+            refused_for_connections: state.refused[Connections],
+            evicted_for_connections: state.evicted[Connections],
+            slowed_for_memory: state.slowed,
+            evicted_by_audit: state.failed_audits,
+            evicted_for_long_frame: state.long_frames,
         }
-        report.extend([
-            ("slowed_for_memory".into(), state.slowed),
-            ("evicted_by_audit".into(), state.failed_audits),
-            ("evicted_for_long_frame".into(), state.long_frames),
-        ]);
-        report
     }
 
     /// Whether there is so little room that a new client should prove its address first.

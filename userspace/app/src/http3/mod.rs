@@ -23,10 +23,10 @@ use tokio::{task::JoinSet, time::timeout};
 
 use crate::{
     Tally,
-    admission::count,
     engine::{Connection, RecvStream, SendStream},
     input::Input,
     site::Site,
+    tally::count,
 };
 use output::Output;
 pub(crate) use output::STALL_TIMEOUT;

@@ -26,11 +26,11 @@ use tokio::{
 
 use super::{priority::Rank, write_queue::WriteQueue};
 use crate::{
-    admission::{Gauge, GaugeGuard},
     budget::{Charge, Need, Resource},
     engine::Connection,
     input::Input,
     site::Body,
+    tally::{Gauge, GaugeGuard},
 };
 
 /// How long a client may take nothing at all, and keep its files open meanwhile.

@@ -20,7 +20,7 @@ use super::{
     receive::LongFrame,
     transport,
 };
-use crate::{Tally, access::Entry, admission::count, engine::Connection, site::Site};
+use crate::{Tally, access::Entry, engine::Connection, site::Site, tally::count};
 
 pub(crate) const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 

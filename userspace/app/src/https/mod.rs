@@ -8,7 +8,7 @@ use std::{
     pin::pin,
     sync::{
         Arc,
-        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicBool, Ordering::Relaxed},
     },
     time::Duration,
 };
@@ -30,12 +30,11 @@ use tokio::{
 use crate::{
     Service,
     access::Entry,
-    admission::count,
     budget::{Account, Charge, Need, Resource},
     connection::HANDSHAKE_TIMEOUT,
     http3::{MAX_HEADER_BYTES, REQUEST_TIMEOUT},
-    responses::Responses,
     site::{Body, Site, refusal, with_header},
+    tally::{HttpsTally, count},
 };
 use socket::Socket;
 
@@ -46,23 +45,6 @@ const CONNECTION_MEMORY: u64 = 4 * BUFFER_LEN;
 /// From the first request on: the output buffers of those three, and the chunk that waits for them.
 const OUTPUT_MEMORY: u64 = 6 * BUFFER_LEN;
 const ALT_SVC_SECONDS: u32 = 86_400;
-
-/// What the TCP listeners have done.
-#[derive(Debug, Default, serde::Serialize)]
-pub struct HttpsTally {
-    connections_accepted: AtomicU64,
-    connections_refused: AtomicU64,
-    connections_denied: AtomicU64,
-    #[serde(skip)]
-    responses: Responses,
-}
-
-impl HttpsTally {
-    /// The responses by their status, and the bytes of their bodies.
-    pub fn responses(&self) -> impl serde::Serialize {
-        &self.responses
-    }
-}
 
 impl Service {
     /// Accepts connections until `closing` is set, and returns when their responses have ended.

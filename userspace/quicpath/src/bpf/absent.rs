@@ -93,7 +93,7 @@ impl Steering {
         fn open_queues(NicQueues<'_>, u16) -> Result<(), Error>;
         fn close_queues(usize) -> Result<(), Error>;
         fn outcomes() -> Result<Counters, Error>;
-        fn steered_to(u32) -> Result<[(&'static str, u64); 2], Error>;
+        fn steered_to(u32) -> Result<Counters, Error>;
         fn shed_from(u64) -> Result<u64, Error>;
     }
 }

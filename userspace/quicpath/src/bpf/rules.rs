@@ -13,7 +13,7 @@ use crate::error::Error;
 pub(super) const MAX_RULES: usize = 65_536;
 
 /// What the programs drop from their first packet on.
-#[derive(Default)]
+#[derive(Default, Clone)]
 pub(crate) struct Defence {
     pub(crate) junk_rate: Option<NonZeroU32>,
     pub(crate) rules: Rules,
@@ -24,7 +24,7 @@ pub(crate) struct Defence {
 pub(crate) struct Rules {
     by_length: BTreeMap<u8, HashMap<u128, bool>>,
     /// The allowed and the denied prefixes, as they were given.
-    pub(super) lists: [Vec<IpNet>; 2],
+    pub(crate) lists: [Vec<IpNet>; 2],
 }
 
 impl Rules {

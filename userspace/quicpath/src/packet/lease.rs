@@ -4,11 +4,12 @@
 //! earns it by a *run*: for a while, all its packets take the kernel and are seen to get through.
 
 use std::{
+    fmt,
     net::SocketAddr,
     time::{Duration, Instant},
 };
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 /// A flow's first run lasts this part of a term, and one for a renewal that part.
 pub(crate) const FIRST_RUN: u32 = 16;
@@ -38,7 +39,7 @@ impl Terms {
 }
 
 /// A busy flow that stays on the kernel socket in one direction.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct KernelFlow {
     /// The other end.
@@ -50,7 +51,7 @@ pub struct KernelFlow {
 }
 
 /// As seen from this host.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Direction {
     /// From the peer.
@@ -60,7 +61,7 @@ pub enum Direction {
 }
 
 /// Why the fast path cannot repeat what the kernel does to a flow.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum NoLease {
@@ -78,4 +79,25 @@ pub enum NoLease {
     TagsStripped,
     /// The table of flows is full.
     TableFull,
+}
+
+/// As `quicpath stats` says it of a flow.
+impl fmt::Display for NoLease {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Dropped => "the host drops some of its packets, as a rate limit does",
+            Self::Rewritten => "the host changes its addresses, ports or ECN field",
+            Self::Shaped => "a device has a shaping qdisc or tc filters",
+            Self::Unseen => {
+                "it does not cross the NIC as it is, but takes NAT, a tunnel or another interface"
+            }
+            Self::Varies => {
+                "its frames or NIC differ from packet to packet, or its VLAN tag cannot be told"
+            }
+            Self::TagsStripped => {
+                "the NIC strips VLAN tags before XDP sees them; turn `rxvlan` off with ethtool"
+            }
+            Self::TableFull => "the table of flows is full",
+        })
+    }
 }

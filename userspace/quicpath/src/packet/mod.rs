@@ -2,7 +2,7 @@
 
 mod checksum;
 pub(crate) mod cid;
-pub(crate) mod counters;
+pub mod counters;
 pub(crate) mod datagram;
 pub(crate) mod headers;
 pub(crate) mod lease;

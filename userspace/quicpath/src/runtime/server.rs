@@ -65,8 +65,7 @@ impl<C> Server<C> {
     }
 
     /// True while a successor is to accept the clients of the listeners that both have.
-    #[doc(hidden)]
-    pub fn paused(&self) -> watch::Receiver<bool> {
+    pub(crate) fn paused(&self) -> watch::Receiver<bool> {
         self.paused.subscribe()
     }
 

@@ -7,10 +7,11 @@ use rustix::{
     time::ClockId,
 };
 
-use super::{backend::Backend, config::Config, datapath::Datapath, observer::ObserverSockets};
+use super::{backend::Backend, config::Config, datapath::Datapath, observer::Observer};
 use crate::{
     bpf::{
         filter::replace_filter,
+        rules::Defence,
         steering::{Steering, require_bpf},
     },
     error::{During, Error},
@@ -45,7 +46,9 @@ pub(super) struct Setup<'a> {
     /// In the order of [`Topology::lanes`].
     pub(super) udp: Vec<UdpSocket>,
     pub(super) fallbacks: Fallbacks,
-    pub(super) observer: Option<ObserverSockets>,
+    /// That of the settings, with the changes that a predecessor's sources have had.
+    pub(super) defence: Defence,
+    pub(super) observer: Option<Observer>,
     /// Dropped last, so that after a failure the old process resumes only once this one has let go.
     pub(super) predecessor: Option<Predecessor>,
 }
@@ -136,6 +139,7 @@ impl<'a> Setup<'a> {
             listeners: Vec::new(),
             udp: inherited.unwrap_or_default(),
             fallbacks,
+            defence: config.defence.clone(),
             observer: None,
             predecessor,
         };
@@ -156,10 +160,11 @@ impl<'a> Setup<'a> {
     fn open_observer(&mut self) -> Result<(), Error> {
         if let Some(observation) = self.config.observation {
             let (address, predecessor) = (self.listeners[0].address, self.predecessor.as_mut());
-            self.observer = Some(ObserverSockets::open(
+            self.observer = Some(Observer::open(
                 observation,
                 address,
                 predecessor,
+                &mut self.defence.rules,
                 &self.fallbacks,
             )?);
         }
@@ -223,12 +228,8 @@ impl<'a> Setup<'a> {
             slot: self.config.slot.clone(),
             fallbacks: self.fallbacks.clone(),
         };
-        let mut loaded = LoadedFastPath::new(
-            &self.nics,
-            &self.identity.codec,
-            settings,
-            &self.config.defence,
-        )?;
+        let mut loaded =
+            LoadedFastPath::new(&self.nics, &self.identity.codec, settings, &self.defence)?;
         loaded.may_await_hook = self.config.backend == Backend::Auto && self.config.user.is_none();
         Ok(loaded)
     }
@@ -251,7 +252,7 @@ impl<'a> Setup<'a> {
             listeners, workers, ..
         } = self.config.topology;
         let (sockets, clients) = self.udp.split_at((listeners * workers) as usize);
-        let (steers, sheds) = (workers > 1, self.config.defence.junk_rate.is_some());
+        let (steers, sheds) = (workers > 1, self.defence.junk_rate.is_some());
         let mut steering = None;
         if let Some(fast_path) = fast_path {
             fast_path.steering.attach_reuseport(sockets)?;
@@ -280,7 +281,7 @@ impl<'a> Setup<'a> {
     fn steering_without_xdp(&self, sockets: &[UdpSocket]) -> Result<Steering, Error> {
         require_bpf(privilege::FOR_STEERING, "a socket's BPF program")?;
         let steering = Steering::load(self.config.topology, 0, &self.identity.codec)?;
-        steering.defend(&self.config.defence)?;
+        steering.defend(&self.defence)?;
         steering.attach_reuseport(sockets)?;
         Ok(steering)
     }

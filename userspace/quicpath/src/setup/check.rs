@@ -10,7 +10,7 @@ use rustix::{
     io::Errno,
 };
 
-use super::{backend::Backend, builder::Builder, config::Config, observer::ObserverSockets};
+use super::{backend::Backend, builder::Builder, config::Config, observer::Observer};
 use crate::{
     bpf::steering::{check_slot, require_bpf},
     error::Error,
@@ -76,7 +76,7 @@ fn check_addresses(config: &Config) -> Result<(), Error> {
     let addresses = &config.addresses;
     check_overlap(addresses)?;
     if let Some(observation) = config.observation {
-        ObserverSockets::check(observation, has_predecessor(config))?;
+        Observer::check(observation, has_predecessor(config))?;
     }
     if !has_predecessor(config) {
         for &address in addresses {

@@ -2,11 +2,7 @@
 
 use std::{fmt, mem, net::SocketAddr, os::fd::OwnedFd, sync::Arc};
 
-use super::{
-    backend::Backend,
-    monitor::Monitor,
-    observer::{Observer, ObserverSockets},
-};
+use super::{backend::Backend, monitor::Monitor, observer::Observer};
 use crate::{
     bpf::sources::Sources,
     error::{BoxError, Error},
@@ -94,14 +90,10 @@ impl Datapath {
         }
     }
 
-    /// For an [observed](crate::Builder::observe) program that answers there by itself.
-    #[doc(hidden)]
+    /// What answers for the datapath, if it is [observed](crate::Builder::observe).
     #[cfg(feature = "observe")]
-    pub fn take_control_socket(&mut self) -> Option<std::os::unix::net::UnixListener> {
-        if let Some(handover) = &mut self.handover {
-            (handover.descriptors).retain(|(name, _)| name != quicpath_control::Journal::NAME);
-        }
-        self.observer.take()?.give_up_control_socket()
+    pub fn observer(&self) -> Option<Arc<Observer>> {
+        self.observer.clone()
     }
 
     /// The one endpoint of a datapath with [one worker](crate::Builder::workers) and one address, on
@@ -257,15 +249,13 @@ impl Datapath {
             predecessor.commit(inboxes)?;
         }
         if let Some(observer) = &self.observer {
-            observer.start(server);
+            observer.start(self.monitor(), self.sources(), &self.addresses, server);
         }
         Ok(())
     }
 
-    pub(super) fn add_observer(&mut self, sockets: ObserverSockets) -> Result<(), Error> {
-        let (observer, descriptors) =
-            Observer::new(sockets, self.monitor(), self.sources(), &self.addresses)?;
-        for (name, descriptor) in descriptors {
+    pub(super) fn add_observer(&mut self, observer: Observer) -> Result<(), Error> {
+        for (name, descriptor) in observer.bequests()? {
             self.bequeath(name, descriptor);
         }
         let observer = self.observer.insert(observer.into());

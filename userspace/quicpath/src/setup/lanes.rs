@@ -43,7 +43,7 @@ impl Setup<'_> {
             urings,
         } = started;
         let programs = steering.as_ref().map_or_else(Weak::new, Arc::downgrade);
-        let sources = Sources::new(config.defence.rules.clone(), programs.clone());
+        let sources = Sources::new(self.defence.rules.clone(), programs.clone());
         let spread_by =
             (steering.as_ref()).map_or(SpreadBy::Kernel, |it| SpreadBy::Program(it.groups()));
 
@@ -151,8 +151,8 @@ impl Setup<'_> {
             predecessor: self.predecessor,
         };
         (datapath.backend, datapath.zero_copy) = datapath.monitor.carrier();
-        if let Some(sockets) = self.observer {
-            datapath.add_observer(sockets)?;
+        if let Some(observer) = self.observer {
+            datapath.add_observer(observer)?;
         }
         Ok(datapath)
     }

@@ -11,6 +11,9 @@ pub(crate) mod doctor;
 pub(crate) mod drop_in;
 mod lanes;
 pub(crate) mod monitor;
-#[cfg_attr(not(feature = "observe"), path = "no_observer.rs")]
+#[cfg(not(feature = "observe"))]
+#[path = "no_observer.rs"]
 mod observer;
+#[cfg(feature = "observe")]
+pub mod observer;
 mod start;

@@ -39,7 +39,7 @@ use crate::{
     packet::{
         cid,
         cid::CidCodec,
-        counters::{Arrivals, Counters},
+        counters::{self, Arrivals, Counters, Steered},
         lease::{FIRST_PACKETS, FIRST_RUN, HEADROOM, MAX_FLOWS, RENEWAL_RUN},
         listener::MAX_LISTENERS,
         topology::{LaneId, NicQueues, Topology},
@@ -278,19 +278,22 @@ impl Steering {
     pub(crate) fn outcomes(&self) -> Result<Counters, Error> {
         let mut sum = Counters::default();
         for on_cpu in self.per_cpu::<qp_stats>("qp_stats", 0)? {
-            sum.add(on_cpu.named());
+            sum += counters::steering()
+                .zip(on_cpu.named().map(|it| it.1))
+                .collect();
         }
         Ok(sum)
     }
 
     /// One worker's entry of `qp_steered`, summed over CPUs.
-    pub(crate) fn steered_to(&self, worker: u32) -> Result<[(&'static str, u64); 2], Error> {
+    pub(crate) fn steered_to(&self, worker: u32) -> Result<Counters, Error> {
         let per_cpu = self.per_cpu::<qp_steered>("qp_steered", worker)?;
         let sum = |field: fn(&qp_steered) -> u64| per_cpu.iter().map(field).sum();
-        Ok([
-            ("steered_to_xsk", sum(|steered| steered.to_xsk)),
-            ("steered_to_socket", sum(|steered| steered.to_socket)),
-        ])
+        let steered = Steered {
+            steered_to_xsk: sum(|steered| steered.to_xsk),
+            steered_to_socket: sum(|steered| steered.to_socket),
+        };
+        Ok(steered.read())
     }
 
     fn per_cpu<T: Pod>(&self, name: &str, index: u32) -> Result<Vec<T>, Error> {

@@ -44,7 +44,7 @@ pub(crate) mod queue {
         pub(crate) fn sent(&self) -> Sent {
             match self.never {}
         }
-        pub(crate) fn gauges(&self) -> [(&'static str, u64); 0] {
+        pub(crate) fn gauges(&self) -> crate::packet::counters::QueueGauges {
             match self.never {}
         }
     }

@@ -12,7 +12,7 @@ use super::{
     layout::{FrameSize, Layout},
     watchdog::Sent,
 };
-use crate::{host::drivers::XskMode, sync::lock};
+use crate::{host::drivers::XskMode, packet::counters::QueueGauges, sync::lock};
 
 pub(crate) struct Queue {
     /// The NIC's.
@@ -101,17 +101,17 @@ impl Queue {
 
     /// At rest, the fill ring has all RX frames but those that the driver holds, and no TX frame
     /// is in flight.
-    pub(crate) fn gauges(&self) -> [(&'static str, u64); 6] {
+    pub(crate) fn gauges(&self) -> QueueGauges {
         let mut shared = lock(&self.shared);
         self.reap(&mut shared);
-        [
-            ("rx_frames", self.layout.rx_frames.into()),
-            ("rx_frames_in_fill_ring", shared.fill.waiting().into()),
-            ("tx_frames", self.layout.tx_frames.into()),
-            ("tx_frames_in_flight", shared.sent.in_flight()),
-            ("zero_copy", (self.mode == XskMode::ZeroCopy).into()),
-            ("huge_pages", self.on_huge_pages.into()),
-        ]
+        QueueGauges {
+            rx_frames: self.layout.rx_frames.into(),
+            rx_frames_in_fill_ring: shared.fill.waiting().into(),
+            tx_frames: self.layout.tx_frames.into(),
+            tx_frames_in_flight: shared.sent.in_flight(),
+            zero_copy: (self.mode == XskMode::ZeroCopy).into(),
+            huge_pages: self.on_huge_pages.into(),
+        }
     }
 
     fn reap(&self, shared: &mut Shared) {

@@ -106,8 +106,7 @@ fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
 }
 
 fn gauge(queue: &Queue, name: &str) -> usize {
-    let gauges = queue.gauges();
-    gauges.iter().find(|gauge| gauge.0 == name).unwrap().1 as usize
+    queue.gauges().read().get(name).unwrap() as usize
 }
 
 fn attach(lab: &Lab, codec: &CidCodec) -> FastPath {
