@@ -12,7 +12,7 @@ use tokio::{
 };
 
 use crate::{
-    admission::{GaugeGuard, HandshakeFailure, Tally, count},
+    Tally,
     budget::Account,
     datagrams::{self, FAN_OUT_ALPN, Room},
     digest,
@@ -22,6 +22,7 @@ use crate::{
     paths::{self, Sampler},
     perf,
     site::Site,
+    tally::{GaugeGuard, HandshakeFailure, count},
     tls::Slot,
 };
 

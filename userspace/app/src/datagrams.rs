@@ -19,9 +19,10 @@ use tokio::{
 };
 
 use crate::{
-    admission::{Tally, count},
+    Tally,
     budget::{Account, Need, Resource},
     engine::Connection,
+    tally::count,
 };
 
 /// A server passes each datagram of a connection with this protocol on to all its other ones.

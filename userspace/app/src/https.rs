@@ -6,7 +6,7 @@ use std::{
     pin::{Pin, pin},
     sync::{
         Arc,
-        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicBool, Ordering::Relaxed},
     },
     task::{Context, Poll, ready},
     time::Duration,
@@ -30,11 +30,10 @@ use tokio::{
 
 use crate::{
     access::Entry,
-    admission::count,
     budget::{Account, Charge, Need, Resource},
-    responses::Responses,
     service::Service,
     site::{Body, MAX_HEADER_BYTES, REQUEST_TIMEOUT, STALL_TIMEOUT, Site, refusal, with_header},
+    tally::{HttpsTally, count},
 };
 
 /// From the end of TCP's handshake to the end of TLS's. TCP has measured the round trip by then, so
@@ -49,23 +48,6 @@ const OUTPUT_MEMORY: u64 = 6 * BUFFER_LEN;
 /// The default maximum of `net.ipv4.tcp_wmem`.
 const LARGEST_SEND_BUFFER: u64 = 4 << 20;
 const ALT_SVC_SECONDS: u32 = 86_400;
-
-/// What the TCP listeners have done.
-#[derive(Debug, Default, serde::Serialize)]
-pub struct HttpsTally {
-    connections_accepted: AtomicU64,
-    connections_refused: AtomicU64,
-    connections_denied: AtomicU64,
-    #[serde(skip)]
-    responses: Responses,
-}
-
-impl HttpsTally {
-    /// The responses by their status, and the bytes of their bodies.
-    pub fn responses(&self) -> impl serde::Serialize {
-        &self.responses
-    }
-}
 
 impl Service {
     /// Accepts connections until `closing` is set, and returns when their responses have ended.

@@ -20,17 +20,17 @@ pub mod load;
 pub mod log_file;
 mod paths;
 pub mod perf;
-mod responses;
 mod service;
 mod site;
+mod tally;
 mod tls;
 mod traces;
 
 pub use access::ACCESS_LOG;
-pub use admission::Tally;
 pub use budget::{Budget, Resource};
-pub use https::HttpsTally;
+pub use paths::PathTotals;
 pub use service::{Service, Settings};
+pub use tally::{BudgetReport, HttpsTally, LogReport, ResponseTotals, Tally, Totals};
 pub use tls::{Trust, provider};
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

@@ -16,7 +16,7 @@ pub(super) const MAX_RULES: usize = 65_536;
 pub(crate) struct Rules {
     by_length: BTreeMap<u8, HashMap<u128, bool>>,
     /// The allowed and the denied prefixes, as they were given.
-    pub(super) lists: [Vec<IpNet>; 2],
+    pub(crate) lists: [Vec<IpNet>; 2],
 }
 
 impl Rules {

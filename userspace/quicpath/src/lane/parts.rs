@@ -8,15 +8,10 @@ use std::{
     },
 };
 
-use super::{flows::Leasing, misrouted::Exchange, pacing::Pacing, router::Tx};
+use super::{misrouted::Exchange, pacing::Pacing, router::FastPathParts};
 use crate::{
     bpf::{sources::Sources, steering::Steering},
-    host::watcher::HostWatch,
-    io::{
-        capture::Capture,
-        udp::socket::IdleSocket,
-        xsk::{drops::RingDrops, mailbox::Mailbox},
-    },
+    io::{capture::Capture, udp::socket::IdleSocket},
     packet::counters::LaneCounters,
 };
 
@@ -33,15 +28,6 @@ pub(crate) struct LaneParts {
     pub(crate) progress: Progress,
     /// Whatever is to live until the datapath's last lane is gone.
     pub(crate) companion: Option<Arc<dyn Any + Send + Sync>>,
-}
-
-/// A lane's ties to AF_XDP, which last while rings come and go.
-pub(crate) struct FastPathParts {
-    pub(crate) mailbox: Arc<Mailbox>,
-    pub(crate) host: Arc<HostWatch>,
-    pub(crate) leasing: Leasing,
-    pub(crate) drops: Arc<RingDrops>,
-    pub(crate) tx: Tx,
 }
 
 /// Which datagrams from the kernel socket a listening lane keeps.

@@ -8,11 +8,10 @@ use std::{
 };
 
 use super::{
-    flows::Flows,
+    flows::{Flows, Leasing},
     lease::{Circumstances, Path, Verdict},
     order::RingUse,
     pacing::Pacing,
-    parts::FastPathParts,
     witnesses::{Outcome, Witness, Witnesses},
 };
 use crate::{
@@ -90,6 +89,15 @@ pub(super) enum Choice {
     AfterRings(Way),
     /// Ask again once this ring has been flushed. It has earlier frames of the flow.
     AwaitRing(usize),
+}
+
+/// A lane's ties to AF_XDP, which last while rings come and go.
+pub(crate) struct FastPathParts {
+    pub(crate) mailbox: Arc<Mailbox>,
+    pub(crate) host: Arc<HostWatch>,
+    pub(crate) leasing: Leasing,
+    pub(crate) drops: Arc<RingDrops>,
+    pub(crate) tx: Tx,
 }
 
 pub(super) struct Router {

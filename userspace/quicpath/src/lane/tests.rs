@@ -16,8 +16,8 @@ use super::{
     Lane, Refusal,
     flows::Leasing,
     pacing::Pacing,
-    parts::{FastPathParts, LaneParts},
-    router::Tx,
+    parts::LaneParts,
+    router::{FastPathParts, Tx},
 };
 use crate::{
     host::{memory::raise_buffers, sys},

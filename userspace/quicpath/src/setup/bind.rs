@@ -7,7 +7,7 @@ use rustix::{
     time::ClockId,
 };
 
-use super::{builder::Backend, observer::ObserverSockets, plan::Plan};
+use super::{builder::Backend, observer::Observer, plan::Plan};
 use crate::{
     bpf::{filter::replace_filter, steering::Steering},
     error::{During, Error},
@@ -41,7 +41,7 @@ pub(super) struct Setup {
     /// In the order of [`Topology::lanes`].
     pub(super) udp: Vec<UdpSocket>,
     pub(super) capture: Option<Arc<Capture>>,
-    pub(super) observer: Option<ObserverSockets>,
+    pub(super) observer: Option<Observer>,
     /// Dropped last, so that after a failure the old process resumes only once this one has let go.
     pub(super) predecessor: Option<Predecessor>,
 }
@@ -107,10 +107,11 @@ impl Setup {
         }
         if let Some(observation) = self.plan.settings.observation {
             let (address, predecessor) = (self.listeners[0].address, self.predecessor.as_mut());
-            self.observer = Some(ObserverSockets::open(
+            self.observer = Some(Observer::open(
                 observation,
                 address,
                 predecessor,
+                &mut self.plan.rules,
                 &self.fallbacks,
             )?);
         }

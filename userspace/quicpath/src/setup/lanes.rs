@@ -22,7 +22,7 @@ use crate::{
     lane::{
         flows::Leasing,
         misrouted::{Exchange, SpreadBy},
-        parts::{Admission, FastPathParts, LaneParts},
+        parts::{Admission, LaneParts}, router::FastPathParts,
     },
     packet::topology::LaneId,
     stack::Socket,

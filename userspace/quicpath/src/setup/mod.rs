@@ -8,7 +8,10 @@ pub(crate) mod datapath;
 pub(crate) mod doctor;
 mod lanes;
 pub(crate) mod monitor;
-#[cfg_attr(not(feature = "observe"), path = "no_observer.rs")]
+#[cfg(not(feature = "observe"))]
+#[path = "no_observer.rs"]
 mod observer;
+#[cfg(feature = "observe")]
+pub mod observer;
 mod plan;
 pub(crate) mod start;

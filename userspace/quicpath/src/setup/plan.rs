@@ -17,7 +17,7 @@ use rustix::{
 
 use super::{
     builder::{Backend, Builder},
-    observer::ObserverSockets,
+    observer::Observer,
 };
 use crate::{
     bpf::rules::Rules,
@@ -25,16 +25,14 @@ use crate::{
     fallback::Fallbacks,
     host::{devices::nics_under, link::Link, nic::Nic, privilege},
     io::{
+capture::{own_capture_path, unwritable_capture},
         udp::{
             bind::check_listener,
             uring::probe::{UringFeatures, UringOptions},
         },
         xsk::plan::{Condition, NicPlan, Weight, XskSettings, ZeroCopy},
     },
-    lane::{
-        pcapng::{own_capture_path, unwritable_capture},
-        router::Tx,
-    },
+lane::router::Tx,
     packet::{
         listener::{Listener, MAX_LISTENERS},
         topology::Topology,
@@ -218,7 +216,7 @@ impl Plan {
             .filter(is_new)
             .try_for_each(check_listener)?;
         if let Some(observation) = settings.observation {
-            ObserverSockets::check(observation, takes_over)?;
+            Observer::check(observation, takes_over)?;
         }
         if settings.backend == Backend::Xdp {
             self.allows_xdp()?;
