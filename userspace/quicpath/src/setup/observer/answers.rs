@@ -28,7 +28,7 @@ use tokio::{
 };
 
 use super::{
-    metrics::{CONTENT_TYPE, Metric, exposition},
+    metrics::{Metric, exposition},
     sources::Journal,
 };
 use crate::{
@@ -159,7 +159,7 @@ impl Subject {
         let respond = service_fn(|request: Request<_>| async move {
             let (status, text) = subject.page(request.uri().path()).await;
             let response = Response::builder().status(status);
-            (response.header(header::CONTENT_TYPE, CONTENT_TYPE)).body(text)
+            (response.header(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)).body(text)
         });
         Ok(http1::Builder::new()
             .keep_alive(false)
@@ -187,7 +187,7 @@ impl Subject {
     fn metrics(&self) -> Result<String, Error> {
         let mut metrics = self.monitor.metrics_with(&self.stats()?);
         metrics.extend(self.program.iter().flat_map(|it| it.metrics()));
-        Ok(exposition(metrics))
+        exposition(metrics)
     }
 
     async fn health_problem(&self) -> Option<String> {

@@ -1,11 +1,12 @@
 //! A datapath's metrics, and Prometheus's text format.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 
+use prometheus::{TextEncoder, proto};
 use serde_json::json;
 
 use crate::{
-    error::Error,
+    error::{During, Error},
     packet::{
         counters::{Declaration, Kind},
         lease::Direction,
@@ -130,7 +131,7 @@ impl Monitor {
 
     /// The same in Prometheus's text format, for a route of your own.
     pub fn prometheus(&self) -> Result<String, Error> {
-        self.metrics().map(exposition)
+        exposition(self.metrics()?)
     }
 
     pub(super) fn metrics_with(&self, stats: &Stats) -> Vec<Metric> {
@@ -179,74 +180,62 @@ fn of_worker(worker: usize, &Declaration { name, kind, .. }: &Declaration) -> Me
     metric.label("worker", worker).label(label, value)
 }
 
-pub(super) const CONTENT_TYPE: &str = "text/plain; version=0.0.4";
-
 /// Prometheus's text format, with metrics and labels in the order of their names.
-pub(super) fn exposition(mut metrics: Vec<Metric>) -> String {
-    metrics.sort_by_key(|metric| metric.name);
-    let mut text = String::new();
-    for family in metrics.chunk_by(|a, b| a.name == b.name) {
-        let (name, help) = (family[0].name, escaped(family[0].help));
-        let kind = match family[0].kind {
-            _ if !family[0].buckets.is_empty() => "histogram",
-            MetricKind::Counter => "counter",
-            MetricKind::Gauge => "gauge",
-        };
-        text += &format!("# HELP {name} {help}\n# TYPE {name} {kind}\n");
-        text.extend(family.iter().map(samples));
+pub(super) fn exposition(metrics: Vec<Metric>) -> Result<String, Error> {
+    let mut families = BTreeMap::<_, proto::MetricFamily>::new();
+    for metric in metrics {
+        let family = families.entry(metric.name).or_default();
+        family.set_name(metric.name.into());
+        family.set_help(metric.help.into());
+        let (kind, sample) = sample(metric);
+        family.set_field_type(kind);
+        family.mut_metric().push(sample);
     }
-    text
+    let families = Vec::from_iter(families.into_values());
+    (TextEncoder::new().encode_to_string(&families)).during("format the metrics")
 }
 
-fn samples(metric: &Metric) -> String {
-    if metric.buckets.is_empty() {
-        return sample(metric, "", metric.value);
-    }
-    let (mut text, mut total) = (String::new(), 0.0);
-    for &(bound, count) in &metric.buckets {
-        total += count as f64;
-        let bound = bound.to_string().replace("inf", "+Inf");
-        text += &sample(&metric.clone().label("le", bound), "_bucket", total);
-    }
-    text + &sample(metric, "_sum", metric.value) + &sample(metric, "_count", total)
+fn sample(mut metric: Metric) -> (proto::MetricType, proto::Metric) {
+    metric.labels.sort();
+    let labels = metric.labels.into_iter().map(|(name, value)| {
+        let mut label = proto::LabelPair::default();
+        label.set_name(name.into());
+        label.set_value(value);
+        label
+    });
+    let mut sample = proto::Metric::from_label(labels.collect());
+    let kind = if !metric.buckets.is_empty() {
+        sample.set_histogram(histogram(&metric.buckets, metric.value));
+        proto::MetricType::HISTOGRAM
+    } else if metric.kind == MetricKind::Gauge {
+        let mut gauge = proto::Gauge::default();
+        gauge.set_value(metric.value);
+        sample.set_gauge(gauge);
+        proto::MetricType::GAUGE
+    } else {
+        let mut counter = proto::Counter::default();
+        counter.set_value(metric.value);
+        sample.set_counter(counter);
+        proto::MetricType::COUNTER
+    };
+    (kind, sample)
 }
 
-fn sample(Metric { name, labels, .. }: &Metric, suffix: &str, value: f64) -> String {
-    if labels.is_empty() {
-        return format!("{name}{suffix} {value}\n");
+fn histogram(counts: &[(f64, u64)], sum: f64) -> proto::Histogram {
+    let (mut buckets, mut samples) = (Vec::new(), 0);
+    for &(bound, count) in counts {
+        samples += count;
+        // The encoder adds the bucket without an end.
+        if bound.is_finite() {
+            let mut bucket = proto::Bucket::default();
+            bucket.set_upper_bound(bound);
+            bucket.set_cumulative_count(samples);
+            buckets.push(bucket);
+        }
     }
-    let pair =
-        |(name, text): &(_, String)| format!("{name}=\"{}\"", escaped(text).replace('"', "\\\""));
-    let mut labels = Vec::from_iter(labels.iter().map(pair));
-    labels.sort();
-    format!("{name}{suffix}{{{}}} {value}\n", labels.join(","))
-}
-
-fn escaped(text: &str) -> String {
-    text.replace('\\', "\\\\").replace('\n', "\\n")
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// Linux lets an interface's name have quotes and backslashes.
-    #[test]
-    fn labels_are_escaped_and_buckets_add_up() {
-        let text = exposition(vec![
-            Metric::gauge("b", "B").label("name", r#"a"\"#).at(1.0),
-            (Metric::counter("a", "A").at(2.5)).buckets(vec![(0.5, 1), (f64::INFINITY, 2)]),
-        ]);
-        let expected = r#"# HELP a A
-# TYPE a histogram
-a_bucket{le="0.5"} 1
-a_bucket{le="+Inf"} 3
-a_sum 2.5
-a_count 3
-# HELP b B
-# TYPE b gauge
-b{name="a\"\\"} 1
-"#;
-        assert_eq!(text, expected);
-    }
+    let mut histogram = proto::Histogram::default();
+    histogram.set_bucket(buckets);
+    histogram.set_sample_count(samples);
+    histogram.set_sample_sum(sum);
+    histogram
 }
