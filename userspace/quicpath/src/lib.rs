@@ -102,10 +102,10 @@ pub use packet::{
     lease::{Direction, KernelFlow, NoLease},
 };
 pub use runtime::{acceptor::Acceptor, server::Server, worker::Worker};
-#[cfg(feature = "noq")]
-pub use setup::start::noq_server;
 #[cfg(feature = "observe")]
 pub use setup::observer::{self as observe, Metric, MetricKind};
+#[cfg(feature = "noq")]
+pub use setup::start::noq_server;
 pub use setup::{
     builder::{Backend, Builder},
     datapath::Datapath,

@@ -14,7 +14,7 @@ use crate::{
     fallback::{FallbackKind, Fallbacks},
     host::{devices::Qdiscs, drivers::XskMode, memory::check_buffers, privilege},
     io::{
- capture::Capture,
+        capture::Capture,
         udp::{
             bind::{bind_listener, prepare_for_reports},
             uring::{driver::IdleUring, probe::UringFeatures},

@@ -2,11 +2,7 @@
 
 use std::{fmt, mem, net::SocketAddr, os::fd::OwnedFd, sync::Arc};
 
-use super::{
-    builder::Backend,
-    monitor::Monitor,
-    observer::Observer,
-};
+use super::{builder::Backend, monitor::Monitor, observer::Observer};
 use crate::{
     bpf::sources::Sources,
     error::{BoxError, Error},

@@ -13,8 +13,14 @@ use crate::{
     bpf::{filter::Losses, steering::Steering},
     error::Error,
     fallback::{Fallback, FallbackKind, Fallbacks},
-host::{clock::{ThreadClock, process_cpu_time}, drivers::XskMode},
-io::xsk::{drops::RingDrops, queue::{Queue, QueueList}},
+    host::{
+        clock::{ThreadClock, process_cpu_time},
+        drivers::XskMode,
+    },
+    io::xsk::{
+        drops::RingDrops,
+        queue::{Queue, QueueList},
+    },
     lane::flows::Refusals,
     packet::{
         counters::{Counters, LaneCounters, QueueGauges},

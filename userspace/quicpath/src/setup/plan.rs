@@ -25,14 +25,14 @@ use crate::{
     fallback::Fallbacks,
     host::{devices::nics_under, link::Link, nic::Nic, privilege},
     io::{
-capture::{own_capture_path, unwritable_capture},
+        capture::{own_capture_path, unwritable_capture},
         udp::{
             bind::check_listener,
             uring::probe::{UringFeatures, UringOptions},
         },
         xsk::plan::{Condition, NicPlan, Weight, XskSettings, ZeroCopy},
     },
-lane::router::Tx,
+    lane::router::Tx,
     packet::{
         listener::{Listener, MAX_LISTENERS},
         topology::Topology,

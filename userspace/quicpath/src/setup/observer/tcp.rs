@@ -14,7 +14,7 @@ use rustix::{
 };
 
 use crate::{
-    error::Error, host::addresses::is_or_will_be_local, takeover::predecessor::Predecessor,
+    error::Error, host::link::is_or_will_be_local, takeover::predecessor::Predecessor,
 };
 
 const BACKLOG: i32 = 1024;
