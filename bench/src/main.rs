@@ -1,20 +1,17 @@
-//! Paired benchmarks of quicpath against UDP sockets and other QUIC stacks.
-//! `docs/benchmark.md` has the usage, and `docs/performance.md` the method.
+//! Paired benchmarks of quicpath against UDP sockets and other QUIC stacks: a lab on top of
+//! `quicpath_app::measure`.
+//!
+//! A `job` takes a scenario of the `catalog` through its cases. Each contender is a `side`: a
+//! `server` and a `client`, joined by a `path` on the `testbed`. Their `results` become a `report`.
 
-mod case;
 mod catalog;
 mod client;
-mod contender;
-mod metric;
-mod napi;
-mod observe;
-mod pairs;
-mod plan;
+mod job;
+mod path;
+mod probes;
 mod report;
 mod results;
-mod scenario;
 mod server;
-mod setup;
 mod side;
 mod testbed;
 
@@ -26,50 +23,50 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use clap::{Parser, Subcommand, ValueEnum};
+use clap::{Parser, Subcommand};
 use indicatif::{ProgressBar, ProgressStyle};
 
-use contender::Contender;
-use plan::Job;
+use catalog::{CATALOG, Probe};
+use job::Job;
 use results::Results;
-use scenario::Scenario;
 use testbed::Testbed;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
+const METHOD: &str = "\
+--list says what each scenario and contender is. `cargo xtask bench instructions --help` is for \
+zero-copy mode, which is counted on emulated NICs.
+
+It needs two cores and an otherwise idle machine. The default scenarios take about 15 minutes, and \
+`all` 45 or more. The client is stock quinn with AES-128-GCM and X25519. A contender runs for about \
+0.1 s, just before or after the baseline, when every connection is up and warm. Every response must \
+have its size, and each run's bytes must show on the server's interface. A contender that fails is \
+named in the report and makes the exit status 1, and the others go on.
+
+On two hosts, build the same commit on both, and use a test network: the server's host answers anyone \
+on its two ports, and the baseline's packets pass through a contender's XDP program. The peers listen \
+on IPv4 only.";
+
 /// Compares quicpath with stock quinn and other servers, and writes JSON and a report with plots
 #[derive(Parser)]
-#[command(name = "cargo xtask bench", bin_name = "cargo xtask bench")]
+#[command(name = "cargo xtask bench", bin_name = "cargo xtask bench", after_help = METHOD)]
 #[command(args_conflicts_with_subcommands = true, disable_help_subcommand = true)]
 struct Cli {
-    /// Name the scenarios and contenders
+    /// Say what each scenario and contender is
     #[arg(long)]
     list: bool,
 
     #[command(flatten)]
-    plan: plan::Flags,
+    choice: job::Choice,
 
-    /// More flags for `quicpath serve`, such as "--max-burst 16"
-    #[arg(
-        long,
-        default_value = "",
-        allow_hyphen_values = true,
-        hide_default_value = true
-    )]
-    flags: String,
-
-    /// The folder for results.json, report.md and the plots [default: bench in cargo's target folder]
+    /// The folder for results.json with every sample, report.md and the plots [default: bench in cargo's target folder]
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
 
     /// Measure nothing, and report these results.json files; later ones replace earlier scenarios
     #[arg(long, value_name = "FILE", num_args = 1..)]
     from: Vec<PathBuf>,
-
-    /// Also replace the figures in this page, from its "## Figures" on, and the plots beside it
-    #[arg(long, value_name = "FILE")]
-    into: Option<PathBuf>,
 
     /// Also replace the table under "## Speed" in this page with the summary
     #[arg(long, value_name = "FILE")]
@@ -84,7 +81,7 @@ struct Cli {
     needs: bool,
 
     #[command(flatten)]
-    testbed: testbed::Flags,
+    testbed: Testbed,
 
     #[command(subcommand)]
     half: Option<Half>,
@@ -109,7 +106,7 @@ fn main() -> ExitCode {
 fn run(cli: &Cli) -> Result<()> {
     quicpath_app::raise_open_file_limit()?;
     match cli {
-        Cli { half: Some(_), .. } => return server::run(),
+        Cli { half: Some(_), .. } => server::run()?,
         Cli { needs: true, .. } => {
             for need in needs(cli)? {
                 println!("{need}");
@@ -118,60 +115,47 @@ fn run(cli: &Cli) -> Result<()> {
         Cli { list: true, .. } => list(),
         Cli { prepare: true, .. } => println!("{} server-half", env::current_exe()?.display()),
         _ if cli.from.is_empty() => measure(cli)?,
-        _ => publish(cli, &merge(&cli.from)?)?,
+        _ => publish(cli, &Results::merge(&cli.from)?)?,
     }
     Ok(())
 }
 
 fn needs(cli: &Cli) -> Result<BTreeSet<&'static str>> {
-    let mut needs = BTreeSet::new();
+    let (mut needs, in_lab) = (BTreeSet::new(), cli.testbed.remote.is_none());
     if cli.list || !cli.from.is_empty() {
         return Ok(needs);
     }
-    let jobs = cli.plan.jobs(&Testbed::new(&cli.testbed, "")?, 1)?;
-    let in_lab = cli.testbed.remote.is_none();
-    if in_lab {
-        let cases = jobs.iter().flat_map(|job| &job.cases);
-        let contenders = cases.flat_map(|case| case.contenders.iter().chain([&case.baseline]));
-        needs.extend(contenders.filter_map(|contender| contender.peer()));
-        needs.extend(
-            jobs.iter()
-                .any(|job| job.scenario == Scenario::Breakdown)
-                .then_some("perf"),
-        );
+    let jobs = cli.choice.jobs(&cli.testbed, cli.testbed.cpus.len())?;
+    for case in jobs.iter().flat_map(|job| &job.cases).filter(|_| in_lab) {
+        let servers = case.contenders.iter().chain([&case.baseline]);
+        needs.extend(servers.filter(|it| it.is_peer()).map(|it| it.program()));
+        needs.extend((case.probe == Probe::Profile).then_some("perf"));
     }
-    needs
-        .extend(((in_lab || cli.testbed.client_iface.is_some()) && !cli.prepare).then_some("root"));
+    if cli.testbed.client_iface().is_some() && !cli.prepare {
+        needs.insert("root");
+    }
     Ok(needs)
 }
 
 fn measure(cli: &Cli) -> Result<()> {
-    let (testbed, file) = (
-        Testbed::new(&cli.testbed, &cli.flags)?,
-        out_folder(cli)?.join("results.json"),
-    );
+    let (testbed, file) = (&cli.testbed, out_folder(cli)?.join("results.json"));
     let mut results = Results {
         machine: testbed.machine()?,
-        is_smoke: cli.plan.smoke,
-        flags: cli.flags.clone(),
+        is_smoke: cli.choice.smoke,
+        flags: testbed.flags.clone(),
         sections: Vec::new(),
     };
-    let jobs = cli.plan.jobs(&testbed, results.machine.cores)?;
+    let jobs = cli.choice.jobs(testbed, results.machine.cores)?;
     let style = ProgressStyle::with_template("{msg:44} {wide_bar} {pos}/{len} {elapsed}")?;
-    let (progress, mut failures) = (
-        ProgressBar::new(jobs.iter().map(Job::length).sum()).with_style(style),
-        0,
-    );
+    let progress = ProgressBar::new(jobs.iter().map(Job::length).sum()).with_style(style);
+    let mut failures = 0;
     for job in &jobs {
-        results.add(job.run(&testbed, &progress, &mut failures)?);
+        results.add(job.run(&progress, &mut failures)?);
         // An interrupted run keeps the scenarios that it finished.
         results.save(&file)?;
         if progress.is_hidden() {
-            eprintln!(
-                "{} is done after {} s",
-                job.scenario,
-                progress.elapsed().as_secs()
-            );
+            let seconds = progress.elapsed().as_secs();
+            eprintln!("{} is done after {seconds} s", job.scenario.name);
         }
     }
     progress.finish_and_clear();
@@ -183,36 +167,13 @@ fn measure(cli: &Cli) -> Result<()> {
     Ok(())
 }
 
-fn merge(files: &[PathBuf]) -> Result<Results> {
-    let mut all = files.iter().map(|file| Results::load(file));
-    let first = all.next().context("no results were named")??;
-    all.try_fold(first, |mut merged, next| {
-        let next = next?;
-        ensure!(
-            (&next.machine, next.is_smoke, &next.flags)
-                == (&merged.machine, merged.is_smoke, &merged.flags),
-            "these results are from different machines or settings; report them apart"
-        );
-        for section in next.sections {
-            merged.add(section);
-        }
-        Ok(merged)
-    })
-}
-
 fn publish(cli: &Cli, results: &Results) -> Result<()> {
-    let (report, page) = (
-        report::Report::of(results)?,
-        out_folder(cli)?.join("report.md"),
-    );
-    report.write(&page, "# quicpath benchmark\n\n")?;
-    if let Some(page) = &cli.into {
-        report.replace_figures(page)?;
-    }
+    let page = out_folder(cli)?.join("report.md");
+    let text = report::write(results, &page)?;
     if let Some(readme) = &cli.readme {
-        report.replace_summary(readme)?;
+        report::replace_summary(results, readme)?;
     }
-    print!("{}", report.without_plots());
+    print!("{text}");
     eprintln!("\nThe report with its plots is {}", page.display());
     Ok(())
 }
@@ -227,22 +188,14 @@ fn out_folder(cli: &Cli) -> Result<PathBuf> {
 }
 
 fn list() {
-    fn describe<T: ValueEnum>(title: &str) {
-        println!("{title}:");
-        for value in T::value_variants().iter().filter_map(T::to_possible_value) {
-            println!(
-                "  {:<15}{}",
-                value.get_name(),
-                value.get_help().cloned().unwrap_or_default()
-            );
-        }
+    let line = |name: &str, about: &str| println!("  {name:<18}{about}");
+    println!("Scenarios:");
+    for scenario in &CATALOG.scenarios {
+        line(&scenario.name, &scenario.about);
     }
-    describe::<Scenario>("Scenarios");
-    describe::<Contender>("Contenders");
-}
-
-fn name(value: &impl ValueEnum) -> String {
-    value
-        .to_possible_value()
-        .map_or_else(String::new, |value| value.get_name().into())
+    line(job::ALL, "Every scenario");
+    println!("Contenders:");
+    for contender in &CATALOG.contenders {
+        line(&contender.name, &contender.about);
+    }
 }

@@ -1,17 +1,17 @@
 //! Everything that a run measured, as `results.json` has it.
 
-use std::{fs, path::Path};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use quicpath_app::measure::pairs::{Metric, Pairs};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    case::Label,
-    contender::Contender,
-    metric::Readings,
-    metric::{Metric, Sample, median, quartiles},
-    scenario::Scenario,
-    server::Machine,
+    catalog::{CATALOG, Label},
+    server::{Machine, Readings},
 };
 
 #[derive(Serialize, Deserialize)]
@@ -26,7 +26,7 @@ pub(crate) struct Results {
 /// One scenario on one kind of link.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Section {
-    pub(crate) scenario: Scenario,
+    pub(crate) scenario: String,
     /// `wire`, `hosts`, `veth` or `remote`.
     pub(crate) link: String,
     pub(crate) comparisons: Vec<Comparison>,
@@ -38,32 +38,48 @@ pub(crate) struct Section {
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Comparison {
     pub(crate) label: Label,
-    pub(crate) contender: Contender,
-    pub(crate) baseline: Contender,
+    pub(crate) contender: String,
+    pub(crate) baseline: String,
     /// The contender's own line, with the mode that the kernel confirmed.
     pub(crate) ready: String,
-    pub(crate) pairs: Vec<Pair>,
-}
-
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Pair {
-    pub(crate) baseline: Sample,
-    pub(crate) contender: Sample,
+    pub(crate) pairs: Pairs,
 }
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Observation {
     pub(crate) label: Label,
-    pub(crate) contender: Contender,
+    pub(crate) contender: String,
     pub(crate) ready: String,
     pub(crate) readings: Readings,
 }
 
+/// The comparisons of one step.
+pub(crate) struct Row<'a> {
+    pub(crate) label: &'a Label,
+    pub(crate) baseline: &'a str,
+    pub(crate) comparisons: Vec<&'a Comparison>,
+}
+
 impl Results {
-    pub(crate) fn load(path: &Path) -> Result<Self> {
-        let bytes = fs::read(path).with_context(|| format!("cannot read {path:?}"))?;
-        serde_json::from_slice(&bytes)
-            .with_context(|| format!("{path:?} is not a results.json of this version"))
+    pub(crate) fn merge(files: &[PathBuf]) -> Result<Self> {
+        let mut all = files.iter().map(|path| {
+            let bytes = fs::read(path).with_context(|| format!("cannot read {path:?}"))?;
+            serde_json::from_slice::<Self>(&bytes)
+                .with_context(|| format!("{path:?} is not a results.json of this version"))
+        });
+        let mut merged = all.next().context("no results were named")??;
+        for next in all {
+            let next = next?;
+            ensure!(
+                (&next.machine, next.is_smoke, &next.flags)
+                    == (&merged.machine, merged.is_smoke, &merged.flags),
+                "these results are from different machines or settings; report them apart"
+            );
+            for section in next.sections {
+                merged.add(section);
+            }
+        }
+        Ok(merged)
     }
 
     pub(crate) fn save(&self, path: &Path) -> Result<()> {
@@ -71,13 +87,44 @@ impl Results {
     }
 
     /// A section replaces an earlier one of its scenario and link.
-    pub(crate) fn add(&mut self, section: Section) {
-        self.sections
-            .retain(|old| (old.scenario, &old.link) != (section.scenario, &section.link));
-        self.sections.push(section);
-        let place = |link: &str| ["hosts", "veth"].iter().position(|later| *later == link);
-        self.sections
-            .sort_by_key(|section| (section.scenario, place(&section.link)));
+    pub(crate) fn add(&mut self, new: Section) {
+        (self.sections).retain(|old| (&old.scenario, &old.link) != (&new.scenario, &new.link));
+        self.sections.push(new);
+        self.sections.sort_by_key(|section| {
+            let scenario = (CATALOG.scenarios.iter()).position(|it| it.name == section.scenario);
+            (
+                scenario,
+                ["hosts", "veth"].iter().position(|it| *it == section.link),
+            )
+        });
+    }
+}
+
+impl Section {
+    /// In the order in which the steps ran.
+    pub(crate) fn rows(&self) -> Vec<Row<'_>> {
+        let steps = distinct(self.comparisons.iter().map(|it| (&it.label, &*it.baseline)));
+        let row = |(label, baseline)| Row {
+            label,
+            baseline,
+            comparisons: Vec::from_iter(self.comparisons.iter().filter(|it| it.label == *label)),
+        };
+        steps.into_iter().map(row).collect()
+    }
+
+    pub(crate) fn is_sweep(&self) -> bool {
+        self.comparisons.iter().any(|it| it.label.point.is_some())
+    }
+
+    pub(crate) fn has_reading(&self, name: &str) -> bool {
+        self.observations.iter().any(|it| it.get(name).is_some())
+    }
+}
+
+impl Row<'_> {
+    /// Over its runs beside all contenders.
+    pub(crate) fn of_baseline(&self, metric: Metric) -> Option<f64> {
+        metric.over(self.comparisons.iter().flat_map(|it| it.pairs.baseline()))
     }
 }
 
@@ -86,83 +133,25 @@ impl Comparison {
         self.contender == self.baseline
     }
 
-    pub(crate) fn name(&self) -> String {
+    pub(crate) fn name(&self) -> &str {
         if self.is_control() {
-            "control".into()
+            "control"
         } else {
-            self.contender.to_string()
+            &self.contender
         }
-    }
-
-    /// The quartiles of the pairs' ratios.
-    pub(crate) fn ratio(&self, metric: Metric) -> Option<[f64; 3]> {
-        let pooled = |side: fn(&Pair) -> &Sample| {
-            metric.pooled(&Vec::from_iter(self.pairs.iter().map(side)))
-        };
-        if let Some((own, baseline)) =
-            pooled(|pair| &pair.contender).zip(pooled(|pair| &pair.baseline))
-        {
-            return Some([own / baseline; 3]);
-        }
-        quartiles(
-            (self.pairs.iter())
-                .filter_map(|pair| Some(metric.of(&pair.contender)? / metric.of(&pair.baseline)?)),
-        )
-    }
-
-    /// The contender's own figure.
-    pub(crate) fn median(&self, metric: Metric) -> f64 {
-        over_runs(self.pairs.iter().map(|pair| &pair.contender), metric)
     }
 
     pub(crate) fn is_client_limited(&self) -> bool {
-        2 * self
-            .pairs
-            .iter()
-            .filter(|pair| pair.contender.client_limited)
-            .count()
-            > self.pairs.len()
+        let runs = self.pairs.contender();
+        2 * runs.clone().filter(|it| it.lab.client_limited).count() > runs.len()
     }
 }
 
 impl Observation {
     pub(crate) fn get(&self, name: &str) -> Option<f64> {
-        self.readings
-            .iter()
-            .find_map(|(known, value)| (known == name).then_some(*value))
+        let mut readings = self.readings.iter();
+        readings.find_map(|(known, value)| (known == name).then_some(*value))
     }
-}
-
-impl Section {
-    /// The comparisons of each step, in the order in which the steps ran.
-    pub(crate) fn steps(&self) -> Vec<Vec<&Comparison>> {
-        let labels = distinct(self.comparisons.iter().map(|comparison| &comparison.label));
-        let of = |label: &Label| {
-            self.comparisons
-                .iter()
-                .filter(|comparison| comparison.label == *label)
-                .collect()
-        };
-        labels.into_iter().map(of).collect()
-    }
-
-    pub(crate) fn is_sweep(&self) -> bool {
-        self.comparisons
-            .iter()
-            .any(|comparison| comparison.label.point.is_some())
-    }
-}
-
-/// The baseline's median over all of a step's pairs.
-pub(crate) fn baseline_median(step: &[&Comparison], metric: Metric) -> f64 {
-    let pairs = step.iter().flat_map(|comparison| &comparison.pairs);
-    over_runs(pairs.map(|pair| &pair.baseline), metric)
-}
-
-fn over_runs<'a>(samples: impl Iterator<Item = &'a Sample>, metric: Metric) -> f64 {
-    let samples = Vec::from_iter(samples);
-    (metric.pooled(&samples))
-        .unwrap_or_else(|| median(samples.iter().filter_map(|sample| metric.of(sample))))
 }
 
 /// In the order of their first appearance.

@@ -1,49 +1,47 @@
-//! One contender with its client, and how one run of theirs is measured.
+//! One contender with its client, and how one run of theirs is measured and checked.
 
 use std::{process, time::Duration};
 
 use anyhow::{Context, Result, ensure};
-use quicpath_app::{datagram_load::Deliveries, load::Until};
+use quicpath_app::measure::{
+    load::Until,
+    machine::process_seconds,
+    pairs::{Cores, LabReadings, Sample},
+};
 use quicpath_lab::{Lab, Profile};
 use tokio::time::{sleep, timeout};
 
 use crate::{
-    case::{Case, Handshake, LEASE, Load},
-    client::{Bottleneck, Client, Flood, LossyLink, Place},
-    contender::Contender,
-    metric::Sample,
-    napi,
-    server::{Handle, Launch, Meters, Ready, Request, cpu_seconds},
-    setup::{Path, Protocol},
+    catalog::{Case, Contender, Handshake, Load, Setup, Twist},
+    client::Client,
+    path::{Flood, Obstacle, Place},
+    server::{Accounts, Handle, Launch, Request, pin_napi_threads},
     testbed::Testbed,
 };
 
 /// Lets a server finish what a run left it, which includes the 10 ms that an SQPOLL thread spins.
 const PAUSE: Duration = Duration::from_millis(12);
-/// Enough for the p99.9 of all runs together.
-const SLOWEST_KEPT: usize = 100;
 const TIMEOUT: Duration = Duration::from_secs(120);
+/// The default. A run of this length has exactly one renewal.
+const LEASE: Duration = Duration::from_secs(4);
 /// For how long a new flow is observed, and more than the packets that this takes both ways.
 const FIRST_RUN: Duration = Duration::from_millis(260);
 const FIRST_PACKETS: u64 = 1000;
 const MOST_WARM_UPS: usize = 8;
-const WARM_UP_BYTES: u64 = 20_000_000;
 const BUSY: f64 = 0.9;
 
 pub(crate) struct Side {
-    pub(crate) contender: Contender,
+    pub(crate) contender: &'static Contender,
+    /// The server's own line, with the mode that the kernel confirmed.
     pub(crate) ready: String,
     pub(crate) client: Client,
     pub(crate) server: Handle,
-    protocol: Protocol,
-    sockets: usize,
-    /// The server's and the client's.
-    cores: [f64; 2],
+    setup: Setup,
+    cores: Cores,
     shares_a_core: bool,
     /// Whose time is the client's: this process, and any NAPI threads that receive for it.
     billed_to_client: Vec<u32>,
-    bottleneck: Option<Bottleneck>,
-    lossy: Option<LossyLink>,
+    obstacle: Obstacle,
     flood: Option<Flood>,
     lab: Option<Lab>,
 }
@@ -54,68 +52,49 @@ impl Side {
         testbed: &Testbed,
         profile: Profile,
         case: &Case,
-        contender: Contender,
+        contender: &'static Contender,
         port: u16,
     ) -> Result<Self> {
-        let setup = &contender.adapt(case.setup);
+        let setup = contender.adapt(case.setup);
         let lab = testbed.lab(profile, setup.workers)?;
         let mut server = testbed.server_half(lab.as_ref())?;
-        let loads = case.steps.iter().filter_map(|step| step.load());
-        let Ready { line, certificate } = server.ask(&Request::Launch(Launch {
-            contender,
-            protocol: setup.protocol,
+        let loads = (case.steps.iter()).flat_map(|step| [step.load, step.load.for_warming_up()]);
+        let ready = server.ask(&Request::Launch(Launch {
+            contender: contender.name.clone(),
+            setup,
             iface: testbed.iface.clone(),
             port,
-            workers: setup.workers,
-            flags: testbed.serve_flags.clone(),
-            file_sizes: loads
-                .flat_map(|load| [load.download, load.within(WARM_UP_BYTES).download])
-                .collect(),
-            counts_syscalls: setup.counts_syscalls,
+            flags: testbed.flags.clone(),
+            file_sizes: loads.map(|load| load.download).collect(),
             pins_napi_threads: profile == Profile::Hosts,
         }))?;
 
-        let mut place = Place {
-            host: lab.as_ref().map(|lab| lab.client.clone()),
-            iface: testbed.client_iface.clone(),
-            server: (testbed.address, port).into(),
-            is_scattered: false,
-        };
-        let (mut bottleneck, mut lossy) = (None, None);
-        match setup.path {
-            Path::Direct => {}
-            Path::Scattered => {
-                place.scatter(lab.as_ref().context("the addresses are in the lab")?)?
-            }
-            Path::Lossy(loss) => lossy = Some(LossyLink::insert(&mut place, loss)?),
-            Path::Bottleneck => {
-                let lab = lab.as_ref().context("the router is in the lab")?;
-                (bottleneck, place.host) = Some(Bottleneck::add_to(lab, profile)?).unzip();
-            }
-        }
-        let mut client = Client::new(place, setup, contender, certificate)?;
-        let (client_cpus, mut billed_to_client) =
-            (testbed.client_cpus(setup.workers), vec![process::id()]);
+        let mut place = Place::new(lab.as_ref(), (testbed.address, port).into());
+        let obstacle = place.take_path(setup.path, lab.as_ref(), profile)?;
+        let xdp_iface = testbed.client_iface();
+        let mut client = Client::new(place, &setup, contender, xdp_iface)?;
+        let client_cpus = testbed.client_cpus(setup.workers);
+        let mut billed_to_client = vec![process::id()];
         if let (Profile::Hosts, Some(lab)) = (profile, &lab) {
             let _there = lab.client.enter()?;
-            billed_to_client.extend(napi::pin_threads(client_cpus)?);
+            billed_to_client.extend(pin_napi_threads(client_cpus)?);
         }
-        timeout(TIMEOUT, client.connect(setup.connections, None))
-            .await
-            .context("connecting does not end")??;
+        let connecting = timeout(TIMEOUT, client.connect(setup.connections, None));
+        connecting.await.context("connecting does not end")??;
         Ok(Self {
             contender,
-            ready: line,
+            ready,
             client,
             server,
-            protocol: setup.protocol,
-            sockets: setup.sockets,
-            cores: [setup.workers, client_cpus.len()].map(|cores| cores as f64),
+            setup,
+            cores: Cores {
+                server: setup.workers,
+                client: client_cpus.len(),
+            },
             shares_a_core: testbed.shares_a_core(setup.workers),
             billed_to_client,
-            bottleneck,
-            lossy,
-            flood: contender.is_flooded().then(|| Flood::new(port)),
+            obstacle,
+            flood: contender.has(Twist::Flood).then(|| Flood::new(port)),
             lab,
         })
     }
@@ -125,14 +104,14 @@ impl Side {
         if let Some((flood, lab)) = self.flood.as_mut().zip(self.lab.as_ref()) {
             flood.spend_burst(lab).await?;
         }
-        let load = load.within(WARM_UP_BYTES);
-        let mut packets = self.sample(load).await?.packets;
-        let is_on_xdp = self.contender.attaches_xdp() || self.contender.has_xdp_client();
-        if is_on_xdp && self.contender.is_quicpath() && load.handshake == Handshake::None {
+        let load = load.for_warming_up();
+        let mut packets = self.sample(load).await?.lab.packets;
+        let is_on_xdp = self.contender.attaches_xdp() || self.contender.has(Twist::XdpClient);
+        if is_on_xdp && !self.contender.is_peer() && load.handshake == Handshake::None {
             sleep(FIRST_RUN).await;
             for _ in 0..MOST_WARM_UPS {
-                packets += self.sample(load).await?.packets;
-                if packets >= FIRST_PACKETS * self.sockets as u64 {
+                packets += self.sample(load).await?.lab.packets;
+                if packets >= FIRST_PACKETS * self.setup.sockets as u64 {
                     break;
                 }
             }
@@ -141,38 +120,33 @@ impl Side {
     }
 
     pub(crate) async fn sample(&mut self, load: Load) -> Result<Sample> {
-        let contender = self.contender;
-        if load.until == Until::Time(LEASE) {
+        let name = &self.contender.name;
+        if load.until() == Until::Time(LEASE) {
             // Its leases have ended during the other side's run, and must not be renewed twice.
-            let until = Until::Time(LEASE / 4);
-            self.measure(Load { until, ..load })
-                .await
-                .with_context(|| contender)?;
+            let mut renewal = load;
+            renewal.millis /= 4;
+            self.measure(renewal).await.context(name)?;
         }
-        self.measure(load).await.with_context(|| contender)
+        self.measure(load).await.context(name)
     }
 
     async fn measure(&mut self, load: Load) -> Result<Sample> {
-        if let Some(link) = &self.lossy {
-            link.next_seed();
-        }
+        self.obstacle.start_run();
         let wave = match self.flood.as_mut().zip(self.lab.as_ref()) {
             Some((flood, lab)) => Some(flood.start(lab).await?),
             None => None,
         };
-        let client_clock = || cpu_seconds(&self.billed_to_client);
-        let (before, client_before): (Meters, _) =
-            (self.server.ask(&Request::Meters)?, client_clock()?);
-        let Deliveries { outcome, lost } = timeout(TIMEOUT, self.client.run(load))
-            .await
-            .context("a run does not end")??;
-        let client_after = client_clock()?;
+        let before: Accounts = self.server.ask(&Request::Accounts)?;
+        let client_before = process_seconds(&self.billed_to_client)?;
+        let running = timeout(TIMEOUT, self.client.run(load));
+        let outcome = running.await.context("a run does not end")??;
+        let client_cpu = process_seconds(&self.billed_to_client)? - client_before;
         let junk_rate = wave.map(|wave| wave.rate()).transpose()?;
         sleep(PAUSE).await;
-        let after: Meters = self.server.ask(&Request::Meters)?;
+        let after: Accounts = self.server.ask(&Request::Accounts)?;
 
         // A server that abandoned an upload would look very fast.
-        let requests = outcome.requests();
+        let (requests, lost) = (outcome.requests(), outcome.lost);
         for (crossed, payload) in [
             (after.bytes_in - before.bytes_in, requests * load.upload),
             (after.bytes_out - before.bytes_out, requests * load.download),
@@ -183,7 +157,7 @@ impl Side {
             );
         }
         let packets_out = after.packets_out - before.packets_out;
-        if self.protocol.has_datagram_frames() {
+        if self.setup.protocol.has_datagram_frames() {
             ensure!(requests > 0, "none of {lost} datagrams was delivered");
             // Datagrams that shared packets would make it another load, and a much cheaper one.
             ensure!(
@@ -191,40 +165,19 @@ impl Side {
                 "{requests} datagrams left the server in only {packets_out} packets"
             );
         }
-        let (server_cpu, client_cpu) = (
-            after.server_cpu - before.server_cpu,
-            client_after - client_before,
-        );
-        let elapsed = outcome.elapsed.as_secs_f64();
-        let (server_busy, client_busy) = (
-            server_cpu / self.cores[0] / elapsed,
-            client_cpu / self.cores[1] / elapsed,
-        );
-        let bottleneck = self.bottleneck.as_mut().zip(self.lab.as_ref());
-        Ok(Sample {
-            requests,
-            undelivered: lost,
-            bytes: requests * (load.upload + load.download),
+
+        let (bytes_each, meters) = (load.upload + load.download, [&before.cpu, &after.cpu]);
+        let sample = Sample::new(&outcome, bytes_each, meters, client_cpu, self.cores);
+        let is_client_busier =
+            sample.client_busy >= BUSY && sample.client_busy > sample.server_busy;
+        let lab = LabReadings {
             packets: after.packets_in - before.packets_in + packets_out,
-            elapsed,
-            server_cpu,
-            client_cpu,
-            machine_cpu: after.machine_cpu - before.machine_cpu,
-            client_limited: self.shares_a_core
-                || (client_busy >= BUSY && client_busy > server_busy),
-            latency: [50.0, 99.0].map(|percentile| outcome.latency(percentile).as_secs_f64()),
-            slowest_micros: (outcome.slowest().take(SLOWEST_KEPT))
-                .map(|time| time.as_micros() as u64)
-                .collect(),
-            syscalls: after
-                .syscalls
-                .zip(before.syscalls)
-                .map(|(after, before)| after - before),
+            client_limited: self.shares_a_core || is_client_busier,
+            syscalls: (self.setup.counts_syscalls).then_some(after.syscalls - before.syscalls),
             resumed: self.client.resumed_share(),
-            bursts: bottleneck
-                .map(|(bottleneck, lab)| bottleneck.read(lab))
-                .transpose()?,
+            bursts: self.obstacle.bursts()?,
             junk_rate,
-        })
+        };
+        Ok(Sample { lab, ..sample })
     }
 }

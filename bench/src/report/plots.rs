@@ -8,14 +8,16 @@ use plotters::{
     prelude::*,
     style::text_anchor::{HPos, Pos, VPos},
 };
+use quicpath_app::measure::{
+    pairs::{Better, Metric},
+    text::{plain, with_prefix},
+};
 
 use crate::{
-    contender::Contender,
-    metric::{Metric, plain, with_prefix},
-    observe::{RESIDENT, TOTAL_NANOS},
-    results::{Comparison, Observation, Section, baseline_median, distinct},
-    scenario::Scenario,
-    server::Part,
+    catalog::{self, Scenario},
+    probes::{RESIDENT, TOTAL_NANOS},
+    results::{Comparison, Observation, Row, Section, distinct},
+    server::PARTS,
 };
 
 type Area<'a> = DrawingArea<SVGBackend<'a>, Shift>;
@@ -39,131 +41,110 @@ const COLOURS: [RGBColor; 8] = [
     GREY,
 ];
 
-struct Bar {
-    name: String,
+/// A title, and its bars.
+type Panel<'a> = (String, Vec<Bar<'a>>);
+
+struct Bar<'a> {
+    name: &'a str,
     /// Stacked from the left.
     parts: Vec<(f64, RGBColor)>,
     whisker: Option<[f64; 2]>,
     note: String,
 }
 
-pub(super) fn draw(section: &Section) -> Result<Option<String>> {
-    let (steps, observations) = (section.steps(), &section.observations);
-    let metrics = section.scenario.metrics();
-    let svg = match section.scenario {
-        _ if steps.is_empty() && observations.is_empty() => return Ok(None),
-        Scenario::Breakdown => {
-            let legend = Part::NAMES
-                .iter()
-                .map(|(_, name)| name.to_string())
-                .zip(COLOURS)
-                .collect();
-            bar_panels(
-                observed(observations, "ns for each packet", profile_bar),
-                legend,
-                None,
-            )?
-        }
-        Scenario::Memory => bar_panels(
-            observed(observations, "resident MB", memory_bar),
-            Vec::new(),
-            None,
-        )?,
-        _ if steps.is_empty() => return Ok(None),
-        _ if section.is_sweep() => sweep(section)?,
-        _ => {
-            let panel = |step: &Vec<&Comparison>| {
-                let (case, baseline) = (&step[0].label.text, step[0].baseline);
-                let better = if metrics[0].is_time() { "less" } else { "more" };
-                let title = format!(
-                    "{} against {baseline} ({better} is better)",
-                    metrics[0].title()
-                );
-                let bars = step
-                    .iter()
-                    .filter_map(|comparison| ratio_bar(comparison, metrics[0]));
-                (
-                    format!(
-                        "{}: {title}",
-                        if case.is_empty() {
-                            section.scenario.to_string()
-                        } else {
-                            case.clone()
-                        }
-                    ),
-                    bars.collect(),
-                )
-            };
-            bar_panels(steps.iter().map(panel).collect(), Vec::new(), Some(1.0))?
-        }
+pub(super) fn draw(scenario: &Scenario, section: &Section) -> Result<Option<String>> {
+    let svg = if section.has_reading(TOTAL_NANOS) {
+        let legend = Vec::from_iter(PARTS.into_iter().zip(COLOURS));
+        let panels = observed(section, TOTAL_NANOS, "ns for each packet", &legend);
+        bar_panels(&panels, &legend, None)
+    } else if section.has_reading(RESIDENT) {
+        bar_panels(&observed(section, RESIDENT, "resident MB", &[]), &[], None)
+    } else if section.is_sweep() {
+        sweep(scenario, section)
+    } else if let (Some(&metric), [_, ..]) = (scenario.metrics.first(), &section.comparisons[..]) {
+        let panels = section
+            .rows()
+            .into_iter()
+            .map(|row| compared(scenario, &row, metric));
+        bar_panels(&Vec::from_iter(panels), &[], Some(1.0))
+    } else {
+        return Ok(None);
     };
-    Ok(Some(svg))
+    svg.map(Some)
 }
 
-fn colour(contender: Contender) -> RGBColor {
-    match contender {
-        Contender::Xdp | Contender::XdpBoth => COLOURS[0],
-        Contender::Uring => COLOURS[1],
-        Contender::UringZc | Contender::UringSqpoll => COLOURS[6],
-        Contender::NginxTcp => COLOURS[3],
-        _ if contender.is_quicpath() => COLOURS[2],
-        _ if contender.peer().is_some() => COLOURS[4],
+fn colour(contender: &str) -> RGBColor {
+    match (contender, catalog::contender(contender)) {
+        ("xdp" | "xdp-both", _) => COLOURS[0],
+        ("uring", _) => COLOURS[1],
+        ("uring-zc" | "uring-sqpoll", _) => COLOURS[6],
+        ("nginx-tcp", _) => COLOURS[3],
+        (_, Ok(it)) if it.is_quicpath() => COLOURS[2],
+        (_, Ok(it)) if it.is_peer() => COLOURS[4],
         _ => GREY,
     }
 }
 
-fn ratio_bar(comparison: &Comparison, metric: Metric) -> Option<Bar> {
-    let [low, median, high] = comparison.ratio(metric)?;
-    Some(Bar {
-        name: comparison.name(),
-        parts: vec![(median, colour(comparison.contender))],
-        whisker: Some([low, high]),
-        note: format!("{median:.2}×"),
-    })
+fn compared<'a>(scenario: &Scenario, row: &Row<'a>, metric: Metric) -> Panel<'a> {
+    let bar = |&comparison: &&'a Comparison| {
+        let ratio = comparison.pairs.ratio(metric)?;
+        Some(Bar {
+            name: comparison.name(),
+            parts: vec![(ratio.median, colour(&comparison.contender))],
+            whisker: Some([ratio.q1, ratio.q3]),
+            note: format!("{:.2}×", ratio.median),
+        })
+    };
+    let case = Some(&row.label.text).filter(|text| !text.is_empty());
+    let (case, baseline) = (case.unwrap_or(&scenario.name), row.baseline);
+    let better = if metric.better() == Better::Less {
+        "less"
+    } else {
+        "more"
+    };
+    let title = format!(
+        "{case}: {} against {baseline} ({better} is better)",
+        metric.title()
+    );
+    (title, row.comparisons.iter().filter_map(bar).collect())
 }
 
-fn profile_bar(observation: &Observation) -> Option<Bar> {
-    Some(Bar {
-        name: observation.contender.to_string(),
-        parts: Part::NAMES
-            .iter()
-            .filter_map(|(_, name)| observation.get(name))
-            .zip(COLOURS)
-            .collect(),
-        whisker: None,
-        note: plain(observation.get(TOTAL_NANOS)?),
-    })
-}
-
-fn memory_bar(observation: &Observation) -> Option<Bar> {
-    let size = observation.get(RESIDENT)?;
-    Some(Bar {
-        name: observation.contender.to_string(),
-        parts: vec![(size, colour(observation.contender))],
-        whisker: None,
-        note: plain(size),
-    })
-}
-
-fn observed(
-    observations: &[Observation],
+/// A bar for each observation's `total`, which is made of these `parts` if there are any.
+fn observed<'a>(
+    section: &'a Section,
+    total: &str,
     unit: &str,
-    bar: fn(&Observation) -> Option<Bar>,
-) -> Vec<(String, Vec<Bar>)> {
+    parts: &[(&str, RGBColor)],
+) -> Vec<Panel<'a>> {
+    let bar = |it: &'a Observation| {
+        let (total, part) = (it.get(total)?, |&(name, colour)| {
+            Some((it.get(name)?, colour))
+        });
+        Some(Bar {
+            name: &it.contender,
+            parts: match parts {
+                [] => vec![(total, colour(&it.contender))],
+                _ => parts.iter().filter_map(part).collect(),
+            },
+            whisker: None,
+            note: plain(total),
+        })
+    };
     let panel = |case: &String| {
-        let of_case = observations.iter().filter(|it| it.label.text == *case);
+        let of_case = section
+            .observations
+            .iter()
+            .filter(|it| it.label.text == *case);
         (format!("{case}: {unit}"), of_case.filter_map(bar).collect())
     };
-    distinct(observations.iter().map(|it| &it.label.text))
-        .into_iter()
-        .map(panel)
-        .collect()
+    let cases = distinct(section.observations.iter().map(|it| &it.label.text));
+    cases.into_iter().map(panel).collect()
 }
 
 /// Draws the legend, if there is one, and gives `draw` the rest.
 fn canvas(
     height: u32,
-    legend: &[(String, RGBColor)],
+    legend: &[(&str, RGBColor)],
     draw: impl FnOnce(Area<'_>) -> Result<()>,
 ) -> Result<String> {
     let (mut svg, top) = (String::new(), if legend.is_empty() { 0 } else { LEGEND });
@@ -172,7 +153,7 @@ fn canvas(
     let mut x = 12;
     for (name, colour) in legend {
         root.draw(&Rectangle::new([(x, 10), (x + 11, 21)], colour.filled()))?;
-        root.draw(&Text::new(name.as_str(), (x + 15, 11), FONT))?;
+        root.draw(&Text::new(*name, (x + 15, 11), FONT))?;
         x += 32 + 6 * name.len() as i32;
     }
     draw(root.split_vertically(top).1)?;
@@ -182,35 +163,29 @@ fn canvas(
 }
 
 fn bar_panels(
-    panels: Vec<(String, Vec<Bar>)>,
-    legend: Vec<(String, RGBColor)>,
+    panels: &[Panel<'_>],
+    legend: &[(&str, RGBColor)],
     parity: Option<f64>,
 ) -> Result<String> {
-    let height = |bars: &[Bar]| FRAME + ROW * bars.len() as u32;
-    canvas(
-        panels.iter().map(|(_, bars)| height(bars)).sum(),
-        &legend,
-        |mut rest| {
-            for (title, bars) in &panels {
-                let panel;
-                (panel, rest) = rest.split_vertically(height(bars));
-                draw_bars(&panel, title, bars, parity)?;
-            }
-            Ok(())
-        },
-    )
+    let height = |bars: &[Bar<'_>]| FRAME + ROW * bars.len() as u32;
+    let whole = panels.iter().map(|(_, bars)| height(bars)).sum();
+    canvas(whole, legend, |mut rest| {
+        for (title, bars) in panels {
+            let panel;
+            (panel, rest) = rest.split_vertically(height(bars));
+            draw_bars(&panel, title, bars, parity)?;
+        }
+        Ok(())
+    })
 }
 
-fn draw_bars(area: &Area<'_>, title: &str, bars: &[Bar], parity: Option<f64>) -> Result<()> {
-    let end = |bar: &Bar| {
-        bar.whisker
-            .map_or(bar.parts.iter().map(|part| part.0).sum(), |[_, high]| high)
+fn draw_bars(area: &Area<'_>, title: &str, bars: &[Bar<'_>], parity: Option<f64>) -> Result<()> {
+    let end = |bar: &Bar<'_>| match bar.whisker {
+        Some([_, high]) => high,
+        None => bar.parts.iter().map(|part| part.0).sum(),
     };
-    let longest = bars
-        .iter()
-        .map(end)
-        .filter(|end| end.is_finite())
-        .fold(parity.unwrap_or(1.0), f64::max);
+    let ends = bars.iter().map(end).filter(|end| end.is_finite());
+    let longest = ends.fold(parity.unwrap_or(1.0), f64::max);
     let rows = bars.len() as f64;
     let mut chart = ChartBuilder::on(area)
         .caption(title, (FONT.0, 18))
@@ -228,20 +203,16 @@ fn draw_bars(area: &Area<'_>, title: &str, bars: &[Bar], parity: Option<f64>) ->
     for (row, bar) in bars.iter().enumerate() {
         let (y, mut x) = (rows - 0.5 - row as f64, 0.0);
         for &(length, colour) in &bar.parts {
-            plot.draw(&Rectangle::new(
-                [(x, y - 0.36), (x + length, y + 0.36)],
-                colour.filled(),
-            ))?;
+            let corners = [(x, y - 0.36), (x + length, y + 0.36)];
+            plot.draw(&Rectangle::new(corners, colour.filled()))?;
             x += length;
         }
         if let Some([low, high]) = bar.whisker {
-            plot.draw(&PathElement::new(
-                [(low, y), (high, y)],
-                BLACK.stroke_width(2),
-            ))?;
+            let ends = [(low, y), (high, y)];
+            plot.draw(&PathElement::new(ends, BLACK.stroke_width(2)))?;
         }
         for (text, x, offset, side) in [
-            (&bar.name, 0.0, -6, HPos::Right),
+            (bar.name, 0.0, -6, HPos::Right),
             (&bar.note, end(bar), 6, HPos::Left),
         ] {
             let (x, y) = plot.map_coordinate(&(x, y));
@@ -256,61 +227,47 @@ fn draw_bars(area: &Area<'_>, title: &str, bars: &[Bar], parity: Option<f64>) ->
 }
 
 /// A row of panels for each metric, and a column for each curve.
-fn sweep(section: &Section) -> Result<String> {
-    let (steps, metrics) = (section.steps(), section.scenario.metrics());
-    let curve_of = |step: &Vec<&Comparison>| step[0].label.point.clone().unwrap_or_default();
-    let curves = distinct(steps.iter().map(|step| curve_of(step).0));
-    let others = section
+fn sweep(scenario: &Scenario, section: &Section) -> Result<String> {
+    let (rows, metrics) = (section.rows(), &scenario.metrics);
+    let points = Vec::from_iter(
+        rows.iter()
+            .filter_map(|row| Some((row.label.point.as_ref()?, row))),
+    );
+    let curves = distinct(points.iter().map(|((curve, _), _)| curve));
+    let names = section
         .comparisons
         .iter()
-        .filter(|it| !it.is_control())
-        .map(|it| it.contender);
-    let contenders = distinct([steps[0][0].baseline].into_iter().chain(others));
-    let legend: Vec<_> = contenders
-        .iter()
-        .map(|&it| (it.to_string(), colour(it)))
-        .collect();
+        .flat_map(|it| [&*it.baseline, &it.contender]);
+    let legend = Vec::from_iter(distinct(names).into_iter().map(|name| (name, colour(name))));
     canvas(PANEL * metrics.len() as u32, &legend, |area| {
-        let panels = area.split_evenly((metrics.len(), curves.len()));
-        let subjects = metrics
-            .iter()
-            .flat_map(|&metric| curves.iter().map(move |curve| (metric, curve)));
-        for (panel, (metric, curve)) in panels.iter().zip(subjects) {
-            let line = |&contender| {
-                let on_curve = steps.iter().filter(|step| curve_of(step).0 == *curve);
-                let points = on_curve
-                    .filter_map(|step| Some((curve_of(step).1, value(step, contender, metric)?)));
-                (points.collect(), colour(contender))
-            };
-            let title = format!(
-                "{curve}{}{}",
-                if curve.is_empty() { "" } else { ": " },
-                metric.title()
-            );
-            draw_lines(
-                panel,
-                &title,
-                section.scenario.axis(),
-                metric,
-                contenders.iter().map(line).collect(),
-            )?;
+        let mut panels = area.split_evenly((metrics.len(), curves.len())).into_iter();
+        for &metric in metrics {
+            for (&curve, panel) in curves.iter().zip(&mut panels) {
+                let line = |&(name, colour)| {
+                    let on_curve = points.iter().filter(|((other, _), _)| other == curve);
+                    let values =
+                        on_curve.filter_map(|((_, x), row)| Some((*x, value(row, name, metric)?)));
+                    (values.collect(), colour)
+                };
+                let title = format!("{curve}: {}", metric.title());
+                let (title, lines) = (
+                    title.trim_start_matches(": "),
+                    legend.iter().map(line).collect(),
+                );
+                draw_lines(&panel, title, &scenario.axis, metric, lines)?;
+            }
         }
         Ok(())
     })
 }
 
 /// The baseline's median times the paired ratio, since a contender's own median has the drift in it.
-fn value(step: &[&Comparison], contender: Contender, metric: Metric) -> Option<f64> {
-    let (baseline, own) = (
-        baseline_median(step, metric),
-        step.iter().find(|it| it.contender == contender),
-    );
-    let value = if contender == step[0].baseline {
-        baseline
-    } else if metric.is_count() {
-        own?.median(metric)
-    } else {
-        baseline * own?.ratio(metric)?[1]
+fn value(row: &Row<'_>, contender: &str, metric: Metric) -> Option<f64> {
+    let own = row.comparisons.iter().find(|it| it.contender == contender);
+    let value = match metric.better() {
+        _ if contender == row.baseline => row.of_baseline(metric)?,
+        Better::Neither => metric.over(own?.pairs.contender())?,
+        _ => row.of_baseline(metric)? * own?.pairs.ratio(metric)?.median,
     };
     Some(value).filter(|value| value.is_finite() && *value > 0.0)
 }
@@ -325,10 +282,7 @@ fn draw_lines(
     lines: Vec<Line>,
 ) -> Result<()> {
     let points = || lines.iter().flat_map(|(points, _)| points);
-    let (Some(xs), Some(ys)) = (
-        span(points().map(|point| point.0)),
-        span(points().map(|point| point.1)),
-    ) else {
+    let Some((xs, ys)) = span(points().map(|it| it.0)).zip(span(points().map(|it| it.1))) else {
         return Ok(());
     };
     let x_ticks = distinct(points().map(|point| point.0));
@@ -349,27 +303,19 @@ fn draw_lines(
             xs.log_scale().with_key_points(x_ticks),
             ys.log_scale().with_key_points(y_ticks),
         )?;
-    (chart
-        .configure_mesh()
-        .max_light_lines(0)
-        .bold_line_style(GREY.mix(0.3)))
-    .label_style(FONT)
-    .x_desc(axis)
-    .x_label_formatter(&|&x| {
-        if axis == "bytes" {
-            with_prefix(x, "B")
-        } else {
-            plain(x)
-        }
-    })
-    .y_label_formatter(&|&y| {
-        if metric == Metric::PerServerCpu {
-            plain(y)
-        } else {
-            metric.format(y)
-        }
-    })
-    .draw()?;
+    (chart.configure_mesh().max_light_lines(0))
+        .bold_line_style(GREY.mix(0.3))
+        .label_style(FONT)
+        .x_desc(axis)
+        .x_label_formatter(&|&x| match axis {
+            "bytes" => with_prefix(x, "B"),
+            _ => plain(x),
+        })
+        .y_label_formatter(&|&y| match metric {
+            Metric::PerServerCpu => plain(y),
+            _ => metric.format(y),
+        })
+        .draw()?;
     for (points, colour) in lines {
         chart
             .draw_series(LineSeries::new(points, colour.filled().stroke_width(2)).point_size(3))?;

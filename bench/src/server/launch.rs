@@ -1,4 +1,5 @@
-//! Starts a contender's server, with a certificate and files of its own.
+//! Starts a contender's server, with a certificate and files of its own, and reads what the kernel
+//! counts for it.
 
 use std::{
     env,
@@ -7,55 +8,54 @@ use std::{
     process::Command,
 };
 
-use anyhow::{Context, Result, ensure};
-use quicpath_bench::allowed_cpus;
-use quicpath_lab::{Process, output};
+use anyhow::{Context, Result, bail, ensure};
+use perf_event::{Builder, Counter, events::Tracepoint};
+use quicpath_app::measure::machine::{Meters, allowed_cpus, confine_thread, field, threads};
+use quicpath_lab::{Process, napi_threads, output};
+use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::{Meters, accounts, syscalls::Syscalls};
-use crate::{
-    contender::{Contender, IFACE, Program},
-    napi,
-    setup::Protocol,
-};
+use crate::catalog::{self, IFACE, Protocol, Setup};
 
 /// The certificate is for every name below this.
 pub(crate) const SERVER_DOMAIN: &str = "bench.test";
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Launch {
-    pub(crate) contender: Contender,
-    pub(crate) protocol: Protocol,
+    pub(crate) contender: String,
+    pub(crate) setup: Setup,
     pub(crate) iface: String,
     pub(crate) port: u16,
-    pub(crate) workers: usize,
     /// More for `quicpath serve`.
     pub(crate) flags: String,
     pub(crate) file_sizes: Vec<u64>,
-    pub(crate) counts_syscalls: bool,
     /// Only in the `hosts` lab: a real host's threads are not ours to move.
     pub(crate) pins_napi_threads: bool,
-}
-
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Ready {
-    /// The server's own, with the mode that the kernel confirmed.
-    pub(crate) line: String,
-    pub(crate) certificate: Vec<u8>,
 }
 
 pub(super) struct Running {
     pub(super) launch: Launch,
     /// The server's, and those that it started.
-    pub(super) processes: Vec<u32>,
+    processes: Vec<u32>,
     /// Whose time is the server's: those processes, and any NAPI threads that receive for them.
     pub(super) billed: Vec<u32>,
     process: Process,
-    syscalls: Option<Syscalls>,
-    certificate: Vec<u8>,
+    /// One for each thread, if system calls are counted.
+    syscalls: Vec<Counter>,
     _folder: TempDir,
+}
+
+/// Running totals of the server and its interface.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Accounts {
+    pub(crate) cpu: Meters,
+    pub(crate) bytes_in: u64,
+    pub(crate) bytes_out: u64,
+    pub(crate) packets_in: u64,
+    pub(crate) packets_out: u64,
+    pub(crate) syscalls: u64,
 }
 
 impl Launch {
@@ -66,99 +66,120 @@ impl Launch {
         let made = rcgen::generate_simple_self_signed([format!("*.{SERVER_DOMAIN}")])?;
         fs::write(&cert, made.cert.pem())?;
         fs::write(&key, made.signing_key.serialize_pem())?;
-        fs::create_dir(&root)?;
-        for &size in &self.file_sizes {
-            File::create(root.join(size.to_string()))?.set_len(size)?;
-        }
-
-        let mut command = self.command()?;
+        let cpus = Vec::from_iter(allowed_cpus()?.into_iter().take(self.setup.workers));
+        let mut command = self.command(&cpus)?;
         command.arg("--cert").arg(cert).arg("--key").arg(key);
-        if self.protocol == Protocol::Http {
+        if self.setup.protocol == Protocol::Http {
+            fs::create_dir(&root)?;
+            for &size in &self.file_sizes {
+                File::create(root.join(size.to_string()))?.set_len(size)?;
+            }
             command.arg("--root").arg(root);
         }
+
         let process = Process::serve(&mut command)?;
-        let processes = accounts::family(process.id());
-        let mut billed = processes.clone();
+        let processes = family(process.id());
+        let (mut billed, mut syscalls) = (processes.clone(), Vec::new());
         if self.pins_napi_threads {
-            billed.extend(napi::pin_threads(&self.cpus()?)?);
+            billed.extend(pin_napi_threads(&cpus)?);
+        }
+        if self.setup.counts_syscalls {
+            syscalls = count_syscalls(&threads(&processes)?)?;
         }
         Ok(Running {
-            syscalls: self
-                .counts_syscalls
-                .then(|| Syscalls::of(&processes))
-                .transpose()?,
             launch: self,
             processes,
             billed,
             process,
-            certificate: made.cert.der().to_vec(),
+            syscalls,
             _folder: folder,
         })
     }
 
-    fn cpus(&self) -> Result<Vec<usize>> {
-        Ok(allowed_cpus()?.into_iter().take(self.workers).collect())
-    }
-
-    fn command(&self) -> Result<Command> {
-        let cpus: Vec<String> = self.cpus()?.iter().map(usize::to_string).collect();
-        let mut command = Command::new("setpriv");
-        command.args([
-            "--pdeathsig",
-            "KILL",
-            "taskset",
-            "--cpu-list",
-            &cpus.join(","),
-        ]);
-        let (port, (program, flags)) = (self.port.to_string(), self.contender.program());
-        let serve = ["serve", "--perf", "--listen", &self.listen_address()];
-        match program {
-            _ if self.protocol == Protocol::UdpEcho => command
-                .arg(built("baseline")?)
-                .args(["--echo", "--port", &port]),
-            Program::Baseline => command.arg(built("baseline")?).args(["--port", &port]),
-            Program::Peer(name) => (command.arg(peer(name)?))
-                .args(["--port", &port])
-                .args(self.protocol.has_datagram_frames().then_some("--datagrams")),
-            Program::Quicpath => (command.arg(built("quicpath")?))
-                .args(serve)
-                .args(self.flags.split_whitespace()),
-            Program::OtherQuicpath => command.arg(other_build()?).args(serve),
+    fn command(&self, cpus: &[usize]) -> Result<Command> {
+        let contender = catalog::contender(&self.contender)?;
+        let (port, protocol) = (self.port, self.setup.protocol);
+        let serve = format!("serve --perf --listen [::]:{port}");
+        let (program, first_words) = match contender.program() {
+            _ if protocol == Protocol::UdpEcho => {
+                (built("baseline")?, format!("--echo --port {port}"))
+            }
+            "baseline" => (built("baseline")?, format!("--port {port}")),
+            "quicpath" => (built("quicpath")?, format!("{serve} {}", self.flags)),
+            "quicpath-other" => (built("quicpath-other")?, serve),
+            name if protocol.has_datagram_frames() => {
+                (peer(name)?, format!("--port {port} --datagrams"))
+            }
+            name => (peer(name)?, format!("--port {port}")),
         };
-        command.args(
-            flags
-                .split_whitespace()
-                .map(|word| word.replace(IFACE, &self.iface)),
-        );
-        command.args(["--workers", &self.workers.to_string()]);
+        let own_words = contender.run.split(' ').skip(1);
+        let mut command = taskset(cpus);
+        command
+            .args(["setpriv", "--pdeathsig", "KILL"])
+            .arg(program)
+            .args(first_words.split_whitespace())
+            .args(own_words.map(|word| word.replace(IFACE, &self.iface)))
+            .args(["--workers", &self.setup.workers.to_string()]);
         Ok(command)
-    }
-
-    fn listen_address(&self) -> String {
-        format!("[::]:{}", self.port)
     }
 }
 
 impl Running {
-    pub(super) fn ready(&self) -> Ready {
-        Ready {
-            line: self.process.ready_line().into(),
-            certificate: self.certificate.clone(),
-        }
+    pub(super) fn ready_line(&self) -> &str {
+        self.process.ready_line()
     }
 
-    pub(super) fn meters(&mut self) -> Result<Meters> {
-        let syscalls = self.syscalls.as_mut().map(Syscalls::total).transpose()?;
-        Meters::read(&self.billed, &self.launch.iface, syscalls)
-            .with_context(|| format!("the server's log: {:?}", self.process.log()))
+    pub(super) fn accounts(&mut self) -> Result<Accounts> {
+        let cpu = Meters::read(&self.billed)
+            .with_context(|| format!("the server's log: {:?}", self.process.log()))?;
+        let (devices, iface) = (
+            fs::read_to_string("/proc/self/net/dev")?,
+            &self.launch.iface,
+        );
+        let counters = numbers(&devices, iface);
+        let Some(&[bytes_in, packets_in, .., bytes_out, packets_out]) =
+            counters.first_chunk::<10>()
+        else {
+            bail!("{iface} has no counters");
+        };
+        let syscalls = self.syscalls.iter_mut().map(Counter::read);
+        Ok(Accounts {
+            cpu,
+            bytes_in,
+            bytes_out,
+            packets_in,
+            packets_out,
+            syscalls: syscalls.sum::<Result<_, _>>()?,
+        })
+    }
+
+    pub(super) fn resident_bytes(&self) -> Result<u64> {
+        let of_one =
+            |&process| Ok(status(process, "VmRSS").context("the server has ended")? * 1024);
+        self.processes.iter().map(of_one).sum()
     }
 
     pub(super) fn stats(&self) -> Result<Value> {
-        let flags = ["stats", "--json", "--listen", &self.launch.listen_address()];
-        Ok(serde_json::from_str(&output(
-            Command::new(built("quicpath")?).args(flags),
-        )?)?)
+        let words = format!("stats --json --listen [::]:{}", self.launch.port);
+        let json = output(Command::new(built("quicpath")?).args(words.split(' ')))?;
+        Ok(serde_json::from_str(&json)?)
     }
+}
+
+/// A command that runs its arguments on these CPUs.
+pub(crate) fn taskset(cpus: &[usize]) -> Command {
+    let (mut command, list) = (Command::new("taskset"), cpus.iter().map(usize::to_string));
+    command.args(["--cpu-list", &Vec::from_iter(list).join(",")]);
+    command
+}
+
+/// Confines the kernel threads that receive for the calling thread's namespace, and returns their IDs.
+pub(crate) fn pin_napi_threads(cpus: &[usize]) -> Result<Vec<u32>> {
+    let threads = napi_threads()?;
+    for &thread in &threads {
+        confine_thread(thread, cpus).context("cannot pin a NAPI thread")?;
+    }
+    Ok(threads)
 }
 
 /// The build of a peer that has this program's profile, so an optimised run never gets a slow one.
@@ -168,21 +189,69 @@ fn peer(name: &str) -> Result<PathBuf> {
     built((Path::new("../peers").join(name)).with_extension(profile.unwrap_or_default()))
 }
 
-fn other_build() -> Result<PathBuf> {
-    let path = env::current_exe()?.with_file_name("quicpath-other");
-    ensure!(
-        path.exists(),
-        "{path:?} is missing; copy the `quicpath` that you want to compare with there"
-    );
-    Ok(path)
-}
-
 /// A program beside this one.
 fn built(name: impl AsRef<Path>) -> Result<PathBuf> {
     let path = env::current_exe()?.with_file_name("").join(name);
-    ensure!(
-        path.exists(),
-        "{path:?} is missing; run `cargo xtask bench all --prepare` on the server's host"
-    );
+    let remedy = if path.ends_with("quicpath-other") {
+        "copy the `quicpath` that you want to compare with there"
+    } else {
+        "run `cargo xtask bench all --prepare` on the server's host"
+    };
+    ensure!(path.exists(), "{path:?} is missing; {remedy}");
     Ok(path)
+}
+
+/// A process and its descendants.
+fn family(ancestor: u32) -> Vec<u32> {
+    let parent_of = |&process: &u32| status(process, "PPid")?.try_into().ok();
+    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    entries
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+        .filter(|&process| std::iter::successors(Some(process), parent_of).any(|id| id == ancestor))
+        .collect()
+}
+
+fn status(process: u32, name: &str) -> Option<u64> {
+    let status = fs::read_to_string(format!("/proc/{process}/status")).ok()?;
+    numbers(&status, name).pop()
+}
+
+/// Those in the line `name: value`.
+fn numbers(text: &str, name: &str) -> Vec<u64> {
+    let words = field(text, name).unwrap_or_default().split_whitespace();
+    words.flat_map(str::parse).collect()
+}
+
+/// With a tracepoint, since strace would slow the server, and so change its calls.
+fn count_syscalls(threads: &[u32]) -> Result<Vec<Counter>> {
+    // tracefs need not be mounted, so this mounts it where only the reader sees it.
+    let script = "cd /sys/kernel; test -d tracing/events || mount -t tracefs tracefs tracing
+                  cat tracing/events/raw_syscalls/sys_enter/id";
+    let id = output(Command::new("unshare").args(["--mount", "sh", "-ec", script]))?;
+    let (mut builder, mut counters) = (
+        Builder::new(Tracepoint::with_id(id.trim().parse()?)),
+        Vec::new(),
+    );
+    builder.include_kernel().inherit(true).enabled(true);
+    for &thread in threads {
+        match builder.observe_pid(thread.try_into()?).build() {
+            // It has ended since it was listed, and makes no more calls.
+            Err(error) if Errno::from_io_error(&error) == Some(Errno::SRCH) => {}
+            built => counters.push(built.context("cannot count system calls")?),
+        }
+    }
+    Ok(counters)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_thread_that_has_ended_is_not_counted() {
+        let mut child = Command::new("true").spawn().unwrap();
+        child.wait().unwrap();
+        let counters = count_syscalls(&[child.id(), std::process::id()]).unwrap();
+        assert_eq!(counters.len(), 1);
+    }
 }

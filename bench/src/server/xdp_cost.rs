@@ -13,14 +13,13 @@ use aya::{
 };
 use aya_obj::programs::XdpAttachType;
 use etherparse::PacketBuilder;
+use quicpath_app::measure::pairs::median;
 use quicpath_ebpf::{
     QP_CID_LEN, QP_CID_PREFIX_LEN, QP_LANE_BITS, qp_address, qp_config, qp_flow, qp_lease,
 };
 use quicpath_lab::output;
 use serde_json::Value;
 use siphasher::sip::SipHasher24;
-
-use crate::metric::{Readings, median};
 
 const XDP_PASS: u32 = 2;
 const XDP_REDIRECT: u32 = 4;
@@ -32,7 +31,7 @@ const PEER_V6: Ipv6Addr = Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 7);
 const SHORT: &[u8] = &[0x40];
 const HANDSHAKE: &[u8] = &[0xe0, 0, 0, 0, 1, QP_CID_LEN as u8];
 
-pub(super) fn measure(iface: &str, server: SocketAddr) -> Result<Readings> {
+pub(super) fn measure(iface: &str, server: SocketAddr) -> Result<[(&'static str, f64); 6]> {
     let link = output(Command::new("ip").args(["-json", "link", "show", iface]))?;
     let link = &serde_json::from_str::<Value>(&link)?[0];
     let interface = link["ifindex"]
@@ -63,9 +62,7 @@ pub(super) fn measure(iface: &str, server: SocketAddr) -> Result<Readings> {
             runs.iter().all(|run| run.return_value == verdict),
             "the program's verdict was not {verdict}"
         );
-        Ok(median(
-            runs.iter().map(|run| run.duration.as_nanos() as f64),
-        ))
+        median(runs.iter().map(|run| run.duration.as_nanos() as f64)).context("no test ran")
     };
     let (Some(verified), Some(translated)) = (verified, translated) else {
         bail!("the kernel does not tell the program's size");
@@ -75,37 +72,26 @@ pub(super) fn measure(iface: &str, server: SocketAddr) -> Result<Readings> {
     leases.insert(key, qp_lease::default(), 0)?;
     let observed = nanos(flow, &[SHORT, &id], XDP_PASS)?;
     // No frame of a test reaches the socket, so the flow cannot earn its lease.
-    let (until, allowance) = (u64::MAX, u64::MAX);
-    leases.insert(
-        key,
-        qp_lease {
-            until,
-            allowance,
-            // No frame of the flow is still in the kernel.
-            last_passed: 0,
-            unmarked: 0,
-            ..leases.get(&key, 0)?
-        },
-        0,
-    )?;
-    let readings = [
-        (
-            "ns to steer a leased flow",
-            nanos(flow, &[SHORT, &id], XDP_REDIRECT)?,
-        ),
+    let lease = qp_lease {
+        until: u64::MAX,
+        allowance: u64::MAX,
+        // No frame of the flow is still in the kernel.
+        last_passed: 0,
+        unmarked: 0,
+        ..leases.get(&key, 0)?
+    };
+    leases.insert(key, lease, 0)?;
+    let leased = nanos(flow, &[SHORT, &id], XDP_REDIRECT)?;
+    let handshake = nanos(stranger, &[HANDSHAKE, &id], XDP_PASS)?;
+    let other_port = nanos([5000, 9], &[SHORT], XDP_PASS)?;
+    Ok([
+        ("ns to steer a leased flow", leased),
         ("ns to pass an observed one", observed),
-        (
-            "ns to pass a handshake",
-            nanos(stranger, &[HANDSHAKE, &id], XDP_PASS)?,
-        ),
-        (
-            "ns to pass another port's",
-            nanos([5000, 9], &[SHORT], XDP_PASS)?,
-        ),
+        ("ns to pass a handshake", handshake),
+        ("ns to pass another port's", other_port),
         ("instructions", f64::from(translated / 8)),
         ("instructions verified", verified.into()),
-    ];
-    Ok(readings.map(|(name, value)| (name.into(), value)).into())
+    ])
 }
 
 fn map(program: &ProgramInfo, name: &str) -> Result<MapData> {

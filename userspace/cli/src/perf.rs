@@ -5,13 +5,12 @@ use std::{thread, time::Duration};
 use anyhow::{Context, Result, anyhow, ensure};
 use bytesize::ByteSize;
 use clap::value_parser;
-use futures_util::{StreamExt, TryStreamExt, future::join_all, stream};
+use futures_util::future::join_all;
 use quicpath::{Socket, direct};
 use quicpath_app::{
     Trust,
-    datagram_load::{self, Deliveries, FAN_OUT_ALPN},
     engine::{Connection, Endpoint},
-    load::{self, Outcome, Pace, Until},
+    measure::load::{self, FAN_OUT_ALPN, Outcome, Pace, Until},
     perf,
 };
 
@@ -25,7 +24,6 @@ use crate::{
 
 const DEFAULT_PORT: u16 = 4433;
 const MOST_PORTS: i64 = 1024;
-const HANDSHAKES_AT_ONCE: usize = 64;
 const PERCENTILES: [(&str, f64); 6] = [
     ("min", 0.0),
     ("p50", 50.0),
@@ -36,9 +34,13 @@ const PERCENTILES: [(&str, f64); 6] = [
 ];
 
 #[derive(clap::Args)]
+#[command(after_long_help = "\
+The server may be any that speaks the perf protocol, such as `quicpath serve --perf`. Only zeros \
+cross, so any certificate is accepted. The back end in the result is this client's own. Latencies \
+have three digits, and in JSON are microseconds. To compare with stock quinn, use `quicpath trial`.")]
 pub(crate) struct Args {
     /// The server's name or address, and its port unless that is 4433
-    #[arg(value_name = "ADDR", value_parser = parse_server)]
+    #[arg(value_name = "ADDR", value_parser = |text: &str| dial::parse_server(text, DEFAULT_PORT))]
     server: (String, u16),
 
     /// The bytes that each request asks for, such as 1024, 64KiB or 100M [default: 10M, or 0 with --upload]
@@ -50,6 +52,8 @@ pub(crate) struct Args {
     upload: Option<ByteSize>,
 
     /// Send DATAGRAM frames instead of requests: each connection has one echoed after another, or they take turns to have one fanned out to all the others
+    ///
+    /// Each datagram that arrives counts as a request, and one that takes over a second as lost.
     #[arg(long, value_name = "LOAD", conflicts_with_all = ["download", "upload", "streams", "rate"])]
     datagrams: Option<DatagramLoad>,
 
@@ -66,10 +70,13 @@ pub(crate) struct Args {
     streams: u32,
 
     /// Open loop: start this many requests a second, whatever became of the others
+    ///
+    /// A latency counts from when its request was due. Past 65,536 outstanding on a worker,
+    /// requests are skipped and counted.
     #[arg(long, value_name = "N", conflicts_with = "streams", value_parser = value_parser!(u32).range(1..=10_000_000))]
     rate: Option<u32>,
 
-    /// For how long requests start, such as 500ms or 1m
+    /// For how long requests start, such as 500ms or 1m; those still outstanding are waited for
     #[arg(long, short, value_name = "TIME", default_value = "5s", value_parser = dial::parse_time)]
     duration: Duration,
 
@@ -82,6 +89,9 @@ pub(crate) struct Args {
     workers: u32,
 
     /// The source ports that the connections are spread over, so that they reach all of the server's queues [default: one for each connection, up to 64]
+    ///
+    /// Each port has its own rings, so the default stops at 16 with --iface, and at one for each
+    /// worker with --busy-poll or --uring-sqpoll.
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=MOST_PORTS))]
     ports: Option<u32>,
 
@@ -100,10 +110,6 @@ pub(crate) struct Args {
 enum DatagramLoad {
     Echo,
     FanOut,
-}
-
-fn parse_server(text: &str) -> Result<(String, u16), &'static str> {
-    dial::parse_server(text, DEFAULT_PORT)
 }
 
 pub(crate) fn run(args: &Args) -> Result<()> {
@@ -165,12 +171,9 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         threads
             .into_iter()
             .map(join)
-            .collect::<Result<Vec<Deliveries>>>()
+            .collect::<Result<Vec<Outcome>>>()
     })?;
-    let outcome = outcomes.into_iter().reduce(|all, more| Deliveries {
-        outcome: all.outcome.merge(more.outcome),
-        lost: all.lost + more.lost,
-    });
+    let outcome = outcomes.into_iter().reduce(Outcome::merge);
     crate::print(&args.report(&outcome.context("there is no worker")?, backend, zero_copy))
 }
 
@@ -200,7 +203,7 @@ impl Args {
         sockets: Vec<Socket>,
         dialer: Dialer,
         (connecting, still_connecting): (&watch::Sender<()>, watch::Receiver<()>),
-    ) -> Result<Deliveries> {
+    ) -> Result<Outcome> {
         let worker = sockets.first().context("a worker has no port")?.worker();
         // The first workers get the remainder, as they do of the ports.
         let share = |total: u32| {
@@ -218,10 +221,9 @@ impl Args {
         });
         let size = self.datagram_size.into();
         let outcome = match self.datagrams {
-            Some(DatagramLoad::Echo) => datagram_load::echo(&connections, size, until).await,
-            Some(DatagramLoad::FanOut) => datagram_load::fan_out(&connections, size, until).await,
-            None => (self.request(connections, until).await)
-                .map(|outcome| Deliveries { outcome, lost: 0 }),
+            Some(DatagramLoad::Echo) => load::echo(&connections, size, until).await,
+            Some(DatagramLoad::FanOut) => load::fan_out(&connections, size, until).await,
+            None => self.request(connections, until).await,
         };
         join_all(endpoints.iter().map(|endpoint| dial::hang_up(endpoint, 0))).await;
         outcome.map_err(|error| {
@@ -245,8 +247,7 @@ impl Args {
         load::run_locally(pace, until, request).await
     }
 
-    fn report(&self, done: &Deliveries, backend: quicpath::Backend, zero_copy: bool) -> String {
-        let outcome = &done.outcome;
+    fn report(&self, outcome: &Outcome, backend: quicpath::Backend, zero_copy: bool) -> String {
         let (requests, seconds) = (outcome.requests(), outcome.elapsed.as_secs_f64());
         let (upload, download) = self.sizes();
         let per_second = requests as f64 / seconds;
@@ -264,7 +265,7 @@ impl Args {
                 "seconds": seconds,
                 "requests": requests,
                 "requests_skipped": outcome.skipped,
-                "datagrams_lost": done.lost,
+                "datagrams_lost": outcome.lost,
                 "requests_per_second": per_second,
                 "upload_bytes": requests * upload,
                 "download_bytes": requests * download,
@@ -274,7 +275,7 @@ impl Args {
             });
             return format!("{report:#}\n");
         }
-        let skipped = match (outcome.skipped, done.lost) {
+        let skipped = match (outcome.skipped, outcome.lost) {
             (0, 0) => String::new(),
             (0, count) => format!("; {count} more datagrams were lost"),
             (count, _) => format!("; {count} more were skipped, since too many were outstanding"),
@@ -295,16 +296,16 @@ impl Args {
     }
 }
 
-/// The endpoints take turns.
+/// The endpoints take turns, once the first connection has found the address that answers.
 async fn connect<E: Endpoint>(
     endpoints: &[E],
     mut dialer: Dialer,
     count: usize,
 ) -> Result<Vec<E::Connection>> {
     let first = dialer.connect(&endpoints[0]).await?;
-    let turns = endpoints.iter().cycle().skip(1);
-    let others = stream::iter(vec![dialer; count - 1].into_iter().zip(turns))
-        .map(|(mut dialer, endpoint)| async move { dialer.connect(endpoint).await })
-        .buffer_unordered(HANDSHAKES_AT_ONCE);
-    stream::iter([Ok(first)]).chain(others).try_collect().await
+    let others = load::connect(1..count, |number| {
+        let mut dialer = dialer.clone();
+        async move { dialer.connect(&endpoints[number % endpoints.len()]).await }
+    });
+    Ok([first].into_iter().chain(others.await?).collect())
 }

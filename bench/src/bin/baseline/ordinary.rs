@@ -7,11 +7,12 @@ use std::{net::SocketAddr, path::Path, sync::Arc};
 
 use anyhow::{Result, bail};
 use clap::ValueEnum;
-use quicpath::Builder;
-use quicpath_app::{datagram_load::FAN_OUT_ALPN, perf};
-use quicpath_bench::{Port, socket};
+use quicpath::Datapath;
+use quicpath_app::{
+    measure::{load::FAN_OUT_ALPN, stock},
+    perf,
+};
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
-use tokio::runtime;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub(crate) enum Step {
@@ -21,6 +22,16 @@ pub(crate) enum Step {
     Closure,
     NoqUnchanged,
     NoqOneCall,
+}
+
+impl Step {
+    /// The one call has the settings of `quicpath::server`, whatever the program's runtime.
+    pub(crate) fn workers_of_quicpath(self, threads: usize) -> usize {
+        match self {
+            Self::Acceptor | Self::Closure => threads,
+            _ => 1,
+        }
+    }
 }
 
 /// Makes a module with the application for a stack. Both have the same names.
@@ -120,61 +131,31 @@ pub(crate) fn tls(cert: &Path, key: &Path) -> Result<rustls::ServerConfig> {
     Ok(tls)
 }
 
-pub(crate) fn run(
+/// With raised buffers, which `Endpoint::server` would not have.
+pub(crate) async fn serve_unchanged(
     step: Step,
     tls: rustls::ServerConfig,
     address: SocketAddr,
-    builder: Option<Builder>,
-    workers: usize,
 ) -> Result<()> {
-    let mut runtime = match workers {
-        1 => runtime::Builder::new_current_thread(),
-        _ => runtime::Builder::new_multi_thread(),
-    };
-    let runtime = runtime.worker_threads(workers).enable_all().build()?;
-    runtime.block_on(async {
-        match builder {
-            None => serve_unchanged(step, tls, address).await,
-            Some(builder) => serve_moved(step, tls, builder, workers).await,
-        }
-    })
-}
-
-/// With raised buffers, which `Endpoint::server` would not have.
-async fn serve_unchanged(step: Step, tls: rustls::ServerConfig, address: SocketAddr) -> Result<()> {
-    let socket = socket(address, Port::Exclusive)?;
+    let socket = stock::listen(address, None)?;
     if step == Step::NoqUnchanged {
         let (config, runtime) = (Some(on_noq::config(tls)?), Arc::new(noq::TokioRuntime));
         let endpoint = noq::Endpoint::new(Default::default(), config, socket, runtime)?;
         println!("ready backend=noq-gso");
         on_noq::serve(endpoint).await;
     } else {
-        let (config, runtime) = (Some(on_quinn::config(tls)?), Arc::new(quinn::TokioRuntime));
-        let endpoint = quinn::Endpoint::new(Default::default(), config, socket, runtime)?;
+        let endpoint = stock::endpoint(socket, Some(on_quinn::config(tls)?))?;
         println!("ready backend=quinn-gso");
         on_quinn::serve(endpoint).await;
     }
     Ok(())
 }
 
-async fn serve_moved(
+pub(crate) async fn serve_moved(
     step: Step,
     tls: rustls::ServerConfig,
-    builder: Builder,
-    workers: usize,
+    datapath: Datapath,
 ) -> Result<()> {
-    let has_workers = matches!(step, Step::Acceptor | Step::Closure);
-    let datapath = if has_workers {
-        builder.workers(workers).bind()?
-    } else {
-        // The settings of `quicpath::server`.
-        builder.workers(1).bind()?
-    };
-    println!(
-        "ready backend={} zero_copy={}",
-        datapath.backend(),
-        datapath.is_zero_copy()
-    );
     match step {
         Step::OneCall => on_quinn::serve(datapath.into_server(on_quinn::config(tls)?)?).await,
         Step::NoqOneCall => on_noq::serve(datapath.into_noq_server(on_noq::config(tls)?)?).await,

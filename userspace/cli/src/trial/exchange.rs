@@ -11,12 +11,13 @@ use bytes::Bytes;
 use quicpath_app::{
     Trust,
     engine::{Connection, RecvStream, SendStream},
+    measure::stock,
 };
 use quinn::{
     ClientConfig, ReadError, ServerConfig, TransportConfig, VarInt,
     crypto::rustls::{QuicClientConfig, QuicServerConfig},
 };
-use rustls::{CipherSuite, version::TLS13};
+use rustls::version::TLS13;
 use tokio::task::spawn_local;
 
 /// A prime, so that a packet in the wrong place does not fit, and small enough to stay in the cache.
@@ -55,23 +56,12 @@ impl Header {
     fn encode(self) -> [[u8; 4]; 3] {
         [self.start, self.upload, self.download].map(u32::to_be_bytes)
     }
-
-    fn decode(words: [[u8; 4]; 3]) -> Self {
-        let [start, upload, download] = words.map(u32::from_be_bytes);
-        Self {
-            start,
-            upload,
-            download,
-        }
-    }
 }
 
 /// The same for stock quinn and for every mode: quinn's defaults, and AES-128-GCM.
 pub(super) fn server_config(protocol: &str) -> Result<ServerConfig> {
-    let mut provider = quicpath_app::provider();
-    (provider.cipher_suites).retain(|it| it.suite() == CipherSuite::TLS13_AES_128_GCM_SHA256);
     let made = rcgen::generate_simple_self_signed(["localhost".into()])?;
-    let mut tls = rustls::ServerConfig::builder_with_provider(provider.into())
+    let mut tls = rustls::ServerConfig::builder_with_provider(stock::one_cipher().into())
         .with_protocol_versions(&[&TLS13])?
         .with_no_client_auth()
         .with_single_cert(vec![made.cert.into()], made.signing_key.into())?;
@@ -127,12 +117,11 @@ async fn echo(connection: impl Connection) -> Option<()> {
 async fn respond(mut send: impl SendStream, mut receive: impl RecvStream) -> Option<()> {
     let mut words = [[0; _]; _];
     receive.read_exact(words.as_flattened_mut()).await.ok()?;
-    let header = Header::decode(words);
-    let upload = Pattern::new(header.start, header.upload);
+    let [start, upload, download] = words.map(u32::from_be_bytes);
+    let [upload, download] = [upload, download].map(|len| Pattern::new(start, len));
     if !receive_pattern(&mut receive, upload).await.ok()? {
         return send.reset(WRONG_UPLOAD).ok();
     }
-    let download = Pattern::new(header.start, header.download);
     send_pattern(&mut send, download).await.ok()
 }
 

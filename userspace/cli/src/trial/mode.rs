@@ -3,7 +3,7 @@
 use std::fmt;
 
 use clap::ValueEnum;
-use quicpath::{Backend, ZeroCopy};
+use quicpath::Backend;
 use serde::{Deserialize, Serialize};
 
 use crate::backend_flags::Engine;
@@ -12,13 +12,21 @@ use crate::backend_flags::Engine;
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub(super) enum Mode {
+    /// Kernel sockets
     Udp,
+    /// The same with quinn's own endpoints, in place of the direct engine
     UdpQuinn,
+    /// io_uring
     Uring,
+    /// The same with quinn's own endpoints
     UringQuinn,
+    /// AF_XDP in copy mode
     Xdp,
+    /// The same with quinn's own endpoints
     XdpQuinn,
+    /// AF_XDP in zero-copy mode
     ZeroCopy,
+    /// The same with quinn's own endpoints
     ZeroCopyQuinn,
 }
 
@@ -55,14 +63,6 @@ impl Mode {
     /// The engines share it, so a fault that is seen with one can strike the other.
     pub(super) fn shares_datapath_with(self, other: Self) -> bool {
         (self.backend(), self.is_zero_copy()) == (other.backend(), other.is_zero_copy())
-    }
-
-    pub(super) fn zero_copy(self) -> ZeroCopy {
-        if self.is_zero_copy() {
-            ZeroCopy::On
-        } else {
-            ZeroCopy::Off
-        }
     }
 
     /// The flags that give `quicpath serve` this mode. For a NIC that the trial has not seen, they

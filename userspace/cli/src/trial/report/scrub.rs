@@ -2,8 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use super::record::Setting;
-use crate::trial::control::Host;
+use crate::trial::protocol::Host;
 
 const ANY_IFACE: &str = "IF";
 
@@ -14,7 +13,7 @@ pub(super) struct Scrubber {
 }
 
 impl Scrubber {
-    pub(super) fn new(iface: Option<&str>, setting: Setting) -> Self {
+    pub(super) fn new(iface: Option<&str>, is_lab: bool) -> Self {
         // The name ends up in a command that the operator is told to run.
         let is_harmless = |name: &&str| {
             !holds_mac(name)
@@ -23,9 +22,7 @@ impl Scrubber {
                     .all(|it| it.is_ascii_alphanumeric() || "._-".contains(it))
         };
         let iface = iface.filter(|name| !name.is_empty());
-        let shown = iface
-            .filter(is_harmless)
-            .filter(|_| setting != Setting::Lab);
+        let shown = iface.filter(is_harmless).filter(|_| !is_lab);
         Self {
             hidden: iface.filter(|_| shown.is_none()).map(Into::into),
             shown: shown.unwrap_or(ANY_IFACE).into(),
@@ -44,14 +41,10 @@ impl Scrubber {
         Vec::from_iter(text.split(' ').map(without_address)).join(" ")
     }
 
-    pub(super) fn clean_host(&self, host: &Host) -> Host {
-        Host {
-            quicpath: self.clean(&host.quicpath),
-            kernel: self.clean(&host.kernel),
-            cpu: self.clean(&host.cpu),
-            driver: host.driver.as_deref().map(|text| self.clean(text)),
-            queues: host.queues.as_deref().map(|text| self.clean(text)),
-            ..*host
+    pub(super) fn clean_host(&self, host: &mut Host) {
+        let texts = [&mut host.quicpath, &mut host.kernel, &mut host.cpu].into_iter();
+        for text in texts.chain(&mut host.driver).chain(&mut host.queues) {
+            *text = self.clean(text);
         }
     }
 }
