@@ -294,6 +294,7 @@ impl Driver {
         let mut samples = vec![[Vec::new(), Vec::new()]; self.runs.len()];
         let (mut arrivals, mut warm_up) = (Arrivals::default(), Arrivals::default());
         let schedule = schedule(mode, &self.offer, self.runs.len(), pairs);
+        // The mode runs whenever the next run allows it, and so stops after the last.
         for next in schedule.into_iter().map(Some).chain([None]) {
             let may_run = next.is_some_and(|(side, _)| side == Side::Mode || !mode.attaches_xdp());
             if may_run && self.running.is_none() {

@@ -13,7 +13,8 @@ use clap::value_parser;
 use nix::ifaddrs::getifaddrs;
 use quicpath_app::measure::stock;
 use rustix::process::Signal;
-use serde_json::{Value, to_value};
+use serde::Serialize;
+use serde_json::Value;
 use tokio::{
     net::{TcpStream, UdpSocket},
     signal::unix::{SignalKind, signal},
@@ -299,28 +300,24 @@ struct Session<'a> {
 
 impl Session<'_> {
     async fn obey(mut self, welcome: Welcome) -> Result<()> {
-        self.reply(Ok(to_value(welcome)?)).await?;
+        self.reply(json(welcome)).await?;
         loop {
             let answer = match self.next_request().await? {
                 Request::Heartbeat => continue,
+                Request::Start(mode) => self.start(mode).await.and_then(json),
+                Request::Stop => {
+                    self.mode = Err(NO_MODE);
+                    json(())
+                }
+                Request::Meters(Side::Stock) => self.stock.meters().and_then(json),
+                Request::Meters(Side::Mode) => {
+                    self.running().and_then(Child::meters).and_then(json)
+                }
+                Request::Health => async { json(self.running()?.health().await?) }.await,
                 Request::Finish => return Ok(()),
-                request => self.answer(request).await,
             };
             self.reply(answer).await?;
         }
-    }
-
-    async fn answer(&mut self, request: Request) -> Result<Value> {
-        Ok(match request {
-            Request::Start(mode) => to_value(self.start(mode).await?),
-            Request::Meters(Side::Stock) => to_value(self.stock.meters()?),
-            Request::Meters(Side::Mode) => to_value(self.running()?.meters()?),
-            Request::Health => to_value(self.running()?.health().await?),
-            Request::Stop | Request::Heartbeat | Request::Finish => {
-                self.mode = Err(NO_MODE);
-                to_value(())
-            }
-        }?)
     }
 
     /// Silence may mean that the running mode has cut this host off, so that mode is stopped.
@@ -365,6 +362,10 @@ impl Session<'_> {
     fn running(&mut self) -> Result<&mut Child> {
         self.mode.as_mut().map_err(|reason| anyhow!(*reason))
     }
+}
+
+fn json(answer: impl Serialize) -> Result<Value> {
+    Ok(serde_json::to_value(answer)?)
 }
 
 fn gone(error: io::Error) -> anyhow::Error {
