@@ -194,7 +194,7 @@ fn it_tells_when_the_link_is_the_limit_and_when_xdp_is_on_the_wrong_interface() 
     lab.server.connect("eth1", &elsewhere, "eth0", 1).unwrap();
     lab.server.bring_up("eth1", Profile::Wire).unwrap();
     elsewhere.bring_up("eth0", Profile::Wire).unwrap();
-    let slow = "tc qdisc add dev eth0 root tbf rate 4mbit burst 3000 limit 1000000";
+    let slow = "tc qdisc add dev eth0 root tbf rate 16mbit burst 3000 limit 1000000";
     lab.server.run(slow).unwrap();
     let server = offer_in(&lab, "--iface eth1");
     let flags = "--modes udp,xdp --loads download";
@@ -207,7 +207,7 @@ fn it_tells_when_the_link_is_the_limit_and_when_xdp_is_on_the_wrong_interface() 
         "link"
     };
     assert_eq!(report["stock"][0]["limit"], limit, "{report}");
-    assert!(report["stock"][0]["per_second"].as_f64().unwrap() < 4e6 / 8.0 * 1.2);
+    assert!(report["stock"][0]["per_second"].as_f64().unwrap() < 16e6 / 8.0 * 1.2);
     let xdp = mode(&report, "xdp");
     assert_eq!(xdp["status"], "not_tried");
     assert_eq!(xdp["fast_path_share"], 0.0);
