@@ -1,7 +1,6 @@
 //! What `serve --perf` does with DATAGRAM frames, on both engines.
 
-use quicpath_app::datagram_load::{FAN_OUT_ALPN, echo, fan_out};
-use quicpath_app::load::Until;
+use quicpath_app::measure::load::{FAN_OUT_ALPN, Until, echo, fan_out};
 use quicpath_lab::output;
 use serde_json::Value;
 
@@ -15,7 +14,7 @@ async fn a_datagram_is_echoed_on_perf_and_discarded_on_http3() {
         let echoed = soon(echo(&[connection], 1000, Until::Requests(50)))
             .await
             .unwrap();
-        assert_eq!((echoed.outcome.requests(), echoed.lost), (50, 0));
+        assert_eq!((echoed.requests(), echoed.lost), (50, 0));
 
         let http3 = served.http3(V4).await;
         http3.quic.send_datagram("unwanted".into()).unwrap();
@@ -41,10 +40,7 @@ async fn a_datagram_fans_out_to_the_others_on_all_workers_once() {
         let done = soon(fan_out(&members, 200, Until::Requests(members.len())))
             .await
             .unwrap();
-        assert_eq!(
-            (done.outcome.requests(), done.lost),
-            (others * (others + 1), 0)
-        );
+        assert_eq!((done.requests(), done.lost), (others * (others + 1), 0));
         for member in &members {
             assert_eq!(member.stats().frame_rx.datagram, others);
         }

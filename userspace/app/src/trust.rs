@@ -1,6 +1,12 @@
 //! Which servers a client believes.
 
-use std::{path::Path, sync::Arc};
+use std::{
+    path::Path,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+};
 
 use anyhow::{Result, ensure};
 use rustls::{
@@ -33,21 +39,22 @@ impl Trust<'_> {
         let mut tls = ClientConfig::builder_with_provider(crate::provider().into())
             .with_protocol_versions(&[&rustls::version::TLS13])?
             .dangerous()
-            .with_custom_certificate_verifier(Arc::new(self.verifier()?))
+            .with_custom_certificate_verifier(self.verifier(Arc::default())?)
             .with_no_client_auth();
         tls.alpn_protocols = vec![protocol.into()];
         tls.key_log = crate::tls::key_log();
         Ok(tls)
     }
 
-    fn verifier(self) -> Result<Verifier> {
+    /// For settings of your own. It counts the certificates that it is shown in `seen`.
+    pub fn verifier(self, seen: Arc<AtomicUsize>) -> Result<Arc<dyn ServerCertVerifier>> {
         let (anchors, source) = match self {
             Self::System => (
                 rustls_native_certs::load_native_certs().certs,
                 "this host".into(),
             ),
             Self::File(path) => (pem::read_chain(path, "--cacert")?, format!("{path:?}")),
-            Self::Anyone => return Ok(Verifier(None)),
+            Self::Anyone => return Ok(Arc::new(Verifier(None, seen))),
         };
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(anchors.iter().cloned());
@@ -57,13 +64,16 @@ impl Trust<'_> {
         );
         let chains =
             WebPkiServerVerifier::builder_with_provider(roots.into(), default_provider().into());
-        Ok(Verifier(Some((chains.build()?, anchors))))
+        Ok(Arc::new(Verifier(Some((chains.build()?, anchors)), seen)))
     }
 }
 
 /// Checks chains against its anchors, if it has any, and the handshake's signature in any case.
 #[derive(Debug)]
-struct Verifier(Option<(Arc<WebPkiServerVerifier>, Vec<CertificateDer<'static>>)>);
+struct Verifier(
+    Option<(Arc<WebPkiServerVerifier>, Vec<CertificateDer<'static>>)>,
+    Arc<AtomicUsize>,
+);
 
 type Verdict<T> = Result<T, rustls::Error>;
 
@@ -76,6 +86,7 @@ impl ServerCertVerifier for Verifier {
         ocsp: &[u8],
         now: UnixTime,
     ) -> Verdict<ServerCertVerified> {
+        self.1.fetch_add(1, Relaxed);
         let Some((chains, anchors)) = &self.0 else {
             return Ok(ServerCertVerified::assertion());
         };
