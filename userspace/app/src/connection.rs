@@ -12,7 +12,6 @@ use tokio::{
 };
 
 use crate::{
-    Tally,
     budget::Account,
     datagrams::{self, FAN_OUT_ALPN, Room},
     digest,
@@ -22,6 +21,7 @@ use crate::{
     paths::{self, Sampler},
     perf,
     site::Site,
+    tally::Tally,
     tally::{GaugeGuard, HandshakeFailure, count},
     tls::Slot,
 };

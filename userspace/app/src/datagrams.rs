@@ -19,9 +19,9 @@ use tokio::{
 };
 
 use crate::{
-    Tally,
     budget::{Account, Need, Resource},
     engine::Connection,
+    tally::Tally,
     tally::count,
 };
 

@@ -6,7 +6,7 @@ use anyhow::Result;
 use quinn::{ConnectionId, ServerConfig, TransportConfig};
 
 use crate::{
-    admission::{Admission, HandshakeFailure, Tally, Verdict, count},
+    admission::{Admission, Verdict},
     budget::Budget,
     congestion,
     connection::{Host, log_failure},
@@ -15,6 +15,7 @@ use crate::{
     engine::{Endpoint, Incoming},
     fetch, input, perf,
     site::Site,
+    tally::{HandshakeFailure, Tally, count},
     tls::{self, Certificate},
     traces::Qlog,
 };

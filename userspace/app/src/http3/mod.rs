@@ -26,11 +26,11 @@ use quicpath::direct::h3::{Connection as Transport, var_int};
 use tokio::{task::JoinSet, time::timeout};
 
 use crate::{
-    Tally,
     access::Entry,
     engine::{Connection, RecvStream, SendStream},
     input::Input,
     site::{MAX_HEADER_BYTES, REQUEST_TIMEOUT, Site},
+    tally::Tally,
     tally::count,
 };
 use output::{Output, Response};

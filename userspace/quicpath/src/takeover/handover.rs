@@ -19,7 +19,8 @@ use rustix::{
 use tokio::sync::watch;
 
 use super::{
-    generations::{Generations, open_envelope},
+    envelope,
+    generations::Generations,
     identity::Identity,
     names::{SocketName, is_trusted, peer},
     predecessor::Predecessor,
@@ -438,7 +439,7 @@ impl Handover {
     }
 
     fn deliver(&self, message: &[u8]) {
-        if let Some((lane, meta, bytes)) = open_envelope(message)
+        if let Some((lane, meta, bytes)) = envelope::open(message)
             && let Some(inbox) = self.inboxes.get(lane as usize)
         {
             inbox.deliver(meta, bytes);

@@ -9,6 +9,7 @@
 //! Until the commit, the new process may end or stall anywhere. The old one puts its own programs
 //! back only once the channel has closed, since a stalled process could wake and replace them again.
 
+mod envelope;
 mod generations;
 pub(crate) mod handover;
 pub(crate) mod identity;

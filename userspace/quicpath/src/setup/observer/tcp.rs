@@ -13,9 +13,7 @@ use rustix::{
     net::{self, AddressFamily, SocketFlags, SocketType, sockopt},
 };
 
-use crate::{
-    error::Error, host::link::is_or_will_be_local, takeover::predecessor::Predecessor,
-};
+use crate::{error::Error, host::link::is_or_will_be_local, takeover::predecessor::Predecessor};
 
 const BACKLOG: i32 = 1024;
 const FIRST_UNPRIVILEGED_PORT: u16 = 1024;
