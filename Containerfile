@@ -1,4 +1,4 @@
-# The quicpath command. docs/containers.md tells how to run it.
+# The quicpath command. docs/operate.md tells how to run it.
 
 FROM docker.io/library/rust:1.95-slim-bookworm AS build
 RUN apt-get update \

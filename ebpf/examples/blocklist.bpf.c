@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 /*
  * An operator's own XDP program, which shares the hook with quicpath. It drops the IPv4 sources on
- * a list, and hands all other frames on. docs/shared-hook.md shows how to load it.
+ * a list, and hands all other frames on. docs/operate.md shows how to load it.
  */
 
 #include <linux/bpf.h>

@@ -22,7 +22,7 @@ pub(crate) struct BackendFlags {
     #[arg(long, default_value = "auto")]
     zero_copy: ZeroCopy,
 
-    /// How AF_XDP sends: xdp keeps long trains on the TX ring in copy mode too, and implies --backend xdp
+    /// How AF_XDP sends: xdp keeps long trains (runs of datagrams for one peer) on the TX ring in copy mode too, and implies --backend xdp
     #[arg(long, default_value = "auto")]
     tx: Tx,
 
@@ -30,7 +30,7 @@ pub(crate) struct BackendFlags {
     #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
     lease: Option<Duration>,
 
-    /// Have io_uring send trains of 16 KiB or more without copying them; implies --backend uring
+    /// Have io_uring send GSO messages of 16 KiB or more without copying them; implies --backend uring
     #[arg(long)]
     uring_zero_copy: bool,
 

@@ -15,11 +15,11 @@
 //! # }
 //! ```
 //!
-//! | Step | Call | What runs where |
+//! | Way | Call | What runs where |
 //! |---|---|---|
-//! | 1 | [`server`] | One endpoint, on your runtime |
-//! | 2 | [`Datapath::into_acceptor`] | A worker thread for each CPU, and one accept loop on your runtime |
-//! | 3 | [`Datapath::serve`] | Your code on each worker, with quinn or the faster [`direct`] engine |
+//! | One endpoint | [`server`] | One endpoint, on your runtime |
+//! | One accept loop | [`Datapath::into_acceptor`] | A worker thread for each CPU, and one accept loop on your runtime |
+//! | An endpoint on each core | [`Datapath::serve`] | Your code on each worker, with quinn or the faster [`direct`] engine |
 //!
 //! [`Builder`] has the settings, and makes a [`Datapath`].
 //!
@@ -36,43 +36,9 @@
 //!
 //! `h3` implements the h3 crate's transport traits for the direct engine.
 //!
-//! # The layers
+//! # Reading the source
 //!
-//! The source has one folder for each layer. A layer imports only from those below it.
-//!
-//! | Folder | Its job |
-//! |---|---|
-//! | `setup/` | [`Builder`] to [`Datapath`]: checks the settings, chooses the back end; the doctor; [`Monitor`] |
-//! | `runtime/` | [`Server`] and [`Worker`]: threads, their CPUs, wake-up moderation |
-//! | `stack/` | Puts a QUIC stack on a lane. The layers above get its types only from here |
-//! | `takeover/` | Keys, and handing the ports to a new process |
-//! | `lane/` | One worker's share of one address: receive, reserve and commit, flush |
-//! | `io/` | AF_XDP sockets (`xsk/`), and kernel sockets with or without io_uring (`udp/`) |
-//! | `bpf/` | Loads the BPF programs and keeps their maps |
-//! | `host/` | Links, qdiscs, NICs and their drivers, CPUs, privileges |
-//! | `packet/` | Datagrams, headers, connection IDs, counters. No I/O |
-//!
-//! `lane/seam.rs` is the interface between the datapath and a stack. Below it there is no QUIC
-//! stack and no async runtime, and the caller supplies the time.
-//!
-//! # One packet, in and out
-//!
-//! 1. The XDP program finds the flow's lease, which the flow has earned by getting through the
-//!    kernel. It reads the worker's number from the connection ID, and redirects the frame to that
-//!    worker's RX ring.
-//! 2. quinn polls its socket (`stack/quinn/adapter.rs`), which asks the lane to receive
-//!    (`lane/seam.rs`).
-//! 3. The receiver (`lane/receiver.rs`) reads each input in turn from the device (`io/device.rs`).
-//!    The RX ring lends it the frame (`io/xsk/rings.rs`), and it takes the headers off
-//!    (`packet/headers.rs`).
-//! 4. The datagram is copied into one of quinn's buffers (`stack/shared/buffers.rs`), and the frame
-//!    goes back to the kernel.
-//! 5. quinn hands its answer to the adapter, which reserves room for it. The sender
-//!    (`lane/sender.rs`) checks the peer's rate, and chooses the TX ring if the flow has a lease
-//!    for that too (`lane/router.rs`), or else the kernel socket.
-//! 6. The adapter commits the answer. The sender writes headers and datagram into a free frame.
-//! 7. When the worker's other tasks have added theirs, the adapter flushes: the frames go on the TX
-//!    ring, and a system call wakes the driver if it needs that.
+//! `docs/architecture.md` has the layers, and follows a packet through them. Start at `lane/mod.rs`.
 
 // Without AF_XDP nothing reads frames, and without an observer nothing lists the sources. The code
 // for them is the same in every build.

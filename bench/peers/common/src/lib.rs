@@ -1,4 +1,9 @@
 //! The command line and the terms that the Rust peers share.
+//!
+//! Every peer gets these windows, Cubic, MTU discovery, GSO, GRO, 4 MiB socket buffers and resumption.
+//! But msquic's window is 2 MiB, since it must be a power of two; quic-go has NewReno, no GRO and its
+//! own buffers; ngtcp2 has one worker and glibc's allocator; nginx has no GRO; and only about half of
+//! s2n-quic's handshakes resume.
 
 use std::{num::NonZeroUsize, os::fd::AsFd, path::PathBuf, time::Duration};
 

@@ -7,7 +7,7 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use super::nic::Nic;
 use crate::error::{During, Error};
 
-/// By receive queue, for a PCI device whose interrupts have telling names.
+/// By receive queue, for a PCI device whose interrupts have telling names. Those of gve and sfc do not.
 pub(crate) fn interrupt_cpus(nic: &Nic) -> HashMap<u32, usize> {
     let located = |interrupt: String| {
         let name = fs::read_to_string(format!("/sys/kernel/irq/{interrupt}/actions")).ok()?;

@@ -101,7 +101,9 @@ impl Devices {
         self.by_index.get(&index).copied()
     }
 
-    /// Without its tag, a frame from one VLAN would match a lease that was earned on another.
+    /// Without its tag, a frame from one VLAN would match a lease that was earned on another. Some
+    /// drivers offer the tag as a hint, but only to a GPL program that is bound to the device, and no
+    /// other XDP program could call such a one.
     pub(crate) fn check_vlan_tags(&self) -> Result<(), Error> {
         let has_vlans = (self.by_index.values()).any(|device| device.tagging != Tagging::None);
         match &self.strips_tags {

@@ -147,10 +147,12 @@ const DRIVERS: [Driver; 13] = [
     driver("igb",        Run("7.3"),  Tested,         COARSE, Some(3046), Link),
     driver("virtio_net", Run(BOTH),   STRAY_HEADER,   FINE,   None,       Nothing),
     driver("veth",       Run(BOTH),   Absent,         FINE,   None,       Nothing),
+    // While a queue restarts it has no carrier, and in zero-copy mode it refuses `ethtool -G`.
     Driver { has_odd_counters: true,
   ..driver("ice",        Read(BOTH),  Untested,       FINE,   None,       Queues) },
     driver("i40e",       Read(BOTH),  Untested,       FINE,   None,       Link),
     driver("ixgbe",      Read(BOTH),  Untested,       COARSE, Some(3050), Link),
+    // On Linux 6.1, a takeover in zero-copy mode resets its link too.
     driver("igc",        Read(BOTH),  EARLY_CLEANING, COARSE, Some(1500), Link),
     Driver { largest_striding_mtu: Some(3498),
   ..driver("mlx5_core",  Read(BOTH),  Untested,       FINE,   None,       Queues) },

@@ -1,6 +1,9 @@
 //! Keeps batching from undoing a stack's pacing: a limit on bursts, and a ceiling on rates.
 //!
 //! Nothing here holds a datagram back to merge it with one that the stack has yet to release.
+//!
+//! Departure times come from the ceiling, because quinn gives its socket none. `SO_MAX_PACING_RATE`
+//! would not do: it is set for a socket, and one socket carries all of a worker's connections.
 
 use std::{
     net::SocketAddr,

@@ -272,7 +272,7 @@ counters! {
         strays_received: Counter = Count,
         /// Datagrams that may be a peer's stateless reset, and were copied to all workers.
         resets_shared: Counter = Count,
-        /// Possible stateless resets that stayed with one worker, because too many came.
+        /// Possible stateless resets, or single copies of one, that were held back because too many came.
         resets_not_shared: Counter = Count,
         /// Datagrams forwarded to a process that this one took over from.
         to_older_process: Counter = Count,

@@ -16,7 +16,8 @@ const BACKLOG: usize = 64;
 /// Yields the new clients of every worker, on any tokio runtime. [`Datapath::into_acceptor`](crate::Datapath::into_acceptor) makes one.
 ///
 /// A connection's packets and timers stay on its worker, and its handles work from any thread.
-/// Dropping the acceptor begins a shutdown, and does not wait for it.
+/// Dropping the acceptor begins a shutdown, and does not wait for it. It has no endpoint to dial out
+/// from: [`Datapath::serve`](crate::Datapath::serve) has.
 #[derive(Debug)]
 #[must_use = "dropping an acceptor shuts its server down"]
 pub struct Acceptor {

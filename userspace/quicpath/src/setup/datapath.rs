@@ -151,7 +151,10 @@ impl Datapath {
     /// `application` on each of them once for each address.
     ///
     /// When one of these futures ends, fails or panics, the whole server shuts down, because
-    /// nobody would answer that worker's share of the clients.
+    /// nobody would answer that worker's share of the clients. The futures need not be `Send`.
+    ///
+    /// The endpoints refuse `rebind`, which would cut a worker off from its clients. Prefer
+    /// [`Server::set_server_config`] to an endpoint's own, which changes only one worker.
     ///
     /// With a [key file](crate::Builder::key_file), or if [upgradable](crate::Builder::upgradable),
     /// the datapath's own key replaces the one for tokens.

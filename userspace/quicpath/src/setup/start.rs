@@ -30,10 +30,12 @@ const PAUSE: Duration = Duration::from_millis(10);
 /// The host's firewall, NAT and qdiscs still decide each flow. With a wildcard address, or where XDP
 /// cannot run, it uses io_uring or a plain socket. That and every later
 /// [`Fallback`](crate::Fallback) is logged through `tracing`, or printed to stderr if the program has
-/// no subscriber.
+/// no subscriber. The XDP program is detached when the endpoint and its connections are gone, or when
+/// the runtime ends. That runtime may move between threads, so io_uring only sends.
 ///
 /// It blocks while it sets up, for some seconds if the NIC resets its link. For other settings, see
-/// [`Datapath::into_server`](crate::Datapath::into_server). The error's source is an [`Error`].
+/// [`Datapath::into_server`](crate::Datapath::into_server). The error's source is an [`Error`], and a
+/// port in use has the kind `AddrInUse`.
 ///
 /// # Panics
 ///

@@ -41,6 +41,8 @@
 //! - [`RecvStream::read_to_end`] reads in order, so it cannot follow an unordered read.
 //! - A stream that was reset reports that to every later read, and a connection keeps the first
 //!   reason for which it ended.
+//! - Dropping or stopping a stream that the peer has reset lets the peer open another at once.
+//! - A panic while the loop drives a connection, as in a TLS callback, ends only that connection.
 //!
 //! With the cargo feature `h3`, the module `h3` takes the place of the crate h3-quinn.
 
