@@ -253,6 +253,8 @@ impl Job<'_> {
         let goes_on = |&round: &usize| match self.pairs {
             Some(count) => round < count,
             None if round < step.fewest_pairs => true,
+            // Each order as often as the other.
+            None if round % 2 == 1 => true,
             None => round < MOST_PAIRS && start.elapsed() < step.budget,
         };
         let mut samples = vec![Vec::new(); sides.len()];

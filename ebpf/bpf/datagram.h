@@ -134,6 +134,7 @@ static __always_inline int check_header(const struct frame *frame, const struct 
 	    (const void *)(head + QUIC_HEAD_LEN) > frame->end)
 		return OUTCOME(frame->stats->pass_no_id, XDP_PASS);
 	*id = read_id(head);
+	/* A lane that drains relies on this: it looks for new clients only on its socket. */
 	return id->is_long ? pass_long_header(frame, *id) : UNDECIDED;
 }
 

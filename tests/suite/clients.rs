@@ -56,7 +56,7 @@ async fn get_downloads_intact_on_every_back_end() {
         };
         if flags.contains("--iface") {
             // One download may be over before it has earned its lease.
-            eventually(flags, bypasses_the_kernel).await;
+            within_attempts(flags, bypasses_the_kernel);
         } else {
             assert!(!bypasses_the_kernel(), "{flags}");
         }

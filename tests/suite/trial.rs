@@ -253,6 +253,9 @@ fn only_the_holder_of_the_token_is_answered_and_only_once() {
     let _control = Control::open(&lab, &server, SERVER_V4);
     assert!(silent.iter().all(is_closed_without_a_byte));
     assert!(complaint(&mut drive(&lab, &server, "")).contains(&format!("{SERVER_V4}:{PORT}")));
+    let _there = lab.client.enter().unwrap();
+    let again = TcpStream::connect((SERVER_V4, PORT));
+    assert_eq!(again.unwrap_err().kind(), ErrorKind::ConnectionRefused);
 }
 
 #[test]
@@ -357,8 +360,14 @@ fn it_asks_before_it_resets_a_link_and_resets_it_no_more_often_than_it_said() {
     let server = offer(posing_as(&lab, "igb"), "--iface eth0 --yes");
     let mut control = Control::open(&lab, &server, SERVER_V4);
     control.start("xdp");
+    // XDP would slow stock quinn's packets, and so flatter the mode.
+    assert!(control.refusal(json!({"meters": "stock"})).contains("XDP"));
+    let link = || run(&lab.server, "ip link show eth0");
+    let before = link();
+    assert!(before.contains("prog/xdp id"), "{before}");
     for mode in ["xdp", "zero-copy"] {
         assert!(control.refusal(json!({"start": mode})).contains(mode));
+        assert_eq!(link(), before);
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::{
     env,
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::{Command, Stdio},
 };
 
@@ -125,4 +125,19 @@ pub(crate) fn target_folder() -> Result<PathBuf> {
         .nth(2)
         .context("no target folder")?
         .into())
+}
+
+/// A test that was renamed would otherwise leave a run without a word.
+pub(crate) fn expect_tests<'a>(
+    program: &Path,
+    words: impl IntoIterator<Item = &'a str>,
+) -> Result<()> {
+    let names = quicpath_lab::output(Command::new(program).arg("--list"))?;
+    for filter in words.into_iter().filter(|word| !word.starts_with("--")) {
+        ensure!(
+            names.contains(filter),
+            "no test's name has {filter}; update the list in xtask"
+        );
+    }
+    Ok(())
 }

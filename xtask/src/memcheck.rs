@@ -43,17 +43,15 @@ pub(crate) fn run() -> Result<()> {
         let output = run?.wait_with_output()?;
         let report = String::from_utf8_lossy(&output.stdout);
         print!("{report}");
-        all_passed &= output.status.success() && !report.contains(" 0 passed");
+        all_passed &= output.status.success();
     }
-    ensure!(
-        all_passed,
-        "valgrind found an error, or a test failed or is gone"
-    );
+    ensure!(all_passed, "valgrind found an error, or a test failed");
     println!("valgrind found no error");
     Ok(())
 }
 
 fn start(program: &Path, filters: &[&str]) -> Result<Child> {
+    cargo::expect_tests(program, filters.iter().copied())?;
     let suppressions = Path::new(cargo::WORKSPACE).join("tests/valgrind.supp");
     root::command("valgrind")
         .args(["--quiet", "--error-exitcode=1", "--fair-sched=yes"])

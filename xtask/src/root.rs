@@ -2,7 +2,10 @@
 
 use std::{env, ffi::OsStr, path::Path, process::Command};
 
+use anyhow::Result;
 use rustix::process::{getegid, geteuid};
+
+use crate::{cargo, command::replace_with};
 
 const CAPABILITIES: &str = "+bpf,+net_admin,+net_raw,+ipc_lock,+net_bind_service";
 
@@ -49,4 +52,10 @@ pub(crate) fn with_network_capabilities(program: &Path) -> Command {
         ])
         .arg(program);
     command
+}
+
+/// Starts this task again as root, for the part that uses what has been built in the folder.
+pub(crate) fn go_on_with(built: &Path) -> Result<()> {
+    let mut again = command(cargo::this_program()?);
+    replace_with(again.args(env::args_os().skip(1)).arg("--built").arg(built))
 }

@@ -209,7 +209,10 @@ async fn a_stream_with_a_higher_priority_goes_first() {
 
 #[tokio::test(flavor = "local")]
 async fn h3_runs_on_both_ends() {
-    use quicpath::direct::h3::Connection as Transport;
+    use quicpath::direct::h3::{Connection as Transport, OpenStreams};
+    // As with h3-quinn, the same names serve any type of body.
+    let _: Option<h3::server::Connection<Transport, &[u8]>> = None;
+    let _: Option<h3::client::SendRequest<OpenStreams, &[u8]>> = None;
     let (pair, contents) = (Pair::new(), Bytes::from(random_bytes(3_000_000)));
     let ((client, server), body) = (pair.connect().await, contents.clone());
     spawn_local(async move {

@@ -178,6 +178,9 @@ async fn zero_copy_frames_grow_with_the_mtu() {
         eventually("both queues", || served.per_queue("zero_copy") == [1, 1]).await;
         assert_eq!(served.xdp_sockets() != before, needs_larger_frames, "{mtu}");
     }
+    let rebinds = || served.process.log().matches("with zero_copy=true").count();
+    eventually("two rebinds", || rebinds() >= 2).await;
+    assert_eq!(rebinds(), 2, "{}", served.process.log());
 }
 
 #[tokio::test]

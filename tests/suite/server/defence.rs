@@ -155,7 +155,7 @@ async fn the_filter_is_that_of_the_process_that_serves() {
     for (old, new) in [(&sheds, &keeps), (&keeps, &sheds), (&sheds, &sheds)] {
         let mut served = Served::new(lab(), &format!("{old} --workers 1"));
         served.fail_a_takeover(new);
-        served.await_log("takeover").await;
+        served.await_log(TAKEOVER_FAILED).await;
         expect_filter_of(&served, old).await;
 
         served.take_over(new);

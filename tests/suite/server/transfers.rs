@@ -17,23 +17,22 @@ fn download_with_ngtcp2(flags: &str, server: std::net::SocketAddr) -> (Served, u
 }
 
 /// On a busy machine, much of one download may be over before it has earned its leases.
-#[tokio::test]
-async fn ngtcp2_gets_100_mb_while_the_kernel_receives_little() {
-    eventually("a download on AF_XDP", || {
+#[test]
+fn ngtcp2_gets_100_mb_while_the_kernel_receives_little() {
+    within_attempts("a download on AF_XDP", || {
         let (served, received, _) = download_with_ngtcp2("--iface eth0", V4);
         assert_eq!(served.process.ready_field("backend"), Some("xdp"));
         // Copy mode leaves long trains to GSO.
         let [rx_xsk, trains] = ["rx_xsk", "off_ring_trains"].map(|name| served.total(name));
         println!("{rx_xsk} against {received} received, and {trains} sent in trains");
         rx_xsk > received.max(100) && trains > 30_000
-    })
-    .await;
+    });
 }
 
-#[tokio::test]
-async fn with_tx_xdp_the_kernel_sends_little_too() {
+#[test]
+fn with_tx_xdp_the_kernel_sends_little_too() {
     for server in [V4, V6] {
-        eventually("a download on the rings", || {
+        within_attempts("a download on the rings", || {
             let (served, received, sent) = download_with_ngtcp2(XDP_RING, server);
             let errors = run(
                 &served.lab.client,
@@ -48,8 +47,7 @@ async fn with_tx_xdp_the_kernel_sends_little_too() {
             let [rx_xsk, tx_ring] = ["rx_xsk", "tx_ring"].map(|name| served.total(name));
             println!("{rx_xsk} against {received} received, {tx_ring} against {sent} sent");
             rx_xsk > received && tx_ring > sent.max(35_000)
-        })
-        .await;
+        });
     }
 }
 

@@ -28,6 +28,9 @@ pub(crate) use quicpath_lab::{PATIENCE, UDP, URING, XDP, XDP_RING, random_bytes}
 pub(crate) use raw::{Datagram, Raw, Relay, numbered};
 pub(crate) use served::{AS_NOBODY, Served, public_copy, public_folder};
 
+/// In the log of a server whose successor has given up.
+pub(crate) const TAKEOVER_FAILED: &str = "takeover failed";
+
 /// For exact counters: no renewal comes for this long after the start.
 pub(crate) const LONG_LEASE: Duration = Duration::from_secs(25);
 
@@ -227,4 +230,10 @@ pub(crate) async fn expect_all_by_xdp(host: &Host, round: impl AsyncFn()) {
         }
     })
     .await;
+}
+
+/// For what a busy machine can spoil now and then. More attempts would hide a fault.
+#[track_caller]
+pub(crate) fn within_attempts(what: &str, mut holds: impl FnMut() -> bool) {
+    assert!((0..5).any(|_| holds()), "not in five attempts: {what}");
 }

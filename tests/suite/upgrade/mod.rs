@@ -229,7 +229,7 @@ async fn check_foresees_a_refused_takeover_and_neither_costs_the_old_server_af_x
     assert_eq!(checked.stdout, b"ok\n");
     assert!(String::from_utf8_lossy(&checked.stderr).contains("SIGHUP"));
     served.expect_fast_flow(V4).await;
-    assert!(!served.process.log().contains("takeover failed"));
+    assert!(!served.process.log().contains(TAKEOVER_FAILED));
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]

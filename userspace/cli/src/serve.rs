@@ -87,7 +87,7 @@ fn find_predecessor(args: &Args, user: Option<u32>) -> Result<Option<Predecessor
     if !args.takeover {
         return Ok(None);
     }
-    let address = args.addresses()[0];
+    let address = args.listen[0];
     let found = Predecessor::find(address, user)?;
     if found.is_none() {
         tracing::info!("there is no server to take over with {address} as its first address");

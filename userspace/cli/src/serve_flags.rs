@@ -57,7 +57,7 @@ pub(crate) struct Args {
     /// Up to eight, such as 443, 192.0.2.1:443 or `[::]:443`. `[::]` also takes IPv4, unless an
     /// IPv4 address is listed with the same port.
     #[arg(verbatim_doc_comment, long, value_name = "ADDR", default_value = "4433", value_parser = values::parse_listen_address)]
-    listen: Vec<SocketAddr>,
+    pub(crate) listen: Vec<SocketAddr>,
 
     /// The folder to serve [default: a built-in page]
     ///
@@ -230,10 +230,6 @@ pub(crate) struct Args {
 }
 
 impl Args {
-    pub(crate) fn addresses(&self) -> Vec<SocketAddr> {
-        self.listen.clone()
-    }
-
     /// A number is taken for a user ID.
     pub(crate) fn user(&self) -> Result<Option<User>> {
         let find = |name: &String| {
@@ -268,7 +264,7 @@ impl Args {
             .observe(None)
             .local_tasks(true)
             .shutdown_grace(self.drain_time);
-        for address in self.addresses() {
+        for &address in &self.listen {
             builder = builder.listen(address);
         }
         builder = self.allow.iter().copied().fold(builder, Builder::allow);

@@ -3,7 +3,6 @@
 //! The guest's clock advances a nanosecond with each instruction, so its busy time is the count.
 
 use std::{
-    env,
     ffi::OsString,
     path::{Path, PathBuf},
     time::Duration,
@@ -21,7 +20,7 @@ use super::{
 use crate::{
     cargo,
     packages::{self, Purpose},
-    replace_with, root,
+    root,
 };
 
 const PATIENCE: Duration = Duration::from_secs(300);
@@ -147,13 +146,7 @@ pub(crate) fn run(words: &[OsString]) -> Result<()> {
     let programs = cargo::build(&["quicpath", "baseline"], args.smoke)?;
     Machine::new(&folder, &NICS)?;
     Image::new(&folder, Kernel::NewGeneric)?.build_for_counting(&programs, args.functions)?;
-    let mut as_root = root::command(cargo::this_program()?);
-    replace_with(
-        as_root
-            .args(env::args_os().skip(1))
-            .arg("--built")
-            .arg(folder),
-    )
+    root::go_on_with(&folder)
 }
 
 fn compare(args: &Args, folder: &Path) -> Result<()> {

@@ -8,7 +8,6 @@ mod machine;
 mod qemu;
 
 use std::{
-    env,
     path::{Path, PathBuf},
     thread,
     time::Duration,
@@ -20,7 +19,6 @@ use quicpath_lab::Host;
 
 use crate::{
     cargo,
-    command::replace_with,
     packages::{self, Purpose},
     root,
 };
@@ -154,16 +152,15 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         Machine::new(&folder, boot.nics)?;
         match boot.runs {
             [Run::Appliance] => image.build_appliance(&cargo::build_server()?)?,
-            _ => image.build_for_tests(&cargo::build_tests("suite")?)?,
+            runs => {
+                let suite = cargo::build_tests("suite")?;
+                let filters = runs.iter().flat_map(|run| run.tests(args.short).split(' '));
+                cargo::expect_tests(&suite, filters)?;
+                image.build_for_tests(&suite)?;
+            }
         }
     }
-    let mut as_root = root::command(cargo::this_program()?);
-    replace_with(
-        as_root
-            .args(env::args_os().skip(1))
-            .arg("--built")
-            .arg(folder),
-    )
+    root::go_on_with(&folder)
 }
 
 /// The first guest takes longer than all the others, so they take turns beside it.

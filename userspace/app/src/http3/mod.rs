@@ -40,7 +40,7 @@ pub(crate) use streams::close_for_load;
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(30);
 
-type Resolver<C> = h3::server::RequestResolver<Transport<Bytes, Output<C>>, Bytes>;
+type Resolver<C> = h3::server::RequestResolver<Transport<Output<C>>, Bytes>;
 
 /// Answers requests until the client or `stopping` ends that, and then finishes those that it took.
 pub(crate) async fn serve(

@@ -20,7 +20,7 @@ use h3::{
     error::Code,
     quic::{self, StreamErrorIncoming, StreamId, WriteBuf},
 };
-use quicpath::direct::h3::{Streams, read_error, stream_id, var_int, write_error};
+use quicpath::direct::h3::{ForBodies, Streams, read_error, stream_id, var_int, write_error};
 use quinn::{ConnectionError, Dir, VarInt, WriteError};
 use tokio::{runtime::Handle, task::spawn_local, time::timeout};
 
@@ -52,7 +52,15 @@ const USUAL_HEADERS_LEN: usize = 256;
 
 type Polled<T> = Poll<Result<T, StreamErrorIncoming>>;
 
-impl<C: Connection> Streams<Bytes> for Output<C> {
+impl<C: Connection> ForBodies<Bytes> for SendStream<C> {
+    type Stream = Self;
+
+    fn for_bodies(self) -> Self {
+        self
+    }
+}
+
+impl<C: Connection> Streams for Output<C> {
     type Send = SendStream<C>;
     type Recv = RecvStream<C>;
 

@@ -9,7 +9,7 @@ use crate::serve_flags::Args;
 
 /// The same as the UDP ports, or none.
 pub(super) fn ports(args: &Args) -> Result<Vec<TcpPort>> {
-    let addresses = Vec::from_iter(args.addresses().into_iter().filter(|_| args.https));
+    let addresses = if args.https { &args.listen[..] } else { &[] };
     let port = |&address: &SocketAddr| {
         ensure!(
             address.port() != 0,

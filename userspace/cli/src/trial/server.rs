@@ -309,6 +309,13 @@ impl Session<'_> {
                     self.mode = Err(NO_MODE);
                     json(())
                 }
+                Request::Meters(Side::Stock)
+                    if self.mode.is_ok() && self.spec.mode.is_some_and(Mode::attaches_xdp) =>
+                {
+                    Err(anyhow!(
+                        "an XDP program would slow stock quinn; stop the mode first"
+                    ))
+                }
                 Request::Meters(Side::Stock) => self.stock.meters().and_then(json),
                 Request::Meters(Side::Mode) => {
                     self.running().and_then(Child::meters).and_then(json)

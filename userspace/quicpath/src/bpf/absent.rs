@@ -16,8 +16,7 @@ use crate::{
         cid::CidCodec,
         counters::{Arrivals, Counters},
         lease::{NoLease, Terms},
-        listener::Listener,
-        topology::{LaneId, NicQueues, Topology},
+        topology::{LaneId, Listener, NicQueues, Topology},
     },
 };
 

@@ -159,23 +159,22 @@ impl Lane {
         self.receiver.clone_from(cx.waker());
         self.has_read = false;
         let room = sink.room();
-        match self.flows().map(|flows| flows.read_order.must_yield(now)) {
-            _ if room == 0 => return Ok(()),
-            None => self.read_kernel(cx, now, sink)?,
-            Some(must_yield) => {
-                let others_wait = if must_yield {
-                    self.read_kernel(cx, now, sink)?;
-                    self.has_read |= self.device.read_rings(cx, sink)?;
-                    // A socket that is never empty must not hold the rings up for ever.
-                    self.device.resume_rings();
-                    false
-                } else {
-                    self.read_in_order(cx, now, sink)?
-                };
-                if let Some(flows) = self.flows() {
-                    flows.read_order.end_turn(now, others_wait);
-                }
+        if room == 0 {
+            return Ok(());
+        }
+        let others_wait = match self.flows().map(|flows| flows.read_order.must_yield(now)) {
+            Some(false) => self.read_in_order(cx, now, sink)?,
+            // The kernel socket has waited long enough, or there are no rings.
+            Some(true) | None => {
+                self.read_kernel(cx, now, sink)?;
+                self.has_read |= self.device.read_rings(cx, sink)?;
+                // A socket that is never empty must not hold the rings up for ever.
+                self.device.resume_rings();
+                false
             }
+        };
+        if let Some(flows) = self.flows() {
+            flows.read_order.end_turn(now, others_wait);
         }
         // All that was read may have been dropped, or a ring may have had to wait.
         if sink.room() == room && (self.has_read || self.device.has_frames()) {
@@ -353,22 +352,28 @@ impl Lane {
             self.device.flush_rings();
         }
         match self.find_way(now, train) {
-            Ok(Way::Ring(path)) if self.device.send_by_ring(path.ring, &path.hop, train) => {}
-            Ok(Way::Socket(reason)) if self.device.socket().has_room() => {
-                self.send_by_socket(now, train, spacing, reason);
-            }
-            full => {
-                match full {
-                    Ok(Way::Socket(_)) => self.socket_refused = true,
-                    Ok(Way::Ring(Path { ring, .. })) | Err(ring) => self.rings_refused |= 1 << ring,
+            Ok(Way::Ring(Path { ring, hop })) => {
+                if !self.device.send_by_ring(ring, &hop, train) {
+                    return self.refuse(Some(ring));
                 }
-                self.counters.tx_blocked.add(1);
-                return Err(Refusal::Full);
             }
+            Ok(Way::Socket(_)) if !self.device.socket().has_room() => return self.refuse(None),
+            Ok(Way::Socket(reason)) => self.send_by_socket(now, train, spacing, reason),
+            Err(ring) => return self.refuse(Some(ring)),
         }
         self.counters.tx_bytes.add(train.contents.len() as u64);
         self.pacer.charge(peer, spacing, train.contents.len());
         Ok(())
+    }
+
+    /// Notes which TX ring is full, or else that the socket is.
+    fn refuse(&mut self, ring: Option<usize>) -> Result<(), Refusal> {
+        match ring {
+            Some(ring) => self.rings_refused |= 1 << ring,
+            None => self.socket_refused = true,
+        }
+        self.counters.tx_blocked.add(1);
+        Err(Refusal::Full)
     }
 
     /// If the flow changes its way, its earlier datagrams leave first. The error is a TX ring that

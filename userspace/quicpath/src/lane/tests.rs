@@ -37,8 +37,7 @@ use crate::{
         cid::{CidCodec, tests::short_packet},
         counters::LaneCounters,
         datagram::{RecvMeta, Sink, Transmit},
-        listener::Listener,
-        topology::Topology,
+        topology::{Listener, Topology},
     },
 };
 

@@ -6,6 +6,5 @@ pub mod counters;
 pub(crate) mod datagram;
 pub(crate) mod headers;
 pub(crate) mod lease;
-pub(crate) mod listener;
 pub(crate) mod quic_lb;
 pub(crate) mod topology;

@@ -1,8 +1,43 @@
-//! Which worker has sockets on which queue, and where they are in the maps.
+//! Which worker has sockets on which address and queue, and where they are in the maps.
+
+use std::net::{IpAddr, SocketAddr};
 
 /// Each socket costs memory, and a look at its ring in every turn of its worker. With 2 workers and
 /// 2 queues, small requests do 1.25× the work per CPU after a migration, and 0.99× without one.
 const MOST_SOCKETS_FOR_MIGRATION: u32 = 64;
+
+/// The most addresses of one datapath.
+pub(crate) const MAX_LISTENERS: usize = 8;
+
+/// An address that lanes receive on.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Listener {
+    /// With the port that the kernel chose, if none was given.
+    pub(crate) address: SocketAddr,
+    pub(crate) dual_stack: bool,
+    /// The worker that dials out from this port. All workers share any other.
+    pub(crate) client_of: Option<u32>,
+}
+
+impl Listener {
+    /// `[::]` also takes IPv4, unless that has a listener of its own on the same port.
+    pub(crate) fn new(address: SocketAddr, all: &[SocketAddr]) -> Self {
+        let has_ipv4_twin = |other: &SocketAddr| other.is_ipv4() && other.port() == address.port();
+        let dual_stack = address.port() == 0 || !all.iter().any(has_ipv4_twin);
+        Self {
+            address,
+            dual_stack,
+            client_of: None,
+        }
+    }
+
+    pub(crate) fn client(ip: IpAddr, worker: u32) -> Self {
+        Self {
+            client_of: Some(worker),
+            ..Self::new((ip, 0).into(), &[])
+        }
+    }
+}
 
 /// One worker's share of one listener. Client ports count as one more listener, after the last.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

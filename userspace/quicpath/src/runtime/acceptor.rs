@@ -31,10 +31,10 @@ impl Acceptor {
     ///
     /// Accepting the client runs the first step of TLS, and its worker receives nothing meanwhile.
     pub async fn accept(&self) -> Option<quinn::Incoming> {
-        let (mut clients, mut stop) = (self.clients.lock().await, self.server.stop.subscribe());
+        let mut clients = self.clients.lock().await;
         tokio::select! {
             biased;
-            _ = stop.wait_for(|&stop| stop) => {}
+            () = self.server.signals.stop.raised() => {}
             client = clients.recv() => return client,
         }
         // Dropping a client refuses it.
@@ -80,7 +80,7 @@ impl Acceptor {
 impl Drop for Acceptor {
     /// The connections' tasks may need this very thread to end, so it must not wait for them.
     fn drop(&mut self) {
-        if !self.server.stop.send_replace(true) {
+        if self.server.signals.stop.raise() {
             tracing::warn!(
                 "the `Acceptor` was dropped, so its server shuts down; keep it for as long as you serve"
             );

@@ -26,10 +26,7 @@ use crate::{
 #[must_use = "dropping a server shuts it down"]
 pub struct Server<C = ServerConfig> {
     config: Mutex<watch::Sender<C>>,
-    pub(crate) stop: watch::Sender<bool>,
-    pub(crate) retiring: watch::Sender<bool>,
-    paused: watch::Sender<bool>,
-    dismissed: watch::Sender<bool>,
+    pub(crate) signals: WorkerSignals,
     handover_thread: Mutex<Option<HandoverThread>>,
     /// Each worker holds a receiver for as long as it runs.
     running: watch::Sender<()>,
@@ -48,21 +45,12 @@ impl<C> Server<C> {
     /// New clients are ignored and [`Worker::stopping`] resolves. Connections go on until they
     /// end or the [grace period](crate::Builder::shutdown_grace) does, and are then closed.
     pub fn shutdown(&self) {
-        self.stop.send_replace(true);
+        self.signals.stop.raise();
     }
 
     /// Resolves once another process has taken over. The server stops when its connections have ended.
     pub async fn retiring(&self) {
-        let _ = self
-            .retiring
-            .subscribe()
-            .wait_for(|&is_retiring| is_retiring)
-            .await;
-    }
-
-    /// True while a successor is to accept the clients of the listeners that both have.
-    pub(crate) fn paused(&self) -> watch::Receiver<bool> {
-        self.paused.subscribe()
+        self.signals.retiring.raised().await;
     }
 
     /// Resolves when all workers have ended, after which [`Self::wait`] does not block.
@@ -96,13 +84,7 @@ impl<C> Server<C> {
     }
 
     pub(crate) fn prepare_for_successor(&mut self, handover: Handover) -> Result<(), Error> {
-        let signals = WorkerSignals {
-            paused: self.paused.clone(),
-            retiring: self.retiring.clone(),
-            stop: self.stop.clone(),
-            dismissed: self.dismissed.clone(),
-        };
-        self.handover_thread = Some(HandoverThread::start(handover, signals)?).into();
+        self.handover_thread = Some(HandoverThread::start(handover, self.signals.clone())?).into();
         Ok(())
     }
 
@@ -129,10 +111,7 @@ impl<C> Server<C> {
         let (config_sender, config) = watch::channel(config);
         let server = Self {
             config: config_sender.into(),
-            stop: watch::Sender::new(false),
-            retiring: watch::Sender::new(false),
-            paused: watch::Sender::new(false),
-            dismissed: watch::Sender::new(false),
+            signals: WorkerSignals::default(),
             handover_thread: Mutex::default(),
             running: watch::Sender::new(()),
             threads: Mutex::default(),
@@ -144,8 +123,7 @@ impl<C> Server<C> {
             let job = Job {
                 worker: Worker {
                     index,
-                    stop: server.stop.clone(),
-                    retiring: server.retiring.clone(),
+                    signals: server.signals.clone(),
                     client: None,
                 },
                 cpus: cpus.clone(),
@@ -153,7 +131,6 @@ impl<C> Server<C> {
                 placement: placement.clone(),
                 config: config.clone(),
                 worker_settings,
-                dismissed: server.dismissed.subscribe(),
                 started: started.clone(),
                 all_done: all_done.clone(),
                 draining: draining.clone(),

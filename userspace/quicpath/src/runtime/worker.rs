@@ -26,7 +26,8 @@ use crate::{
     host::cpus::pin_to,
     lane::parts::{Progress, Stage},
     stack::{Endpoint, Engine, EngineConfig, Owner, Socket},
-    takeover::keys::TokenKey,
+    sync::Flag,
+    takeover::{handover::WorkerSignals, keys::TokenKey},
 };
 
 /// How long closed connections and the application get to wind up.
@@ -41,8 +42,7 @@ const RETRY_LIFETIME: Duration = Duration::from_secs(15);
 #[derive(Debug, Clone)]
 pub struct Worker<E = Endpoint> {
     pub(super) index: usize,
-    pub(super) stop: watch::Sender<bool>,
-    pub(super) retiring: watch::Sender<bool>,
+    pub(super) signals: WorkerSignals,
     pub(super) client: Option<E>,
 }
 
@@ -66,27 +66,22 @@ impl<E> Worker<E> {
 
     /// Resolves once the server is shutting down: the time to tell peers, as with GOAWAY.
     pub async fn stopping(&self) {
-        // It cannot fail while `self` holds a sender.
-        let _ = self.stop.subscribe().wait_for(|&stop| stop).await;
+        self.signals.stop.raised().await;
     }
 
     /// Resolves once another process has taken over. Connections go on for as long as they like,
     /// and the server stops after the last.
     pub async fn retiring(&self) {
-        let _ = self
-            .retiring
-            .subscribe()
-            .wait_for(|&is_retiring| is_retiring)
-            .await;
+        self.signals.retiring.raised().await;
     }
 }
 
 /// Stops all workers when one ends, however it ends.
-struct StopOnDrop(Worker<()>);
+struct StopOnDrop(Flag);
 
 impl Drop for StopOnDrop {
     fn drop(&mut self) {
-        self.0.stop.send_replace(true);
+        self.0.raise();
     }
 }
 
@@ -110,8 +105,6 @@ pub(super) struct Job<C> {
     pub(super) sockets: Vec<Socket>,
     pub(super) config: watch::Receiver<C>,
     pub(super) worker_settings: WorkerSettings,
-    /// Cuts the grace period short.
-    pub(super) dismissed: watch::Receiver<bool>,
     pub(super) started: mpsc::Sender<()>,
     /// Where retiring workers wait for each other.
     pub(super) all_done: Arc<Barrier>,
@@ -126,7 +119,7 @@ impl<C: EngineConfig> Job<C> {
         A: Fn(E, Worker<E>) -> F,
         F: Future<Output = Result<(), BoxError>>,
     {
-        let stop_all = StopOnDrop(self.worker.clone());
+        let stop_all = StopOnDrop(self.worker.signals.stop.clone());
         if self.placement.pins {
             pin_to(&[self.sockets[0].cpu]).during("pin a worker")?;
         } else if self.placement.cpus != self.cpus {
@@ -176,7 +169,6 @@ impl<C: EngineConfig> Job<C> {
     {
         let Self {
             worker,
-            mut dismissed,
             mut config,
             draining: (draining, has_connections),
             ..
@@ -185,8 +177,7 @@ impl<C: EngineConfig> Job<C> {
         let (endpoints, breakage) = Endpoints::<E>::open(self.sockets, latest(&mut config))?;
         let worker = Worker {
             index: worker.index,
-            stop: worker.stop,
-            retiring: worker.retiring,
+            signals: worker.signals,
             client: endpoints.client.clone(),
         };
         let _ = self.started.send(());
@@ -253,7 +244,7 @@ impl<C: EngineConfig> Job<C> {
                 .filter(|result| std::future::ready(result.is_err()));
             tokio::select! {
                 _ = timeout(self.worker_settings.grace, drained) => {}
-                Ok(_) = dismissed.wait_for(|&is_dismissed| is_dismissed) => {}
+                () = worker.signals.dismissed.raised() => {}
                 Some(failure) = failures.next() => result = failure,
             }
         }

@@ -11,7 +11,7 @@ use super::{builder::Backend, observer::Observer, plan::Plan};
 use crate::{
     bpf::{filter::replace_filter, steering::Steering},
     error::{During, Error},
-    fallback::{FallbackKind, Fallbacks},
+    fallback::{FallbackKind, Fallbacks, announce},
     host::{devices::Qdiscs, drivers::XskMode, memory::check_buffers, privilege},
     io::{
         capture::Capture,
@@ -22,7 +22,7 @@ use crate::{
         xsk::fast_path::FastPath,
     },
     lane::router::Tx,
-    packet::{listener::Listener, topology::Topology},
+    packet::topology::{Listener, Topology},
     takeover::{identity::Identity, predecessor::Predecessor},
 };
 
@@ -146,6 +146,12 @@ impl Setup {
         let (nics, listeners) = (&self.plan.nics, &self.listeners);
         let steering = self.try_backend(Backend::Xdp, || {
             self.plan.allows_xdp()?;
+            for advice in nics
+                .iter()
+                .filter_map(|it| it.nic.check_jumbo_flag(it.link.mtu).err())
+            {
+                announce(advice);
+            }
             let steering = self.load_programs(nics[0].capacity, nics.len())?;
             if self.plan.settings.xsk.slot.is_none() {
                 steering.verify_xdp()?;

@@ -12,7 +12,11 @@ use crate::{
         worker::WorkerSettings,
     },
     stack::{Engine, EngineConfig, Keys, Owner, Socket, direct},
-    takeover::{handover::Handover, keys::TokenKey, predecessor::Predecessor},
+    takeover::{
+        handover::{Handover, WorkerSignals},
+        keys::TokenKey,
+        predecessor::Predecessor,
+    },
 };
 
 /// Bound ports and an attached back end that nobody serves yet.
@@ -128,7 +132,7 @@ impl Datapath {
         };
         let config = config.with_token_key(self.token_key);
         let (endpoint, _) = E::open(socket, Some(config), Owner::Caller)?;
-        self.commit(None::<&Server>, &inboxes)?;
+        self.commit(WorkerSignals::default(), &inboxes)?;
         Ok(endpoint)
     }
 
@@ -225,24 +229,24 @@ impl Datapath {
         if let Some(handover) = self.handover.take() {
             server.prepare_for_successor(handover)?;
         }
-        if self.predecessor.is_some() && *server.stop.borrow() {
+        if self.predecessor.is_some() && server.signals.stop.is_raised() {
             server.wait()?;
             return Err(Error::InvalidSettings(
                 "the application ended before the takeover did; keep its future running".into(),
             ));
         }
-        self.commit(Some(&server), &inboxes)?;
+        self.commit(server.signals.clone(), &inboxes)?;
         server.await_successor();
         Ok(server)
     }
 
     /// Has a predecessor retire. It comes last, because a failure after it would leave nobody serving.
-    fn commit<C>(&mut self, server: Option<&Server<C>>, inboxes: &[Inbox]) -> Result<(), Error> {
+    fn commit(&mut self, signals: WorkerSignals, inboxes: &[Inbox]) -> Result<(), Error> {
         if let Some(predecessor) = self.predecessor.take() {
             predecessor.commit(inboxes)?;
         }
         if let Some(observer) = &self.observer {
-            observer.start(self.monitor(), self.sources(), &self.addresses, server);
+            observer.start(self.monitor(), self.sources(), &self.addresses, signals);
         }
         Ok(())
     }
@@ -279,7 +283,7 @@ impl Datapath {
 
     fn into_client_socket(mut self) -> Result<Socket, Error> {
         if self.addresses.is_empty() {
-            self.commit(None::<&Server>, &[])?;
+            self.commit(WorkerSignals::default(), &[])?;
         }
         match <[Socket; 1]>::try_from(self.sockets) {
             Ok([socket]) if socket.is_client() => Ok(socket),
@@ -296,7 +300,7 @@ impl Datapath {
     /// Nobody can take over from those. Pass their configuration through [`Self::keys`].
     /// Only the end of a takeover can fail here.
     pub fn into_sockets(mut self) -> Result<Vec<Socket>, Error> {
-        self.commit(None::<&Server>, &[])?;
+        self.commit(WorkerSignals::default(), &[])?;
         Ok(self.sockets)
     }
 }

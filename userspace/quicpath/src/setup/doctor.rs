@@ -23,7 +23,7 @@ use crate::{
     io::{
         udp::uring::ring::UringMode,
         xsk::{
-            plan::{Condition, NicPlan, Weight},
+            plan::{Condition, NicPlan, Weight, ZERO_COPY},
             reach::check_addresses,
         },
     },
@@ -80,7 +80,7 @@ impl Builder {
             (false, Err(_)) => Backend::Udp,
         };
         conditions.push(advice("io_uring", uring));
-        let is_zero_copy = |it: &&Condition| it.name == "zero_copy" && it.found.is_ok();
+        let is_zero_copy = |it: &&Condition| it.name == ZERO_COPY && it.found.is_ok();
         let zero_copy_nics = conditions.iter().filter(is_zero_copy).count();
         Ok(Diagnosis {
             backend,

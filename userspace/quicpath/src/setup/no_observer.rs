@@ -7,8 +7,7 @@ use crate::{
     bpf::{rules::Rules, sources::Sources},
     error::Error,
     fallback::Fallbacks,
-    runtime::server::Server,
-    takeover::predecessor::Predecessor,
+    takeover::{handover::WorkerSignals, predecessor::Predecessor},
 };
 
 pub(super) enum Observer {}
@@ -35,7 +34,7 @@ impl Observer {
         match *self {}
     }
 
-    pub(super) fn start<C>(&self, _: Monitor, _: Sources, _: &[SocketAddr], _: Option<&Server<C>>) {
+    pub(super) fn start(&self, _: Monitor, _: Sources, _: &[SocketAddr], _: WorkerSignals) {
         match *self {}
     }
 }

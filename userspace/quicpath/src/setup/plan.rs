@@ -33,10 +33,7 @@ use crate::{
         xsk::plan::{Condition, NicPlan, Weight, XskSettings, ZeroCopy},
     },
     lane::router::Tx,
-    packet::{
-        listener::{Listener, MAX_LISTENERS},
-        topology::Topology,
-    },
+    packet::topology::{Listener, MAX_LISTENERS, Topology},
     runtime::placement::{Placement, worker_cpus},
     takeover::{key_file, names::server_seems_to_run},
 };

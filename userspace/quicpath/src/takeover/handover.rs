@@ -36,6 +36,7 @@ use crate::{
     io::xsk::fast_path::FastPathSwitch,
     lane::misrouted::{Inbox, OtherProcesses},
     packet::cid::GENERATIONS,
+    sync::Flag,
 };
 
 /// How often an orphan looks whether its workers have ended.
@@ -47,16 +48,17 @@ const ORPHAN_POLL: Timespec = Timespec {
 /// How long datagrams wait in the sockets for a successor that is about to commit.
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
-/// What the thread tells the workers.
+/// What a server's handle and this thread tell its workers. Clones share them.
+#[derive(Debug, Clone, Default)]
 pub(crate) struct WorkerSignals {
     /// Another process is about to take over, or has.
     pub(crate) paused: watch::Sender<bool>,
     /// Another process has taken over.
-    pub(crate) retiring: watch::Sender<bool>,
-    /// That process has ended.
-    pub(crate) stop: watch::Sender<bool>,
+    pub(crate) retiring: Flag,
+    /// The server shuts down, as when that process has ended.
+    pub(crate) stop: Flag,
     /// A restart needs the ports, so the grace period is over.
-    pub(crate) dismissed: watch::Sender<bool>,
+    pub(crate) dismissed: Flag,
 }
 
 /// All that a takeover touches. It keeps no port or program alive.
@@ -148,13 +150,13 @@ impl Keeper {
             self.generations().expect_newer(u64::MAX);
             self.set_paused(true);
             (self.handover.listener, self.handover.descriptors) = Default::default();
-            self.signals.retiring.send_replace(true);
+            self.signals.retiring.raise();
             tracing::info!("a new process has taken over; finishing this one's connections");
             if !self.take_forwarded(&successor) {
                 break;
             }
             tracing::warn!("the new process has ended, so this one shuts down too");
-            self.signals.stop.send_replace(true);
+            self.signals.stop.raise();
             self.set_paused(false);
             self.is_orphan = true;
         }
@@ -173,7 +175,7 @@ impl Keeper {
                 if handover.sockets.iter().all(is_closed) {
                     return None;
                 }
-                if *self.signals.dismissed.borrow() || handover.sockets.iter().any(is_closed) {
+                if self.signals.dismissed.is_raised() || handover.sockets.iter().any(is_closed) {
                     handover.listener = None;
                 } else if handover.listener.is_none() {
                     handover.listener = SocketName::Orphan.listen(handover.addresses[0]).ok();
@@ -208,7 +210,7 @@ impl Keeper {
             Ok(Outcome::TakenOver) => return true,
             Ok(Outcome::Dismissed) => {
                 tracing::warn!("a new process needs the ports, so this one closes its connections");
-                self.signals.dismissed.send_replace(true);
+                self.signals.dismissed.raise();
                 return false;
             }
             Err(error) => error,

@@ -16,8 +16,7 @@ use crate::{
     host::clock::monotonic_epoch,
     packet::{
         lease::{NoLease, Terms},
-        listener::Listener,
-        topology::LaneId,
+        topology::{LaneId, Listener},
     },
     sync::lock,
 };

@@ -32,8 +32,7 @@ use crate::{
         cid::{self, CidCodec},
         counters::{self, Arrivals, Counters, Steered},
         lease::{FIRST_PACKETS, FIRST_RUN, HEADROOM, MAX_FLOWS, RENEWAL_RUN},
-        listener::MAX_LISTENERS,
-        topology::{LaneId, NicQueues, Topology},
+        topology::{LaneId, MAX_LISTENERS, NicQueues, Topology},
     },
     sync::lock,
 };

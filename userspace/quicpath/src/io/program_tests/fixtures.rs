@@ -23,8 +23,7 @@ use crate::{
             tests::{long_packet, short_packet},
         },
         headers::{SentFrame, parse_sent},
-        listener::Listener,
-        topology::{LaneId, Topology},
+        topology::{LaneId, Listener, Topology},
     },
 };
 

@@ -13,7 +13,7 @@ use rustix::{
 use crate::{
     error::Error,
     host::{link::is_or_will_be_local, memory::raise_buffers, sys},
-    packet::listener::Listener,
+    packet::topology::Listener,
 };
 
 /// Gives the listener the port that the kernel chose, if it had none.

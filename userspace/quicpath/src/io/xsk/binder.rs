@@ -26,7 +26,7 @@ const FIRST_RETRY: Duration = Duration::from_secs(5);
 const SLOWEST_RETRY: Duration = Duration::from_secs(3600);
 
 pub(super) struct Binder {
-    /// That of the start. Each decision renews it.
+    /// That of the start. Each decision is made on a renewed copy.
     plan: NicPlan,
     pub(super) hook: Hook,
     pub(super) sockets: Sockets,

@@ -20,7 +20,7 @@ use crate::{
         link::Link,
         watcher::{HostWatch, Observer, Watcher},
     },
-    packet::{lease::Terms, listener::Listener},
+    packet::{lease::Terms, topology::Listener},
     sync::lock,
 };
 
@@ -69,9 +69,6 @@ impl FastPath {
         // One at a time, so that a bond always has a port whose link is up.
         let (mut binders, mut modes) = (Vec::new(), Vec::new());
         for plan @ NicPlan { position, link, .. } in nics {
-            if let Err(advice) = plan.nic.check_jumbo_flag(link.mtu) {
-                announce(advice);
-            }
             let inherited = bpf_links.extract_if(.., |it| it.0 == link.index).next();
             let hook = Hook::new(steering.clone(), settings.slot.clone(), inherited);
             let sockets = Sockets::new(*position, steering.clone(), &mailboxes);
@@ -230,7 +227,10 @@ mod tests {
     use super::*;
     use crate::{
         io::xsk::plan::{XskSettings, ZeroCopy},
-        packet::{cid::CidCodec, topology::Topology},
+        packet::{
+            cid::CidCodec,
+            topology::{Listener, Topology},
+        },
     };
 
     impl FastPath {

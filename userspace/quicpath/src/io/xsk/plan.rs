@@ -147,6 +147,9 @@ enum Obstacle {
     NotOffered,
 }
 
+/// The name of the condition that holds if a NIC is to run in zero-copy mode.
+pub(crate) const ZERO_COPY: &str = "zero_copy";
+
 impl NicPlan {
     pub(crate) fn for_links(
         links: Vec<Link>,
@@ -290,7 +293,7 @@ impl NicPlan {
                 sockets.map(|it| format!("with frames of {}", it.frame_size)),
             ),
         };
-        Some(Condition::new("zero_copy", weight, found))
+        Some(Condition::new(ZERO_COPY, weight, found))
     }
 
     fn hook_condition(&self) -> Condition {

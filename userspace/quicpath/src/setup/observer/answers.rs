@@ -36,6 +36,7 @@ use crate::{
     error::{BoxError, Error},
     packet::counters::Counters,
     setup::monitor::{Monitor, Stats},
+    sync::Flag,
 };
 
 /// Of each listener.
@@ -66,7 +67,7 @@ pub(super) struct Subject {
     pub(super) addresses: Vec<SocketAddr>,
     pub(super) journal: Journal,
     pub(super) program: Option<Arc<dyn Program>>,
-    pub(super) is_stopping: watch::Receiver<bool>,
+    pub(super) stop: Flag,
 }
 
 impl Subject {
@@ -191,7 +192,7 @@ impl Subject {
     }
 
     async fn health_problem(&self) -> Option<String> {
-        if *self.is_stopping.borrow() {
+        if self.stop.is_raised() {
             return Some("draining".into());
         }
         self.program.as_ref()?.health_problem().await

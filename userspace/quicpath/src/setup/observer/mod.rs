@@ -19,8 +19,6 @@ use std::{
     thread::{self, JoinHandle},
 };
 
-use tokio::sync::watch;
-
 pub use self::{
     answers::Program,
     metrics::{Metric, MetricKind},
@@ -32,9 +30,8 @@ use crate::{
     bpf::{rules::Rules, sources::Sources},
     error::{During, Error},
     fallback::{FallbackKind, Fallbacks},
-    runtime::server::Server,
-    sync::lock,
-    takeover::{names::SocketName, predecessor::Predecessor},
+    sync::{Flag, lock},
+    takeover::{handover::WorkerSignals, names::SocketName, predecessor::Predecessor},
 };
 use answers::Subject;
 use sources::Journal;
@@ -49,7 +46,7 @@ pub struct Observer {
     metrics_addr: Option<SocketAddr>,
     /// Until the start.
     parts: Mutex<Option<Parts>>,
-    is_dropped: watch::Sender<bool>,
+    is_dropped: Flag,
     thread: OnceLock<JoinHandle<()>>,
 }
 
@@ -95,7 +92,12 @@ impl Observer {
             .map_or_else(|| SocketName::Control.listen(first_address), Ok)
             .map_err(|error| {
                 let remedy = "let this process open Unix sockets";
-                note_silence(fallbacks, Error::unavailable(error.to_string(), remedy));
+                let cause = Error::unavailable(error.to_string(), remedy);
+                fallbacks.note(
+                    FallbackKind::Control,
+                    "`quicpath stats` will not work",
+                    cause,
+                );
             });
         let metrics = (observation.metrics)
             .map(|address| TcpPort::new(address).open(predecessor))
@@ -108,7 +110,7 @@ impl Observer {
                 journal,
                 program: None,
             })),
-            is_dropped: watch::Sender::new(false),
+            is_dropped: Flag::default(),
             thread: OnceLock::new(),
         })
     }
@@ -130,12 +132,12 @@ impl Observer {
     }
 
     /// A predecessor has retired by now, so a failure is only announced.
-    pub(super) fn start<C>(
+    pub(super) fn start(
         &self,
         monitor: Monitor,
         sources: Sources,
         addresses: &[SocketAddr],
-        server: Option<&Server<C>>,
+        signals: WorkerSignals,
     ) {
         let Some(mut parts) = lock(&self.parts).take() else {
             return;
@@ -143,32 +145,34 @@ impl Observer {
         if let Err(error) = parts.journal.catch_up(&sources) {
             tracing::warn!("the last change to the sources may be lost: {error}");
         }
-        let [is_stopping, mut is_retired, is_paused] = match server {
-            Some(it) => [it.stop.subscribe(), it.retiring.subscribe(), it.paused()],
-            None => [false; 3].map(|never| watch::channel(never).1),
-        };
-        let (fallbacks, mut is_dropped) = (monitor.fallbacks.clone(), self.is_dropped.subscribe());
+        let (fallbacks, is_dropped) = (monitor.fallbacks.clone(), self.is_dropped.clone());
+        let is_paused = signals.paused.subscribe();
         let subject = Arc::new(Subject {
             monitor,
             sources,
             addresses: addresses.into(),
             journal: parts.journal,
             program: parts.program,
-            is_stopping,
+            stop: signals.stop,
         });
         let answer = async move || {
             tokio::select! {
                 Err(error) = subject.serve(parts.control, parts.metrics, is_paused) => return Err(error),
-                Ok(_) = is_retired.wait_for(|&is_retired| is_retired) => {}
-                _ = is_dropped.wait_for(|&is_dropped| is_dropped) => {}
+                () = signals.retiring.raised() => {}
+                () = is_dropped.raised() => {}
             }
             // The runtime stays, for the clients that were accepted.
-            let _ = is_dropped.wait_for(|&is_dropped| is_dropped).await;
+            is_dropped.raised().await;
             Ok(())
         };
         let failed = move |cause| {
-            let action = "start its thread";
-            note_silence(&fallbacks, Error::System { action, cause });
+            let consequence = "`quicpath stats`, /metrics and /healthz will not work";
+            let action = "start their thread";
+            fallbacks.note(
+                FallbackKind::Control,
+                consequence,
+                Error::System { action, cause },
+            );
         };
         let failed_there = failed.clone();
         let run = move || {
@@ -187,14 +191,9 @@ impl Observer {
     }
 }
 
-fn note_silence(fallbacks: &Fallbacks, cause: Error) {
-    let consequence = "`quicpath stats` will not work";
-    fallbacks.note(FallbackKind::Control, consequence, cause);
-}
-
 impl Drop for Observer {
     fn drop(&mut self) {
-        self.is_dropped.send_replace(true);
+        self.is_dropped.raise();
         if let Some(thread) = self.thread.take() {
             let _ = thread.join();
         }

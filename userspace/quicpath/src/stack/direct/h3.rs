@@ -37,8 +37,8 @@ type Polled<T, E = StreamErrorIncoming> = Poll<Result<T, E>>;
 
 /// Where a [`Connection`] gets its streams. Each method is quinn's of the same name.
 #[allow(missing_docs, reason = "quinn documents each of them")]
-pub trait Streams<B: Buf>: 'static {
-    type Send: quic::SendStream<B>;
+pub trait Streams: 'static {
+    type Send;
     type Recv: quic::RecvStream;
 
     fn accept_uni(&self) -> impl Future<Output = Result<Self::Recv, ConnectionError>>;
@@ -48,26 +48,35 @@ pub trait Streams<B: Buf>: 'static {
     fn close(&self, code: VarInt, reason: &[u8]);
 }
 
-impl<B: Buf> Streams<B> for Quic {
-    type Send = SendStream<B>;
+/// A sending half, before it is known which type `B` h3 has for bodies.
+pub trait ForBodies<B: Buf> {
+    /// What h3 writes to.
+    type Stream: quic::SendStream<B>;
+
+    /// Makes that of it.
+    fn for_bodies(self) -> Self::Stream;
+}
+
+impl Streams for Quic {
+    type Send = send_stream::SendStream;
     type Recv = RecvStream;
 
     async fn accept_uni(&self) -> Result<RecvStream, ConnectionError> {
         self.accept_uni().await.map(RecvStream)
     }
 
-    async fn accept_bi(&self) -> Result<(SendStream<B>, RecvStream), ConnectionError> {
+    async fn accept_bi(&self) -> Result<(Self::Send, RecvStream), ConnectionError> {
         let (send, receive) = self.accept_bi().await?;
-        Ok((SendStream::new(send), RecvStream(receive)))
+        Ok((send, RecvStream(receive)))
     }
 
-    async fn open_uni(&self) -> Result<SendStream<B>, ConnectionError> {
-        self.open_uni().await.map(SendStream::new)
+    async fn open_uni(&self) -> Result<Self::Send, ConnectionError> {
+        self.open_uni().await
     }
 
-    async fn open_bi(&self) -> Result<(SendStream<B>, RecvStream), ConnectionError> {
+    async fn open_bi(&self) -> Result<(Self::Send, RecvStream), ConnectionError> {
         let (send, receive) = self.open_bi().await?;
-        Ok((SendStream::new(send), RecvStream(receive)))
+        Ok((send, RecvStream(receive)))
     }
 
     fn close(&self, code: VarInt, reason: &[u8]) {
@@ -75,8 +84,8 @@ impl<B: Buf> Streams<B> for Quic {
     }
 }
 
-/// A connection for h3's client or server. `B` is the type of the bodies that it sends.
-pub struct Connection<B: Buf = Bytes, S: Streams<B> = Quic> {
+/// A connection for h3's client or server.
+pub struct Connection<S: Streams = Quic> {
     streams: Rc<S>,
     accept_uni: Call<S::Recv>,
     accept_bi: Call<(S::Send, S::Recv)>,
@@ -85,7 +94,7 @@ pub struct Connection<B: Buf = Bytes, S: Streams<B> = Quic> {
 }
 
 /// What opens streams: another handle of the connection.
-pub type OpenStreams<B = Bytes> = Connection<B>;
+pub type OpenStreams = Connection;
 
 /// A call that lasts from one poll to the next.
 struct Call<T>(Option<LocalBoxFuture<'static, Result<T, ConnectionError>>>);
@@ -104,14 +113,14 @@ impl<T> Call<T> {
     }
 }
 
-impl<B: Buf> Connection<B> {
+impl Connection {
     /// Wraps a connection that has negotiated `h3`.
     pub fn new(connection: Quic) -> Self {
         Self::with_streams(Rc::new(connection))
     }
 }
 
-impl<B: Buf, S: Streams<B>> Connection<B, S> {
+impl<S: Streams> Connection<S> {
     /// Gives h3 your own streams in place of the plain ones.
     pub fn with_streams(streams: Rc<S>) -> Self {
         Self {
@@ -124,13 +133,13 @@ impl<B: Buf, S: Streams<B>> Connection<B, S> {
     }
 }
 
-impl<B: Buf, S: Streams<B>> Clone for Connection<B, S> {
+impl<S: Streams> Clone for Connection<S> {
     fn clone(&self) -> Self {
         Self::with_streams(self.streams.clone())
     }
 }
 
-impl<B: Buf + 'static, S: Streams<B>> quic::Connection<B> for Connection<B, S> {
+impl<B: Buf, S: Streams<Send: ForBodies<B>>> quic::Connection<B> for Connection<S> {
     type RecvStream = S::Recv;
     type OpenStreams = Self;
 
@@ -147,7 +156,7 @@ impl<B: Buf + 'static, S: Streams<B>> quic::Connection<B> for Connection<B, S> {
     ) -> Polled<Self::BidiStream, ConnectionErrorIncoming> {
         (self.accept_bi)
             .poll(cx, &self.streams, async |it: Rc<S>| it.accept_bi().await)
-            .map_ok(|(send, receive)| Halves { send, receive })
+            .map_ok(join)
     }
 
     fn opener(&self) -> Self {
@@ -155,20 +164,21 @@ impl<B: Buf + 'static, S: Streams<B>> quic::Connection<B> for Connection<B, S> {
     }
 }
 
-impl<B: Buf + 'static, S: Streams<B>> quic::OpenStreams<B> for Connection<B, S> {
-    type BidiStream = Halves<S::Send, S::Recv>;
-    type SendStream = S::Send;
+impl<B: Buf, S: Streams<Send: ForBodies<B>>> quic::OpenStreams<B> for Connection<S> {
+    type BidiStream = Halves<Self::SendStream, S::Recv>;
+    type SendStream = <S::Send as ForBodies<B>>::Stream;
 
     fn poll_open_bidi(&mut self, cx: &mut Context<'_>) -> Polled<Self::BidiStream> {
         (self.open_bi)
             .poll(cx, &self.streams, async |it: Rc<S>| it.open_bi().await)
-            .map_ok(|(send, receive)| Halves { send, receive })
+            .map_ok(join)
             .map_err(connection_lost)
     }
 
-    fn poll_open_send(&mut self, cx: &mut Context<'_>) -> Polled<S::Send> {
+    fn poll_open_send(&mut self, cx: &mut Context<'_>) -> Polled<Self::SendStream> {
         (self.open_uni)
             .poll(cx, &self.streams, async |it: Rc<S>| it.open_uni().await)
+            .map_ok(ForBodies::for_bodies)
             .map_err(connection_lost)
     }
 
@@ -204,10 +214,12 @@ pub struct SendStream<B: Buf> {
     frame: Option<WriteBuf<B>>,
 }
 
-impl<B: Buf> SendStream<B> {
-    fn new(stream: send_stream::SendStream) -> Self {
-        Self {
-            stream,
+impl<B: Buf> ForBodies<B> for send_stream::SendStream {
+    type Stream = SendStream<B>;
+
+    fn for_bodies(self) -> SendStream<B> {
+        SendStream {
+            stream: self,
             frame: None,
         }
     }
@@ -268,6 +280,11 @@ pub type BidiStream<B> = Halves<SendStream<B>, RecvStream>;
 pub struct Halves<S, R> {
     send: S,
     receive: R,
+}
+
+fn join<B: Buf, S: ForBodies<B>, R>((send, receive): (S, R)) -> Halves<S::Stream, R> {
+    let send = send.for_bodies();
+    Halves { send, receive }
 }
 
 impl<B: Buf, S: quic::SendStream<B>, R: quic::RecvStream> quic::BidiStream<B> for Halves<S, R> {

@@ -30,8 +30,7 @@ use crate::packet::{
     counters::LaneCounters,
     datagram::{Backlog, FrameSink},
     headers::parse,
-    listener::Listener,
-    topology::{LaneId, Topology},
+    topology::{LaneId, Listener, Topology},
 };
 
 const LANES: u32 = 2;
