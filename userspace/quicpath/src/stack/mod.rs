@@ -4,6 +4,7 @@
 //! A front end drives [`Lane`](crate::lane::Lane) itself, as `direct/` does, or through `shared.rs`
 //! if many tasks use its socket.
 
+mod alike;
 mod buffers;
 pub mod direct;
 mod gather;

@@ -3,36 +3,29 @@
 
 use std::{
     io::{self, IoSliceMut},
-    net::{SocketAddr, UdpSocket},
+    net::SocketAddr,
     num::NonZeroUsize,
     pin::Pin,
     sync::Arc,
     task::{Context, Poll, ready},
-    time::{Duration, Instant},
 };
 
 use noq::{
-    AsyncTimer, AsyncUdpSocket, ConnectionId, ConnectionIdGenerator, Endpoint, EndpointConfig,
-    InvalidCid, Runtime, ServerConfig, TokioRuntime, UdpSender,
-    crypto::{CryptoError, HandshakeTokenKey, HmacKey},
+    AsyncUdpSocket, Endpoint, EndpointConfig, Runtime, ServerConfig, TokioRuntime, UdpSender,
+    crypto::{CryptoError, HandshakeTokenKey},
     udp,
 };
 use tokio::task::JoinHandle;
 
 use super::{
-    shared::{Home, SharedLane, Wait, refuse_rebind},
-    socket::{CLOSE_REASON, Engine, EngineConfig, Owner, Socket},
+    alike::implement_traits,
+    shared::{SharedLane, Wait},
+    socket::{CLOSE_REASON, Engine, Owner, Socket},
 };
 use crate::{
     error::{During, Error},
-    packet::{
-        cid,
-        datagram::{Ecn, Transmit},
-    },
-    takeover::{
-        identity::LaneIdentity,
-        keys::{Secret, TokenKey},
-    },
+    packet::datagram::{Ecn, Transmit},
+    takeover::keys::TokenKey,
 };
 
 #[derive(Debug)]
@@ -164,69 +157,7 @@ impl Engine for Endpoint {
     }
 }
 
-impl EngineConfig for ServerConfig {
-    fn set_token_key(&mut self, key: TokenKey) {
-        self.token_key(Arc::new(key));
-    }
-
-    fn ignore_new_clients(&mut self) {
-        self.max_incoming(0);
-    }
-}
-
-impl Runtime for Home {
-    fn new_timer(&self, deadline: Instant) -> Pin<Box<dyn AsyncTimer>> {
-        TokioRuntime.new_timer(deadline)
-    }
-
-    fn spawn(&self, task: Pin<Box<dyn Future<Output = ()> + Send>>) {
-        self.spawn(task);
-    }
-
-    fn wrap_udp_socket(&self, _: UdpSocket) -> io::Result<Box<dyn AsyncUdpSocket>> {
-        Err(refuse_rebind())
-    }
-
-    fn now(&self) -> Instant {
-        TokioRuntime.now()
-    }
-}
-
-// Our connection IDs and keys. The stack's own depend on which TLS provider a user has turned on.
-
-impl ConnectionIdGenerator for LaneIdentity {
-    fn generate_cid(&mut self) -> ConnectionId {
-        ConnectionId::new(&self.issue_id())
-    }
-
-    /// noq sends a stateless reset only for an ID that passes.
-    fn validate(&self, id: ConnectionId) -> Result<(), InvalidCid> {
-        self.may_reset(&id).then_some(()).ok_or(InvalidCid)
-    }
-
-    fn cid_len(&self) -> usize {
-        cid::LEN
-    }
-
-    fn cid_lifetime(&self) -> Option<Duration> {
-        None
-    }
-}
-
-impl HmacKey for LaneIdentity {
-    fn sign(&self, id: &[u8], signature: &mut [u8]) {
-        signature.copy_from_slice(&self.reset_key_for(id).sign(id));
-    }
-
-    fn signature_len(&self) -> usize {
-        Secret::LEN
-    }
-
-    fn verify(&self, id: &[u8], signature: &[u8]) -> Result<(), CryptoError> {
-        let is_ours = self.reset_key_for(id).has_signed(id, signature);
-        is_ours.then_some(()).ok_or(CryptoError)
-    }
-}
+implement_traits!(noq, noq, socket: Box<dyn AsyncUdpSocket>, id: noq::ConnectionId);
 
 /// Tells noq's tokens from quinn's, which may have the same key and have another format.
 const CONTEXT: &[u8] = b"noq";

@@ -3,37 +3,29 @@
 use std::{
     cell::Cell,
     io::{self, IoSliceMut},
-    net::{SocketAddr, UdpSocket},
+    net::SocketAddr,
     pin::Pin,
     sync::Arc,
     task::{Context, Poll, ready},
-    time::{Duration, Instant},
 };
 
 use quinn::{
-    AsyncTimer, AsyncUdpSocket, ConnectionId, Endpoint, EndpointConfig, Runtime, ServerConfig,
-    TokioRuntime, UdpPoller,
-    crypto::{AeadKey, CryptoError, HandshakeTokenKey, HmacKey},
+    AsyncUdpSocket, Endpoint, EndpointConfig, Runtime, ServerConfig, TokioRuntime, UdpPoller,
+    crypto::{AeadKey, CryptoError, HandshakeTokenKey},
     udp,
 };
-use quinn_proto::{ConnectionIdGenerator, InvalidCid};
 use tokio::task::JoinHandle;
 
 use super::{
-    shared::{Home, SharedLane, Wait, refuse_rebind},
-    socket::{CLOSE_REASON, Engine, EngineConfig, Owner, Socket},
+    alike::implement_traits,
+    shared::{SharedLane, Wait},
+    socket::{CLOSE_REASON, Engine, Owner, Socket},
 };
 use crate::{
     error::{During, Error},
     lane::Refusal,
-    packet::{
-        cid,
-        datagram::{Ecn, Transmit},
-    },
-    takeover::{
-        identity::LaneIdentity,
-        keys::{Secret, TokenCipher, TokenKey},
-    },
+    packet::datagram::{Ecn, Transmit},
+    takeover::keys::{TokenCipher, TokenKey},
 };
 
 // `try_send` does not say whose datagrams it has. But a connection polls for writability just
@@ -173,36 +165,7 @@ impl Engine for Endpoint {
     }
 }
 
-impl EngineConfig for ServerConfig {
-    fn set_token_key(&mut self, key: TokenKey) {
-        self.token_key(Arc::new(key));
-    }
-
-    fn ignore_new_clients(&mut self) {
-        self.max_incoming(0);
-    }
-}
-
-impl Runtime for Home {
-    /// Only a connection's own task calls this.
-    fn new_timer(&self, deadline: Instant) -> Pin<Box<dyn AsyncTimer>> {
-        TokioRuntime.new_timer(deadline)
-    }
-
-    fn spawn(&self, task: Pin<Box<dyn Future<Output = ()> + Send>>) {
-        self.spawn(task);
-    }
-
-    fn wrap_udp_socket(&self, _: UdpSocket) -> io::Result<Arc<dyn AsyncUdpSocket>> {
-        Err(refuse_rebind())
-    }
-
-    fn now(&self) -> Instant {
-        TokioRuntime.now()
-    }
-}
-
-// Our connection IDs and keys. The stack's own depend on which TLS provider a user has turned on.
+implement_traits!(quinn, quinn_proto, socket: Arc<dyn AsyncUdpSocket>, id: &quinn::ConnectionId);
 
 /// The user's settings, with the socket's own IDs and reset key.
 pub(super) fn endpoint_config(socket: &Socket) -> EndpointConfig {
@@ -215,49 +178,6 @@ pub(super) fn endpoint_config(socket: &Socket) -> EndpointConfig {
     config.reset_key(reset_key);
     config.cid_generator(move || Box::new(identity.clone()));
     config
-}
-
-impl ConnectionIdGenerator for LaneIdentity {
-    fn generate_cid(&mut self) -> ConnectionId {
-        ConnectionId::new(&self.issue_id())
-    }
-
-    /// quinn sends a stateless reset only for an ID that passes.
-    fn validate(&self, id: &ConnectionId) -> Result<(), InvalidCid> {
-        if self.may_reset(id) {
-            Ok(())
-        } else {
-            Err(InvalidCid)
-        }
-    }
-
-    fn cid_len(&self) -> usize {
-        cid::LEN
-    }
-
-    fn cid_lifetime(&self) -> Option<Duration> {
-        None
-    }
-}
-
-/// An endpoint without a server configuration answers any Initial with a reset for its ID, and
-/// does not ask the generator first. So the key itself must know which IDs are the lane's.
-impl HmacKey for LaneIdentity {
-    fn sign(&self, id: &[u8], signature: &mut [u8]) {
-        signature.copy_from_slice(&self.reset_key_for(id).sign(id));
-    }
-
-    fn signature_len(&self) -> usize {
-        Secret::LEN
-    }
-
-    fn verify(&self, id: &[u8], signature: &[u8]) -> Result<(), CryptoError> {
-        if self.reset_key_for(id).has_signed(id, signature) {
-            Ok(())
-        } else {
-            Err(CryptoError)
-        }
-    }
 }
 
 impl HandshakeTokenKey for TokenKey {

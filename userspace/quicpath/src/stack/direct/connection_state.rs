@@ -1,9 +1,10 @@
 //! One connection, as the loop and the application's handles share it.
 
 use std::{
-    cell::{RefCell, RefMut},
+    cell::{Cell, RefCell, RefMut},
     ops::Deref,
     rc::Rc,
+    task::{Context, Poll},
     time::Instant,
 };
 
@@ -216,5 +217,45 @@ impl Deref for ConnectionRef {
 impl Drop for CloseOnDrop {
     fn drop(&mut self) {
         self.0.close(0u32.into(), Bytes::new());
+    }
+}
+
+/// What both halves of a stream have.
+pub(super) struct StreamRef {
+    pub(super) connection: ConnectionRef,
+    pub(super) id: StreamId,
+    /// Whether the stream began before the handshake had ended.
+    pub(super) is_0rtt: bool,
+    /// Whether it may have left a waker behind.
+    has_waited: Cell<bool>,
+}
+
+impl StreamRef {
+    pub(super) fn new(connection: ConnectionRef, id: StreamId, is_0rtt: bool) -> Self {
+        Self {
+            connection,
+            id,
+            is_0rtt,
+            has_waited: Cell::new(false),
+        }
+    }
+
+    pub(super) fn is_rejected(&self, state: &ConnectionState) -> bool {
+        self.is_0rtt && state.has_rejected_early_streams()
+    }
+
+    pub(super) fn wait<T>(&self, topic: fn(StreamId) -> Topic, cx: &Context<'_>) -> Poll<T> {
+        self.has_waited.set(true);
+        (self.connection.waiters).register_sole(topic(self.id), cx.waker());
+        Poll::Pending
+    }
+
+    /// For a half that is dropped. Returns whether its stream is still to be ended.
+    pub(super) fn leave(&self, topic: fn(StreamId) -> Topic, state: &ConnectionState) -> bool {
+        let is_live = !self.is_rejected(state) && state.error.is_none();
+        if is_live && self.has_waited.get() {
+            self.connection.waiters.forget_sole(topic(self.id));
+        }
+        is_live
     }
 }

@@ -14,7 +14,7 @@ use quinn::{
 };
 use tokio::io::ReadBuf;
 
-use super::connection_state::{ConnectionRef, ConnectionState, Topic};
+use super::connection_state::{ConnectionRef, ConnectionState, StreamRef, Topic};
 
 /// Receives a stream's bytes, as [`quinn::RecvStream`] does. Dropping it before the stream's end
 /// stops the stream with code 0.
@@ -22,11 +22,7 @@ use super::connection_state::{ConnectionRef, ConnectionState, Topic};
 /// Dropping an unfinished read loses nothing, except for [`Self::read_exact`] and
 /// [`Self::read_to_end`].
 pub struct RecvStream {
-    connection: ConnectionRef,
-    id: StreamId,
-    is_0rtt: bool,
-    /// Whether it may have left a waker behind.
-    has_waited: bool,
+    half: StreamRef,
     /// quinn-proto tells of a stream's end once, and then forgets the stream.
     end: Option<End>,
 }
@@ -41,10 +37,7 @@ enum End {
 impl RecvStream {
     pub(super) fn new(connection: ConnectionRef, id: StreamId, is_0rtt: bool) -> Self {
         Self {
-            connection,
-            id,
-            is_0rtt,
-            has_waited: false,
+            half: StreamRef::new(connection, id, is_0rtt),
             end: None,
         }
     }
@@ -143,12 +136,12 @@ impl RecvStream {
         max_length: usize,
         mut take: impl FnMut(Chunk) -> Option<usize>,
     ) -> Poll<Result<(), ReadError>> {
-        let state = &mut *self.connection.state();
+        let state = &mut *self.half.connection.state();
         if self.end.is_none() {
-            if self.is_rejected(state) {
+            if self.half.is_rejected(state) {
                 return Poll::Ready(Err(ReadError::ZeroRttRejected));
             }
-            let mut stream = state.proto.recv_stream(self.id);
+            let mut stream = state.proto.recv_stream(self.half.id);
             let mut chunks = stream.read(ordered)?;
             let (mut room, mut has_read) = (Some(max_length), false);
             while let Some(max_length) = room.take() {
@@ -160,7 +153,7 @@ impl RecvStream {
                 }
             }
             if chunks.finalize().should_transmit() {
-                self.connection.note_change(state);
+                self.half.connection.note_change(state);
             }
             if has_read {
                 return Poll::Ready(Ok(()));
@@ -170,21 +163,17 @@ impl RecvStream {
             (Some(End::Clean), _) => Poll::Ready(Ok(())),
             (Some(End::Reset(code)), _) => Poll::Ready(Err(ReadError::Reset(code))),
             (None, Some(error)) => Poll::Ready(Err(error.clone().into())),
-            (None, None) => {
-                self.has_waited = true;
-                (self.connection.waiters).register_sole(Topic::Readable(self.id), cx.waker());
-                Poll::Pending
-            }
+            (None, None) => self.half.wait(Topic::Readable, cx),
         }
     }
 
     /// Asks the peer to stop sending, and discards what is unread.
     pub fn stop(&mut self, code: VarInt) -> Result<(), ClosedStream> {
-        let state = &mut *self.connection.state();
-        if !self.is_rejected(state) {
-            stop(state, self.id, code)?;
+        let state = &mut *self.half.connection.state();
+        if !self.half.is_rejected(state) {
+            stop(state, self.half.id, code)?;
             self.end.get_or_insert(End::Clean);
-            self.connection.note_change(state);
+            self.half.connection.note_change(state);
         }
         Ok(())
     }
@@ -193,16 +182,16 @@ impl RecvStream {
     /// stopped or read to its end.
     pub async fn received_reset(&mut self) -> Result<Option<VarInt>, ResetError> {
         poll_fn(|cx| {
-            let state = &mut *self.connection.state();
-            if self.is_rejected(state) {
+            let state = &mut *self.half.connection.state();
+            if self.half.is_rejected(state) {
                 return Poll::Ready(Err(ResetError::ZeroRttRejected));
             }
             if self.end.is_none() {
-                match state.proto.recv_stream(self.id).received_reset() {
+                match state.proto.recv_stream(self.half.id).received_reset() {
                     Ok(None) => {}
                     Ok(Some(code)) => {
                         self.end = Some(End::Reset(code));
-                        self.connection.note_change(state);
+                        self.half.connection.note_change(state);
                     }
                     Err(ClosedStream { .. }) => return Poll::Ready(Ok(None)),
                 }
@@ -211,11 +200,7 @@ impl RecvStream {
                 (Some(End::Clean), _) => Poll::Ready(Ok(None)),
                 (Some(End::Reset(code)), _) => Poll::Ready(Ok(Some(code))),
                 (None, Some(error)) => Poll::Ready(Err(error.clone().into())),
-                (None, None) => {
-                    self.has_waited = true;
-                    (self.connection.waiters).register_sole(Topic::Readable(self.id), cx.waker());
-                    Poll::Pending
-                }
+                (None, None) => self.half.wait(Topic::Readable, cx),
             }
         })
         .await
@@ -223,16 +208,12 @@ impl RecvStream {
 
     /// Whether the stream began before the handshake had ended, so that its data may be a replay.
     pub fn is_0rtt(&self) -> bool {
-        self.is_0rtt
+        self.half.is_0rtt
     }
 
     /// The stream's ID.
     pub fn id(&self) -> StreamId {
-        self.id
-    }
-
-    fn is_rejected(&self, state: &ConnectionState) -> bool {
-        self.is_0rtt && state.has_rejected_early_streams()
+        self.half.id
     }
 }
 
@@ -248,17 +229,12 @@ fn stop(state: &mut ConnectionState, id: StreamId, code: VarInt) -> Result<(), C
 
 impl Drop for RecvStream {
     fn drop(&mut self) {
-        let state = &mut *self.connection.state();
-        if self.is_rejected(state) || state.error.is_some() {
+        let state = &mut *self.half.connection.state();
+        if !self.half.leave(Topic::Readable, state) {
             return;
         }
-        if self.has_waited {
-            self.connection
-                .waiters
-                .forget_sole(Topic::Readable(self.id));
-        }
-        if self.end.is_none() && stop(state, self.id, 0u32.into()).is_ok() {
-            self.connection.note_change(state);
+        if self.end.is_none() && stop(state, self.half.id, 0u32.into()).is_ok() {
+            self.half.connection.note_change(state);
         }
     }
 }
@@ -275,6 +251,6 @@ impl tokio::io::AsyncRead for RecvStream {
 
 impl fmt::Debug for RecvStream {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("RecvStream").field(&self.id).finish()
+        f.debug_tuple("RecvStream").field(&self.half.id).finish()
     }
 }

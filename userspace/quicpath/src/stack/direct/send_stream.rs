@@ -12,24 +12,17 @@ use bytes::Bytes;
 use quinn::{ClosedStream, StoppedError, StreamId, VarInt, WriteError, Written};
 use quinn_proto::FinishError;
 
-use super::connection_state::{ConnectionRef, ConnectionState, Topic};
+use super::connection_state::{ConnectionRef, StreamRef, Topic};
 
 /// Sends a stream's bytes, as [`quinn::SendStream`] does. Dropping it finishes the stream.
 pub struct SendStream {
-    connection: ConnectionRef,
-    id: StreamId,
-    is_0rtt: bool,
-    /// Whether it may have left a waker behind.
-    has_waited: bool,
+    half: StreamRef,
 }
 
 impl SendStream {
     pub(super) fn new(connection: ConnectionRef, id: StreamId, is_0rtt: bool) -> Self {
         Self {
-            connection,
-            id,
-            is_0rtt,
-            has_waited: false,
+            half: StreamRef::new(connection, id, is_0rtt),
         }
     }
 
@@ -81,30 +74,28 @@ impl SendStream {
         write: impl FnOnce(&mut quinn_proto::SendStream<'_>) -> Result<T, quinn_proto::WriteError>,
     ) -> Poll<Result<T, WriteError>> {
         use quinn_proto::WriteError as Refusal;
-        let state = &mut *self.connection.state();
-        if self.is_rejected(state) {
+        let state = &mut *self.half.connection.state();
+        if self.half.is_rejected(state) {
             return Poll::Ready(Err(WriteError::ZeroRttRejected));
         }
         if let Some(error) = &state.error {
             return Poll::Ready(Err(error.clone().into()));
         }
-        let mut stream = state.proto.send_stream(self.id);
+        let mut stream = state.proto.send_stream(self.half.id);
         match write(&mut stream) {
             Ok(written) => {
-                self.connection.note_change(state);
+                self.half.connection.note_change(state);
                 Poll::Ready(Ok(written))
             }
             Err(Refusal::Blocked) => {
                 // quinn-proto looks at the connection's window first, and then may never say more.
                 let stopped = stream.stopped();
                 // The refusal may have queued DATA_BLOCKED or STREAM_DATA_BLOCKED.
-                self.connection.note_change(state);
+                self.half.connection.note_change(state);
                 if let Ok(Some(code)) = stopped {
                     return Poll::Ready(Err(WriteError::Stopped(code)));
                 }
-                self.has_waited = true;
-                (self.connection.waiters).register_sole(Topic::Writable(self.id), cx.waker());
-                Poll::Pending
+                self.half.wait(Topic::Writable, cx)
             }
             Err(Refusal::Stopped(code)) => Poll::Ready(Err(WriteError::Stopped(code))),
             Err(Refusal::ClosedStream) => Poll::Ready(Err(WriteError::ClosedStream)),
@@ -113,13 +104,13 @@ impl SendStream {
 
     /// Ends the stream after what was written. It fails if the stream was finished or reset before.
     pub fn finish(&mut self) -> Result<(), ClosedStream> {
-        let state = &mut *self.connection.state();
-        if self.is_rejected(state) {
+        let state = &mut *self.half.connection.state();
+        if self.half.is_rejected(state) {
             return Err(ClosedStream::default());
         }
-        match state.proto.send_stream(self.id).finish() {
+        match state.proto.send_stream(self.half.id).finish() {
             Ok(()) => {
-                self.connection.note_change(state);
+                self.half.connection.note_change(state);
                 Ok(())
             }
             // `stopped` tells of that, and the drop answers it.
@@ -130,11 +121,11 @@ impl SendStream {
 
     /// Abandons the stream. What was lost on the way is not sent again.
     pub fn reset(&mut self, code: VarInt) -> Result<(), ClosedStream> {
-        let state = &mut *self.connection.state();
-        if !self.is_rejected(state) {
-            state.proto.send_stream(self.id).reset(code)?;
+        let state = &mut *self.half.connection.state();
+        if !self.half.is_rejected(state) {
+            state.proto.send_stream(self.half.id).reset(code)?;
 
-            self.connection.note_change(state);
+            self.half.connection.note_change(state);
         }
         Ok(())
     }
@@ -153,17 +144,21 @@ impl SendStream {
         &self,
         act: impl FnOnce(&mut quinn_proto::SendStream<'_>) -> Result<T, ClosedStream>,
     ) -> Result<T, ClosedStream> {
-        let state = &mut *self.connection.state();
-        if self.is_rejected(state) {
+        let state = &mut *self.half.connection.state();
+        if self.half.is_rejected(state) {
             return Err(ClosedStream::default());
         }
-        act(&mut state.proto.send_stream(self.id))
+        act(&mut state.proto.send_stream(self.half.id))
     }
 
     /// Resolves with the peer's code if it stops the stream, or with `None` once the stream is
     /// finished and all of it is acknowledged.
     pub fn stopped(&self) -> impl Future<Output = Result<Option<VarInt>, StoppedError>> + use<> {
-        let (connection, id, is_0rtt) = (self.connection.clone(), self.id, self.is_0rtt);
+        let (connection, id, is_0rtt) = (
+            self.half.connection.clone(),
+            self.half.id,
+            self.half.is_0rtt,
+        );
         async move {
             let outcome = || {
                 let mut state = connection.state();
@@ -182,26 +177,17 @@ impl SendStream {
 
     /// The stream's ID.
     pub fn id(&self) -> StreamId {
-        self.id
-    }
-
-    fn is_rejected(&self, state: &ConnectionState) -> bool {
-        self.is_0rtt && state.has_rejected_early_streams()
+        self.half.id
     }
 }
 
 impl Drop for SendStream {
     fn drop(&mut self) {
-        let state = &mut *self.connection.state();
-        if self.is_rejected(state) || state.error.is_some() {
+        let state = &mut *self.half.connection.state();
+        if !self.half.leave(Topic::Writable, state) {
             return;
         }
-        if self.has_waited {
-            self.connection
-                .waiters
-                .forget_sole(Topic::Writable(self.id));
-        }
-        let mut stream = state.proto.send_stream(self.id);
+        let mut stream = state.proto.send_stream(self.half.id);
         let has_changed = match stream.finish() {
             Ok(()) => true,
             // STOP_SENDING must be answered with RESET_STREAM (RFC 9000 §3.5).
@@ -209,7 +195,7 @@ impl Drop for SendStream {
             Err(FinishError::ClosedStream) => false,
         };
         if has_changed {
-            self.connection.note_change(state);
+            self.half.connection.note_change(state);
         }
     }
 }
@@ -235,6 +221,6 @@ impl tokio::io::AsyncWrite for SendStream {
 
 impl fmt::Debug for SendStream {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("SendStream").field(&self.id).finish()
+        f.debug_tuple("SendStream").field(&self.half.id).finish()
     }
 }
