@@ -14,6 +14,8 @@ use super::{
 use crate::support::*;
 
 const ZERO_COPY: &str = "--iface eth0 --zero-copy on";
+/// This NIC segments UDP, so by default a download would take the kernel socket.
+const TX_RING: &str = "--iface eth0 --zero-copy on --tx xdp";
 const LEN: usize = 50_000_000;
 /// What `cargo xtask vm` gives each of the NIC's receive rings.
 const DRIVER_RING: u64 = 1024;
@@ -31,7 +33,7 @@ fn is_accounted_for(gauge: impl Fn(&str) -> Vec<u64>) -> bool {
 #[tokio::test]
 #[ignore = "runs in `cargo xtask vm`"]
 async fn ngtcp2_downloads_intact_by_the_tx_ring_with_two_workers_on_one_queue() {
-    let served = Served::new(virtio(1), &format!("{ZERO_COPY} --workers 2"));
+    let served = Served::new(virtio(1), &format!("{TX_RING} --workers 2"));
     assert_eq!(served.process.ready_field("zero_copy"), Some("true"));
     assert!(
         served
@@ -103,7 +105,7 @@ async fn an_upload_is_intact_on_several_queues() {
 #[ignore = "runs in `cargo xtask vm`"]
 async fn http3_works_on_several_queues_with_busy_polling_and_through_a_flap() {
     // Under emulation, one turn of a worker can outlast the default window.
-    let flags = format!("{ZERO_COPY} --workers 2 --busy-poll=200ms");
+    let flags = format!("{TX_RING} --workers 2 --busy-poll=200ms");
     let mut served = Served::new(virtio(2), &flags);
     let (contents, client) = (served.put_file(4_000_000), served.http3(V4).await);
     let flap = || _ = served.run("ip link set eth0 down; ip link set eth0 up");
