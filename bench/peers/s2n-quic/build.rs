@@ -6,7 +6,7 @@ type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
 fn main() {
     println!("cargo:rerun-if-changed=bpf");
-    println!("cargo:rerun-if-changed=../Cargo.lock");
+    println!("cargo:rerun-if-changed=../../../Cargo.lock");
     println!("cargo:rerun-if-env-changed=CLANG");
     if let Err(error) = compile_program().and_then(|()| export_version()) {
         println!("cargo::error={error}");
@@ -32,7 +32,7 @@ fn compile_program() -> Result<()> {
 
 /// The crate has no constant for it.
 fn export_version() -> Result<()> {
-    let lock = fs::read_to_string("../Cargo.lock")?;
+    let lock = fs::read_to_string("../../../Cargo.lock")?;
     let (version, _) = (lock.split_once("name = \"s2n-quic\"\nversion = \""))
         .and_then(|(_, rest)| rest.split_once('"'))
         .ok_or("Cargo.lock does not name s2n-quic")?;
