@@ -89,7 +89,18 @@ impl Builder {
     fn succeeding(self, predecessor: &Predecessor) -> Result<Plan, Error> {
         let settings = self.upgradable(true).settled()?;
         predecessor.check_fit(&settings.addresses, settings.workers)?;
-        Plan::new(settings.workers(predecessor.offer.workers as usize))
+        let (is_implied, workers) = (
+            settings.workers.is_none(),
+            predecessor.offer.workers as usize,
+        );
+        let plan = Plan::new(settings.workers(workers))?;
+        if is_implied && workers != plan.placement.capacity {
+            tracing::info!(
+                "keeping the running server's {workers} workers; for the {} that fit the CPUs, stop it and start again",
+                plan.placement.capacity
+            );
+        }
+        Ok(plan)
     }
 }
 
