@@ -18,8 +18,8 @@ use crate::{
     peers, root,
 };
 
-pub(crate) const EXAMPLES: &str = "quicpath-examples";
-pub(crate) const QUINN_CLIENT: &str = "quinn-client";
+const EXAMPLES: &str = "quicpath-examples";
+const QUINN_CLIENT: &str = "quinn-client";
 
 pub(crate) fn run_examples(args: &[OsString]) -> Result<()> {
     packages::ensure(&[Purpose::Build])?;

@@ -32,6 +32,7 @@ pub(crate) fn run(all: bool) -> Result<()> {
         "--all-targets",
         "--manifest-path userspace/quicpath/Cargo.toml --no-default-features",
         "--package quicpath-fuzz --no-default-features",
+        "--package quicpath-examples --package quinn-client",
     ] {
         let mut clippy = cargo::command("clippy");
         complete(
@@ -43,7 +44,7 @@ pub(crate) fn run(all: bool) -> Result<()> {
     let mut doc = cargo::command("doc");
     complete(doc.arg("--no-deps").env("RUSTDOCFLAGS", "--deny warnings"))?;
     python()?;
-    if all { what_must_be_built() } else { Ok(()) }
+    if all { other_stacks() } else { Ok(()) }
 }
 
 fn python() -> Result<()> {
@@ -66,17 +67,12 @@ fn python() -> Result<()> {
     Ok(())
 }
 
-fn what_must_be_built() -> Result<()> {
+fn other_stacks() -> Result<()> {
     packages::ensure(&[Purpose::Msquic])?;
-    for mut build in [
-        cargo::build_alone(interop::EXAMPLES)?,
-        cargo::build_alone(interop::QUINN_CLIENT)?,
-        peers::cargo_build(true, &cargo::target_folder()?.join("peers")),
-    ] {
-        // `cargo clippy` would compile every dependency again, for its metadata alone.
-        build.env("RUSTC_WORKSPACE_WRAPPER", "clippy-driver");
-        complete(build.env("CLIPPY_ARGS", "--deny=warnings"))?;
-    }
+    let mut build = peers::cargo_build(true, &cargo::target_folder()?.join("peers"));
+    // `cargo clippy` would compile every dependency again, for its metadata alone.
+    build.env("RUSTC_WORKSPACE_WRAPPER", "clippy-driver");
+    complete(build.env("CLIPPY_ARGS", "--deny=warnings"))?;
     peers::lint_go(&interop::source("quic-go"))?;
     peers::lint_go(&peers::source("quic-go"))
 }

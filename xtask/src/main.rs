@@ -49,7 +49,7 @@ enum Task {
     Fuzz(fuzz::Args),
     /// Check formatting, lints, imports and documentation
     Lint {
-        /// Also the peers, the examples and the clients in Go and on stock quinn, which must be built
+        /// Also the programs on msquic, s2n-quic and quic-go, which must be built
         #[arg(long)]
         all: bool,
     },
