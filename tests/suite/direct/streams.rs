@@ -200,11 +200,16 @@ async fn a_stream_with_a_higher_priority_goes_first() {
         assert_eq!(send.priority(), Ok(priority));
         send.write_all(&vec![0; 1_000_000]).await.unwrap();
     }
-    let _low = soon(server.accept_uni()).await.unwrap();
+    let mut low = soon(server.accept_uni()).await.unwrap();
     let mut high = soon(server.accept_uni()).await.unwrap();
-    soon(high.read_exact(&mut vec![0; 500_000])).await.unwrap();
-    let received = server.stats().udp_rx.bytes;
-    assert!(received < 950_000, "{received}");
+    // A few round trips in, the congestion window is still far too small for all of `high`.
+    soon(high.read_exact(&mut vec![0; 30_000])).await.unwrap();
+    let mut context = std::task::Context::from_waker(std::task::Waker::noop());
+    assert!(
+        std::pin::pin!(low.read(&mut [0]))
+            .poll(&mut context)
+            .is_pending()
+    );
 }
 
 #[tokio::test(flavor = "local")]
