@@ -5,7 +5,7 @@ use std::{os::fd::OwnedFd, sync::Arc, time::Duration};
 use crate::{
     bpf::{
         Slot,
-        steering::{Steering, Tenancy, check_slot},
+        steering::{Steering, Tenancy, check_slot, program_name},
     },
     error::Error,
     fallback::announce,
@@ -128,6 +128,27 @@ impl Hook {
     pub(super) fn detach(&mut self) {
         self.hold = None;
     }
+}
+
+/// What is on the hook, or else why our program would not run there.
+pub(super) fn describe(link: &Link, slot: Option<&Slot>) -> Result<String, Error> {
+    match (link.xdp_program, slot) {
+        (None, None) => Ok("none attached".into()),
+        (Some(id), None) => Err(link.hook_is_taken(id, program_name(id))),
+        (None, Some(slot)) => Err(Error::unavailable(
+            "none attached, so nothing would make the tail call",
+            format!("attach the program that calls {slot}"),
+        )),
+        (Some(id), Some(slot)) => {
+            let name = program_name(id).map_or(String::new(), |it| format!(", named {it:?},"));
+            Ok(format!("ID {id}{name} is to call {slot}"))
+        }
+    }
+}
+
+/// What attaching to this NIC would do to the host's traffic now. `None` if that is not known.
+pub(crate) fn interruption(link: &Link) -> Option<Interruption> {
+    Nic::of(link).known_driver().interruption
 }
 
 fn announce_cost(nic: &Nic) {

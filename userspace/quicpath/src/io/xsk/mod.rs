@@ -9,7 +9,7 @@ mod calls;
 pub(crate) mod drops;
 pub(crate) mod fast_path;
 mod frames;
-mod hook;
+pub(crate) mod hook;
 mod layout;
 pub(crate) mod mailbox;
 mod mapped;

@@ -5,12 +5,12 @@
 
 use std::time::Duration;
 
-use super::layout::{FrameSize, SocketPlan};
+use super::{
+    hook,
+    layout::{FrameSize, SocketPlan},
+};
 use crate::{
-    bpf::{
-        Slot,
-        steering::{check_slot, program_name},
-    },
+    bpf::{Slot, steering::check_slot},
     error::Error,
     host::{
         devices::MAX_NICS,
@@ -298,19 +298,7 @@ impl NicPlan {
 
     fn hook_condition(&self) -> Condition {
         let (link, slot) = (&self.link, self.settings.slot.as_ref());
-        let found = match (link.xdp_program, slot) {
-            (None, None) => Ok("none attached".into()),
-            (Some(id), None) => Err(link.hook_is_taken(id, program_name(id))),
-            (None, Some(slot)) => Err(Error::unavailable(
-                "none attached, so nothing would make the tail call",
-                format!("attach the program that calls {slot}"),
-            )),
-            (Some(id), Some(slot)) => {
-                let name = program_name(id).map_or(String::new(), |it| format!(", named {it:?},"));
-                Ok(format!("ID {id}{name} is to call {slot}"))
-            }
-        };
-        Condition::new("xdp_program", Weight::Expected, found)
+        Condition::new("xdp_program", Weight::Expected, hook::describe(link, slot))
             .requiring(slot.map_or(Ok(()), |slot| check_slot(slot, &link.name)))
     }
 
