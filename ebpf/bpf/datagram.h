@@ -69,47 +69,55 @@ static __always_inline int enter_slot(const struct frame *frame, struct qp_lease
 		return OUTCOME(frame->stats->pass_other_queue, XDP_PASS);
 	mark_if_first(frame, lease);
 	lease->redirected++;
-	count_steered_to_xsk(lease->worker);
+	if (!lease->socket)
+		count_steered_to_xsk(lease->worker);
 	return OUTCOME(*outcome, XDP_REDIRECT);
 }
 
-/* The connection ID picks the worker, since one flow can carry the connections of several. */
+/* The connection ID picks a listener's worker, since one flow can carry the connections of several.
+ * The flow picks a client's, because a peer's stateless reset has a random ID, and a seat, whose
+ * IDs are its program's own. */
 static __always_inline int redirect(const struct frame *frame, struct qp_lease *lease, struct id id)
 {
 	const struct qp_config *config = frame->config;
 	struct qp_stats *stats = frame->stats;
 	__u32 queue = frame->ctx->rx_queue_index + 1;
+	bool is_by_flow = lease->listener >= config->listeners;
 
 	/* This spares the usual frame the hash and a look-up. */
-	if (lease->queue == queue && lease->id_prefix == id.prefix && lease->id_tag == id.tag)
-		return enter_slot(frame, lease, &stats->redirect_by_id);
+	if (lease->queue == queue) {
+		if (is_by_flow)
+			return enter_slot(frame, lease, &stats->redirect_by_port);
+		if (lease->id_prefix == id.prefix && lease->id_tag == id.tag)
+			return enter_slot(frame, lease, &stats->redirect_by_id);
+	}
 
 	const struct qp_slots *slots = find_slots(frame->ctx);
 
 	if (!slots)
 		return OUTCOME(stats->pass_other_queue, XDP_PASS);
+	if (config->barred_nics >> slots->nic & 1)
+		return OUTCOME(stats->pass_observed, XDP_PASS);
 
 	struct claim claim = read_claim(config, id);
 	__u32 first_lane = lease->listener * config->workers;
-	/* The port decides for a client, because a peer's stateless reset has a random ID. */
-	bool is_client = lease->listener >= config->listeners;
-	bool is_by_id = !is_client && claim.kind == CLAIM_WORKER;
+	bool is_by_id = !is_by_flow && claim.kind == CLAIM_WORKER;
 
-	if (!is_client && claim.kind == CLAIM_OLDER_PROCESS)
+	if (!is_by_flow && claim.kind == CLAIM_OLDER_PROCESS)
 		return OUTCOME(stats->pass_older_process, XDP_PASS);
-	if (!is_client && !is_by_id && config->junk_interval)
+	if (!is_by_flow && !is_by_id && config->junk_interval)
 		return OUTCOME(stats->pass_no_id, XDP_PASS);
 
 	lease->id_prefix = id.prefix;
 	lease->id_tag = id.tag;
-	lease->queue = is_by_id ? queue : 0;
+	lease->queue = is_by_id || is_by_flow ? queue : 0;
 	lease->worker = is_by_id ? claim.value : lease->asker;
 	/* The kernel redirects only to a socket on the frame's own queue. */
 	lease->slot = slots->first + (first_lane + lease->worker) * slots->stride;
 	lease->max_frame = slots->max_frame;
 	if (is_by_id)
 		return enter_slot(frame, lease, &stats->redirect_by_id);
-	if (is_client)
+	if (is_by_flow)
 		return enter_slot(frame, lease, &stats->redirect_by_port);
 	return enter_slot(frame, lease, &stats->redirect_unknown_id);
 }
@@ -117,10 +125,10 @@ static __always_inline int redirect(const struct frame *frame, struct qp_lease *
 /* A lease covers short headers only, so that rules on handshakes see every one. */
 static __always_inline int pass_long_header(const struct frame *frame, struct id id)
 {
-	const struct qp_slots *slots = frame->config->groups > 1 ? find_slots(frame->ctx) : NULL;
+	const struct qp_slots *slots = frame->config->workers > 1 ? find_slots(frame->ctx) : NULL;
 
 	if (slots)
-		note_queue(id, slots->position);
+		note_queue(id, slots);
 	return OUTCOME(frame->stats->pass_long_header, XDP_PASS);
 }
 

@@ -84,7 +84,8 @@ static __always_inline void bear_witness(struct __sk_buff *skb, const struct add
 
 	struct qp_lease *lease = find_lease(source, &destination, (const struct udphdr *)&udp);
 
-	if (!lease)
+	/* With SO_REUSEPORT, the kernel may have given the flow to another endpoint's socket. */
+	if (!lease || (lease->socket && lease->socket != bpf_get_socket_cookie(skb)))
 		return;
 	bpf_skb_load_bytes_relative(skb, 0, &ip, sizeof(ip), BPF_HDR_START_NET);
 	bpf_skb_load_bytes(skb, skb->len - sizeof(tail), &tail, sizeof(tail));
@@ -199,7 +200,7 @@ int qp_filter(struct __sk_buff *skb)
 	return FILTER_DROP;
 }
 
-/* For a client's port, where nothing is shed or denied. */
+/* For a client's port or a seat, where nothing is shed or denied. */
 SEC("socket")
 int qp_witness(struct __sk_buff *skb)
 {

@@ -9,9 +9,12 @@
 #include "maps.h"
 
 #define HOME_BITS 14
-#define POSITION_MASK 0xffff
+#define GROUP_BITS 12
+#define GROUP_MASK ((1 << GROUP_BITS) - 1)
+#define NOTE_MASK ((1 << 2 * GROUP_BITS) - 1)
 
-/* By a hash of a first packet's ID: most of that ID, and the position of its queue. */
+/* By a hash of a first packet's ID: most of that ID, how many groups of workers read its NIC, and
+ * which of them reads its queue. */
 struct {
 	__uint(type, BPF_MAP_TYPE_ARRAY);
 	__uint(max_entries, 1 << HOME_BITS);
@@ -24,12 +27,13 @@ static __always_inline __u64 *home_of(struct id id)
 	return lookup_number(&qp_homes, id.prefix * FIBONACCI >> (64 - HOME_BITS));
 }
 
-static __always_inline void note_queue(struct id id, __u32 position)
+static __always_inline void note_queue(struct id id, const struct qp_slots *slots)
 {
 	__u64 *home = home_of(id);
 
 	if (home)
-		*home = (id.prefix & ~(__u64)POSITION_MASK) | position;
+		*home = (id.prefix & ~(__u64)NOTE_MASK) | slots->groups << GROUP_BITS |
+		        slots->position % slots->groups;
 }
 
 /*
@@ -42,10 +46,10 @@ static __always_inline __u32 move_to_queue(const struct qp_config *config, __u32
 {
 	const __u64 *home = home_of(id);
 	__u64 note = home ? *home : 0;
-	__u32 groups = config->groups;
+	__u32 groups = note >> GROUP_BITS & GROUP_MASK;
 
-	if ((note ^ id.prefix) > POSITION_MASK)
+	if ((note ^ id.prefix) > NOTE_MASK || !groups)
 		return worker;
-	worker += (note & POSITION_MASK) % groups - worker % groups;
+	worker += (note & GROUP_MASK) - worker % groups;
 	return worker < config->workers ? worker : worker - groups;
 }

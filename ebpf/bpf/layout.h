@@ -44,20 +44,19 @@ struct qp_config {
 	__u64 term;
 	/** What the monotonic clock leaves over, when divided by `term`, as a term ends. */
 	__u64 term_phase;
+	/** A bit for each NIC, by its position, on which the host does what no run would show: it
+	 * has tc filters, or strips VLAN tags. */
+	__u64 barred_nics;
 	/** This process's. */
 	__u32 generation;
 	/** 1 if qp_sources has entries. */
 	__u32 has_rules;
-	/** 1 if the host does what no run would show: it has tc filters, or strips VLAN tags. */
-	__u32 bars_leases;
 	/** How many workers there are. */
 	__u32 workers;
 	/** How many addresses are listened on. */
 	__u32 listeners;
 	/** Listeners times workers. */
 	__u32 lanes;
-	/** How many groups of workers read different queues. At least 1. */
-	__u32 groups;
 	/** Rises with each change to the maps or the firewall, and so voids all leases. */
 	__u32 epoch;
 };
@@ -116,10 +115,12 @@ struct qp_lease {
 	/** A bit for each worker, modulo 64, that has had no frame since one was passed. */
 	__u64 unmarked;
 
-	/** The listener's position among the addresses. Client ports come after the last. */
+	/** The listener's position among the addresses. Client ports and then seats follow. */
 	__u32 listener;
-	/** The worker that asked for the lease. */
+	/** The worker or the seat that asked for the lease. */
 	__u32 asker;
+	/** For a seat, the cookie of the only socket whose arrivals count. Otherwise zero. */
+	__u64 socket;
 
 	/** How many nanoseconds a run must last. After a loss, that is a whole term. */
 	__u64 run;
@@ -155,6 +156,10 @@ struct qp_slots {
 	__u32 position;
 	/** The longest Ethernet frame that fits a UMEM frame. */
 	__u32 max_frame;
+	/** The NIC's position among ours. */
+	__u32 nic;
+	/** How many groups of workers read different queues of the NIC. */
+	__u32 groups;
 };
 
 /** A key of qp_sources. */
@@ -203,7 +208,7 @@ struct qp_stats {
 	__u64 redirect_by_id;
 	/** To AF_XDP: an ID that is not ours, where junk is not shed. */
 	__u64 redirect_unknown_id;
-	/** To AF_XDP: addressed to a worker's client port. */
+	/** To AF_XDP: for a worker's client port, or for an endpoint of the one call. */
 	__u64 redirect_by_port;
 
 	/** To the kernel: a long header, as in a handshake. */

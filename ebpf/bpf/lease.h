@@ -151,7 +151,7 @@ static __always_inline bool review(const struct qp_config *config, struct qp_lea
 	__u64 elapsed = (lease->passed_at + config->term - config->term_phase) % config->term;
 	__u64 until = lease->passed_at - elapsed + config->term;
 
-	if (!is_run_over(config, lease, now) || now >= until || config->bars_leases)
+	if (!is_run_over(config, lease, now) || now >= until)
 		return false;
 
 	__u64 observed = lease->passed_at - lease->run_start;

@@ -15,7 +15,7 @@ struct {
 	__type(value, struct qp_config);
 } qp_config SEC(".maps");
 
-/* By each of our ports, its listener's position. Client ports share the one after the last. */
+/* By each of our ports, how many listeners, client ports and seats have it. */
 struct {
 	__uint(type, BPF_MAP_TYPE_HASH);
 	__uint(max_entries, 1);

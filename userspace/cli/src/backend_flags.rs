@@ -49,9 +49,12 @@ pub(crate) struct BackendFlags {
 
 #[derive(clap::Args)]
 pub(crate) struct InterfaceFlags {
-    /// The NIC to attach XDP to, or a VLAN, macvlan, bond or bridge for the NICs under it [default: no XDP]
+    /// A NIC to attach XDP to, or a VLAN, macvlan, bond or bridge for the NICs under it; may be repeated [default: for a server, the NICs that its clients can use; for a client, none]
+    ///
+    /// A server on a wildcard, or on an address of lo, takes each NIC that has an address or a default
+    /// route. Where attaching may take the link down, it takes only a NIC under a default route.
     #[arg(long, alias = "interface", value_name = "IF")]
-    iface: Option<String>,
+    iface: Vec<String>,
 
     /// Leave the XDP hook to your own program, which calls ours through this pinned program array
     #[arg(long, value_name = "MAP", requires = "iface")]
@@ -102,7 +105,7 @@ impl BackendFlags {
     pub(crate) fn most_client_ports(&self) -> u32 {
         if self.uring_sqpoll || self.busy_poll.is_some() {
             1
-        } else if self.interface.iface.is_some() {
+        } else if !self.interface.iface.is_empty() {
             16
         } else {
             64

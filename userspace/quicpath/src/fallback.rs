@@ -31,7 +31,7 @@ pub struct Fallback {
     pub cause: Arc<Error>,
     consequence: String,
     extent: Extent,
-    nic: usize,
+    nic: u32,
 }
 
 /// How much a fallback keeps from AF_XDP sockets that are bound.
@@ -57,8 +57,9 @@ pub enum FallbackKind {
     NewQueues,
     /// AF_XDP on a port that has joined the bridge or bond since the start.
     Bridge,
-    /// AF_XDP for clients that cannot arrive on the interface: it is down, or they dial an address
-    /// of another one. It ends when that changes, or a client's packet arrives there all the same.
+    /// AF_XDP for clients that do not arrive on one of its NICs: theirs was left out, ours is down,
+    /// or they dial an address of another one. It ends when that changes, or a client's packet
+    /// arrives there all the same.
     Interface,
     /// VLAN tags, which the NIC hides from XDP.
     VlanTags,
@@ -110,8 +111,8 @@ impl Serialize for Fallback {
 #[derive(Clone, Default)]
 pub(crate) struct Fallbacks {
     list: Arc<Mutex<List>>,
-    /// The position of the NIC that its notes are of.
-    nic: usize,
+    /// The index of the NIC that its notes are of, as that was when it was chosen. Zero for none.
+    nic: u32,
 }
 
 #[derive(Default)]
@@ -122,7 +123,7 @@ struct List {
 }
 
 impl Fallbacks {
-    pub(crate) fn for_nic(&self, nic: usize) -> Self {
+    pub(crate) fn for_nic(&self, nic: u32) -> Self {
         let list = self.list.clone();
         Self { list, nic }
     }

@@ -17,7 +17,7 @@
 //!
 //! | Way | Call | What runs where |
 //! |---|---|---|
-//! | One endpoint | [`server`] | One endpoint, on your runtime |
+//! | The one call | [`endpoint`], [`server`], [`client`] or [`socket`] | Any number of endpoints, on your sockets and your runtime |
 //! | One accept loop | [`Datapath::into_acceptor`] | A worker thread for each CPU, and one accept loop on your runtime |
 //! | An endpoint on each core | [`Datapath::serve`] | Your code on each worker, with quinn or the faster [`direct`] engine |
 //!
@@ -32,7 +32,7 @@
 //!
 //! `observe`, on by default, adds `Builder::observe` and the Prometheus metrics, and brings hyper.
 //!
-//! `noq` adds `noq_server`, `Datapath::serve_noq` and their kin, for noq in place of quinn.
+//! `noq` adds `noq_endpoint`, `Datapath::serve_noq` and their kin, for noq in place of quinn.
 //!
 //! `h3` implements the h3 crate's transport traits for the direct engine.
 //!
@@ -71,13 +71,13 @@ pub use runtime::{acceptor::Acceptor, server::Server, worker::Worker};
 #[cfg(feature = "observe")]
 pub use setup::observer::{self as observe, Metric, MetricKind};
 #[cfg(feature = "noq")]
-pub use setup::start::noq_server;
+pub use setup::one_call::{noq_client, noq_endpoint, noq_server, noq_socket};
 pub use setup::{
     builder::{Backend, Builder},
     datapath::Datapath,
     doctor::{Diagnosis, Finding},
     monitor::{Monitor, Stats},
-    start::server,
+    one_call::{client, endpoint, server, socket},
 };
 pub use stack::{Keys, Socket, direct};
 pub use takeover::{names::call_servers, predecessor::Predecessor};

@@ -32,8 +32,7 @@ fn check_well_formed(mut input: Unstructured<'_>) -> Result<()> {
         source,
         len: LEN,
         stride: LEN,
-        ecn: None,
-        destination: None,
+        ..RecvMeta::default()
     };
     let mut control = Vec::new();
     while !input.is_empty() {
@@ -82,14 +81,16 @@ fn message(input: &mut Unstructured<'_>, meta: &mut RecvMeta) -> Result<(c_int, 
             (libc::IPPROTO_IPV6, libc::IPV6_TCLASS, integer(byte.into()))
         }
         2 => {
-            let fields @ [_interface, _route_source, destination]: [[u8; 4]; 3] =
+            let fields @ [interface, _route_source, destination]: [[u8; 4]; 3] =
                 input.arbitrary()?;
             meta.destination = Some(destination.into());
+            meta.device = u32::from_ne_bytes(interface);
             (libc::IPPROTO_IP, libc::IP_PKTINFO, fields.concat())
         }
         3 => {
             let destination: [u8; 16] = input.arbitrary()?;
             meta.destination = Some(destination.into());
+            meta.device = u32::from_ne_bytes([byte; 4]);
             (
                 libc::IPPROTO_IPV6,
                 libc::IPV6_PKTINFO,

@@ -4,7 +4,7 @@ use std::{
     net::SocketAddr,
     num::NonZeroU32,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
-    sync::{Arc, atomic::AtomicU32},
+    sync::Arc,
     time::Duration,
 };
 
@@ -15,8 +15,8 @@ use crate::{
     packet::{
         cid::CidCodec,
         counters::{Arrivals, Counters},
-        lease::{NoLease, Terms},
-        topology::{LaneId, Listener, NicQueues, Topology},
+        lease::{Asker, NoLease, Terms},
+        topology::{Groups, LaneId, Listener, NicQueues, Topology},
     },
 };
 
@@ -40,7 +40,7 @@ macro_rules! unreachable_methods {
 }
 
 impl Steering {
-    pub(crate) fn load(_: Topology, _: usize, _: &CidCodec) -> Result<Self, Error> {
+    pub(crate) fn load(_: Topology, _: &CidCodec) -> Result<Self, Error> {
         Err(missing_feature("a BPF program"))
     }
 
@@ -59,11 +59,12 @@ impl Steering {
         fn attach_witness(&[impl AsFd]) -> Result<(), Error>;
         fn start_leasing(Terms, &[Listener]) -> Result<(), Error>;
         fn void_leases() -> Result<(), Error>;
-        fn bar_inbound_leases(bool) -> Result<(), Error>;
-        fn add_flow(SocketAddr, SocketAddr, LaneId) -> bool;
-        fn remove_flow(SocketAddr, SocketAddr);
+        fn bar_inbound_leases(u8) -> Result<(), Error>;
+        fn add_flow(SocketAddr, SocketAddr, Asker) -> bool;
+        fn remove_flow(SocketAddr, SocketAddr, Asker);
+        fn count_port(u16, i32) -> Result<(), Error>;
         fn why_no_lease(SocketAddr, SocketAddr, Duration, &mut u64) -> Option<NoLease>;
-        fn groups() -> Arc<AtomicU32>;
+        fn groups() -> Arc<Groups>;
         fn add_xsk(NicQueues<'_>, u32, LaneId, BorrowedFd<'_>, XskMode) -> Result<(), Error>;
         fn open_queues(NicQueues<'_>, u16) -> Result<(), Error>;
         fn close_queues(usize) -> Result<(), Error>;

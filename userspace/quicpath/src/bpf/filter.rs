@@ -23,14 +23,17 @@ pub(crate) fn replace_filter(
     sockets: &[impl AsFd],
     fallbacks: &Fallbacks,
 ) {
-    // First, because a socket may have no room for two. It fails for one that has none.
-    for socket in sockets {
-        let _ = sys::set_option(socket, libc::SOL_SOCKET, libc::SO_DETACH_FILTER, [0]);
-    }
+    // First, because a socket may have no room for two.
+    sockets.iter().for_each(remove_filter);
     if let Some(Err(reason)) = steering.map(|steering| steering.attach_filter(sockets)) {
         let consequence = "shedding no junk, and receiving nothing by AF_XDP";
         fallbacks.note(FallbackKind::SocketFilter, consequence, reason);
     }
+}
+
+pub(crate) fn remove_filter(socket: impl AsFd) {
+    // It fails for a socket that has none.
+    let _ = sys::set_option(socket, libc::SOL_SOCKET, libc::SO_DETACH_FILTER, [0]);
 }
 
 /// The kernel has one count for what a socket's filter drops and what its buffer has no room for.

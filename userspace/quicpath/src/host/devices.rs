@@ -15,11 +15,13 @@ use crate::{error::Error, packet::lease::NoLease};
 
 /// Each gets a UMEM for every queue.
 pub(crate) const MAX_NICS: usize = 8;
+/// A bit for each position.
+pub(crate) const ALL_NICS: u8 = u8::MAX;
 
 /// The devices that XDP is attached to for this one. It stands for itself if there is none beneath
 /// it, or too many.
-pub(crate) fn nics_under(top: &Link) -> io::Result<Vec<Link>> {
-    let mut nics = lowest(top, &Link::all()?);
+pub(crate) fn nics_under(top: &Link, all: &[Link]) -> Vec<Link> {
+    let mut nics = lowest(top, all);
     // A bridge's veths lead to containers, unless it has nothing else.
     if nics.iter().any(|nic| nic.kind == Kind::Physical) {
         nics.retain(|nic| nic.kind == Kind::Physical);
@@ -30,7 +32,7 @@ pub(crate) fn nics_under(top: &Link) -> io::Result<Vec<Link>> {
     if !(1..=MAX_NICS).contains(&nics.len()) {
         nics = vec![top.clone()];
     }
-    Ok(nics)
+    nics
 }
 
 fn lowest(link: &Link, all: &[Link]) -> Vec<Link> {
@@ -55,26 +57,35 @@ pub(crate) struct Device {
     pub(crate) shaping: Shaping,
     /// In and out. They count as tc filters, but netlink does not tell of them.
     has_tcx: [bool; 2],
+    /// A bit for each NIC that it is or rests on, by the NIC's position.
+    pub(crate) nics: u8,
 }
 
 /// Some NICs and all that rests on them.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub(crate) struct Devices {
     by_index: HashMap<u32, Device>,
-    /// The name of a NIC that takes VLAN tags off before XDP sees them.
-    pub(crate) strips_tags: Option<String>,
+    /// The bit and the name of each NIC that takes VLAN tags off before XDP sees them.
+    pub(crate) strip_tags: Vec<(u8, String)>,
 }
 
 impl Devices {
     /// What can no longer be asked without privileges is taken from `before`.
     pub(crate) fn above(nics: &[Link], before: &Self) -> io::Result<Self> {
-        let (all, qdiscs, mut devices) = (Link::all()?, Qdiscs::of_host()?, HashMap::new());
-        let is_nic = |link: &&Link| nics.iter().any(|nic| nic.index == link.index);
-        let mut found = Vec::from_iter(all.iter().filter(is_nic));
-        let strips_tags = (found.iter().map(|nic| &nic.name))
-            .find(|name| strips_vlan_tags(name))
-            .cloned();
-        while let Some(link) = found.pop() {
+        let (all, qdiscs) = (Link::all()?, Qdiscs::of_host()?);
+        let mut devices = HashMap::<u32, Device>::new();
+        let present = |(position, nic): (usize, &Link)| {
+            Some((1 << position, all.iter().find(|it| it.index == nic.index)?))
+        };
+        let mut found: Vec<(u8, &Link)> = nics.iter().enumerate().filter_map(present).collect();
+        let strip_tags = (found.iter().filter(|(_, nic)| strips_vlan_tags(&nic.name)))
+            .map(|(bit, nic)| (*bit, nic.name.clone()))
+            .collect();
+        while let Some((bit, link)) = found.pop() {
+            let under = devices.get(&link.index).map_or(0, |device| device.nics);
+            if under & bit != 0 {
+                continue;
+            }
             let known = before.get(link.index).map(|device| device.has_tcx);
             let has_tcx = has_tcx_programs(link.index).or(known).unwrap_or_default();
             let Shaping { inbound, outbound } = qdiscs.shaping(link.index)?;
@@ -86,15 +97,26 @@ impl Devices {
                     outbound: outbound || has_tcx[1],
                 },
                 has_tcx,
+                nics: under | bit,
             };
-            if devices.insert(link.index, device).is_none() {
-                found.extend(all.iter().filter(|upper| rests_on(upper, link)));
-            }
+            devices.insert(link.index, device);
+            let uppers = all.iter().filter(|upper| rests_on(upper, link));
+            found.extend(uppers.map(|upper| (bit, upper)));
         }
         Ok(Self {
             by_index: devices,
-            strips_tags,
+            strip_tags,
         })
+    }
+
+    /// By each device's index, the position of the first NIC under it.
+    pub(crate) fn first_nics(&self) -> HashMap<u32, usize> {
+        let first = |(&index, it): (&u32, &Device)| (index, it.nics.trailing_zeros() as usize);
+        self.by_index.iter().map(first).collect()
+    }
+
+    fn is_any_above(&self, nics: u8, holds: impl Fn(&Device) -> bool) -> bool {
+        (self.by_index.values()).any(|device| device.nics & nics != 0 && holds(device))
     }
 
     pub(crate) fn get(&self, index: u32) -> Option<Device> {
@@ -104,26 +126,24 @@ impl Devices {
     /// Without its tag, a frame from one VLAN would match a lease that was earned on another. Some
     /// drivers offer the tag as a hint, but only to a GPL program that is bound to the device, and no
     /// other XDP program could call such a one.
-    pub(crate) fn check_vlan_tags(&self) -> Result<(), Error> {
-        let has_vlans = (self.by_index.values()).any(|device| device.tagging != Tagging::None);
-        match &self.strips_tags {
-            Some(name) if has_vlans => Err(Error::unavailable(
+    pub(crate) fn check_vlan_tags(&self, nics: u8) -> Result<(), Error> {
+        let has_vlans = |bit| self.is_any_above(bit & nics, |it| it.tagging != Tagging::None);
+        match self.strip_tags.iter().find(|(bit, _)| has_vlans(*bit)) {
+            Some((_, name)) => Err(Error::unavailable(
                 format!("{name} strips VLAN tags, so XDP cannot tell its VLANs apart"),
                 format!("run `ethtool -K {name} rxvlan off`"),
             )),
-            _ => Ok(()),
+            None => Ok(()),
         }
     }
 
-    /// Why no flow may have a lease on the way in. Nothing tells which devices a packet crosses, so any
-    /// one counts.
-    pub(crate) fn inbound_refusal(&self) -> Option<NoLease> {
-        if self.by_index.values().any(|device| device.shaping.inbound) {
+    /// Why no flow may have a lease on the way in by these NICs. Nothing tells which devices a packet
+    /// crosses, so any one above them counts.
+    pub(crate) fn inbound_refusal(&self, nics: u8) -> Option<NoLease> {
+        if self.is_any_above(nics, |device| device.shaping.inbound) {
             return Some(NoLease::Shaped);
         }
-        self.check_vlan_tags()
-            .is_err()
-            .then_some(NoLease::TagsStripped)
+        (self.check_vlan_tags(nics).is_err()).then_some(NoLease::TagsStripped)
     }
 }
 

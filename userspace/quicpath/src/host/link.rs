@@ -2,7 +2,7 @@
 
 use std::{
     io,
-    net::{IpAddr, Ipv6Addr},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
     os::fd::{AsRawFd, BorrowedFd},
     thread,
     time::{Duration, Instant},
@@ -16,7 +16,7 @@ use netlink_packet_route::{
         LinkAttribute, LinkFlags, LinkInfo, LinkLayerType, LinkMessage, LinkXdp, MiiStatus,
         VlanProtocol,
     },
-    route::{RouteAttribute, RouteMessage, RouteType},
+    route::{RouteAttribute, RouteFlags, RouteMessage, RouteType},
 };
 
 use super::netlink::Netlink;
@@ -95,7 +95,7 @@ impl Link {
         }
     }
 
-    pub(super) fn all() -> io::Result<Vec<Self>> {
+    pub(crate) fn all() -> io::Result<Vec<Self>> {
         let replies = Netlink::open()?.dump(Message::GetLink(LinkMessage::default()))?;
         Ok(replies.iter().filter_map(Self::from_reply).collect())
     }
@@ -105,12 +105,6 @@ impl Link {
         request.header.index = index;
         let reply = Netlink::open().ok()?.get(Message::GetLink(request));
         Self::from_reply(&reply.ok()??)
-    }
-
-    /// The interface that has this address, if one does.
-    pub(crate) fn with_address(ip: IpAddr) -> Option<Self> {
-        let mut addresses = host_addresses().ok()?.into_iter();
-        Self::with_index(addresses.find(|it| it.ip == ip.to_canonical())?.interface)
     }
 
     pub(super) fn from_reply(reply: &Message) -> Option<Self> {
@@ -297,13 +291,42 @@ pub(crate) fn host_addresses() -> io::Result<Vec<HostAddress>> {
 pub(crate) fn is_or_will_be_local(ip: Ipv6Addr) -> io::Result<bool> {
     // Addresses first, because one that passes its test meanwhile gets a route.
     let assigned = addresses_without(AddressHeaderFlags::Dadfailed)?;
-    let mut request = RouteMessage::default();
-    request.header.address_family = AddressFamily::Inet6;
-    request.header.destination_prefix_length = 128;
-    request.attributes = vec![RouteAttribute::Destination(ip.into())];
     Ok(assigned.iter().any(|address| address.ip == ip)
-        || matches!(Netlink::open()?.get(Message::GetRoute(request)),
-            Ok(Some(Message::NewRoute(route))) if route.header.kind == RouteType::Local))
+        || route_to(ip.into())?.is_some_and(|route| route.header.kind == RouteType::Local))
+}
+
+/// The interfaces of the default route, for IPv4 or for IPv6. A router's tables are too large to list,
+/// so this asks for the way to an address that is reserved.
+pub(crate) fn default_route(is_ipv4: bool) -> io::Result<Vec<u32>> {
+    let nowhere = if is_ipv4 {
+        Ipv4Addr::new(250, 0, 0, 1).into()
+    } else {
+        Ipv6Addr::new(0x4000, 0, 0, 0, 0, 0, 0, 1).into()
+    };
+    let route = route_to(nowhere)?.filter(|it| it.header.destination_prefix_length == 0);
+    let attributes = route.iter().flat_map(|it| &it.attributes);
+    let interfaces = attributes.flat_map(|attribute| match attribute {
+        RouteAttribute::Oif(index) => vec![*index],
+        RouteAttribute::MultiPath(hops) => hops.iter().map(|it| it.interface_index).collect(),
+        _ => Vec::new(),
+    });
+    Ok(interfaces.collect())
+}
+
+/// The whole entry of the routing table, with all its next hops.
+fn route_to(ip: IpAddr) -> io::Result<Option<RouteMessage>> {
+    let mut request = RouteMessage::default();
+    let header = &mut request.header;
+    (header.address_family, header.destination_prefix_length) = match ip {
+        IpAddr::V4(_) => (AddressFamily::Inet, 32),
+        IpAddr::V6(_) => (AddressFamily::Inet6, 128),
+    };
+    header.flags = RouteFlags::FibMatch;
+    request.attributes = vec![RouteAttribute::Destination(ip.into())];
+    Ok(match Netlink::open()?.get(Message::GetRoute(request)) {
+        Ok(Some(Message::NewRoute(route))) => Some(route),
+        _ => None,
+    })
 }
 
 fn addresses_without(flags: AddressHeaderFlags) -> io::Result<Vec<HostAddress>> {

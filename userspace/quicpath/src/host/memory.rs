@@ -8,7 +8,7 @@ use rustix::{
     thread::CapabilitySet,
 };
 
-use super::privilege;
+use super::{privilege, sys};
 use crate::error::Error;
 
 /// Holds about 10 ms of one worker's traffic.
@@ -18,13 +18,19 @@ pub(crate) const HUGE_PAGE: u32 = 2 << 20;
 
 pub(crate) const MEMLOCK_REMEDY: &str = "grant CAP_IPC_LOCK, or run `ulimit -l unlimited`";
 
-/// Past the host's limits with `CAP_NET_ADMIN`, and up to them without.
 pub(crate) fn raise_buffers(socket: impl AsFd) -> io::Result<()> {
-    sockopt::set_socket_recv_buffer_size_force(&socket, BUFFER_SIZE)
-        .or_else(|_| sockopt::set_socket_recv_buffer_size(&socket, BUFFER_SIZE))?;
-    sockopt::set_socket_send_buffer_size_force(&socket, BUFFER_SIZE)
-        .or_else(|_| sockopt::set_socket_send_buffer_size(&socket, BUFFER_SIZE))?;
-    Ok(())
+    raise_buffer(&socket, libc::SO_RCVBUF)?;
+    raise_buffer(&socket, libc::SO_SNDBUF)
+}
+
+/// Past the host's limit with `CAP_NET_ADMIN`, and up to it without.
+pub(crate) fn raise_buffer(socket: impl AsFd, buffer: libc::c_int) -> io::Result<()> {
+    let by_force = match buffer {
+        libc::SO_RCVBUF => libc::SO_RCVBUFFORCE,
+        _ => libc::SO_SNDBUFFORCE,
+    };
+    let set = |option| sys::set_option(&socket, libc::SOL_SOCKET, option, [BUFFER_SIZE as u32]);
+    set(by_force).or_else(|_| set(buffer))
 }
 
 /// Says so if the host's limits kept the socket's buffers small.

@@ -56,7 +56,7 @@ pub(crate) fn xdp_socket() -> rustix::io::Result<OwnedFd> {
 }
 
 /// Reads an option that consists of `N` integers. The kernel may fill fewer.
-fn option<T: Integer, const N: usize>(
+pub(crate) fn option<T: Integer, const N: usize>(
     fd: impl AsFd,
     level: c_int,
     name: c_int,
@@ -82,7 +82,7 @@ pub(crate) fn set_option<const N: usize>(
     check(unsafe { libc::setsockopt(fd, level, name, value.as_ptr().cast(), len) })
 }
 
-trait Integer: Copy + Default {}
+pub(crate) trait Integer: Copy + Default {}
 impl Integer for u32 {}
 impl Integer for u64 {}
 
@@ -91,6 +91,21 @@ pub(super) fn check(result: c_int) -> io::Result<()> {
         0.. => Ok(()),
         _ => Err(io::Error::last_os_error()),
     }
+}
+
+/// Whether a socket filter is attached, of either kind.
+pub(crate) fn has_filter(socket: impl AsFd) -> bool {
+    let (fd, mut len) = (socket.as_fd().as_raw_fd(), 0);
+    let (level, name) = (libc::SOL_SOCKET, libc::SO_GET_FILTER);
+    // SAFETY: with a length of zero, the kernel writes only the filter's length, to `len`.
+    let result = unsafe { libc::getsockopt(fd, level, name, std::ptr::null_mut(), &mut len) };
+    // The kernel refuses to show an eBPF program.
+    check(result).map_or_else(|it| it.raw_os_error() == Some(libc::EACCES), |()| len > 0)
+}
+
+/// Tells the socket's network namespace from all others.
+pub(crate) fn namespace_of(socket: impl AsFd) -> io::Result<u64> {
+    option(socket, libc::SOL_SOCKET, libc::SO_NETNS_COOKIE).map(|[cookie]| cookie)
 }
 
 pub(crate) fn is_zero_copy(xsk: impl AsFd) -> io::Result<bool> {

@@ -55,6 +55,9 @@ const GROUPS: [u32; 10] = [
 
 /// Is told of whatever may have changed.
 pub(crate) trait Observer: Send {
+    /// The NICs after the first `known`. It may take new ones now, since the host's addresses may
+    /// have changed.
+    fn more_nics(&mut self, known: usize) -> Vec<Link>;
     /// By the NIC's position. `None` if it is gone.
     fn nic_changed(&mut self, position: usize, link: Option<&Link>);
     /// Follows [`Self::nic_changed`], about once a second while packets take the kernel sockets.
@@ -80,6 +83,7 @@ struct Shared {
     devices: Mutex<Arc<Devices>>,
     stop: AtomicBool,
     must_recheck_nics: AtomicBool,
+    has_more_nics: AtomicBool,
     wake_up: OwnedFd,
 }
 
@@ -93,7 +97,6 @@ impl HostWatch {
     /// Tells the observer the present state. The watcher must not start with privileges that are to
     /// be dropped. It passes on at most one change of the firewall in each `calm`.
     pub(crate) fn new(
-        nics: Vec<Link>,
         calm: Duration,
         observer: Box<dyn Observer>,
     ) -> Result<(Self, Watcher), Error> {
@@ -104,6 +107,7 @@ impl HostWatch {
             devices: Mutex::default(),
             stop: AtomicBool::new(false),
             must_recheck_nics: AtomicBool::new(false),
+            has_more_nics: AtomicBool::new(false),
             wake_up: eventfd(0, flags).during("create an eventfd")?,
         });
         let nftables = [libc::NFNLGRP_NFTABLES.cast_unsigned()];
@@ -119,7 +123,7 @@ impl HostWatch {
             devices: Arc::default(),
             devices_seen: Instant::now(),
             neighbours: HashMap::new(),
-            nics,
+            nics: Vec::new(),
             observer,
         };
         watcher.resync();
@@ -152,6 +156,12 @@ impl HostWatch {
         if !self.shared.must_recheck_nics.swap(true, Relaxed) {
             self.wake_thread();
         }
+    }
+
+    /// Has the thread ask for [`Observer::more_nics`].
+    pub(crate) fn expect_more_nics(&self) {
+        self.shared.has_more_nics.store(true, Relaxed);
+        self.wake_thread();
     }
 
     fn wake_thread(&self) {
@@ -245,7 +255,8 @@ impl Watcher {
     }
 
     fn follow_announcements(&mut self) {
-        let is_due = self.resync_at.is_some_and(|at| at <= Instant::now());
+        let is_due = self.shared.has_more_nics.swap(false, Relaxed)
+            || self.resync_at.is_some_and(|at| at <= Instant::now());
         let mut stale = if is_due {
             Stale::Devices
         } else {
@@ -349,6 +360,7 @@ impl Watcher {
     }
 
     fn resync(&mut self) {
+        self.nics.extend(self.observer.more_nics(self.nics.len()));
         self.look_at_nics();
         self.publish(Devices::above(&self.nics, &self.devices));
     }

@@ -3,6 +3,7 @@
 
 use std::{
     io::{self, IoSliceMut},
+    mem,
     net::{IpAddr, SocketAddr},
     sync::Arc,
     task::{Context, Waker},
@@ -101,6 +102,11 @@ impl Device {
         lost += old_rx.into_iter().map(RxRing::close).sum::<u64>();
         self.counters.drop_rings_replaced.add(lost);
         Ok(true)
+    }
+
+    pub(crate) fn return_rings(&mut self, mailbox: &Mailbox) {
+        self.flush_rings();
+        mailbox.put_back(mem::take(&mut self.rx_rings), mem::take(&mut self.tx_rings));
     }
 }
 
@@ -229,6 +235,7 @@ impl<S: Sink> FrameSink for FrameParser<'_, S> {
         let meta = RecvMeta {
             source: SocketAddr::new(as_reported(datagram.source.ip()), datagram.source.port()),
             destination: Some(as_reported(datagram.destination)),
+            device: 0,
             ecn: Ecn::from_bits(datagram.traffic_class),
             len: datagram.payload.len(),
             stride: datagram.payload.len(),

@@ -17,11 +17,11 @@ use super::{
 };
 use crate::{
     bpf::steering::Steering,
+    host::devices::Devices,
     packet::{
         cid::{CidCodec, Claim, has_short_header},
         datagram::RecvMeta,
-        lease::{Direction, KernelFlow, MAX_FLOWS, NoLease, Terms},
-        topology::LaneId,
+        lease::{Asker, Direction, KernelFlow, MAX_FLOWS, NoLease, Terms},
     },
     sync::lock,
 };
@@ -63,7 +63,7 @@ pub(super) fn peer_table<T>() -> LruCache<PeerKey, T> {
 #[derive(Clone)]
 pub(crate) struct Leasing {
     pub(crate) terms: Terms,
-    pub(crate) lane: LaneId,
+    pub(crate) asker: Asker,
     pub(crate) steering: Arc<Steering>,
     /// If only datagrams with one of our IDs count, which a forged source does not have.
     pub(crate) codec: Option<CidCodec>,
@@ -85,6 +85,8 @@ impl Refusals {
 pub(super) struct Flow {
     /// The address that the peer sends to.
     pub(super) local: SocketAddr,
+    /// The interface that the kernel socket last had it from.
+    device: u32,
     pub(super) lease: Lease,
     pub(super) order: SendOrder,
     /// Datagrams in this term, without those from the RX rings.
@@ -138,6 +140,7 @@ impl Flows {
                 meta.destination.map(|ip| ip.to_canonical()) != Some(flow.local.ip());
             flow.is_heard_at[usize::from(is_elsewhere)] = true;
             if !is_elsewhere {
+                flow.device = meta.device;
                 flow.heard = flow.heard.saturating_add(datagrams);
                 flow.activity = flow.activity.saturating_add(datagrams);
             }
@@ -161,22 +164,24 @@ impl Flows {
         candidate.heard = candidate.heard.saturating_add(datagrams);
     }
 
-    /// For a send. A flow becomes busy only here, so the QUIC stack must have answered it.
-    pub(super) fn find_or_admit(&mut self, peer: SocketAddr) -> Option<&mut Flow> {
+    /// For a send. A flow becomes busy only here, so the QUIC stack must have answered it, and with
+    /// more than the long header that any forged source can draw.
+    pub(super) fn find_or_admit(&mut self, peer: SocketAddr, answer: &[u8]) -> Option<&mut Flow> {
         let (key, is_full) = (PeerKey(peer), self.busy.len() >= MAX_FLOWS);
         let entry = match self.busy.entry(key) {
             Entry::Occupied(known) => return Some(known.into_mut()),
             Entry::Vacant(entry) => entry,
         };
-        self.candidates.peek(&key).filter(|it| it.heard >= BUSY)?;
+        (self.candidates.peek(&key)).filter(|it| it.heard >= BUSY && has_short_header(answer))?;
         let local = SocketAddr::new(self.candidates.pop(&key)?.local, self.port);
-        if is_full || !(self.leasing.steering).add_flow(peer, local, self.leasing.lane) {
+        if is_full || !(self.leasing.steering).add_flow(peer, local, self.leasing.asker) {
             self.left_out.truncate(MOST_NAMED / 2 - 1);
             self.left_out.push(peer);
             return None;
         }
         Some(entry.insert(Flow {
             local,
+            device: 0,
             lease: Lease::new(self.leasing.terms),
             order: SendOrder::default(),
             activity: BUSY,
@@ -196,8 +201,11 @@ impl Flows {
     }
 
     /// Forgets the flows that have gone quiet or moved, and tells which have no lease.
-    pub(super) fn review(&mut self, now: Instant, inbound_refusal: Option<NoLease>) {
-        let (steering, term) = (&self.leasing.steering, self.leasing.terms.len);
+    pub(super) fn review(&mut self, now: Instant, devices: &Devices) {
+        let Leasing {
+            steering, asker, ..
+        } = &self.leasing;
+        let term = self.leasing.terms.len;
         self.next_review = now + term / REVIEWS_PER_TERM;
         if now >= self.next_sweep {
             self.next_sweep = now + term;
@@ -208,39 +216,53 @@ impl Flows {
                 // A busy flow may pause for a term.
                 flow.activity = if flow.activity > BUSY { BUSY / 2 } else { 0 };
                 if !stays {
-                    steering.remove_flow(peer.0, flow.local);
+                    steering.remove_flow(peer.0, flow.local, *asker);
                 }
                 stays
             });
         }
         let (mut named, mut looked_up) = (Vec::new(), 0);
-        let mut name = |peer: SocketAddr, direction, reason: Option<NoLease>| {
+        let mut name = |peer: SocketAddr, interface, direction, reason: Option<NoLease>| {
             let peer = SocketAddr::new(peer.ip().to_canonical(), peer.port());
             let reason = reason.filter(|_| named.len() < MOST_NAMED);
             named.extend(reason.map(|reason| KernelFlow {
                 peer,
+                interface,
                 direction,
                 reason,
             }));
         };
         for peer in self.left_out.drain(..) {
-            name(peer, Direction::In, Some(NoLease::TableFull));
-            name(peer, Direction::Out, Some(NoLease::TableFull));
+            name(peer, 0, Direction::In, Some(NoLease::TableFull));
+            name(peer, 0, Direction::Out, Some(NoLease::TableFull));
         }
         for (&PeerKey(peer), flow) in &mut self.busy {
             let is_due = flow.heard >= BUSY || flow.inbound_refusal.is_some();
             if is_due && looked_up < MOST_LOOKED_UP {
                 looked_up += 1;
-                flow.inbound_refusal = match std::mem::take(&mut flow.heard) {
-                    0 => None,
-                    _ if inbound_refusal.is_some() => inbound_refusal,
-                    _ => steering.why_no_lease(peer, flow.local, term, &mut flow.memo),
-                };
+                let is_heard = std::mem::take(&mut flow.heard) > 0;
+                if is_heard && asker.seat_cookie.is_some() {
+                    // Another socket of its `SO_REUSEPORT` group may have had the flow meanwhile.
+                    steering.add_flow(peer, flow.local, *asker);
+                }
+                let nics = devices.get(flow.device).map_or(0, |device| device.nics);
+                let why = || steering.why_no_lease(peer, flow.local, term, &mut flow.memo);
+                flow.inbound_refusal =
+                    (is_heard.then(|| devices.inbound_refusal(nics).or_else(why))).flatten();
             }
-            name(peer, Direction::In, flow.inbound_refusal);
-            name(peer, Direction::Out, flow.lease.refusal);
+            name(peer, flow.device, Direction::In, flow.inbound_refusal);
+            name(peer, flow.device, Direction::Out, flow.lease.refusal);
         }
         *lock(&self.leasing.refusals.0) = Some((now + 2 * term, named));
+    }
+}
+
+/// The programs may outlive the lane, and its seat may go to another endpoint.
+impl Drop for Flows {
+    fn drop(&mut self) {
+        for (peer, flow) in &self.busy {
+            (self.leasing.steering).remove_flow(peer.0, flow.local, self.leasing.asker);
+        }
     }
 }
 
@@ -269,39 +291,26 @@ mod tests {
 
     const TERM: Duration = Duration::from_secs(4);
 
-    impl Leasing {
-        pub(crate) fn for_test(fast_path: &FastPath, codec: CidCodec) -> Self {
-            Self {
-                terms: fast_path.terms,
-                lane: LaneId {
-                    listener: 0,
-                    worker: 0,
-                },
-                steering: fast_path.steering.clone(),
-                codec: Some(codec),
-                refusals: Arc::default(),
-            }
-        }
-    }
-
     fn with_flows(test: impl FnOnce(Flows, &[u8], Instant)) {
         let (lab, codec) = (Lab::new(Profile::Veth).unwrap(), CidCodec::random(1, 1));
         let _there = lab.server.enter().unwrap();
         let topology = Topology {
             listeners: 1,
-            has_clients: false,
             workers: 1,
-            queues: 0,
+            ..Topology::default()
         };
-        let (fast_path, now) = (
+        let (xdp, now) = (
             FastPath::for_test(topology, &[], &codec, TERM),
             Instant::now(),
         );
-        test(
-            Flows::new(Leasing::for_test(&fast_path, codec), 4433, now),
-            &codec.issue(0),
-            now,
-        );
+        let leasing = Leasing {
+            terms: xdp.fast_path.terms,
+            asker: Asker::worker(0, 0),
+            steering: xdp.fast_path.steering.clone(),
+            codec: Some(codec),
+            refusals: Arc::default(),
+        };
+        test(Flows::new(leasing, 4433, now), &codec.issue(0), now);
     }
 
     fn peer(number: usize) -> SocketAddr {
@@ -313,12 +322,13 @@ mod tests {
         let meta = RecvMeta {
             source: peer(number),
             destination: Some(SERVER_V4.into()),
+            device: 0,
             ecn: None,
             len: packet.len() * count as usize,
             stride: packet.len(),
         };
         flows.hear(now, &meta, packet);
-        flows.find_or_admit(meta.source).is_some()
+        flows.find_or_admit(meta.source, packet).is_some()
     }
 
     #[test]
@@ -348,10 +358,13 @@ mod tests {
             for term in 0..2 {
                 flows.find(peer(0)).unwrap().activity = BUSY;
                 flows.hear(now, &meta, &packet);
-                flows.review(now + term * TERM, None);
+                flows.review(now + term * TERM, &Devices::default());
             }
             flows.hear(now, &meta, &packet);
-            assert_eq!(flows.find_or_admit(peer(0)).unwrap().local.ip(), other);
+            assert_eq!(
+                flows.find_or_admit(peer(0), &packet).unwrap().local.ip(),
+                other
+            );
         });
     }
 
@@ -363,13 +376,13 @@ mod tests {
                 let is_admitted = exchange(&mut flows, now, number, &packet, BUSY);
                 assert_eq!(is_admitted, number < MAX_FLOWS);
             }
-            flows.review(now, None);
+            flows.review(now, &Devices::default());
             let named = flows.leasing.refusals.current();
             assert_eq!(named.len(), MOST_NAMED);
             assert!(named.iter().all(|flow| flow.reason == NoLease::TableFull));
 
             assert!(exchange(&mut flows, now, 0, &packet, BUSY));
-            flows.review(now + TERM, None);
+            flows.review(now + TERM, &Devices::default());
             assert!(flows.find(peer(0)).is_some());
             let newcomers = (MAX_FLOWS..2 * MAX_FLOWS)
                 .filter(|&number| exchange(&mut flows, now + TERM, number, &packet, BUSY));

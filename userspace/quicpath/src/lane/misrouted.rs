@@ -9,7 +9,7 @@ use std::{
     io::IoSliceMut,
     sync::{
         Arc, Once,
-        atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
+        atomic::{AtomicBool, Ordering::Relaxed},
     },
     task::{Context, Poll},
     time::{Duration, Instant},
@@ -21,7 +21,7 @@ use crate::packet::{
     cid::{CidCodec, Claim, has_short_header, looks_like_reset},
     counters::LaneCounters,
     datagram::{RecvMeta, copy_truncating},
-    topology::move_to_group,
+    topology::{Groups, move_to_group},
 };
 
 const INBOX_LEN: usize = 1024;
@@ -44,8 +44,8 @@ pub(crate) trait OtherProcesses: Send + Sync {
 #[derive(Debug, Clone)]
 pub(crate) enum SpreadBy {
     /// Our program, by their ID, among the workers that read their queue. So they too have a right
-    /// worker. The number is how many groups of workers read different queues.
-    Program(Arc<AtomicU32>),
+    /// worker.
+    Program(Arc<Groups>),
     /// The kernel, by their addresses. They stay where they land.
     Kernel,
 }
@@ -179,7 +179,7 @@ impl Exchange {
         while start < batch.len() {
             let mut owners = batch[start..]
                 .chunks(stride)
-                .map(|datagram| self.owner(&codec, datagram));
+                .map(|datagram| self.owner(&codec, datagram, meta.device));
             let owner = owners.next().flatten();
             let run = 1 + owners.take_while(|&next| next == owner).count();
             let end = batch.len().min(start + run * stride);
@@ -202,7 +202,7 @@ impl Exchange {
     }
 
     /// `None` for what may be a stateless reset, which any worker's connection could have drawn.
-    fn owner(&self, codec: &CidCodec, datagram: &[u8]) -> Option<Owner> {
+    fn owner(&self, codec: &CidCodec, datagram: &[u8], device: u32) -> Option<Owner> {
         let worker = match codec.claim(datagram) {
             Claim::OtherProcess { generation, worker } => return Some((generation, worker)),
             Claim::Worker(worker) => {
@@ -218,7 +218,7 @@ impl Exchange {
             }
             Claim::FirstPacket(hash) if let SpreadBy::Program(groups) = &self.spread_by => {
                 // The whole batch came from one queue, and the program has chosen a reader of that.
-                let (workers, groups) = (codec.workers, groups.load(Relaxed));
+                let (workers, groups) = (codec.workers, groups.on(device));
                 self.or_stand_in(move_to_group(hash % workers, self.worker, workers, groups))
             }
             _ => self.worker,
@@ -369,13 +369,9 @@ mod tests {
     fn every_datagram_reaches_its_worker_in_order() {
         let mut rng = fastrand::Rng::with_seed(4);
         let codec = CidCodec::random(1, 3);
-        let mut exchange: Vec<_> = Exchange::for_listener(
-            codec,
-            Arc::new(Alone),
-            0,
-            SpreadBy::Program(Arc::new(1.into())),
-        )
-        .collect();
+        let mut exchange: Vec<_> =
+            Exchange::for_listener(codec, Arc::new(Alone), 0, SpreadBy::Program(Arc::default()))
+                .collect();
         for _ in 0..50 {
             let mut expected = vec![Vec::new(); 3];
             let mut batches = vec![Vec::new(); rng.usize(1..8)];
@@ -404,7 +400,7 @@ mod tests {
         let batches = [vec![packet.next().unwrap()]];
         for (spread_by, worker) in [
             (SpreadBy::Kernel, 0),
-            (SpreadBy::Program(Arc::new(1.into())), 1),
+            (SpreadBy::Program(Arc::default()), 1),
         ] {
             let mut exchange: Vec<_> =
                 Exchange::for_listener(codec, Arc::new(Alone), 0, spread_by).collect();
@@ -453,13 +449,9 @@ mod tests {
     #[test]
     fn a_full_inbox_drops_and_counts() {
         let (codec, counters) = (CidCodec::random(1, 2), LaneCounters::default());
-        let mut exchange: Vec<_> = Exchange::for_listener(
-            codec,
-            Arc::new(Alone),
-            0,
-            SpreadBy::Program(Arc::new(1.into())),
-        )
-        .collect();
+        let mut exchange: Vec<_> =
+            Exchange::for_listener(codec, Arc::new(Alone), 0, SpreadBy::Program(Arc::default()))
+                .collect();
         let batches = vec![vec![short_packet(&codec.issue(1))]; INBOX_LEN + 5];
         assert_eq!(
             steer(&mut exchange, &batches, &counters)[1].len(),

@@ -135,7 +135,15 @@ impl Lane {
         Ok(lane)
     }
 
-    fn adopt_new_rings(&mut self) -> io::Result<()> {
+    /// Has `remind` called, on any thread, when the lane is to let go of rings. It should call
+    /// [`Self::adopt_new_rings`], in case nobody drives the lane: no other can bind a queue until then.
+    pub(crate) fn on_recall(&self, remind: impl Fn() + Send + Sync + 'static) {
+        if let Some(router) = &self.router {
+            router.mailbox.on_recall(Arc::new(remind));
+        }
+    }
+
+    pub(crate) fn adopt_new_rings(&mut self) -> io::Result<()> {
         if let Some(router) = &mut self.router
             && (self.device).adopt_rings(&router.mailbox, &router.drops, &self.flusher)?
         {
@@ -143,6 +151,15 @@ impl Lane {
             self.wake_receiver();
         }
         Ok(())
+    }
+}
+
+/// A seat's rings are for its next endpoint. Any other lane's close with its mailbox.
+impl Drop for Lane {
+    fn drop(&mut self) {
+        if let Some(router) = &self.router {
+            self.device.return_rings(&router.mailbox);
+        }
     }
 }
 

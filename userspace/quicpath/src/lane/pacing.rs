@@ -29,6 +29,16 @@ pub(crate) struct Pacing {
     pub(crate) max_rate: Option<NonZeroU64>,
 }
 
+impl Default for Pacing {
+    fn default() -> Self {
+        Self {
+            // Two full trains.
+            max_burst: 90,
+            max_rate: None,
+        }
+    }
+}
+
 impl Pacing {
     /// The most datagrams that a stack may hand over at once.
     pub(crate) fn max_transmit_segments(self) -> usize {

@@ -15,12 +15,12 @@ use super::{
     witnesses::{Outcome, Witness, Witnesses},
 };
 use crate::{
-    host::{drivers::XskMode, watcher::HostWatch},
+    host::drivers::XskMode,
     io::{
         device::Device,
-        xsk::{drops::RingDrops, mailbox::Mailbox, rings::TxRing},
+        xsk::{drops::RingDrops, fast_path::FastPath, mailbox::Mailbox, rings::TxRing},
     },
-    packet::{datagram::Transmit, headers::MAX_HEADERS_LEN},
+    packet::{cid::CidCodec, datagram::Transmit, headers::MAX_HEADERS_LEN, lease::Asker},
 };
 
 /// In copy mode, GSO is cheaper than the ring from this many datagrams on. For replies of 2, 3, 4
@@ -94,10 +94,35 @@ pub(super) enum Choice {
 /// A lane's ties to AF_XDP, which last while rings come and go.
 pub(crate) struct FastPathParts {
     pub(crate) mailbox: Arc<Mailbox>,
-    pub(crate) host: Arc<HostWatch>,
+    pub(crate) fast_path: Arc<FastPath>,
     pub(crate) leasing: Leasing,
     pub(crate) drops: Arc<RingDrops>,
     pub(crate) tx: Tx,
+}
+
+impl FastPathParts {
+    /// For the codec, see [`Leasing`].
+    pub(crate) fn new(
+        fast_path: &Arc<FastPath>,
+        mailbox: Arc<Mailbox>,
+        asker: Asker,
+        codec: Option<CidCodec>,
+        tx: Tx,
+    ) -> Self {
+        Self {
+            mailbox,
+            fast_path: fast_path.clone(),
+            leasing: Leasing {
+                terms: fast_path.terms,
+                asker,
+                steering: fast_path.steering.clone(),
+                codec,
+                refusals: Arc::default(),
+            },
+            drops: Arc::default(),
+            tx,
+        }
+    }
 }
 
 pub(super) struct Router {
@@ -105,7 +130,7 @@ pub(super) struct Router {
     pub(super) mailbox: Arc<Mailbox>,
     pub(super) drops: Arc<RingDrops>,
     witnesses: Witnesses,
-    host: Arc<HostWatch>,
+    fast_path: Arc<FastPath>,
     next_queue_check: Instant,
     tx: Tx,
     /// The listener's address, unless that is a wildcard.
@@ -126,7 +151,7 @@ impl Router {
             mailbox: parts.mailbox,
             drops: parts.drops,
             witnesses: Witnesses::default(),
-            host: parts.host,
+            fast_path: parts.fast_path,
             next_queue_check: now,
             tx: parts.tx,
             source: Some(local.ip().to_canonical()).filter(|ip| !ip.is_unspecified()),
@@ -157,7 +182,7 @@ impl Router {
             self.flows.leasing.terms,
             Choice::Now(Way::Socket(OffRing::NoLease)),
         );
-        let Some(flow) = self.flows.find_or_admit(train.destination) else {
+        let Some(flow) = self.flows.find_or_admit(train.destination, train.contents) else {
             return no_lease;
         };
         let datagrams = train.datagram_count() as u32;
@@ -170,7 +195,7 @@ impl Router {
         let is_too_long = train.segment_size() > self.longest_datagram;
         let is_long_train = (self.shortest_train).is_some_and(|len| datagrams as usize >= len);
         let circumstances = Circumstances {
-            host: self.host.changes(),
+            host: self.fast_path.host.changes(),
             rings: self.ring_changes,
             names_source: source.is_some(),
         };
@@ -224,7 +249,7 @@ impl Router {
     }
 
     pub(super) fn read_reports(&mut self, now: Instant, device: &mut Device) {
-        let (terms, devices) = (self.flows.leasing.terms, self.host.devices());
+        let (terms, devices) = (self.flows.leasing.terms, self.fast_path.host.devices());
         let mut settle = |witness: Witness, outcome: Outcome| {
             if let Some(flow) = self.flows.find(witness.peer) {
                 flow.lease.report(terms, now, witness.run_number, outcome);
@@ -243,9 +268,9 @@ impl Router {
         if self.flows.is_review_due(now) {
             // Those that came too late take room in the receive buffer.
             self.read_reports(now, device);
-            (self.flows).review(now, self.host.devices().inbound_refusal());
+            self.flows.review(now, &self.fast_path.host.devices());
         }
-        let paths = self.host.changes().paths;
+        let paths = self.fast_path.host.changes().paths;
         mem::replace(&mut self.paths_seen, paths) != paths
     }
 
@@ -253,7 +278,7 @@ impl Router {
     pub(super) fn look_for_new_queues(&mut self, now: Instant) {
         if now >= self.next_queue_check {
             self.next_queue_check = now + QUEUE_CHECK_INTERVAL;
-            self.host.recheck_nics();
+            self.fast_path.host.recheck_nics();
         }
     }
 }

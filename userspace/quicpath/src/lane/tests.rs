@@ -14,7 +14,6 @@ use quicpath_lab::{CLIENT_V4, Lab, Profile, SERVER_V4};
 
 use super::{
     Lane, Refusal,
-    flows::Leasing,
     pacing::Pacing,
     parts::LaneParts,
     router::{FastPathParts, Tx},
@@ -37,6 +36,7 @@ use crate::{
         cid::{CidCodec, tests::short_packet},
         counters::LaneCounters,
         datagram::{RecvMeta, Sink, Transmit},
+        lease::Asker,
         topology::{Listener, Topology},
     },
 };
@@ -244,26 +244,22 @@ fn a_lane_echoes_on_af_xdp() {
     let mut parts = parts(&lab);
     let topology = Topology {
         listeners: 1,
-        has_clients: false,
         workers: 1,
-        queues: 0,
+        ..Topology::default()
     };
     let listeners = [Listener::new(parts.socket.local_addr, &[])];
-    let mut fast_path =
-        FastPath::for_test(topology, &listeners, &codec, Duration::from_millis(100));
-    fast_path.start_watching().unwrap();
+    let mut xdp = FastPath::for_test(topology, &listeners, &codec, Duration::from_millis(100));
+    xdp.run().unwrap();
     prepare_for_reports(&parts.socket.udp).unwrap();
-    fast_path
-        .steering
-        .attach_filter(&[&parts.socket.udp])
-        .unwrap();
-    parts.fast_path = Some(FastPathParts {
-        mailbox: fast_path.mailboxes[0].clone(),
-        host: fast_path.host.clone(),
-        leasing: Leasing::for_test(&fast_path, codec),
-        drops: Arc::default(),
-        tx: Tx::Xdp,
-    });
+    (xdp.fast_path.steering.attach_filter(&[&parts.socket.udp])).unwrap();
+    let (mailbox, asker) = (xdp.mailboxes[0].clone(), Asker::worker(0, 0));
+    parts.fast_path = Some(FastPathParts::new(
+        &xdp.fast_path,
+        mailbox,
+        asker,
+        Some(codec),
+        Tx::Xdp,
+    ));
     let counters = expect_echoes(&lab, parts, &short_packet(&codec.issue(0)));
     // The first take the socket, until the flow has its leases.
     let LaneCounters {

@@ -63,7 +63,6 @@ struct Tag {
 }
 
 impl CidCodec {
-    #[cfg(test)]
     pub(crate) fn random(listeners: u32, workers: u32) -> Self {
         Self {
             key: rand::random(),

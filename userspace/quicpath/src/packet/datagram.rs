@@ -68,6 +68,8 @@ impl Transmit<'_> {
 pub(crate) struct RecvMeta {
     pub(crate) source: SocketAddr,
     pub(crate) destination: Option<IpAddr>,
+    /// The index of the interface, if the kernel socket has just told it. Otherwise zero.
+    pub(crate) device: u32,
     pub(crate) ecn: Option<Ecn>,
     pub(crate) len: usize,
     /// The size of all but the last datagram.
@@ -91,6 +93,7 @@ impl Default for RecvMeta {
         Self {
             source: (Ipv6Addr::UNSPECIFIED, 0).into(),
             destination: None,
+            device: 0,
             ecn: None,
             len: 0,
             stride: 0,

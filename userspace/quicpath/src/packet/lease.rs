@@ -11,6 +11,8 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
+use super::topology::LaneId;
+
 /// A flow's first run lasts this part of a term, and one for a renewal that part.
 pub(crate) const FIRST_RUN: u32 = 16;
 pub(crate) const RENEWAL_RUN: u32 = 100;
@@ -38,12 +40,30 @@ impl Terms {
     }
 }
 
+/// A lane that asks for leases.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Asker {
+    pub(crate) lane: LaneId,
+    /// That of its socket, if the lane is a seat.
+    pub(crate) seat_cookie: Option<u64>,
+}
+
+#[cfg(test)]
+impl Asker {
+    pub(crate) fn worker(listener: u32, worker: u32) -> Self {
+        let (lane, seat_cookie) = (LaneId { listener, worker }, None);
+        Self { lane, seat_cookie }
+    }
+}
+
 /// A busy flow that stays on the kernel socket in one direction.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct KernelFlow {
     /// The other end.
     pub peer: SocketAddr,
+    /// The index of the interface that the peer's packets arrive on, or zero if that is not known.
+    pub interface: u32,
     /// Which of its packets.
     pub direction: Direction,
     /// Why they have no lease.

@@ -1,6 +1,12 @@
 //! Which worker has sockets on which address and queue, and where they are in the maps.
 
-use std::net::{IpAddr, SocketAddr};
+use std::{
+    collections::HashMap,
+    net::{IpAddr, SocketAddr},
+    sync::RwLock,
+};
+
+use crate::sync::{read_lock, write_lock};
 
 /// Each socket costs memory, and a look at its ring in every turn of its worker. With 2 workers and
 /// 2 queues, small requests do 1.25× the work per CPU after a migration, and 0.99× without one.
@@ -8,6 +14,9 @@ const MOST_SOCKETS_FOR_MIGRATION: u32 = 64;
 
 /// The most addresses of one datapath.
 pub(crate) const MAX_LISTENERS: usize = 8;
+
+/// The most endpoints of the one call that have AF_XDP at a time.
+pub(crate) const MAX_SEATS: u32 = 256;
 
 /// An address that lanes receive on.
 #[derive(Debug, Clone, Copy)]
@@ -39,7 +48,8 @@ impl Listener {
     }
 }
 
-/// One worker's share of one listener. Client ports count as one more listener, after the last.
+/// One worker's share of one listener. Client ports count as one more listener, after the last,
+/// and seats as the workers of yet another.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct LaneId {
     pub(crate) listener: u32,
@@ -57,11 +67,13 @@ pub(crate) struct NicQueues<'a> {
     pub(crate) numbers: &'a [u32],
 }
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, Default)]
 pub(crate) struct Topology {
     pub(crate) listeners: u32,
     pub(crate) has_clients: bool,
     pub(crate) workers: u32,
+    /// Lanes that are lent to the process's endpoints of the one call, which come and go.
+    pub(crate) seats: u32,
     /// How many have sockets: zero without AF_XDP. The methods take a queue's position among those.
     pub(crate) queues: u32,
 }
@@ -69,20 +81,29 @@ pub(crate) struct Topology {
 impl Topology {
     /// All lanes, in the order of [`Self::lane_index`].
     pub(crate) fn lanes(self) -> impl Iterator<Item = LaneId> {
-        (0..self.listeners + u32::from(self.has_clients)).flat_map(move |listener| {
+        let own = (0..self.seat(0).listener).flat_map(move |listener| {
             (0..self.workers).map(move |worker| LaneId { listener, worker })
-        })
+        });
+        own.chain((0..self.seats).map(move |number| self.seat(number)))
+    }
+
+    pub(crate) fn seat(self, number: u32) -> LaneId {
+        LaneId {
+            listener: self.listeners + u32::from(self.has_clients),
+            worker: number,
+        }
     }
 
     pub(crate) fn lane_count(self) -> u32 {
         self.lanes().count() as u32
     }
 
+    /// Whether the lane has its flows to itself, as a client's port and a seat do.
     pub(crate) fn is_client(self, lane: LaneId) -> bool {
-        lane.listener == self.listeners
+        lane.listener >= self.listeners
     }
 
-    /// A client cannot choose the queue that its replies arrive on.
+    /// Such a lane cannot choose the queue that its packets arrive on.
     pub(crate) fn is_at_home(self, lane: LaneId, queue: u32) -> bool {
         self.is_client(lane) || self.reads_queue(lane.worker, queue)
     }
@@ -111,6 +132,31 @@ impl Topology {
     }
 }
 
+/// How many groups of workers read different queues. That depends on the NIC.
+#[derive(Debug, Default)]
+pub(crate) struct Groups {
+    /// By the NIC's position.
+    by_nic: RwLock<HashMap<usize, u32>>,
+    /// By the index of each NIC, and of each device that rests on one.
+    nics: RwLock<HashMap<u32, usize>>,
+}
+
+impl Groups {
+    pub(crate) fn set(&self, nic: usize, groups: u32) {
+        write_lock(&self.by_nic).insert(nic, groups);
+    }
+
+    pub(crate) fn set_devices(&self, nics: HashMap<u32, usize>) {
+        *write_lock(&self.nics) = nics;
+    }
+
+    /// For packets that arrive on this device.
+    pub(crate) fn on(&self, device: u32) -> u32 {
+        let nic = read_lock(&self.nics).get(&device).copied();
+        (nic.and_then(|nic| read_lock(&self.by_nic).get(&nic).copied())).unwrap_or(1)
+    }
+}
+
 /// The nearest worker that reads the same queues as `reader`. The twin of `move_to_queue` in `homes.h`.
 pub(crate) fn move_to_group(worker: u32, reader: u32, workers: u32, groups: u32) -> u32 {
     match worker - worker % groups + reader % groups {
@@ -128,9 +174,9 @@ mod tests {
         for (workers, queues) in (1..10).flat_map(|w| (1..10).map(move |q| (w, q))) {
             let topology = Topology {
                 listeners: 1,
-                has_clients: false,
                 workers,
                 queues,
+                ..Topology::default()
             };
             for queue in 0..queues {
                 let readers = (0..workers)

@@ -19,7 +19,7 @@ use crate::{
             bind::{bind_listener, prepare_for_reports},
             uring::{driver::IdleUring, probe::UringFeatures},
         },
-        xsk::fast_path::FastPath,
+        xsk::fast_path::{FastPath, Started},
     },
     lane::router::Tx,
     packet::topology::{Listener, Topology},
@@ -32,7 +32,7 @@ pub(super) struct Setup {
     pub(super) identity: Arc<Identity>,
     pub(super) fallbacks: Fallbacks,
     /// Beside another back end, it waits for the XDP hook.
-    pub(super) fast_path: Option<FastPath>,
+    pub(super) xdp: Option<Started>,
     pub(super) steering: Option<Arc<Steering>>,
     /// As in the plan, with the ports that the kernel chose.
     pub(super) listeners: Vec<Listener>,
@@ -49,7 +49,7 @@ pub(super) struct Setup {
 pub(super) fn bind(plan: Plan, predecessor: Option<Predecessor>) -> Result<Setup, Error> {
     let mut setup = Setup::new(plan, predecessor)?;
     setup.take_ports()?;
-    setup.fast_path = setup.start_xdp()?;
+    setup.xdp = setup.start_xdp()?;
     setup.steering = setup.attach_socket_programs()?;
     setup.prepare_sockets()?;
 
@@ -57,8 +57,8 @@ pub(super) fn bind(plan: Plan, predecessor: Option<Predecessor>) -> Result<Setup
     if let Some(user) = &setup.plan.settings.user {
         user.assume()?;
     }
-    if let Some(fast_path) = &mut setup.fast_path {
-        fast_path.start_watching()?;
+    if let Some(xdp) = &mut setup.xdp {
+        xdp.run()?;
     }
     // Beside AF_XDP the kernel socket mostly carries long trains, where io_uring gains nothing.
     if setup.xsk_mode().is_none() {
@@ -80,7 +80,7 @@ impl Setup {
             listeners: plan.listeners().collect(),
             plan,
             fallbacks,
-            fast_path: None,
+            xdp: None,
             steering: None,
             urings: Vec::new(),
             udp: Vec::new(),
@@ -92,7 +92,7 @@ impl Setup {
 
     /// `None` unless AF_XDP sockets are bound.
     pub(super) fn xsk_mode(&self) -> Option<XskMode> {
-        self.fast_path.as_ref()?.mode
+        self.xdp.as_ref()?.mode
     }
 
     /// The observer's too, since a low port needs the privileges.
@@ -142,7 +142,7 @@ impl Setup {
 
     /// A predecessor may be unable to get the NICs back, so it is asked for them only after all that
     /// can be done without them.
-    fn start_xdp(&self) -> Result<Option<FastPath>, Error> {
+    fn start_xdp(&self) -> Result<Option<Started>, Error> {
         let (nics, listeners) = (&self.plan.nics, &self.listeners);
         let steering = self.try_backend(Backend::Xdp, || {
             self.plan.allows_xdp()?;
@@ -152,7 +152,7 @@ impl Setup {
             {
                 announce(advice);
             }
-            let steering = self.load_programs(nics[0].capacity, nics.len())?;
+            let steering = self.load_programs(nics[0].capacity)?;
             if self.plan.settings.xsk.slot.is_none() {
                 steering.verify_xdp()?;
             }
@@ -161,7 +161,13 @@ impl Setup {
         let bpf_links = self.ask_predecessor_for_nics(steering.is_some())?;
         let fast_path = match steering {
             Some(steering) => self.try_backend(Backend::Xdp, || {
-                FastPath::start(nics, steering, listeners, bpf_links, &self.fallbacks)
+                FastPath::start(
+                    (&self.plan.choice, nics),
+                    steering,
+                    listeners,
+                    bpf_links,
+                    &self.fallbacks,
+                )
             })?,
             None => None,
         };
@@ -183,8 +189,8 @@ impl Setup {
         predecessor.ask_for_nics(kept.map(|it| it.link.index).collect())
     }
 
-    fn load_programs(&self, capacity: Topology, nics: usize) -> Result<Arc<Steering>, Error> {
-        let steering = Steering::load(capacity, nics, &self.identity.codec)?;
+    fn load_programs(&self, capacity: Topology) -> Result<Arc<Steering>, Error> {
+        let steering = Steering::load(capacity, &self.identity.codec)?;
         steering.shed_above(self.plan.settings.junk_rate)?;
         steering.set_rules(&self.plan.rules)?;
         Ok(steering.into())
@@ -196,8 +202,8 @@ impl Setup {
             listeners, workers, ..
         } = self.plan.topology;
         let (sockets, clients) = self.udp.split_at((listeners * workers) as usize);
-        let steering = match &self.fast_path {
-            Some(FastPath { steering, .. }) => {
+        let steering = match self.xdp.as_ref().map(|it| &it.fast_path.steering) {
+            Some(steering) => {
                 steering.attach_reuseport(sockets)?;
                 if let Err(reason) = steering.attach_witness(clients) {
                     let consequence = "the ports that dial out receive nothing by AF_XDP";
@@ -226,7 +232,7 @@ impl Setup {
         let attach = || {
             privilege::require(privilege::FOR_STEERING, "a socket's BPF program")?;
             privilege::require_bpf_call()?;
-            let steering = self.load_programs(self.plan.topology, 0)?;
+            let steering = self.load_programs(self.plan.topology)?;
             steering.attach_reuseport(sockets)?;
             Ok(steering)
         };
@@ -240,7 +246,7 @@ impl Setup {
         if let Some(Err(reason)) = self.udp.first().map(check_buffers) {
             (self.fallbacks).note(FallbackKind::SocketBuffers, "bursts may be dropped", reason);
         }
-        if self.fast_path.is_some() {
+        if self.xdp.is_some() {
             (self.udp.iter().try_for_each(prepare_for_reports))
                 .during("turn on SO_TIMESTAMPING")?;
         }

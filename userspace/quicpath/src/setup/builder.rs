@@ -26,12 +26,8 @@ use crate::{
     takeover::identity::IdentitySettings,
 };
 
-/// Two full trains.
-const DEFAULT_BURST: usize = 90;
 const DEFAULT_GRACE: Duration = Duration::from_secs(10);
 const DEFAULT_MODERATION: Duration = Duration::from_micros(100);
-/// So that a new firewall rule holds within five seconds.
-const DEFAULT_LEASE: Duration = Duration::from_secs(4);
 const DEFAULT_JUNK_RATE: u32 = 250;
 
 /// How packets move between the NIC and the workers.
@@ -43,7 +39,7 @@ pub enum Backend {
     /// The fastest that can be had. [`Datapath::fallbacks`](crate::Datapath::fallbacks) says why it was not a faster one.
     #[default]
     Auto,
-    /// AF_XDP, with kernel sockets for what it declines. Needs an interface whose driver has native XDP,
+    /// AF_XDP, with kernel sockets for what it declines. Needs a NIC whose driver has native XDP,
     /// `CAP_BPF`, `CAP_NET_ADMIN`, `CAP_NET_RAW`, and `CAP_IPC_LOCK` or enough locked memory.
     Xdp,
     /// Kernel sockets driven by io_uring, with GSO and GRO. Needs no privilege.
@@ -68,8 +64,6 @@ impl fmt::Display for Backend {
 #[must_use]
 pub struct Builder {
     pub(super) xsk: XskSettings,
-    /// Whether the first address is to name the interface.
-    pub(super) infers_interface: bool,
     pub(super) addresses: Vec<SocketAddr>,
     pub(super) client_ip: Option<IpAddr>,
     pub(super) workers: Option<usize>,
@@ -102,14 +96,10 @@ impl Default for Builder {
 }
 
 impl Builder {
-    /// `[::]:4433`, no XDP, and one worker for each CPU that the affinity mask and the cgroup's quota allow.
+    /// `[::]:4433`, and one worker for each CPU that the affinity mask and the cgroup's quota allow.
     pub fn new() -> Self {
         Self {
-            xsk: XskSettings {
-                lease: DEFAULT_LEASE,
-                ..XskSettings::default()
-            },
-            infers_interface: false,
+            xsk: XskSettings::default(),
             addresses: Vec::new(),
             client_ip: None,
             workers: None,
@@ -118,10 +108,7 @@ impl Builder {
             tx: Tx::Auto,
             uring: UringOptions::default(),
             capture: None,
-            pacing: Pacing {
-                max_burst: DEFAULT_BURST,
-                max_rate: None,
-            },
+            pacing: Pacing::default(),
             junk_rate: NonZeroU32::new(DEFAULT_JUNK_RATE),
             allow: Vec::new(),
             deny: Vec::new(),
@@ -137,10 +124,16 @@ impl Builder {
         }
     }
 
-    /// The NIC to attach XDP to, or a VLAN, macvlan, bond or bridge, which stands for the NICs under
-    /// it. Clients on other interfaces are still served.
+    /// Adds a NIC to attach XDP to, or a VLAN, macvlan, bond or bridge, which stands for the NICs under
+    /// it. No other NIC is taken then, but clients on other interfaces are still served.
+    ///
+    /// Without any, the addresses to listen on decide. One interface's own address takes that
+    /// interface. A wildcard, or an address on `lo`, takes every NIC that has an address or a default
+    /// route, up to eight. If attaching may take its link down, a NIC is taken only under a default
+    /// route, and only at the start; [`Monitor::fallbacks`](crate::Monitor::fallbacks) names any other.
+    /// A datapath that only dials out takes none.
     pub fn interface(mut self, name: impl Into<String>) -> Self {
-        self.xsk.interface = Some(name.into());
+        self.xsk.interfaces.push(name.into());
         self
     }
 

@@ -101,7 +101,8 @@ impl Datapath {
     }
 
     /// The one endpoint of a datapath with [one worker](crate::Builder::workers) and one address, on
-    /// the current tokio runtime. It is [`server`](crate::server) with your own settings.
+    /// the current tokio runtime. Unlike [`server`](crate::server), it has quicpath's connection IDs,
+    /// and with them the builder's filters and keys.
     ///
     /// Nobody can take over from it. Pass a later configuration through [`Self::keys`].
     ///
@@ -118,18 +119,10 @@ impl Datapath {
         self.into_lone_server(config)
     }
 
-    pub(super) fn into_lone_server<E: Engine>(mut self, config: E::Config) -> Result<E, Error> {
-        let inboxes = inboxes(&self.sockets);
-        let socket = match <[Socket; 1]>::try_from(mem::take(&mut self.sockets)) {
-            Ok([socket]) if !socket.is_client() => socket,
-            _ => {
-                return Err(Error::InvalidSettings(
-                    "one endpoint is one worker on one address, and dials out from there; \
-                     use `workers(1)`, or `into_acceptor` or `serve` for more"
-                        .into(),
-                ));
-            }
-        };
+    fn into_lone_server<E: Engine>(mut self, config: E::Config) -> Result<E, Error> {
+        let dials_out = self.sockets.iter().any(Socket::is_client);
+        check_lone_server(self.addresses.len(), self.workers(), dials_out)?;
+        let (inboxes, socket) = (inboxes(&self.sockets), self.sockets.remove(0));
         let config = config.with_token_key(self.token_key);
         let (endpoint, _) = E::open(socket, Some(config), Owner::Caller)?;
         self.commit(WorkerSignals::default(), &inboxes)?;
@@ -303,6 +296,23 @@ impl Datapath {
         self.commit(WorkerSignals::default(), &[])?;
         Ok(self.sockets)
     }
+}
+
+pub(super) fn check_lone_server(
+    addresses: usize,
+    workers: usize,
+    dials_out: bool,
+) -> Result<(), Error> {
+    let message = if addresses > 1 {
+        "one endpoint has one address; make each with `quicpath::server`, or use `into_acceptor` or `serve`"
+    } else if dials_out {
+        "one endpoint dials out from the address that it listens on; drop `dial_from`"
+    } else if workers > 1 {
+        "one endpoint is one worker; use `workers(1)`, or `into_acceptor` or `serve` for more"
+    } else {
+        return Ok(());
+    };
+    Err(Error::InvalidSettings(message.into()))
 }
 
 /// Those of the listeners' lanes.

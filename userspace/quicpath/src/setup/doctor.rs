@@ -15,7 +15,7 @@ use crate::{
     fallback::Extent,
     host::{
         cpus::interrupt_cpus,
-        devices::Devices,
+        devices::{ALL_NICS, Devices},
         memory::{check_buffers, free_huge_pages, raise_buffers},
         nic::{Nic, kernel_is_at_least},
         sys,
@@ -64,11 +64,11 @@ impl Builder {
             .extend(container.map(|it| advice("container", Ok(format!("it runs in {}", it.0)))));
         conditions.push(advice("cpus", cpus(&plan)));
         conditions.extend(plan.xdp_conditions());
-        if let Some(interface) = &plan.settings.xsk.interface {
-            for nic in &plan.nics {
-                conditions.extend(of_nic(nic, interface, container));
-            }
-            conditions.extend(of_devices(&plan, interface)?);
+        for nic in &plan.nics {
+            conditions.extend(of_nic(nic, &plan.settings.xsk.interfaces, container));
+        }
+        if !plan.nics.is_empty() {
+            conditions.extend(of_devices(&plan)?);
         }
         conditions.push(advice("socket_buffers", socket_buffers()));
 
@@ -115,13 +115,10 @@ fn advice(name: &'static str, found: Result<String, Error>) -> Condition {
     Condition::new(name, Weight::Advised, found)
 }
 
-fn of_nic(plan: &NicPlan, interface: &str, container: Option<Container>) -> Vec<Condition> {
+fn of_nic(plan: &NicPlan, named: &[String], container: Option<Container>) -> Vec<Condition> {
     let (nic, known, mut conditions) = (&plan.nic, plan.nic.known_driver(), Vec::new());
-    if nic.name != interface {
-        conditions.push(advice(
-            "nic",
-            Ok(format!("{}, under {interface}", nic.name)),
-        ));
+    if *named != [nic.name.clone()] {
+        conditions.push(advice("nic", Ok(nic.name.clone())));
     }
     conditions.extend(container.map(|it| advice("network", it.network(nic))));
     let driver = match &*nic.driver {
@@ -148,20 +145,21 @@ fn of_nic(plan: &NicPlan, interface: &str, container: Option<Container>) -> Vec<
 }
 
 /// What concerns all of the interface's NICs together.
-fn of_devices(plan: &Plan, interface: &str) -> Result<[Condition; 3], Error> {
+fn of_devices(plan: &Plan) -> Result<[Condition; 3], Error> {
     let links = Vec::from_iter(plan.nics.iter().map(|nic| nic.link.clone()));
     let devices = Devices::above(&links, &Devices::default()).during("list the interfaces")?;
     let tags = devices
-        .check_vlan_tags()
-        .map(|()| match devices.strips_tags {
+        .check_vlan_tags(ALL_NICS)
+        .map(|()| match devices.strip_tags.first() {
             Some(_) => "stripped by the NIC, which has no VLANs here".into(),
             None => "seen by XDP".into(),
         });
     let listening = Vec::from_iter(plan.settings.addresses.iter().map(SocketAddr::ip));
-    let (weight, reach) = match check_addresses(interface, &devices, &listening) {
+    let (weight, reach) = match check_addresses(&plan.settings.xsk.interfaces, &devices, &listening)
+    {
         Ok(()) => (
             Weight::Expected,
-            Ok(format!("can be reached through {interface}")),
+            Ok("can be reached through the NICs".into()),
         ),
         Err((Extent::AllTraffic, cause)) => (Weight::Expected, Err(cause)),
         Err((Extent::Part, cause)) => (Weight::Advised, Err(cause)),

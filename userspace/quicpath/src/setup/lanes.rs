@@ -14,19 +14,22 @@ use super::{
     monitor::{LaneProbe, Monitor},
 };
 use crate::{
-    bpf::{filter::Losses, sources::Sources, steering::Steering},
+    bpf::{sources::Sources, steering::Steering},
     error::{During, Error},
     fallback::FallbackKind,
     host::{clock::ThreadClock, drivers::XskMode},
-    io::udp::socket::IdleSocket,
+    io::{
+        udp::socket::IdleSocket,
+        xsk::{fast_path::FastPathSwitch, nics::NicList},
+    },
     lane::{
-        flows::Leasing,
         misrouted::{Exchange, SpreadBy},
         parts::{Admission, LaneParts},
         router::FastPathParts,
     },
-    packet::topology::LaneId,
+    packet::{lease::Asker, topology::LaneId},
     stack::Socket,
+    sync::lock,
     takeover::{handover::Handover, identity::Identity},
 };
 
@@ -56,9 +59,10 @@ impl Setup {
             workers,
             clocks,
             started: Instant::now(),
-            interface: (plan.settings.xsk.interface.clone()).filter(|_| plan.tries(Backend::Xdp)),
-            lanes: sockets.iter().map(probe).collect(),
-            queues: (self.fast_path.as_ref()).map_or(Vec::new(), |it| it.queues.clone()),
+            nics: (self.xdp.as_ref())
+                .map_or_else(|| self.wanted_nics(), |it| it.fast_path.list.clone()),
+            lanes: Arc::from_iter(sockets.iter().map(|it| LaneProbe::new(it.worker, &it.lane))),
+            has_own_workers: true,
             steering: self.programs(),
             without_xdp,
             fallbacks: self.fallbacks.clone(),
@@ -136,26 +140,32 @@ impl Setup {
     }
 
     fn fast_path_parts(&self, lane: LaneId) -> Option<FastPathParts> {
-        let (fast_path, settings, topology) = (
-            self.fast_path.as_ref()?,
-            &self.plan.settings,
-            self.plan.topology,
-        );
+        let (xdp, settings, topology) =
+            (self.xdp.as_ref()?, &self.plan.settings, self.plan.topology);
         // A port that dials out answers only those that it has dialled.
         let asks_for_id = settings.junk_rate.is_some() && !topology.is_client(lane);
-        Some(FastPathParts {
-            mailbox: fast_path.mailboxes[topology.lane_index(lane) as usize].clone(),
-            host: fast_path.host.clone(),
-            leasing: Leasing {
-                terms: fast_path.terms,
+        Some(FastPathParts::new(
+            &xdp.fast_path,
+            xdp.mailboxes[topology.lane_index(lane) as usize].clone(),
+            Asker {
                 lane,
-                steering: fast_path.steering.clone(),
-                codec: asks_for_id.then_some(self.identity.codec),
-                refusals: Arc::default(),
+                seat_cookie: None,
             },
-            drops: Arc::default(),
-            tx: settings.tx,
-        })
+            asks_for_id.then_some(self.identity.codec),
+            settings.tx,
+        ))
+    }
+
+    /// For a datapath without AF_XDP.
+    fn wanted_nics(&self) -> NicList {
+        let (plan, list) = (&self.plan, NicList::default());
+        if plan.tries(Backend::Xdp) {
+            *lock(&list.names) = match &plan.settings.xsk.interfaces[..] {
+                [] => plan.nics.iter().map(|it| it.link.name.clone()).collect(),
+                named => named.into(),
+            };
+        }
+        list
     }
 
     fn prepare_handover(&mut self, sockets: &[Socket]) -> Handover {
@@ -173,7 +183,7 @@ impl Setup {
             sockets: Vec::from_iter(listening.map(|it| Arc::downgrade(&it.lane.socket.udp))),
             inboxes: inboxes(sockets),
             steering: self.programs(),
-            fast_path: self.fast_path.as_ref().map(|it| it.switch.clone()),
+            fast_path: (self.xdp.as_ref()).map(|it| FastPathSwitch(Arc::downgrade(&it.fast_path))),
             listener: listener.ok(),
             descriptors: Vec::new(),
             fallbacks: self.fallbacks.clone(),
@@ -220,15 +230,5 @@ impl Setup {
         self.steering
             .as_ref()
             .map_or_else(Weak::new, Arc::downgrade)
-    }
-}
-
-fn probe(Socket { worker, lane, .. }: &Socket) -> LaneProbe {
-    LaneProbe {
-        worker: *worker,
-        counters: lane.counters.clone(),
-        losses: Losses::from_now(&lane.socket.udp, lane.steering.as_ref()),
-        ring_drops: lane.fast_path.as_ref().map(|xdp| xdp.drops.clone()),
-        refusals: (lane.fast_path.as_ref()).map(|xdp| xdp.leasing.refusals.clone()),
     }
 }

@@ -1,5 +1,7 @@
 //! From settings to a running datapath. A `Builder` and the host's facts give a `Plan`. The doctor
 //! prints that, `Builder::check` reports it, and `bind` carries it out as a `Datapath`.
+//!
+//! The `one_call` has no settings, and gives the caller's socket a `seat`.
 
 mod bind;
 pub(crate) mod builder;
@@ -13,5 +15,7 @@ pub(crate) mod monitor;
 mod observer;
 #[cfg(feature = "observe")]
 pub mod observer;
+pub(crate) mod one_call;
 mod plan;
-pub(crate) mod start;
+mod seat;
+mod start;

@@ -19,9 +19,10 @@ use crate::{
     },
     io::xsk::{
         drops::RingDrops,
+        nics::NicList,
         queue::{Queue, QueueList},
     },
-    lane::flows::Refusals,
+    lane::{flows::Refusals, parts::LaneParts},
     packet::{
         counters::{Counters, LaneCounters, QueueGauges},
         lease::KernelFlow,
@@ -55,11 +56,11 @@ pub struct Monitor {
     /// Each worker's. They follow no thread if the program brings its own.
     pub(crate) clocks: Arc<[Arc<ThreadClock>]>,
     pub(crate) started: Instant,
-    /// Where AF_XDP is wanted.
-    pub(crate) interface: Option<String>,
+    /// Where AF_XDP is, or is wanted.
+    pub(crate) nics: NicList,
     pub(crate) lanes: Arc<[LaneProbe]>,
-    /// Each NIC's.
-    pub(crate) queues: Vec<QueueList>,
+    /// A seat has none. The programs may then count for another datapath's workers.
+    pub(crate) has_own_workers: bool,
     pub(crate) steering: Weak<Steering>,
     /// What drives the kernel sockets.
     pub(crate) without_xdp: Backend,
@@ -73,6 +74,18 @@ pub(crate) struct LaneProbe {
     pub(crate) losses: Losses,
     pub(crate) ring_drops: Option<Arc<RingDrops>>,
     pub(crate) refusals: Option<Arc<Refusals>>,
+}
+
+impl LaneProbe {
+    pub(super) fn new(worker: u32, lane: &LaneParts) -> Self {
+        Self {
+            worker,
+            counters: lane.counters.clone(),
+            losses: Losses::from_now(&lane.socket.udp, lane.steering.as_ref()),
+            ring_drops: lane.fast_path.as_ref().map(|xdp| xdp.drops.clone()),
+            refusals: (lane.fast_path.as_ref()).map(|xdp| xdp.leasing.refusals.clone()),
+        }
+    }
 }
 
 /// A worker's is `None` if the program brings its own threads.
@@ -91,7 +104,10 @@ impl Monitor {
             .resize(self.workers as usize, Counters::default());
         if let Some(steering) = self.steering.upgrade() {
             stats.steering = steering.outcomes()?;
-            for (worker, counters) in (0..).zip(&mut stats.workers) {
+            for (worker, counters) in (0..)
+                .zip(&mut stats.workers)
+                .filter(|_| self.has_own_workers)
+            {
                 *counters += steering.steered_to(worker)?;
             }
         }
@@ -103,7 +119,7 @@ impl Monitor {
             stats.workers[lane.worker as usize] += lane.counters.read();
         }
         (stats.backend, stats.zero_copy) = self.carrier();
-        for nic in &self.queues {
+        for nic in &self.nics.queues {
             let first = stats.queues.len();
             for queue in bound(nic) {
                 let unused = QueueGauges::default().read();
@@ -116,7 +132,7 @@ impl Monitor {
 
     /// The back end that carries packets now, and whether it does so in zero-copy mode.
     pub(super) fn carrier(&self) -> (Backend, bool) {
-        let queues = Vec::from_iter(self.queues.iter().flat_map(bound));
+        let queues = Vec::from_iter(self.nics.queues.iter().flat_map(bound));
         if queues.is_empty() || self.fallbacks.leave_xdp_idle() {
             if self.fallbacks.holds(FallbackKind::Uring) {
                 return (Backend::Udp, false);
@@ -144,6 +160,12 @@ impl Monitor {
     pub fn kernel_flows(&self) -> Vec<KernelFlow> {
         let lanes = self.lanes.iter().filter_map(|lane| lane.refusals.as_ref());
         lanes.flat_map(|refusals| refusals.current()).collect()
+    }
+
+    /// The interfaces on which AF_XDP serves or is wanted: those that were named, or else the NICs
+    /// that were chosen.
+    pub fn interfaces(&self) -> Vec<String> {
+        lock(&self.nics.names).clone()
     }
 
     /// What the datapath does without at this moment. Each is also logged as a warning when it begins.

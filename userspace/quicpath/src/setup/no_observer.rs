@@ -10,6 +10,10 @@ use crate::{
     takeover::{handover::WorkerSignals, predecessor::Predecessor},
 };
 
+pub(super) fn answer_for_endpoint(_: Monitor, _: SocketAddr) -> Option<tokio::task::AbortHandle> {
+    None
+}
+
 pub(super) enum Observer {}
 
 impl Observer {

@@ -21,16 +21,19 @@ use super::{
 };
 use crate::{
     bpf::rules::Rules,
-    error::{During, Error},
+    error::Error,
     fallback::Fallbacks,
-    host::{devices::nics_under, link::Link, nic::Nic, privilege},
+    host::nic::Nic,
     io::{
         capture::{own_capture_path, unwritable_capture},
         udp::{
             bind::check_listener,
             uring::probe::{UringFeatures, UringOptions},
         },
-        xsk::plan::{Condition, NicPlan, Weight, XskSettings, ZeroCopy},
+        xsk::{
+            choice::{Choice, Wish},
+            plan::{Condition, NicPlan, Weight, ZeroCopy},
+        },
     },
     lane::router::Tx,
     packet::topology::{Listener, MAX_LISTENERS, Topology},
@@ -68,15 +71,13 @@ impl Builder {
         if self.addresses.is_empty() && self.client_ip.is_none() {
             self.addresses.push(DEFAULT_ADDRESS);
         }
-        if self.infers_interface {
-            self.xsk.interface = Link::with_address(self.addresses[0].ip()).map(|link| link.name);
-        }
         check_limits(&self)?;
         self.backend = implied_backend(&self)?;
         if self.front_end.busy_poll.is_some() {
             self.worker_settings.moderation = Duration::ZERO;
             (self.uring.busy_poll, self.xsk.busy_poll) = (true, true);
         }
+        self.xsk.needs_every_nic = self.backend == Backend::Xdp && !self.xsk.interfaces.is_empty();
         // Binding later takes the privileges.
         self.xsk.may_await_hook = self.backend == Backend::Auto && self.user.is_none();
         Ok(self)
@@ -92,7 +93,8 @@ pub(super) struct Plan {
     /// Each worker's.
     pub(super) cpus: Vec<usize>,
     pub(super) rules: Rules,
-    /// Those that XDP is to be attached to. None without an interface.
+    pub(super) choice: Choice,
+    /// One for each NIC that the choice has taken.
     pub(super) nics: Vec<NicPlan>,
 }
 
@@ -109,16 +111,17 @@ impl Plan {
             listeners: settings.addresses.len() as u32,
             has_clients: settings.client_ip.is_some(),
             workers: workers as u32,
-            queues: 0,
+            ..Topology::default()
         };
-        let links = links_for(&settings.xsk)?;
+        let choice = choose_nics(&settings)?;
         let cpus = worker_cpus(
             topology.workers,
             &placement.cpus,
-            links.first().map(Nic::of).as_ref(),
+            choice.taken.first().map(Nic::of).as_ref(),
         );
         Ok(Self {
-            nics: NicPlan::for_links(links, &settings.xsk, topology, &cpus),
+            nics: NicPlan::for_links(choice.taken.clone(), &settings.xsk, topology, &cpus),
+            choice,
             rules: Rules::new(&settings.allow, &settings.deny)?,
             settings,
             topology,
@@ -139,30 +142,18 @@ impl Plan {
 
     /// What AF_XDP asks of the settings and of this process. Each NIC has its own beside these.
     pub(super) fn xdp_conditions(&self) -> Vec<Condition> {
-        let required = |name, found| Condition::new(name, Weight::Required, found);
-        let mut conditions = Vec::new();
+        let mut conditions = Condition::of_process();
         if self.nics.is_empty() {
-            conditions.push(required("interface", Err(self.why_no_interface())));
+            let none = Condition::new("interface", Weight::Required, Err(self.choice.why_none()));
+            conditions.insert(0, none);
         }
-        let held = privilege::require(privilege::FOR_XDP, "AF_XDP");
-        // Without the capabilities, a refused call would be blamed on seccomp.
-        let calls = held.is_ok().then(|| {
-            privilege::require_bpf_call()?;
-            privilege::require_xdp_socket()?;
-            Ok("bpf and AF_XDP sockets are allowed".into())
-        });
-        conditions.push(required(
-            "capabilities",
-            held.map(|()| "enough for AF_XDP".into()),
-        ));
-        conditions.extend(calls.map(|found| required("system_calls", found)));
         conditions
     }
 
     /// Fails with the reason why AF_XDP is not to be tried.
     pub(super) fn allows_xdp(&self) -> Result<(), Error> {
-        let of_nics = self.nics.iter().flat_map(NicPlan::conditions);
-        Condition::require(self.xdp_conditions().into_iter().chain(of_nics))
+        Condition::require(self.xdp_conditions())?;
+        NicPlan::require_enough(&self.nics)
     }
 
     /// Without SQPOLL, whose thread would outlast this call.
@@ -187,16 +178,6 @@ impl Plan {
             .iter()
             .map(|&address| Listener::new(address, addresses)))
         .chain(clients)
-    }
-
-    fn why_no_interface(&self) -> Error {
-        match self.settings.addresses.first() {
-            Some(address) if self.settings.infers_interface => Error::unavailable(
-                format!("{} is not the address of one interface", address.ip()),
-                "listen on the NIC's own address, or name the NIC with `Builder::interface`",
-            ),
-            _ => Error::unavailable("no interface was given", "name one to attach XDP to"),
-        }
     }
 
     /// Goes through a start's steps in their order, and in their words.
@@ -230,17 +211,25 @@ impl Plan {
     }
 }
 
-fn links_for(settings: &XskSettings) -> Result<Vec<Link>, Error> {
-    let Some(name) = &settings.interface else {
-        return Ok(Vec::new());
+fn choose_nics(settings: &Builder) -> Result<Choice, Error> {
+    let names = &settings.xsk.interfaces;
+    if names.is_empty() && matches!(settings.backend, Backend::Uring | Backend::Udp) {
+        return Ok(Choice::default());
+    }
+    let wish = Wish {
+        names: names.clone(),
+        device: None,
+        addresses: settings.addresses.iter().map(SocketAddr::ip).collect(),
+        may_reset: true,
     };
-    let links = nics_under(&Link::named(name)?).during("list the interfaces")?;
-    if settings.slot.is_some() && links.len() > 1 {
+    let choice = wish.choose()?;
+    if settings.xsk.slot.is_some() && choice.taken.len() > 1 {
         return invalid(format!(
-            "a tail call serves one NIC, and {name} has several; name the one that has your XDP program"
+            "a tail call serves one NIC, and {} has several; name the one that has your XDP program",
+            names.join(" with ")
         ));
     }
-    Ok(links)
+    Ok(choice)
 }
 
 fn invalid<T>(message: impl Into<String>) -> Result<T, Error> {
@@ -284,7 +273,7 @@ fn check_limits(builder: &Builder) -> Result<(), Error> {
             builder.xsk.lease
         ));
     }
-    if builder.xsk.slot.is_some() && builder.xsk.interface.is_none() {
+    if builder.xsk.slot.is_some() && builder.xsk.interfaces.is_empty() {
         return invalid("a tail call needs an interface; name the one that has your XDP program");
     }
     if builder.pacing.max_burst == 0 {
@@ -309,8 +298,11 @@ fn implied_backend(builder: &Builder) -> Result<Backend, Error> {
     if builder.uring.zero_copy_send || builder.uring.sqpoll {
         imply(Backend::Uring, "zero-copy sends and SQPOLL are io_uring's")?;
     }
-    if backend == Backend::Xdp && builder.xsk.interface.is_none() {
-        return invalid("AF_XDP needs an interface; name the one that packets arrive on");
+    if backend == Backend::Xdp && builder.xsk.interfaces.is_empty() && builder.addresses.is_empty()
+    {
+        return invalid(
+            "AF_XDP needs an interface to dial out from; name the one that packets arrive on",
+        );
     }
     Ok(backend)
 }

@@ -1,8 +1,6 @@
-//! The ways to start: by the one call that replaces a stack's own, afresh, by a takeover, and as a
-//! restart on ports that are still held.
+//! The ways to start a datapath: afresh, by a takeover, and as a restart on ports that are still held.
 
 use std::{
-    io,
     net::SocketAddr,
     thread,
     time::{Duration, Instant},
@@ -11,52 +9,18 @@ use std::{
 use super::{
     bind::{Setup, bind},
     builder::Builder,
-    datapath::Datapath,
+    datapath::{Datapath, check_lone_server},
     plan::Plan,
 };
 use crate::{
     error::Error,
-    stack::{Engine, current_runtime},
+    stack::{Endpoint, ServerConfig, current_runtime},
     takeover::{key_file, predecessor::Predecessor},
 };
 
 /// For an orphan to start listening, or for the kernel to close the io_uring of a killed process.
 const PORT_TIMEOUT: Duration = Duration::from_secs(3);
 const PAUSE: Duration = Duration::from_millis(10);
-
-/// Takes the place of [`quinn::Endpoint::server`], on the current tokio runtime of either kind.
-///
-/// It attaches XDP to the NICs under the interface that has `address`, and reads all their queues.
-/// The host's firewall, NAT and qdiscs still decide each flow. With a wildcard address, or where XDP
-/// cannot run, it uses io_uring or a plain socket. That and every later
-/// [`Fallback`](crate::Fallback) is logged through `tracing`, or printed to stderr if the program has
-/// no subscriber. The XDP program is detached when the endpoint and its connections are gone, or when
-/// the runtime ends. That runtime may move between threads, so io_uring only sends.
-///
-/// It blocks while it sets up, for some seconds if the NIC resets its link. For other settings, see
-/// [`Datapath::into_server`](crate::Datapath::into_server). The error's source is an [`Error`], and a
-/// port in use has the kind `AddrInUse`.
-///
-/// # Panics
-///
-/// If the runtime lacks I/O or time.
-pub fn server(config: quinn::ServerConfig, address: SocketAddr) -> io::Result<quinn::Endpoint> {
-    open(config, address).map_err(Error::into_io)
-}
-
-/// As [`server`], in place of [`noq::Endpoint::server`].
-#[cfg(feature = "noq")]
-pub fn noq_server(config: noq::ServerConfig, address: SocketAddr) -> io::Result<noq::Endpoint> {
-    open(config, address).map_err(Error::into_io)
-}
-
-fn open<E: Engine>(config: E::Config, address: SocketAddr) -> Result<E, Error> {
-    // First, because an attach can reset the NIC.
-    current_runtime()?;
-    let mut builder = Builder::new().listen(address).workers(1);
-    builder.infers_interface = true;
-    builder.bind()?.into_lone_server(config)
-}
 
 impl Builder {
     /// Takes the ports and sets up the back end, in the calling thread's network namespace.
@@ -70,6 +34,20 @@ impl Builder {
             _ => bind(Plan::new(settings)?, None),
         };
         setup?.into_datapath()
+    }
+
+    /// Binds one worker, and returns its endpoint as [`Datapath::into_server`] does. Settings that
+    /// would give several endpoints are refused before anything is attached.
+    pub fn into_server(self, config: ServerConfig) -> Result<Endpoint, Error> {
+        current_runtime()?;
+        let workers = self.workers.unwrap_or(1);
+        let settings = self.workers(workers).settled()?;
+        check_lone_server(
+            settings.addresses.len(),
+            workers,
+            settings.client_ip.is_some(),
+        )?;
+        settings.bind()?.into_server(config)
     }
 
     /// As [`Self::bind`], with the ports of a running server, which has the same addresses and

@@ -75,11 +75,27 @@ macro_rules! implement_traits {
                 }
             }
 
+            impl HmacKey for Secret {
+                fn sign(&self, id: &[u8], signature: &mut [u8]) {
+                    signature.copy_from_slice(&self.sign(id));
+                }
+
+                fn signature_len(&self) -> usize {
+                    Self::LEN
+                }
+
+                fn verify(&self, id: &[u8], signature: &[u8]) -> Result<(), CryptoError> {
+                    self.has_signed(id, signature)
+                        .then_some(())
+                        .ok_or(CryptoError)
+                }
+            }
+
             /// An endpoint without a server configuration answers any Initial with a reset for its ID, and
             /// does not ask the generator first. So the key itself must know which IDs are the lane's.
             impl HmacKey for LaneIdentity {
                 fn sign(&self, id: &[u8], signature: &mut [u8]) {
-                    signature.copy_from_slice(&self.reset_key_for(id).sign(id));
+                    HmacKey::sign(self.reset_key_for(id), id, signature);
                 }
 
                 fn signature_len(&self) -> usize {
@@ -87,8 +103,7 @@ macro_rules! implement_traits {
                 }
 
                 fn verify(&self, id: &[u8], signature: &[u8]) -> Result<(), CryptoError> {
-                    let is_ours = self.reset_key_for(id).has_signed(id, signature);
-                    is_ours.then_some(()).ok_or(CryptoError)
+                    HmacKey::verify(self.reset_key_for(id), id, signature)
                 }
             }
         };

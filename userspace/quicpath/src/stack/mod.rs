@@ -18,5 +18,8 @@ mod socket;
 
 pub(crate) use ::quinn::{Endpoint, EndpointConfig, Incoming, ServerConfig};
 
+#[cfg(feature = "noq")]
+pub(crate) use self::noq::noq_socket;
+pub(crate) use self::quinn::quinn_socket;
 pub(crate) use self::socket::{Engine, EngineConfig, FrontEndSettings, Owner, current_runtime};
 pub use self::socket::{Keys, Socket};

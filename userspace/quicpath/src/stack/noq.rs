@@ -24,6 +24,7 @@ use super::{
 };
 use crate::{
     error::{During, Error},
+    lane::parts::LaneParts,
     packet::datagram::{Ecn, Transmit},
     takeover::keys::TokenKey,
 };
@@ -108,9 +109,14 @@ impl Socket {
     /// As [`Self::open`], for [`noq::Endpoint::new_with_abstract_socket`].
     pub fn open_noq(self) -> Result<(Box<dyn AsyncUdpSocket>, EndpointConfig), Error> {
         let config = endpoint_config(&self)?;
-        let (lane, _) = SharedLane::open(self, Owner::Caller)?;
+        let (lane, _) = SharedLane::open(self.lane, &self.settings, Owner::Caller)?;
         Ok((Box::new(Adapter(lane)), config))
     }
+}
+
+pub(crate) fn noq_socket(parts: LaneParts) -> Result<Box<dyn AsyncUdpSocket>, Error> {
+    let (lane, _) = SharedLane::open(parts, &Default::default(), Owner::Caller)?;
+    Ok(Box::new(Adapter(lane)))
 }
 
 fn endpoint_config(socket: &Socket) -> Result<EndpointConfig, Error> {
@@ -134,7 +140,7 @@ impl Engine for Endpoint {
         owner: Owner,
     ) -> Result<(Self, JoinHandle<io::Result<()>>), Error> {
         let settings = endpoint_config(&socket)?;
-        let (lane, flush_task) = SharedLane::open(socket, owner)?;
+        let (lane, flush_task) = SharedLane::open(socket.lane, &socket.settings, owner)?;
         let runtime: Arc<dyn Runtime> = match owner {
             Owner::Worker(_) => lane.home.clone(),
             Owner::Caller => Arc::new(TokioRuntime),

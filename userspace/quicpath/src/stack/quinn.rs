@@ -23,7 +23,7 @@ use super::{
 };
 use crate::{
     error::{During, Error},
-    lane::Refusal,
+    lane::{Refusal, parts::LaneParts},
     packet::datagram::{Ecn, Transmit},
     takeover::keys::{TokenCipher, TokenKey},
 };
@@ -130,8 +130,15 @@ impl Socket {
     /// If that runtime lacks I/O or time.
     pub fn open(self) -> Result<(Arc<dyn AsyncUdpSocket>, EndpointConfig), Error> {
         let config = endpoint_config(&self);
-        Ok((SharedLane::open(self, Owner::Caller)?.0, config))
+        Ok((
+            SharedLane::open(self.lane, &self.settings, Owner::Caller)?.0,
+            config,
+        ))
     }
+}
+
+pub(crate) fn quinn_socket(parts: LaneParts) -> Result<Arc<dyn AsyncUdpSocket>, Error> {
+    Ok(SharedLane::open(parts, &Default::default(), Owner::Caller)?.0)
 }
 
 impl Engine for Endpoint {
@@ -143,7 +150,7 @@ impl Engine for Endpoint {
         owner: Owner,
     ) -> Result<(Self, JoinHandle<io::Result<()>>), Error> {
         let settings = endpoint_config(&socket);
-        let (lane, flush_task) = SharedLane::open(socket, owner)?;
+        let (lane, flush_task) = SharedLane::open(socket.lane, &socket.settings, owner)?;
         let runtime: Arc<dyn Runtime> = match owner {
             Owner::Worker(_) => lane.home.clone(),
             Owner::Caller => Arc::new(TokioRuntime),

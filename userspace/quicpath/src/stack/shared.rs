@@ -30,13 +30,13 @@ use super::{
     buffers::ReceiveBuffers,
     gather::Gather,
     side_queue::{OwnedTransmit, SideQueue},
-    socket::{OnReceive, Owner, Socket, current_runtime},
+    socket::{FrontEndSettings, OnReceive, Owner, current_runtime, open_lane},
 };
 use crate::{
     error::Error,
     lane::{
         Lane, Refusal,
-        parts::{Progress, Stage},
+        parts::{LaneParts, Progress, Stage},
     },
     packet::{
         counters::LaneCounters,
@@ -84,12 +84,13 @@ struct State {
 impl SharedLane {
     /// Also returns the flush task, which ends before the lane only if something is badly wrong.
     pub(super) fn open(
-        socket: Socket,
+        parts: LaneParts,
+        settings: &FrontEndSettings,
         owner: Owner,
     ) -> Result<(Arc<Self>, JoinHandle<io::Result<()>>), Error> {
-        let (runtime, busy_poll) = (current_runtime()?, socket.settings.busy_poll);
-        let buffers = ReceiveBuffers::new(socket.settings.whole_batches);
-        let lane = socket.open_lane(owner.is_worker())?;
+        let (runtime, busy_poll) = (current_runtime()?, settings.busy_poll);
+        let buffers = ReceiveBuffers::new(settings.whole_batches);
+        let lane = open_lane(parts, owner.is_worker())?;
         let (traffic, heard) = busy_poll.map(|_| watch::channel(())).unzip();
         let shared = Self {
             local_addr: lane.local_addr,
@@ -119,6 +120,10 @@ impl SharedLane {
                 })),
             }),
         };
+        if let (Owner::Caller, Some(state)) = (owner, &*lock(&shared.core.state)) {
+            let core = Arc::downgrade(&shared.core);
+            (state.lane).on_recall(move || core.upgrade().iter().for_each(|it| it.let_rings_go()));
+        }
         if let Some((heard, window)) = heard.zip(busy_poll) {
             runtime.spawn(keep_polling(shared.core.clone(), heard, window));
         }
@@ -246,6 +251,20 @@ impl Core {
             state.parked.release();
         }
         Ok(flushed.retry_at)
+    }
+
+    /// For a lane whose runtime is stalled, as it is while it makes its next endpoint. This does not
+    /// wait long for the lock, whose holder may be closing the lane and waiting for this thread.
+    fn let_rings_go(&self) {
+        for _ in 0..20 {
+            if let Ok(mut state) = self.state.try_lock() {
+                if let Some(Err(error)) = state.as_mut().map(|it| it.lane.adopt_new_rings()) {
+                    self.fail(error);
+                }
+                return;
+            }
+            thread::sleep(Duration::from_millis(1));
+        }
     }
 
     /// Before its first turn there is no need.

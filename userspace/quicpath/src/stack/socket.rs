@@ -96,15 +96,15 @@ impl Socket {
     pub fn local_addr(&self) -> SocketAddr {
         self.lane.socket.local_addr
     }
+}
 
-    /// On the current tokio runtime.
-    pub(super) fn open_lane(self, stays_on_thread: bool) -> Result<Lane, Error> {
-        let reactor = TokioReactor {
-            runtime: current_runtime()?,
-            stays_on_thread,
-        };
-        Lane::open(self.lane, Arc::new(reactor), Instant::now())
-    }
+/// On the current tokio runtime.
+pub(super) fn open_lane(parts: LaneParts, stays_on_thread: bool) -> Result<Lane, Error> {
+    let reactor = TokioReactor {
+        runtime: current_runtime()?,
+        stays_on_thread,
+    };
+    Lane::open(parts, Arc::new(reactor), Instant::now())
 }
 
 impl fmt::Debug for Socket {

@@ -44,6 +44,7 @@ pub(crate) fn open(mut message: &[u8]) -> Option<(u32, RecvMeta, &[u8])> {
     };
     let meta = RecvMeta {
         destination: read_address(take(&mut message)?),
+        device: 0,
         len: message.len(),
         ecn: Ecn::from_bits(ecn),
         source,
@@ -89,6 +90,7 @@ mod tests {
         ] {
             let meta = RecvMeta {
                 source: peer.parse().unwrap(),
+                device: 0,
                 len: 5,
                 stride: 3,
                 ecn: Some(Ecn::Ce),

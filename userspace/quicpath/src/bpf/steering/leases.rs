@@ -15,8 +15,8 @@ use crate::{
     error::{Error, root_cause},
     host::clock::monotonic_epoch,
     packet::{
-        lease::{NoLease, Terms},
-        topology::{LaneId, Listener},
+        lease::{Asker, NoLease, Terms},
+        topology::Listener,
     },
     sync::lock,
 };
@@ -28,16 +28,17 @@ pub(super) struct LeaseTable {
     pub(super) sharers: collections::HashMap<qp_flow, u32>,
 }
 
+impl LeaseTable {
+    fn is_for(&self, flow: &qp_flow, seat: Asker) -> bool {
+        (self.map.get(flow, 0)).is_ok_and(|lease| Some(lease.socket) == seat.seat_cookie)
+    }
+}
+
 impl Steering {
-    /// `listeners` has the client ports last.
     pub(crate) fn start_leasing(&self, terms: Terms, listeners: &[Listener]) -> Result<(), Error> {
-        self.with_map("qp_listeners", |map| {
-            let mut map = HashMap::<_, u32, u32>::try_from(map)?;
-            (0..).zip(listeners).try_for_each(|(index, listener)| {
-                let port = u32::from(listener.address.port());
-                map.insert(port, self.topology.listeners.min(index), 0)
-            })
-        })?;
+        for listener in listeners {
+            self.count_port(listener.address.port(), 1)?;
+        }
         let start = terms.start.saturating_duration_since(monotonic_epoch());
         self.configure(|config| {
             config.term = terms.len.as_nanos() as u64;
@@ -45,26 +46,45 @@ impl Steering {
         })
     }
 
+    /// Notes that one more or one fewer of ours has this port.
+    pub(crate) fn count_port(&self, port: u16, change: i32) -> Result<(), Error> {
+        self.with_map("qp_listeners", |map| {
+            let (mut map, port) = (HashMap::<_, u32, u32>::try_from(map)?, u32::from(port));
+            match map.get(&port, 0).unwrap_or(0).saturating_add_signed(change) {
+                0 => map.remove(&port),
+                count => map.insert(port, count, 0),
+            }
+        })
+    }
+
     pub(crate) fn void_leases(&self) -> Result<(), Error> {
         self.configure(|_| {})
     }
 
-    pub(crate) fn bar_inbound_leases(&self, is_barred: bool) -> Result<(), Error> {
-        if self.config()?.bars_leases == u32::from(is_barred) {
+    /// With a bit for each NIC, by its position.
+    pub(crate) fn bar_inbound_leases(&self, nics: u8) -> Result<(), Error> {
+        if self.config()?.barred_nics == u64::from(nics) {
             return Ok(());
         }
-        self.configure(|config| config.bars_leases = is_barred.into())
+        self.configure(|config| config.barred_nics = nics.into())
     }
 
     /// Has the programs observe the flow from now on. False if the table is full.
-    pub(crate) fn add_flow(&self, peer: SocketAddr, local: SocketAddr, lane: LaneId) -> bool {
+    ///
+    /// A listener's workers share a flow. A seat takes it from any other, since the kernel has just
+    /// given it to that seat's socket.
+    pub(crate) fn add_flow(&self, peer: SocketAddr, local: SocketAddr, asker: Asker) -> bool {
         const ONLY_IF_NEW: u64 = 1;
         let lease = qp_lease {
-            listener: lane.listener,
-            asker: lane.worker,
+            listener: asker.lane.listener,
+            asker: asker.lane.worker,
+            socket: asker.seat_cookie.unwrap_or(0),
             ..Default::default()
         };
         let (mut table, flow) = (lock(&self.leases), key(peer, local));
+        if asker.seat_cookie.is_some() {
+            return table.is_for(&flow, asker) || table.map.insert(flow, lease, 0).is_ok();
+        }
         match table.map.insert(flow, lease, ONLY_IF_NEW) {
             Err(error) if root_cause(&error).kind() == io::ErrorKind::AlreadyExists => {
                 *table.sharers.entry(flow).or_default() += 1;
@@ -74,8 +94,11 @@ impl Steering {
         }
     }
 
-    pub(crate) fn remove_flow(&self, peer: SocketAddr, local: SocketAddr) {
+    pub(crate) fn remove_flow(&self, peer: SocketAddr, local: SocketAddr, asker: Asker) {
         let (table, flow) = (&mut *lock(&self.leases), key(peer, local));
+        if asker.seat_cookie.is_some() && !table.is_for(&flow, asker) {
+            return;
+        }
         match table.sharers.entry(flow) {
             Entry::Occupied(mut more) if *more.get() > 1 => *more.get_mut() -= 1,
             Entry::Occupied(one_more) => _ = one_more.remove(),

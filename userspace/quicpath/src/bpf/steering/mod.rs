@@ -9,10 +9,7 @@ mod testing;
 use std::{
     ops::Range,
     os::fd::{AsRawFd, BorrowedFd},
-    sync::{
-        Arc, Mutex,
-        atomic::{AtomicU32, Ordering::Relaxed},
-    },
+    sync::{Arc, Mutex},
 };
 
 use aya::{
@@ -27,12 +24,12 @@ use self::leases::LeaseTable;
 use crate::{
     bpf::rules::MAX_RULES,
     error::{During, Error, root_cause},
-    host::{drivers::XskMode, sys::libbpf::possible_cpus},
+    host::{devices::MAX_NICS, drivers::XskMode, sys::libbpf::possible_cpus},
     packet::{
         cid::{self, CidCodec},
         counters::{self, Arrivals, Counters, Steered},
-        lease::{FIRST_PACKETS, FIRST_RUN, HEADROOM, MAX_FLOWS, RENEWAL_RUN},
-        topology::{LaneId, MAX_LISTENERS, NicQueues, Topology},
+        lease::{FIRST_PACKETS, FIRST_RUN, HEADROOM, RENEWAL_RUN},
+        topology::{Groups, LaneId, MAX_LISTENERS, MAX_SEATS, NicQueues, Topology},
     },
     sync::lock,
 };
@@ -51,30 +48,37 @@ const _: () = {
 /// For all lanes together. A flow takes about 200 bytes of the kernel's memory.
 const MAX_LEASES: u32 = 1 << 18;
 
+/// On all NICs together. Each takes a descriptor, and half a megabyte or more.
+const MAX_XSKS: u32 = 1 << 16;
+
 /// The loaded object.
 pub(crate) struct Steering {
+    /// With all the seats that there can be.
     topology: Topology,
     object: Mutex<Ebpf>,
     leases: Mutex<LeaseTable>,
-    /// How many groups of workers read different queues.
-    groups: Arc<AtomicU32>,
+    groups: Arc<Groups>,
 }
 
 impl Steering {
     /// The topology's queues are the most that can ever be bound on each NIC.
-    pub(crate) fn load(topology: Topology, nics: usize, codec: &CidCodec) -> Result<Self, Error> {
-        let (lanes, queues) = (topology.lane_count(), topology.queues * nics as u32);
+    pub(crate) fn load(topology: Topology, codec: &CidCodec) -> Result<Self, Error> {
+        let own_lanes = topology.lane_count().max(1);
+        let topology = Topology {
+            seats: MAX_SEATS,
+            ..topology
+        };
+        let (lanes, queues) = (topology.lane_count(), topology.queues * MAX_NICS as u32);
         let xsk_slots = (lanes * queues).max(1);
-        let leases = (lanes * MAX_FLOWS as u32).min(MAX_LEASES);
         let mut object = EbpfLoader::new()
             .btf(None)
             .map_max_entries("qp_listeners", lanes)
-            .map_max_entries("qp_leases", if queues == 0 { 1 } else { leases })
+            .map_max_entries("qp_leases", if queues == 0 { 1 } else { MAX_LEASES })
             .map_max_entries("qp_queues", queues.max(1))
             .map_max_entries("qp_xsks", xsk_slots)
-            .map_max_entries("qp_workers", xsk_slots)
-            .map_max_entries("qp_sockets", lanes)
-            .map_max_entries("qp_shed", lanes)
+            .map_max_entries("qp_workers", xsk_slots.min(MAX_XSKS))
+            .map_max_entries("qp_sockets", own_lanes)
+            .map_max_entries("qp_shed", own_lanes)
             .map_max_entries("qp_steered", topology.workers)
             .load(quicpath_ebpf::OBJECT)
             .during("create the BPF maps")?;
@@ -92,7 +96,7 @@ impl Steering {
                 map: map.during("access a BPF map")?,
                 sharers: Default::default(),
             }),
-            groups: Arc::new(AtomicU32::new(1)),
+            groups: Arc::default(),
         };
         steering.configure(|config| {
             config.cid_key = codec.key;
@@ -101,7 +105,6 @@ impl Steering {
             config.workers = topology.workers;
             config.listeners = topology.listeners;
             config.lanes = codec.lanes;
-            config.groups = 1;
         })?;
         Ok(steering)
     }
@@ -110,7 +113,7 @@ impl Steering {
         self.configure(|config| config.elders = generations)
     }
 
-    pub(crate) fn groups(&self) -> Arc<AtomicU32> {
+    pub(crate) fn groups(&self) -> Arc<Groups> {
         self.groups.clone()
     }
 
@@ -150,6 +153,8 @@ impl Steering {
         let NicQueues {
             interface, numbers, ..
         } = nic;
+        let groups = self.topology.workers.min(numbers.len() as u32);
+        self.groups.set(nic.position, groups);
         self.with_map("qp_queues", |map| {
             let mut map = HashMap::<_, qp_queue, qp_slots>::try_from(map)?;
             (0..).zip(numbers).try_for_each(|(position, &number)| {
@@ -158,6 +163,8 @@ impl Steering {
                     stride: numbers.len() as u32,
                     position,
                     max_frame: max_frame.into(),
+                    nic: nic.position as u32,
+                    groups,
                 };
                 map.insert(qp_queue { interface, number }, slots, 0)
             })
@@ -166,9 +173,7 @@ impl Steering {
         self.with_map("qp_lengths", |map| {
             PerCpuArray::try_from(map)?.set(0, zeros, 0)
         })?;
-        let groups = self.topology.workers.min(numbers.len() as u32);
-        self.groups.store(groups, Relaxed);
-        self.configure(|config| config.groups = groups)
+        self.void_leases()
     }
 
     /// What the XDP program has seen. The lengths are those since the queues were opened.
@@ -193,6 +198,7 @@ impl Steering {
         self.remove_where("qp_queues", |_: &qp_queue, it: &qp_slots| {
             slots.contains(&it.first)
         })?;
+        self.groups.set(nic, 1);
         self.void_leases()?;
         let bound = self.remove_where("qp_workers", |slot, _: &qp_binding| slots.contains(slot))?;
         // A closed socket leaves by itself, but a stalled worker has yet to close its own.

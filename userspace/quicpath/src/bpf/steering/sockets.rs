@@ -58,7 +58,7 @@ impl Steering {
 
     /// A socket can be in only one map, so another process needs this before it can steer.
     pub(crate) fn release_sockets(&self) {
-        for slot in 0..self.topology.lane_count() {
+        for slot in 0..self.topology.listeners * self.topology.workers {
             // It fails for a slot that is empty.
             let _ = self.with_map("qp_sockets", |map| {
                 ReusePortSockArray::try_from(map)?.clear_index(&slot)
@@ -72,22 +72,25 @@ impl Steering {
         if config.junk_interval == 0 && config.term == 0 {
             return Ok(());
         }
-        (sockets.iter()).try_for_each(|socket| self.filter("qp_filter", socket))
+        for socket in sockets {
+            let cookie = socket_cookie(socket).during("read a socket's cookie")?;
+            if self.shed_from(cookie).is_err() {
+                let zeros = zero_on_each_cpu::<u64>()?;
+                self.with_map("qp_shed", |map| {
+                    PerCpuHashMap::try_from(map)?.insert(cookie, zeros, 0)
+                })?;
+            }
+            self.filter("qp_filter", socket)?;
+        }
+        Ok(())
     }
 
-    /// For the ports that dial out.
+    /// For the ports that dial out, and the sockets of seats.
     pub(crate) fn attach_witness(&self, sockets: &[impl AsFd]) -> Result<(), Error> {
         (sockets.iter()).try_for_each(|socket| self.filter("qp_witness", socket))
     }
 
     fn filter(&self, name: &'static str, socket: impl AsFd) -> Result<(), Error> {
-        let cookie = socket_cookie(&socket).during("read a socket's cookie")?;
-        if self.shed_from(cookie).is_err() {
-            let zeros = zero_on_each_cpu::<u64>()?;
-            self.with_map("qp_shed", |map| {
-                PerCpuHashMap::try_from(map)?.insert(cookie, zeros, 0)
-            })?;
-        }
         let mut object = lock(&self.object);
         let program = loaded(&mut object, name, SocketFilter::load)?;
         match program.attach(socket) {

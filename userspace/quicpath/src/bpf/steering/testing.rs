@@ -12,7 +12,10 @@ use crate::{packet::topology::Topology, sync::lock};
 
 impl Steering {
     pub(crate) fn topology(&self) -> Topology {
-        self.topology
+        Topology {
+            seats: 0,
+            ..self.topology
+        }
     }
 
     /// Returns the XDP program's verdict.

@@ -47,11 +47,10 @@ impl Filtered {
         let _there = host.enter().unwrap();
         let topology = Topology {
             listeners: 1,
-            has_clients: false,
             workers: 1,
-            queues: 0,
+            ..Topology::default()
         };
-        let steering = Arc::new(Steering::load(topology, 0, &codec).unwrap());
+        let steering = Arc::new(Steering::load(topology, &codec).unwrap());
         // Each CPU has its own memory of flows.
         pin_to(&allowed_cpus().unwrap()[..1]).unwrap();
         steering.stop_refilling_budgets();
@@ -305,7 +304,7 @@ fn a_process_that_sheds_nothing_takes_anothers_filter_off() {
     let rig = Filtered::new();
     let (client, unshedding) = (
         rig.stranger(1),
-        Steering::load(rig.steering.topology(), 0, &rig.codec),
+        Steering::load(rig.steering.topology(), &rig.codec),
     );
     for steering in [None, Some(&unshedding.unwrap())] {
         put_filter(Some(&rig.steering), &rig.server);

@@ -3,6 +3,7 @@
 use std::{
     collections::BTreeSet,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket},
+    sync::Arc,
     time::Duration,
 };
 
@@ -16,14 +17,18 @@ use quicpath_lab::{
 use crate::{
     bpf::steering::Steering,
     host::link::Link,
-    io::{udp::bind::bind_listener, xsk::fast_path::FastPath},
+    io::{
+        udp::bind::bind_listener,
+        xsk::{fast_path::FastPath, mailbox::Mailbox},
+    },
     packet::{
         cid::{
             CidCodec, Claim,
             tests::{long_packet, short_packet},
         },
         headers::{SentFrame, parse_sent},
-        topology::{LaneId, Listener, Topology},
+        lease::Asker,
+        topology::{Listener, Topology},
     },
 };
 
@@ -65,7 +70,8 @@ fn counters_where(chosen: impl Fn(&str) -> bool) -> BTreeSet<&'static str> {
 }
 
 pub(super) struct Rig {
-    pub(super) fast_path: FastPath,
+    pub(super) fast_path: Arc<FastPath>,
+    _rings: Vec<Arc<Mailbox>>,
     pub(super) codec: CidCodec,
     link: Link,
     pub(super) lab: Lab,
@@ -93,11 +99,13 @@ impl Rig {
             listeners: 2,
             has_clients: true,
             workers,
+            seats: 0,
             queues,
         };
-        let fast_path = FastPath::for_test(topology, &listeners, &codec, TERM);
+        let started = FastPath::for_test(topology, &listeners, &codec, TERM);
         Self {
-            fast_path,
+            fast_path: started.fast_path,
+            _rings: started.mailboxes,
             codec,
             link,
             lab,
@@ -118,7 +126,11 @@ impl Rig {
             client => (2, (client - FIRST_CLIENT_PORT).into()),
         };
         let peer = (hop.source, source_port).into();
-        assert!((self.fast_path.steering).add_flow(peer, destination, LaneId { listener, worker }));
+        assert!((self.fast_path.steering).add_flow(
+            peer,
+            destination,
+            Asker::worker(listener, worker)
+        ));
         (peer, destination)
     }
 
@@ -128,7 +140,7 @@ impl Rig {
         let (peer, local) = self.add_flow(frame);
         // Twice, to start afresh if it was known.
         for _ in 0..2 {
-            steering.remove_flow(peer, local);
+            steering.remove_flow(peer, local, Asker::worker(0, 0));
         }
         self.add_flow(frame);
         assert_eq!(self.run(frame, 0).0, "pass_observed");
@@ -369,11 +381,10 @@ fn every_reuseport_branch_ends_in_its_counter_and_socket() {
         .collect();
     let topology = Topology {
         listeners: 2,
-        has_clients: false,
         workers: 3,
-        queues: 0,
+        ..Topology::default()
     };
-    let steering = Steering::load(topology, 0, &codec).unwrap();
+    let steering = Steering::load(topology, &codec).unwrap();
     steering.attach_reuseport(&sockets).unwrap();
 
     let mut covered = BTreeSet::new();

@@ -19,7 +19,7 @@ use crate::{
     host::sys,
     packet::{
         cid::tests::{long_packet, short_packet},
-        lease::{FIRST_PACKETS, FIRST_RUN, HEADROOM, NoLease},
+        lease::{Asker, FIRST_PACKETS, FIRST_RUN, HEADROOM, NoLease},
     },
 };
 
@@ -198,7 +198,7 @@ fn a_denied_source_and_tc_filters_end_a_lease_at_once() {
     assert_eq!(flow.first_redirect(LONGEST_RUN, |_| Host::Delivers), None);
     deny(&[]).unwrap();
     flow.earn();
-    steering.bar_inbound_leases(true).unwrap();
+    steering.bar_inbound_leases(1).unwrap();
     assert_eq!(flow.first_redirect(LONGEST_RUN, |_| Host::Delivers), None);
 }
 
@@ -208,7 +208,9 @@ fn a_flow_stays_until_the_last_lane_has_removed_it() {
     let frame = v4(&short_packet(&rig.codec.issue(0)));
     let [.., (peer, local)] = [(); 3].map(|()| rig.add_flow(&frame));
     for outcome in ["pass_observed", "pass_observed", "pass_no_lease"] {
-        rig.fast_path.steering.remove_flow(peer, local);
+        rig.fast_path
+            .steering
+            .remove_flow(peer, local, Asker::worker(0, 0));
         assert_eq!(rig.run(&frame, 0).0, outcome);
     }
 }

@@ -10,6 +10,7 @@ use rustix::{
     net::{self, AddressFamily, sockopt},
 };
 
+use super::control::Dscp;
 use crate::{
     error::Error,
     host::{link::is_or_will_be_local, memory::raise_buffers, sys},
@@ -27,10 +28,7 @@ pub(crate) fn bind_listener(
     } else {
         workers
     };
-    bind_group(listener, count).map_err(|cause| match cause.kind() {
-        io::ErrorKind::AddrInUse => Error::AddressInUse { address },
-        _ => Error::Listen { address, cause },
-    })
+    bind_group(listener, count).map_err(|cause| refusal(address, cause))
 }
 
 /// Foresees a refusal of the address, or of the privilege for its port. Whether the port is free
@@ -46,6 +44,18 @@ pub(crate) fn check_listener(mut listener: Listener) -> Result<(), Error> {
             Err(Error::Listen { address, cause })
         }
         _ => Ok(()),
+    }
+}
+
+/// A socket of its own, as a stack's `server` and `client` bind it.
+pub(crate) fn bind_alone(address: SocketAddr) -> Result<UdpSocket, Error> {
+    bind_one(&Listener::new(address, &[]), Port::Exclusive).map_err(|it| refusal(address, it))
+}
+
+fn refusal(address: SocketAddr, cause: io::Error) -> Error {
+    match cause.kind() {
+        io::ErrorKind::AddrInUse => Error::AddressInUse { address },
+        _ => Error::Listen { address, cause },
     }
 }
 
@@ -90,9 +100,20 @@ fn bind_one(listener: &Listener, port: Port) -> io::Result<UdpSocket> {
 }
 
 /// Has the kernel's reports on sends name their device.
+pub(super) const REPORT_FLAGS: u32 = libc::SOF_TIMESTAMPING_OPT_CMSG;
+
 pub(crate) fn prepare_for_reports(socket: &UdpSocket) -> io::Result<()> {
-    let flags = [libc::SOF_TIMESTAMPING_OPT_CMSG];
-    sys::set_option(socket, libc::SOL_SOCKET, libc::SO_TIMESTAMPING, flags)
+    sys::set_option(
+        socket,
+        libc::SOL_SOCKET,
+        libc::SO_TIMESTAMPING,
+        [REPORT_FLAGS],
+    )
+}
+
+pub(super) fn dscp_of(socket: &UdpSocket) -> Dscp {
+    let over_ipv6 = sockopt::ipv6_tclass(socket).map(|class| class as u8);
+    Dscp([sockopt::ip_tos(socket), over_ipv6].map(|class| class.unwrap_or(0) & !0b11))
 }
 
 /// Turns on GRO, ECN and destination addresses, and forbids fragmenting (RFC 9000 §14). Returns

@@ -16,6 +16,11 @@ const HEADER_LEN: usize = WORD + 2 * size_of::<c_int>();
 /// Enough for every message that we send or ask for.
 pub(super) const CONTROL_LEN: usize = 160;
 
+/// A socket's own traffic class over IPv4 and over IPv6, without the ECN field. The message that
+/// sets that field replaces the rest too.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Dscp(pub(super) [u8; 2]);
+
 #[repr(C, align(8))]
 pub(super) struct Control {
     bytes: [u8; CONTROL_LEN],
@@ -25,6 +30,7 @@ pub(super) struct Control {
 impl Control {
     pub(super) fn for_transmit(
         transmit: &Transmit<'_>,
+        Dscp([over_ipv4, over_ipv6]): Dscp,
         departure: Option<Duration>,
         wants_report: bool,
     ) -> Self {
@@ -34,11 +40,11 @@ impl Control {
         };
         if let Some(ecn) = transmit.ecn {
             // A dual-stack socket sends to a mapped address as IPv4, and reads IPv4's options.
-            let (level, kind) = match transmit.destination.ip().to_canonical() {
-                IpAddr::V4(_) => (libc::IPPROTO_IP, libc::IP_TOS),
-                IpAddr::V6(_) => (libc::IPPROTO_IPV6, libc::IPV6_TCLASS),
+            let (level, kind, dscp) = match transmit.destination.ip().to_canonical() {
+                IpAddr::V4(_) => (libc::IPPROTO_IP, libc::IP_TOS, over_ipv4),
+                IpAddr::V6(_) => (libc::IPPROTO_IPV6, libc::IPV6_TCLASS, over_ipv6),
             };
-            control.push(level, kind, &[&(ecn as c_int).to_ne_bytes()]);
+            control.push(level, kind, &[&c_int::from(dscp | ecn as u8).to_ne_bytes()]);
         }
         if let Some(size) = transmit.segment_size {
             control.push(
@@ -109,8 +115,7 @@ pub(super) fn describe_received(name: &[u8], control: &[u8], len: usize) -> Opti
         source: socket_address(name)?,
         len,
         stride: len,
-        ecn: None,
-        destination: None,
+        ..RecvMeta::default()
     };
     read_messages(control, |level, kind, data| {
         match (level, kind) {
@@ -119,10 +124,12 @@ pub(super) fn describe_received(name: &[u8], control: &[u8], len: usize) -> Opti
                 meta.ecn = Ecn::from_bits(integer(data, 0)? as u8)
             }
             (libc::IPPROTO_IP, libc::IP_PKTINFO) => {
-                meta.destination = field::<4>(data, 8).map(IpAddr::from)
+                meta.destination = field::<4>(data, 8).map(IpAddr::from);
+                meta.device = integer(data, 0)?.cast_unsigned();
             }
             (libc::IPPROTO_IPV6, libc::IPV6_PKTINFO) => {
-                meta.destination = field::<16>(data, 0).map(IpAddr::from)
+                meta.destination = field::<16>(data, 0).map(IpAddr::from);
+                meta.device = integer(data, 16)?.cast_unsigned();
             }
             (libc::SOL_UDP, libc::UDP_GRO) => meta.stride = integer(data, 0)? as usize,
             _ => {}

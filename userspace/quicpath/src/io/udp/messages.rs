@@ -14,7 +14,7 @@ use rustix::{io::Errno, net::SocketAddrAny};
 
 use super::{
     batch::SendQueue,
-    control::{CONTROL_LEN, Control, describe_received},
+    control::{CONTROL_LEN, Control, Dscp, describe_received},
 };
 use crate::{io::reactor::Watch, packet::datagram::RecvMeta};
 
@@ -28,9 +28,10 @@ struct Parts {
     payload: libc::iovec,
 }
 
-/// Kept between calls only to reuse its memory.
+/// Kept between calls to reuse its memory.
 #[derive(Default)]
 pub(super) struct SendMessages {
+    dscp: Dscp,
     parts: Vec<Parts>,
     headers: Vec<libc::mmsghdr>,
 }
@@ -39,6 +40,13 @@ pub(super) struct SendMessages {
 unsafe impl Send for SendMessages {}
 
 impl SendMessages {
+    pub(super) fn new(dscp: Dscp) -> Self {
+        Self {
+            dscp,
+            ..Self::default()
+        }
+    }
+
     /// One header for each train. They point into `sends` and `self`, so they are valid until
     /// either is changed or dropped. Moving either is harmless: the data is on the heap.
     pub(super) fn describe(&mut self, sends: &SendQueue) -> &mut [libc::mmsghdr] {
@@ -51,6 +59,7 @@ impl SendMessages {
                     destination: transmit.destination.into(),
                     control: Control::for_transmit(
                         &transmit,
+                        self.dscp,
                         train.departure,
                         train.mark.is_some(),
                     ),
@@ -101,7 +110,8 @@ impl SendMessages {
 #[derive(Clone, Copy)]
 #[repr(C, align(8))]
 struct Slot {
-    control: [u8; CONTROL_LEN],
+    /// A caller's socket may ask for more, such as time stamps, and those come before ours.
+    control: [u8; 2 * CONTROL_LEN],
     name: [u8; size_of::<libc::sockaddr_in6>()],
 }
 

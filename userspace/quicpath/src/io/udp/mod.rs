@@ -3,6 +3,7 @@
 pub(crate) mod batch;
 pub(crate) mod bind;
 mod control;
+pub(crate) mod given;
 mod messages;
 pub(crate) mod socket;
 pub(crate) mod uring;

@@ -14,7 +14,7 @@ use rustix::io::Errno;
 
 use super::{
     batch::{SendQueue, Spacing, Train},
-    bind::set_quic_options,
+    bind::{dscp_of, set_quic_options},
     control::{Stage, describe_report},
     messages::{RECEIVE_SLOTS, Reader, ReceiveMessages, SendMessages},
     uring::driver::{IdleUring, Uring},
@@ -100,7 +100,7 @@ impl IdleSocket {
                 readable: (reactor.watch(self.udp.clone(), Interest::Readable))
                     .during("watch a UDP socket")?,
                 reader: Reader::new(),
-                messages: SendMessages::default(),
+                messages: SendMessages::new(dscp_of(&self.udp)),
             },
         };
         Ok(KernelSocket {

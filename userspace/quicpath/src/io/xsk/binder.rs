@@ -27,7 +27,9 @@ const SLOWEST_RETRY: Duration = Duration::from_secs(3600);
 
 pub(super) struct Binder {
     /// That of the start. Each decision is made on a renewed copy.
-    plan: NicPlan,
+    pub(super) plan: NicPlan,
+    /// As it was last seen, unless it is gone.
+    pub(super) link: Option<Link>,
     pub(super) hook: Hook,
     pub(super) sockets: Sockets,
     fallbacks: Fallbacks,
@@ -48,6 +50,7 @@ pub(super) struct Binder {
 impl Binder {
     pub(super) fn new(plan: NicPlan, hook: Hook, sockets: Sockets, fallbacks: Fallbacks) -> Self {
         Self {
+            link: Some(plan.link.clone()),
             plan,
             hook,
             sockets,
@@ -122,6 +125,7 @@ impl Binder {
 
     /// Brings the sockets into step with the NIC, which is `None` if it is gone.
     pub(super) fn follow(&mut self, link: Option<&Link>) {
+        self.link = link.cloned();
         if self.is_suspended {
             return;
         }

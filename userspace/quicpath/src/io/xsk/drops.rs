@@ -14,29 +14,35 @@ pub(crate) struct RingDrops(Mutex<Watched>);
 #[derive(Default)]
 struct Watched {
     sockets: Vec<Weak<OwnedFd>>,
-    /// The two counters, when these sockets took the place of others.
-    before: [u64; 2],
+    /// What to add to the sockets' two counts. `None` before the first sockets.
+    offsets: Option<[i64; 2]>,
 }
 
 impl RingDrops {
     /// Call it while the earlier sockets are still open, to keep their last counts.
     pub(crate) fn watch(&self, sockets: Vec<Weak<OwnedFd>>, counters: &LaneCounters) {
         self.copy_to(counters);
-        // The sockets of other NICs stay, and must not count twice.
-        let is_known = |socket: &&Weak<_>| lock(&self.0).sockets.iter().any(|it| it.ptr_eq(socket));
-        let [ring_full, no_frame] = sum(&Vec::from_iter(sockets.iter().filter(is_known).cloned()));
-        let before = [
-            counters.drop_rx_ring_full.get().saturating_sub(ring_full),
-            counters.drop_rx_no_frame.get().saturating_sub(no_frame),
-        ];
-        *lock(&self.0) = Watched { sockets, before };
+        let mut watched = lock(&self.0);
+        // The sockets of other NICs stay, and must not count twice. A seat's first ones have the
+        // counts of its earlier endpoints.
+        let is_counted = |socket: &&Weak<_>| {
+            watched.offsets.is_none() || watched.sockets.iter().any(|it| it.ptr_eq(socket))
+        };
+        let [ring_full, no_frame] =
+            sum(&Vec::from_iter(sockets.iter().filter(is_counted).cloned()));
+        let offsets = Some([
+            counters.drop_rx_ring_full.get().cast_signed() - ring_full.cast_signed(),
+            counters.drop_rx_no_frame.get().cast_signed() - no_frame.cast_signed(),
+        ]);
+        *watched = Watched { sockets, offsets };
     }
 
     pub(crate) fn copy_to(&self, counters: &LaneCounters) {
         let watched = lock(&self.0);
-        let ([ring_full, no_frame], before) = (sum(&watched.sockets), watched.before);
-        counters.drop_rx_ring_full.raise_to(before[0] + ring_full);
-        counters.drop_rx_no_frame.raise_to(before[1] + no_frame);
+        let [ring_full, no_frame] = sum(&watched.sockets);
+        let offsets = watched.offsets.unwrap_or_default();
+        (counters.drop_rx_ring_full).raise_to(ring_full.saturating_add_signed(offsets[0]));
+        (counters.drop_rx_no_frame).raise_to(no_frame.saturating_add_signed(offsets[1]));
     }
 }
 

@@ -1,138 +1,193 @@
-//! XDP and AF_XDP on all of a datapath's NICs. Whatever fails, they are left as they were.
+//! XDP and AF_XDP on all of a process's NICs. Whatever fails, they are left as they were.
 
 use std::{
     os::fd::OwnedFd,
     sync::{Arc, Mutex, Weak},
-    time::{Duration, Instant},
+    time::Instant,
 };
 
+use rustix::net::AddressFamily;
+
 use super::{
-    binder::Binder, calls::Calls, hook::Hook, mailbox::Mailbox, plan::NicPlan, queue::QueueList,
-    reach::Reach, sockets::Sockets,
+    binder::Binder,
+    calls::Calls,
+    choice::Choice,
+    follower::Follower,
+    mailbox::Mailbox,
+    nics::{NicList, Nics},
+    plan::NicPlan,
+    reach::Reach,
 };
 use crate::{
     bpf::steering::Steering,
-    error::Error,
-    fallback::{Fallbacks, announce},
+    error::{During, Error},
+    fallback::{FallbackKind, Fallbacks},
     host::{
-        devices::Devices,
         drivers::XskMode,
-        link::Link,
-        watcher::{HostWatch, Observer, Watcher},
+        sys,
+        watcher::{HostWatch, Watcher},
     },
-    packet::{lease::Terms, topology::Listener},
+    packet::{
+        lease::Terms,
+        topology::{LaneId, Listener, Topology},
+    },
     sync::lock,
 };
 
-/// For a NIC that the attach has reset. Copper links take up to five seconds to negotiate.
-const CARRIER_PATIENCE: Duration = Duration::from_secs(10);
+/// Those that endpoints of the one call can join, each with its network namespace.
+static RUNNING: Mutex<Vec<(u64, Weak<FastPath>)>> = Mutex::new(Vec::new());
 
-/// One for each NIC.
-type Binders = Mutex<Vec<Binder>>;
-
+/// The programs stay attached until the last lane has dropped it.
 pub(crate) struct FastPath {
+    pub(crate) host: HostWatch,
     pub(crate) steering: Arc<Steering>,
     pub(crate) terms: Terms,
-    pub(crate) host: Arc<HostWatch>,
-    watcher: Option<Watcher>,
-    pub(crate) switch: FastPathSwitch,
-    /// Each NIC's.
-    pub(crate) queues: Vec<QueueList>,
-    /// One for each lane, with its first rings.
+    pub(crate) fallbacks: Fallbacks,
+    pub(crate) list: NicList,
+    nics: Arc<Mutex<Nics>>,
+}
+
+/// A fast path whose thread is still to start.
+pub(crate) struct Started {
+    pub(crate) fast_path: Arc<FastPath>,
+    /// One for each lane but the seats, with its first rings.
     pub(crate) mailboxes: Vec<Arc<Mailbox>>,
     /// As the kernel confirmed it for every socket. `None` while another program has the hook.
     pub(crate) mode: Option<XskMode>,
+    watcher: Option<Watcher>,
 }
 
 impl FastPath {
-    /// There is at least one NIC. `bpf_links` are a predecessor's, each with the index of its NIC.
+    /// `plans` are those of the choice's NICs, of which there is at least one. `bpf_links` are a
+    /// predecessor's, each with the index of its NIC.
     pub(crate) fn start(
-        nics: &[NicPlan],
+        (choice, plans): (&Choice, &[NicPlan]),
         steering: Arc<Steering>,
         listeners: &[Listener],
-        mut bpf_links: Vec<(u32, OwnedFd)>,
+        bpf_links: Vec<(u32, OwnedFd)>,
         fallbacks: &Fallbacks,
-    ) -> Result<Self, Error> {
-        let NicPlan {
-            settings,
-            capacity,
-            link: first,
-            ..
-        } = &nics[0];
+    ) -> Result<Started, Error> {
+        let first @ NicPlan { settings, .. } = &plans[0];
         let terms = Terms {
             start: Instant::now(),
             len: settings.lease,
         };
         steering.start_leasing(terms, listeners)?;
-        let mailboxes: Vec<_> = capacity.lanes().map(|_| Arc::default()).collect();
+        let own_lanes = Topology {
+            seats: 0,
+            ..first.capacity
+        };
+        let mailboxes = Vec::from_iter(own_lanes.lanes().map(|_| Arc::default()));
+        let mut nics = Nics::new(
+            first.clone(),
+            steering.clone(),
+            &mailboxes,
+            fallbacks.clone(),
+        );
+        let mode = nics.start(plans, bpf_links)?;
+        nics.widen(choice);
+        explain_hooks_of_this_process(choice, fallbacks);
 
-        // One at a time, so that a bond always has a port whose link is up.
-        let (mut binders, mut modes) = (Vec::new(), Vec::new());
-        for plan @ NicPlan { position, link, .. } in nics {
-            let inherited = bpf_links.extract_if(.., |it| it.0 == link.index).next();
-            let hook = Hook::new(steering.clone(), settings.slot.clone(), inherited);
-            let sockets = Sockets::new(*position, steering.clone(), &mailboxes);
-            let mut binder = Binder::new(plan.clone(), hook, sockets, fallbacks.for_nic(*position));
-            // A port that is down is bound when it comes up.
-            if link.is_up || !nics.iter().any(|other| other.link.is_up) {
-                modes.extend(binder.start(link)?);
-                await_carrier(link)?;
-            }
-            binders.push(binder);
-        }
-
-        let queues = binders.iter().map(|it| it.sockets.queues.clone()).collect();
-        let binders = Arc::new(Mutex::new(binders));
-        let interface = settings.interface.clone().unwrap_or_default();
+        let (list, nics) = (nics.list.clone(), Arc::new(Mutex::new(nics)));
         let listening = listeners.iter().map(|it| it.address.ip()).collect();
         let follower = Follower {
-            binders: binders.clone(),
+            nics: nics.clone(),
             steering: steering.clone(),
-            reach: Reach::new(interface, nics.len(), listening, fallbacks.clone()),
-            calls: (settings.slot.clone()).map(|slot| Calls::new(slot, first, fallbacks.clone())),
+            reach: Reach::new(settings.interfaces.clone(), listening, fallbacks.clone()),
+            calls: (settings.slot.clone()).map(|it| Calls::new(it, &first.link, fallbacks.clone())),
         };
-        let links = nics.iter().map(|plan| plan.link.clone()).collect();
-        let (host, watcher) = HostWatch::new(links, settings.lease, Box::new(follower))?;
-        let host = Arc::new(host);
-        Ok(Self {
-            steering,
-            terms,
-            switch: FastPathSwitch {
-                binders: Arc::downgrade(&binders),
-                host: Arc::downgrade(&host),
-            },
-            watcher: Some(watcher),
-            host,
-            queues,
+        let (host, watcher) = HostWatch::new(settings.lease, Box::new(follower))?;
+        Ok(Started {
+            fast_path: Arc::new(Self {
+                host,
+                steering,
+                terms,
+                fallbacks: fallbacks.clone(),
+                list,
+                nics,
+            }),
             mailboxes,
-            mode: modes.into_iter().min(),
+            mode,
+            watcher: Some(watcher),
         })
     }
 
-    /// Starts the thread that follows the host's changes.
-    pub(crate) fn start_watching(&mut self) -> Result<(), Error> {
-        (self.watcher.take()).map_or(Ok(()), |watcher| self.host.start(watcher))
+    /// The one in the calling thread's network namespace that has most of these NICs.
+    pub(crate) fn running_for(choice: &Choice) -> Option<Arc<Self>> {
+        let namespace = own_namespace().ok()?;
+        let running = lock(&RUNNING).clone().into_iter();
+        let here = running.filter(|(its, _)| *its == namespace);
+        (here.filter_map(|(_, it)| it.upgrade())).max_by_key(|it| {
+            let nics = lock(&it.nics);
+            let bound = nics
+                .binders
+                .iter()
+                .filter(|it| it.sockets.are_bound())
+                .count();
+            (choice.links().filter(|link| nics.has(link)).count(), bound)
+        })
+    }
+
+    /// Also attaches the chosen NICs that it lacks. The seat is free again when its mailbox is dropped.
+    pub(crate) fn take_seat(&self, choice: &Choice) -> Result<(LaneId, Arc<Mailbox>), Error> {
+        let mut nics = lock(&self.nics);
+        let known = nics.binders.len();
+        nics.widen(choice);
+        if nics.binders.len() > known {
+            self.host.expect_more_nics();
+        }
+        if choice.links().any(|link| nics.has(link)) {
+            return nics.take_seat();
+        }
+        Err(match choice.taken.first() {
+            Some(link) => Error::unavailable(
+                format!("XDP could not be attached to {}", link.name),
+                "`quicpath doctor` tells why",
+            ),
+            None => choice.why_none(),
+        })
     }
 }
 
-/// If the NIC had one before XDP was attached.
-fn await_carrier(before: &Link) -> Result<(), Error> {
-    let is_back = |link: &Link| link.has_carrier || !before.has_carrier;
-    if !is_back(&before.await_state(CARRIER_PATIENCE, is_back)?) {
-        let name = &before.name;
-        announce(format_args!(
-            "{name} has had no carrier since XDP was attached; look in `dmesg`"
-        ));
+impl Started {
+    /// Starts the thread that follows the host's changes, and lets the process's endpoints join.
+    pub(crate) fn run(&mut self) -> Result<(), Error> {
+        if let Some(watcher) = self.watcher.take() {
+            self.fast_path.host.start(watcher)?;
+            let (namespace, mut running) = (own_namespace()?, lock(&RUNNING));
+            running.retain(|(_, other)| other.strong_count() > 0);
+            running.push((namespace, Arc::downgrade(&self.fast_path)));
+        }
+        Ok(())
     }
-    Ok(())
+}
+
+pub(crate) fn own_namespace() -> Result<u64, Error> {
+    (sys::udp_socket(AddressFamily::INET).and_then(sys::namespace_of))
+        .during("tell the network namespace")
+}
+
+/// A datapath has connection IDs and filters of its own, so it cannot join another as a seat does.
+fn explain_hooks_of_this_process(choice: &Choice, fallbacks: &Fallbacks) {
+    let Some(other) = FastPath::running_for(choice) else {
+        return;
+    };
+    for link in choice.links() {
+        let fallbacks = fallbacks.for_nic(link.index);
+        let holds = |binder: &Binder| binder.hook.is_on(link.index);
+        if fallbacks.holds(FallbackKind::Xdp) && lock(&other.nics).binders.iter().any(holds) {
+            let reason = Error::unavailable(
+                format!("other endpoints of this process have {}", link.name),
+                "bind one `Builder` first, and make the others with `quicpath::endpoint`",
+            );
+            fallbacks.note(FallbackKind::Xdp, "not using AF_XDP", reason);
+        }
+    }
 }
 
 /// Gives the NICs up for a takeover, and has them back if that fails.
 #[derive(Clone)]
-pub(crate) struct FastPathSwitch {
-    binders: Weak<Binders>,
-    host: Weak<HostWatch>,
-}
+pub(crate) struct FastPathSwitch(pub(crate) Weak<FastPath>);
 
 impl FastPathSwitch {
     /// Returns the BPF links on those interfaces that the successor names.
@@ -149,88 +204,27 @@ impl FastPathSwitch {
 
     pub(crate) fn resume(&self) {
         self.for_each(|binder| binder.is_suspended = false);
-        if let Some(host) = self.host.upgrade() {
-            host.recheck_nics();
+        if let Some(fast_path) = self.0.upgrade() {
+            fast_path.host.recheck_nics();
         }
     }
 
     fn for_each(&self, action: impl FnMut(&mut Binder)) {
-        if let Some(binders) = self.binders.upgrade() {
-            lock(&binders).iter_mut().for_each(action);
+        if let Some(fast_path) = self.0.upgrade() {
+            lock(&fast_path.nics).binders.iter_mut().for_each(action);
         }
-    }
-}
-
-/// Keeps the sockets and the leases in step with the host, on the watcher's thread.
-struct Follower {
-    binders: Arc<Binders>,
-    steering: Arc<Steering>,
-    /// If the hook is shared.
-    calls: Option<Calls>,
-    reach: Reach,
-}
-
-fn redirected(steering: &Steering) -> u64 {
-    let outcomes = steering.outcomes().unwrap_or_default();
-    let redirects = (outcomes.iter()).filter(|(name, _)| name.starts_with("redirect_"));
-    redirects.map(|(_, frames)| frames).sum()
-}
-
-impl Observer for Follower {
-    fn nic_changed(&mut self, position: usize, link: Option<&Link>) {
-        lock(&self.binders)[position].follow(link);
-        self.reach
-            .look(position, link, || redirected(&self.steering));
-        if let Some(calls) = &mut self.calls {
-            calls.look(link, self.steering.arrivals().unwrap_or_default().frames);
-        }
-    }
-
-    fn sockets_had_packets(&mut self, link: &Link) {
-        if let Some(calls) = &mut self.calls
-            && lock(&self.binders)[0].hook.is_on(link.index)
-        {
-            calls.judge_silence(link);
-        }
-    }
-
-    fn next_look(&self) -> Option<Instant> {
-        let for_calls = self.calls.as_ref().and_then(Calls::next_look);
-        lock(&self.binders)
-            .iter()
-            .filter_map(|binder| binder.sockets.next_reading())
-            .chain(for_calls)
-            .chain(self.reach.next_look())
-            .min()
-    }
-
-    fn devices_changed(&mut self, devices: Option<&Devices>) {
-        let is_barred = devices.is_none_or(|devices| devices.inbound_refusal().is_some());
-        if let Err(error) = self.steering.bar_inbound_leases(is_barred) {
-            announce(format_args!(
-                "leases do not follow a change of the devices: {error}"
-            ));
-        }
-        if let Some(devices) = devices {
-            self.reach.review(devices, || redirected(&self.steering));
-        }
-    }
-
-    fn firewall_changed(&mut self) {
-        // If this fails, they still end with their term.
-        let _ = self.steering.void_leases();
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
     use super::*;
     use crate::{
+        host::link::Link,
         io::xsk::plan::{XskSettings, ZeroCopy},
-        packet::{
-            cid::CidCodec,
-            topology::{Listener, Topology},
-        },
+        packet::cid::CidCodec,
     };
 
     impl FastPath {
@@ -240,28 +234,18 @@ mod tests {
             listeners: &[Listener],
             codec: &CidCodec,
             lease: Duration,
-        ) -> Self {
+        ) -> Started {
             let settings = XskSettings {
-                interface: Some("eth0".into()),
+                interfaces: vec!["eth0".into()],
                 zero_copy: ZeroCopy::Off,
                 lease,
                 ..XskSettings::default()
             };
-            let nics = NicPlan::for_links(
-                vec![Link::named("eth0").unwrap()],
-                &settings,
-                topology,
-                &[0],
-            );
-            let steering = Steering::load(nics[0].capacity, 1, codec).unwrap().into();
-            Self::start(
-                &nics,
-                steering,
-                listeners,
-                Vec::new(),
-                &Fallbacks::default(),
-            )
-            .unwrap()
+            let links = vec![Link::named("eth0").unwrap()];
+            let plans = NicPlan::for_links(links, &settings, topology, &[0]);
+            let steering = Steering::load(plans[0].capacity, codec).unwrap().into();
+            let nics = (&Choice::default(), &plans[..]);
+            Self::start(nics, steering, listeners, Vec::new(), &Fallbacks::default()).unwrap()
         }
     }
 }

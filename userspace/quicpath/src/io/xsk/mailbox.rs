@@ -2,7 +2,7 @@
 
 use std::{
     sync::{
-        Mutex,
+        Arc, Mutex,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
     task::Waker,
@@ -20,6 +20,17 @@ pub(crate) struct LaneRings {
     pub(crate) tx: Option<TxRing>,
 }
 
+impl LaneRings {
+    fn forget_lane(&mut self) {
+        for ring in &mut self.rx {
+            ring.clear();
+        }
+        if let Some(ring) = &mut self.tx {
+            ring.writable = None;
+        }
+    }
+}
+
 /// Holds only each NIC's latest rings, so that a stalled worker piles up none.
 #[derive(Default)]
 pub(crate) struct Mailbox {
@@ -34,7 +45,10 @@ struct Slot {
     /// Frames in rings that were replaced before the lane took them.
     lost: u64,
     reader: Option<Waker>,
+    on_recall: Option<Reminder>,
 }
+
+type Reminder = Arc<dyn Fn() + Send + Sync>;
 
 impl Mailbox {
     pub(super) fn post(&self, rings: LaneRings) {
@@ -47,6 +61,46 @@ impl Mailbox {
         if let Some(reader) = &slot.reader {
             reader.wake_by_ref();
         }
+    }
+
+    /// Takes the lane's rings on this NIC away.
+    pub(super) fn recall(&self, nic: usize) {
+        self.post(LaneRings {
+            nic,
+            ..LaneRings::default()
+        });
+        let reminder = lock(&self.slot).on_recall.clone();
+        if let Some(remind) = reminder {
+            remind();
+        }
+    }
+
+    pub(crate) fn on_recall(&self, remind: Reminder) {
+        lock(&self.slot).on_recall = Some(remind);
+    }
+
+    /// Keeps the rings of a lane that ends, on each NIC for which none have come since.
+    pub(crate) fn put_back(&self, mut rx: Vec<RxRing>, mut tx: Vec<TxRing>) {
+        let mut slot = lock(&self.slot);
+        (slot.reader, slot.on_recall) = (None, None);
+        while let Some(nic) = rx.first().map(|ring| ring.nic) {
+            let mut rings = LaneRings {
+                nic,
+                rx: rx.extract_if(.., |ring| ring.nic == nic).collect(),
+                tx: tx.extract_if(.., |ring| ring.nic == nic).next(),
+            };
+            rings.forget_lane();
+            if slot.rings.iter().all(|newer| newer.nic != nic) {
+                slot.rings.push(rings);
+            }
+        }
+    }
+
+    /// For a seat's next endpoint. Frames for the last one may have come since that ended.
+    pub(super) fn forget_lane(&self) {
+        let mut slot = lock(&self.slot);
+        slot.rings.iter_mut().for_each(LaneRings::forget_lane);
+        slot.lost = 0;
     }
 
     pub(crate) fn has_mail(&self) -> bool {

@@ -18,12 +18,16 @@ use crate::{
         link::{Kind, Link},
         memory::require_locked_memory,
         nic::{Nic, XDP_BASIC_AND_REDIRECT, XDP_ZERO_COPY},
+        privilege,
     },
     packet::topology::{NicQueues, Topology},
 };
 
 /// The maps have room for this many, should the interface gain queues later.
 const SPARE_QUEUES: u32 = 128;
+
+/// On one NIC. Each takes a descriptor, and a megabyte or more.
+const MOST_SOCKETS_FOR_SEATS: u32 = 1024;
 
 /// Whether the NIC reads and writes the UMEM itself.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -41,10 +45,12 @@ pub enum ZeroCopy {
     Off,
 }
 
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone)]
 pub(crate) struct XskSettings {
-    /// It may stand for several NICs.
-    pub(crate) interface: Option<String>,
+    /// Each may stand for several NICs. Without any, the addresses decide.
+    pub(crate) interfaces: Vec<String>,
+    /// Whether a NIC that cannot have AF_XDP fails the start, even if others can.
+    pub(crate) needs_every_nic: bool,
     /// If another program has the hook, and calls ours.
     pub(crate) slot: Option<Slot>,
     pub(crate) zero_copy: ZeroCopy,
@@ -52,6 +58,21 @@ pub(crate) struct XskSettings {
     pub(crate) busy_poll: bool,
     /// Whether to start without sockets if another program has the hook, and bind once it is free.
     pub(crate) may_await_hook: bool,
+}
+
+impl Default for XskSettings {
+    fn default() -> Self {
+        Self {
+            interfaces: Vec::new(),
+            needs_every_nic: false,
+            slot: None,
+            zero_copy: ZeroCopy::Auto,
+            // So that a new firewall rule holds within five seconds.
+            lease: Duration::from_secs(4),
+            busy_poll: false,
+            may_await_hook: true,
+        }
+    }
 }
 
 /// One thing that AF_XDP asks of the host, and what was found.
@@ -80,6 +101,21 @@ impl Condition {
             weight,
             found,
         }
+    }
+
+    /// What AF_XDP asks of this process, whatever the NIC.
+    pub(crate) fn of_process() -> Vec<Self> {
+        let required = |name, found| Self::new(name, Weight::Required, found);
+        let held = privilege::require(privilege::FOR_XDP, "AF_XDP");
+        // Without the capabilities, a refused call would be blamed on seccomp.
+        let calls = held.is_ok().then(|| {
+            privilege::require_bpf_call()?;
+            privilege::require_xdp_socket()?;
+            Ok("bpf and AF_XDP sockets are allowed".into())
+        });
+        let held = required("capabilities", held.map(|()| "enough for AF_XDP".into()));
+        let calls = calls.map(|found| required("system_calls", found));
+        [held].into_iter().chain(calls).collect()
     }
 
     /// A failure of `check` takes the place of what was found.
@@ -113,6 +149,8 @@ pub(crate) struct NicPlan {
     pub(crate) nic: Nic,
     /// The NIC's numbers of those that get sockets.
     queues: Vec<u32>,
+    /// What the NICs before it count against the limit on locked memory.
+    locked_before: u64,
 }
 
 /// All that the sockets depend on. When it changes, they are bound again.
@@ -120,6 +158,7 @@ pub(crate) struct NicPlan {
 pub(super) struct Needs {
     pub(super) device: u32,
     queues: Vec<u32>,
+    seats: u32,
     copy: FrameSize,
     zero_copy: Result<FrameSize, Obstacle>,
     /// The length of the driver's receive ring, if that would be filled with our frames.
@@ -159,16 +198,50 @@ impl NicPlan {
     ) -> Vec<Self> {
         let nics = Vec::from_iter(links.iter().map(Nic::of));
         let queues = nics.iter().map(Nic::queues).fold(SPARE_QUEUES, u32::max);
-        let plan = |(position, (link, nic)): (usize, (Link, Nic))| Self {
-            settings: settings.clone(),
-            capacity: Topology { queues, ..topology },
-            cpus: cpus.into(),
-            queues: nic.used_queues(),
-            position,
-            link,
-            nic,
+        let mut locked_before = 0;
+        let plan = |(position, (link, nic)): (usize, (Link, Nic))| {
+            let plan = Self {
+                settings: settings.clone(),
+                capacity: Topology { queues, ..topology },
+                cpus: cpus.into(),
+                queues: nic.used_queues(),
+                position,
+                link,
+                nic,
+                locked_before,
+            };
+            if Condition::require(plan.socket_conditions()).is_ok() {
+                locked_before += plan.locked_bytes();
+            }
+            plan
         };
         links.into_iter().zip(nics).enumerate().map(plan).collect()
+    }
+
+    /// Fails with the reason why none of these NICs is to be tried, or one that is needed.
+    pub(crate) fn require_enough(nics: &[Self]) -> Result<(), Error> {
+        let mut verdicts =
+            Vec::from_iter(nics.iter().map(|it| Condition::require(it.conditions())));
+        let needs_all = nics.iter().any(|it| it.settings.needs_every_nic);
+        if !needs_all && verdicts.iter().any(Result::is_ok) {
+            verdicts.clear();
+        }
+        verdicts.into_iter().collect()
+    }
+
+    /// Fails if this NIC has no room for its seats.
+    pub(super) fn check_seats(&self) -> Result<(), Error> {
+        let (seats, queues) = (self.capacity.seats, self.queues.len() as u32);
+        if seats * queues > MOST_SOCKETS_FOR_SEATS {
+            return Err(Error::unavailable(
+                format!(
+                    "{seats} endpoints on the {queues} queues of {} would take over {MOST_SOCKETS_FOR_SEATS} AF_XDP sockets",
+                    self.link.name
+                ),
+                "use fewer endpoints or queues, or `Datapath::serve` for one on each core",
+            ));
+        }
+        self.describe_memory().map(drop)
     }
 
     /// The plan for the same wishes, on the NIC as it is now.
@@ -217,6 +290,7 @@ impl NicPlan {
         Ok(Needs {
             device: self.link.index,
             queues: self.queues.clone(),
+            seats: self.capacity.seats,
             copy: FrameSize::for_copy(self.link.mtu),
             zero_copy,
             driver_ring: self.nic.rings.len.filter(|_| zero_copy.is_ok()),
@@ -371,9 +445,13 @@ impl NicPlan {
     }
 
     /// There must be room for copy mode in any case, to have it to fall back on.
-    fn describe_memory(&self) -> Result<String, Error> {
+    fn locked_bytes(&self) -> u64 {
         let for_zero_copy = self.in_zero_copy_mode().map_or(0, SocketPlan::locked_bytes);
-        let bytes = self.in_copy_mode().locked_bytes().max(for_zero_copy);
+        self.in_copy_mode().locked_bytes().max(for_zero_copy)
+    }
+
+    fn describe_memory(&self) -> Result<String, Error> {
+        let bytes = self.locked_before + self.locked_bytes();
         require_locked_memory(bytes)?;
         Ok(format!("allows the {} KiB that AF_XDP needs", bytes / 1024))
     }
@@ -452,9 +530,9 @@ mod tests {
             },
             capacity: Topology {
                 listeners: 1,
-                has_clients: false,
                 workers: 1,
                 queues: SPARE_QUEUES,
+                ..Topology::default()
             },
             cpus: vec![0],
             position: 0,
@@ -467,6 +545,7 @@ mod tests {
             nic,
             // With no queue it needs no locked memory, whoever runs the test.
             queues: Vec::new(),
+            locked_before: 0,
         }
     }
 

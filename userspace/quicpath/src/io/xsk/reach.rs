@@ -5,11 +5,12 @@ use std::{
     time::{Duration, Instant},
 };
 
+use super::choice::is_placeholder;
 use crate::{
     error::Error,
     fallback::{Extent, FallbackKind, Fallbacks},
     host::{
-        devices::{Devices, nics_under},
+        devices::{ALL_NICS, Devices, nics_under},
         link::{HostAddress, Link, host_addresses},
         nic::Nic,
     },
@@ -20,8 +21,8 @@ const INTERVAL: Duration = Duration::from_secs(1);
 pub(super) struct Reach {
     listening: Vec<IpAddr>,
     fallbacks: Fallbacks,
-    /// The name that the operator gave.
-    interface: String,
+    /// The names that the operator gave. Without any, the NICs were chosen for the addresses.
+    interfaces: Vec<String>,
     /// `None` for one that is gone.
     nics: Vec<Option<Link>>,
     addresses: Addresses,
@@ -40,16 +41,15 @@ enum Addresses {
 
 impl Reach {
     pub(super) fn new(
-        interface: String,
-        nics: usize,
+        interfaces: Vec<String>,
         listening: Vec<IpAddr>,
         fallbacks: Fallbacks,
     ) -> Self {
         Self {
             listening,
             fallbacks,
-            interface,
-            nics: vec![None; nics],
+            interfaces,
+            nics: Vec::new(),
             addresses: Addresses::Reachable,
         }
     }
@@ -68,6 +68,7 @@ impl Reach {
         link: Option<&Link>,
         count: impl FnOnce() -> u64,
     ) {
+        self.nics.resize(self.nics.len().max(position + 1), None);
         self.nics[position] = link.cloned();
         if let Addresses::Elsewhere {
             redirected,
@@ -106,7 +107,7 @@ impl Reach {
             (
                 VlanTags,
                 "requests take the kernel sockets",
-                devices.check_vlan_tags(),
+                devices.check_vlan_tags(ALL_NICS),
             ),
         ] {
             (self.fallbacks).follow(kind, consequence, Extent::Part, verdict);
@@ -122,18 +123,19 @@ impl Reach {
 
     /// An attach can reset a NIC, so one that joins later is not taken unasked.
     fn check_ports(&self, nics: &[Link]) -> Result<(), Error> {
-        let top = Link::named(&self.interface).ok();
-        let mut ports = top.iter().flat_map(nics_under).flatten();
-        let is_new = |port: &Link| {
-            port.controller.is_some()
-                && port.name != self.interface
-                && nics.iter().all(|nic| nic.index != port.index)
-        };
-        let Some(Link { name, .. }) = ports.find(is_new) else {
-            return Ok(());
-        };
-        let cause = format!("{name} has joined {} since the start", self.interface);
-        Err(Error::unavailable(cause, "take over with a new process"))
+        let all = Link::all().unwrap_or_default();
+        for top in self.interfaces.iter().flat_map(|name| Link::named(name)) {
+            let is_new = |port: &Link| {
+                port.controller.is_some()
+                    && port.index != top.index
+                    && nics.iter().all(|nic| nic.index != port.index)
+            };
+            if let Some(port) = nics_under(&top, &all).into_iter().find(is_new) {
+                let cause = format!("{} has joined {} since the start", port.name, top.name);
+                return Err(Error::unavailable(cause, "take over with a new process"));
+            }
+        }
+        Ok(())
     }
 
     fn judge(
@@ -150,7 +152,7 @@ impl Reach {
             return (Extent::AllTraffic, Err(cause));
         }
         match (
-            check_addresses(&self.interface, devices, &self.listening),
+            check_addresses(&self.interfaces, devices, &self.listening),
             before,
         ) {
             (Ok(()), _) => (Extent::Part, Ok(())),
@@ -172,10 +174,14 @@ impl Reach {
 
 /// Finds a listener whose clients arrive on another interface, and tells whether all listeners' do.
 pub(crate) fn check_addresses(
-    name: &str,
+    named: &[String],
     devices: &Devices,
     listening: &[IpAddr],
 ) -> Result<(), (Extent, Error)> {
+    if named.is_empty() {
+        return Ok(());
+    }
+    let name = named.join(" and ");
     let remote = listening.iter().map(IpAddr::to_canonical);
     let remote = Vec::from_iter(remote.filter(|ip| !ip.is_loopback()));
     if remote.is_empty() && !listening.is_empty() {
@@ -196,20 +202,17 @@ pub(crate) fn check_addresses(
         let remedy = format!("name {other} as the interface, or listen on an address of {name}");
         (Extent::AllTraffic, Error::unavailable(cause, remedy))
     } else {
-        let remedy = "run a server for each interface";
+        let remedy = format!("name {other} as an interface too");
         (Extent::Part, Error::unavailable(cause, remedy))
     })
 }
 
 /// The interface that has the address, unless its packets may well arrive on our NICs.
 fn other_holder(devices: &Devices, ip: IpAddr, host: &[HostAddress]) -> Option<String> {
-    const LOOPBACK: u32 = 1;
     let mut other = None;
     for address in host.iter().filter(|address| address.ip == ip) {
         let holder = Link::with_index(address.interface)?;
-        // A service address behind a balancer is kept on one of these, and arrives on any NIC.
-        let is_placeholder = holder.index == LOOPBACK || Nic::of(&holder).driver == "dummy";
-        if is_placeholder || devices.get(holder.index).is_some() {
+        if is_placeholder(&holder) || devices.get(holder.index).is_some() {
             return None;
         }
         other = Some(holder.name);

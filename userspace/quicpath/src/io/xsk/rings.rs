@@ -69,8 +69,17 @@ impl RxRing {
 
     /// Returns how many frames were still unread.
     pub(crate) fn close(mut self) -> u64 {
+        self.clear()
+    }
+
+    /// Makes it as new, and returns how many frames were still unread.
+    pub(super) fn clear(&mut self) -> u64 {
         while self.ring.receive(&mut self.in_hand, RX_BATCH as usize) > 0 {}
-        (self.in_hand.len() - self.passed_on) as u64
+        let unread = self.in_hand.len() - self.passed_on;
+        self.queue.refill(&mut self.in_hand);
+        (self.readable, self.passed_on, self.cleared) = (None, 0, 0);
+        (self.awaits_socket, self.is_in_packet) = (false, false);
+        unread as u64
     }
 
     /// The kernel socket has been emptied, so no frame in hand would overtake a datagram there.

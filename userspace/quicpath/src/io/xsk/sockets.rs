@@ -46,19 +46,20 @@ pub(super) struct Sockets {
     /// The NIC's place among ours.
     position: usize,
     steering: Arc<Steering>,
-    lanes: Vec<Weak<Mailbox>>,
+    /// In the order of `Topology::lanes`.
+    pub(super) lanes: Vec<Weak<Mailbox>>,
     /// While the NIC receives into our frames. With the time of its next reading.
     watchdog: Option<(Watchdog, Instant)>,
 }
 
 impl Sockets {
     /// With none bound yet.
-    pub(super) fn new(position: usize, steering: Arc<Steering>, lanes: &[Arc<Mailbox>]) -> Self {
+    pub(super) fn new(position: usize, steering: Arc<Steering>, queues: QueueList) -> Self {
         Self {
-            queues: QueueList::default(),
+            queues,
             position,
             steering,
-            lanes: lanes.iter().map(Arc::downgrade).collect(),
+            lanes: Vec::new(),
             watchdog: None,
         }
     }
@@ -87,7 +88,12 @@ impl Sockets {
             }
         }
         (self.steering).open_queues(plan.queues, plan.frame_size.longest_redirected())?;
-        self.post(rings);
+        for (lane, rings) in self.lanes.iter().zip(rings) {
+            if let Some(mailbox) = lane.upgrade() {
+                let nic = self.position;
+                mailbox.post(LaneRings { nic, ..rings });
+            }
+        }
         self.watchdog = (mode == XskMode::ZeroCopy)
             .then(|| (Watchdog::new(plan.nic.known_driver()), Instant::now()));
         Ok(mode)
@@ -98,17 +104,14 @@ impl Sockets {
         self.watchdog = None;
         self.steering.close_queues(self.position)?;
         lock(&self.queues).clear();
-        self.post(std::iter::repeat_with(LaneRings::default));
+        for mailbox in self.lanes.iter().filter_map(Weak::upgrade) {
+            mailbox.recall(self.position);
+        }
         Ok(())
     }
 
-    fn post(&self, rings: impl IntoIterator<Item = LaneRings>) {
-        for (lane, rings) in self.lanes.iter().zip(rings) {
-            if let Some(mailbox) = lane.upgrade() {
-                let nic = self.position;
-                mailbox.post(LaneRings { nic, ..rings });
-            }
-        }
+    pub(super) fn are_bound(&self) -> bool {
+        !lock(&self.queues).is_empty()
     }
 
     pub(super) fn are_zero_copy(&self) -> bool {

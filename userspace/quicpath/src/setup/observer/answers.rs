@@ -7,12 +7,13 @@
 
 use std::{
     convert::Infallible,
-    future::pending,
+    future::{pending, poll_fn},
     io,
     net::{self, SocketAddr},
     os::unix,
     pin::Pin,
     sync::Arc,
+    task::{Context, Poll},
     time::Duration,
 };
 
@@ -63,9 +64,9 @@ pub trait Program: Send + Sync {
 /// What the clients ask about.
 pub(super) struct Subject {
     pub(super) monitor: Monitor,
-    pub(super) sources: Sources,
+    /// An endpoint of the one call has none.
+    pub(super) sources: Option<(Sources, Journal)>,
     pub(super) addresses: Vec<SocketAddr>,
-    pub(super) journal: Journal,
     pub(super) program: Option<Arc<dyn Program>>,
     pub(super) stop: Flag,
 }
@@ -82,12 +83,12 @@ impl Subject {
         let control = control.map(UnixListener::from_std).transpose()?;
         let metrics = metrics.map(TcpListener::from_std).transpose()?;
         let strangers = Arc::new(Semaphore::new(MAX_CLIENTS / 2));
-        let control = accept_clients(control, is_paused.clone(), async |listener| {
-            let client = listener.accept().await?.0;
-            Ok(self.clone().answer_control(client, strangers.clone()))
+        let control = accept_clients(control, is_paused.clone(), |listener, cx| {
+            let answer = |(client, _)| self.clone().answer_control(client, strangers.clone());
+            listener.poll_accept(cx).map_ok(answer)
         });
-        let metrics = accept_clients(metrics, is_paused, async |listener| {
-            Ok(self.clone().answer_http(listener.accept().await?.0))
+        let metrics = accept_clients(metrics, is_paused, |listener, cx| {
+            (listener.poll_accept(cx)).map_ok(|(client, _)| self.clone().answer_http(client))
         });
         Ok(tokio::join!(control, metrics).0)
     }
@@ -130,7 +131,8 @@ impl Subject {
         report["pid"] = json!(std::process::id());
         report["fallbacks"] = json!(monitor.fallbacks());
         report["kernel_flows"] = json!(is_trusted.then(|| monitor.kernel_flows()));
-        report["interface"] = json!(monitor.interface);
+        report["interface"] = json!(monitor.interfaces().first());
+        report["interfaces"] = json!(monitor.interfaces());
         report["uptime_seconds"] = json!(monitor.started.elapsed().as_secs_f64());
         report["cpu"] = json!(monitor.cpu_time());
         report["listen"] = json!(self.addresses);
@@ -151,8 +153,12 @@ impl Subject {
     }
 
     fn change_sources(&self, request: &[u8]) -> Result<Value, BoxError> {
-        let change = serde_json::from_slice(request)?;
-        Ok(json!(self.journal.apply(&change, &self.sources)?))
+        let (sources, journal) = self.sources.as_ref().ok_or(
+            "an endpoint of the one call has no lists of sources; use the firewall, or `Builder::observe`",
+        )?;
+        Ok(json!(
+            journal.apply(&serde_json::from_slice(request)?, sources)?
+        ))
     }
 
     async fn answer_http(self: Arc<Self>, client: TcpStream) -> Result<(), BoxError> {
@@ -203,7 +209,7 @@ impl Subject {
 async fn accept_clients<L, F>(
     listener: Option<L>,
     mut is_paused: watch::Receiver<bool>,
-    accept: impl AsyncFn(&L) -> io::Result<F>,
+    accept: impl Fn(&L, &mut Context<'_>) -> Poll<io::Result<F>>,
 ) -> Infallible
 where
     F: Future<Output = Result<(), BoxError>> + Send + 'static,
@@ -214,7 +220,8 @@ where
     let seats = Arc::new(Semaphore::new(MAX_CLIENTS));
     loop {
         let may_accept = !*is_paused.borrow_and_update();
-        let next = async { (seats.clone().acquire_owned().await, accept(&listener).await) };
+        let accepted = poll_fn(|cx| accept(&listener, cx));
+        let next = async { (seats.clone().acquire_owned().await, accepted.await) };
         tokio::select! {
             biased;
             Ok(()) = is_paused.changed() => {}

@@ -20,7 +20,7 @@ const INFO: Metric = Metric::gauge(
 );
 const INTERFACE: Metric = Metric::gauge(
     "quicpath_interface_info",
-    "Always 1, with the interface on which AF_XDP is wanted.",
+    "Always 1, for each interface on which AF_XDP is wanted.",
 );
 const FALLBACK: Metric = Metric::gauge(
     "quicpath_fallback",
@@ -137,7 +137,7 @@ impl Monitor {
     pub(super) fn metrics_with(&self, stats: &Stats) -> Vec<Metric> {
         let info = INFO.label("version", env!("CARGO_PKG_VERSION"));
         let mut metrics = vec![info.label("backend", stats.backend).at(1.0)];
-        if let Some(name) = &self.interface {
+        for name in &self.interfaces() {
             metrics.push(INTERFACE.label("name", name).at(1.0));
         }
         // Several NICs may each have one of a kind.

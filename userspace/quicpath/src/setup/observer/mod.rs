@@ -19,6 +19,8 @@ use std::{
     thread::{self, JoinHandle},
 };
 
+use tokio::{sync::watch, task::AbortHandle};
+
 pub use self::{
     answers::Program,
     metrics::{Metric, MetricKind},
@@ -90,15 +92,7 @@ impl Observer {
         let journal = Journal::open(inherit(JOURNAL), rules)?;
         let control = inherit(CONTROL_SOCKET)
             .map_or_else(|| SocketName::Control.listen(first_address), Ok)
-            .map_err(|error| {
-                let remedy = "let this process open Unix sockets";
-                let cause = Error::unavailable(error.to_string(), remedy);
-                fallbacks.note(
-                    FallbackKind::Control,
-                    "`quicpath stats` will not work",
-                    cause,
-                );
-            });
+            .map_err(|error| note_no_control(&error, fallbacks));
         let metrics = (observation.metrics)
             .map(|address| TcpPort::new(address).open(predecessor))
             .transpose()?;
@@ -149,9 +143,8 @@ impl Observer {
         let is_paused = signals.paused.subscribe();
         let subject = Arc::new(Subject {
             monitor,
-            sources,
+            sources: Some((sources, parts.journal)),
             addresses: addresses.into(),
-            journal: parts.journal,
             program: parts.program,
             stop: signals.stop,
         });
@@ -189,6 +182,38 @@ impl Observer {
             Err(error) => failed(error),
         }
     }
+}
+
+fn note_no_control(error: &io::Error, fallbacks: &Fallbacks) {
+    let cause = Error::unavailable(error.to_string(), "let this process open Unix sockets");
+    fallbacks.note(
+        FallbackKind::Control,
+        "`quicpath stats` will not work",
+        cause,
+    );
+}
+
+/// Answers `quicpath stats` for an endpoint of the one call. A process may have hundreds of those, so
+/// this is a task on the current runtime, and not a thread.
+pub(super) fn answer_for_endpoint(monitor: Monitor, address: SocketAddr) -> Option<AbortHandle> {
+    let fallbacks = monitor.fallbacks.clone();
+    let control = SocketName::Control.listen(address);
+    let control = control
+        .map_err(|it| note_no_control(&it, &fallbacks))
+        .ok()?;
+    let subject = Arc::new(Subject {
+        monitor,
+        sources: None,
+        addresses: vec![address],
+        program: None,
+        stop: Flag::default(),
+    });
+    let answer = async move {
+        let (_never, is_paused) = watch::channel(false);
+        let Err(error) = subject.serve(Some(control.into()), None, is_paused).await;
+        note_no_control(&error, &fallbacks);
+    };
+    Some(tokio::spawn(answer).abort_handle())
 }
 
 impl Drop for Observer {

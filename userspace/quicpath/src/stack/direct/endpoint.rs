@@ -15,7 +15,7 @@ use crate::{
     error::Error,
     stack::{
         quinn::endpoint_config,
-        socket::{CLOSE_REASON, Engine, Keys, Owner, Socket},
+        socket::{CLOSE_REASON, Engine, Keys, Owner, Socket, open_lane},
     },
 };
 
@@ -153,7 +153,7 @@ impl Engine for Endpoint {
         let (endpoint_config, settings) = (endpoint_config(&socket), socket.settings.clone());
         let keys = Keys(socket.identity.token_key);
         // Neither the endpoint nor its loop is `Send`.
-        let lane = socket.open_lane(true)?;
+        let lane = open_lane(socket.lane, true)?;
         let discovers_mtu = !lane.may_fragment;
         let proto = quinn_proto::Endpoint::new(
             Arc::new(endpoint_config.clone()),

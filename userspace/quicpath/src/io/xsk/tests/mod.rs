@@ -19,7 +19,7 @@ use fastrand::Rng;
 use quicpath_lab::{CLIENT_MAC, CLIENT_V4, Lab, Profile, SERVER_MAC, SERVER_V4};
 
 use super::{
-    fast_path::FastPath,
+    fast_path::{FastPath, Started},
     frames::Frames,
     layout::RX_BATCH,
     queue::Queue,
@@ -30,7 +30,8 @@ use crate::packet::{
     counters::LaneCounters,
     datagram::{Backlog, FrameSink},
     headers::parse,
-    topology::{LaneId, Listener, Topology},
+    lease::Asker,
+    topology::{Listener, Topology},
 };
 
 const LANES: u32 = 2;
@@ -105,14 +106,13 @@ fn gauge(queue: &Queue, name: &str) -> usize {
     queue.gauges().read().get(name).unwrap() as usize
 }
 
-fn attach(lab: &Lab, codec: &CidCodec) -> FastPath {
+fn attach(lab: &Lab, codec: &CidCodec) -> Started {
     let _there = lab.server.enter().unwrap();
     let address = SocketAddr::from((SERVER_V4, PORT));
     let topology = Topology {
         listeners: 1,
-        has_clients: false,
         workers: LANES,
-        queues: 0,
+        ..Topology::default()
     };
     FastPath::for_test(
         topology,
@@ -123,9 +123,9 @@ fn attach(lab: &Lab, codec: &CidCodec) -> FastPath {
 }
 
 impl World {
-    fn new(lab: &Lab, fast_path: &FastPath, codec: &CidCodec, seed: u64) -> Self {
+    fn new(lab: &Lab, started: &Started, codec: &CidCodec, seed: u64) -> Self {
         let counters = LaneCounters::default();
-        let lanes = (0..).zip(&fast_path.mailboxes).map(|(lane, mailbox)| {
+        let lanes = (0..).zip(&started.mailboxes).map(|(lane, mailbox)| {
             let mut rings = mailbox.take(Waker::noop()).0.pop().unwrap();
             let mut tx = rings.tx.unwrap();
             assert!(tx.reserve(tx.quota as usize, &counters));
@@ -149,17 +149,11 @@ impl World {
         client.set_read_timeout(Some(PATIENCE)).unwrap();
         rustix::net::sockopt::set_socket_recv_buffer_size_force(&client, 16 << 20).unwrap();
         let (peer, local) = ((CLIENT_V4, PORT).into(), (SERVER_V4, PORT).into());
-        assert!(fast_path.steering.add_flow(
-            peer,
-            local,
-            LaneId {
-                listener: 0,
-                worker: 0
-            }
-        ));
+        let steering = &started.fast_path.steering;
+        assert!(steering.add_flow(peer, local, Asker::worker(0, 0)));
         // Without a socket there, the server answers with ICMP, which an unconnected client ignores.
         client.send_to(&[0; 30], local).unwrap();
-        eventually("a lease", || fast_path.steering.force_lease(peer, local));
+        eventually("a lease", || steering.force_lease(peer, local));
         Self {
             rng: Rng::with_seed(seed),
             fill_ring: (first_rx..first_rx + gauge(&queue, "rx_frames")).collect(),

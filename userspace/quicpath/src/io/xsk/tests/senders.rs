@@ -21,9 +21,8 @@ fn only_senders_have_a_tx_ring_and_a_queues_first_holds_the_frames_of_all() {
     let _there = lab.server.enter().unwrap();
     let topology = Topology {
         listeners: 1,
-        has_clients: false,
         workers: WORKERS,
-        queues: 0,
+        ..Topology::default()
     };
     let address = (SERVER_V4, PORT).into();
     let (listeners, codec) = (
