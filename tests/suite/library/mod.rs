@@ -2,15 +2,24 @@
 
 mod acceptor;
 mod dialling;
+mod given;
 mod mistakes;
 mod noq;
 mod one_call;
 mod rotation;
+mod sharing;
 mod threads;
+mod wildcards;
 mod workers;
+
+use std::{
+    net::{SocketAddr, UdpSocket},
+    sync::Arc,
+};
 
 use futures_util::future::join_all;
 use quicpath_lab::Lab;
+use socket2::{Domain, Socket, Type};
 
 pub(crate) use crate::support::*;
 
@@ -35,6 +44,28 @@ async fn serve_echo(endpoint: quinn::Endpoint) -> Result<(), quicpath::BoxError>
     Ok(())
 }
 
+/// On the lab's server, with options that are set before it is bound.
+fn given_socket(
+    lab: &Lab,
+    address: SocketAddr,
+    set_up: impl Fn(&Socket) -> std::io::Result<()>,
+) -> UdpSocket {
+    let _there = lab.server.enter().unwrap();
+    let socket = Socket::new(Domain::for_address(address), Type::DGRAM, None).unwrap();
+    set_up(&socket).unwrap();
+    socket.bind(&address.into()).unwrap();
+    socket.into()
+}
+
+/// Serves echoes by the one call, until the endpoint is closed.
+fn serve_on(lab: &Lab, socket: UdpSocket) -> quinn::Endpoint {
+    let _there = lab.server.enter().unwrap();
+    let (config, runtime) = (Some(server_config()), Arc::new(quinn::TokioRuntime));
+    let endpoint = quicpath::endpoint(Default::default(), config, socket, runtime).unwrap();
+    tokio::spawn(serve_echo(endpoint.clone()));
+    endpoint
+}
+
 /// Each has a port of its own, and all talk at once.
 async fn expect_echoes(lab: &Lab, clients: usize, len: usize) {
     let talk = async |_| {
@@ -54,5 +85,5 @@ async fn expect_echoes_by_xdp(lab: &Lab, clients: usize, len: usize) {
 
 fn is_port_free(lab: &Lab) -> bool {
     let _there = lab.server.enter().unwrap();
-    std::net::UdpSocket::bind("[::]:4433").is_ok()
+    UdpSocket::bind("[::]:4433").is_ok()
 }

@@ -73,7 +73,7 @@ async fn the_echo_server_serves_and_says_what_it_lacks_without_a_log() {
     for (user, address, warning) in [
         (&[][..], "10.77.0.1:4433", None),
         (&[], "[::ffff:10.77.0.1]:4433", None),
-        (&[], "[::]:4433", Some("Builder::interface")),
+        (&[], "[::]:4433", None),
         (&AS_NOBODY, "10.77.0.1:4433", Some("setcap")),
     ] {
         let lab = lab();
@@ -98,7 +98,11 @@ fn without_a_runtime_or_the_port_it_names_the_remedy_and_attaches_nothing() {
     let _there = lab.server.enter().unwrap();
     let error = quicpath::server(server_config(), V4).unwrap_err();
     assert!(error.to_string().contains("#[tokio::main]"), "{error}");
-    let datapath = Builder::new().workers(1).listen(V6).bind().unwrap();
+    let datapath = Builder::new()
+        .backend(quicpath::Backend::Udp)
+        .listen(V6)
+        .bind()
+        .unwrap();
     let error = datapath
         .into_sockets()
         .unwrap()
@@ -116,13 +120,22 @@ fn without_a_runtime_or_the_port_it_names_the_remedy_and_attaches_nothing() {
     assert_eq!(error.kind(), ErrorKind::AddrInUse);
     assert!(matches!(error.downcast(), Ok(Error::AddressInUse { .. })));
     assert_eq!(lab.server.xdp_program().unwrap(), None);
-    let error = Builder::new()
-        .workers(2)
-        .listen("[::]:0".parse().unwrap())
-        .bind()
-        .unwrap()
-        .into_server(server_config());
-    assert!(error.unwrap_err().to_string().contains("workers(1)"));
+    let on = |port| Builder::new().listen((V4.ip(), port).into());
+    for (builder, remedy) in [
+        (on(1).workers(2), "workers(1)"),
+        (on(1).listen(V6), "quicpath::server"),
+        (on(1).dial_from(V4.ip()), "dial_from"),
+    ] {
+        // It would fail otherwise if it got as far as the interface.
+        let early = builder
+            .clone()
+            .interface("none")
+            .into_server(server_config());
+        assert_names(&early.unwrap_err().to_string(), &[remedy]);
+        let late = builder.backend(quicpath::Backend::Udp).bind().unwrap();
+        let late = late.into_server(server_config());
+        assert_names(&late.unwrap_err().to_string(), &[remedy]);
+    }
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 4)]

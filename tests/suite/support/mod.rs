@@ -218,7 +218,16 @@ pub(crate) async fn busy_until(exchange: impl AsyncFn(), mut holds: impl FnMut()
 
 /// Repeats `round` until the host's UDP stack receives none of it, so its flows have inbound leases.
 pub(crate) async fn expect_all_by_xdp(host: &Host, round: impl AsyncFn()) {
-    let by_kernel = || host.udp_counters().unwrap().received;
+    repeat_until_unseen(|| host.udp_counters().unwrap().received, round).await;
+}
+
+/// The same until the stack sends none of it either.
+pub(crate) async fn expect_both_ways_by_xdp(host: &Host, round: impl AsyncFn()) {
+    let by_kernel = || host.udp_counters().map(|it| it.received + it.sent).unwrap();
+    repeat_until_unseen(by_kernel, round).await;
+}
+
+async fn repeat_until_unseen(by_kernel: impl Fn() -> u64, round: impl AsyncFn()) {
     soon(async {
         loop {
             let before = by_kernel();

@@ -167,7 +167,7 @@ impl LeftOut {
 
 /// A driver that is not known may. A device without XDP refuses it, and comes to no harm.
 fn would_reset(nic: &Link) -> bool {
-    nic.kind == Kind::Physical
+    matches!(nic.kind, Kind::Physical | Kind::Veth)
         && nic.is_ethernet
         && hook::interruption(nic).is_none_or(|it| it == Interruption::Link)
 }

@@ -1,0 +1,190 @@
+//! Many endpoints of the one call in one process, which share each NIC's program and queues.
+
+use std::{
+    net::{SocketAddr, UdpSocket},
+    sync::{Arc, mpsc},
+};
+
+use futures_util::future::join_all;
+use quicpath_lab::{CLIENT_V4, Lab, SERVER_V4};
+use quinn::{Connection, Endpoint, TokioRuntime};
+use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
+use socket2::Socket;
+
+use super::{given_socket, serve_echo, serve_on};
+use crate::support::*;
+
+fn on_port(port: u16) -> SocketAddr {
+    (SERVER_V4, port).into()
+}
+
+fn serve(lab: &Lab, address: SocketAddr) -> Endpoint {
+    serve_on(lab, given_socket(lab, address, |_| Ok(())))
+}
+
+async fn connect(lab: &Lab, server: SocketAddr) -> Connection {
+    Client::on(&lab.client).perf(server).await
+}
+
+async fn expect_all_fast(lab: &Lab, connections: &[Connection]) {
+    let round = async || _ = join_all(connections.iter().map(|it| expect_echo(it, 500))).await;
+    expect_both_ways_by_xdp(&lab.server, round).await;
+}
+
+fn xdp_sockets(lab: &Lab) -> usize {
+    run(&lab.server, "ss --xdp --all --no-header --oneline")
+        .lines()
+        .count()
+}
+
+/// The runtime does not run between the calls, so the earlier lanes' rings must be recalled.
+#[tokio::test]
+async fn five_ports_are_all_fast_and_the_program_goes_with_the_last() {
+    let lab = lab_with_queues(2);
+    let mut endpoints = Vec::from_iter((1..=5).map(|port| serve(&lab, on_port(port))));
+    let program = lab.server.xdp_program().unwrap();
+    let mut connections = join_all((1..=5).map(|port| connect(&lab, on_port(port)))).await;
+    expect_all_fast(&lab, &connections).await;
+
+    for endpoint in endpoints.drain(..4) {
+        endpoint.close(0u32.into(), b"");
+    }
+    connections.drain(..4);
+    expect_all_fast(&lab, &connections).await;
+    assert_eq!(lab.server.xdp_program().unwrap(), program);
+    endpoints.remove(0).close(0u32.into(), b"");
+    expect_no_program(&lab).await;
+}
+
+#[tokio::test]
+async fn ipv4_beside_ipv6_only_on_one_port_and_a_client_beside_both() {
+    let lab = lab();
+    let only_v6 = given_socket(&lab, "[::]:4433".parse().unwrap(), |it| {
+        it.set_only_v6(true)
+    });
+    let _servers = [
+        serve_on(&lab, only_v6),
+        serve(&lab, "0.0.0.0:4433".parse().unwrap()),
+    ];
+    let mut connections = join_all([V4, V6].map(|it| connect(&lab, it))).await;
+    expect_all_fast(&lab, &connections).await;
+
+    let remote = SocketAddr::from((CLIENT_V4, 443));
+    let upstream = inside(&lab.client, || Endpoint::server(server_config(), remote));
+    tokio::spawn(serve_echo(upstream.unwrap()));
+    let client = inside(&lab.server, || quicpath::client("[::]:0".parse().unwrap()));
+    connections.push(Client(client.unwrap()).perf(remote).await);
+    expect_all_fast(&lab, &connections).await;
+}
+
+/// Each has a runtime of its own, which stalls once it is sent a channel, until that closes.
+fn serve_on_thread(
+    lab: &Lab,
+    socket: UdpSocket,
+) -> tokio::sync::oneshot::Sender<mpsc::Receiver<()>> {
+    let ((stall, stalled), (ready, is_ready)) = (tokio::sync::oneshot::channel(), mpsc::channel());
+    let run = async move {
+        let (config, runtime) = (Some(server_config()), Arc::new(TokioRuntime));
+        let endpoint = quicpath::endpoint(Default::default(), config, socket, runtime).unwrap();
+        tokio::spawn(serve_echo(endpoint));
+        ready.send(()).unwrap();
+        let _ = stalled.await.map(|until: mpsc::Receiver<()>| until.recv());
+    };
+    let mut runtime = tokio::runtime::Builder::new_current_thread();
+    let runtime = runtime.enable_all().build().unwrap();
+    inside(&lab.server, || {
+        std::thread::spawn(move || runtime.block_on(run))
+    });
+    is_ready.recv().unwrap();
+    stall
+}
+
+/// An endpoint that got another's packet would not know its connection.
+#[tokio::test]
+async fn each_thread_gets_the_flows_that_the_kernel_gives_its_socket() {
+    let lab = lab_with_queues(2);
+    let shared = || given_socket(&lab, V4, |it: &Socket| it.set_reuse_port(true));
+    let _threads = [(); 3].map(|()| serve_on_thread(&lab, shared()));
+    let connections = join_all((0..12).map(|_| connect(&lab, V4))).await;
+    expect_all_fast(&lab, &connections).await;
+}
+
+#[tokio::test]
+async fn an_endpoint_that_stalls_with_a_full_ring_holds_up_neither_the_others_nor_new_ones() {
+    let lab = lab();
+    let stall = serve_on_thread(&lab, given_socket(&lab, V4, |_| Ok(())));
+    let _healthy = serve(&lab, on_port(1));
+    let socket = inside(&lab.client, || UdpSocket::bind("0.0.0.0:0").unwrap());
+    let (flood, runtime) = (socket.try_clone().unwrap(), Arc::new(TokioRuntime));
+    let client = Client(Endpoint::new(Default::default(), None, socket, runtime).unwrap());
+    let mut connections = vec![client.perf(V4).await, connect(&lab, on_port(1)).await];
+    expect_all_fast(&lab, &connections).await;
+
+    let (_until_the_end, until) = mpsc::channel();
+    stall.send(until).unwrap();
+    connections.remove(0);
+    // A lease allows only some times the rate that was observed, so this may take several.
+    let ring_is_full = || {
+        let statistics = run(&lab.server, "ss --xdp --all --extended --oneline");
+        statistics.matches("rx queue full:0").count() < xdp_sockets(&lab)
+    };
+    let send = async || (0..200).for_each(|number| _ = flood.send_to(&numbered(number), V4));
+    busy_until(send, ring_is_full).await;
+    expect_all_fast(&lab, &connections).await;
+
+    let _third = serve(&lab, on_port(2));
+    connections.push(connect(&lab, on_port(2)).await);
+    expect_all_fast(&lab, &connections).await;
+}
+
+/// Capabilities are the thread's own, so no other test loses them.
+#[tokio::test]
+async fn endpoints_come_and_go_without_privileges_while_a_seat_is_free() {
+    let lab = lab();
+    let _first = serve(&lab, V4);
+    let (held, sockets) = (capabilities(None).unwrap(), xdp_sockets(&lab));
+    let mut unprivileged = held;
+    unprivileged.effective = CapabilitySet::empty();
+    let serve_unprivileged = |port| {
+        let socket = given_socket(&lab, on_port(port), |_| Ok(()));
+        let _there = lab.server.enter().unwrap();
+        set_capabilities(None, unprivileged).unwrap();
+        let (config, runtime) = (Some(server_config()), Arc::new(TokioRuntime));
+        let endpoint = quicpath::endpoint(Default::default(), config, socket, runtime);
+        set_capabilities(None, held).unwrap();
+        tokio::spawn(serve_echo(endpoint.as_ref().unwrap().clone()));
+        endpoint.unwrap()
+    };
+    for port in 1..=2 {
+        let endpoint = serve_unprivileged(port);
+        expect_all_fast(&lab, &[connect(&lab, on_port(port)).await]).await;
+        let _one_too_many = serve_unprivileged(port + 10);
+        expect_echo(&connect(&lab, on_port(port + 10)).await, 500).await;
+
+        endpoint.close(0u32.into(), b"");
+        drop(endpoint);
+        let is_free = || inside(&lab.server, || UdpSocket::bind(on_port(port)).is_ok());
+        eventually("a free port", is_free).await;
+    }
+    assert_eq!(xdp_sockets(&lab), sockets);
+}
+
+#[tokio::test]
+async fn an_endpoint_joins_a_builders_workers_and_outlives_them() {
+    let lab = lab_with_queues(2);
+    let datapath = bind(&lab, xdp().workers(2).listen(V4));
+    let server = datapath.serve(server_config(), |endpoint, _| serve_echo(endpoint));
+    let (server, _endpoint) = (server.unwrap(), serve(&lab, on_port(1)));
+    let mut connections = join_all([V4, V4, on_port(1)].map(|it| connect(&lab, it))).await;
+    expect_all_fast(&lab, &connections).await;
+
+    for connection in connections.drain(..2) {
+        connection.close(0u32.into(), b"");
+    }
+    server.shutdown();
+    soon(server.finished()).await.unwrap();
+    expect_all_fast(&lab, &connections).await;
+
+    let late = bind(&lab, quicpath::Builder::new().listen(on_port(2)));
+    assert_names(&late.fallbacks().concat(), &["quicpath::endpoint"]);
+}
