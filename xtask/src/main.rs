@@ -12,6 +12,7 @@ mod lint;
 mod memcheck;
 mod packages;
 mod peers;
+mod ports;
 mod root;
 mod run;
 mod test;
@@ -37,6 +38,8 @@ enum Task {
     Interop(Forwarded),
     /// Build the example programs, and run outside clients against them on each back end
     Examples(Forwarded),
+    /// Move published crates to quicpath by one line each, and measure their use of AF_XDP
+    Ports(ports::Args),
     /// Test zero-copy mode and old kernels in QEMU, and boot the appliance
     Vm(vm::Args),
     /// Install from git and from the packaged crates, and build the README's example elsewhere
@@ -82,6 +85,7 @@ fn main() -> ExitCode {
         Task::Bench(Forwarded { args }) => bench::run(&args),
         Task::Interop(Forwarded { args }) => interop::run(&args),
         Task::Examples(Forwarded { args }) => interop::run_examples(&args),
+        Task::Ports(args) => ports::run(&args),
         Task::Vm(args) => vm::run(&args),
         Task::InstallTest => install::run(),
         Task::Soak(Forwarded { args }) => test::soak(&args),
