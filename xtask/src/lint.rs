@@ -24,6 +24,7 @@ pub(crate) fn run(all: bool) -> Result<()> {
             .args(["--all", "--check"])
             .current_dir(WORKSPACE),
     )?;
+    shell("tests/ports", "rustfmt --check --edition 2024 src/main.rs")?;
     shell("", &format!("clang-format --dry-run --Werror {C_FILES}"))?;
     shell("", &format!("for it in {SCRIPTS}; do sh -n $it; done"))?;
     layers::check()?;

@@ -16,12 +16,13 @@ use crate::{
 const EXTRA_THREADS: usize = 2;
 
 /// The tasks of `cargo xtask slow`. Every benchmark runs for a moment, and no figure is checked.
-const SLOW: [&str; 12] = [
+const SLOW: [&str; 13] = [
     "lint --all",
     "test --test suite -- --ignored --skip guest::",
     "interop",
     "interop --engine quinn --backend xdp",
     "examples",
+    "ports",
     "soak --time 10s --engine quinn",
     "fuzz --time 10s",
     "memcheck",
