@@ -33,6 +33,7 @@ use quinn::{
 };
 
 use batching::Batching;
+use ordinary::Step;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -56,7 +57,7 @@ struct Args {
     #[arg(long)]
     echo: bool,
     #[arg(long)]
-    ordinary: Option<ordinary::Step>,
+    ordinary: Option<Step>,
     /// Puts the echo or the ordinary program on quicpath, as the flags of `quicpath serve` would.
     #[arg(long, value_parser = ["xdp", "uring", "udp"])]
     backend: Option<String>,
@@ -77,18 +78,17 @@ fn main() -> Result<()> {
     let Some(step) = args.ordinary else {
         return serve_stock(args, address);
     };
-    let bind = |builder: Builder| {
-        announce(
-            builder
-                .workers(step.workers_of_quicpath(args.workers))
-                .bind()?,
-        )
-    };
     let tls = ordinary::tls(&args.cert, &args.key)?;
     machine::runtime(args.workers)?.block_on(async {
-        match args.builder(address).map(bind).transpose()? {
-            None => ordinary::serve_unchanged(step, tls, address).await,
-            Some(datapath) => ordinary::serve_moved(step, tls, datapath).await,
+        match (step, args.builder(address)) {
+            (Step::Acceptor | Step::Closure, Some(builder)) => {
+                let datapath = announce(builder.workers(args.workers).bind()?)?;
+                ordinary::serve_on_workers(step, tls, datapath).await
+            }
+            _ => {
+                let wants_xdp = args.backend.as_deref() == Some("xdp");
+                ordinary::serve_on_socket(step, tls, address, wants_xdp).await
+            }
         }
     })
 }

@@ -3,14 +3,23 @@
 //! It has a task for each connection and stream, rustls at its defaults, and one room behind a
 //! mutex. With one worker its runtime is a current-thread one, and with more a multi-thread one.
 
-use std::{net::SocketAddr, path::Path, sync::Arc};
+use std::{
+    fs::{self, DirEntry},
+    net::SocketAddr,
+    path::Path,
+    sync::Arc,
+};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use quicpath::Datapath;
 use quicpath_app::{
     measure::{load::FAN_OUT_ALPN, stock},
     perf,
+};
+use rustix::{
+    fs::getxattr,
+    thread::{CapabilitySet, capabilities, set_capabilities},
 };
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
 
@@ -22,16 +31,6 @@ pub(crate) enum Step {
     Closure,
     NoqUnchanged,
     NoqOneCall,
-}
-
-impl Step {
-    /// The one call has the settings of `quicpath::server`, whatever the program's runtime.
-    pub(crate) fn workers_of_quicpath(self, threads: usize) -> usize {
-        match self {
-            Self::Acceptor | Self::Closure => threads,
-            _ => 1,
-        }
-    }
 }
 
 /// Makes a module with the application for a stack. Both have the same names.
@@ -131,41 +130,76 @@ pub(crate) fn tls(cert: &Path, key: &Path) -> Result<rustls::ServerConfig> {
     Ok(tls)
 }
 
-/// With raised buffers, which `Endpoint::server` would not have.
-pub(crate) async fn serve_unchanged(
+/// On a socket with raised buffers, which `Endpoint::server` would not have.
+pub(crate) async fn serve_on_socket(
     step: Step,
     tls: rustls::ServerConfig,
     address: SocketAddr,
+    wants_xdp: bool,
 ) -> Result<()> {
     let socket = stock::listen(address, None)?;
-    if step == Step::NoqUnchanged {
+    if !wants_xdp {
+        let mut held = capabilities(None)?;
+        held.effective = CapabilitySet::empty();
+        set_capabilities(None, held)?;
+    }
+    let is_moved = matches!(step, Step::OneCall | Step::NoqOneCall);
+    if matches!(step, Step::NoqUnchanged | Step::NoqOneCall) {
         let (config, runtime) = (Some(on_noq::config(tls)?), Arc::new(noq::TokioRuntime));
-        let endpoint = noq::Endpoint::new(Default::default(), config, socket, runtime)?;
-        println!("ready backend=noq-gso");
+        let new = if is_moved {
+            quicpath::noq_endpoint
+        } else {
+            noq::Endpoint::new
+        };
+        let endpoint = new(Default::default(), config, socket, runtime)?;
+        announce("noq", is_moved, wants_xdp)?;
         on_noq::serve(endpoint).await;
     } else {
-        let endpoint = stock::endpoint(socket, Some(on_quinn::config(tls)?))?;
-        println!("ready backend=quinn-gso");
+        let (config, runtime) = (Some(on_quinn::config(tls)?), Arc::new(quinn::TokioRuntime));
+        let new = if is_moved {
+            quicpath::endpoint
+        } else {
+            quinn::Endpoint::new
+        };
+        let endpoint = new(Default::default(), config, socket, runtime)?;
+        announce("quinn", is_moved, wants_xdp)?;
         on_quinn::serve(endpoint).await;
     }
     Ok(())
 }
 
-pub(crate) async fn serve_moved(
+/// The one call never fails for want of AF_XDP, so this looks for the sockets.
+fn announce(stack: &str, is_moved: bool, wants_xdp: bool) -> Result<()> {
+    let is_xdp = |file: &DirEntry| {
+        let mut protocol = [0; 32];
+        getxattr(file.path(), "system.sockprotoname", &mut protocol).is_ok()
+            && protocol.starts_with(b"XDP")
+    };
+    let has_xdp = fs::read_dir("/proc/self/fd")?
+        .flatten()
+        .any(|it| is_xdp(&it));
+    ensure!(has_xdp == wants_xdp, "AF_XDP is not as it was asked for");
+    match (is_moved, has_xdp) {
+        (false, _) => println!("ready backend={stack}-gso"),
+        (true, false) => println!("ready backend=udp"),
+        (true, true) => println!("ready backend=xdp"),
+    }
+    Ok(())
+}
+
+pub(crate) async fn serve_on_workers(
     step: Step,
     tls: rustls::ServerConfig,
     datapath: Datapath,
 ) -> Result<()> {
     match step {
-        Step::OneCall => on_quinn::serve(datapath.into_server(on_quinn::config(tls)?)?).await,
-        Step::NoqOneCall => on_noq::serve(datapath.into_noq_server(on_noq::config(tls)?)?).await,
         Step::Acceptor => {
             let acceptor = datapath.into_acceptor(on_quinn::config(tls)?)?;
             while let Some(incoming) = acceptor.accept().await {
                 tokio::spawn(on_quinn::serve_client(incoming));
             }
         }
-        Step::Closure => {
+        _ => {
             let serve = async |endpoint, _| {
                 on_quinn::serve(endpoint).await;
                 Ok(())
@@ -175,7 +209,6 @@ pub(crate) async fn serve_moved(
                 .finished()
                 .await?;
         }
-        Step::Unchanged | Step::NoqUnchanged => bail!("the unchanged program has no back end"),
     }
     Ok(())
 }
