@@ -172,10 +172,8 @@ fn a_ring_that_fails_after_the_bind_is_an_error_if_io_uring_was_named() {
 #[tokio::test]
 async fn a_ring_that_fails_after_the_bind_is_a_fallback_that_stats_show() {
     let lab = lab();
-    let datapath = {
-        let _there = lab.server.enter().unwrap();
-        Builder::new().workers(2).bind().unwrap()
-    };
+    let without_xdp = Builder::new().interface("lo").workers(2);
+    let datapath = inside(&lab.server, || without_xdp.bind().unwrap());
     let monitor = datapath.monitor();
     assert_eq!(monitor.stats().unwrap().backend, Backend::Uring);
     let _server = serve_with_failing_rings(datapath).unwrap();

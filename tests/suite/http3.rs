@@ -96,12 +96,12 @@ async fn nothing_outside_the_root_and_nothing_but_files_is_served() {
 }
 
 #[tokio::test]
-async fn without_flags_there_is_a_page_and_no_perf_and_no_xdp() {
+async fn without_flags_there_is_a_page_and_xdp_and_no_perf() {
     let lab = lab();
     let server = Process::serve(lab.server.command(built("quicpath")).arg("serve")).unwrap();
     let cpus = lab.server.run("nproc").unwrap();
     assert_eq!(server.ready_field("workers"), Some(cpus.trim()));
-    assert_eq!(lab.server.xdp_program().unwrap(), None);
+    assert_eq!(server.ready_field("backend"), Some("xdp"));
     let client = Client::on(&lab.client);
     for address in [V4, V6] {
         let http3 = client.http3(address).await;

@@ -72,7 +72,9 @@ fn a_check_and_a_bind_refuse_the_same_settings_with_the_same_error() {
         assert!(matches!(refuse(builder), Error::Unavailable { .. }));
     }
     for builder in [
-        Builder::new().backend(Backend::Xdp),
+        Builder::new()
+            .backend(Backend::Xdp)
+            .dial_from([0; 4].into()),
         on("eth0").backend(Backend::Udp).tx(Tx::Xdp),
         on("eth0").workers(0),
         Builder::new().backend(Backend::Udp).uring_sqpoll(true),
@@ -96,7 +98,7 @@ fn bad_flags_get_one_line_with_the_remedy() {
             &["too-long", "ip -brief link"],
         ),
         ("--iface lo --backend xdp", &["lo "]),
-        ("--backend xdp", &["interface"]),
+        ("--backend xdp --listen 127.0.0.1:4433", &["loopback"]),
         ("--iface eth0 --zero-copy on", &["eth0", "zero-copy"]),
         ("--iface eth0 --backend udp --tx xdp", &["TX", "udp"]),
         ("--iface eth0 --workers 0", &["workers", "1024"]),

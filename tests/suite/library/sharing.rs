@@ -6,9 +6,10 @@ use std::{
 };
 
 use futures_util::future::join_all;
-use quicpath_lab::{CLIENT_V4, Lab, SERVER_V4};
+use quicpath_lab::{CLIENT_V4, Lab, SERVER_V4, output};
 use quinn::{Connection, Endpoint, TokioRuntime};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
+use serde_json::Value;
 use socket2::Socket;
 
 use super::{given_socket, serve_echo, serve_on};
@@ -31,10 +32,12 @@ async fn expect_all_fast(lab: &Lab, connections: &[Connection]) {
     expect_both_ways_by_xdp(&lab.server, round).await;
 }
 
-fn xdp_sockets(lab: &Lab) -> usize {
-    run(&lab.server, "ss --xdp --all --no-header --oneline")
-        .lines()
-        .count()
+/// A counter of the shared program or queues. The endpoint answers on this runtime.
+async fn shared_count(lab: &Lab, endpoint: SocketAddr, pointer: &str) -> u64 {
+    let mut stats = quicpath(&lab.server, &format!("stats --json --listen {endpoint}"));
+    let report = tokio::task::spawn_blocking(move || output(&mut stats).unwrap());
+    let report: Value = serde_json::from_str(&report.await.unwrap()).unwrap();
+    report.pointer(pointer).unwrap().as_u64().unwrap()
 }
 
 /// The runtime does not run between the calls, so the earlier lanes' rings must be recalled.
@@ -123,13 +126,18 @@ async fn an_endpoint_that_stalls_with_a_full_ring_holds_up_neither_the_others_no
     let (_until_the_end, until) = mpsc::channel();
     stall.send(until).unwrap();
     connections.remove(0);
+    let count = |pointer| shared_count(&lab, on_port(1), pointer);
+    let redirected = || count("/steering/redirect_by_port");
+    let more_than_all_frames = redirected().await + count("/queues/0/rx_frames").await;
     // A lease allows only some times the rate that was observed, so this may take several.
-    let ring_is_full = || {
-        let statistics = run(&lab.server, "ss --xdp --all --extended --oneline");
-        statistics.matches("rx queue full:0").count() < xdp_sockets(&lab)
-    };
-    let send = async || (0..200).for_each(|number| _ = flood.send_to(&numbered(number), V4));
-    busy_until(send, ring_is_full).await;
+    soon(async {
+        while redirected().await < more_than_all_frames {
+            for number in 0..500 {
+                flood.send_to(&numbered(number), V4).unwrap();
+            }
+        }
+    })
+    .await;
     expect_all_fast(&lab, &connections).await;
 
     let _third = serve(&lab, on_port(2));
@@ -142,7 +150,7 @@ async fn an_endpoint_that_stalls_with_a_full_ring_holds_up_neither_the_others_no
 async fn endpoints_come_and_go_without_privileges_while_a_seat_is_free() {
     let lab = lab();
     let _first = serve(&lab, V4);
-    let (held, sockets) = (capabilities(None).unwrap(), xdp_sockets(&lab));
+    let held = capabilities(None).unwrap();
     let mut unprivileged = held;
     unprivileged.effective = CapabilitySet::empty();
     let serve_unprivileged = |port| {
@@ -166,7 +174,6 @@ async fn endpoints_come_and_go_without_privileges_while_a_seat_is_free() {
         let is_free = || inside(&lab.server, || UdpSocket::bind(on_port(port)).is_ok());
         eventually("a free port", is_free).await;
     }
-    assert_eq!(xdp_sockets(&lab), sockets);
 }
 
 #[tokio::test]

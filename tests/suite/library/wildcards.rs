@@ -124,13 +124,12 @@ async fn a_nic_that_gets_its_address_later_is_taken_then() {
 #[tokio::test]
 async fn a_nic_that_refuses_xdp_or_has_tc_filters_costs_the_other_nothing() {
     let filter = "tc qdisc add dev eth1 clsact; tc filter add dev eth1 ingress u32 match u32 0 0";
-    for (spoil, is_refused) in [("ip link set eth1 mtu 65000", true), (filter, false)] {
+    // veth wants a receive queue for each of its peer's transmit queues.
+    for (spoil, is_refused) in [("ethtool -L eth1 rx 1", true), (filter, false)] {
         let lab = lab();
-        let other = second_network(&lab, 1);
+        let other = second_network(&lab, 2);
+        run(&other, "ethtool -L eth0 tx 2");
         run(&lab.server, spoil);
-        if is_refused {
-            run(&other, "ip link set eth0 mtu 65000");
-        }
         let (_server, monitor) = serve(&lab, Builder::new().listen(ANY).workers(1));
         assert_eq!(attached(&lab), [true, !is_refused]);
         let fallbacks = monitor.fallbacks();
@@ -189,7 +188,7 @@ async fn a_nic_whose_link_would_go_down_is_taken_only_under_a_default_route_or_b
         let server = Process::serve(command.arg("serve").args(flags.split_whitespace())).unwrap();
         assert_eq!(attached(&lab), expected, "{routes}{flags}");
         if let Some(left_out) = expected.iter().position(|is_taken| !is_taken) {
-            let stats = output(&mut quicpath(&lab.server, "stats")).unwrap();
+            let stats = output(&mut quicpath(&lab.server, "stats --json")).unwrap();
             assert_names(&stats, &[&format!("eth{left_out}"), "--iface"]);
         }
         drop(server);
