@@ -1,7 +1,8 @@
 /* SPDX-License-Identifier: MIT OR Apache-2.0 */
 /*
- * What another XDP program calls when it shares the hook. Its array keeps a program after our
- * process has ended, but the kernel then empties our own arrays, and these pass every packet.
+ * What another XDP program calls when it shares the hook, and what is attached to a held NIC. Both
+ * keep a program after our process has ended, but the kernel then empties our own arrays, and these
+ * pass every packet.
  */
 #pragma once
 

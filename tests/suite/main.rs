@@ -10,6 +10,7 @@ mod direct;
 mod fallback;
 mod files;
 mod guest;
+mod held;
 mod hook;
 mod host_rules;
 mod http3;

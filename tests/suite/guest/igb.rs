@@ -8,6 +8,7 @@ use quicpath_app::{
 };
 use quicpath_lab::{Lab, SERVER_V4, output};
 use quinn::TransportConfig;
+use rustix::process::Signal;
 use tokio::{sync::watch, time::timeout};
 
 use super::{
@@ -270,4 +271,47 @@ pub(super) async fn expect_takeovers_without_a_reset(count: usize, idle_timeout:
 #[ignore = "runs in `cargo xtask vm`"]
 async fn a_start_resets_the_link_once_and_a_takeover_never() {
     expect_takeovers_without_a_reset(2, PATIENCE).await;
+}
+
+#[tokio::test]
+#[ignore = "runs in `cargo xtask vm`"]
+async fn a_restart_on_a_held_nic_resets_no_link() {
+    let (mut lab, mounts) = (igb(2), Mounts::new());
+    let resets = |lab: &Lab| sent(&lab.server, "eth0", "carrier_changes") / 2;
+    let at_first = resets(&lab);
+    mounts.run(&lab.server, "hold --iface eth0");
+    assert_eq!(resets(&lab), at_first + 1);
+
+    let flags = format!("{DEFAULT} --workers 2 --user nobody");
+    for signal in [Signal::KILL, Signal::INT, Signal::KILL] {
+        let mut served = Served::launched(lab, &flags, |lab, _| mounts.quicpath(&lab.server, ""));
+        expect_mode_and_mtu(&served, Mode::ZeroCopy, 1500).await;
+        if signal == Signal::INT {
+            // The second signal ends the drain.
+            served.process.signal(Signal::TERM).unwrap();
+        }
+        served.process.stop(signal).unwrap();
+        lab = served.lab;
+        await_ping(&lab, 1500).await;
+        assert_eq!(resets(&lab), at_first + 1);
+    }
+
+    mounts.run(&lab.server, "release --iface eth0");
+    assert_eq!(lab.server.xdp_program().unwrap(), None);
+}
+
+/// Closing a zero-copy socket on such queues is safe only once the program is detached.
+#[tokio::test]
+#[ignore = "runs in `cargo xtask vm`"]
+async fn separate_rx_and_tx_interrupts_end_a_hold_and_say_so() {
+    let (lab, mounts) = (igb(2), Mounts::new());
+    mounts.run(&lab.server, "hold --iface eth0");
+    let mut served = Served::launched(lab, DEFAULT, |lab, _| mounts.quicpath(&lab.server, ""));
+    expect_mode_and_mtu(&served, Mode::ZeroCopy, 1500).await;
+
+    served.run("ethtool -L eth0 combined 2");
+    served.await_log("quicpath hold").await;
+    expect_mode_and_mtu(&served, Mode::Copy, 1500).await;
+    served.process.stop(Signal::KILL).unwrap();
+    expect_no_program(&served.lab).await;
 }

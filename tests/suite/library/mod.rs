@@ -6,6 +6,7 @@ mod given;
 mod mistakes;
 mod noq;
 mod one_call;
+mod privileges;
 mod rotation;
 mod sharing;
 mod threads;

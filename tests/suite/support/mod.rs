@@ -4,6 +4,7 @@ mod client;
 mod container;
 mod deaf;
 mod library;
+mod mounts;
 mod noq_socket;
 mod posing;
 mod raw;
@@ -23,6 +24,7 @@ pub(crate) use client::{Client, Http3, client_config, expect_echo, perf_config, 
 pub(crate) use container::{Container, IMAGE_USER, Options};
 pub(crate) use deaf::DeafClient;
 pub(crate) use library::*;
+pub(crate) use mounts::{AS_SERVICE, Mounts};
 pub(crate) use posing::posing_as;
 pub(crate) use quicpath_lab::{PATIENCE, UDP, URING, XDP, XDP_RING, random_bytes};
 pub(crate) use raw::{Datagram, Raw, Relay, numbered};

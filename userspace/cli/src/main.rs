@@ -8,6 +8,7 @@ mod dial;
 mod doctor;
 mod generate;
 mod get;
+mod hold;
 mod limits;
 mod log;
 mod memory;
@@ -66,6 +67,21 @@ enum Command {
     Sources(control::SourcesArgs),
     /// Show what this host offers and how to mend what it lacks; changes nothing
     Doctor(doctor::Args),
+    /// Keep XDP attached to a NIC, so that starting and stopping a server does not reset its link
+    ///
+    /// Many drivers reset the NIC when an XDP program is attached or detached. This command attaches
+    /// one that passes every packet, and leaves it there until `quicpath release` or a reboot. Any
+    /// program that uses quicpath finds it by itself, and only swaps its own in. However that program
+    /// ends, the NIC stays attached and passes everything again.
+    ///
+    /// Run it as root, before the server starts. On a NIC that is held already it only sets the user.
+    /// It mounts a BPF file system on /run/quicpath-held, which the server must be able to see.
+    Hold(hold::Args),
+    /// Undo `quicpath hold`
+    ///
+    /// A server that runs on the NIC is not disturbed, and the program is detached when it ends.
+    /// A NIC that is not held is left as it is.
+    Release(hold::Interfaces),
     /// Print shell completions, the man page or the systemd unit
     Generate(generate::Args),
 }
@@ -112,6 +128,8 @@ fn run(cli: Cli) -> u8 {
         Command::Stats(args) => stats::run(&args),
         Command::Sources(args) => control::sources(args),
         Command::Doctor(args) => doctor::run(&args),
+        Command::Hold(args) => hold::hold(&args),
+        Command::Release(args) => hold::release(&args),
         Command::Generate(args) => generate::run(&args, Cli::command()),
     };
     if format == LogFormat::Json

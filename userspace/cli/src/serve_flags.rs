@@ -232,16 +232,7 @@ pub(crate) struct Args {
 impl Args {
     /// A number is taken for a user ID.
     pub(crate) fn user(&self) -> Result<Option<User>> {
-        let find = |name: &String| {
-            let found = name.parse().map_or_else(
-                |_| User::from_name(name),
-                |uid: u32| User::from_uid(uid.into()),
-            );
-            (found.ok().flatten()).with_context(|| {
-                format!("there is no user {name:?}; make one with `useradd --system`")
-            })
-        };
-        self.user.as_ref().map(find).transpose()
+        self.user.as_deref().map(values::find_user).transpose()
     }
 
     pub(crate) fn service(&self) -> Settings {

@@ -60,7 +60,11 @@ mod takeover;
 pub use bpf::sources::Sources;
 pub use error::{BoxError, Error};
 pub use fallback::{Fallback, FallbackKind};
-pub use io::xsk::plan::ZeroCopy;
+pub use host::capabilities::drop_capabilities;
+pub use io::xsk::{
+    hook::{hold, release},
+    plan::ZeroCopy,
+};
 pub use ipnet::IpNet;
 pub use lane::router::Tx;
 pub use packet::{

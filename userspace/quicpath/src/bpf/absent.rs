@@ -28,6 +28,10 @@ pub(crate) fn check_slot(_: &Slot, _: &str) -> Result<(), Error> {
     Err(missing_feature("a tail call"))
 }
 
+pub(crate) fn attach_idle_program(_: &Link) -> Result<OwnedFd, Error> {
+    Err(missing_feature("holding a NIC"))
+}
+
 pub(crate) enum Steering {}
 pub(crate) enum Tenancy {}
 
@@ -48,6 +52,7 @@ impl Steering {
         fn attach_xdp(&Link) -> Result<OwnedFd, Error>;
         fn verify_xdp() -> Result<(), Error>;
         fn install_xdp(&OwnedFd) -> Result<(), Error>;
+        fn install_entry(&OwnedFd) -> Result<(), Error>;
         fn enter_slot(&Slot, &str) -> Result<Tenancy, Error>;
         fn arrivals() -> Result<Arrivals, Error>;
         fn attach_reuseport(&[impl AsFd]) -> Result<(), Error>;

@@ -91,7 +91,7 @@ pub(crate) struct Driver {
     largest_single_buffer_mtu: u32,
     pub(crate) interruption: Option<Interruption>,
     /// Whether replacing the program costs as much as attaching one.
-    interrupts_at_takeover: bool,
+    pub(crate) interrupts_at_takeover: bool,
     /// It may keep this many frames after sending them, before it reports any as complete.
     pub(crate) withheld_completions: u32,
     /// It counts the packets that found no buffer as `rx_dropped`, and not as missed. Its errors of

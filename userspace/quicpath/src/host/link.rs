@@ -20,7 +20,13 @@ use netlink_packet_route::{
 };
 
 use super::netlink::Netlink;
-use crate::error::{During, Error};
+use crate::{
+    error::{During, Error},
+    fallback::announce,
+};
+
+/// For a NIC that an attach has reset. Copper links take up to five seconds to negotiate.
+const CARRIER_PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub(crate) struct Link {
@@ -204,6 +210,18 @@ impl Link {
             }
             thread::sleep(Duration::from_millis(10));
         }
+    }
+
+    /// If it had one before XDP was attached or detached, which is when `self` was read.
+    pub(crate) fn await_carrier(&self) -> Result<(), Error> {
+        let is_back = |link: &Self| link.has_carrier || !self.has_carrier;
+        if !is_back(&self.await_state(CARRIER_PATIENCE, is_back)?) {
+            let name = &self.name;
+            announce(format_args!(
+                "{name} has had no carrier since its XDP program changed; look in `dmesg`"
+            ));
+        }
+        Ok(())
     }
 
     pub(crate) fn hook_is_free(&self) -> Result<(), Error> {

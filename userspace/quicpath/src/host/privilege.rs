@@ -1,6 +1,6 @@
 //! The privileges that steering and AF_XDP need, and how the process gives them up.
 
-use std::{collections::BTreeSet, fs, io, thread};
+use std::{collections::BTreeSet, io, thread};
 
 use nix::unistd;
 use rustix::{
@@ -10,13 +10,12 @@ use rustix::{
         set_dumpable_behavior, set_parent_process_death_signal,
     },
     thread::{
-        CapabilitySet, CapabilitySets, capabilities, remove_capability_from_bounding_set,
-        set_capabilities, set_no_new_privs, set_thread_groups, set_thread_res_gid,
-        set_thread_res_uid,
+        CapabilitySet, CapabilitySets, capabilities, set_capabilities, set_thread_groups,
+        set_thread_res_gid, set_thread_res_uid,
     },
 };
 
-use super::sys;
+use super::{capabilities::keep_only, sys};
 use crate::error::{During, Error};
 
 pub(crate) const FOR_STEERING: CapabilitySet = CapabilitySet::BPF.union(CapabilitySet::NET_ADMIN);
@@ -171,26 +170,16 @@ impl User {
         )
     }
 
-    /// The C library changes the IDs of all threads. Capabilities change only in this one, and in
-    /// those that it starts from now on.
+    /// Turns every thread into this user. The C library changes the IDs of all.
     pub(crate) fn assume(&self) -> Result<(), Error> {
-        for bit in 0..u64::BITS {
-            // It takes CAP_SETPCAP. `no_new_privs` makes up for it.
-            let _ = remove_capability_from_bounding_set(CapabilitySet::from_bits_retain(1 << bit));
-        }
+        self.check()?;
+        // First, since a thread that is no longer root cannot empty its bounding set.
+        keep_only(CapabilitySet::SETUID | CapabilitySet::SETGID)?;
         let death_signal = parent_process_death_signal().during("read the death signal")?;
         self.change_ids().map_err(|cause| self.refusal(&cause))?;
         // A change of user clears it.
         set_parent_process_death_signal(death_signal).during("keep the death signal")?;
-        (set_capabilities(None, NO_CAPABILITIES).and(set_no_new_privs(true)))
-            .during("drop capabilities")?;
-        if some_thread_has_capabilities().during("check the threads' capabilities")? {
-            return Err(Error::unavailable(
-                "another thread still has capabilities",
-                "bind before any other thread is started",
-            ));
-        }
-        Ok(())
+        keep_only(CapabilitySet::empty())
     }
 
     fn change_ids(&self) -> io::Result<()> {
@@ -213,25 +202,4 @@ impl User {
         set_thread_res_uid(None, uid, None)?;
         set_capabilities(None, NO_CAPABILITIES)
     }
-}
-
-fn some_thread_has_capabilities() -> io::Result<bool> {
-    let has_some = |status: String| {
-        let mut permitted = status
-            .lines()
-            .filter_map(|line| line.strip_prefix("CapPrm:"));
-        permitted.any(|bits| !bits.trim().trim_matches('0').is_empty())
-    };
-    // A thread that has just been joined may be listed for a moment longer.
-    for _ in 0..100 {
-        let threads = fs::read_dir("/proc/self/task")?.flatten();
-        if !threads
-            .flat_map(|thread| fs::read_to_string(thread.path().join("status")))
-            .any(has_some)
-        {
-            return Ok(false);
-        }
-        thread::sleep(std::time::Duration::from_millis(5));
-    }
-    Ok(true)
 }

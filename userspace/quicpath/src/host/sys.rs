@@ -169,12 +169,117 @@ pub(crate) fn socket_memory(socket: impl AsFd) -> io::Result<SocketMemory> {
     })
 }
 
+/// Borrows the signal by which glibc has every thread follow a `setuid`. glibc lets no program
+/// handle, block or wait for that signal, so it reaches every thread and nothing of the program's.
+pub(super) mod signal {
+    use std::{
+        ffi::c_void,
+        io, mem, process, ptr,
+        sync::{Mutex, MutexGuard, OnceLock},
+    };
+
+    use libc::{c_int, siginfo_t};
+    use nix::errno::Errno;
+
+    use super::check;
+    use crate::sync::lock;
+
+    const SIGSETXID: c_int = 33;
+
+    type Handler = unsafe extern "C" fn(c_int, *mut siginfo_t, *mut c_void);
+
+    /// The kernel's `struct sigaction`. The rest differs between architectures, and is only copied.
+    #[repr(C)]
+    #[derive(Clone, Copy, Default)]
+    struct Action {
+        handler: usize,
+        rest: [usize; 7],
+    }
+
+    static WORK: OnceLock<(fn(), Handler)> = OnceLock::new();
+
+    /// Has other threads call a function. Dropping it gives the signal back to glibc.
+    pub(in crate::host) struct Errand {
+        of_glibc: Action,
+        _alone: MutexGuard<'static, ()>,
+    }
+
+    impl Errand {
+        /// `work` must be the same each time, and fit for a signal handler. `None` with another C
+        /// library, or if the process has never had a second thread.
+        pub(in crate::host) fn new(work: fn()) -> io::Result<Option<Self>> {
+            static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+            let (_alone, of_glibc) = (lock(&ONE_AT_A_TIME), swap_action(None)?);
+            let has_handler = ![libc::SIG_DFL, libc::SIG_IGN].contains(&of_glibc.handler);
+            if !(cfg!(target_env = "gnu") && has_handler) {
+                return Ok(None);
+            }
+            // SAFETY: it is the address of glibc's handler, which is installed with `SA_SIGINFO`.
+            let next = unsafe { mem::transmute::<usize, Handler>(of_glibc.handler) };
+            WORK.get_or_init(|| (work, next));
+            let handler = on_signal as Handler as usize;
+            swap_action(Some(&Action {
+                handler,
+                ..of_glibc
+            }))?;
+            Ok(Some(Self { of_glibc, _alone }))
+        }
+
+        /// glibc sends `SI_TKILL`, and its handler ignores any other code. So this one may be late.
+        pub(in crate::host) fn send(&self, thread: i32) -> io::Result<()> {
+            // SAFETY: it consists of integers.
+            let mut info: siginfo_t = unsafe { mem::zeroed() };
+            (info.si_signo, info.si_code) = (SIGSETXID, libc::SI_QUEUE);
+            let (call, process) = (libc::SYS_rt_tgsigqueueinfo, process::id());
+            // SAFETY: the kernel only reads `info`.
+            check(unsafe { libc::syscall(call, process, thread, SIGSETXID, &info) } as c_int)
+        }
+    }
+
+    impl Drop for Errand {
+        fn drop(&mut self) {
+            // If ours stays, it still calls glibc's.
+            let _ = swap_action(Some(&self.of_glibc));
+        }
+    }
+
+    unsafe extern "C" fn on_signal(signal: c_int, info: *mut siginfo_t, context: *mut c_void) {
+        let Some(&(work, next)) = WORK.get() else {
+            return;
+        };
+        // SAFETY: the kernel passes a valid `info`, because the flags are glibc's.
+        if unsafe { (*info).si_code } != libc::SI_QUEUE {
+            // SAFETY: these are the arguments that the kernel would have given it.
+            return unsafe { next(signal, info, context) };
+        }
+        let errno = Errno::last_raw();
+        work();
+        Errno::set_raw(errno);
+    }
+
+    /// Returns the action so far. glibc's own `sigaction` refuses this signal.
+    fn swap_action(new: Option<&Action>) -> io::Result<Action> {
+        const MASK_LEN: usize = 8;
+        let (new, mut old) = (new.map_or(ptr::null(), ptr::from_ref), Action::default());
+        let call = libc::SYS_rt_sigaction;
+        // SAFETY: both are larger than the kernel's structure. A new action is glibc's own, or
+        // differs from that only in a handler of the same signature.
+        check(unsafe { libc::syscall(call, SIGSETXID, new, &raw mut old, MASK_LEN) } as c_int)?;
+        Ok(old)
+    }
+}
+
 /// aya keeps a link's descriptor to itself, and a takeover must pass that on.
 #[cfg(feature = "xdp")]
 pub(crate) mod libbpf {
     use std::{
+        ffi::CString,
         io,
-        os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
+        os::{
+            fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
+            unix::ffi::OsStrExt,
+        },
+        path::Path,
         ptr,
     };
 
@@ -220,14 +325,57 @@ pub(crate) mod libbpf {
             ..Default::default()
         };
         let (program, kind) = (program.as_raw_fd(), libbpf_sys::BPF_XDP);
-        // SAFETY: libbpf only reads the `sz` bytes of `options`.
-        let link =
-            unsafe { libbpf_sys::bpf_link_create(program, interface as c_int, kind, &options) };
-        if link < 0 {
-            return Err(io::Error::from_raw_os_error(-link));
+        // SAFETY: libbpf only reads the `sz` bytes of `options`, and returns a new descriptor.
+        unsafe {
+            owned(libbpf_sys::bpf_link_create(
+                program,
+                interface as c_int,
+                kind,
+                &options,
+            ))
         }
-        // SAFETY: the descriptor is new, so nothing else owns it.
-        Ok(unsafe { OwnedFd::from_raw_fd(link) })
+    }
+
+    /// # Safety
+    ///
+    /// `result` is a negative errno, or a descriptor that nothing else owns.
+    unsafe fn owned(result: c_int) -> io::Result<OwnedFd> {
+        if result < 0 {
+            return Err(io::Error::from_raw_os_error(-result));
+        }
+        // SAFETY: as the caller promises.
+        Ok(unsafe { OwnedFd::from_raw_fd(result) })
+    }
+
+    pub(in crate::host) fn pin(object: BorrowedFd<'_>, path: &Path) -> io::Result<()> {
+        let path = CString::new(path.as_os_str().as_bytes())?;
+        // SAFETY: libbpf only reads the string.
+        check(unsafe { libbpf_sys::bpf_obj_pin(object.as_raw_fd(), path.as_ptr()) })
+    }
+
+    pub(in crate::host) fn open_pin(path: &Path) -> io::Result<OwnedFd> {
+        let path = CString::new(path.as_os_str().as_bytes())?;
+        // SAFETY: libbpf only reads the string, and returns a new descriptor.
+        unsafe { owned(libbpf_sys::bpf_obj_get(path.as_ptr())) }
+    }
+
+    /// The index of the device that an XDP link is on, or zero once it is detached, and the ID of
+    /// its program.
+    pub(in crate::host) fn read_link(link: BorrowedFd<'_>) -> io::Result<(u32, u32)> {
+        let mut info = libbpf_sys::bpf_link_info::default();
+        let mut len = size_of_val(&info) as u32;
+        // SAFETY: the kernel writes at most `len` bytes to `info`, whose zeros name no buffer.
+        check(unsafe {
+            libbpf_sys::bpf_link_get_info_by_fd(link.as_raw_fd(), &mut info, &mut len)
+        })?;
+        // SAFETY: all of the union is initialised, and any bytes are an integer.
+        Ok((unsafe { info.__bindgen_anon_1.xdp.ifindex }, info.prog_id))
+    }
+
+    /// Takes the program off the device, whoever else has the link. That takes no privilege.
+    pub(crate) fn detach_link(link: BorrowedFd<'_>) -> io::Result<()> {
+        // SAFETY: it takes no pointer.
+        check(unsafe { libbpf_sys::bpf_link_detach(link.as_raw_fd()) })
     }
 
     /// Swaps the link's program for this one. That takes no privilege, and resets no NIC.
@@ -240,7 +388,29 @@ pub(crate) mod libbpf {
 }
 
 #[cfg(not(feature = "xdp"))]
-pub(super) mod libbpf {
+pub(crate) mod libbpf {
+    use std::{
+        io,
+        os::fd::{BorrowedFd, OwnedFd},
+        path::Path,
+    };
+
+    pub(crate) fn pin(_: BorrowedFd<'_>, _: &Path) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
+    pub(crate) fn open_pin(_: &Path) -> io::Result<OwnedFd> {
+        Err(io::ErrorKind::NotFound.into())
+    }
+
+    pub(crate) fn read_link(_: BorrowedFd<'_>) -> io::Result<(u32, u32)> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
+    pub(crate) fn detach_link(_: BorrowedFd<'_>) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
     pub(crate) fn possible_cpus() -> u32 {
         1
     }

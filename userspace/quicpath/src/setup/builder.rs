@@ -341,8 +341,9 @@ impl Builder {
     }
 
     /// Has [`Self::bind`] turn the whole process into this user, without capabilities, once XDP is
-    /// set up. Call that before any other thread is started. A process that is this user already
-    /// gets the group and the groups too, or fails if it may not change them.
+    /// set up. It reaches every thread, as [`drop_capabilities`](crate::drop_capabilities) does. A
+    /// process that is this user already gets the group and the groups too, or fails if it may not
+    /// change them.
     ///
     /// A fast path that is lost afterwards returns only by a [takeover](Self::take_over).
     pub fn run_as(mut self, uid: u32, gid: u32, groups: &[u32]) -> Self {

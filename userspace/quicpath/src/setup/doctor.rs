@@ -23,6 +23,7 @@ use crate::{
     io::{
         udp::uring::ring::UringMode,
         xsk::{
+            hook::describe_interruption,
             plan::{Condition, NicPlan, Weight, ZERO_COPY},
             reach::check_addresses,
         },
@@ -133,9 +134,7 @@ fn of_nic(plan: &NicPlan, named: &[String], container: Option<Container>) -> Vec
     ] {
         conditions.extend(check.err().map(|cause| advice(name, Err(cause))));
     }
-    let interruptions = known.cost_of_attaching().map_or("none".into(), |cost| {
-        format!("at a start and a stop {cost}, {}", known.at_a_takeover())
-    });
+    let interruptions = describe_interruption(&plan.link);
     conditions.extend([
         advice("interruptions", Ok(interruptions)),
         advice("udp_flow_hashing", flow_hashing(nic)),

@@ -6,7 +6,8 @@
 //! A slot keeps its program when our process is killed, and a dead server's program would stay in the
 //! way of the next one's. So the slot gets only an entry program, which calls the real one
 //! through an array of our own. The kernel empties that array when the process ends, and the entry
-//! then passes every packet.
+//! then passes every packet. The link of a held NIC outlasts us too, and gets the same entry. So
+//! nothing keeps a dead server's maps, which have its key and its clients' addresses.
 
 use std::{
     fs, io,
@@ -15,6 +16,7 @@ use std::{
 };
 
 use aya::{
+    EbpfLoader,
     maps::{Array, Map, MapData, MapError, MapType, ProgramArray},
     programs::{ProgramFd, ProgramInfo, Xdp, loaded_programs},
 };
@@ -28,12 +30,14 @@ use crate::{
 };
 
 const XDP_PROGRAM: &str = "qp_xdp";
+const ENTRY_PROGRAM: &str = "qp_call";
+const NEXT_PROGRAMS: &str = "qp_next";
 
 /// An entry program, the array that it calls through, and the program in that. A slot takes only
 /// a program that agrees with its caller on `xdp.frags`.
 const CHAINS: [[&str; 3]; 2] = [
     ["qp_call_nofrags", "qp_next_nofrags", "qp_xdp_nofrags"],
-    ["qp_call", "qp_next", XDP_PROGRAM],
+    [ENTRY_PROGRAM, NEXT_PROGRAMS, XDP_PROGRAM],
 ];
 
 impl Steering {
@@ -50,23 +54,30 @@ impl Steering {
 
     /// The program stays attached while any process has the BPF link that this returns.
     pub(crate) fn attach_xdp(&self, link: &Link) -> Result<OwnedFd, Error> {
-        let program = self.xdp_program(XDP_PROGRAM)?;
-        let cause = match libbpf::create_link(program.as_fd(), link.index) {
-            Ok(bpf_link) => return Ok(bpf_link),
-            Err(cause) => cause,
-        };
-        Link::named(&link.name)?.hook_is_free()?;
-        let reason = (link.ask_why_refused(program.as_fd())).unwrap_or(cause.to_string());
-        Err(Error::unavailable(
-            format!("{} refused the XDP program: {reason}", link.name),
-            Nic::of(link).attach_remedy(&reason),
-        ))
+        attach(&self.xdp_program(XDP_PROGRAM)?, link)
     }
 
     /// Puts this process's program into the link. If it is there already, nothing happens.
     pub(crate) fn install_xdp(&self, bpf_link: &OwnedFd) -> Result<(), Error> {
-        let program = self.xdp_program(XDP_PROGRAM)?;
+        self.install(XDP_PROGRAM, bpf_link)
+    }
+
+    /// The same for a link that outlasts this process.
+    pub(crate) fn install_entry(&self, bpf_link: &OwnedFd) -> Result<(), Error> {
+        self.chain(NEXT_PROGRAMS, XDP_PROGRAM)?;
+        self.install(ENTRY_PROGRAM, bpf_link)
+    }
+
+    fn install(&self, program: &'static str, bpf_link: &OwnedFd) -> Result<(), Error> {
+        let program = self.xdp_program(program)?;
         libbpf::update_link(bpf_link.as_fd(), program.as_fd()).during("replace the XDP program")
+    }
+
+    fn chain(&self, array: &str, program: &'static str) -> Result<(), Error> {
+        let program = self.xdp_program(program)?;
+        self.with_map(array, |map| {
+            ProgramArray::try_from(map)?.set(0, &program, 0)
+        })
     }
 
     pub(crate) fn enter_slot(&self, slot: &Slot, interface: &str) -> Result<Tenancy, Error> {
@@ -78,10 +89,7 @@ impl Steering {
                 set => set.during("fill the slot for the tail call")?,
             }
             let tenancy = self.pin_entry(entry, open)?;
-            let program = self.xdp_program(program)?;
-            self.with_map(array, |map| {
-                ProgramArray::try_from(map)?.set(0, &program, 0)
-            })?;
+            self.chain(array, program)?;
             return Ok(tenancy);
         }
         Err(Error::unavailable(
@@ -106,6 +114,27 @@ impl Steering {
         })?;
         Ok(tenancy)
     }
+}
+
+/// Attaches an entry program with nothing to call, which passes every packet.
+pub(crate) fn attach_idle_program(link: &Link) -> Result<OwnedFd, Error> {
+    let object = EbpfLoader::new().btf(None).load(quicpath_ebpf::OBJECT);
+    let mut object = object.during("create the BPF maps")?;
+    let entry = loaded(&mut object, ENTRY_PROGRAM, Xdp::load)?;
+    attach(entry.fd().during("find a BPF program")?, link)
+}
+
+fn attach(program: &ProgramFd, link: &Link) -> Result<OwnedFd, Error> {
+    let cause = match libbpf::create_link(program.as_fd(), link.index) {
+        Ok(bpf_link) => return Ok(bpf_link),
+        Err(cause) => cause,
+    };
+    Link::named(&link.name)?.hook_is_free()?;
+    let reason = (link.ask_why_refused(program.as_fd())).unwrap_or(cause.to_string());
+    Err(Error::unavailable(
+        format!("{} refused the XDP program: {reason}", link.name),
+        Nic::of(link).attach_remedy(&reason),
+    ))
 }
 
 /// It takes `CAP_SYS_ADMIN`.

@@ -19,7 +19,7 @@ use aya::{
 };
 use quicpath_ebpf::{qp_binding, qp_config, qp_lengths, qp_queue, qp_slots, qp_stats, qp_steered};
 
-pub(crate) use self::hook::{Tenancy, check_slot, program_name};
+pub(crate) use self::hook::{Tenancy, attach_idle_program, check_slot, program_name};
 use self::leases::LeaseTable;
 use crate::{
     bpf::rules::MAX_RULES,

@@ -161,7 +161,7 @@ impl Binder {
         }
         // Without a program, the driver lets go of the UMEMs without touching its rings.
         if self.sockets.are_zero_copy() && plan.is_some_and(|it| Hazard::of(&it.nic).is_some()) {
-            self.hook.detach();
+            self.hook.clear();
         }
         if privilege::require(privilege::FOR_XDP, "AF_XDP").is_err() {
             return self.keep_what_works(wanted);
@@ -171,7 +171,11 @@ impl Binder {
         // An idle program spares the NIC two resets. But a stalled worker may still have frames that
         // the NIC must not use, and only a detach ends that.
         let may_stay = !was_zero_copy && wanted.is_ok();
-        let released = self.release().and(wanted);
+        let released = self.release();
+        if was_zero_copy && released.is_err() {
+            self.hook.clear();
+        }
+        let released = released.and(wanted);
         if let Err(reason) = released.and_then(|_| link.map_or(Ok(()), |it| self.bind_again(it))) {
             if !may_stay {
                 self.hook.detach();

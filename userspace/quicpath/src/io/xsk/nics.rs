@@ -9,7 +9,6 @@ use std::{
     net::IpAddr,
     os::fd::OwnedFd,
     sync::{Arc, Mutex, Weak},
-    time::Duration,
 };
 
 use super::{
@@ -24,14 +23,12 @@ use super::{
 use crate::{
     bpf::steering::Steering,
     error::Error,
-    fallback::{Extent, FallbackKind, Fallbacks, announce},
+    fallback::{Extent, FallbackKind, Fallbacks},
     host::{devices::MAX_NICS, drivers::XskMode, link::Link, privilege},
     packet::topology::{LaneId, MAX_LISTENERS, MAX_SEATS},
     sync::lock,
 };
 
-/// For a NIC that the attach has reset. Copper links take up to five seconds to negotiate.
-const CARRIER_PATIENCE: Duration = Duration::from_secs(10);
 /// A host's veths may come and go without end.
 const MOST_PASSED_OVER: usize = 32;
 /// IPv4 beside IPv6, or a client beside a server.
@@ -139,7 +136,7 @@ impl Nics {
         if is_due {
             let started = binder
                 .start(&link)
-                .and_then(|mode| await_carrier(&link).map(|()| mode));
+                .and_then(|mode| link.await_carrier().map(|()| mode));
             // The next NIC gets this position.
             mode = started.inspect_err(|_| _ = binder.sockets.release())?;
         }
@@ -299,16 +296,4 @@ impl Nics {
             binder.follow(link.as_ref());
         }
     }
-}
-
-/// If the NIC had one before XDP was attached.
-fn await_carrier(before: &Link) -> Result<(), Error> {
-    let is_back = |link: &Link| link.has_carrier || !before.has_carrier;
-    if !is_back(&before.await_state(CARRIER_PATIENCE, is_back)?) {
-        let name = &before.name;
-        announce(format_args!(
-            "{name} has had no carrier since XDP was attached; look in `dmesg`"
-        ));
-    }
-    Ok(())
 }
