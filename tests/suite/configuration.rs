@@ -434,7 +434,7 @@ async fn check_start_and_reload_warn_of_a_certificate_that_is_out_of_date() {
     };
     let path = folder.path().join("all.pem");
     let save = |chain: &str| fs::write(&path, key.serialize_pem() + chain).unwrap();
-    let flags = format!("--cert {0} --key {0}", path.display());
+    let flags = format!("{UDP} --cert {0} --key {0}", path.display());
     let (valid, expired) = (issue(2000, 4000), issue(2000, 2001));
     for (chain, warning) in [
         (expired.clone(), Some(["certificate 1 ", "2001"])),

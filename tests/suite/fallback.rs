@@ -98,9 +98,9 @@ async fn expect_refusal_and_fallback(lab: &Lab, quicpath: impl Fn() -> Command, 
         let diagnosis = diagnose(quicpath());
         assert_eq!(diagnosis["backend"], next);
         assert!(finding(&diagnosis, name)["remedy"].is_string());
-        expect_names(&finding(&diagnosis, name).to_string());
-        // A check passes beside a running server, and so cannot mind who has the hook.
+        // The doctor names the server that has the hook, and a check passes beside one.
         if name != "xdp_program" {
+            expect_names(&finding(&diagnosis, name).to_string());
             assert_eq!(refusal(lab, serve(ruled_out).arg("--check")), refused);
         }
     }
@@ -313,7 +313,7 @@ async fn the_doctor_covers_everything_and_disturbs_no_server() {
     let before = state();
     let text = output(as_root(&served.lab)().args(["doctor", "--iface", "eth0"])).unwrap();
     assert!(
-        text.contains("fix xdp_program") && text.ends_with("backend=uring.\n"),
+        text.contains("ok  xdp_program") && text.contains("backend=xdp"),
         "{text}"
     );
     assert_eq!(state(), before);

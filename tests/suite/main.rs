@@ -7,6 +7,7 @@ mod configuration;
 mod conformance;
 mod containers;
 mod direct;
+mod doctor;
 mod fallback;
 mod files;
 mod guest;

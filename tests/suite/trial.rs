@@ -71,7 +71,9 @@ impl Control {
         };
         let token = hex::decode(server.ready_field("token").unwrap()).unwrap();
         control.stream.write_all(&token).unwrap();
-        assert_eq!(control.receive(), 1);
+        assert_eq!(control.receive(), 2);
+        assert_eq!(control.receive()["Ok"], json!([PORT, PORT + 1, PORT + 2]));
+        control.send(b"true");
         control.welcome = control.receive()["Ok"].take();
         control
     }
@@ -369,6 +371,29 @@ fn it_asks_before_it_resets_a_link_and_resets_it_no_more_often_than_it_said() {
         assert!(control.refusal(json!({"start": mode})).contains(mode));
         assert_eq!(link(), before);
     }
+}
+
+#[test]
+fn behind_a_firewall_the_client_names_the_ports_and_the_token_still_holds() {
+    let lab = lab();
+    let mut server = offer_in(&lab, "");
+    assert_eq!(server.ready_field("udp"), Some("4440-4442"));
+    let chain =
+        "nft flush ruleset; nft 'table inet f { chain in { type filter hook input priority 0;";
+    let flags = "--modes udp,xdp --loads rpc";
+    for (rule, named) in [
+        ("tcp dport 4440 reject", "4440 to 4442"),
+        ("udp dport { 4440, 4441 } drop", "[4440, 4441]"),
+    ] {
+        run(&lab.server, &format!("{chain} {rule}; }}; }}'"));
+        assert_names(&complaint(&mut drive(&lab, &server, flags)), &[named]);
+    }
+    run(&lab.server, "nft flush ruleset");
+    let report = report(&mut drive(&lab, &server, flags));
+    assert_eq!(mode(&report, "udp")["status"], "passed", "{report}");
+    // The operator has named no interface, so none is taken.
+    assert_eq!(mode(&report, "xdp")["status"], "not_tried", "{report}");
+    assert!(server.wait().unwrap().success());
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! What `ready`, `quicpath stats` and the metrics tell an operator.
 
 mod backend;
+mod endpoints;
 mod metrics;
 mod summary;
 

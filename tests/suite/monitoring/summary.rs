@@ -92,12 +92,13 @@ async fn traffic_that_goes_on_is_told_apart_from_the_past() {
                 request(&connection, 10, 10).await.unwrap();
             }
             let text = stats.await.unwrap().unwrap();
-            if text.contains("Fast path:  0% of") && text.contains("out (now)") {
+            let parts = ["Fast path:  0% of", "out (now)", "eth2"];
+            if parts.iter().all(|it| text.contains(it)) {
                 return text;
             }
         }
     });
-    assert_has(&text.await, &["Cause:", "eth0", "`--iface`"]);
+    assert_has(&text.await, &["Cause:", "`--iface eth0 --iface eth2`"]);
 }
 
 #[tokio::test]
@@ -111,6 +112,7 @@ async fn a_nat_rule_is_suspected() {
     .await;
     assert_has(&text, &["Fast path:  0% of"]);
     assert_has(&text, &cause_of("pass_not_ours"));
+    assert_eq!(served.stats()["slow_interfaces"], json!([]));
 }
 
 #[tokio::test]
@@ -147,7 +149,9 @@ async fn a_flow_whose_replies_leave_by_another_route_is_named_but_not_to_strange
     let (client, (_folder, program)) = (served.client(), public_copy());
     let peer = format!("{CLIENT_V4}:{}", client.0.local_addr().unwrap().port());
     let connection = client.perf(V4).await;
-    let named = json!([{ "peer": peer, "direction": "out", "reason": "unseen" }]);
+    let eth0 = served.lab.server.link("eth0").unwrap()["ifindex"].take();
+    let named =
+        json!([{ "peer": peer, "interface": eth0, "direction": "out", "reason": "unseen" }]);
     let exchange = async || request(&connection, 10, 10).await.unwrap();
     busy_until(exchange, || served.stats()["kernel_flows"] == named).await;
     assert_has(

@@ -48,7 +48,7 @@ pub(crate) struct BackendFlags {
 }
 
 #[derive(clap::Args)]
-pub(crate) struct InterfaceFlags {
+struct InterfaceFlags {
     /// A NIC to attach XDP to, or a VLAN, macvlan, bond or bridge for the NICs under it; may be repeated [default: for a server, the NICs that its clients can use; for a client, none]
     ///
     /// A server on a wildcard, or on an address of lo, takes each NIC that has an address or a default
@@ -66,7 +66,7 @@ pub(crate) struct InterfaceFlags {
 }
 
 impl InterfaceFlags {
-    pub(crate) fn builder(&self) -> Builder {
+    fn builder(&self) -> Builder {
         let builder = self.iface.iter().fold(Builder::new(), Builder::interface);
         match &self.tail_call {
             Some(map) => builder.tail_call(map, self.tail_call_slot.unwrap_or(0)),

@@ -28,7 +28,7 @@ const SECRET: &str = "lb-key";
 /// Jaro-Winkler's measure of a typing error, and not of another word.
 const LEAST_LIKENESS: f64 = 0.8;
 
-/// Adds what `serve --config` names to the command line.
+/// Adds what the `--config` of `serve` or `doctor` names to the command line.
 pub(crate) fn complete(command: Command, words: &mut Vec<OsString>) -> Result<()> {
     // The file may have what a flag requires. The real parse will tell of any other mistake.
     let mut lenient = command.ignore_errors(true);
@@ -36,9 +36,8 @@ pub(crate) fn complete(command: Command, words: &mut Vec<OsString>) -> Result<()
     let Ok(matches) = lenient.clone().try_get_matches_from(&*words) else {
         return Ok(());
     };
-    let Some((given, flags)) = matches
-        .subcommand_matches("serve")
-        .zip(lenient.find_subcommand("serve"))
+    let (Some(("serve" | "doctor", given)), Some(flags)) =
+        (matches.subcommand(), lenient.find_subcommand("serve"))
     else {
         return Ok(());
     };

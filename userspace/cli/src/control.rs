@@ -4,67 +4,85 @@ use std::{
     io::{self, Read},
     net::{Shutdown, SocketAddr},
     os::unix::net::UnixStream,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, bail};
 use ipnet::IpNet;
 use quicpath::observe::{Change, Prefixes};
-use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::values::{parse_listen_address, parse_prefix};
 
 const TIMEOUT: Duration = Duration::from_secs(5);
+/// For an answer that should have come while another was awaited.
+const LAST_LOOK: Duration = Duration::from_millis(1);
 const MAX_REPLY_LEN: u64 = 16 << 20;
 
 #[derive(clap::Args)]
 pub(crate) struct Server {
-    /// The server's first address [default: the only server in this network namespace]
+    /// The server's first address, or an endpoint's [default: the only server in this network namespace]
     ///
     /// Only a process of root, of you, or of the user who opened that UDP port counts as the server,
     /// so no other user can answer in its place.
     #[arg(long, value_name = "ADDR", value_parser = parse_listen_address)]
-    listen: Option<SocketAddr>,
+    pub(crate) listen: Option<SocketAddr>,
 }
 
-impl Server {
-    /// Without a change, the reply is the counters.
-    pub(crate) fn ask<T: DeserializeOwned>(&self, change: Option<&Change>) -> Result<T> {
-        let (address, server) = self.call()?;
-        server.set_read_timeout(Some(TIMEOUT))?;
-        server.set_write_timeout(Some(TIMEOUT))?;
-        if let Some(change) = change {
-            // If the server has stopped reading, its answer says why.
-            let _ = serde_json::to_writer(io::BufWriter::new(&server), change);
-        }
+/// The report of each server and endpoint with this address, or of all. One that is silent is left
+/// out with a warning, unless none answers.
+pub(crate) fn reports(address: Option<SocketAddr>) -> Result<Vec<Value>> {
+    // Each endpoint takes a descriptor. If the limit stays too low, the call says so.
+    let _ = quicpath_app::raise_open_file_limit();
+    let servers = call(address)?;
+    for (_, server) in &servers {
         let _ = server.shutdown(Shutdown::Write);
-        let reply = io::BufReader::new(server.take(MAX_REPLY_LEN));
-        let mut values = serde_json::Deserializer::from_reader(reply).into_iter::<Value>();
-        let reply = (values.next().and_then(Result::ok))
-            .with_context(|| format!("the server on {address} did not answer; look at its log"))?;
-        if let Some(error) = reply["error"].as_str() {
-            bail!("{}", error.replace(char::is_control, " "));
-        }
-        serde_json::from_value(reply).ok().with_context(|| {
-            format!("cannot read the answer of the server on {address}; ask with its own release")
-        })
     }
-
-    fn call(&self) -> Result<(SocketAddr, UnixStream)> {
-        let mut servers = quicpath::call_servers(self.listen).context("cannot call the server")?;
-        if servers.len() > 1 {
-            let addresses = Vec::from_iter(servers.iter().map(|server| server.0));
-            bail!("several servers run here; choose one of {addresses:?} with --listen");
+    let (deadline, mut reports, mut failures) = (Instant::now() + TIMEOUT, Vec::new(), Vec::new());
+    for (address, server) in servers {
+        let left = deadline.saturating_duration_since(Instant::now());
+        match read_answer(address, &server, left.max(LAST_LOOK)) {
+            Ok(report) => reports.push(report),
+            Err(error) => failures.push(error),
         }
-        servers.pop().with_context(|| match self.listen {
-            Some(address) => format!(
-                "no server has {address} as its first address, or its socket is not of the user who opened that port; give the address in its `ready` line, or ask as the serving user"
-            ),
-            None => "no server runs in this network namespace, or none that can be observed by this user; start one with `quicpath serve`, or give your own program `Builder::observe`".into(),
-        })
+    }
+    for error in failures {
+        if reports.is_empty() {
+            return Err(error);
+        }
+        tracing::warn!("{error}");
+    }
+    Ok(reports)
+}
+
+/// There is at least one.
+fn call(address: Option<SocketAddr>) -> Result<Vec<(SocketAddr, UnixStream)>> {
+    let servers = quicpath::call_servers(address).context("cannot call the server")?;
+    match address {
+        _ if !servers.is_empty() => Ok(servers),
+        Some(address) => bail!(
+            "no server has {address} as its first address, or its socket is not of the user who opened that port; give the address in its `ready` line, or ask as the serving user"
+        ),
+        None => bail!(
+            "no server runs in this network namespace, or none that can be observed by this user; start one with `quicpath serve`, or give your own `Builder` the call `observe`"
+        ),
     }
 }
+
+fn read_answer(address: SocketAddr, server: &UnixStream, patience: Duration) -> Result<Value> {
+    server.set_read_timeout(Some(patience))?;
+    let reply = io::BufReader::new(server.take(MAX_REPLY_LEN));
+    let mut values = serde_json::Deserializer::from_reader(reply).into_iter::<Value>();
+    let reply = (values.next().and_then(Result::ok).filter(Value::is_object))
+        .with_context(|| format!("the server on {address} did not answer; look at its log"))?;
+    if let Some(error) = reply["error"].as_str() {
+        bail!("{}", error.replace(char::is_control, " "));
+    }
+    Ok(reply)
+}
+
+pub(crate) const OF_ANOTHER_RELEASE: &str =
+    "cannot read the server's answer; ask with its own release";
 
 #[derive(clap::Args)]
 pub(crate) struct SourcesArgs {
@@ -90,7 +108,18 @@ pub(crate) fn sources(args: SourcesArgs) -> Result<()> {
         deny: args.deny,
         remove: args.remove,
     };
-    let Prefixes { allow, deny } = args.server.ask(Some(&change))?;
+    let mut servers = call(args.server.listen)?;
+    servers.dedup_by_key(|server| server.0);
+    let [(address, server)] = &servers[..] else {
+        let addresses = Vec::from_iter(servers.iter().map(|server| server.0));
+        bail!("several servers run here; choose one of {addresses:?} with --listen");
+    };
+    server.set_write_timeout(Some(TIMEOUT))?;
+    // If the server has stopped reading, its answer says why.
+    let _ = serde_json::to_writer(io::BufWriter::new(server), &change);
+    let _ = server.shutdown(Shutdown::Write);
+    let answer = serde_json::from_value(read_answer(*address, server, TIMEOUT)?);
+    let Prefixes { allow, deny } = answer.ok().context(OF_ANOTHER_RELEASE)?;
     let allowed = allow.iter().map(|prefix| format!("allow {prefix}\n"));
     let denied = deny.iter().map(|prefix| format!("deny {prefix}\n"));
     crate::print(&String::from_iter(allowed.chain(denied)))

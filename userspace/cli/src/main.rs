@@ -65,7 +65,7 @@ enum Command {
     /// It is for root and the serving user. A change holds at once, for established connections too.
     /// It lasts until a restart, and a takeover adds it to the new process's lists.
     Sources(control::SourcesArgs),
-    /// Show what this host offers and how to mend what it lacks; changes nothing
+    /// Show what `serve` would do here with the same flags, and how to mend what the host lacks; changes nothing
     Doctor(doctor::Args),
     /// Keep XDP attached to a NIC, so that starting and stopping a server does not reset its link
     ///
@@ -93,7 +93,9 @@ fn main() -> ExitCode {
     let status = parse_and_run(&mut words);
     // Not from the parsed flags, since a mistake in another must end the same way.
     let has = |flag: &str| words.iter().any(|word| word == flag);
-    if has("--appliance") && !has("--check") {
+    let mut command = (words.iter().skip(1)).filter(|it| !it.as_encoded_bytes().starts_with(b"-"));
+    let is_doctor = command.next().is_some_and(|word| word == "doctor");
+    if has("--appliance") && !has("--check") && !is_doctor {
         appliance::power_off();
     }
     status.into()

@@ -35,17 +35,18 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     let supervisor = Supervisor::new(early_status)?;
 
     // Files first: a mistake in one must not cost the interface an attach.
-    let (service, user) = (Service::new(args.service())?, args.user()?);
+    let user = args.user()?;
     let builder = args.builder(user.as_ref())?;
-    builder.check()?;
-    files::check(&args, &builder)?;
-    args.limits.check()?;
+    let service = prepare(&args, &builder)?;
     if let Err(error) = quicpath_app::raise_open_file_limit() {
         tracing::warn!("cannot raise the limit on open files: {error}; raise `ulimit -n`");
     }
     let predecessor = find_predecessor(&args, user.map(|it| it.uid.into()))?;
     if args.check {
         check_ports(&args, &builder, predecessor)?;
+        if let Some(reason) = crate::doctor::why_no_xdp(&builder) {
+            tracing::warn!("there will be no AF_XDP: {reason}");
+        }
         return crate::print("ok\n");
     }
 
@@ -81,6 +82,15 @@ pub(crate) async fn run(args: Args) -> Result<()> {
 
     let https = serve_https(listeners, &sources, &status);
     (supervisor.run(server, https, &status, args.drain_time)).await
+}
+
+/// Reads the files, and looks for mistakes in them and in the flags. It changes nothing.
+pub(crate) fn prepare(args: &Args, builder: &Builder) -> Result<Service> {
+    let service = Service::new(args.service())?;
+    builder.check()?;
+    files::check(args, builder)?;
+    args.limits.check()?;
+    Ok(service)
 }
 
 fn find_predecessor(args: &Args, user: Option<u32>) -> Result<Option<Predecessor>> {

@@ -48,7 +48,8 @@ pub(crate) struct Args {
 
     /// Only look for mistakes in the flags and in the files that they name
     ///
-    /// It prints `ok`, or what a start would refuse, and changes nothing.
+    /// It prints `ok`, or what a start would refuse, and changes nothing. It warns if there would be
+    /// no AF_XDP. `quicpath doctor` takes the same flags, and tells all that a start would do.
     #[arg(long)]
     pub(crate) check: bool,
 

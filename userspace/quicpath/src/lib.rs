@@ -79,7 +79,7 @@ pub use setup::one_call::{noq_client, noq_endpoint, noq_server, noq_socket};
 pub use setup::{
     builder::{Backend, Builder},
     datapath::Datapath,
-    doctor::{Diagnosis, Finding},
+    doctor::{Diagnosis, Finding, NicVerdict, RunningServer},
     monitor::{Monitor, Stats},
     one_call::{client, endpoint, server, socket},
 };

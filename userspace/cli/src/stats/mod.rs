@@ -1,5 +1,6 @@
 //! `quicpath stats`.
 
+mod process;
 mod report;
 mod summary;
 
@@ -9,14 +10,14 @@ use std::{
     time::Duration,
 };
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use quicpath::counters::{self, Declaration, Kind};
 use quicpath_app::{BudgetReport, HttpsTally, LogReport, PathTotals, Tally, Totals};
 use serde_json::Value;
 
-use crate::control::Server;
+use crate::control::{self, OF_ANOTHER_RELEASE, Server};
 use report::{Column, Period, Report};
-use summary::summary;
+use summary::{endpoints, summary};
 
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 const INTERVAL: Duration = Duration::from_secs(1);
@@ -30,11 +31,16 @@ and opens with these lines. The counters that are not zero follow.
   backend    What carries packets now: xdp, uring or udp.
   Fast path  The share of packets that AF_XDP received and sent. Without traffic in the half second,
              the shares and the drops are those since the start.
-  Cause      The main reason and its remedy, if a share is under 90%. Incoming packets come first.
+  Cause      The main reason and its remedy, if a share is under 90%, or if busy flows arrive on an
+             interface without XDP, which it names. Incoming packets come first.
   No lease   Busy flows that the host's rules keep on the kernel. For root and the serving user.
   Drops      The three largest causes of dropped packets, and the remedy for the largest.
   Load       The CPU time of the busiest worker, or of the whole program if it runs its own threads.
-             The kernel's work in interrupts may not be part of it.";
+             The kernel's work in interrupts may not be part of it.
+
+A program that made the one call needs nothing more. All its endpoints are shown together, with a row
+for each, and --listen keeps only those of one address. `steering` and `queues` are the whole
+process's in either case.";
 
 #[derive(clap::Args)]
 #[command(after_long_help = HELP)]
@@ -42,13 +48,23 @@ pub(crate) struct Args {
     #[command(flatten)]
     server: Server,
 
+    /// The server's process, if several run here
+    #[arg(long, value_name = "N")]
+    pid: Option<u32>,
+
     /// Print every counter as JSON, where the table leaves out those that are zero
     ///
-    /// Beside the sections that --explain lists, it has backend, zero_copy, pid, listen, interface
-    /// (where AF_XDP is wanted, or null), uptime_seconds, cpu (process_seconds, and worker_seconds,
-    /// which are null if the program brings its own threads), fallbacks (each with its kind and the
-    /// log's message) and kernel_flows (the peer, direction and reason of up to 32 flows without a
-    /// lease for each worker and address; null except for root and the serving user).
+    /// Beside the sections that --explain lists, it has backend, zero_copy, pid, listen, interfaces
+    /// (those named or chosen for AF_XDP), interface (the first of them, or null), nics (those that
+    /// have AF_XDP now), slow_interfaces (the name of each other one on which busy flows arrive, and
+    /// has_nic, which is false for a tunnel), uptime_seconds, cpu (process_seconds, and
+    /// worker_seconds, which are null if the program brings its own threads), fallbacks (each with
+    /// its kind and the log's message) and kernel_flows (the peer, the interface's index, the
+    /// direction and the reason of up to 32 flows without a lease for each worker and address; null
+    /// except for root and the serving user).
+    ///
+    /// With the one call, each endpoint is an entry of workers, and endpoints has its number, listen
+    /// and backend in the same place.
     ///
     /// `quicpath serve` adds engine, certificate_expiry (the chain's first, in seconds since 1970)
     /// and responses (by_status and body_bytes, for h3 and http1). In its paths,
@@ -62,7 +78,7 @@ pub(crate) struct Args {
     watch: bool,
 
     /// Print the name, section, kind and meaning of every counter; needs no server
-    #[arg(long, conflicts_with_all = ["json", "watch", "listen"])]
+    #[arg(long, conflicts_with_all = ["json", "watch", "listen", "pid"])]
     explain: bool,
 }
 
@@ -101,20 +117,31 @@ fn sections() -> [Section; 8] {
     ]
 }
 
+impl Args {
+    fn ask(&self) -> Result<Value> {
+        process::merge(control::reports(self.server.listen)?, self.pid)
+    }
+
+    fn report(&self) -> Result<Report> {
+        (serde_json::from_value(self.ask()?).ok()).context(OF_ANOTHER_RELEASE)
+    }
+}
+
 pub(crate) fn run(args: &Args) -> Result<()> {
     if args.explain {
         return crate::print(&explanations());
     }
     if args.json {
-        return crate::print(&format!("{:#}\n", args.server.ask::<Value>(None)?));
+        return crate::print(&format!("{:#}\n", args.ask()?));
     }
-    let report = args.server.ask(None)?;
+    let mut report = args.report()?;
     if args.watch {
-        return watch(&args.server, report);
+        return watch(args, report);
     }
     thread::sleep(GLANCE);
     // The server may have ended meanwhile.
-    let later = args.server.ask(None).ok();
+    let later = args.report().ok();
+    later.iter().for_each(|it| report.keep_endpoints_of(it));
     let period = match &later {
         Some(later) => Period::between(&report, later),
         None => Period::since_start(&report),
@@ -139,7 +166,7 @@ fn explanations() -> String {
 }
 
 /// Ends when the reader or the server has gone.
-fn watch(server: &Server, mut before: Report) -> Result<()> {
+fn watch(args: &Args, mut before: Report) -> Result<()> {
     let separator = if io::stdout().is_terminal() {
         CLEAR_SCREEN
     } else {
@@ -147,7 +174,8 @@ fn watch(server: &Server, mut before: Report) -> Result<()> {
     };
     loop {
         thread::sleep(INTERVAL);
-        let now = server.ask(None)?;
+        let now = args.report()?;
+        before.keep_endpoints_of(&now);
         let text = page(Period::between(&before, &now), Shown::Rates);
         if writeln!(io::stdout(), "{separator}{text}\nCounters are per second.").is_err() {
             return Ok(());
@@ -167,7 +195,8 @@ fn page(period: Period<'_>, shown: Shown) -> String {
     let (backend, zero_copy) = (period.now.backend.escape_debug(), period.now.zero_copy);
     let tables = sections().map(|section| table(&section, period, shown));
     let (summary, tables) = (summary(period), tables.concat());
-    format!("backend={backend} zero_copy={zero_copy}\n{summary}{tables}")
+    let endpoints = endpoints(period);
+    format!("backend={backend} zero_copy={zero_copy}\n{summary}{endpoints}{tables}")
 }
 
 /// A row for each counter that is not zero everywhere.
@@ -199,7 +228,7 @@ fn table(section: &Section, period: Period<'_>, shown: Shown) -> String {
         return rows;
     }
     let heading = line(section.name, &|index| match section.name {
-        "workers" => format!("worker {index}"),
+        "workers" => period.now.title_of_worker(index),
         "queues" => format!("queue {index}"),
         _ => "total".into(),
     });

@@ -2,6 +2,8 @@
 //!
 //! The server may be of another release. What its report lacks counts as zero or absent.
 
+use std::{mem, net::SocketAddr, slice};
+
 use quicpath::{FallbackKind, KernelFlow};
 use serde::{Deserialize, Deserializer, de::DeserializeOwned};
 use serde_json::{Map, Value};
@@ -11,7 +13,13 @@ use serde_json::{Map, Value};
 pub(super) struct Report {
     pub(super) backend: String,
     pub(super) zero_copy: bool,
-    pub(super) interface: Option<String>,
+    interface: Option<String>,
+    interfaces: Vec<String>,
+    pub(super) slow_interfaces: Vec<SlowInterface>,
+    /// Only `quicpath serve` has one.
+    pub(super) engine: Option<String>,
+    /// With the one call, whose each of the workers is.
+    pub(super) endpoints: Vec<Endpoint>,
     #[serde(deserialize_with = "known")]
     fallbacks: Vec<Fallback>,
     #[serde(deserialize_with = "known")]
@@ -25,6 +33,20 @@ pub(super) struct Report {
     pub(super) cpu: Cpu,
     pid: u32,
     uptime_seconds: f64,
+}
+
+#[derive(Deserialize)]
+pub(super) struct SlowInterface {
+    pub(super) name: String,
+    pub(super) has_nic: bool,
+}
+
+#[derive(Deserialize)]
+pub(super) struct Endpoint {
+    /// `None` for a worker of a `Builder` in the same process.
+    pub(super) number: Option<u64>,
+    pub(super) listen: SocketAddr,
+    pub(super) backend: String,
 }
 
 #[derive(Deserialize)]
@@ -61,6 +83,51 @@ impl Column {
 }
 
 impl Report {
+    /// Those that were named or chosen. An older release tells of one.
+    pub(super) fn interfaces(&self) -> &[String] {
+        match (&self.interfaces[..], &self.interface) {
+            ([], Some(only)) => slice::from_ref(only),
+            (all, _) => all,
+        }
+    }
+
+    pub(super) fn title_of_worker(&self, index: usize) -> String {
+        match self.endpoint_at(index) {
+            Some(number) => format!("endpoint {number}"),
+            None => format!("worker {index}"),
+        }
+    }
+
+    fn endpoint_at(&self, index: usize) -> Option<u64> {
+        self.endpoints.get(index)?.number
+    }
+
+    /// Endpoints come and go. Afterwards each has the place that it has in the later report.
+    pub(super) fn keep_endpoints_of(&mut self, later: &Self) {
+        let mut workers = mem::take(&mut self.workers);
+        let earlier = |index| {
+            let place = match later.endpoint_at(index) {
+                None => Some(index).filter(|_| self.endpoint_at(index).is_none()),
+                number => self.endpoints.iter().position(|it| it.number == number),
+            };
+            (place.and_then(|it| workers.get_mut(it))).map_or_else(Column::default, mem::take)
+        };
+        self.workers = (0..later.workers.len()).map(earlier).collect();
+    }
+
+    /// The log's line for a fallback that has left this NIC without AF_XDP.
+    pub(super) fn fallback_of_nic(&self, name: &str) -> Option<String> {
+        let is_of_nic = |it: &&Fallback| {
+            [FallbackKind::Xdp, FallbackKind::Interface].contains(&it.kind)
+                && it
+                    .message
+                    .split([' ', ':', ';', ','])
+                    .any(|word| word == name)
+        };
+        let message = &self.fallbacks.iter().find(is_of_nic)?.message;
+        Some(message.replace(char::is_control, " "))
+    }
+
     /// A counter of the BPF programs, or the sum of the workers'. No name is in both.
     pub(super) fn total(&self, name: &str) -> u64 {
         let columns = self.workers.iter().chain([&self.steering]);
@@ -101,6 +168,11 @@ impl<'a> Period<'a> {
     pub(super) fn rise(self, name: &str) -> u64 {
         let before = self.before.map_or(0, |it| it.total(name));
         self.now.total(name).saturating_sub(before)
+    }
+
+    pub(super) fn rise_of_worker(self, index: usize, name: &str) -> u64 {
+        let get = |report: &Report| report.workers.get(index).map_or(0, |it| it.get(name));
+        get(self.now).saturating_sub(self.before.map_or(0, get))
     }
 
     /// The share of one CPU that a clock of the server has counted.

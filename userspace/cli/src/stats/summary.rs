@@ -7,7 +7,7 @@ use quicpath::{
     counters::{self, Cause, Declaration, Kind},
 };
 
-use super::report::{Period, Report};
+use super::report::{Endpoint, Period, Report, SlowInterface};
 
 /// Below this share, the fast path's misses are explained.
 const LOW_PERCENT: u64 = 90;
@@ -17,7 +17,7 @@ const MOST_FLOWS: usize = 3;
 
 const NOT_SEEN_BY_XDP: Cause = Cause {
     what: "packets do not arrive on IFACE as plain UDP, but on another interface, on loopback or in a tunnel",
-    remedy: "see in `ip -s link` which interface they arrive on, and name that with `--iface`, or route the clients to IFACE",
+    remedy: "see in `ip -s link` which interface they arrive on, and add that with `--iface` or, for the one call, QUICPATH_IFACE",
 };
 /// Of a later release.
 const UNKNOWN_DROP: Cause = Cause {
@@ -29,15 +29,32 @@ const UNKNOWN_DROP: Cause = Cause {
 type Line = (&'static str, String);
 
 /// Without traffic in the `recent` period, shares and drops are those since the start.
-pub(super) fn summary(recent: Period<'_>) -> String {
-    let has_traffic = Share::inbound(recent).all() > 0
-        || Share::outbound(recent).all() > 0
-        || !drops(recent).is_empty();
-    let period = if has_traffic {
-        recent
-    } else {
-        Period::since_start(recent.now)
+fn telling(recent: Period<'_>) -> Period<'_> {
+    let shares = Share::both(|name| recent.rise(name));
+    if shares.iter().any(|it| it.all() > 0) || !drops(recent).is_empty() {
+        return recent;
+    }
+    Period::since_start(recent.now)
+}
+
+/// A row for each endpoint of the one call.
+pub(super) fn endpoints(recent: Period<'_>) -> String {
+    let period = telling(recent);
+    let row = |(index, endpoint): (usize, &Endpoint)| {
+        let shares = shares(|name| period.rise_of_worker(index, name));
+        let (title, listen) = (period.now.title_of_worker(index), endpoint.listen);
+        let backend = endpoint.backend.escape_debug().to_string();
+        format!("{title:<14}{listen:<25} {backend:<7}{shares}\n")
     };
+    let rows = String::from_iter(period.now.endpoints.iter().enumerate().map(row));
+    if rows.is_empty() {
+        return rows;
+    }
+    format!("\n{rows}")
+}
+
+pub(super) fn summary(recent: Period<'_>) -> String {
+    let period = telling(recent);
     let lines = [
         fast_path(period),
         kernel_flows(&recent.now.kernel_flows),
@@ -45,8 +62,12 @@ pub(super) fn summary(recent: Period<'_>) -> String {
         load(recent),
     ];
     let lines = (lines.iter().flatten()).map(|(label, text)| format!("{label:<12}{text}\n"));
-    let interface = recent.now.interface.as_deref().unwrap_or("the interface");
-    String::from_iter(lines).replace("IFACE", &interface.escape_debug().to_string())
+    let interfaces = match recent.now.interfaces() {
+        [] => "the interface".into(),
+        names => names.join(" or ").escape_debug().to_string(),
+    };
+    // The name of the variable is no placeholder.
+    String::from_iter(lines).replace(" IFACE", &format!(" {interfaces}"))
 }
 
 fn when(period: Period<'_>) -> &'static str {
@@ -60,14 +81,12 @@ struct Share {
 }
 
 impl Share {
-    fn inbound(period: Period<'_>) -> Self {
-        let (fast, slow) = (period.rise("rx_xsk"), period.rise("rx_socket"));
-        Self { fast, slow }
-    }
-
-    fn outbound(period: Period<'_>) -> Self {
-        let (fast, slow) = (period.rise("tx_ring"), period.rise("tx_socket"));
-        Self { fast, slow }
+    /// Inbound and outbound, from how far each counter has risen.
+    fn both(rise: impl Fn(&str) -> u64) -> [Self; 2] {
+        [["rx_xsk", "rx_socket"], ["tx_ring", "tx_socket"]].map(|names| {
+            let [fast, slow] = names.map(&rise);
+            Self { fast, slow }
+        })
     }
 
     fn all(&self) -> u64 {
@@ -91,19 +110,22 @@ impl Share {
     }
 }
 
+fn shares(rise: impl Fn(&str) -> u64) -> String {
+    let [inbound, outbound] = Share::both(rise);
+    [inbound.describe("in"), outbound.describe("out")].join(", ")
+}
+
 fn fast_path(period: Period<'_>) -> Vec<Line> {
-    let (inbound, outbound) = (Share::inbound(period), Share::outbound(period));
-    let shares = [inbound.describe("in"), outbound.describe("out")].join(", ");
+    let rise = |name: &str| period.rise(name);
+    let ([inbound, outbound], shares) = (Share::both(rise), shares(rise));
     let mut lines = vec![("Fast path:", format!("{shares} ({})", when(period)))];
     let is_on_xdp = period.now.backend == "xdp";
     let reason = if !is_on_xdp {
         Some(why_not_xdp(period.now))
     } else if inbound.is_low() {
         Some(why_not_in(period))
-    } else if outbound.is_low() {
-        why_not_out(period)
     } else {
-        None
+        arrival_elsewhere(period.now).or_else(|| why_not_out(period).filter(|_| outbound.is_low()))
     };
     let Some(reason) = reason else {
         return lines;
@@ -127,21 +149,49 @@ fn words(Cause { what, remedy }: Cause) -> String {
 }
 
 fn why_not_xdp(report: &Report) -> String {
-    let is_wanted = report.interface.is_some();
+    let is_wanted = !report.interfaces().is_empty();
     if let Some(reason) = report.fallback(&[FallbackKind::Xdp]) {
         // It also knows the remedies for a container.
-        let doctor = is_wanted.then_some(". See also `quicpath doctor --iface IFACE`");
+        let doctor = is_wanted
+            .then_some(". See also `quicpath doctor`, with the same addresses and interfaces");
         return reason + doctor.unwrap_or_default();
     }
     if let Some(reason) = report.fallback(&[FallbackKind::Interface, FallbackKind::TailCall]) {
         return reason;
     }
     if !is_wanted {
-        return "AF_XDP was not asked for; name the interface, and leave the back end at auto"
+        return "AF_XDP was not asked for; leave the back end at auto, and to dial out with it name the interface"
             .into();
     }
     let changing = "the NIC's queues are changing hands, as in a takeover; ask again in a moment";
     (report.fallback(&[FallbackKind::Takeover])).unwrap_or_else(|| changing.into())
+}
+
+/// Of the interface without XDP on which most busy flows arrive.
+fn arrival_elsewhere(report: &Report) -> Option<String> {
+    let SlowInterface { name, has_nic } = report.slow_interfaces.first()?;
+    let mut names = report.interfaces().to_vec();
+    let is_wanted = names.contains(name);
+    let fallback = report.fallback_of_nic(name);
+    names.push(name.clone());
+    let setting = match (&report.engine, &report.endpoints[..]) {
+        (Some(_), _) => format!("`--iface {}`", names.join(" --iface ")),
+        (None, [first, ..]) if first.number.is_some() => {
+            format!("QUICPATH_IFACE={}", names.join(","))
+        }
+        (None, _) => format!("`.interface(\"{}\")`", names.join("\").interface(\"")),
+    };
+    let cause = format!("busy flows arrive on {name}");
+    let text = match fallback {
+        Some(fallback) if is_wanted => format!("{cause}: {fallback}"),
+        _ if !has_nic => format!("{cause}, which rests on no NIC; route the clients to IFACE"),
+        Some(fallback) => {
+            let why = fallback.rsplit_once("; ").map_or(&*fallback, |it| it.0);
+            format!("{cause}: {why}; add it with {setting}")
+        }
+        None => format!("{cause}, which has no XDP; add it with {setting}"),
+    };
+    Some(text.replace(char::is_control, " "))
 }
 
 /// What the counters of one kind say about packets that missed the fast path.
@@ -192,7 +242,12 @@ fn why_not_in(period: Period<'_>) -> String {
         let outgrown = period.now.fallback(&[FallbackKind::NewQueues]);
         return (outgrown.filter(|_| may_be_outgrown)).unwrap_or_else(|| words(cause));
     }
-    if let Some(reason) = (period.now).fallback(&[FallbackKind::Interface, FallbackKind::Bridge]) {
+    let kinds = [
+        FallbackKind::Interface,
+        FallbackKind::Bridge,
+        FallbackKind::Xdp,
+    ];
+    if let Some(reason) = arrival_elsewhere(period.now).or_else(|| period.now.fallback(&kinds)) {
         return reason;
     }
     let likely = Misses::new(period, |kind| match kind {
@@ -413,7 +468,7 @@ mod tests {
 
     #[test]
     fn refused_flows_are_named_by_direction_and_reason() {
-        let flow = |port, direction| json!({ "peer": format!("192.0.2.7:{port}"), "direction": direction, "reason": "shaped" });
+        let flow = |port, direction| json!({ "peer": format!("192.0.2.7:{port}"), "interface": 2, "direction": direction, "reason": "shaped" });
         let flows = Vec::from_iter((1..6).map(|port| flow(port, "out")).chain([flow(9, "in")]));
         let report: Report = from_value(json!({ "kernel_flows": flows })).unwrap();
         let lines = kernel_flows(&report.kernel_flows);
@@ -425,6 +480,22 @@ mod tests {
                 "to 192.0.2.7:1, 192.0.2.7:2, 192.0.2.7:3, more"
             ]
         );
+    }
+
+    #[test]
+    fn endpoints_that_come_and_go_leave_the_shares_right() {
+        let moment = |endpoints: [(u64, u64); 2]| -> Report {
+            let rows = endpoints.map(
+                |(number, _)| json!({ "number": number, "listen": "[::]:1", "backend": "xdp" }),
+            );
+            let workers = endpoints.map(|(_, count)| json!({ "rx_xsk": count }));
+            from_value(json!({ "endpoints": rows, "workers": workers })).unwrap()
+        };
+        let (mut before, now) = (moment([(0, 9000), (1, 10)]), moment([(1, 30), (2, 5)]));
+        before.keep_endpoints_of(&now);
+        let period = Period::between(&before, &now);
+        let rises = [0, 1].map(|index| period.rise_of_worker(index, "rx_xsk"));
+        assert_eq!((rises, period.rise("rx_xsk")), ([20, 5], 25));
     }
 
     #[test]

@@ -11,6 +11,7 @@ mod exchange;
 mod host_check;
 mod loads;
 mod mode;
+mod ports;
 mod protocol;
 mod remote;
 mod report;
@@ -117,6 +118,7 @@ fn run_both_sides(workers: u16, options: &driver::Options) -> Result<()> {
         token,
         first_udp_port: 0,
         wait: PATIENCE,
+        waits_again: false,
         undo_after: PATIENCE,
     };
     let serving = thread::Builder::new().spawn(move || {

@@ -1,7 +1,7 @@
 //! What the two sides of a trial tell each other over TCP.
 //!
-//! The client shows its [`Token`], and the server answers with its [`VERSION`] and a [`Welcome`].
-//! The client then makes one [`Request`] at a time. A message is its length in two bytes and then
+//! The client shows its [`Token`], and the server answers with its [`VERSION`]. Both check the UDP
+//! [`ports`](super::ports), and the server sends a [`Welcome`]. The client then makes one [`Request`] at a time. A message is its length in two bytes and then
 //! JSON, so none can exceed 64 KiB.
 
 use std::{
@@ -30,7 +30,7 @@ pub(super) const DEFAULT_PORT: u16 = 4440;
 /// Nothing that works takes this long, even on a busy machine or while a link comes back.
 pub(super) const PATIENCE: Duration = Duration::from_secs(60);
 /// Changes with any message, and with the protocol in `exchange`.
-pub(super) const VERSION: u32 = 1;
+pub(super) const VERSION: u32 = 2;
 /// The longest that a client leaves the server without a request.
 pub(super) const HEARTBEAT: Duration = Duration::from_secs(1);
 pub(super) const MOST_WORKERS: u16 = 64;
@@ -200,8 +200,8 @@ impl Token {
     }
 
     /// Returns the first connection that opens with this token. Others are closed without a byte
-    /// in reply, and the listener is closed too.
-    pub(super) async fn admit(self, listener: TcpListener) -> TcpStream {
+    /// in reply.
+    pub(super) async fn admit(self, listener: &TcpListener) -> TcpStream {
         let (mut checks, mut by_age) = (JoinSet::new(), VecDeque::<AbortHandle>::new());
         loop {
             tokio::select! {

@@ -10,11 +10,15 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::protocol::{
-    self, HEARTBEAT, MOST_WORKERS, PATIENCE, Reply, Request, Token, Welcome, canonical, in_time,
+use super::{
+    ports,
+    protocol::{
+        self, HEARTBEAT, MOST_WORKERS, PATIENCE, Reply, Request, Token, Welcome, canonical, in_time,
+    },
 };
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
+/// Enough for TCP to try three times.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// Long enough for the server to undo a mode that has cut it off, and for TCP to try again.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(180);
 /// A longer one does not fit into a ClientHello.
@@ -42,6 +46,7 @@ impl Remote {
             version == protocol::VERSION,
             "the two hosts have different releases of quicpath; install the same on both"
         );
+        ports::probe(&mut remote.stream, remote.address).await?;
         let welcome: Welcome = (remote.reply().await?)
             .map_err(|reason| anyhow!("the server cannot start the trial: {reason:?}"))?;
         ensure!(
@@ -62,7 +67,8 @@ impl Remote {
         }
         bail!(
             "cannot reach TCP {addresses:?}: {cause}; start `quicpath trial serve` there, once for \
-             each trial, and open the port in its firewall"
+             each trial, and open {} in its firewall",
+            ports::needed(addresses.first().map_or(0, SocketAddr::port))
         )
     }
 

@@ -24,6 +24,7 @@ use tokio::{
 use super::{
     contender::{Child, Spec, cannot_listen},
     mode::Mode,
+    ports::{self, UDP_PORTS, echo_for_ever},
     protocol::{
         self, DEFAULT_PORT, HEARTBEAT, MOST_WORKERS, Request, Side, Token, Welcome, canonical,
         in_time, with_port,
@@ -32,8 +33,6 @@ use super::{
 };
 use crate::{backend_flags::ZeroCopy, dial::parse_time};
 
-/// For stock quinn, the mode being tried, and the check of the host's own traffic.
-const UDP_PORTS: u16 = 3;
 const LONGEST_TRIAL: Duration = Duration::from_secs(3600);
 /// After a mode is undone, TCP may take this long to try again.
 const LAST_CHANCE: Duration = Duration::from_secs(120);
@@ -51,7 +50,8 @@ It prints the command for the second host, which needs the same release and no p
 fill the link, and on many NICs attaching and detaching XDP take it down for some seconds. No \
 setting is changed, and XDP is detached however the trial ends.
 
-Only the first TCP connection with the token is served, and the UDP ports hear only its address. The \
+It also prints the ports that a firewall must let in. The token is spent once a second host has \
+reached them all. Only that host is served, and the UDP ports hear only its address. The \
 token is not encrypted: somebody on the path could take the second host's place, for an hour at most \
 and with only the modes and interruptions that you agreed to.")]
 pub(super) struct Args {
@@ -109,7 +109,18 @@ pub(super) fn run(args: &Args) -> Result<()> {
         token,
         first_udp_port: args.listen.port(),
         wait: args.wait,
+        waits_again: true,
         undo_after: args.undo_after,
+    };
+    let (udp, needed) = match args.listen.port() {
+        0 => (
+            "any".into(),
+            format!("TCP port {} and every UDP port", address.port()),
+        ),
+        first => (
+            format!("{first}-{}", first + (UDP_PORTS - 1)),
+            ports::needed(first),
+        ),
     };
     crate::block_on(async {
         let mut interrupt = signal(SignalKind::interrupt())?;
@@ -117,7 +128,8 @@ pub(super) fn run(args: &Args) -> Result<()> {
         // After Ctrl-Z, nothing would ever stop the running mode.
         let mut suspend = signal(SignalKind::from_raw(Signal::TSTP.as_raw()))?;
         crate::print(&format!(
-            "ready listen={address} token={token}\n\nOn the second host, within {}, run:\n\n    \
+            "ready listen={address} token={token} udp={udp}\n\n\
+             The firewall must let in {needed}.\nOn the second host, within {}, run:\n\n    \
              quicpath trial drive {} --token {token}\n\n",
             humantime::format_duration(args.wait),
             likely_address(address, args.iface.as_deref()),
@@ -140,33 +152,56 @@ pub(super) struct Server {
     /// Zero leaves all three ports to the kernel.
     pub(super) first_udp_port: u16,
     pub(super) wait: Duration,
+    /// Whether a client that could not reach the UDP ports may come back.
+    pub(super) waits_again: bool,
     pub(super) undo_after: Duration,
 }
 
 impl Server {
     pub(super) async fn run(self, listener: TcpListener) -> Result<()> {
-        let admitted = self.token.admit(listener.try_into()?);
-        let stream = timeout(self.wait, admitted).await.map_err(|_| {
+        let stream = timeout(self.wait, self.admit(listener.try_into()?));
+        let stream = stream.await.map_err(|_| {
             anyhow!(
-                "nobody came with the token within {}; start again, and open the TCP port in the firewall",
+                "no trial began within {}; start again, and open the ports in the firewall",
                 humantime::format_duration(self.wait)
             )
-        })?;
+        })??;
         timeout(LONGEST_TRIAL, self.serve(stream))
             .await
             .map_err(|_| anyhow!("the trial has taken an hour; lower --pairs or --run-time"))?
     }
 
-    async fn serve(&self, mut stream: TcpStream) -> Result<()> {
-        let (local, peer) = (
-            canonical(stream.local_addr()?),
-            canonical(stream.peer_addr()?),
-        );
-        tracing::debug!("{peer} has shown the token");
-        let [for_stock, for_modes, for_echo] = [0, 1, 2].map(|offset| match self.first_udp_port {
+    /// Returns the first client that has the token and reaches the UDP ports, and closes the listener.
+    async fn admit(&self, listener: tokio::net::TcpListener) -> Result<TcpStream> {
+        loop {
+            let mut stream = self.token.admit(&listener).await;
+            let greeting = async {
+                let addresses = self.udp_addresses(&stream)?;
+                protocol::send(&mut stream, &protocol::VERSION).await?;
+                ports::offer(&mut stream, addresses).await
+            };
+            match greeting.await {
+                Ok(()) => return Ok(stream),
+                Err(error) if self.waits_again => {
+                    tracing::warn!("{error:#}. The token still holds")
+                }
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
+    fn udp_addresses(&self, stream: &TcpStream) -> io::Result<[SocketAddr; 3]> {
+        let local = canonical(stream.local_addr()?);
+        Ok([0, 1, 2].map(|offset| match self.first_udp_port {
             0 => with_port(local, 0),
             first => with_port(local, first.saturating_add(offset)),
-        });
+        }))
+    }
+
+    async fn serve(&self, mut stream: TcpStream) -> Result<()> {
+        let peer = canonical(stream.peer_addr()?);
+        tracing::debug!("{peer} has shown the token");
+        let [for_stock, for_modes, for_echo] = self.udp_addresses(&stream)?;
         let mut spec = Spec {
             mode: None,
             iface: self.survey.offer.iface.clone(),
@@ -175,7 +210,6 @@ impl Server {
             cpus: self.survey.cpus.clone(),
             protocol: Token::random()?.to_string(),
         };
-        protocol::send(&mut stream, &protocol::VERSION).await?;
         let starting = async {
             let echo = stock::listen(for_echo, Some(peer.ip())).map_err(cannot_listen(for_echo))?;
             anyhow::Ok((Child::start(&spec).await?, UdpSocket::try_from(echo)?))
@@ -267,18 +301,6 @@ fn likely_address(listening: SocketAddr, iface: Option<&str>) -> String {
     match ips.min() {
         Some(ip) => SocketAddr::new(ip, listening.port()).to_string(),
         None => format!("THIS-HOST:{}", listening.port()),
-    }
-}
-
-/// Stands for the host's other services: its packets pass XDP by, and take the kernel's stack.
-async fn echo_for_ever(socket: UdpSocket) -> io::Error {
-    let mut buffer = vec![0; u16::MAX.into()];
-    loop {
-        match socket.recv_from(&mut buffer).await {
-            // It fails while the link is down, and the client then tries again.
-            Ok((len, source)) => _ = socket.send_to(&buffer[..len], source).await,
-            Err(error) => return error,
-        }
     }
 }
 

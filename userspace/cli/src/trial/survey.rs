@@ -3,25 +3,13 @@
 use std::{net::Ipv4Addr, time::Duration};
 
 use anyhow::{Result, ensure};
-use quicpath::{Backend, Builder, Diagnosis, Finding, Socket, ZeroCopy};
+use quicpath::{Backend, Builder, Diagnosis, Socket, ZeroCopy};
 use quicpath_app::measure::machine;
 
 use super::{
     mode::Mode,
     protocol::{Host, Offer, boot_id},
 };
-
-/// The doctor's findings that can rule AF_XDP out.
-const NEEDED_FOR_XDP: [&str; 8] = [
-    "interface",
-    "capabilities",
-    "system_calls",
-    "xdp_features",
-    "xdp_program",
-    "queues",
-    "mtu",
-    "memlock",
-];
 
 pub(super) struct Survey {
     pub(super) offer: Offer,
@@ -40,22 +28,28 @@ impl Survey {
         );
         let builder = iface.into_iter().fold(Builder::new(), Builder::interface);
         let builder = builder.workers(workers.into());
+        ensure!(
+            iface.is_some() || zero_copy != ZeroCopy::On,
+            "--zero-copy on needs an interface; name it with --iface"
+        );
+        // As the contenders have it. Left to itself, a server would choose NICs that nobody agreed to.
+        let backend = iface.map_or(Backend::Udp, |_| Backend::Xdp);
+        let builder = builder.backend(backend);
         let unasked = builder.diagnose()?;
         let asked = builder.clone().zero_copy(zero_copy).diagnose()?;
 
         let obstacles = Mode::among(&[]).filter_map(|mode| {
             let reason = match mode.backend() {
                 Backend::Uring => complaint(&unasked, "io_uring")?,
-                Backend::Xdp if unasked.backend != Backend::Xdp => (NEEDED_FOR_XDP.iter())
-                    .find_map(|name| complaint(&unasked, name))
-                    .unwrap_or("AF_XDP cannot run here; `quicpath doctor` says why".into()),
+                Backend::Xdp if iface.is_none() => "no interface is named; give --iface".into(),
+                Backend::Xdp if unasked.why_no_xdp.is_some() => unasked.why_no_xdp.clone()?,
                 Backend::Xdp if mode.is_zero_copy() => zero_copy_obstacle(&asked, zero_copy)?,
                 _ => return None,
             };
             Some((mode, reason))
         });
-        let interruption = detail(&unasked, "interruptions")
-            .filter(|detail| detail != "none" && unasked.backend == Backend::Xdp);
+        let mut taken = unasked.nics.iter().filter(|nic| nic.taken);
+        let interruption = taken.find_map(|nic| nic.interruption.clone());
         let doubt = (asked.zero_copy && !unasked.zero_copy).then(|| {
             detail(&unasked, "zero_copy")
                 .unwrap_or("the driver does not advertise that mode".into())
@@ -124,15 +118,12 @@ fn worker_cpus(builder: Builder) -> Result<Vec<usize>> {
     Ok(sockets.iter().map(Socket::cpu).collect())
 }
 
-fn finding<'a>(diagnosis: &'a Diagnosis, name: &str) -> Option<&'a Finding> {
-    (diagnosis.findings.iter()).find(|finding| finding.name == name)
-}
-
 fn detail(diagnosis: &Diagnosis, name: &str) -> Option<String> {
-    Some(finding(diagnosis, name)?.detail.clone())
+    let finding = diagnosis.findings.iter().find(|it| it.name == name);
+    Some(finding?.detail.clone())
 }
 
 fn complaint(diagnosis: &Diagnosis, name: &str) -> Option<String> {
-    let Finding { detail, remedy, .. } = finding(diagnosis, name)?;
-    Some(format!("{detail}; {}", remedy.as_ref()?))
+    let mut findings = diagnosis.findings.iter().filter(|it| it.name == name);
+    findings.find_map(|it| Some(format!("{}; {}", it.detail, it.remedy.as_ref()?)))
 }

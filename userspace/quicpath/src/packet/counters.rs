@@ -47,7 +47,8 @@ pub enum Kind {
     SlowOut(Cause),
 }
 
-/// What `quicpath stats` tells an operator about a counter. `IFACE` stands for the interface's name.
+/// What `quicpath stats` tells an operator about a counter. `IFACE` stands for the interfaces' names,
+/// as in "eth0 or eth1".
 ///
 /// Neither text has a counter's name, because scripts search the output for those.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -362,7 +363,7 @@ counters! {
         /// The device dropped a frame from the TX ring in copy mode.
         drop_tx_device: Counter = Dropped(Cause {
             what: "the device refused to send",
-            remedy: "check the link with `ip -s link show IFACE`",
+            remedy: "check the link of IFACE with `ip -s link`",
         }),
         /// Still in an RX or TX ring when the interface changed and the sockets were bound anew.
         drop_rings_replaced: Counter = Dropped(harmless("the interface changed")),

@@ -1,6 +1,10 @@
-//! Lists a plan's conditions, beside the facts of the host that only bear on speed.
+//! Tells what a start would make of a plan, and lists its conditions beside the facts of the host that
+//! only bear on speed.
 
-use std::{fs, net::SocketAddr};
+use std::{
+    fs,
+    net::{Ipv6Addr, SocketAddr},
+};
 
 use rustix::net::AddressFamily;
 use serde::Serialize;
@@ -16,6 +20,7 @@ use crate::{
     host::{
         cpus::interrupt_cpus,
         devices::{ALL_NICS, Devices},
+        link::Link,
         memory::{check_buffers, free_huge_pages, raise_buffers},
         nic::{Nic, kernel_is_at_least},
         sys,
@@ -23,6 +28,7 @@ use crate::{
     io::{
         udp::uring::ring::UringMode,
         xsk::{
+            choice::{LeftOut, Use, Wish},
             hook::describe_interruption,
             plan::{Condition, NicPlan, Weight, ZERO_COPY},
             reach::check_addresses,
@@ -30,17 +36,44 @@ use crate::{
     },
 };
 
-/// What the host offers, and what [`Backend::Auto`] would make of it.
+const INTERRUPTIONS: &str = "interruptions";
+
+/// What the host offers, and what a start would make of it.
 #[derive(Debug, Clone, Serialize)]
 #[non_exhaustive]
 pub struct Diagnosis {
-    /// The back end that would be chosen, or the next one if the settings insist on what cannot be
-    /// had. A driver may still refuse what it advertises.
+    /// The back end that would carry packets, or the next one if the settings insist on what cannot
+    /// be had. A driver may still refuse what it advertises.
     pub backend: Backend,
-    /// Whether AF_XDP would run in zero-copy mode.
+    /// Whether AF_XDP would run in zero-copy mode, on every NIC that gets it.
     pub zero_copy: bool,
+    /// Why the start would fail, if it would.
+    pub refusal: Option<String>,
+    /// Why AF_XDP would carry nothing. `None` if it would, or if the settings do not ask for it.
+    pub why_no_xdp: Option<String>,
+    /// The NICs that would get XDP, and the others that clients may use.
+    pub nics: Vec<NicVerdict>,
     /// One for each thing that was looked at.
     pub findings: Vec<Finding>,
+}
+
+/// What a start would do with one NIC.
+#[derive(Debug, Clone, Serialize)]
+#[non_exhaustive]
+pub struct NicVerdict {
+    /// The NIC's.
+    pub name: String,
+    /// Whether it would get XDP.
+    pub taken: bool,
+    /// Why, or why not.
+    pub reason: String,
+    /// Whether AF_XDP would run on it in zero-copy mode.
+    pub zero_copy: bool,
+    /// What attaching XDP does to its traffic, unless that is nothing.
+    pub interruption: Option<String>,
+    /// For a NIC that was not chosen, the [interfaces](Builder::interface) to name so that it is taken
+    /// beside the others.
+    pub taken_with: Vec<String>,
 }
 
 /// One fact about the host.
@@ -49,54 +82,106 @@ pub struct Diagnosis {
 pub struct Finding {
     /// What was looked at, such as `mtu`.
     pub name: &'static str,
+    /// The NIC that it is of, if it is of one.
+    pub nic: Option<String>,
     /// What was found.
     pub detail: String,
     /// What to do, if this costs speed or rules out a back end.
     pub remedy: Option<String>,
 }
 
-impl Builder {
-    /// Reports what the host offers for the interface, addresses and workers. It changes nothing,
-    /// and is safe beside a running server. Call it as the user that will serve.
-    pub fn diagnose(&self) -> Result<Diagnosis, Error> {
-        let (plan, container) = (Plan::new(self.clone())?, Container::detect());
-        let mut conditions = vec![advice("kernel", kernel_release())];
-        conditions
-            .extend(container.map(|it| advice("container", Ok(format!("it runs in {}", it.0)))));
-        conditions.push(advice("cpus", cpus(&plan)));
-        conditions.extend(plan.xdp_conditions());
-        for nic in &plan.nics {
-            conditions.extend(of_nic(nic, &plan.settings.xsk.interfaces, container));
-        }
-        if !plan.nics.is_empty() {
-            conditions.extend(of_devices(&plan)?);
-        }
-        conditions.push(advice("socket_buffers", socket_buffers()));
+/// What a server has told of itself on its control socket.
+#[doc(hidden)]
+#[derive(Debug, Clone, Serialize)]
+pub struct RunningServer {
+    pub pid: u32,
+    pub listen: Vec<SocketAddr>,
+    pub backend: String,
+    /// Those on which it has AF_XDP.
+    pub nics: Vec<String>,
+}
 
-        let allows_xdp = |it: &Condition| it.weight == Weight::Advised || it.found.is_ok();
+impl RunningServer {
+    /// Whether a server on these addresses could only be its restart or its successor.
+    pub fn is_on(&self, addresses: &[SocketAddr]) -> bool {
+        self.listen.iter().any(|it| addresses.contains(it))
+    }
+}
+
+impl Builder {
+    /// Reports what [`Self::bind`] would do, and what the host lacks. It changes nothing, and is safe
+    /// beside a running server. Call it as the user that will serve.
+    pub fn diagnose(&self) -> Result<Diagnosis, Error> {
+        self.diagnose_beside(&[])
+    }
+
+    /// The same, but a start gets the NICs of a server that is on its addresses.
+    #[doc(hidden)]
+    pub fn diagnose_beside(&self, servers: &[RunningServer]) -> Result<Diagnosis, Error> {
+        let (plan, container) = (Plan::new(self.clone())?, Container::detect());
+        let (settings, wants_xdp) = (&plan.settings, plan.tries(Backend::Xdp));
+        let mut of_host = vec![advice("kernel", kernel_release())];
+        of_host.extend(container.map(|it| advice("container", Ok(format!("it runs in {}", it.0)))));
+        of_host.push(advice("cpus", cpus(&plan)));
+        let mut of_nics = Vec::new();
+        if wants_xdp {
+            of_host.extend(plan.xdp_conditions());
+            for nic in &plan.nics {
+                let mut conditions = of_nic(nic, container);
+                recognise_server(&mut conditions, nic, servers, &settings.addresses);
+                of_nics.push(conditions);
+            }
+        }
+        let mut closing = Vec::new();
+        if !of_nics.is_empty() {
+            closing.extend(of_devices(&plan)?);
+        }
+
+        let not_attached = obstacle(&of_host).or_else(|| why_no_nic_works(&plan, &of_nics));
+        let is_attached = wants_xdp && not_attached.is_none();
+        let idle = obstacle(&closing).or_else(|| why_all_are_down(&plan));
         let uring = io_uring(&plan);
-        let backend = match (conditions.iter().all(allows_xdp), &uring) {
-            (true, _) => Backend::Xdp,
-            (false, Ok(_)) => Backend::Uring,
-            (false, Err(_)) => Backend::Udp,
+        // A server that has AF_XDP sockets makes no io_uring, even if no client can reach them.
+        let backend = match (is_attached, &idle, &uring) {
+            (true, None, _) => Backend::Xdp,
+            (false, _, Ok(_)) if settings.backend != Backend::Udp => Backend::Uring,
+            _ => Backend::Udp,
         };
-        conditions.push(advice("io_uring", uring));
-        let is_zero_copy = |it: &&Condition| it.name == ZERO_COPY && it.found.is_ok();
-        let zero_copy_nics = conditions.iter().filter(is_zero_copy).count();
+        let refusal = (self.check().err().map(|error| error.to_string())).or(not_attached
+            .clone()
+            .filter(|_| settings.backend == Backend::Xdp));
+        closing.extend([
+            advice("socket_buffers", socket_buffers()),
+            advice("io_uring", uring),
+        ]);
+
+        let mut nics = of_chosen(&plan, &of_nics, is_attached);
+        if wants_xdp {
+            nics.extend(of_unchosen(&plan)?);
+        }
+        let names = plan.nics.iter().map(|it| Some(&*it.link.name));
+        let groups = [(None, of_host)].into_iter().chain(names.zip(of_nics));
+        let findings = groups.chain([(None, closing)]).flat_map(|(nic, group)| {
+            (group.into_iter()).map(move |condition| Finding::of(condition, nic, container))
+        });
         Ok(Diagnosis {
             backend,
-            zero_copy: backend == Backend::Xdp && zero_copy_nics == plan.nics.len(),
-            findings: Vec::from_iter(conditions.into_iter().map(|it| Finding::of(it, container))),
+            zero_copy: backend == Backend::Xdp && nics.iter().all(|it| it.zero_copy == it.taken),
+            refusal,
+            why_no_xdp: not_attached.or(idle).filter(|_| wants_xdp),
+            nics,
+            findings: findings.collect(),
         })
     }
 }
 
 impl Finding {
-    fn of(Condition { name, found, .. }: Condition, container: Option<Container>) -> Self {
+    fn of(condition: Condition, nic: Option<&str>, container: Option<Container>) -> Self {
+        let Condition { name, found, .. } = condition;
         let (detail, remedy) = match found.map_err(|error| error.to_string()) {
             Ok(detail) => (detail, None),
             Err(line) => {
-                let (cause, remedy) = line.rsplit_once("; ").unwrap_or((&line, ""));
+                let (cause, remedy) = cause_and_remedy(&line);
                 let remedy = match container.and_then(|it| it.remedy(name, cause)) {
                     Some(in_container) => format!("{remedy}. {in_container}"),
                     None => remedy.into(),
@@ -106,21 +191,158 @@ impl Finding {
         };
         Self {
             name,
+            nic: nic.map(Into::into),
             detail,
             remedy,
         }
     }
 }
 
+fn cause_and_remedy(line: &str) -> (&str, &str) {
+    line.rsplit_once("; ").unwrap_or((line, ""))
+}
+
+/// The first of these conditions that keeps AF_XDP from serving.
+fn obstacle(conditions: &[Condition]) -> Option<String> {
+    let mut needed = conditions.iter().filter(|it| it.weight != Weight::Advised);
+    needed.find_map(|it| Some(it.found.as_ref().err()?.to_string()))
+}
+
+/// A start goes on with the NICs that work, unless it needs them all or those are down.
+fn why_no_nic_works(plan: &Plan, of_nics: &[Vec<Condition>]) -> Option<String> {
+    let works = |(nic, its): (&NicPlan, &Vec<_>)| nic.link.is_up && obstacle(its).is_none();
+    if !plan.settings.xsk.needs_every_nic && plan.nics.iter().zip(of_nics).any(works) {
+        return None;
+    }
+    of_nics.iter().find_map(|its| obstacle(its))
+}
+
+fn why_all_are_down(plan: &Plan) -> Option<String> {
+    let name = &plan.nics.first()?.link.name;
+    (plan.nics.iter().all(|it| !it.link.is_up))
+        .then(|| format!("{name} is down; run `ip link set {name} up`"))
+}
+
+fn of_chosen(plan: &Plan, of_nics: &[Vec<Condition>], is_attached: bool) -> Vec<NicVerdict> {
+    let chosen = plan.nics.iter().zip(&plan.choice.reasons).zip(of_nics);
+    let verdict =
+        |((nic, (likelihood, top)), conditions): ((&NicPlan, &(Use, String)), &Vec<_>)| {
+            let (name, obstacle) = (nic.link.name.clone(), obstacle(conditions));
+            let found = |wanted| {
+                let condition = conditions.iter().find(|it| it.name == wanted);
+                condition?.found.as_ref().ok().cloned()
+            };
+            let subject = if *top == name {
+                "it".into()
+            } else {
+                format!("it is under {top}, which")
+            };
+            let ground = match (likelihood, plan.choice.anywhere.len()) {
+                (Use::Named, _) => "is named",
+                (Use::Possible, _) => "has an address",
+                (Use::Implied, 0) => "has the address to listen on",
+                (Use::Implied, all) if all == plan.settings.addresses.len() => {
+                    "has a default route"
+                }
+                (Use::Implied, _) => "has an address to listen on, or a default route",
+            };
+            let taken = is_attached && obstacle.is_none();
+            let reason = match &obstacle {
+                Some(line) => format!("{subject} {ground}, but {}", cause_and_remedy(line).0),
+                None if taken => format!("{subject} {ground}"),
+                None => format!("{subject} {ground}, but there would be no AF_XDP"),
+            };
+            NicVerdict {
+                name,
+                taken,
+                reason,
+                zero_copy: taken && found(ZERO_COPY).is_some(),
+                interruption: found(INTERRUPTIONS).filter(|it| it != "none"),
+                taken_with: Vec::new(),
+            }
+        };
+    chosen.map(verdict).collect()
+}
+
+/// Those that the choice has left out, and beside named interfaces all that a wildcard would look at.
+fn of_unchosen(plan: &Plan) -> Result<Vec<NicVerdict>, Error> {
+    let (choice, named) = (&plan.choice, &plan.settings.xsk.interfaces);
+    let mut others = Vec::from_iter(choice.left_out.iter().map(|(link, why)| {
+        let line = why.explain(link).to_string();
+        let has_room = *why != LeftOut::TooMany;
+        (link.clone(), cause_and_remedy(&line).0.to_owned(), has_room)
+    }));
+    // A tail call serves one NIC.
+    if !named.is_empty() && plan.settings.xsk.slot.is_none() {
+        let wildcard = Wish {
+            addresses: vec![Ipv6Addr::UNSPECIFIED.into()],
+            ..Wish::default()
+        };
+        for link in wildcard.choose()?.links() {
+            if choice.links().all(|known| known.index != link.index) {
+                let reason = "clients may use it, but it is not named".into();
+                others.push((link.clone(), reason, true));
+            }
+        }
+    }
+    let mut kept = named.clone();
+    for (_, top) in &choice.reasons {
+        if named.is_empty() && !kept.contains(top) {
+            kept.push(top.clone());
+        }
+    }
+    let verdict = |(link, reason, has_room): (Link, String, bool)| NicVerdict {
+        taken: false,
+        reason,
+        zero_copy: false,
+        interruption: Some(describe_interruption(&link)).filter(|it| it != "none"),
+        taken_with: Vec::from_iter(
+            kept.iter()
+                .filter(|_| has_room)
+                .chain([&link.name])
+                .cloned(),
+        ),
+        name: link.name,
+    };
+    Ok(others.into_iter().map(verdict).collect())
+}
+
+/// The name of a program on the hook can be asked only by root, so a server's own word counts.
+fn recognise_server(
+    conditions: &mut [Condition],
+    nic: &NicPlan,
+    servers: &[RunningServer],
+    addresses: &[SocketAddr],
+) {
+    let name = &nic.link.name;
+    let is_taken = |it: &&mut Condition| {
+        it.name == "xdp_program" && it.weight == Weight::Expected && it.found.is_err()
+    };
+    let hook = conditions.iter_mut().find(is_taken);
+    let server = servers.iter().find(|it| it.nics.contains(name));
+    let Some((hook, server @ RunningServer { pid, listen, .. })) = hook.zip(server) else {
+        return;
+    };
+    let listen = Vec::from_iter(listen.iter().map(ToString::to_string)).join(" and ");
+    let holder = format!("a running quicpath serves on {name} (process {pid}, on {listen})");
+    hook.found = if server.is_on(addresses) {
+        Ok(format!(
+            "{holder}, and passes it on at a restart or a takeover. `quicpath stats` tells how it does"
+        ))
+    } else {
+        Err(Error::unavailable(
+            holder,
+            "to ask about that server, give its `--config` or `--listen`, or see `quicpath stats`. Two processes cannot share a NIC, so give one server all the addresses",
+        ))
+    };
+}
+
 fn advice(name: &'static str, found: Result<String, Error>) -> Condition {
     Condition::new(name, Weight::Advised, found)
 }
 
-fn of_nic(plan: &NicPlan, named: &[String], container: Option<Container>) -> Vec<Condition> {
+fn of_nic(plan: &NicPlan, container: Option<Container>) -> Vec<Condition> {
     let (nic, known, mut conditions) = (&plan.nic, plan.nic.known_driver(), Vec::new());
-    if *named != [nic.name.clone()] {
-        conditions.push(advice("nic", Ok(nic.name.clone())));
-    }
     conditions.extend(container.map(|it| advice("network", it.network(nic))));
     let driver = match &*nic.driver {
         "" => "not reported".into(),
@@ -134,16 +356,15 @@ fn of_nic(plan: &NicPlan, named: &[String], container: Option<Container>) -> Vec
     ] {
         conditions.extend(check.err().map(|cause| advice(name, Err(cause))));
     }
-    let interruptions = describe_interruption(&plan.link);
     conditions.extend([
-        advice("interruptions", Ok(interruptions)),
+        advice(INTERRUPTIONS, Ok(describe_interruption(&plan.link))),
         advice("udp_flow_hashing", flow_hashing(nic)),
         advice("interrupts", Ok(interrupts(nic))),
     ]);
     conditions
 }
 
-/// What concerns all of the interface's NICs together.
+/// What concerns all NICs together.
 fn of_devices(plan: &Plan) -> Result<[Condition; 3], Error> {
     let links = Vec::from_iter(plan.nics.iter().map(|nic| nic.link.clone()));
     let devices = Devices::above(&links, &Devices::default()).during("list the interfaces")?;

@@ -101,23 +101,32 @@ impl SocketName {
             let listed = std::iter::once_with(|| self.listed()).flatten();
             let listed = listed.filter_map(|(its, name)| (its == address).then_some(name));
             for name in std::iter::once(format!("{}{address}", self.prefix())).chain(listed) {
-                let socket = self.socket()?;
-                if let Err(errno) = abstract_name(&name).and_then(|it| net::connect(&socket, &it)) {
-                    is_any_full |= errno == Errno::AGAIN;
-                    continue;
+                match self.dial(&name, &trusts)? {
+                    Some(server @ Callee::Server(_)) => return Ok(server),
+                    Some(Callee::Nobody) => {}
+                    Some(stranger) => callee = stranger,
+                    None => is_any_full = true,
                 }
-                let user = peer(&socket)?.uid();
-                if is_trusted(user) || trusts(user) {
-                    rustix::io::ioctl_fionbio(&socket, false)?;
-                    return Ok(Callee::Server(socket));
-                }
-                callee = Callee::Stranger(user);
             }
             if !is_any_full || Instant::now() > deadline {
                 return Ok(callee);
             }
             thread::sleep(Duration::from_millis(1));
         }
+    }
+
+    /// `None` if the backlog is full.
+    fn dial(self, name: &str, trusts: impl Fn(u32) -> bool) -> io::Result<Option<Callee>> {
+        let socket = self.socket()?;
+        if let Err(errno) = abstract_name(name).and_then(|it| net::connect(&socket, &it)) {
+            return Ok((errno != Errno::AGAIN).then_some(Callee::Nobody));
+        }
+        let user = peer(&socket)?.uid();
+        if !is_trusted(user) && !trusts(user) {
+            return Ok(Some(Callee::Stranger(user)));
+        }
+        rustix::io::ioctl_fionbio(&socket, false)?;
+        Ok(Some(Callee::Server(socket)))
     }
 }
 
@@ -127,18 +136,30 @@ pub(crate) fn server_seems_to_run(address: SocketAddr) -> bool {
         && !port_owners(&udp_table(), address).is_empty()
 }
 
-/// Connects to the control socket of the server with this first address, or else to that of each
-/// server in the network namespace. Only root, this user and the owner of the port count as a server.
+/// Connects to each control socket with this first address, or else to each in the network namespace.
+/// Endpoints that share a port have one each. Only root, this user and the owner of the port count as
+/// a server.
 #[doc(hidden)]
 pub fn call_servers(address: Option<SocketAddr>) -> io::Result<Vec<(SocketAddr, UnixStream)>> {
+    let (control, table) = (SocketName::Control, LazyCell::new(udp_table));
+    let listed = control.listed();
     let addresses: BTreeSet<_> = match address {
         Some(address) => [address].into(),
-        None => (SocketName::Control.listed().into_iter().map(|it| it.0)).collect(),
+        None => listed.iter().map(|it| it.0).collect(),
     };
-    let (table, mut servers) = (LazyCell::new(udp_table), Vec::new());
+    let mut servers = Vec::new();
     for address in addresses {
         let owns_port = |user| port_owners(&table, address) == [user].into();
-        if let Callee::Server(socket) = SocketName::Control.call(address, owns_port)? {
+        let before = servers.len();
+        for (_, name) in listed.iter().filter(|it| it.0 == address) {
+            if let Some(Callee::Server(socket)) = control.dial(name, owns_port)? {
+                servers.push((address, socket.into()));
+            }
+        }
+        // This waits for a full backlog, and needs no list.
+        if servers.len() == before
+            && let Callee::Server(socket) = control.call(address, owns_port)?
+        {
             servers.push((address, socket.into()));
         }
     }

@@ -32,6 +32,8 @@ pub(crate) struct Wish {
 pub(crate) struct Choice {
     /// The likeliest first.
     pub(crate) taken: Vec<Link>,
+    /// For each of those, why, and the name of the interface that it was taken for.
+    pub(crate) reasons: Vec<(Use, String)>,
     /// Clients may use these too.
     pub(crate) left_out: Vec<(Link, LeftOut)>,
     /// The addresses whose clients may arrive on any NIC, even on one that is set up later.
@@ -46,7 +48,7 @@ pub(crate) enum LeftOut {
 
 /// How sure it is that clients use an interface.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Use {
+pub(crate) enum Use {
     Named,
     /// It has the address, or a default route.
     Implied,
@@ -76,6 +78,7 @@ impl Wish {
                     choice.left_out.push((nic, LeftOut::TooMany));
                 } else if may_reset || !would_reset(&nic) {
                     choice.taken.push(nic);
+                    choice.reasons.push((likelihood, top.name.clone()));
                 } else {
                     choice.left_out.push((nic, LeftOut::WouldReset));
                 }

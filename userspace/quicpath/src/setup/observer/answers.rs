@@ -12,7 +12,7 @@ use std::{
     net::{self, SocketAddr},
     os::unix,
     pin::Pin,
-    sync::Arc,
+    sync::{Arc, LazyLock},
     task::{Context, Poll},
     time::Duration,
 };
@@ -29,6 +29,7 @@ use tokio::{
 };
 
 use super::{
+    interfaces::Interfaces,
     metrics::{Metric, exposition},
     sources::Journal,
 };
@@ -45,6 +46,9 @@ const MAX_CLIENTS: usize = 64;
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_REQUEST_LEN: u64 = 16 << 20;
 const MAX_UNTRUSTED_REQUEST_LEN: u64 = 4096;
+
+/// Tells which reports are of one process. Its ID does not, since containers may share a network.
+static INSTANCE: LazyLock<String> = LazyLock::new(|| format!("{:016x}", rand::random::<u64>()));
 
 /// What a program adds to its datapath's figures. It is asked on the observer's thread.
 pub trait Program: Send + Sync {
@@ -67,6 +71,8 @@ pub(super) struct Subject {
     /// An endpoint of the one call has none.
     pub(super) sources: Option<(Sources, Journal)>,
     pub(super) addresses: Vec<SocketAddr>,
+    /// For an endpoint of the one call, how many its process had made before it.
+    pub(super) endpoint: Option<u64>,
     pub(super) program: Option<Arc<dyn Program>>,
     pub(super) stop: Flag,
 }
@@ -126,13 +132,22 @@ impl Subject {
 
     /// What `quicpath stats --json` prints.
     fn report(&self, is_trusted: bool) -> Result<Value, BoxError> {
-        let monitor = &self.monitor;
-        let mut report = json!(self.stats()?);
+        let (monitor, stats) = (&self.monitor, self.stats()?);
+        let flows = monitor.kernel_flows();
+        let mut interfaces = Interfaces::default();
+        if !stats.queues.is_empty() {
+            interfaces = Interfaces::of(monitor, &flows);
+        }
+        let mut report = json!(stats);
         report["pid"] = json!(std::process::id());
+        report["instance"] = json!(*INSTANCE);
+        report["endpoint"] = json!(self.endpoint);
         report["fallbacks"] = json!(monitor.fallbacks());
-        report["kernel_flows"] = json!(is_trusted.then(|| monitor.kernel_flows()));
+        report["kernel_flows"] = json!(is_trusted.then_some(flows));
         report["interface"] = json!(monitor.interfaces().first());
         report["interfaces"] = json!(monitor.interfaces());
+        report["nics"] = json!(interfaces.nics);
+        report["slow_interfaces"] = json!(interfaces.slow);
         report["uptime_seconds"] = json!(monitor.started.elapsed().as_secs_f64());
         report["cpu"] = json!(monitor.cpu_time());
         report["listen"] = json!(self.addresses);

@@ -7,6 +7,7 @@
 //! that adds figures of its own, as `quicpath serve` does.
 
 mod answers;
+mod interfaces;
 mod metrics;
 mod sources;
 mod tcp;
@@ -15,8 +16,12 @@ use std::{
     fmt, io,
     net::{SocketAddr, TcpListener},
     os::{fd::OwnedFd, unix::net::UnixListener},
-    sync::{Arc, Mutex, OnceLock},
+    sync::{
+        Arc, Mutex, OnceLock,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
     thread::{self, JoinHandle},
+    time::Instant,
 };
 
 use tokio::{sync::watch, task::AbortHandle};
@@ -145,6 +150,7 @@ impl Observer {
             monitor,
             sources: Some((sources, parts.journal)),
             addresses: addresses.into(),
+            endpoint: None,
             program: parts.program,
             stop: signals.stop,
         });
@@ -195,7 +201,15 @@ fn note_no_control(error: &io::Error, fallbacks: &Fallbacks) {
 
 /// Answers `quicpath stats` for an endpoint of the one call. A process may have hundreds of those, so
 /// this is a task on the current runtime, and not a thread.
-pub(super) fn answer_for_endpoint(monitor: Monitor, address: SocketAddr) -> Option<AbortHandle> {
+pub(super) fn answer_for_endpoint(
+    mut monitor: Monitor,
+    address: SocketAddr,
+) -> Option<AbortHandle> {
+    static MADE: AtomicU64 = AtomicU64::new(0);
+    /// They are shown together, so their clock must not change when the oldest ends.
+    static FIRST_MADE: OnceLock<Instant> = OnceLock::new();
+
+    monitor.started = *FIRST_MADE.get_or_init(|| monitor.started);
     let fallbacks = monitor.fallbacks.clone();
     let control = SocketName::Control.listen(address);
     let control = control
@@ -205,6 +219,7 @@ pub(super) fn answer_for_endpoint(monitor: Monitor, address: SocketAddr) -> Opti
         monitor,
         sources: None,
         addresses: vec![address],
+        endpoint: Some(MADE.fetch_add(1, Relaxed)),
         program: None,
         stop: Flag::default(),
     });
