@@ -1,13 +1,15 @@
 //! A faster datapath for [quinn].
 //!
-//! An XDP program steers QUIC packets by connection ID into AF_XDP sockets, and ordinary
-//! [`quinn::Endpoint`]s run on those. Where XDP cannot run, io_uring or a plain socket does.
-//! One line moves a server over:
+//! An XDP program steers QUIC packets into AF_XDP sockets, and ordinary [`quinn::Endpoint`]s run
+//! on those. Where XDP cannot run, kernel sockets carry the packets. One line moves a program over:
 //!
 //! ```no_run
 //! # async fn serve(config: quinn::ServerConfig) -> std::io::Result<()> {
-//! # let address = "192.0.2.1:443".parse().unwrap();
-//! let endpoint = quicpath::server(config, address)?; // was quinn::Endpoint::server
+//! # let endpoint_config = quinn::EndpointConfig::default();
+//! # let runtime = std::sync::Arc::new(quinn::TokioRuntime);
+//! let socket = std::net::UdpSocket::bind("[::]:443")?;
+//! // This was quinn::Endpoint::new.
+//! let endpoint = quicpath::endpoint(endpoint_config, Some(config), socket, runtime)?;
 //! while let Some(incoming) = endpoint.accept().await {
 //!     tokio::spawn(async move { incoming.await });
 //! }
@@ -21,7 +23,8 @@
 //! | One accept loop | [`Datapath::into_acceptor`] | A worker thread for each CPU, and one accept loop on your runtime |
 //! | An endpoint on each core | [`Datapath::serve`] | Your code on each worker, with quinn or the faster [`direct`] engine |
 //!
-//! [`Builder`] has the settings, and makes a [`Datapath`].
+//! [`Builder`] has the settings for the last two, and makes a [`Datapath`]. After the one call,
+//! [`drop_capabilities`] gives up the privileges that it needed.
 //!
 //! # Cargo features
 //!
@@ -30,7 +33,8 @@
 //! pass each other's packets on in user space, and nothing drops junk in the kernel.
 //! [`Datapath::fallbacks`] says so.
 //!
-//! `observe`, on by default, adds `Builder::observe` and the Prometheus metrics, and brings hyper.
+//! `observe`, on by default, adds the answers to `quicpath stats`, `Builder::observe` and the
+//! Prometheus metrics, and brings hyper.
 //!
 //! `noq` adds `noq_endpoint`, `Datapath::serve_noq` and their kin, for noq in place of quinn.
 //!
