@@ -84,9 +84,13 @@ static __always_inline void bear_witness(struct __sk_buff *skb, const struct add
 
 	struct qp_lease *lease = find_lease(source, &destination, (const struct udphdr *)&udp);
 
-	/* With SO_REUSEPORT, the kernel may have given the flow to another endpoint's socket. */
-	if (!lease || (lease->socket && lease->socket != bpf_get_socket_cookie(skb)))
+	if (!lease)
 		return;
+	/* With SO_REUSEPORT, the kernel now gives the flow to another endpoint. So must XDP. */
+	if (lease->socket && lease->socket != bpf_get_socket_cookie(skb)) {
+		lease->allowance = 0;
+		return;
+	}
 	bpf_skb_load_bytes_relative(skb, 0, &ip, sizeof(ip), BPF_HDR_START_NET);
 	bpf_skb_load_bytes(skb, skb->len - sizeof(tail), &tail, sizeof(tail));
 

@@ -339,3 +339,19 @@ async fn lost_announcements_lead_to_a_resync() {
     })
     .await;
 }
+
+#[tokio::test]
+async fn a_server_that_is_out_of_descriptors_keeps_its_program() {
+    let served = Served::new(lab(), XDP);
+    let (host, pid) = (&served.lab.server, served.process.id());
+    let program = host.xdp_program().unwrap();
+    let has_looked = || served.process.log().contains("can be listed");
+    run(
+        host,
+        &format!("prlimit --pid {pid} --nofile=8:; ip address add 192.0.2.1 dev eth0"),
+    );
+    eventually("a look at the devices", has_looked).await;
+    run(host, &format!("prlimit --pid {pid} --nofile=1024:"));
+    assert_eq!(host.xdp_program().unwrap(), program);
+    served.expect_fast_path(&served.perf(V4).await).await;
+}

@@ -102,7 +102,10 @@ fn a_nic_that_cannot_have_xdp_stops_only_a_start_that_needs_it() {
         let mtus = Vec::from_iter(mtus.map(|it| json!([it["nic"], it["remedy"].is_string()])));
         assert_eq!(mtus, [json!(["eth0", true]), json!(["eth2", false])]);
     }
+    let _other = inside(&lab.server, || UdpSocket::bind("0.0.0.0:443").unwrap());
     for (flags, cause) in [
+        ("--listen 443", "in use"),
+        ("--metrics 192.0.2.1:9100", "192.0.2.1"),
         ("--backend xdp --iface eth0 --iface eth2", "9000"),
         ("--root /missing", "/missing"),
     ] {
@@ -206,6 +209,10 @@ fn the_firewall_is_called_open_or_closed_only_where_packets_agree() {
         (
             nft("drop", "ip saddr 10.0.0.0/8 jump web;"),
             "unknown closed",
+        ),
+        (
+            nft("accept", "meta l4proto vmap { tcp : accept, * : drop };"),
+            "unknown",
         ),
         (nft("drop", "iifname eth0 accept;"), "unknown"),
         (nft("drop", "limit rate 5/second accept;"), "unknown"),

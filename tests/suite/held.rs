@@ -200,3 +200,18 @@ fn it_refuses_where_its_mount_would_end_with_it() {
     assert_names(&complaint(command.arg(built("quicpath"))), &["nsenter"]);
     assert!(!is_attached(&lab));
 }
+
+#[test]
+fn a_folder_that_a_refused_hold_has_left_is_no_hold() {
+    let (served, mounts) = (Served::new(lab(), XDP), Mounts::new());
+    let (host, (_folder, program)) = (&served.lab.server, public_copy());
+    output(
+        mounts
+            .command(host, &[], "mkdir")
+            .args(["-m700", "/run/quicpath-held"]),
+    )
+    .unwrap();
+    let mut doctor = mounts.command(host, &AS_SERVICE, program);
+    let said = output(doctor.args(["doctor", "--listen", "4434"])).unwrap();
+    assert!(!said.contains("quicpath hold"), "{said}");
+}

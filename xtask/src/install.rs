@@ -166,8 +166,7 @@ impl Outside {
         let mut echo = std::ffi::OsString::from("QUICPATH_TEST_ECHO=");
         echo.push(self.target.join("debug/user"));
         let report = output(
-            root::command("env")
-                .arg(echo)
+            root::without_nics(echo)
                 .arg(cargo::build_tests("suite")?)
                 .arg("the_echo_server_"),
         )?;

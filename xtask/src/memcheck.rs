@@ -53,7 +53,7 @@ pub(crate) fn run() -> Result<()> {
 fn start(program: &Path, filters: &[&str]) -> Result<Child> {
     cargo::expect_tests(program, filters.iter().copied())?;
     let suppressions = Path::new(cargo::WORKSPACE).join("tests/valgrind.supp");
-    root::command("valgrind")
+    root::without_nics("valgrind")
         .args(["--quiet", "--error-exitcode=1", "--fair-sched=yes"])
         .args(["--leak-check=full", "--show-leak-kinds=definite"])
         .args(["--errors-for-leak-kinds=definite", "--read-inline-info=no"])

@@ -57,6 +57,7 @@ struct Port {
     skip: Vec<String>,
     listen: String,
     server: String,
+    unpatched_server: Option<String>,
     client: String,
     own_client: Option<String>,
 }
@@ -110,7 +111,9 @@ pub(crate) fn run(args: &Args) -> Result<()> {
 fn fetch(folder: &Path) -> Result<Vec<Crate>> {
     let ours = Path::new(WORKSPACE).canonicalize()?;
     let (manifest, lock) = (folder.join("Cargo.toml"), folder.join("Cargo.lock"));
-    let mut text = fs::read_to_string(ours.join("tests/ports/Cargo.toml"))? + "\n[workspace]\n";
+    let mut text = fs::read_to_string(ours.join("tests/ports/Cargo.toml"))?;
+    let library = ours.join("userspace/quicpath");
+    writeln!(text, "quicpath.path = {library:?}\n[workspace]")?;
     fs::write(&manifest, &text)?;
     copy(&ours.join("tests/ports/src"), &folder.join("src"))?;
     // As a start, so that the ports get the versions of quinn and tokio that we test with.
@@ -136,8 +139,7 @@ fn fetch(folder: &Path) -> Result<Vec<Crate>> {
             port,
             test_programs: Vec::new(),
         };
-        (it.change(&source, &ours.join("userspace/quicpath")))
-            .with_context(|| format!("cannot change {}", it.name))?;
+        (it.change(&source, &library)).with_context(|| format!("cannot change {}", it.name))?;
         crates.push(it);
     }
 
@@ -255,7 +257,7 @@ impl Plan {
         let mut all_passed = true;
         for it in &self.crates {
             println!("{} {}", it.name, it.version);
-            let (tested, measured) = (it.run_own_tests(), self.measure(&it.port));
+            let (tested, measured) = (it.run_own_tests(), self.measure_each(&it.port));
             for error in [tested.as_ref().err(), measured.as_ref().err()] {
                 error.inspect(|error| println!("  {error:#}"));
             }
@@ -283,8 +285,18 @@ impl Plan {
         Ok(())
     }
 
+    /// The lowest figures of the port's servers.
+    fn measure_each(&self, port: &Port) -> Result<[f64; 2]> {
+        let mut lowest = self.measure(port, &port.server)?;
+        if let Some(server) = &port.unpatched_server {
+            let percents = self.measure(port, server)?;
+            lowest = [0, 1].map(|way| lowest[way].min(percents[way]));
+        }
+        Ok(lowest)
+    }
+
     /// The percentages of the server's packets that take AF_XDP, in and out.
-    fn measure(&self, port: &Port) -> Result<[f64; 2]> {
+    fn measure(&self, port: &Port, server: &str) -> Result<[f64; 2]> {
         let (lab, site) = (Lab::new(Profile::Wire)?, Site::new()?);
         site.certify("localhost")?;
         let start = |host: &Host, line: &str| {
@@ -301,7 +313,7 @@ impl Plan {
             anyhow::Ok(Stats(serde_json::from_str(&output(&mut ask)?)?))
         };
 
-        let mut server = start(&lab.server, &port.server)?;
+        let mut server = start(&lab.server, server)?;
         await_while_running(&mut server, || stats().is_ok())
             .with_context(|| format!("`quicpath stats` finds no server on {}", port.listen))?;
         let mut client = start(&lab.client, &port.client)?;

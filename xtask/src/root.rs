@@ -34,6 +34,16 @@ pub(crate) fn command(program: impl AsRef<OsStr>) -> Command {
     command
 }
 
+/// In a network namespace of its own. A server on a wildcard attaches XDP to the NICs that it finds,
+/// so a test must find none.
+pub(crate) fn without_nics(program: impl AsRef<OsStr>) -> Command {
+    let (mut command, script) = (command("unshare"), "ip link set lo up && exec env \"$@\"");
+    command
+        .args(["--net", "sh", "-c", script, "sh"])
+        .arg(program);
+    command
+}
+
 /// Runs as the same user, so that it can read no file that the user cannot.
 pub(crate) fn with_network_capabilities(program: &Path) -> Command {
     if is_root() {

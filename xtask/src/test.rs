@@ -55,11 +55,7 @@ pub(crate) fn as_root(args: &[OsString]) -> Result<()> {
         threads += EXTRA_THREADS;
     }
     let threads = env::var("RUST_TEST_THREADS").unwrap_or(threads.to_string());
-    let mut command = root::command(format!("RUST_TEST_THREADS={threads}"));
-    // A server on a wildcard attaches XDP to the NICs that it finds, so a test must find none.
-    let with_loopback = "ip link set lo up && exec \"$@\"";
-    command.args(["unshare", "--net", "sh", "-c", with_loopback, "sh"]);
-    replace_with(command.args(args))
+    replace_with(root::without_nics(format!("RUST_TEST_THREADS={threads}")).args(args))
 }
 
 pub(crate) fn soak(args: &[OsString]) -> Result<()> {

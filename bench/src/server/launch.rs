@@ -115,6 +115,7 @@ impl Launch {
         let own_words = contender.run.split(' ').skip(1);
         let mut command = taskset(cpus);
         command
+            .env("QUICPATH_IFACE", &self.iface)
             .args(["setpriv", "--pdeathsig", "KILL"])
             .arg(program)
             .args(first_words.split_whitespace())

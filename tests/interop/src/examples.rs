@@ -40,7 +40,9 @@ struct Run<'a> {
 pub(crate) fn run(programs: &Path, backends: &[Backend], tools: &Tools) -> bool {
     let mut all_passed = true;
     for (name, check) in EXAMPLES {
-        for &backend in backends {
+        // The one call never tries io_uring.
+        let can_have = |it: &&Backend| name != "webtransport" || **it != Backend::Uring;
+        for &backend in backends.iter().filter(can_have) {
             // A seccomp filter stays with its thread.
             let one = || run_one(&programs.join(name), backend, check, tools);
             let result = thread::scope(|scope| scope.spawn(one).join());
@@ -60,17 +62,15 @@ fn run_one(program: &Path, backend: Backend, check: Check, tools: &Tools) -> Res
     if backend == Backend::Udp {
         deny_io_uring()?;
     }
-    let mut command = lab.server.command(program);
-    command.current_dir(&folder);
-    match backend {
-        Backend::Xdp => command.args([
-            &format!("{SERVER_V4}:{PORT}"),
-            "cert.pem",
-            "key.pem",
-            "eth0",
-        ]),
-        _ => command.args([&format!("[::]:{PORT}"), "cert.pem", "key.pem"]),
+    let powerless = ["--bounding-set=-bpf,-sys_admin,-net_admin"];
+    let setpriv = if backend == Backend::Xdp {
+        &[][..]
+    } else {
+        &powerless
     };
+    let mut command = lab.server.command_with(setpriv, program);
+    command.current_dir(&folder);
+    command.args([&format!("[::]:{PORT}"), "cert.pem", "key.pem"]);
     let server = Process::serve(&mut command)?;
     let has_xdp = lab.server.xdp_program()?.is_some();
     ensure!(
@@ -86,13 +86,10 @@ fn run_one(program: &Path, backend: Backend, check: Check, tools: &Tools) -> Res
     check(&mut run).with_context(|| format!("the server's log: {:?}", run.server.log()))?;
 
     let log = run.server.log();
-    let chosen = match [
-        log.contains("not using AF_XDP:"),
-        log.contains("not using io_uring:"),
-    ] {
+    let chosen = match ["AF_XDP", "io_uring"].map(|it| log.contains(&format!("not using {it}"))) {
         [false, _] => Backend::Xdp,
-        [true, false] => Backend::Uring,
-        [true, true] => Backend::Udp,
+        [true, false] if !program.ends_with("webtransport") => Backend::Uring,
+        [true, _] => Backend::Udp,
     };
     ensure!(chosen == backend, "it chose another back end: {log}");
     Ok(())

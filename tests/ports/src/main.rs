@@ -1,5 +1,4 @@
-//! A server and a busy client for each crate that ships none, on its public API. Nothing here
-//! knows of quicpath.
+//! A server and a busy client for each crate that ships none, on its public API.
 
 mod hickory;
 mod libp2p;
@@ -33,6 +32,7 @@ async fn main() -> Result<()> {
         ("serve", "zenoh") => zenoh::serve(address).await,
         ("ask", "zenoh") => zenoh::ask(address).await,
         ("ask", "web-transport") => web_transport::ask_for_echoes(address).await,
+        ("serve", "wtransport") => web_transport::serve_acks(address).await,
         ("ask", "wtransport") => web_transport::ask_for_acks(address).await,
         _ => bail!("there is no driver to {role} {name}"),
     }

@@ -1,12 +1,17 @@
-//! Clients for the example servers of the WebTransport crates, with a stream for each request.
+//! Clients for the example servers of the WebTransport crates, with a stream for each request,
+//! and a server that needs no change to wtransport.
 
 use std::net::SocketAddr;
 
 use anyhow::Result;
 use tokio::io::AsyncReadExt;
 use url::Url;
+use wtransport::{Identity, ServerConfig, endpoint::IncomingSessionFuture};
 
-use crate::traffic::{self, REQUEST_LEN};
+use crate::{
+    tls,
+    traffic::{self, REQUEST_LEN},
+};
 
 pub(crate) async fn ask_for_echoes(address: SocketAddr) -> Result<()> {
     let builder = web_transport_quinn::ClientBuilder::new().dangerous();
@@ -34,4 +39,25 @@ pub(crate) async fn ask_for_acks(address: SocketAddr) -> Result<()> {
         traffic::expect(reply.as_str(), "ACK")
     })
     .await
+}
+
+pub(crate) async fn serve_acks(address: SocketAddr) -> Result<()> {
+    let identity = Identity::load_pemfiles(tls::CERTIFICATE, tls::KEY).await?;
+    let builder = ServerConfig::builder().with_bind_address(address);
+    let config = builder.with_identity(identity).build();
+    let endpoint = quicpath::server(config.quic_config().clone(), address)?;
+    while let Some(incoming) = endpoint.accept().await {
+        tokio::spawn(acknowledge(incoming));
+    }
+    Ok(())
+}
+
+async fn acknowledge(incoming: quinn::Incoming) -> Result<()> {
+    let request = IncomingSessionFuture::with_quic_incoming(incoming).await?;
+    let session = request.accept().await?;
+    loop {
+        let (mut reply, mut request) = session.accept_bi().await?;
+        request.read(&mut [0; REQUEST_LEN]).await?;
+        reply.write_all(b"ACK").await?;
+    }
 }

@@ -195,3 +195,49 @@ async fn an_endpoint_joins_a_builders_workers_and_outlives_them() {
     let late = bind(&lab, quicpath::Builder::new().listen(on_port(2)));
     assert_names(&late.fallbacks().concat(), &["quicpath::endpoint"]);
 }
+
+#[tokio::test]
+async fn a_worker_that_makes_an_endpoint_keeps_its_rings() {
+    let lab = lab();
+    let (made, mut is_made) = tokio::sync::mpsc::unbounded_channel();
+    let work = move |endpoint, _| {
+        let made = made.clone();
+        async move {
+            tokio::task::yield_now().await;
+            made.send(quicpath::client("[::]:0".parse()?)?)?;
+            serve_echo(endpoint).await
+        }
+    };
+    let datapath = bind(&lab, xdp().workers(1).listen(V4));
+    let monitor = datapath.monitor();
+    let _server = inside(&lab.server, || datapath.serve(server_config(), work)).unwrap();
+    let _client = soon(is_made.recv()).await.unwrap();
+    assert_eq!(monitor.stats().unwrap().backend, quicpath::Backend::Xdp);
+    expect_all_fast(&lab, &[connect(&lab, V4).await]).await;
+}
+
+#[tokio::test]
+async fn a_lease_ends_when_the_kernel_gives_its_flow_to_another_socket() {
+    let lab = lab();
+    let shared = |address| given_socket(&lab, address, |it: &Socket| it.set_reuse_port(true));
+    let _first = serve_on(&lab, shared("0.0.0.0:4433".parse().unwrap()));
+    let client = Client::on(&lab.client);
+    expect_all_fast(&lab, &[client.perf(V4).await]).await;
+
+    let _more_specific = serve_on(&lab, shared(V4));
+    let connection = client.perf(V4).await;
+    expect_echo(&connection, 500).await;
+    assert!(connection.stats().path.lost_packets < 3);
+    expect_all_fast(&lab, &[connection]).await;
+}
+
+#[tokio::test]
+async fn an_endpoint_stays_fast_when_an_older_one_on_its_socket_ends() {
+    let lab = lab();
+    let socket = given_socket(&lab, V4, |_| Ok(()));
+    let old = serve_on(&lab, socket.try_clone().unwrap());
+    let _new = serve_on(&lab, socket);
+    old.close(0u32.into(), b"");
+    drop(old);
+    expect_all_fast(&lab, &[connect(&lab, V4).await]).await;
+}

@@ -185,12 +185,6 @@ mod copies {
 
     async fn serve(_: quinn::Incoming) {}
 
-    fn one_endpoint(address: SocketAddr, config: ServerConfig) -> Result<(), BoxError> {
-        let builder = quicpath::Builder::new().interface("eth0").listen(address).workers(1);
-        let endpoint = builder.bind()?.into_server(config)?;
-        Ok(())
-    }
-
     fn rotation(datapath: quicpath::Datapath, config: ServerConfig, new_config: ServerConfig) -> Result<(), BoxError> {
         let keys = datapath.keys();
         let endpoint = datapath.into_server(config)?;

@@ -1,6 +1,10 @@
 //! `quicpath stats` on a program that made the one call.
 
-use std::{net::SocketAddr, sync::Arc};
+use std::{
+    net::SocketAddr,
+    os::{linux::net::SocketAddrExt, unix::net},
+    sync::Arc,
+};
 
 use quicpath_lab::{Lab, Process, output};
 use quinn::{Endpoint, TokioRuntime};
@@ -107,4 +111,15 @@ async fn clients_that_arrive_on_another_nic_are_found_with_the_variable_that_add
     });
     eventually("the NIC's name", names_it).await;
     traffic.abort();
+}
+
+#[test]
+fn an_answer_for_another_address_is_not_believed() {
+    let lab = lab();
+    let name = net::SocketAddr::from_abstract_name("quicpath/[::]:5000").unwrap();
+    let listener = inside(&lab.server, || net::UnixListener::bind_addr(&name).unwrap());
+    let answer = json!({ "pid": 1, "listen": ["[::]:4433"], "backend": "xdp", "nics": ["eth0"] });
+    std::thread::spawn(move || serde_json::to_writer(listener.accept().unwrap().0, &answer));
+    let plan = output(&mut quicpath(&lab.server, "doctor --json")).unwrap();
+    assert!(serde_json::from_str::<Value>(&plan).unwrap()["running"].is_null());
 }

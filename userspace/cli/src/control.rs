@@ -7,16 +7,15 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use ipnet::IpNet;
+use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use quicpath::observe::{Change, Prefixes};
 use serde_json::Value;
 
 use crate::values::{parse_listen_address, parse_prefix};
 
 const TIMEOUT: Duration = Duration::from_secs(5);
-/// For an answer that should have come while another was awaited.
-const LAST_LOOK: Duration = Duration::from_millis(1);
 const MAX_REPLY_LEN: u64 = 16 << 20;
 
 #[derive(clap::Args)]
@@ -40,8 +39,7 @@ pub(crate) fn reports(address: Option<SocketAddr>) -> Result<Vec<Value>> {
     }
     let (deadline, mut reports, mut failures) = (Instant::now() + TIMEOUT, Vec::new(), Vec::new());
     for (address, server) in servers {
-        let left = deadline.saturating_duration_since(Instant::now());
-        match read_answer(address, &server, left.max(LAST_LOOK)) {
+        match read_report(address, &server, deadline) {
             Ok(report) => reports.push(report),
             Err(error) => failures.push(error),
         }
@@ -69,9 +67,33 @@ fn call(address: Option<SocketAddr>) -> Result<Vec<(SocketAddr, UnixStream)>> {
     }
 }
 
-fn read_answer(address: SocketAddr, server: &UnixStream, patience: Duration) -> Result<Value> {
-    server.set_read_timeout(Some(patience))?;
-    let reply = io::BufReader::new(server.take(MAX_REPLY_LEN));
+/// Anyone can answer for a port of their own, so a report must not pass for another's.
+fn read_report(address: SocketAddr, server: &UnixStream, deadline: Instant) -> Result<Value> {
+    let mut report = read_answer(address, server, deadline)?;
+    ensure!(
+        serde_json::from_value(report["listen"][0].clone())
+            .is_ok_and(|it: SocketAddr| it == address),
+        "the server on {address} answers for another address; stop it"
+    );
+    report["uid"] = getsockopt(server, PeerCredentials)?.uid().into();
+    Ok(report)
+}
+
+/// Once the time is up, it reads only what has already come.
+struct Until<'a>(&'a UnixStream, Instant);
+
+impl Read for Until<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        match self.1.saturating_duration_since(Instant::now()) {
+            Duration::ZERO => self.0.set_nonblocking(true)?,
+            left => self.0.set_read_timeout(Some(left))?,
+        }
+        self.0.read(buffer)
+    }
+}
+
+fn read_answer(address: SocketAddr, server: &UnixStream, deadline: Instant) -> Result<Value> {
+    let reply = io::BufReader::new(Until(server, deadline).take(MAX_REPLY_LEN));
     let mut values = serde_json::Deserializer::from_reader(reply).into_iter::<Value>();
     let reply = (values.next().and_then(Result::ok).filter(Value::is_object))
         .with_context(|| format!("the server on {address} did not answer; look at its log"))?;
@@ -118,7 +140,7 @@ pub(crate) fn sources(args: SourcesArgs) -> Result<()> {
     // If the server has stopped reading, its answer says why.
     let _ = serde_json::to_writer(io::BufWriter::new(server), &change);
     let _ = server.shutdown(Shutdown::Write);
-    let answer = serde_json::from_value(read_answer(*address, server, TIMEOUT)?);
+    let answer = serde_json::from_value(read_answer(*address, server, Instant::now() + TIMEOUT)?);
     let Prefixes { allow, deny } = answer.ok().context(OF_ANOTHER_RELEASE)?;
     let allowed = allow.iter().map(|prefix| format!("allow {prefix}\n"));
     let denied = deny.iter().map(|prefix| format!("deny {prefix}\n"));

@@ -2,7 +2,9 @@
 
 mod firewall;
 
-use anyhow::Result;
+use std::{io::ErrorKind, net::UdpSocket};
+
+use anyhow::{Result, ensure};
 use clap::Arg;
 use quicpath::{Backend, Builder, Diagnosis, NicVerdict, RunningServer};
 use serde::Serialize;
@@ -63,19 +65,37 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     let (flags, servers) = (&args.serve, running_servers());
     let builder = flags.builder(flags.user()?.as_ref())?;
     let mut diagnosis = builder.diagnose_beside(&servers)?;
-    if let Err(error) = serve::prepare(flags, &builder) {
+    let running = servers.into_iter().find(|it| it.is_on(&flags.listen));
+    let ports = || match running {
+        Some(_) => Ok(()),
+        None => check_ports(flags, &builder),
+    };
+    if let Err(error) = serve::prepare(flags, &builder).and_then(|_| ports()) {
         diagnosis.refusal = Some(format!("{error:#}"));
     }
     let report = Report {
         diagnosis,
         firewall: firewall::look(&flags.listen),
-        running: servers.into_iter().find(|it| it.is_on(&flags.listen)),
+        running,
     };
     crate::print(&if args.json {
         serde_json::to_string_pretty(&report)? + "\n"
     } else {
         findings(&report) + &plan(&report)
     })
+}
+
+/// Unlike `--check`, it minds who has a port now.
+fn check_ports(flags: &serve_flags::Args, builder: &Builder) -> Result<()> {
+    for &address in &flags.listen {
+        let is_taken = UdpSocket::bind(address).is_err_and(|it| it.kind() == ErrorKind::AddrInUse);
+        ensure!(
+            !is_taken,
+            "{address} is in use; `ss -ulpn sport = :{}` names its owner",
+            address.port()
+        );
+    }
+    serve::check_ports(flags, builder, None)
 }
 
 /// `None` too if the settings do not ask for it.

@@ -17,7 +17,8 @@ pub(crate) struct Args {
     interfaces: Interfaces,
 
     /// The user that the server starts as, by name or number. Only that user and root can then use
-    /// the NIC's program, and they can replace or detach it without any capability
+    /// the NIC's program, and they can replace or detach it without any capability. To take that back,
+    /// release the NIC first
     #[arg(long, value_name = "USER", default_value = "0")]
     user: String,
 }
@@ -26,9 +27,9 @@ pub(crate) fn hold(args: &Args) -> Result<()> {
     // A container's user is unknown to the host.
     let known = |_| values::find_user(&args.user).map(|user| user.uid.as_raw());
     let user = args.user.parse().or_else(known)?;
-    Ok((args.interfaces.iface.iter()).try_for_each(|name| quicpath::hold(name, user))?)
+    Ok(quicpath::hold(&args.interfaces.iface, user)?)
 }
 
 pub(crate) fn release(args: &Interfaces) -> Result<()> {
-    Ok((args.iface.iter()).try_for_each(|name| quicpath::release(name))?)
+    Ok(quicpath::release(&args.iface)?)
 }

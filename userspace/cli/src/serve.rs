@@ -106,7 +106,11 @@ fn find_predecessor(args: &Args, user: Option<u32>) -> Result<Option<Predecessor
 }
 
 /// Foresees what [`take_ports`] would refuse, whoever has the ports now.
-fn check_ports(args: &Args, builder: &Builder, mut predecessor: Option<Predecessor>) -> Result<()> {
+pub(crate) fn check_ports(
+    args: &Args,
+    builder: &Builder,
+    mut predecessor: Option<Predecessor>,
+) -> Result<()> {
     let metrics = args.metrics.map(TcpPort::new);
     for port in https::ports(args)?.into_iter().chain(metrics) {
         port.check(predecessor.as_mut())?;

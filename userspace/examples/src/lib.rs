@@ -27,7 +27,7 @@ impl Args {
         let words = Vec::from_iter(env::args().skip(1));
         let [address, chain, key, interface @ ..] = &words[..] else {
             bail!(
-                "give ADDRESS:PORT CHAIN.pem KEY.pem, and for XDP on a wildcard address, INTERFACE"
+                "give ADDRESS:PORT CHAIN.pem KEY.pem, and to keep XDP to one interface, its name"
             );
         };
         Ok(Self {

@@ -309,6 +309,10 @@ impl<'a> Walk<'a> {
                 (range[0].as_u64()?..=range[1].as_u64()?).contains(&spellings[0].as_u64()?),
             );
         }
+        // A map's catch-all holds only what no other entry does.
+        if inner == "*" {
+            return None;
+        }
         let is_alike =
             |it: &Value| it.is_string() && inner.is_string() || it.is_u64() && inner.is_u64();
         (spellings.iter().any(is_alike)).then(|| spellings.contains(inner))

@@ -1,6 +1,8 @@
 //! Makes one report of those of a process's endpoints. Each has a control socket and counters of its
 //! own, but they share the XDP program and the queues.
 
+use std::collections::HashSet;
+
 use anyhow::{Result, bail};
 use serde_json::{Value, json};
 
@@ -22,7 +24,10 @@ pub(super) fn merge(mut reports: Vec<Value>, pid: Option<u32>) -> Result<Value> 
     let Some((first, rest)) = reports.split_first() else {
         bail!("that process has no server here; leave out --pid to see which do");
     };
-    if !(rest.iter()).all(|it| it["endpoint"].is_u64() && it["instance"] == first["instance"]) {
+    let is_beside_first = |it: &Value| {
+        it["endpoint"].is_u64() && ["instance", "uid"].iter().all(|key| it[key] == first[key])
+    };
+    if !rest.iter().all(is_beside_first) {
         let describe = |it: &Value| format!("{} of process {}", it["listen"][0], it["pid"]);
         let mut servers = Vec::from_iter(reports.iter().map(describe));
         servers.sort();
@@ -47,13 +52,9 @@ pub(super) fn merge(mut reports: Vec<Value>, pid: Option<u32>) -> Result<Value> 
     };
     merged["workers"] = all("/workers").into();
     for name in ["listen", "fallbacks", "slow_interfaces"] {
-        let mut distinct = Vec::new();
-        for item in all(&format!("/{name}")) {
-            if !distinct.contains(&item) {
-                distinct.push(item);
-            }
-        }
-        merged[name] = distinct.into();
+        let (mut items, mut seen) = (all(&format!("/{name}")), HashSet::new());
+        items.retain(|item| seen.insert(item.to_string()));
+        merged[name] = items.into();
     }
     for pointer in ["/kernel_flows", "/cpu/worker_seconds"] {
         if let Some(list @ Value::Array(_)) = merged.pointer_mut(pointer) {
@@ -61,7 +62,9 @@ pub(super) fn merge(mut reports: Vec<Value>, pid: Option<u32>) -> Result<Value> 
         }
     }
     let rows = reports.iter().flat_map(|it| {
-        let row = json!({ "number": it["endpoint"], "listen": it["listen"][0], "backend": it["backend"] });
+        // The row is repeated, so nothing in it may be long.
+        let backend = it["backend"].as_str().filter(|name| name.len() < 16);
+        let row = json!({ "number": it["endpoint"].as_u64(), "listen": it["listen"][0], "backend": backend });
         vec![row; it["workers"].as_array().map_or(0, Vec::len)]
     });
     merged["endpoints"] = rows.collect();

@@ -58,7 +58,7 @@ pub(super) async fn offer(stream: &mut TcpStream, addresses: Each<SocketAddr>) -
         biased;
         (error, ..) = echoes => Err(error).context("cannot echo the second host's probes"),
         ended = in_time(PATIENCE, rounds) => ended.map_err(|_| {
-            anyhow!("the second host left before it had reached the UDP ports {ports:?}; open them in the firewall")
+            anyhow!("the second host left before it had reached the UDP ports {ports:?}; see the message there, and whether the firewall has them open")
         }),
     }
 }

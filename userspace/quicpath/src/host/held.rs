@@ -6,11 +6,11 @@
 //! unlocks it when they have ended, however that happens.
 
 use std::{
-    fs::{self, DirBuilder, File},
+    fs::{self, DirBuilder, File, Permissions},
     io,
     os::{
         fd::{AsFd, OwnedFd},
-        unix::fs::{DirBuilderExt, MetadataExt, chown},
+        unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, chown},
     },
     path::{Path, PathBuf},
 };
@@ -46,7 +46,7 @@ impl Held {
             let is_attached = now == Some(libbpf::read_link(bpf_link.as_fd())?);
             io::Result::Ok(is_attached.then_some(Self { bpf_link, lock }))
         };
-        if link.xdp_program.is_none() {
+        if link.xdp_program.is_none() || !statfs(FOLDER).is_ok_and(is_bpf) {
             return Ok(None);
         }
         let name = &link.name;
@@ -89,8 +89,11 @@ pub(crate) fn prepare() -> Result<(), Error> {
     Ok(())
 }
 
+fn is_bpf(file_system: StatFs) -> bool {
+    file_system.f_type as u32 == libc::BPF_FS_MAGIC as u32
+}
+
 fn mount_once() -> Result<(), Error> {
-    let is_bpf = |it: StatFs| it.f_type as u32 == libc::BPF_FS_MAGIC as u32;
     let made = DirBuilder::new().recursive(true).mode(0o700).create(FOLDER);
     let folder = (made.and_then(|()| File::open(FOLDER))).during("make a folder in /run")?;
     // Two units may start at once. Only root can open the folder under the mount, and so lock it.
@@ -134,8 +137,12 @@ pub(crate) fn pin(link: &Link, bpf_link: &OwnedFd) -> Result<(), Error> {
 /// The user cannot remove or replace either, since the folder above them is root's.
 pub(crate) fn give(link: &Link, user: u32) -> Result<(), Error> {
     let given = pin_of(link).and_then(|pin| {
-        chown(lock_of(&pin), Some(user), None)?;
-        chown(pin, Some(user), None)
+        for (path, mode) in [(lock_of(&pin), 0o500), (pin, 0o600)] {
+            chown(&path, Some(user), None)?;
+            // An earlier user may have opened it to others.
+            fs::set_permissions(path, Permissions::from_mode(mode))?;
+        }
+        Ok(())
     });
     given.during("give a held NIC to its user")
 }
@@ -146,7 +153,7 @@ pub(crate) fn unpin(link: &Link) -> Result<(), Error> {
 }
 
 fn remove(pin: &Path) -> io::Result<()> {
-    match fs::remove_file(pin).and_then(|()| fs::remove_dir(lock_of(pin))) {
+    match fs::remove_file(pin).and_then(|()| fs::remove_dir_all(lock_of(pin))) {
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(()),
         removed => removed,
     }

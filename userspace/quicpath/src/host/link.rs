@@ -107,10 +107,28 @@ impl Link {
     }
 
     pub(crate) fn with_index(index: u32) -> Option<Self> {
+        Self::ask_for(index).ok()
+    }
+
+    fn ask_for(index: u32) -> io::Result<Self> {
         let mut request = LinkMessage::default();
         request.header.index = index;
-        let reply = Netlink::open().ok()?.get(Message::GetLink(request));
-        Self::from_reply(&reply.ok()??)
+        let reply = Netlink::open()?.get(Message::GetLink(request))?;
+        (reply.as_ref().and_then(Self::from_reply))
+            .ok_or(io::Error::from_raw_os_error(libc::ENODEV))
+    }
+
+    /// As it is now: by its index if it was renamed, and by its name if it was made anew. `None` only
+    /// if it is gone, and not when the process is out of descriptors.
+    pub(crate) fn look_again(&self) -> Result<Option<Self>, Error> {
+        match Self::ask_for(self.index) {
+            Err(error) if error.raw_os_error() == Some(libc::ENODEV) => {}
+            found => return found.map(Some).during("look up the interface"),
+        }
+        match Self::named(&self.name) {
+            Err(Error::UnknownInterface { .. }) => Ok(None),
+            found => found.map(Some),
+        }
     }
 
     pub(super) fn from_reply(reply: &Message) -> Option<Self> {

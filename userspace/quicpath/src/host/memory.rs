@@ -1,9 +1,12 @@
 //! The host's limits on memory: for socket buffers, for locked pages and for huge ones.
 
-use std::{fs, io, os::fd::AsFd};
+use std::{
+    fs, io,
+    os::fd::{AsFd, BorrowedFd},
+};
 
 use rustix::{
-    net::sockopt,
+    net::{AddressFamily, sockopt},
     process::{Resource, getrlimit},
     thread::CapabilitySet,
 };
@@ -29,8 +32,18 @@ pub(crate) fn raise_buffer(socket: impl AsFd, buffer: libc::c_int) -> io::Result
         libc::SO_RCVBUF => libc::SO_RCVBUFFORCE,
         _ => libc::SO_SNDBUFFORCE,
     };
-    let set = |option| sys::set_option(&socket, libc::SOL_SOCKET, option, [BUFFER_SIZE as u32]);
-    set(by_force).or_else(|_| set(buffer))
+    let raise = |socket: BorrowedFd<'_>| {
+        let set = |option| sys::set_option(socket, libc::SOL_SOCKET, option, [BUFFER_SIZE as u32]);
+        set(by_force).or_else(|_| set(buffer))
+    };
+    let size = |socket| sys::option::<u32, 1>(socket, libc::SOL_SOCKET, buffer);
+    // The host's default may be larger than what a call can set, and nothing brings it back.
+    let sample = sys::udp_socket(AddressFamily::INET)?;
+    raise(sample.as_fd())?;
+    if size(sample.as_fd())? > size(socket.as_fd())? {
+        raise(socket.as_fd())?;
+    }
+    Ok(())
 }
 
 /// Says so if the host's limits kept the socket's buffers small.
@@ -72,4 +85,24 @@ pub(crate) fn free_huge_pages() -> u32 {
     };
     let fits = number("Hugepagesize:") == Some(HUGE_PAGE >> 10);
     number("HugePages_Free:").filter(|_| fits).unwrap_or(0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_larger_buffer_stays_as_it_is() {
+        let socket = sys::udp_socket(AddressFamily::INET).unwrap();
+        sockopt::set_socket_recv_buffer_size_force(&socket, 4 * BUFFER_SIZE).unwrap();
+        raise_buffers(&socket).unwrap();
+        assert_eq!(
+            sockopt::socket_recv_buffer_size(&socket),
+            Ok(8 * BUFFER_SIZE)
+        );
+        assert_eq!(
+            sockopt::socket_send_buffer_size(&socket),
+            Ok(2 * BUFFER_SIZE)
+        );
+    }
 }

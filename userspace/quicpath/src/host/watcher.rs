@@ -339,10 +339,9 @@ impl Watcher {
         }
     }
 
-    /// Finds each NIC by its index if it was renamed, and by its name if it was made anew.
     fn look_at_nics(&mut self) {
         for (position, nic) in self.nics.iter_mut().enumerate() {
-            let found = Link::with_index(nic.index).or_else(|| Link::named(&nic.name).ok());
+            let found = nic.look_again().unwrap_or_else(|_| Some(nic.clone()));
             self.observer.nic_changed(position, found.as_ref());
             if let Some(link) = found {
                 *nic = link;

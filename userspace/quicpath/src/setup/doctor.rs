@@ -102,9 +102,10 @@ pub struct RunningServer {
 }
 
 impl RunningServer {
-    /// Whether a server on these addresses could only be its restart or its successor.
+    /// Whether a server on these addresses could only be its restart or its successor. Only its first
+    /// address is proven.
     pub fn is_on(&self, addresses: &[SocketAddr]) -> bool {
-        self.listen.iter().any(|it| addresses.contains(it))
+        self.listen.first().is_some_and(|it| addresses.contains(it))
     }
 }
 

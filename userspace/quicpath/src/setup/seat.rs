@@ -6,7 +6,7 @@
 use std::{
     env,
     net::{SocketAddr, UdpSocket},
-    sync::{Arc, Weak},
+    sync::{Arc, Mutex, Weak},
     time::Instant,
 };
 
@@ -26,6 +26,7 @@ use crate::{
     io::{
         udp::{bind::prepare_for_reports, given, socket::IdleSocket},
         xsk::{
+            binder::Setback,
             choice::{Choice, Wish},
             fast_path::{FastPath, own_namespace},
             nics::FIRST_SEATS,
@@ -38,26 +39,65 @@ use crate::{
         router::{FastPathParts, Tx},
     },
     packet::{cid::CidCodec, lease::Asker, topology::Topology},
+    sync::lock,
 };
 
 /// Names interfaces, with commas between them, as `Builder::interface` does.
 const INTERFACES_VARIABLE: &str = "QUICPATH_IFACE";
 
-/// Undoes what must not outlast the lane. The caller may have another handle on the socket.
-struct Leaving {
+/// The cookie of each seat's socket. In a reload, two endpoints may have the same one.
+static WITNESSED: Mutex<Vec<u64>> = Mutex::new(Vec::new());
+/// With the network namespace and the first NIC that it was for.
+static FAILED_START: Mutex<Option<((u64, u32), Setback)>> = Mutex::new(None);
+
+/// Gives the socket back as it came, since the caller may have another handle on it.
+struct Witnessed {
     udp: Arc<UdpSocket>,
-    port: u16,
-    steering: Option<Arc<Steering>>,
-    stats: Option<AbortHandle>,
+    cookie: u64,
+    /// Once the port is counted.
+    port: Option<(u16, Arc<Steering>)>,
 }
 
-impl Drop for Leaving {
+impl Witnessed {
+    fn new(udp: &Arc<UdpSocket>, port: u16, steering: &Arc<Steering>) -> Result<Self, Error> {
+        let cookie = socket_cookie(udp).during("read a socket's cookie")?;
+        lock(&WITNESSED).push(cookie);
+        let mut witnessed = Self {
+            udp: udp.clone(),
+            cookie,
+            port: None,
+        };
+        prepare_for_reports(udp).during("turn on SO_TIMESTAMPING")?;
+        remove_filter(udp);
+        steering.attach_witness(&[udp])?;
+        steering.count_port(port, 1)?;
+        witnessed.port = Some((port, steering.clone()));
+        Ok(witnessed)
+    }
+}
+
+impl Drop for Witnessed {
     fn drop(&mut self) {
-        self.stats.iter().for_each(AbortHandle::abort);
-        if let Some(steering) = &self.steering {
-            remove_filter(&self.udp);
-            let _ = steering.count_port(self.port, -1);
+        if let Some((port, steering)) = &self.port {
+            let _ = steering.count_port(*port, -1);
         }
+        let mut all = lock(&WITNESSED);
+        if let Some(own) = all.iter().position(|&it| it == self.cookie) {
+            all.swap_remove(own);
+        }
+        if !all.contains(&self.cookie) {
+            remove_filter(&self.udp);
+            let _ = sys::set_option(&self.udp, libc::SOL_SOCKET, libc::SO_TIMESTAMPING, [0]);
+        }
+    }
+}
+
+/// The task that answers `quicpath stats`. It ends with the lane.
+struct Answering(AbortHandle);
+
+impl Drop for Answering {
+    fn drop(&mut self) {
+        self.0.abort();
     }
 }
 
@@ -69,10 +109,10 @@ pub(super) fn lane_on(
 ) -> Result<LaneParts, Error> {
     given::raise_default_buffers(&udp).during("raise a socket's buffers")?;
     let socket = IdleSocket::new(udp, None).during("set a UDP socket's options")?;
-    let (fast_path, fallbacks) = match take_seat(&socket.udp, address, serves) {
-        Ok(parts) => {
-            let fallbacks = parts.fast_path.fallbacks.clone();
-            (Some(parts), fallbacks)
+    let (seat, fallbacks) = match take_seat(&socket.udp, address, serves) {
+        Ok(seat) => {
+            let fallbacks = seat.0.fast_path.fallbacks.clone();
+            (Some(seat), fallbacks)
         }
         Err(reason) => {
             let fallbacks = Fallbacks::default();
@@ -85,8 +125,9 @@ pub(super) fn lane_on(
             (None, fallbacks)
         }
     };
+    let (fast_path, witnessed) = seat.unzip();
     let shared = fast_path.as_ref().map(|parts| parts.fast_path.clone());
-    let steering = shared.as_ref().map(|it| it.steering.clone());
+    let steering = (shared.as_ref()).map_or_else(Weak::new, |it| Arc::downgrade(&it.steering));
     let mut lane = LaneParts {
         socket,
         fast_path,
@@ -105,20 +146,20 @@ pub(super) fn lane_on(
         nics: shared.map(|it| it.list.clone()).unwrap_or_default(),
         lanes: [LaneProbe::new(0, &lane)].into(),
         has_own_workers: false,
-        steering: steering.as_ref().map_or_else(Weak::new, Arc::downgrade),
+        steering,
         without_xdp: Backend::Udp,
         fallbacks,
     };
-    lane.companion = Some(Arc::new(Leaving {
-        udp: lane.socket.udp.clone(),
-        port: address.port(),
-        steering,
-        stats: answer_for_endpoint(monitor, address),
-    }));
+    let answering = answer_for_endpoint(monitor, address).map(Answering);
+    lane.companion = Some(Arc::new((witnessed, answering)));
     Ok(lane)
 }
 
-fn take_seat(udp: &UdpSocket, address: SocketAddr, serves: bool) -> Result<FastPathParts, Error> {
+fn take_seat(
+    udp: &Arc<UdpSocket>,
+    address: SocketAddr,
+    serves: bool,
+) -> Result<(FastPathParts, Witnessed), Error> {
     given::check_for_leases(udp)?;
     if sys::namespace_of(udp).ok() != Some(own_namespace()?) {
         let cause = "the socket is of another network namespace than this thread";
@@ -136,19 +177,11 @@ fn take_seat(udp: &UdpSocket, address: SocketAddr, serves: bool) -> Result<FastP
     let choice = wish.choose()?;
     let fast_path = FastPath::running_for(&choice).map_or_else(|| start(&wish, &choice), Ok)?;
     let (lane, mailbox) = fast_path.take_seat(&choice)?;
-    let seat_cookie = Some(socket_cookie(udp).during("read a socket's cookie")?);
-    prepare_for_reports(udp).during("turn on SO_TIMESTAMPING")?;
-    remove_filter(udp);
-    fast_path.steering.attach_witness(&[udp])?;
-    fast_path.steering.count_port(address.port(), 1)?;
+    let witnessed = Witnessed::new(udp, address.port(), &fast_path.steering)?;
+    let seat_cookie = Some(witnessed.cookie);
     let asker = Asker { lane, seat_cookie };
-    Ok(FastPathParts::new(
-        &fast_path,
-        mailbox,
-        asker,
-        None,
-        Tx::Auto,
-    ))
+    let parts = FastPathParts::new(&fast_path, mailbox, asker, None, Tx::Auto);
+    Ok((parts, witnessed))
 }
 
 /// A fast path that has only seats.
@@ -170,6 +203,14 @@ fn start(wish: &Wish, choice: &Choice) -> Result<Arc<FastPath>, Error> {
     };
     let plans = NicPlan::for_links(choice.taken.clone(), &settings, topology, &[sched_getcpu()]);
     NicPlan::require_enough(&plans)?;
+    let attempt = (own_namespace()?, plans[0].link.index);
+    let mut failed = lock(&FAILED_START);
+    let (_, setback) = failed
+        .take()
+        .filter(|it| it.0 == attempt)
+        .unwrap_or_default();
+    let (_, setback) = failed.insert((attempt, setback));
+    setback.check()?;
     let steering = Steering::load(plans[0].capacity, &CidCodec::random(0, 1))?;
     steering.verify_xdp()?;
     let fallbacks = Fallbacks::default();
@@ -179,7 +220,8 @@ fn start(wish: &Wish, choice: &Choice) -> Result<Arc<FastPath>, Error> {
         &[],
         Vec::new(),
         &fallbacks,
-    )?;
+    )
+    .map_err(|error| setback.note(error))?;
     started.run()?;
     fallbacks.start_logging();
     Ok(started.fast_path)

@@ -30,7 +30,10 @@ pub(super) struct LeaseTable {
 
 impl LeaseTable {
     fn is_for(&self, flow: &qp_flow, seat: Asker) -> bool {
-        (self.map.get(flow, 0)).is_ok_and(|lease| Some(lease.socket) == seat.seat_cookie)
+        (self.map.get(flow, 0)).is_ok_and(|lease| {
+            (lease.listener, lease.asker) == (seat.lane.listener, seat.lane.worker)
+                && Some(lease.socket) == seat.seat_cookie
+        })
     }
 }
 

@@ -7,7 +7,7 @@ use std::{
 };
 
 use super::{
-    hook::Hook,
+    hook::{Hook, claim},
     plan::{Condition, Needs, NicPlan, ZeroCopy},
     sockets::{Sockets, bind_queues},
 };
@@ -24,6 +24,27 @@ use crate::{
 /// An attach can reset a NIC, so a failure is not repeated often.
 const FIRST_RETRY: Duration = Duration::from_secs(5);
 const SLOWEST_RETRY: Duration = Duration::from_secs(3600);
+
+/// A failure that has disturbed a NIC. The endpoints that are made just after it get the same answer.
+#[derive(Default)]
+pub(crate) struct Setback(Option<(Instant, String)>);
+
+impl Setback {
+    pub(crate) fn note(&mut self, error: Error) -> Error {
+        self.0 = Some((Instant::now(), error.to_string()));
+        error
+    }
+
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        match &self.0 {
+            Some((at, line)) if at.elapsed() < 12 * FIRST_RETRY => Err(Error::unavailable(
+                "another endpoint has tried within the last minute",
+                format!("its reason was: {line}"),
+            )),
+            _ => Ok(()),
+        }
+    }
+}
 
 pub(super) struct Binder {
     /// That of the start. Each decision is made on a renewed copy.
@@ -270,7 +291,7 @@ impl Binder {
 
     fn await_hook(&mut self, link: &Link) {
         if !std::mem::replace(&mut self.awaits_hook, true)
-            && let Err(reason) = self.release().and(link.hook_is_free())
+            && let Err(reason) = self.release().and(claim(link))
         {
             let consequence = "kernel sockets carry all traffic for now";
             (self.fallbacks).note(FallbackKind::Xdp, consequence, reason);

@@ -92,6 +92,7 @@ impl FastPath {
         let listening = listeners.iter().map(|it| it.address.ip()).collect();
         let follower = Follower {
             nics: nics.clone(),
+            watched: 0,
             steering: steering.clone(),
             reach: Reach::new(settings.interfaces.clone(), listening, fallbacks.clone()),
             calls: (settings.slot.clone()).map(|it| Calls::new(it, &first.link, fallbacks.clone())),

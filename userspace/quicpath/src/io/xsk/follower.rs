@@ -23,6 +23,8 @@ pub(super) struct Follower {
     /// If the hook is shared.
     pub(super) calls: Option<Calls>,
     pub(super) reach: Reach,
+    /// How many NICs the watcher knows of.
+    pub(super) watched: usize,
 }
 
 fn redirected(steering: &Steering) -> u64 {
@@ -35,6 +37,7 @@ impl Observer for Follower {
     fn more_nics(&mut self, known: usize) -> Vec<Link> {
         let mut nics = lock(&self.nics);
         nics.take_newcomers();
+        self.watched = nics.binders.len();
         let more = nics.binders.iter().skip(known);
         more.map(|binder| binder.plan.link.clone()).collect()
     }
@@ -66,10 +69,14 @@ impl Observer for Follower {
     }
 
     fn devices_changed(&mut self, devices: Option<&Devices>) {
-        let is_barred = |bit: &u8| devices.is_none_or(|it| it.inbound_refusal(*bit).is_some());
+        // A NIC that is added stays barred until its devices have been judged.
+        let is_barred = |&position: &usize| {
+            let is_refused = |it: &Devices| it.inbound_refusal(1 << position).is_some();
+            position >= self.watched || devices.is_none_or(is_refused)
+        };
         let barred = (0..MAX_NICS)
-            .map(|position| 1 << position)
-            .filter(is_barred);
+            .filter(is_barred)
+            .map(|position| 1 << position);
         if let Err(error) = self.steering.bar_inbound_leases(barred.sum()) {
             announce(format_args!(
                 "leases do not follow a change of the devices: {error}"

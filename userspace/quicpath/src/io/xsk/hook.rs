@@ -196,7 +196,7 @@ impl Hook {
 }
 
 /// Fails unless the hook is free, or is held and no server uses it. It is then the caller's.
-fn claim(link: &Link) -> Result<Option<Held>, Error> {
+pub(super) fn claim(link: &Link) -> Result<Option<Held>, Error> {
     match Held::open(link)? {
         None => link.hook_is_free().map(|()| None),
         Some(held) if held.claim() => Ok(Some(held)),
@@ -211,11 +211,11 @@ fn claim_soon(link: &Link) -> Result<Option<Held>, Error> {
     claim(&link.await_state(HOOK_PATIENCE, |link| claim(link).is_ok())?)
 }
 
-/// Keeps a program that passes every packet attached to the NICs under this interface, for servers
+/// Keeps a program that passes every packet attached to the NICs under these interfaces, for servers
 /// of root and of `user`. It lasts until [`release`] or a reboot.
 #[doc(hidden)]
-pub fn hold(interface: &str, user: u32) -> Result<(), Error> {
-    let nics = nics_to_change(interface)?;
+pub fn hold(interfaces: &[String], user: u32) -> Result<(), Error> {
+    let nics = nics_to_change(interfaces)?;
     let mut unheld = Vec::new();
     for link in &nics {
         if Held::open(link)?.is_none() {
@@ -245,8 +245,8 @@ pub fn hold(interface: &str, user: u32) -> Result<(), Error> {
 
 /// Undoes [`hold`]. A server that runs on a NIC keeps it attached until that server ends.
 #[doc(hidden)]
-pub fn release(interface: &str) -> Result<(), Error> {
-    for link in nics_to_change(interface)? {
+pub fn release(interfaces: &[String]) -> Result<(), Error> {
+    for link in nics_to_change(interfaces)? {
         let held = Held::open(&link)?;
         held::unpin(&link)?;
         // Left to itself, the kernel would detach it some time after this command has ended.
@@ -258,7 +258,7 @@ pub fn release(interface: &str) -> Result<(), Error> {
     Ok(())
 }
 
-fn nics_to_change(interface: &str) -> Result<Vec<Link>, Error> {
+fn nics_to_change(interfaces: &[String]) -> Result<Vec<Link>, Error> {
     let needed = privilege::FOR_STEERING | CapabilitySet::SYS_ADMIN;
     privilege::require(needed, "holding or releasing a NIC").map_err(|error| match error {
         Error::MissingPrivilege { needed_by, .. } => {
@@ -267,7 +267,13 @@ fn nics_to_change(interface: &str) -> Result<Vec<Link>, Error> {
         other => other,
     })?;
     let all = Link::all().during("list the interfaces")?;
-    Ok(nics_under(&Link::named(interface)?, &all))
+    let mut nics = Vec::new();
+    for name in interfaces {
+        nics.extend(nics_under(&Link::named(name)?, &all));
+    }
+    nics.sort_by_key(|nic| nic.index);
+    nics.dedup_by_key(|nic| nic.index);
+    Ok(nics)
 }
 
 /// What is on the hook, or else why our program would not run there.

@@ -6,6 +6,7 @@ use std::{
         atomic::{AtomicBool, Ordering::Relaxed},
     },
     task::Waker,
+    thread::{self, ThreadId},
 };
 
 use super::rings::{RxRing, TxRing};
@@ -44,7 +45,7 @@ struct Slot {
     rings: Vec<LaneRings>,
     /// Frames in rings that were replaced before the lane took them.
     lost: u64,
-    reader: Option<Waker>,
+    reader: Option<(Waker, ThreadId)>,
     on_recall: Option<Reminder>,
 }
 
@@ -58,7 +59,7 @@ impl Mailbox {
         slot.lost += lost;
         slot.rings.push(rings);
         self.has_mail.store(true, Relaxed);
-        if let Some(reader) = &slot.reader {
+        if let Some((reader, _)) = &slot.reader {
             reader.wake_by_ref();
         }
     }
@@ -73,6 +74,13 @@ impl Mailbox {
         if let Some(remind) = reminder {
             remind();
         }
+    }
+
+    /// Whether the lane can let its rings go only once the caller has returned.
+    pub(super) fn waits_for_this_thread(&self) -> bool {
+        let slot = lock(&self.slot);
+        let is_here = |(_, thread): &(Waker, ThreadId)| *thread == thread::current().id();
+        slot.on_recall.is_none() && slot.reader.as_ref().is_some_and(is_here)
     }
 
     pub(crate) fn on_recall(&self, remind: Reminder) {
@@ -111,7 +119,7 @@ impl Mailbox {
     pub(crate) fn take(&self, reader: &Waker) -> (Vec<LaneRings>, u64) {
         let mut slot = lock(&self.slot);
         self.has_mail.store(false, Relaxed);
-        slot.reader = Some(reader.clone());
+        slot.reader = Some((reader.clone(), thread::current().id()));
         (
             std::mem::take(&mut slot.rings),
             std::mem::take(&mut slot.lost),

@@ -4,7 +4,7 @@
 //! `choice` picks the NICs, `plan` decides what each can do, and its `binder` carries that out with a
 //! `hook` and `sockets`. `nics` has the binders and the seats, and `fast_path` is what lanes hold.
 
-mod binder;
+pub(crate) mod binder;
 mod calls;
 pub(crate) mod choice;
 pub(crate) mod drops;

@@ -12,11 +12,11 @@ use std::{
 };
 
 use super::{
-    binder::Binder,
+    binder::{Binder, Setback},
     choice::{Choice, LeftOut, Wish},
     hook::Hook,
     mailbox::Mailbox,
-    plan::NicPlan,
+    plan::{NicPlan, ZeroCopy},
     queue::QueueList,
     sockets::Sockets,
 };
@@ -58,6 +58,8 @@ pub(super) struct Nics {
     anywhere: Vec<IpAddr>,
     /// Those that were announced as not used, and whether an attach has failed. None is repeated.
     passed_over: Vec<(u32, bool)>,
+    /// The last failure to add seats.
+    setback: Setback,
 }
 
 impl Nics {
@@ -82,6 +84,7 @@ impl Nics {
             lanes: lanes.iter().map(Arc::downgrade).collect(),
             anywhere: Vec::new(),
             passed_over: Vec::new(),
+            setback: Setback::default(),
         }
     }
 
@@ -127,6 +130,7 @@ impl Nics {
             return Err(LeftOut::TooMany.explain(&link));
         };
         (plan.position, plan.capacity.seats) = (position, self.seats.len() as u32);
+        plan.check_seats()?;
         let hook = Hook::new(self.steering.clone(), plan.settings.slot.clone(), inherited);
         let mut sockets = Sockets::new(position, self.steering.clone(), queues.clone());
         sockets.lanes = self.mailboxes();
@@ -169,8 +173,13 @@ impl Nics {
             if self.has(link) || self.passed_over.contains(&(link.index, true)) {
                 continue;
             }
-            let added = (self.check_room_for_nics())
-                .and_then(|()| self.add(self.pattern.renewed(link), None, link.is_up));
+            let mut plan = self.pattern.renewed(link);
+            // Whoever insisted on that mode knew only the first NICs' drivers.
+            if plan.settings.zero_copy == ZeroCopy::On {
+                plan.settings.zero_copy = ZeroCopy::Auto;
+            }
+            let added =
+                (self.check_room_for_nics()).and_then(|()| self.add(plan, None, link.is_up));
             match added {
                 Ok(_) => {
                     tracing::info!("AF_XDP serves on {} too", link.name);
@@ -247,20 +256,14 @@ impl Nics {
             let cause = format!("{MAX_SEATS} endpoints of this process have it, which is the most");
             return Err(Error::unavailable(cause, "dial from fewer endpoints"));
         }
-        if privilege::require(privilege::FOR_XDP, "AF_XDP").is_err() {
-            return Err(Error::unavailable(
-                format!(
-                    "all {before} places for endpoints are taken, and the privileges to add more are dropped"
-                ),
-                "make every endpoint before dropping them",
-            ));
-        }
+        self.check_may_bind()?;
         for binder in &self.binders {
             let mut plan = binder
                 .plan
                 .renewed(binder.link.as_ref().unwrap_or(&binder.plan.link));
             plan.capacity.seats = wanted;
             plan.check_seats()?;
+            plan.describe_memory()?;
         }
         let bound = self.bound();
         self.bind_seats(wanted);
@@ -271,9 +274,35 @@ impl Nics {
                 "the queues could not be bound for {wanted} endpoints ({})",
                 cause.unwrap_or_default()
             );
-            return Err(Error::unavailable(cause, "use fewer endpoints"));
+            return Err(self
+                .setback
+                .note(Error::unavailable(cause, "use fewer endpoints")));
         }
         Ok(before)
+    }
+
+    fn check_may_bind(&self) -> Result<(), Error> {
+        let is_dropped = privilege::require(privilege::FOR_XDP, "AF_XDP").is_err();
+        let mut lanes = self.lanes.iter().filter_map(Weak::upgrade);
+        let (cause, remedy) = if is_dropped && self.seats.is_empty() {
+            (
+                "a `Builder` has the NICs, and the privileges to join it are dropped",
+                "in place of `run_as`, call `drop_capabilities` once every endpoint is made",
+            )
+        } else if is_dropped {
+            (
+                "all places for endpoints are taken, and the privileges to add more are dropped",
+                "make every endpoint before dropping them",
+            )
+        } else if lanes.any(|lane| lane.waits_for_this_thread()) {
+            (
+                "no place for an endpoint is free, and adding one would stall the worker on this thread",
+                "make the call in `spawn_blocking`, or use `Builder::dial_from`",
+            )
+        } else {
+            return self.setback.check();
+        };
+        Err(Error::unavailable(cause, remedy))
     }
 
     fn bound(&self) -> usize {
@@ -289,11 +318,9 @@ impl Nics {
         for binder in &mut self.binders {
             binder.plan.capacity.seats = count;
             binder.sockets.lanes.clone_from(&mailboxes);
-            let link = binder
-                .link
-                .as_ref()
-                .and_then(|it| Link::with_index(it.index));
-            binder.follow(link.as_ref());
+            if let Some(Ok(link)) = binder.link.as_ref().map(Link::look_again) {
+                binder.follow(link.as_ref());
+            }
         }
     }
 }

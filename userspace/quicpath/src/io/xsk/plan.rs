@@ -5,6 +5,8 @@
 
 use std::time::Duration;
 
+use rustix::process::{Resource, getrlimit};
+
 use super::{
     hook,
     layout::{FrameSize, SocketPlan},
@@ -27,7 +29,7 @@ use crate::{
 const SPARE_QUEUES: u32 = 128;
 
 /// On one NIC. Each takes a descriptor, and a megabyte or more.
-const MOST_SOCKETS_FOR_SEATS: u32 = 1024;
+const MOST_SOCKETS_FOR_SEATS: u64 = 1024;
 
 /// Whether the NIC reads and writes the UMEM itself.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -232,16 +234,23 @@ impl NicPlan {
     /// Fails if this NIC has no room for its seats.
     pub(super) fn check_seats(&self) -> Result<(), Error> {
         let (seats, queues) = (self.capacity.seats, self.queues.len() as u32);
-        if seats * queues > MOST_SOCKETS_FOR_SEATS {
+        // The program needs descriptors too, and so do the other NICs.
+        let share = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / 4;
+        let most = share.min(MOST_SOCKETS_FOR_SEATS);
+        if u64::from(seats * queues) > most {
             return Err(Error::unavailable(
                 format!(
-                    "{seats} endpoints on the {queues} queues of {} would take over {MOST_SOCKETS_FOR_SEATS} AF_XDP sockets",
+                    "{seats} endpoints on the {queues} queues of {} would take over {most} AF_XDP sockets",
                     self.link.name
                 ),
-                "use fewer endpoints or queues, or `Datapath::serve` for one on each core",
+                if most < MOST_SOCKETS_FOR_SEATS {
+                    "raise `ulimit -n`"
+                } else {
+                    "use fewer endpoints or queues, or `Datapath::serve` for one on each core"
+                },
             ));
         }
-        self.describe_memory().map(drop)
+        Ok(())
     }
 
     /// The plan for the same wishes, on the NIC as it is now.
@@ -450,7 +459,7 @@ impl NicPlan {
         self.in_copy_mode().locked_bytes().max(for_zero_copy)
     }
 
-    fn describe_memory(&self) -> Result<String, Error> {
+    pub(super) fn describe_memory(&self) -> Result<String, Error> {
         let bytes = self.locked_before + self.locked_bytes();
         require_locked_memory(bytes)?;
         Ok(format!("allows the {} KiB that AF_XDP needs", bytes / 1024))
