@@ -92,8 +92,10 @@ fn the_plan_for_two_nics_is_what_a_start_does() {
 fn a_nic_that_cannot_have_xdp_stops_only_a_start_that_needs_it() {
     let lab = two_nics();
     run(&lab.server, "ip link set eth0 mtu 9000");
-    let plan = |flags| expect_true_plan(&lab, || posing_as(&lab, "ixgbe"), flags);
-    for flags in ["", "--backend xdp", "--iface eth0 --iface eth2"] {
+    let plan = |flags: &str| expect_true_plan(&lab, || posing_as(&lab, "ixgbe"), flags);
+    let both = "--listen 10.77.0.1:4433 --listen 10.77.2.1:4433";
+    let insisting = format!("{both} --backend xdp");
+    for flags in [both, &insisting, "--iface eth0 --iface eth2"] {
         let plan = plan(flags);
         assert_eq!(names_of_nics(&plan, true), ["eth2"]);
         assert!(plan["nics"][1]["interruption"].is_string(), "{plan:#}");
@@ -112,7 +114,10 @@ fn a_nic_that_cannot_have_xdp_stops_only_a_start_that_needs_it() {
         assert_names(plan(flags)["refusal"].as_str().unwrap(), &[cause]);
     }
     assert_eq!(plan("--iface eth0")["backend"], "uring");
-    let text = output(posing_as(&lab, "ixgbe").arg("doctor")).unwrap();
+    // Its link would reset, and no default route says that clients use it.
+    assert!(names_of_nics(&plan(""), false).contains(&"eth2"));
+    let mut doctor = posing_as(&lab, "ixgbe");
+    let text = output(doctor.arg("doctor").args(both.split(' '))).unwrap();
     assert_names(&text, &["eth2: 1500"]);
 }
 

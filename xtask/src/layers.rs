@@ -1,5 +1,5 @@
 //! No crate's imports go in a circle. In the library none goes up a layer either, and quinn stays
-//! in `stack/`.
+//! in `stack/` and the calls that replace its own.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -18,9 +18,9 @@ use crate::cargo;
 const LIBRARY: &str = "userspace/quicpath/src/lib.rs";
 
 /// From the bottom up. Each may import from itself and from those before it.
-const LAYERS: [&str; 12] = [
+const LAYERS: [&str; 13] = [
     "sync", "error", "fallback", "packet", "host", "bpf", "io", "lane", "takeover", "stack",
-    "runtime", "setup",
+    "runtime", "setup", "one_call",
 ];
 
 const STACKS: [&str; 2] = ["quinn", "noq"];
@@ -133,8 +133,11 @@ fn broken_rule(layer: &str, path: &[String]) -> Option<&'static str> {
         _ if height(layer).is_none() => Some("it is in no layer"),
         ["crate", target, ..] if height(target).is_none() => Some("imports must name their layer"),
         ["crate", target, ..] if height(target) > height(layer) => Some("that layer is above it"),
-        [name, _, ..] if STACKS.iter().any(|stack| name.starts_with(stack)) && layer != "stack" => {
-            Some("only stack/ and public signatures may")
+        [name, _, ..]
+            if STACKS.iter().any(|stack| name.starts_with(stack))
+                && !["stack", "one_call"].contains(&layer) =>
+        {
+            Some("only stack/, the one call and public signatures may")
         }
         // Its channels need no runtime.
         ["tokio", "sync", ..] => None,

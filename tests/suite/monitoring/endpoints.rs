@@ -93,20 +93,22 @@ async fn the_endpoints_of_a_process_are_one_report() {
     );
 }
 
-#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[tokio::test]
 async fn clients_that_arrive_on_another_nic_are_found_with_the_variable_that_adds_it() {
     let lab = lab();
     add_cable(&lab);
     run(&lab.client, "ip route add 10.77.0.1 via 10.77.2.1");
-    let _endpoint = serve_on_shared_port(&lab, V4);
-    let connection = Client::on(&lab.client).perf(V4).await;
+    // A process of its own, whose every thread sees the lab's NICs.
+    let mut echo = lab.server.command(built("examples/echo_on_quicpath"));
+    let _server = Process::serve(echo.arg(V4.to_string())).unwrap();
+    let connection = soon(Client::on(&lab.client).dial(V4, &[])).await.unwrap();
     let names_it = || {
         let text = output(&mut quicpath(&lab.server, "stats")).unwrap();
         text.contains("QUICPATH_IFACE=eth0,eth2")
     };
     let traffic = tokio::spawn(async move {
         loop {
-            transfer(&connection, 10, 10).await;
+            expect_echo(&connection, 10).await;
         }
     });
     eventually("the NIC's name", names_it).await;

@@ -10,7 +10,10 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use ipnet::IpNet;
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
-use quicpath::observe::{Change, Prefixes};
+use quicpath::{
+    Builder, RunningServer,
+    observe::{Change, Prefixes},
+};
 use serde_json::Value;
 
 use crate::values::{parse_listen_address, parse_prefix};
@@ -101,6 +104,33 @@ fn read_answer(address: SocketAddr, server: &UnixStream, deadline: Instant) -> R
         bail!("{}", error.replace(char::is_control, " "));
     }
     Ok(reply)
+}
+
+/// Why a start beside the running servers would get no AF_XDP. `None` too if it does not ask for it.
+pub(crate) fn why_no_xdp(builder: &Builder) -> Option<String> {
+    // A server that is stalled would hold the answer up, so none is asked without need.
+    builder.diagnose().ok()?.why_no_xdp?;
+    builder.diagnose_beside(&running_servers()).ok()?.why_no_xdp
+}
+
+pub(crate) fn running_servers() -> Vec<RunningServer> {
+    let server = |report: Value| {
+        let list = |name| report.get(name).cloned();
+        let backend = report["backend"].as_str()?.replace(char::is_control, " ");
+        // An older release tells only of its one interface.
+        let only = report["interface"].as_str().filter(|_| backend == "xdp");
+        Some(RunningServer {
+            pid: report["pid"].as_u64()?.try_into().ok()?,
+            listen: serde_json::from_value(list("listen")?).ok()?,
+            nics: match list("nics") {
+                Some(nics) => serde_json::from_value(nics).ok()?,
+                None => Vec::from_iter(only.map(Into::into)),
+            },
+            backend,
+        })
+    };
+    let reports = reports(None).unwrap_or_default();
+    reports.into_iter().filter_map(server).collect()
 }
 
 pub(crate) const OF_ANOTHER_RELEASE: &str =

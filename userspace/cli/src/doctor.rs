@@ -62,7 +62,7 @@ struct Report {
 }
 
 pub(crate) fn run(args: &Args) -> Result<()> {
-    let (flags, servers) = (&args.serve, running_servers());
+    let (flags, servers) = (&args.serve, control::running_servers());
     let builder = flags.builder(flags.user()?.as_ref())?;
     let mut diagnosis = builder.diagnose_beside(&servers)?;
     let running = servers.into_iter().find(|it| it.is_on(&flags.listen));
@@ -96,33 +96,6 @@ fn check_ports(flags: &serve_flags::Args, builder: &Builder) -> Result<()> {
         );
     }
     serve::check_ports(flags, builder, None)
-}
-
-/// `None` too if the settings do not ask for it.
-pub(crate) fn why_no_xdp(builder: &Builder) -> Option<String> {
-    // A server that is stalled would hold the answer up, so none is asked without need.
-    builder.diagnose().ok()?.why_no_xdp?;
-    builder.diagnose_beside(&running_servers()).ok()?.why_no_xdp
-}
-
-fn running_servers() -> Vec<RunningServer> {
-    let server = |report: serde_json::Value| {
-        let list = |name| report.get(name).cloned();
-        let backend = report["backend"].as_str()?.replace(char::is_control, " ");
-        // An older release tells only of its one interface.
-        let only = report["interface"].as_str().filter(|_| backend == "xdp");
-        Some(RunningServer {
-            pid: report["pid"].as_u64()?.try_into().ok()?,
-            listen: serde_json::from_value(list("listen")?).ok()?,
-            nics: match list("nics") {
-                Some(nics) => serde_json::from_value(nics).ok()?,
-                None => Vec::from_iter(only.map(Into::into)),
-            },
-            backend,
-        })
-    };
-    let reports = control::reports(None).unwrap_or_default();
-    reports.into_iter().filter_map(server).collect()
 }
 
 fn entry(mark: &str, name: &str, detail: &str, more: impl IntoIterator<Item = String>) -> String {

@@ -44,7 +44,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     let predecessor = find_predecessor(&args, user.map(|it| it.uid.into()))?;
     if args.check {
         check_ports(&args, &builder, predecessor)?;
-        if let Some(reason) = crate::doctor::why_no_xdp(&builder) {
+        if let Some(reason) = crate::control::why_no_xdp(&builder) {
             tracing::warn!("there will be no AF_XDP: {reason}");
         }
         return crate::print("ok\n");

@@ -54,6 +54,7 @@ mod fallback;
 mod host;
 mod io;
 mod lane;
+mod one_call;
 mod packet;
 mod runtime;
 mod setup;
@@ -71,6 +72,9 @@ pub use io::xsk::{
 };
 pub use ipnet::IpNet;
 pub use lane::router::Tx;
+pub use one_call::{client, endpoint, server, socket};
+#[cfg(feature = "noq")]
+pub use one_call::{noq_client, noq_endpoint, noq_server, noq_socket};
 pub use packet::{
     counters::{self, Counters},
     lease::{Direction, KernelFlow, NoLease},
@@ -78,14 +82,11 @@ pub use packet::{
 pub use runtime::{acceptor::Acceptor, server::Server, worker::Worker};
 #[cfg(feature = "observe")]
 pub use setup::observer::{self as observe, Metric, MetricKind};
-#[cfg(feature = "noq")]
-pub use setup::one_call::{noq_client, noq_endpoint, noq_server, noq_socket};
 pub use setup::{
     builder::{Backend, Builder},
     datapath::Datapath,
     doctor::{Diagnosis, Finding, NicVerdict, RunningServer},
     monitor::{Monitor, Stats},
-    one_call::{client, endpoint, server, socket},
 };
 pub use stack::{Keys, Socket, direct};
 pub use takeover::{names::call_servers, predecessor::Predecessor};

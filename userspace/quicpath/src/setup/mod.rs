@@ -1,7 +1,7 @@
 //! From settings to a running datapath. A `Builder` and the host's facts give a `Plan`. The doctor
 //! prints that, `Builder::check` reports it, and `bind` carries it out as a `Datapath`.
 //!
-//! The `one_call` has no settings, and gives the caller's socket a `seat`.
+//! The one call has no settings, and gives the caller's socket a `seat`.
 
 mod bind;
 pub(crate) mod builder;
@@ -15,7 +15,6 @@ pub(crate) mod monitor;
 mod observer;
 #[cfg(feature = "observe")]
 pub mod observer;
-pub(crate) mod one_call;
 mod plan;
-mod seat;
+pub(crate) mod seat;
 mod start;

@@ -102,7 +102,7 @@ impl Drop for Answering {
 }
 
 /// On the current tokio runtime. Only an endpoint that `serves` may take a link down.
-pub(super) fn lane_on(
+pub(crate) fn lane_on(
     udp: UdpSocket,
     address: SocketAddr,
     serves: bool,

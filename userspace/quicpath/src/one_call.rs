@@ -9,12 +9,12 @@ use std::{
 
 use quinn::{AsyncUdpSocket, Endpoint, EndpointConfig, Runtime, ServerConfig, TokioRuntime};
 
-use super::seat::lane_on;
 use crate::{
     error::Error,
     fallback::announce,
     io::udp::{bind::bind_alone, given},
     lane::parts::LaneParts,
+    setup::seat::lane_on,
     stack::{self, current_runtime},
     sync::lock,
     takeover::keys::Secret,
