@@ -141,7 +141,9 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     thread::sleep(GLANCE);
     // The server may have ended meanwhile.
     let later = args.report().ok();
-    later.iter().for_each(|it| report.keep_endpoints_of(it));
+    if let Some(later) = &later {
+        report.keep_endpoints_of(later);
+    }
     let period = match &later {
         Some(later) => Period::between(&report, later),
         None => Period::since_start(&report),

@@ -365,8 +365,7 @@ impl Lane {
             Refusal::OverRate(wait)
         })?;
         if self.pacer.starts_new_burst(peer, train.datagram_count()) {
-            self.flush_socket(now);
-            self.device.flush_rings();
+            self.send_now(now);
         }
         match self.find_way(now, train) {
             Ok(Way::Ring(Path { ring, hop })) => {
@@ -381,6 +380,12 @@ impl Lane {
         self.counters.tx_bytes.add(train.contents.len() as u64);
         self.pacer.charge(peer, spacing, train.contents.len());
         Ok(())
+    }
+
+    /// Sends what is queued, as far as that goes. A [flush](Self::flush) must still follow.
+    pub(crate) fn send_now(&mut self, now: Instant) {
+        self.flush_socket(now);
+        self.device.flush_rings();
     }
 
     /// Notes which TX ring is full, or else that the socket is.

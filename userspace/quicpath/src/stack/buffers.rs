@@ -38,10 +38,6 @@ impl ReceiveBuffers {
         }
     }
 
-    pub(super) fn has_leftovers(&self) -> bool {
-        (self.staging.as_ref()).is_some_and(|staging| !staging.left.is_empty())
-    }
-
     /// A sink for one receive. If the last one left datagrams over, it has those and no room. So each
     /// read of the lane has all the buffers, and an input's turn is never down to a few.
     pub(super) fn sink<'a, 'b>(

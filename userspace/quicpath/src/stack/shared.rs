@@ -28,7 +28,7 @@ use tokio::{
 
 use super::{
     buffers::ReceiveBuffers,
-    gather::Gather,
+    gather::{Gather, Turn},
     side_queue::{OwnedTransmit, SideQueue},
     socket::{FrontEndSettings, OnReceive, Owner, current_runtime, open_lane},
 };
@@ -143,8 +143,12 @@ impl SharedLane {
         let state = state.as_mut().ok_or_else(|| self.core.ending())?;
         let slots = buffers.len().min(metas.len());
         let mut sink = state.buffers.sink(&mut buffers[..slots]);
-        (state.lane.receive(cx, Instant::now(), &mut sink)).map_err(|it| self.core.fail(it))?;
+        let now = Instant::now();
+        (state.lane.receive(cx, now, &mut sink)).map_err(|it| self.core.fail(it))?;
         let received = sink.filled();
+        if state.gather.hear(now, received, slots) {
+            self.core.wake_flush_task();
+        }
         if received.is_empty() {
             return Poll::Pending;
         }
@@ -152,7 +156,6 @@ impl SharedLane {
             *theirs = describe(ours);
         }
         (state.on_receive)(received);
-        state.gather.expect_answers(received);
         if let Some(traffic) = &state.traffic {
             traffic.send_replace(());
         }
@@ -211,9 +214,13 @@ impl Core {
         if state.refused.iter().any(is_earlier) {
             return Err(Refusal::Full);
         }
-        let sent = state.lane.send(Instant::now(), train);
+        let now = Instant::now();
+        let sent = state.lane.send(now, train);
+        if sent.is_ok() && state.gather.is_urgent(train) {
+            state.lane.send_now(now);
+        }
         // A full lane needs a flush too, because only that releases the connection.
-        if matches!(sent, Ok(()) | Err(Refusal::Full)) && state.gather.add(train.datagram_count()) {
+        if matches!(sent, Ok(()) | Err(Refusal::Full)) && state.gather.add(train) {
             self.wake_flush_task();
         }
         sent
@@ -239,10 +246,14 @@ impl Core {
     fn flush(&self, cx: &mut Context<'_>, state: &mut State) -> io::Result<Option<Instant>> {
         self.empty_side_queue(state);
         let now = Instant::now();
-        if state.gather.wants_more(now, state.buffers.has_leftovers()) {
-            // To the back of the run queue. tokio's `yield_now` would also cost an epoll call.
-            cx.waker().wake_by_ref();
-            return Ok(None);
+        match state.gather.next_turn(now) {
+            Turn::Flush => {}
+            Turn::SleepUntil(time) => return Ok(Some(time)),
+            Turn::StepAside => {
+                // To the back of the run queue. tokio's `yield_now` would also cost an epoll call.
+                cx.waker().wake_by_ref();
+                return Ok(None);
+            }
         }
         let flushed = state.lane.flush(cx, now).map_err(|it| self.fail(it))?;
         if flushed.has_unblocked {

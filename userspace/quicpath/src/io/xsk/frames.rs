@@ -13,7 +13,7 @@
 
 #![allow(unsafe_code)]
 
-use std::{io, marker::PhantomData, os::fd::BorrowedFd, ptr, sync::Arc};
+use std::{io, marker::PhantomData, ops::Range, os::fd::BorrowedFd, ptr, sync::Arc};
 
 use libc::xdp_desc;
 use rustix::net::{
@@ -172,6 +172,20 @@ impl Frames {
             // SAFETY: the frame is of this UMEM, and stays ours for as long as `self` is borrowed.
             bytes.map_or(&[][..], |bytes| unsafe { &*bytes })
         })
+    }
+
+    /// Has the CPU fetch the first `len` bytes of these frames, which the kernel has left cold.
+    pub(super) fn prefetch(&self, frames: Range<usize>, len: usize) {
+        const CACHE_LINE: usize = 64;
+        let frames = self.contents(frames.start).take(frames.len());
+        for _line in frames.flat_map(|it| it.chunks(CACHE_LINE).take(len / CACHE_LINE)) {
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: every x86-64 CPU has SSE, and a prefetch changes nothing.
+            unsafe {
+                use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+                _mm_prefetch(_line.as_ptr().cast(), _MM_HINT_T0);
+            }
+        }
     }
 
     /// For each frame from the `first` on, whether its packet goes on in the next one.
