@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use crate::values;
+use crate::serve_flags::find_user;
 
 #[derive(clap::Args)]
 pub(crate) struct Interfaces {
@@ -25,7 +25,7 @@ pub(crate) struct Args {
 
 pub(crate) fn hold(args: &Args) -> Result<()> {
     // A container's user is unknown to the host.
-    let known = |_| values::find_user(&args.user).map(|user| user.uid.as_raw());
+    let known = |_| find_user(&args.user).map(|user| user.uid.as_raw());
     let user = args.user.parse().or_else(known)?;
     Ok(quicpath::hold(&args.interfaces.iface, user)?)
 }

@@ -233,7 +233,7 @@ pub(crate) struct Args {
 impl Args {
     /// A number is taken for a user ID.
     pub(crate) fn user(&self) -> Result<Option<User>> {
-        self.user.as_deref().map(values::find_user).transpose()
+        self.user.as_deref().map(find_user).transpose()
     }
 
     pub(crate) fn service(&self) -> Settings {
@@ -296,4 +296,14 @@ impl Args {
         }
         Ok(builder)
     }
+}
+
+/// By name or by number.
+pub(crate) fn find_user(name: &str) -> Result<User> {
+    let found = name.parse().map_or_else(
+        |_| User::from_name(name),
+        |uid: u32| User::from_uid(uid.into()),
+    );
+    (found.ok().flatten())
+        .with_context(|| format!("there is no user {name:?}; make one with `useradd --system`"))
 }

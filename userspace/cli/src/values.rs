@@ -6,20 +6,8 @@ use std::{
     ops::RangeInclusive,
 };
 
-use anyhow::Context;
 use bytesize::ByteSize;
 use ipnet::IpNet;
-use nix::unistd::User;
-
-/// By name or by number.
-pub(crate) fn find_user(name: &str) -> anyhow::Result<User> {
-    let found = name.parse().map_or_else(
-        |_| User::from_name(name),
-        |uid: u32| User::from_uid(uid.into()),
-    );
-    (found.ok().flatten())
-        .with_context(|| format!("there is no user {name:?}; make one with `useradd --system`"))
-}
 
 /// An address stands for itself alone.
 pub(crate) fn parse_prefix(text: &str) -> Result<IpNet, &'static str> {
