@@ -39,7 +39,7 @@ async fn receiving_resumes_after_a_burst_empties_the_buffer_ring() {
 }
 
 #[tokio::test]
-async fn one_flush_to_many_peers_takes_one_system_call() {
+async fn a_fan_out_takes_one_system_call_for_each_dozen_of_peers() {
     let lab = lab();
     let mut server = Raw::quicpath(&lab.server, Builder::new().backend(Backend::Uring));
     let mut clients: Vec<_> = (0..50)
@@ -49,14 +49,16 @@ async fn one_flush_to_many_peers_takes_one_system_call() {
     for client in &mut clients {
         hellos.push(server.meet(client, V4).await);
     }
-    let before = server.count("uring_enters");
-    for hello in &hellos {
-        server.send_train(&hello.reply([7; 2000]), Some(1000)).await;
+    for (peers, calls) in [(11, 1), (50, 5)] {
+        let before = server.count("uring_enters");
+        for hello in &hellos[..peers] {
+            server.send_train(&hello.reply([7; 2000]), Some(1000)).await;
+        }
+        for client in &mut clients[..peers] {
+            assert_eq!(client.receive().await.payload, [7; 1000]);
+        }
+        assert_eq!(server.count("uring_enters") - before, calls);
     }
-    for client in &mut clients {
-        assert_eq!(client.receive().await.payload, [7; 1000]);
-    }
-    assert_eq!(server.count("uring_enters") - before, 1);
 }
 
 fn expect_a_free_port_after_the_drop(lab: &Lab, server: Raw) {
