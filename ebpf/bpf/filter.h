@@ -89,6 +89,9 @@ static __always_inline void bear_witness(struct __sk_buff *skb, const struct add
 	/* With SO_REUSEPORT, the kernel now gives the flow to another endpoint. So must XDP. */
 	if (lease->socket && lease->socket != bpf_get_socket_cookie(skb)) {
 		lease->allowance = 0;
+		/* Or else clang joins this store to the last one below, by an offset that depends
+		 * on the path. Linux 6.1 refuses that without CAP_PERFMON. */
+		barrier();
 		return;
 	}
 	bpf_skb_load_bytes_relative(skb, 0, &ip, sizeof(ip), BPF_HDR_START_NET);

@@ -12,14 +12,8 @@ async fn zero_copy_is_refused_with_the_reason_and_the_least_privilege_suffices()
     let mut insisting = quicpath(&lab.server, "serve --iface eth0 --zero-copy on");
     assert_names(&complaint(&mut insisting), &["eth0", "zero-copy"]);
 
-    let least = "+bpf,+net_admin,+net_raw,+ipc_lock";
-    let options = [
-        &AS_NOBODY[..],
-        &["--inh-caps", least, "--ambient-caps", least],
-    ]
-    .concat();
     let served = Served::launched(lab, "--iface eth0 --workers 2", |lab, _| {
-        lab.server.command_with(&options, built("quicpath"))
+        lab.server.command_with(&AS_SERVICE, built("quicpath"))
     });
     assert!(
         served
@@ -33,6 +27,13 @@ async fn zero_copy_is_refused_with_the_reason_and_the_least_privilege_suffices()
     for kind in ["socket_programs", "socket_filter"] {
         assert_eq!(served.fallback(kind), None);
     }
+
+    // A client's port has the program that the one call's socket has.
+    let mut client = (served.lab.client).command_with(&AS_SERVICE, built("quicpath"));
+    let words = format!("perf {V4} -n 10 --iface eth0 --backend xdp");
+    let ended = client.args(words.split(' ')).output().unwrap();
+    let log = String::from_utf8_lossy(&ended.stderr);
+    assert!(ended.status.success() && !log.contains("BPF"), "{log}");
 }
 
 #[tokio::test]
