@@ -24,6 +24,7 @@ groups:
           # Handshakes and short flows always take the kernel.
           unless sum by (job, instance) (rate(quicpath_steering_total{outcome=~"pass_long_header|pass_no_lease"}[5m]))
           > 0.5 * sum by (job, instance) (rate(quicpath_worker_events_total{event="rx_socket"}[5m]))
+          unless on (job, instance) quicpath_fallback{kind="bulk"} == 1
         for: 15m
         labels: {severity: warning}
         annotations:

@@ -41,6 +41,10 @@ tests:
       - {series: 'quicpath_worker_events_total{job="quicpath", instance="short", event="rx_xsk"}', values: 0+6000x30}
       - {series: 'quicpath_worker_events_total{job="quicpath", instance="short", event="rx_socket"}', values: 0+30000x30}
       - {series: 'quicpath_steering_total{job="quicpath", instance="short", outcome="pass_no_lease"}', values: 0+20000x30}
+      - {series: 'quicpath_info{job="quicpath", instance="bulk", backend="xdp"}', values: 1+0x30}
+      - {series: 'quicpath_worker_events_total{job="quicpath", instance="bulk", event="rx_xsk"}', values: 0+0x30}
+      - {series: 'quicpath_worker_events_total{job="quicpath", instance="bulk", event="rx_socket"}', values: 0+30000x30}
+      - {series: 'quicpath_fallback{job="quicpath", instance="bulk", kind="bulk"}', values: 1+0x30}
       - {series: 'quicpath_info{job="quicpath", instance="quiet", backend="xdp"}', values: 1+0x30}
       - {series: 'quicpath_worker_events_total{job="quicpath", instance="quiet", event="rx_xsk"}', values: 0+0x30}
       - {series: 'quicpath_worker_events_total{job="quicpath", instance="quiet", event="rx_socket"}', values: 0+300x30}

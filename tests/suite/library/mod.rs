@@ -1,6 +1,7 @@
 //! The library's public API: each way to serve and to dial, and the mistakes that a program can make.
 
 mod acceptor;
+mod bulk;
 mod dialling;
 mod given;
 mod mistakes;
@@ -76,12 +77,14 @@ async fn expect_echoes(lab: &Lab, clients: usize, len: usize) {
     join_all((0..clients).map(talk)).await;
 }
 
-/// The same, again and again until AF_XDP has received all of a round.
+/// Small ones until AF_XDP has received all of a round, and then one of this length. Large ones
+/// again and again would be bulk.
 async fn expect_echoes_by_xdp(lab: &Lab, clients: usize, len: usize) {
     let connect = async |_| Client::on(&lab.client).perf(V4).await;
     let connections = join_all((0..clients).map(connect)).await;
-    let round = async || _ = join_all(connections.iter().map(|it| expect_echo(it, len))).await;
-    expect_all_by_xdp(&lab.server, round).await;
+    let round = async |len| _ = join_all(connections.iter().map(|it| expect_echo(it, len))).await;
+    expect_all_by_xdp(&lab.server, || round(1000)).await;
+    round(len).await;
 }
 
 fn is_port_free(lab: &Lab) -> bool {

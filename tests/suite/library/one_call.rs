@@ -83,7 +83,7 @@ async fn the_echo_server_serves_and_says_what_it_lacks_without_a_log() {
         expect_echo(&connection, 1_000_000).await;
         match warning {
             Some(text) => eventually(text, || server.log().contains(text)).await,
-            None => expect_all_by_xdp(&lab.server, || expect_echo(&connection, 100_000)).await,
+            None => expect_all_by_xdp(&lab.server, || expect_echo(&connection, 10_000)).await,
         }
         assert_eq!(
             lab.server.xdp_program().unwrap().is_some(),

@@ -41,7 +41,7 @@ fn expect_no_capabilities(process: u32) {
 }
 
 /// The calling test again, as a program in the lab that any user can run.
-fn this_test(folder: &tempfile::TempDir, lab: &Lab, user: &[&str]) -> Command {
+pub(super) fn this_test(folder: &tempfile::TempDir, lab: &Lab, user: &[&str]) -> Command {
     let program = folder.path().join("suite");
     if !program.exists() {
         let mut install = Command::new("install");
@@ -115,7 +115,7 @@ async fn every_thread_loses_its_capabilities_undisturbed_and_af_xdp_serves_on() 
             let mut program = Process::start(this_test(&folder, &lab, user).env(WAY, way)).unwrap();
             (program.wait_until(|it| Ok(it.log().contains("serving\n")))).unwrap();
             let connection = Client::on(&lab.client).perf(V4).await;
-            expect_all_by_xdp(&lab.server, || expect_echo(&connection, 100_000)).await;
+            expect_all_by_xdp(&lab.server, || expect_echo(&connection, 10_000)).await;
             expect_no_capabilities(program.id());
             if user.is_empty() {
                 assert_eq!(of_threads(program.id(), "CapBnd:"), [0]);
@@ -177,7 +177,7 @@ async fn the_service_example_restarts_on_a_held_nic_and_serves_without_capabilit
         let mut server = Process::serve(command.arg("[::]:4433").args([&chain, &key])).unwrap();
         expect_no_capabilities(server.id());
         let connection = soon(Client::on(&lab.client).dial(V4, &[])).await.unwrap();
-        expect_all_by_xdp(&lab.server, || expect_echo(&connection, 100_000)).await;
+        expect_all_by_xdp(&lab.server, || expect_echo(&connection, 10_000)).await;
         mounts.run(&lab.server, "stats");
         let (stopped, _) = tokio::join!(
             tokio::task::spawn_blocking(move || server.terminate()),

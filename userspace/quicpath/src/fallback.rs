@@ -51,6 +51,9 @@ pub enum FallbackKind {
     /// AF_XDP. Kernel sockets carry all traffic. If the interface was removed or its MTU rose too
     /// far, AF_XDP returns when that is undone, or by a takeover once privileges are dropped.
     Xdp,
+    /// AF_XDP for receiving, while a veth gets mostly bulk, which is faster without an XDP program.
+    /// It ends when the veth is busy with other traffic.
+    Bulk,
     /// AF_XDP's zero-copy mode.
     ZeroCopy,
     /// AF_XDP for queues and frame sizes that the interface has gained since the start.

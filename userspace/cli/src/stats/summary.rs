@@ -231,6 +231,9 @@ fn declared() -> impl Iterator<Item = &'static Declaration> {
 /// That XDP has not seen the packets is only inferred: it is what remains when all that XDP did see
 /// are fewer than half.
 fn why_not_in(period: Period<'_>) -> String {
+    if let Some(reason) = period.now.fallback(&[FallbackKind::Bulk]) {
+        return reason;
+    }
     let arrived = arrived_by_kernel(period);
     if arrived == 0 && period.before.is_some() {
         return why_not_in(Period::since_start(period.now));

@@ -52,6 +52,7 @@ pub(crate) struct Link {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) struct Received {
     pub(crate) packets: u64,
+    pub(crate) bytes: u64,
     /// The NIC had no buffer for them.
     pub(crate) missed: u64,
     pub(crate) dropped: u64,
@@ -165,6 +166,7 @@ impl Link {
                 LinkAttribute::Stats64(stats) => {
                     link.received = Received {
                         packets: stats.rx_packets,
+                        bytes: stats.rx_bytes,
                         // Some drivers count the one in the other.
                         missed: stats.rx_missed_errors.max(stats.rx_fifo_errors),
                         dropped: stats.rx_dropped,

@@ -25,7 +25,7 @@ use crate::{
     lane::{flows::Refusals, parts::LaneParts},
     packet::{
         counters::{Counters, LaneCounters, QueueGauges},
-        lease::KernelFlow,
+        lease::{KernelFlow, NoLease},
     },
     sync::lock,
 };
@@ -159,7 +159,11 @@ impl Monitor {
     /// address, as of at most a quarter of a [lease](crate::Builder::lease) ago while it is busy.
     pub fn kernel_flows(&self) -> Vec<KernelFlow> {
         let lanes = self.lanes.iter().filter_map(|lane| lane.refusals.as_ref());
-        lanes.flat_map(|refusals| refusals.current()).collect()
+        // Without its program XDP sees no flow, and the fallback says why.
+        let is_aside = (self.fallbacks().iter()).any(|it| it.kind == FallbackKind::Bulk);
+        let is_news = |flow: &KernelFlow| !is_aside || flow.reason != NoLease::Unseen;
+        let flows = lanes.flat_map(|refusals| refusals.current());
+        flows.filter(is_news).collect()
     }
 
     /// The interfaces on which AF_XDP serves or is wanted: those that were named, or else the NICs

@@ -77,6 +77,8 @@ impl Builder {
             self.worker_settings.moderation = Duration::ZERO;
             (self.uring.busy_poll, self.xsk.busy_poll) = (true, true);
         }
+        // A socket polls the NAPI that it was bound to, and a veth makes new ones at each attach.
+        self.xsk.may_step_aside = self.backend == Backend::Auto && !self.xsk.busy_poll;
         self.xsk.needs_every_nic = self.backend == Backend::Xdp && !self.xsk.interfaces.is_empty();
         // Binding later takes the privileges.
         self.xsk.may_await_hook = self.backend == Backend::Auto && self.user.is_none();

@@ -7,16 +7,17 @@ use std::{
 };
 
 use super::{
+    bulk::{BulkWatch, Traffic},
     hook::{Hook, claim},
     plan::{Condition, Needs, NicPlan, ZeroCopy},
-    sockets::{Sockets, bind_queues},
+    sockets::{QUEUE_PATIENCE, Sockets, bind_queues, check_vacant},
 };
 use crate::{
     error::Error,
     fallback::{FallbackKind, Fallbacks, announce},
     host::{
         drivers::{Hazard, XskMode},
-        link::Link,
+        link::{Kind, Link},
         privilege,
     },
 };
@@ -66,6 +67,7 @@ pub(super) struct Binder {
     awaits_hook: bool,
     /// While another process has the interface.
     pub(super) is_suspended: bool,
+    bulk: BulkWatch,
 }
 
 impl Binder {
@@ -82,13 +84,19 @@ impl Binder {
             has_borrowed_queues: false,
             awaits_hook: false,
             is_suspended: false,
+            bulk: BulkWatch::default(),
         }
     }
 
     /// The first bind. Returns `None` if it may wait for the hook, and has to.
     pub(super) fn start(&mut self, link: &Link) -> Result<Option<XskMode>, Error> {
         let may_wait = self.plan.settings.may_await_hook && !self.hook.is_shared();
-        if may_wait && let Err(reason) = self.hook.check_available(link) {
+        let is_vacant = |link: &Link| check_vacant(link).is_ok();
+        let check = || {
+            self.hook.check_available(link)?;
+            check_vacant(&link.await_state(QUEUE_PATIENCE, is_vacant)?)
+        };
+        if may_wait && let Err(reason) = check() {
             self.awaits_hook = true;
             (self.fallbacks).note(FallbackKind::Xdp, "not using AF_XDP", reason);
             let name = &link.name;
@@ -161,6 +169,7 @@ impl Binder {
             if self.hook.unwanted_on == Some(link.index) {
                 return;
             }
+            self.follow_traffic(link);
         }
         let was_zero_copy = self.sockets.are_zero_copy();
         self.step_down_at_a_fault(link);
@@ -169,6 +178,7 @@ impl Binder {
             // A zero-copy driver binds only while it is up, and that will be announced.
             Some(plan) if !plan.link.is_up || plan.nic.is_unreadable => return,
             Some(plan) if self.hook.is_taken(&plan.link) => return self.await_hook(&plan.link),
+            Some(plan) if self.awaits_hook && check_vacant(&plan.link).is_err() => return,
             Some(plan) => plan.needs(),
             None => Err(Error::unavailable(
                 "the interface is gone",
@@ -228,6 +238,40 @@ impl Binder {
             tracing::info!("{line}");
         }
         Ok(())
+    }
+
+    pub(super) fn next_look(&self) -> Option<Instant> {
+        let looks = [self.sockets.next_reading(), self.bulk.next_look()];
+        looks.into_iter().flatten().min()
+    }
+
+    fn follow_traffic(&mut self, link: &Link) {
+        let may_step_aside = self.plan.settings.may_step_aside && link.kind == Kind::Veth;
+        if !may_step_aside || !self.sockets.are_bound() {
+            return;
+        }
+        let name = &link.name;
+        match self.bulk.look(Instant::now(), link.received) {
+            Some(Traffic::Bulk) if self.hook.step_aside() => self.fallbacks.note(
+                FallbackKind::Bulk,
+                format!("kernel sockets receive on {name} for now"),
+                Error::unavailable(
+                    "it gets mostly bulk, which a veth delivers faster without XDP",
+                    "do nothing, since AF_XDP returns with other traffic",
+                ),
+            ),
+            _ if !self.hook.is_aside() => {}
+            Some(Traffic::Other) if self.hook.come_back(link).is_ok() => {
+                self.fallbacks.clear(FallbackKind::Bulk);
+                announce(format_args!("AF_XDP receives on {name} again"));
+            }
+            // Binding anew claims a hook that has been held meanwhile, or else says why it cannot.
+            traffic if traffic == Some(Traffic::Other) || link.xdp_program.is_some() => {
+                let _ = self.release();
+                self.needs = None;
+            }
+            _ => {}
+        }
     }
 
     /// Turns zero-copy mode off for good if the watchdog finds a fault.
@@ -314,7 +358,9 @@ impl Binder {
     }
 
     fn release(&mut self) -> Result<(), Error> {
-        self.bound_for = None;
+        (self.bound_for, self.bulk) = (None, BulkWatch::default());
+        self.hook.stay_away();
+        self.fallbacks.clear(FallbackKind::Bulk);
         self.fallbacks.clear(FallbackKind::NewQueues);
         self.sockets.release()
     }

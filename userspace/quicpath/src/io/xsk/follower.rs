@@ -5,7 +5,7 @@ use std::{
     time::Instant,
 };
 
-use super::{calls::Calls, nics::Nics, reach::Reach};
+use super::{binder::Binder, calls::Calls, nics::Nics, reach::Reach};
 use crate::{
     bpf::steering::Steering,
     fallback::announce,
@@ -62,7 +62,7 @@ impl Observer for Follower {
     fn next_look(&self) -> Option<Instant> {
         let for_calls = self.calls.as_ref().and_then(Calls::next_look);
         (lock(&self.nics).binders.iter())
-            .filter_map(|binder| binder.sockets.next_reading())
+            .filter_map(Binder::next_look)
             .chain(for_calls)
             .chain(self.reach.next_look())
             .min()

@@ -48,6 +48,8 @@ enum Hold {
     /// The link stays attached, for the next server.
     Held(Held),
     Slot(Box<Tenancy>),
+    /// The program is detached for now, and the sockets keep the queues.
+    Aside,
 }
 
 impl Hold {
@@ -63,16 +65,16 @@ impl Hold {
     fn bpf_link(&self) -> Option<&OwnedFd> {
         match self {
             Self::BpfLink(bpf_link) | Self::Held(Held { bpf_link, .. }) => Some(bpf_link),
-            Self::Slot(_) => None,
+            Self::Slot(_) | Self::Aside => None,
         }
     }
 
-    /// Puts this process's program into the link. `None` for a slot.
+    /// Puts this process's program into the link, if there is one.
     fn install(&self, steering: &Steering) -> Option<Result<(), Error>> {
         match self {
             Self::BpfLink(bpf_link) => Some(steering.install_xdp(bpf_link)),
             Self::Held(held) => Some(steering.install_entry(&held.bpf_link)),
-            Self::Slot(_) => None,
+            Self::Slot(_) | Self::Aside => None,
         }
     }
 }
@@ -146,6 +148,32 @@ impl Hook {
         };
         self.steering.install_entry(&held.bpf_link)?;
         Ok(Hold::Held(held))
+    }
+
+    /// Detaches a program that the operator has not held or shared. Returns whether there was one.
+    pub(super) fn step_aside(&mut self) -> bool {
+        let Some((_, hold @ Hold::BpfLink(_))) = &mut self.hold else {
+            return false;
+        };
+        *hold = Hold::Aside;
+        true
+    }
+
+    pub(super) fn is_aside(&self) -> bool {
+        matches!(self.hold, Some((_, Hold::Aside)))
+    }
+
+    /// Undoes [`Self::step_aside`], if the hook is free. That takes no privilege.
+    pub(super) fn come_back(&mut self, link: &Link) -> Result<(), Error> {
+        // The program has missed the frames that its counts would need.
+        let _ = self.steering.void_leases();
+        self.hold = Some((link.index, Hold::BpfLink(self.steering.attach_xdp(link)?)));
+        Ok(())
+    }
+
+    /// For when the sockets give up the queues.
+    pub(super) fn stay_away(&mut self) {
+        self.hold.take_if(|(_, hold)| matches!(hold, Hold::Aside));
     }
 
     /// Undoes what a failed successor has done to the link, and follows a slot into a new array.

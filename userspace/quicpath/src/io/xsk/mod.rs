@@ -5,6 +5,7 @@
 //! `hook` and `sockets`. `nics` has the binders and the seats, and `fast_path` is what lanes hold.
 
 pub(crate) mod binder;
+mod bulk;
 mod calls;
 pub(crate) mod choice;
 pub(crate) mod drops;

@@ -53,6 +53,8 @@ pub(crate) struct XskSettings {
     pub(crate) interfaces: Vec<String>,
     /// Whether a NIC that cannot have AF_XDP fails the start, even if others can.
     pub(crate) needs_every_nic: bool,
+    /// Whether a veth may be left without the program while it gets bulk.
+    pub(crate) may_step_aside: bool,
     /// If another program has the hook, and calls ours.
     pub(crate) slot: Option<Slot>,
     pub(crate) zero_copy: ZeroCopy,
@@ -67,6 +69,7 @@ impl Default for XskSettings {
         Self {
             interfaces: Vec::new(),
             needs_every_nic: false,
+            may_step_aside: true,
             slot: None,
             zero_copy: ZeroCopy::Auto,
             // So that a new firewall rule holds within five seconds.

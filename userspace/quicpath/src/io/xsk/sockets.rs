@@ -30,7 +30,7 @@ use crate::{
     host::{
         cpus::pin_to,
         drivers::XskMode,
-        link::Link,
+        link::{Kind, Link},
         memory::{MEMLOCK_REMEDY, free_huge_pages, raise_buffers},
         sys,
     },
@@ -39,7 +39,7 @@ use crate::{
 };
 
 /// The kernel frees a queue some time after its last socket is closed.
-const QUEUE_PATIENCE: Duration = Duration::from_secs(3);
+pub(super) const QUEUE_PATIENCE: Duration = Duration::from_secs(3);
 
 pub(super) struct Sockets {
     pub(super) queues: QueueList,
@@ -273,6 +273,31 @@ fn bind_socket(
     Ok(())
 }
 
+/// Fails if a veth has another process's sockets. Their owner may have stepped aside from the hook.
+pub(super) fn check_vacant(link: &Link) -> Result<(), Error> {
+    // veth refuses zero-copy mode, so this never takes the queue. But a busy one is reported first.
+    let probe = || -> io::Result<()> {
+        let socket = sys::xdp_socket()?;
+        let frames = Frames::allocate(1, FrameSize::LARGEST, false)?;
+        frames.register(socket.as_fd(), 1, 1)?;
+        frames.rx_ring(socket.as_fd(), 1)?;
+        let queue = SocketAddrXdp::new(SocketAddrXdpFlags::XDP_ZEROCOPY, link.index, 0);
+        Ok(bind(&socket, &queue)?)
+    };
+    if link.kind == Kind::Veth && probe().is_err_and(|it| it.kind() == io::ErrorKind::ResourceBusy)
+    {
+        return Err(queue_is_busy(&link.name, 0));
+    }
+    Ok(())
+}
+
+fn queue_is_busy(name: &str, queue: u32) -> Error {
+    Error::unavailable(
+        format!("another AF_XDP socket holds queue {queue} of {name}"),
+        "stop its owner (`ss --xdp -p`), or use another back end",
+    )
+}
+
 /// Near the CPU, and on huge pages where there are some. Also returns whether it is.
 fn allocate_umem(
     socket: &OwnedFd,
@@ -314,10 +339,7 @@ fn explain(plan: SocketPlan<'_>, queue: u32, cause: io::Error) -> Error {
             "the UMEM exceeds the limit on locked memory",
             MEMLOCK_REMEDY,
         ),
-        Some(libc::EBUSY) => Error::unavailable(
-            format!("another AF_XDP socket holds queue {queue} of {name}"),
-            "stop its owner (`ss --xdp -p`), or use another back end",
-        ),
+        Some(libc::EBUSY) => queue_is_busy(name, queue),
         Some(libc::EAFNOSUPPORT) => Error::unavailable(
             "the kernel has no AF_XDP",
             "use one built with CONFIG_XDP_SOCKETS, or another back end",

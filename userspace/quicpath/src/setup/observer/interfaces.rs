@@ -33,7 +33,7 @@ impl Interfaces {
         let (all, wanted) = (Link::all().unwrap_or_default(), monitor.interfaces());
         let has_xdp = |nic: &Link| {
             let fallbacks = monitor.fallbacks.for_nic(nic.index);
-            nic.xdp_program.is_some()
+            (nic.xdp_program.is_some() || fallbacks.holds(FallbackKind::Bulk))
                 && !fallbacks.holds(FallbackKind::Xdp)
                 && !fallbacks.holds(FallbackKind::Interface)
         };
