@@ -13,6 +13,9 @@ use quinn::udp::BATCH_SIZE;
 
 use crate::packet::datagram::{MAX_BATCH_LEN, MAX_SEGMENTS, RecvMeta, Sink, copy_truncating};
 
+/// More would leave the cache before they are taken apart, which costs an upload 2%.
+const MAX_LARGE_BATCHES: usize = 8;
+
 /// What lasts from one receive to the next.
 pub(super) struct ReceiveBuffers {
     metas: [RecvMeta; BATCH_SIZE],
@@ -163,7 +166,13 @@ impl Staging {
         let mut chunks = self.storage.chunks_mut(MAX_BATCH_LEN);
         let mut buffers: [_; BATCH_SIZE] =
             std::array::from_fn(|_| IoSliceMut::new(chunks.next().unwrap_or_default()));
-        self.left = 0..fill(&mut buffers, &mut self.batches)?;
+        let is_bulk = self.batches[0].len * MAX_LARGE_BATCHES > MAX_BATCH_LEN;
+        let slots = if is_bulk {
+            MAX_LARGE_BATCHES
+        } else {
+            BATCH_SIZE
+        };
+        self.left = 0..fill(&mut buffers[..slots], &mut self.batches[..slots])?;
         Ok(())
     }
 
