@@ -32,6 +32,8 @@ pub(super) struct Gather {
     runs_early: bool,
     /// Whether the last receive has filled all buffers with bulk, so that another will follow.
     is_behind: bool,
+    /// Whether the last packets were one peer's bulk. Known only if the task runs early.
+    hears_upload: bool,
     round: Round,
 }
 
@@ -67,11 +69,12 @@ impl Gather {
 
     /// For each receive, even an empty one. Returns whether to wake the flush task.
     pub(super) fn hear(&mut self, now: Instant, received: &[RecvMeta], room: usize) -> bool {
-        if self.runs_early {
+        let is_bulk = received.last().is_some_and(|it| it.len >= LEAST_BULK_LEN);
+        if self.runs_early && !received.is_empty() {
             let peers = received.chunk_by(|a, b| a.source == b.source).count();
             self.round.peers_heard = self.round.peers_heard.max(peers);
+            self.hears_upload = is_bulk && peers == 1;
         }
-        let is_bulk = received.last().is_some_and(|it| it.len >= LEAST_BULK_LEN);
         self.is_behind = is_bulk && received.len() == room;
         // The task's own timer is too coarse.
         let is_due = |until: &mut Instant| !self.is_behind || now >= *until;
@@ -98,6 +101,14 @@ impl Gather {
             round.peers_answered = 0;
         }
         is_urgent
+    }
+
+    /// Whether the sender should take the flush task's turn. An upload's connection also wakes the
+    /// application's task, and for two tasks tokio wakes another thread. That would leave 0.84 of a
+    /// socket's work per CPU.
+    pub(super) fn is_lone_answer(&self) -> bool {
+        let round = &self.round;
+        self.hears_upload && !self.is_behind && round.queued == 1 && round.peers_heard <= 1
     }
 
     /// After a [`Turn::Flush`], gathering starts afresh.
@@ -165,6 +176,23 @@ mod tests {
         assert_eq!(steps_to_flush(&[(20, 0), (20, 0), (0, 0), (20, 0)]), 2);
         assert_eq!(steps_to_flush(&[(200, 0), (56, 0), (1, 0)]), 1);
         assert_eq!(steps_to_flush(&[(2, 0), (2, 199), (2, 200), (2, 201)]), 2);
+    }
+
+    #[test]
+    fn only_an_uploads_acknowledgement_on_many_threads_goes_without_the_flush_task() {
+        for (runs_early, received, count, is_lone) in [
+            (true, [from(1, 1200), from(1, 1200)], 1, true),
+            (false, [from(1, 1200), from(1, 1200)], 1, false),
+            (true, [from(1, 1200), from(2, 1200)], 1, false),
+            (true, [from(1, 200), from(1, 200)], 1, false),
+            (true, [from(1, 1200), from(1, 1200)], 2, false),
+        ] {
+            let mut gather = Gather::new(runs_early);
+            gather.hear(Instant::now(), &received, 32);
+            gather.hear(Instant::now(), &[], 32);
+            gather.add(&datagrams(count));
+            assert_eq!(gather.is_lone_answer(), is_lone, "{received:?} {count}");
+        }
     }
 
     #[test]

@@ -186,7 +186,11 @@ impl SharedLane {
         };
         // It may have earlier trains of this sender.
         core.empty_side_queue(state);
-        Ok(core.send_in_order(state, train))
+        let (sent, wakes) = core.send_in_order(state, train);
+        if wakes && !core.flush_in_passing(state) {
+            core.wake_flush_task();
+        }
+        Ok(sent)
     }
 }
 
@@ -209,10 +213,15 @@ impl fmt::Debug for SharedLane {
 }
 
 impl Core {
-    fn send_in_order(&self, state: &mut State, train: &Transmit<'_>) -> Result<(), Refusal> {
+    /// Also returns whether to wake the flush task.
+    fn send_in_order(
+        &self,
+        state: &mut State,
+        train: &Transmit<'_>,
+    ) -> (Result<(), Refusal>, bool) {
         let is_earlier = |it: &OwnedTransmit| it.transmit().destination == train.destination;
         if state.refused.iter().any(is_earlier) {
-            return Err(Refusal::Full);
+            return (Err(Refusal::Full), false);
         }
         let now = Instant::now();
         let sent = state.lane.send(now, train);
@@ -220,10 +229,19 @@ impl Core {
             state.lane.send_now(now);
         }
         // A full lane needs a flush too, because only that releases the connection.
-        if matches!(sent, Ok(()) | Err(Refusal::Full)) && state.gather.add(train) {
-            self.wake_flush_task();
-        }
-        sent
+        let wakes = matches!(sent, Ok(()) | Err(Refusal::Full)) && state.gather.add(train);
+        (sent, wakes)
+    }
+
+    /// Takes the flush task's turn if that is cheaper. Returns whether nothing is left for the task.
+    fn flush_in_passing(&self, state: &mut State) -> bool {
+        let task = self
+            .flush_task
+            .get()
+            .filter(|_| state.gather.is_lone_answer());
+        task.is_some_and(|task| {
+            matches!(self.flush(&mut Context::from_waker(task), state), Ok(None))
+        })
     }
 
     fn empty_side_queue(&self, state: &mut State) {
@@ -235,7 +253,11 @@ impl Core {
 
     fn send_or_keep(&self, state: &mut State, trains: Vec<OwnedTransmit>) {
         for train in trains {
-            if self.send_in_order(state, &train.transmit()).is_err() {
+            let (sent, wakes) = self.send_in_order(state, &train.transmit());
+            if wakes {
+                self.wake_flush_task();
+            }
+            if sent.is_err() {
                 state.refused.push(train);
             }
         }
