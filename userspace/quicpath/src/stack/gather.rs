@@ -31,6 +31,7 @@ pub(super) struct Gather {
     /// turn after one connection's, while the others have yet to answer.
     runs_early: bool,
     /// Whether the last receive has filled all buffers with bulk, so that another will follow.
+    /// Known only if the task does not run early: there its timer would wake another thread.
     is_behind: bool,
     /// Whether the last packets were one peer's bulk. Known only if the task runs early.
     hears_upload: bool,
@@ -75,7 +76,7 @@ impl Gather {
             self.round.peers_heard = self.round.peers_heard.max(peers);
             self.hears_upload = is_bulk && peers == 1;
         }
-        self.is_behind = is_bulk && received.len() == room;
+        self.is_behind = is_bulk && !self.runs_early && received.len() == room;
         // The task's own timer is too coarse.
         let is_due = |until: &mut Instant| !self.is_behind || now >= *until;
         self.round.asleep_until.take_if(is_due).is_some()
@@ -108,7 +109,7 @@ impl Gather {
     /// socket's work per CPU.
     pub(super) fn is_lone_answer(&self) -> bool {
         let round = &self.round;
-        self.hears_upload && !self.is_behind && round.queued == 1 && round.peers_heard <= 1
+        self.hears_upload && round.queued == 1 && round.peers_heard <= 1
     }
 
     /// After a [`Turn::Flush`], gathering starts afresh.
