@@ -23,6 +23,8 @@ async fn send_until(lab: &Lab, len: usize, time: Duration, holds: impl Fn() -> b
     let socket = inside(&lab.client, || UdpSocket::bind("0.0.0.0:0").unwrap());
     let (payload, start) = (vec![0; len], Instant::now());
     while !holds() && start.elapsed() < time {
+        // A server without packets of its own stops looking at the interface.
+        socket.send_to(&[0x40; SMALL], V4).unwrap();
         for _ in 0..200 {
             socket.send_to(&payload, sink).unwrap();
         }
@@ -87,6 +89,8 @@ async fn a_server_that_starts_meanwhile_gets_the_hook_only_once_its_owner_ends()
     let second = serve(&lab, Builder::new(), address);
     let waits = || lacks(&second, FallbackKind::Xdp);
     assert!(waits() && !is_attached(&lab));
+    let mut insisting = quicpath(&lab.server, "serve --backend xdp --listen 10.77.0.1:4435");
+    assert_names(&complaint(&mut insisting), &["eth0", "queue 0"]);
     let connection = Client::on(&lab.client).perf(address).await;
 
     assert!(send_until(&lab, SMALL, PATIENCE, || is_attached(&lab)).await);
@@ -98,16 +102,25 @@ async fn a_server_that_starts_meanwhile_gets_the_hook_only_once_its_owner_ends()
 }
 
 #[tokio::test]
-async fn it_is_told_if_another_program_takes_the_hook_meanwhile() {
-    let lab = lab();
-    let monitor = serve(&lab, Builder::new(), V4);
+async fn a_program_that_has_the_hook_meanwhile_is_announced_and_outlasted() {
+    let (lab, _folder, service) = start_service().await;
+    let ours = lab.server.xdp_program().unwrap();
     send_bulk_until_detached(&lab).await;
     // To a server that cannot see its pins, a hold is just another program.
     let mounts = Mounts::new();
     mounts.run(&lab.server, "hold --iface eth0");
-    eventually("a fallback", || lacks(&monitor, FallbackKind::Xdp)).await;
-    assert!(!lacks(&monitor, FallbackKind::Bulk));
-    expect_echo(&Client::on(&lab.client).perf(V4).await, 1000).await;
+    let connection = Client::on(&lab.client).perf(V4).await;
+    let exchange = || expect_echo(&connection, 100);
+    let (is_told, is_back) = (
+        || service.log().contains("Builder::tail_call"),
+        || lab.server.xdp_program().unwrap() == ours,
+    );
+    exchange().await;
+    assert!(send_until(&lab, SMALL, PATIENCE, is_told).await);
+
+    mounts.run(&lab.server, "release --iface eth0");
+    assert!(send_until(&lab, SMALL, PATIENCE, is_back).await);
+    expect_all_by_xdp(&lab.server, exchange).await;
 }
 
 #[tokio::test]

@@ -109,7 +109,10 @@ impl Gather {
     /// socket's work per CPU.
     pub(super) fn is_lone_answer(&self) -> bool {
         let round = &self.round;
-        self.hears_upload && round.queued == 1 && round.peers_heard <= 1
+        self.hears_upload
+            && round.queued == 1
+            && round.peers_heard <= 1
+            && !round.has_more_than_acks
     }
 
     /// After a [`Turn::Flush`], gathering starts afresh.

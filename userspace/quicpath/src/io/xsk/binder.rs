@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     error::Error,
-    fallback::{FallbackKind, Fallbacks, announce},
+    fallback::{Extent, FallbackKind, Fallbacks, announce},
     host::{
         drivers::{Hazard, XskMode},
         link::{Kind, Link},
@@ -91,12 +91,7 @@ impl Binder {
     /// The first bind. Returns `None` if it may wait for the hook, and has to.
     pub(super) fn start(&mut self, link: &Link) -> Result<Option<XskMode>, Error> {
         let may_wait = self.plan.settings.may_await_hook && !self.hook.is_shared();
-        let is_vacant = |link: &Link| check_vacant(link).is_ok();
-        let check = || {
-            self.hook.check_available(link)?;
-            check_vacant(&link.await_state(QUEUE_PATIENCE, is_vacant)?)
-        };
-        if may_wait && let Err(reason) = check() {
+        if may_wait && let Err(reason) = self.check_available(link) {
             self.awaits_hook = true;
             (self.fallbacks).note(FallbackKind::Xdp, "not using AF_XDP", reason);
             let name = &link.name;
@@ -106,13 +101,22 @@ impl Binder {
         self.bind(link).map(Some)
     }
 
+    /// A hook that is free may have an owner who has stepped aside.
+    fn check_available(&self, link: &Link) -> Result<(), Error> {
+        self.hook.check_available(link)?;
+        if self.hook.is_on(link.index) || self.hook.is_shared() {
+            return Ok(());
+        }
+        check_vacant(&link.await_state(QUEUE_PATIENCE, |it| check_vacant(it).is_ok())?)
+    }
+
     /// Zero-copy sockets are bound before the program is attached. The driver then only maps their
     /// memory, and finds all fill rings stocked at its one restart.
     fn bind(&mut self, link: &Link) -> Result<XskMode, Error> {
         let mut plan = self.plan.renewed(link);
         // An attach can reset the NIC, so what can be foreseen comes first.
         Condition::require(plan.socket_conditions())?;
-        self.hook.check_available(link)?;
+        self.check_available(link)?;
         let (choice, owns_hook) = (plan.settings.zero_copy, !self.hook.is_shared());
         // A socket polls the NAPI that it was bound to, and an attach may make new ones.
         let attaches_first = plan.nic.can_borrow_queues() || plan.settings.busy_poll;
@@ -260,15 +264,16 @@ impl Binder {
                     "do nothing, since AF_XDP returns with other traffic",
                 ),
             ),
-            _ if !self.hook.is_aside() => {}
-            Some(Traffic::Other) if self.hook.come_back(link).is_ok() => {
+            // After a failure the sockets stay, since binding them again would take privileges.
+            Some(Traffic::Other) if self.hook.is_aside() => {
                 self.fallbacks.clear(FallbackKind::Bulk);
+                if let Err(reason) = self.hook.come_back(link) {
+                    let consequence = "kernel sockets receive all traffic for now";
+                    let (kind, verdict) = (FallbackKind::Xdp, Err(reason));
+                    return (self.fallbacks).follow(kind, consequence, Extent::Part, verdict);
+                }
+                self.fallbacks.clear(FallbackKind::Xdp);
                 announce(format_args!("AF_XDP receives on {name} again"));
-            }
-            // Binding anew claims a hook that has been held meanwhile, or else says why it cannot.
-            traffic if traffic == Some(Traffic::Other) || link.xdp_program.is_some() => {
-                let _ = self.release();
-                self.needs = None;
             }
             _ => {}
         }

@@ -135,14 +135,14 @@ impl Hook {
         self.detach();
         let hold = match &self.slot {
             Some(slot) => Hold::Slot(self.steering.enter_slot(slot, &link.name)?.into()),
-            None => self.take_hook(link, nic)?,
+            None => self.take_hook(link, nic, claim_soon(link)?)?,
         };
         self.hold = Some((link.index, hold));
         Ok(())
     }
 
-    fn take_hook(&self, link: &Link, nic: &Nic) -> Result<Hold, Error> {
-        let Some(held) = claim_soon(link)? else {
+    fn take_hook(&self, link: &Link, nic: &Nic, held: Option<Held>) -> Result<Hold, Error> {
+        let Some(held) = held else {
             announce_cost(nic, "now and when this server stops");
             return self.steering.attach_xdp(link).map(Hold::BpfLink);
         };
@@ -165,9 +165,10 @@ impl Hook {
 
     /// Undoes [`Self::step_aside`], if the hook is free. That takes no privilege.
     pub(super) fn come_back(&mut self, link: &Link) -> Result<(), Error> {
+        let held = claim(link)?;
         // The program has missed the frames that its counts would need.
         let _ = self.steering.void_leases();
-        self.hold = Some((link.index, Hold::BpfLink(self.steering.attach_xdp(link)?)));
+        self.hold = Some((link.index, self.take_hook(link, &Nic::of(link), held)?));
         Ok(())
     }
 
