@@ -113,7 +113,10 @@ fn fetch(folder: &Path) -> Result<Vec<Crate>> {
     let (manifest, lock) = (folder.join("Cargo.toml"), folder.join("Cargo.lock"));
     let mut text = fs::read_to_string(ours.join("tests/ports/Cargo.toml"))?;
     let library = ours.join("userspace/quicpath");
-    writeln!(text, "quicpath.path = {library:?}\n[workspace]")?;
+    writeln!(
+        text,
+        "[dependencies.quicpath]\npath = {library:?}\n[workspace]"
+    )?;
     fs::write(&manifest, &text)?;
     copy(&ours.join("tests/ports/src"), &folder.join("src"))?;
     // As a start, so that the ports get the versions of quinn and tokio that we test with.
