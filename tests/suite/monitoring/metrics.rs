@@ -153,7 +153,9 @@ fn promtool_finds_that_each_rule_fires_when_it_should() {
 /// promtool's own tests make their series up, so they would miss a misspelt name.
 #[test]
 fn the_rules_name_real_series() {
-    let metrics = scrape(&observed("--https"));
+    // A fallback has its series only while it holds.
+    let bulk = serde_json::to_string(&quicpath::FallbackKind::Bulk).unwrap();
+    let metrics = scrape(&observed("--https")) + &format!("quicpath_fallback{{kind={bulk}}} 1");
     let is_in_name = |letter: char| letter.is_ascii_lowercase() || letter == '_';
     for (start, _) in RULES.match_indices("quicpath_") {
         let rest = RULES[start..].trim_start_matches(is_in_name);

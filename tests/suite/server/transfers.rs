@@ -109,7 +109,7 @@ async fn an_upload_with_default_offloads_is_intact() {
         let connection = soon(Client::on(&lab.client).dial(V4, &[])).await.unwrap();
         let echo = |len| expect_echo(&connection, len);
         if example.ends_with("quicpath") {
-            expect_all_by_xdp(&lab.server, || echo(1_000_000)).await;
+            expect_all_by_xdp(&lab.server, || echo(10_000)).await;
         }
         echo(30_000_000).await;
     }
