@@ -15,6 +15,7 @@ use super::{
     reactor::Reactor,
     udp::{
         batch::Spacing,
+        shortcut::Shortcut,
         socket::{IdleSocket, Intake, KernelSocket, Report},
     },
     xsk::{
@@ -259,6 +260,7 @@ impl Device {
         if !ring.reserve(datagrams, counters) {
             return false;
         }
+        counters.tx_bytes.add(train.contents.len() as u64);
         let Some(headers) = Headers::new(hop, port, train.destination, Ecn::bits(train.ecn)) else {
             counters.drop_tx_refused.add(datagrams as u64);
             return true;
@@ -291,9 +293,15 @@ impl Device {
         mark: Option<u64>,
     ) {
         self.socket.push(train, spacing, mark);
+        (self.counters.tx_bytes).add_shared(train.contents.len() as u64);
         if let Some(tap) = &self.tap {
             tap.sent(train);
         }
+    }
+
+    /// `None` during a capture, which must see every packet.
+    pub(crate) fn shortcut(&self) -> Option<Shortcut> {
+        self.socket.shortcut().filter(|_| self.tap.is_none())
     }
 
     pub(crate) fn flush_rings(&mut self) -> Backlog {

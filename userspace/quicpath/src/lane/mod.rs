@@ -37,7 +37,7 @@ use crate::{
     io::{
         device::Device,
         reactor::Reactor,
-        udp::{batch::Spacing, socket::Intake},
+        udp::{batch::Spacing, shortcut::Shortcut, socket::Intake},
     },
     packet::{
         cid::{CidCodec, Claim},
@@ -377,7 +377,6 @@ impl Lane {
             Ok(Way::Socket(reason)) => self.send_by_socket(now, train, spacing, reason),
             Err(ring) => return self.refuse(Some(ring)),
         }
-        self.counters.tx_bytes.add(train.contents.len() as u64);
         self.pacer.charge(peer, spacing, train.contents.len());
         Ok(())
     }
@@ -386,6 +385,18 @@ impl Lane {
     pub(crate) fn send_now(&mut self, now: Instant) {
         self.flush_socket(now);
         self.device.flush_rings();
+    }
+
+    /// A way past the lane, if that has nothing to decide. It is for while the lane
+    /// [is empty](Self::is_empty), or a train would overtake earlier ones.
+    pub(crate) fn shortcut(&self) -> Option<Shortcut> {
+        let decides = self.router.is_some() || self.pacer.pacing.max_rate.is_some();
+        self.device.shortcut().filter(|_| !decides)
+    }
+
+    /// Whether nothing waits for the kernel socket.
+    pub(crate) fn is_empty(&self) -> bool {
+        self.device.socket().is_empty()
     }
 
     /// Notes which TX ring is full, or else that the socket is.

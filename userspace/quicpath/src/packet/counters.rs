@@ -141,6 +141,11 @@ impl Counter {
         self.0.store(self.get().wrapping_add(amount), Relaxed);
     }
 
+    /// For what the kernel socket sends, which several threads may do at once.
+    pub(crate) fn add_shared(&self, amount: u64) {
+        self.0.fetch_add(amount, Relaxed);
+    }
+
     pub(crate) fn get(&self) -> u64 {
         self.0.load(Relaxed)
     }
@@ -287,7 +292,7 @@ counters! {
         tx_socket: Counter = Count,
         /// Messages sent through the kernel socket, each with one datagram or a GSO train.
         tx_socket_trains: Counter = Count,
-        /// Calls of sendmmsg, or io_uring submissions, for the kernel socket.
+        /// System calls or io_uring submissions that sent on the kernel socket.
         tx_socket_batches: Counter = Count,
         /// Sends that had to wait for room in the TX ring or the socket.
         tx_blocked: Counter = Count,

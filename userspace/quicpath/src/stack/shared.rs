@@ -34,6 +34,7 @@ use super::{
 };
 use crate::{
     error::Error,
+    io::udp::shortcut::Shortcut,
     lane::{
         Lane, Refusal,
         parts::{LaneParts, Progress, Stage},
@@ -44,6 +45,11 @@ use crate::{
     },
     sync::lock,
 };
+
+/// quinn and noq hand over this many datagrams at most. A shorter train has none behind it to merge
+/// with, so a kernel socket gains nothing if it waits. On several threads, the lock and the flush task
+/// would leave small packets 0.92 of a socket's rate.
+const FULL_TRAIN: usize = 10;
 
 /// The lane closes when this is dropped, or else when its runtime ends.
 pub(super) struct SharedLane {
@@ -62,6 +68,8 @@ struct Core {
     /// `None` once the lane is closed.
     state: Mutex<Option<State>>,
     side_queue: SideQueue,
+    /// Only on a multi-thread runtime.
+    shortcut: Option<Shortcut>,
     flush_task: OnceLock<Waker>,
     is_abandoned: AtomicBool,
     /// The first error of receiving or flushing. Both report it, so that whoever watches one learns of it.
@@ -92,6 +100,7 @@ impl SharedLane {
         let buffers = ReceiveBuffers::new(settings.whole_batches);
         let lane = open_lane(parts, owner.is_worker())?;
         let (traffic, heard) = busy_poll.map(|_| watch::channel(())).unzip();
+        let has_threads = runtime.runtime_flavor() != RuntimeFlavor::CurrentThread;
         let shared = Self {
             local_addr: lane.local_addr,
             max_transmit_segments: lane.pacer.pacing.max_transmit_segments(),
@@ -105,6 +114,7 @@ impl SharedLane {
             core: Arc::new(Core {
                 // A peer that is over its rate must be refused at once, so that its sender waits.
                 side_queue: SideQueue::new(lane.pacer.pacing.max_rate.is_none()),
+                shortcut: lane.shortcut().filter(|_| has_threads),
                 flush_task: OnceLock::new(),
                 is_abandoned: false.into(),
                 failure: OnceLock::new(),
@@ -114,7 +124,7 @@ impl SharedLane {
                     buffers,
                     on_receive: owner.on_receive(),
                     traffic,
-                    gather: Gather::new(runtime.runtime_flavor() != RuntimeFlavor::CurrentThread),
+                    gather: Gather::new(has_threads),
                     parked: Parked::default(),
                     refused: Vec::new(),
                 })),
@@ -171,6 +181,13 @@ impl SharedLane {
             return Err(io::ErrorKind::InvalidInput.into());
         }
         let core = &*self.core;
+        if let Some(shortcut) = &core.shortcut
+            && train.datagram_count() < FULL_TRAIN
+            && core.side_queue.is_all_sent()
+            && shortcut.send(train)
+        {
+            return Ok(Ok(()));
+        }
         let mut state = match core.state.try_lock() {
             Ok(state) => state,
             Err(TryLockError::WouldBlock) if core.side_queue.push(train) => {
@@ -224,6 +241,7 @@ impl Core {
             return (Err(Refusal::Full), false);
         }
         let now = Instant::now();
+        self.side_queue.set_lane_empty(false);
         let sent = state.lane.send(now, train);
         if sent.is_ok() && state.gather.is_urgent(train) {
             state.lane.send_now(now);
@@ -282,6 +300,9 @@ impl Core {
             let refused = mem::take(&mut state.refused);
             self.send_or_keep(state, refused);
             state.parked.release();
+        }
+        if self.shortcut.is_some() {
+            (self.side_queue).set_lane_empty(state.lane.is_empty() && state.refused.is_empty());
         }
         Ok(flushed.retry_at)
     }

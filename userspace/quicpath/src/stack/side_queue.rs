@@ -7,7 +7,10 @@ use std::{
     mem,
     sync::{
         Mutex,
-        atomic::{AtomicBool, Ordering::Relaxed},
+        atomic::{
+            AtomicBool,
+            Ordering::{Acquire, Relaxed, Release},
+        },
     },
 };
 
@@ -23,6 +26,8 @@ pub(super) struct SideQueue {
     has_trains: AtomicBool,
     /// While the lane has no room for earlier trains, it takes no more.
     is_backed_up: AtomicBool,
+    /// Whether neither this queue nor the lane has a train.
+    is_all_sent: AtomicBool,
 }
 
 struct Queue {
@@ -41,6 +46,7 @@ impl SideQueue {
             }),
             has_trains: false.into(),
             is_backed_up: false.into(),
+            is_all_sent: true.into(),
         }
     }
 
@@ -53,6 +59,7 @@ impl SideQueue {
             queue.bytes += transmit.contents.len();
             queue.trains.push(transmit.into());
             self.has_trains.store(true, Relaxed);
+            self.is_all_sent.store(false, Relaxed);
         }
         takes_it
     }
@@ -69,6 +76,18 @@ impl SideQueue {
 
     pub(super) fn set_backed_up(&self, is_backed_up: bool) {
         self.is_backed_up.store(is_backed_up, Relaxed);
+    }
+
+    /// Only for whoever has the lane, and keeps none of the trains that it has taken.
+    pub(super) fn set_lane_empty(&self, is_empty: bool) {
+        let queue = is_empty.then(|| lock(&self.queue));
+        let is_all_sent = queue.as_ref().is_some_and(|it| it.trains.is_empty());
+        self.is_all_sent.store(is_all_sent, Release);
+    }
+
+    /// If so, the caller's earlier trains have left.
+    pub(super) fn is_all_sent(&self) -> bool {
+        self.is_all_sent.load(Acquire)
     }
 
     pub(super) fn close(&self) {

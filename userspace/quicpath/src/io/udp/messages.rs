@@ -1,4 +1,4 @@
-//! The `msghdr`s that the kernel reads and writes, and `sendmmsg` and `recvmmsg` of them.
+//! The `msghdr`s that the kernel reads and writes, and the calls that take them.
 
 #![allow(unsafe_code)]
 
@@ -16,7 +16,10 @@ use super::{
     batch::SendQueue,
     control::{CONTROL_LEN, Control, Dscp, describe_received},
 };
-use crate::{io::reactor::Watch, packet::datagram::RecvMeta};
+use crate::{
+    io::reactor::Watch,
+    packet::datagram::{RecvMeta, Transmit},
+};
 
 /// The most datagrams or GRO batches that one call receives.
 pub(super) const RECEIVE_SLOTS: usize = 32;
@@ -26,6 +29,40 @@ struct Parts {
     destination: SocketAddrAny,
     control: Control,
     payload: libc::iovec,
+}
+
+impl Parts {
+    fn new(transmit: &Transmit<'_>, control: Control) -> Self {
+        Self {
+            destination: transmit.destination.into(),
+            control,
+            payload: libc::iovec {
+                iov_base: transmit.contents.as_ptr().cast_mut().cast(),
+                iov_len: transmit.contents.len(),
+            },
+        }
+    }
+
+    /// It points into `self`.
+    fn header(&self) -> libc::mmsghdr {
+        // SAFETY: the structure has only integers and raw pointers.
+        let mut header: libc::mmsghdr = unsafe { mem::zeroed() };
+        let (message, control) = (&mut header.msg_hdr, self.control.as_bytes());
+        message.msg_name = self.destination.as_ptr().cast_mut().cast();
+        message.msg_namelen = self.destination.addr_len();
+        message.msg_iov = (&raw const self.payload).cast_mut();
+        message.msg_iovlen = 1;
+        message.msg_control = control.as_ptr().cast_mut().cast();
+        message.msg_controllen = control.len() as _;
+        header
+    }
+}
+
+/// Returns whether the kernel took the train.
+pub(super) fn sendmsg(socket: BorrowedFd<'_>, train: &Transmit<'_>, dscp: Dscp) -> bool {
+    let parts = Parts::new(train, Control::for_transmit(train, dscp, None, false));
+    // SAFETY: the header points into `parts` and `train`, which outlive the call and are only read.
+    unsafe { libc::sendmsg(socket.as_raw_fd(), &parts.header().msg_hdr, 0) >= 0 }
 }
 
 /// Kept between calls to reuse its memory.
@@ -51,37 +88,13 @@ impl SendMessages {
     /// either is changed or dropped. Moving either is harmless: the data is on the heap.
     pub(super) fn describe(&mut self, sends: &SendQueue) -> &mut [libc::mmsghdr] {
         self.parts.clear();
-        self.parts.extend(
-            sends
-                .transmits()
-                .zip(&sends.trains)
-                .map(|(transmit, train)| Parts {
-                    destination: transmit.destination.into(),
-                    control: Control::for_transmit(
-                        &transmit,
-                        self.dscp,
-                        train.departure,
-                        train.mark.is_some(),
-                    ),
-                    payload: libc::iovec {
-                        iov_base: transmit.contents.as_ptr().cast_mut().cast(),
-                        iov_len: transmit.contents.len(),
-                    },
-                }),
-        );
+        for (transmit, train) in sends.transmits().zip(&sends.trains) {
+            let is_marked = train.mark.is_some();
+            let control = Control::for_transmit(&transmit, self.dscp, train.departure, is_marked);
+            self.parts.push(Parts::new(&transmit, control));
+        }
         self.headers.clear();
-        self.headers.extend(self.parts.iter().map(|parts| {
-            // SAFETY: the structure has only integers and raw pointers.
-            let mut header: libc::mmsghdr = unsafe { mem::zeroed() };
-            let (message, control) = (&mut header.msg_hdr, parts.control.as_bytes());
-            message.msg_name = parts.destination.as_ptr().cast_mut().cast();
-            message.msg_namelen = parts.destination.addr_len();
-            message.msg_iov = (&raw const parts.payload).cast_mut();
-            message.msg_iovlen = 1;
-            message.msg_control = control.as_ptr().cast_mut().cast();
-            message.msg_controllen = control.len() as _;
-            header
-        }));
+        self.headers.extend(self.parts.iter().map(Parts::header));
         &mut self.headers
     }
 

@@ -5,5 +5,6 @@ pub(crate) mod bind;
 mod control;
 pub(crate) mod given;
 mod messages;
+pub(crate) mod shortcut;
 pub(crate) mod socket;
 pub(crate) mod uring;

@@ -17,6 +17,7 @@ use super::{
     bind::{dscp_of, set_quic_options},
     control::{Stage, describe_report},
     messages::{RECEIVE_SLOTS, Reader, ReceiveMessages, SendMessages},
+    shortcut::Shortcut,
     uring::driver::{IdleUring, Uring},
 };
 use crate::{
@@ -210,6 +211,16 @@ impl KernelSocket {
         !self.filling.is_full()
     }
 
+    /// Whether the kernel has all that was pushed.
+    pub(crate) fn is_empty(&self) -> bool {
+        self.filling.is_empty() && self.sending.is_empty()
+    }
+
+    pub(crate) fn shortcut(&self) -> Option<Shortcut> {
+        matches!(self.driver, Driver::Syscalls { .. })
+            .then(|| Shortcut::new(&self.udp, self.counters.clone()))
+    }
+
     /// Queues datagrams for the next flush. With a mark, [`Self::read_reports`] tells of them.
     pub(crate) fn push(&mut self, transmit: &Transmit<'_>, spacing: Spacing, mark: Option<u64>) {
         self.filling.push(transmit, spacing, mark);
@@ -274,7 +285,7 @@ impl KernelSocket {
                     }
                 }
             }
-            self.counters.tx_socket_batches.add(1);
+            self.counters.tx_socket_batches.add_shared(1);
             self.settle();
         }
         Backlog::Left
@@ -314,8 +325,8 @@ impl KernelSocket {
             let datagrams = transmit.datagram_count() as u64;
             match train.outcome {
                 Some(Ok(())) => {
-                    counters.tx_socket.add(datagrams);
-                    counters.tx_socket_trains.add(1);
+                    counters.tx_socket.add_shared(datagrams);
+                    counters.tx_socket_trains.add_shared(1);
                     if train.was_refused_whole {
                         announce_refused_gso();
                     }
