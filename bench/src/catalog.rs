@@ -137,6 +137,8 @@ pub(crate) struct Label {
 pub(crate) enum Probe {
     Compare,
     Profile,
+    /// Runs the server under callgrind.
+    Counts,
     /// Resident memory, when each of the load's requests has had a connection that is still open.
     Memory,
     /// Where the load's packets go, before and after every client changes its port.
@@ -362,7 +364,9 @@ impl Contender {
 
     /// Whether it is on another QUIC stack.
     pub(crate) fn is_peer(&self) -> bool {
-        !["baseline", "quicpath", "quicpath-other"].contains(&self.program())
+        !["baseline", "quicpath"]
+            .iter()
+            .any(|ours| self.run.starts_with(ours))
     }
 
     /// Whether this build of quicpath is at either end.

@@ -23,7 +23,7 @@ const MOST_PAIRS: usize = 30;
 
 #[derive(clap::Args)]
 pub(crate) struct Choice {
-    /// What to measure [default: download upload rpc echo fan-out latency handshakes]
+    /// What to measure [default: download upload rpc rpc-1000 echo fan-out latency handshakes]
     #[arg(hide_possible_values = true, value_parser = PossibleValuesParser::new(CATALOG.scenarios.iter().map(|it| &*it.name).chain([ALL])))]
     scenarios: Vec<String>,
 
@@ -135,7 +135,10 @@ impl Choice {
         if !self.contenders.is_empty() {
             let own = mem::replace(&mut case.contenders, self.contenders.clone());
             // The other probes look inside quicpath.
-            let is_open = matches!(case.probe, Probe::Compare | Probe::Profile | Probe::Memory);
+            let is_open = !matches!(
+                case.probe,
+                Probe::Migration | Probe::Shares | Probe::XdpProgram
+            );
             (case.contenders).retain(|it| own.contains(it) || (is_open && !it.has_own_load()));
         }
         let (setup, is_remote) = (case.setup, testbed.remote.is_some());
@@ -229,6 +232,7 @@ impl Job<'_> {
                     continue;
                 }
                 Probe::Profile => probes::profile(side, load, step.budget).await?,
+                Probe::Counts => probes::counts(side, load).await?,
                 Probe::Memory => probes::memory(side, load, &mut idle_bytes).await?,
                 Probe::Migration => probes::migration(side, load).await?,
                 Probe::Shares => probes::shares(side, load).await?,

@@ -130,6 +130,7 @@ fn needs(cli: &Cli) -> Result<BTreeSet<&'static str>> {
         let servers = case.contenders.iter().chain([&case.baseline]);
         needs.extend(servers.filter(|it| it.is_peer()).map(|it| it.program()));
         needs.extend((case.probe == Probe::Profile).then_some("perf"));
+        needs.extend((case.probe == Probe::Counts).then_some("valgrind"));
     }
     if cli.testbed.client_iface().is_some() && !cli.prepare {
         needs.insert("root");

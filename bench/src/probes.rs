@@ -46,6 +46,23 @@ pub(crate) async fn profile(side: &mut Side, load: Load, budget: Duration) -> Re
     ])))
 }
 
+/// What the server does outside the kernel for each request, or for each datagram that it delivers.
+///
+/// The simulator makes the server much slower than its client, so every turn finds a full batch,
+/// however busy the machine is.
+pub(crate) async fn counts(side: &mut Side, load: Load) -> Result<Readings> {
+    side.warm_up(load).await?;
+    // The first run fills the simulated caches, and lets both ends learn the longer round trip.
+    let mut requests = 0;
+    for _ in 0..2 {
+        side.server.ask::<()>(&Request::StartCounts)?;
+        requests = side.sample(load).await?.requests;
+    }
+    let totals: Readings = side.server.ask(&Request::EndCounts)?;
+    let each = |(name, total)| (name, total / requests as f64);
+    Ok(totals.into_iter().map(each).collect())
+}
+
 /// `idle` holds the size without connections, once that has been seen.
 pub(crate) async fn memory(
     side: &mut Side,

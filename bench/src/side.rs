@@ -12,7 +12,7 @@ use quicpath_lab::{Lab, Profile};
 use tokio::time::{sleep, timeout};
 
 use crate::{
-    catalog::{Case, Contender, Handshake, Load, Setup, Twist},
+    catalog::{Case, Contender, Handshake, Load, Probe, Setup, Twist},
     client::Client,
     path::{Flood, Obstacle, Place},
     server::{Accounts, Handle, Launch, Request, pin_napi_threads},
@@ -66,6 +66,7 @@ impl Side {
             port,
             flags: testbed.flags.clone(),
             file_sizes: loads.map(|load| load.download).collect(),
+            is_simulated: case.probe == Probe::Counts,
             pins_napi_threads: profile == Profile::Hosts,
         }))?;
 

@@ -37,6 +37,7 @@ pub(crate) fn run(args: &[OsString]) -> Result<()> {
         match need {
             "root" => command = root::command(&bench),
             "perf" => packages::ensure(&[Purpose::Profile])?,
+            "valgrind" => packages::ensure(&[Purpose::Valgrind])?,
             peer => peers::install(peer, quick, &target.join("peers"))?,
         }
     }

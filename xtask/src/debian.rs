@@ -28,8 +28,38 @@ pub(crate) fn unpack(
     into: &Path,
 ) -> Result<()> {
     let request = format!("{suite} {packages:?} with_dependencies={with_dependencies}\n");
+    fill_once(into, &request, |scratch, tree| {
+        let apt = PrivateApt::new("deb", suite, scratch)?;
+        for archive in apt.download(packages, with_dependencies)? {
+            complete(Command::new("dpkg-deb").arg("-x").arg(archive).arg(tree))?;
+        }
+        Ok(())
+    })
+}
+
+/// As [`unpack`], for the source of one package as its authors released it.
+pub(crate) fn unpack_source(suite: &str, package: &str, into: &Path) -> Result<()> {
+    fill_once(
+        into,
+        &format!("{suite} source {package}\n"),
+        |scratch, tree| {
+            let apt = PrivateApt::new("deb-src", suite, scratch)?;
+            complete(apt.get("source").args(["--download-only", package]))?;
+            let script = r#"tar -x --strip-components=1 -f archives/*.orig.tar.[gx]z -C "$0""#;
+            let mut untar = Command::new("sh");
+            complete(untar.args(["-c", script]).arg(tree).current_dir(scratch))
+        },
+    )
+}
+
+/// Unless `into` answers this request already, `fill` gets a scratch folder and the one to fill.
+pub(crate) fn fill_once(
+    into: &Path,
+    request: &str,
+    fill: impl FnOnce(&Path, &Path) -> Result<()>,
+) -> Result<()> {
     let stamp = fs::read_to_string(into.join(STAMP)).ok();
-    if stamp.as_ref() == Some(&request) {
+    if stamp.as_deref() == Some(request) {
         return Ok(());
     }
     ensure!(
@@ -43,11 +73,9 @@ pub(crate) fn unpack(
     fs::create_dir_all(&into).with_context(|| format!("cannot make {}", into.display()))?;
     // On the same file system, so that the finished tree appears by one rename.
     let scratch = tempfile::tempdir_in(into.parent().context("cannot unpack into /")?)?;
-    let archives = PrivateApt::new(suite, scratch.path())?.download(packages, with_dependencies)?;
     let tree = scratch.path().join("tree");
-    for archive in archives {
-        complete(Command::new("dpkg-deb").arg("-x").arg(archive).arg(&tree))?;
-    }
+    fs::create_dir(&tree)?;
+    fill(scratch.path(), &tree)?;
     fs::write(tree.join(STAMP), request)?;
     fs::remove_dir_all(&into)?;
     Ok(fs::rename(tree, into)?)
@@ -60,13 +88,19 @@ struct PrivateApt<'a> {
 }
 
 impl<'a> PrivateApt<'a> {
-    fn new(suite: &'a str, folder: &'a Path) -> Result<Self> {
+    /// `kind` is `deb` or `deb-src`.
+    fn new(kind: &str, suite: &'a str, folder: &'a Path) -> Result<Self> {
         for name in ["lists/partial", "archives/partial", "empty"] {
             fs::create_dir_all(folder.join(name))?;
         }
         let base = suite.split_once('-').map(|(base, _)| base);
         let sources: String = (base.into_iter().chain([suite]))
-            .map(|suite| format!("deb [signed-by={KEYRING}] {} {suite} main\n", mirror(suite)))
+            .map(|suite| {
+                format!(
+                    "{kind} [signed-by={KEYRING}] {} {suite} main\n",
+                    mirror(suite)
+                )
+            })
             .collect();
         fs::write(folder.join("sources.list"), sources)?;
         fs::write(folder.join("status"), "")?;

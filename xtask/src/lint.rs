@@ -12,10 +12,8 @@ use crate::{
     peers,
 };
 
-const C_FILES: &str =
-    "ebpf/bpf/* ebpf/examples/* bench/peers/s2n-quic/bpf/* bench/peers/ngtcp2/*.[ch]";
-const SCRIPTS: &str =
-    "tests/interop/curl tests/lab/src/*.sh bench/peers/nginx/launch xtask/src/vm/guest/*";
+const C_FILES: &str = "ebpf/bpf/* ebpf/examples/* bench/peers/s2n-quic/bpf/* bench/peers/*/*.[ch]";
+const SCRIPTS: &str = "tests/interop/curl tests/lab/src/*.sh bench/peers/nginx/launch bench/peers/c/build xtask/src/vm/guest/*";
 
 pub(crate) fn run(all: bool) -> Result<()> {
     packages::ensure(&[Purpose::Build, Purpose::Lint])?;

@@ -12,6 +12,7 @@ mod lint;
 mod memcheck;
 mod packages;
 mod peers;
+mod pgo;
 mod ports;
 mod root;
 mod run;
@@ -34,6 +35,8 @@ enum Task {
     Test(Forwarded),
     /// Compare quicpath with stock quinn and other servers; --help and `instructions --help` tell more
     Bench(Forwarded),
+    /// Build target/release/quicpath-pgo, with profile-guided optimisation; about 10 minutes
+    Pgo,
     /// Run other QUIC stacks against quicpath, and print the matrix; --help tells more
     Interop(Forwarded),
     /// Build the example programs, and run outside clients against them on each back end
@@ -75,6 +78,7 @@ struct Forwarded {
 
 fn main() -> ExitCode {
     let result = match Task::parse() {
+        Task::Pgo => pgo::run(),
         Task::Run(Forwarded { args }) if args.is_empty() => run::demo_as_root(),
         Task::Run(Forwarded { args }) => run::server(&args),
         // clap drops a leading `--`, which `cargo test` needs.

@@ -34,7 +34,7 @@ pub(crate) fn run() -> Result<()> {
         Purpose::Build,
         Purpose::Lab,
         Purpose::Test,
-        Purpose::Memcheck,
+        Purpose::Valgrind,
     ])?;
     let runs = RUNS.map(|(name, filters)| start(&cargo::build_tests(name)?, filters));
 

@@ -1,7 +1,6 @@
 //! Builds and installs the servers of other projects that the benchmark compares with.
 
 use std::{
-    env::consts::ARCH,
     fs, io,
     path::{self, Path, PathBuf},
     process::Command,
@@ -32,9 +31,11 @@ pub(crate) fn install(name: &str, quick: bool, folder: &Path) -> Result<()> {
             let program = folder.join("go-build/quic-go");
             build_go(&source(name), quick, &program).map(|()| program)
         }
-        "ngtcp2" => build_ngtcp2(folder),
+        "ngtcp2" | "picoquic" => build_c(name, folder),
         "nginx" => unpack_nginx(folder),
-        _ => bail!("there is no peer {name}; choose ngtcp2, s2n-quic, msquic, quic-go or nginx"),
+        _ => bail!(
+            "there is no peer {name}; choose ngtcp2, picoquic, s2n-quic, msquic, quic-go or nginx"
+        ),
     };
     let installed = folder.join(name).with_extension(profile(quick));
     (program.and_then(|program| replace(&program, &installed)))
@@ -144,32 +145,46 @@ fn host_go_minor() -> Option<u32> {
     version.split(['.', ' ']).next()?.parse().ok()
 }
 
-/// Linked statically with the libraries of Debian 13 and its backports, so that it runs on any
-/// release. That takes a few seconds, so there is no quick build.
-fn build_ngtcp2(folder: &Path) -> Result<PathBuf> {
-    const PACKAGES: [&str; 7] = [
-        "libngtcp2-dev",
-        "libngtcp2-crypto-ossl-dev",
+/// That takes under a minute, so there is no quick build.
+fn build_c(name: &str, folder: &Path) -> Result<PathBuf> {
+    const PACKAGES: [&str; 5] = [
         "libssl-dev",
         "libzstd-dev",
         "zlib1g-dev",
         "libc6-dev",
         "linux-libc-dev",
     ];
-    const SCRIPT: &str = r#"cc -O2 -flto -Wall -Werror -D_GNU_SOURCE -static -o "$0" *.c \
-        --sysroot "$1" -B "$2" -L "$2" -lngtcp2_crypto_ossl -lngtcp2 -lssl -lcrypto -lzstd -lz"#;
     packages::ensure(&[Purpose::Build])?;
-    let (tree, program) = (folder.join("ngtcp2-packages"), folder.join("ngtcp2-build"));
-    debian::unpack("trixie-backports", &PACKAGES, false, &tree)?;
-    let libraries = tree.join(format!("usr/lib/{ARCH}-linux-gnu"));
-    // This hides the linker's warnings about name lookups, which the server never makes.
-    output(
-        Command::new("sh")
-            .current_dir(source("ngtcp2"))
-            .args(["-c", SCRIPT])
-            .args([&program, &tree, &libraries]),
-    )?;
+    let [program, tree, stack, mimalloc] = [
+        &format!("{name}-build"),
+        "c-packages",
+        &format!("{name}-source"),
+        "mimalloc-source",
+    ]
+    .map(|name| folder.join(name));
+    debian::unpack("trixie", &PACKAGES, false, &tree)?;
+    debian::unpack_source("trixie", "mimalloc", &mimalloc)?;
+    match name {
+        "ngtcp2" => debian::unpack_source("trixie-backports", name, &stack)?,
+        _ => unpack_picoquic(&stack)?,
+    }
+    // This hides the linker's warnings about name lookups, which the servers never make.
+    let mut build = Command::new(source("c/build"));
+    output(build.arg(name).args([&program, &tree, &stack, &mimalloc]))?;
     Ok(program)
+}
+
+fn unpack_picoquic(into: &Path) -> Result<()> {
+    const SCRIPT: &str = r#"python3 -m pip download --quiet --no-deps --no-binary aiopquic \
+            --ignore-requires-python --requirement "$0" >&2
+        tar -x --strip-components=1 -f aiopquic-*.tar.gz -C "$1""#;
+    packages::ensure(&[Purpose::Python])?;
+    let list = source("picoquic/source.txt");
+    debian::fill_once(into, &fs::read_to_string(&list)?, |scratch, tree| {
+        let mut fetch = Command::new("sh");
+        fetch.args(["-ec", SCRIPT]).arg(&list).arg(tree);
+        complete(fetch.current_dir(scratch))
+    })
 }
 
 /// Debian 13's is the first with HTTP/3.

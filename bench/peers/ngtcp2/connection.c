@@ -7,9 +7,6 @@
 #include "schedule.h"
 #include "udp.h"
 
-#define STREAM_WINDOW 1250000
-#define CONNECTION_WINDOW (1 << 30)
-#define CONCURRENT_STREAMS 100
 #define IDLE_TIMEOUT (30 * NGTCP2_SECONDS)
 /* After each packet, ngtcp2 asks to be woken within microseconds for its pacer. With nothing left
  * to send that is wasted, so the timer is then as coarse as tokio's. */
@@ -152,7 +149,7 @@ static void send_close(struct connection *connection, int error, ngtcp2_tstamp n
 		connection->quic, &route.path, &info, udp_reserve(), MAX_UDP_PAYLOAD, &reason, now);
 
 	if (len > 0)
-		udp_commit(&route.path, &info, len, len);
+		udp_commit(route.path.remote.addr, info.ecn, len, len);
 }
 
 static void end(struct connection *connection, int error, ngtcp2_tstamp now)
@@ -228,7 +225,7 @@ void connection_send(struct connection *connection, ngtcp2_tstamp now)
 		return;
 	}
 	if (len > 0)
-		udp_commit(&route.path, &info, len, segment_len);
+		udp_commit(route.path.remote.addr, info.ecn, len, segment_len);
 
 	bool has_more = !STAILQ_EMPTY(&connection->datagrams) ||
 	                !TAILQ_EMPTY(&connection->responding) ||

@@ -6,8 +6,6 @@
 
 #include "common.h"
 
-#define FAN_OUT "quicpath-fanout"
-
 /* Each name follows its length. */
 static const uint8_t protocols[] = "\004perf\017" FAN_OUT;
 

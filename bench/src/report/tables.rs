@@ -13,14 +13,15 @@ use crate::{
     server::{KERNEL_SEND, OTHER_END},
 };
 
-const SUMMARY_COLUMNS: [&str; 5] = ["rpc", "echo", "fan-out", "download", "upload"];
+const SUMMARY_COLUMNS: [&str; 6] = ["rpc", "rpc-1000", "echo", "fan-out", "download", "upload"];
 const SUMMARY_LABS: [&str; 2] = ["wire", "hosts"];
-const SUMMARY_ROWS: [(&str, &str); 8] = [
+const SUMMARY_ROWS: [(&str, &str); 9] = [
     ("xdp", "AF_XDP, direct engine"),
     ("xdp-quinn", "AF_XDP, quinn engine"),
     ("uring", "io_uring, direct engine"),
     ("uring-quinn", "io_uring, quinn engine"),
     ("ngtcp2", "ngtcp2"),
+    ("picoquic", "picoquic"),
     ("s2n-quic", "s2n-quic"),
     ("msquic", "msquic"),
     ("quic-go", "quic-go"),

@@ -17,6 +17,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tempfile::TempDir;
 
+use super::callgrind;
 use crate::catalog::{self, IFACE, Protocol, Setup};
 
 /// The certificate is for every name below this.
@@ -31,6 +32,7 @@ pub(crate) struct Launch {
     /// More for `quicpath serve`.
     pub(crate) flags: String,
     pub(crate) file_sizes: Vec<u64>,
+    pub(crate) is_simulated: bool,
     /// Only in the `hosts` lab: a real host's threads are not ours to move.
     pub(crate) pins_napi_threads: bool,
 }
@@ -44,7 +46,7 @@ pub(super) struct Running {
     process: Process,
     /// One for each thread, if system calls are counted.
     syscalls: Vec<Counter>,
-    _folder: TempDir,
+    pub(super) folder: TempDir,
 }
 
 /// Running totals of the server and its interface.
@@ -67,7 +69,7 @@ impl Launch {
         fs::write(&cert, made.cert.pem())?;
         fs::write(&key, made.signing_key.serialize_pem())?;
         let cpus = Vec::from_iter(allowed_cpus()?.into_iter().take(self.setup.workers));
-        let mut command = self.command(&cpus)?;
+        let mut command = self.command(&cpus, folder.path())?;
         command.arg("--cert").arg(cert).arg("--key").arg(key);
         if self.setup.protocol == Protocol::Http {
             fs::create_dir(&root)?;
@@ -92,11 +94,11 @@ impl Launch {
             billed,
             process,
             syscalls,
-            _folder: folder,
+            folder,
         })
     }
 
-    fn command(&self, cpus: &[usize]) -> Result<Command> {
+    fn command(&self, cpus: &[usize], folder: &Path) -> Result<Command> {
         let contender = catalog::contender(&self.contender)?;
         let (port, protocol) = (self.port, self.setup.protocol);
         let serve = format!("serve --perf --listen [::]:{port}");
@@ -104,8 +106,10 @@ impl Launch {
             _ if protocol == Protocol::UdpEcho => {
                 (built("baseline")?, format!("--echo --port {port}"))
             }
-            "baseline" => (built("baseline")?, format!("--port {port}")),
-            "quicpath" => (built("quicpath")?, format!("{serve} {}", self.flags)),
+            name @ ("baseline" | "baseline-pgo") => (built(name)?, format!("--port {port}")),
+            name @ ("quicpath" | "quicpath-pgo") => {
+                (built(name)?, format!("{serve} {}", self.flags))
+            }
             "quicpath-other" => (built("quicpath-other")?, serve),
             name if protocol.has_datagram_frames() => {
                 (peer(name)?, format!("--port {port} --datagrams"))
@@ -113,10 +117,12 @@ impl Launch {
             name => (peer(name)?, format!("--port {port}")),
         };
         let own_words = contender.run.split(' ').skip(1);
+        let simulator = self.is_simulated.then(|| callgrind::words(folder));
         let mut command = taskset(cpus);
         command
             .env("QUICPATH_IFACE", &self.iface)
             .args(["setpriv", "--pdeathsig", "KILL"])
+            .args(simulator.into_iter().flatten())
             .arg(program)
             .args(first_words.split_whitespace())
             .args(own_words.map(|word| word.replace(IFACE, &self.iface)))
@@ -195,6 +201,8 @@ fn built(name: impl AsRef<Path>) -> Result<PathBuf> {
     let path = env::current_exe()?.with_file_name("").join(name);
     let remedy = if path.ends_with("quicpath-other") {
         "copy the `quicpath` that you want to compare with there"
+    } else if path.to_string_lossy().ends_with("-pgo") {
+        "run `cargo xtask pgo`"
     } else {
         "run `cargo xtask bench all --prepare` on the server's host"
     };

@@ -3,6 +3,7 @@
 //! It talks in lines of JSON on standard input and output, so it runs the same way in a lab's
 //! namespace as behind `ssh`, and listens on no port of its own. It ends when its input does.
 
+mod callgrind;
 mod launch;
 mod profile;
 mod xdp_cost;
@@ -42,6 +43,9 @@ pub(crate) enum Request {
     StartProfile,
     /// The share of the samples in each of the [`PARTS`].
     EndProfile,
+    StartCounts,
+    /// The [`Readings`] since the last start.
+    EndCounts,
     AeadNanos,
     XdpCost(IpAddr),
 }
@@ -87,6 +91,8 @@ impl Half {
             Request::EndProfile => {
                 to_value(self.profiler.take().context("no profile runs")?.end()?)
             }
+            Request::StartCounts => to_value(callgrind::start(running?)?),
+            Request::EndCounts => to_value(callgrind::end(running?)?),
             Request::AeadNanos => to_value(profile::aead_nanos()?),
             Request::XdpCost(address) => {
                 let Launch { iface, port, .. } = &running?.launch;

@@ -1,6 +1,6 @@
 #include "udp.h"
 
-#include <netinet/in.h>
+#include <netinet/ip.h>
 #include <netinet/udp.h>
 #include <poll.h>
 #include <stdalign.h>
@@ -21,7 +21,7 @@ struct envelope {
 };
 
 static int fd;
-static struct sockaddr_in local;
+struct sockaddr_in udp_local;
 
 static struct {
 	struct mmsghdr messages[BATCH];
@@ -72,43 +72,38 @@ void udp_open(uint16_t port)
 	set_option(SOL_UDP, UDP_GRO, 1, "turn GRO on");
 	set_option(SOL_IP, IP_RECVTOS, 1, "ask for the ECN bits");
 	set_option(SOL_IP, IP_MTU_DISCOVER, IP_PMTUDISC_PROBE, "forbid fragments");
-	local = (struct sockaddr_in){.sin_family = AF_INET, .sin_port = htons(port)};
-	if (bind(fd, (struct sockaddr *)&local, sizeof(local)))
+	udp_local = (struct sockaddr_in){.sin_family = AF_INET, .sin_port = htons(port)};
+	if (bind(fd, (struct sockaddr *)&udp_local, sizeof(udp_local)))
 		err(1, "cannot bind UDP port %u", port);
 	for (size_t slot = 0; slot < BATCH; slot++)
 		prepare_to_receive(slot);
 }
 
-bool udp_wait(ngtcp2_duration timeout)
+bool udp_wait(uint64_t nanos)
 {
 	struct pollfd readable = {.fd = fd, .events = POLLIN};
-	struct timespec time = {timeout / NGTCP2_SECONDS, timeout % NGTCP2_SECONDS};
+	struct timespec time = {nanos / 1000000000, nanos % 1000000000};
 
-	return ppoll(&readable, 1, timeout == UINT64_MAX ? NULL : &time, NULL) > 0;
+	return ppoll(&readable, 1, nanos == UINT64_MAX ? NULL : &time, NULL) > 0;
 }
 
-static void split(struct mmsghdr *message, udp_handler *handle, ngtcp2_tstamp now)
+static void split(struct mmsghdr *message, udp_handler *handle, uint64_t now)
 {
 	struct msghdr *header = &message->msg_hdr;
-	const uint8_t *data = header->msg_iov->iov_base;
-	ngtcp2_path path = {
-		.local = {(struct sockaddr *)&local, sizeof(local)},
-		.remote = {header->msg_name, header->msg_namelen},
-	};
-	ngtcp2_pkt_info info = {0};
+	uint8_t *data = header->msg_iov->iov_base, ecn = 0;
 	int left = message->msg_len, segment_len = left;
 
 	for (struct cmsghdr *item = CMSG_FIRSTHDR(header); item; item = CMSG_NXTHDR(header, item)) {
 		if (item->cmsg_level == SOL_UDP && item->cmsg_type == UDP_GRO)
 			memcpy(&segment_len, CMSG_DATA(item), sizeof(segment_len));
 		else if (item->cmsg_level == SOL_IP && item->cmsg_type == IP_TOS)
-			info.ecn = *CMSG_DATA(item) & NGTCP2_ECN_MASK;
+			ecn = IPTOS_ECN(*CMSG_DATA(item));
 	}
 	for (; left > 0; left -= segment_len, data += segment_len)
-		handle(&path, &info, data, left < segment_len ? left : segment_len, now);
+		handle(header->msg_name, ecn, data, left < segment_len ? left : segment_len, now);
 }
 
-void udp_receive(udp_handler *handle, ngtcp2_tstamp now)
+void udp_receive(udp_handler *handle, uint64_t now)
 {
 	int count = recvmmsg(fd, in.messages, BATCH, MSG_DONTWAIT, NULL);
 
@@ -134,17 +129,16 @@ static void add_control(struct msghdr *header, int level, int type, const void *
 	header->msg_controllen += CMSG_SPACE(len);
 }
 
-void udp_commit(const ngtcp2_path *path, const ngtcp2_pkt_info *info, size_t len,
-                size_t segment_len)
+void udp_commit(const void *peer, uint8_t ecn, size_t len, size_t segment_len)
 {
 	struct envelope *envelope = &out.envelopes[out.count];
 	struct msghdr *header = &out.messages[out.count].msg_hdr;
 
-	memcpy(&envelope->peer, path->remote.addr, sizeof(envelope->peer));
+	memcpy(&envelope->peer, peer, sizeof(envelope->peer));
 	envelope->payload = (struct iovec){out.buffer + out.len, len};
 	*header = header_of(envelope, 0);
-	if (info->ecn)
-		add_control(header, SOL_IP, IP_TOS, &(int){info->ecn}, sizeof(int));
+	if (ecn)
+		add_control(header, SOL_IP, IP_TOS, &(int){ecn}, sizeof(int));
 	if (len > segment_len)
 		add_control(header, SOL_UDP, UDP_SEGMENT, &(uint16_t){segment_len},
 		            sizeof(uint16_t));
