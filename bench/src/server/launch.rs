@@ -65,7 +65,7 @@ impl Launch {
         let folder = tempfile::tempdir()?;
         let [cert, key, root] =
             ["cert.pem", "key.pem", "root"].map(|name| folder.path().join(name));
-        let made = rcgen::generate_simple_self_signed([format!("*.{SERVER_DOMAIN}")])?;
+        let made = quicpath_app::self_signed(&format!("*.{SERVER_DOMAIN}"))?;
         fs::write(&cert, made.cert.pem())?;
         fs::write(&key, made.signing_key.serialize_pem())?;
         let cpus = Vec::from_iter(allowed_cpus()?.into_iter().take(self.setup.workers));

@@ -12,6 +12,7 @@ use crate::{
     budget::{Need, Resource},
     engine::{Connection, RecvStream, SendStream},
     input::Input,
+    try_at_once,
 };
 
 /// The protocol's name in the TLS handshake.
@@ -75,7 +76,9 @@ pub(crate) async fn serve_within_budget(input: Rc<Input<impl Connection>>) {
                 continue;
             }
         }
-        spawn_local(respond(send, receive, meter.clone()));
+        if let Err(waiting) = try_at_once(respond(send, receive, meter.clone())) {
+            spawn_local(waiting);
+        }
     }
 }
 

@@ -30,8 +30,8 @@ use crate::{
     engine::{Connection, RecvStream, SendStream},
     input::Input,
     site::{MAX_HEADER_BYTES, REQUEST_TIMEOUT, Site},
-    tally::Tally,
-    tally::count,
+    tally::{Tally, count},
+    try_at_once,
 };
 use output::{Output, Response};
 use priority::Rank;
@@ -80,7 +80,10 @@ pub(crate) async fn serve(
         connection.inner.send_grease_frame = false;
         count(&tally.requests);
         if let Some(response) = output.begin() {
-            requests.spawn_local(respond(request, response, site.clone(), tally.clone()));
+            match try_at_once(respond(request, response, site.clone(), tally.clone())) {
+                Ok(ended) => report(ended),
+                Err(waiting) => drop(requests.spawn_local(waiting)),
+            }
         } else {
             count(&tally.requests_rejected);
             abandon(request, Code::H3_REQUEST_REJECTED);

@@ -6,6 +6,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow};
+use rcgen::{CertificateParams, KeyPair, PKCS_ECDSA_P256_SHA256};
 use rustls::{
     pki_types::CertificateDer,
     server::{ClientHello, ResolvesServerCert},
@@ -23,13 +24,21 @@ pub(crate) struct Certificate {
     current: Mutex<Arc<CertifiedKey>>,
 }
 
+/// A new certificate and its key, on P-256 as most are. With rcgen's own choice of P-384, the
+/// signature would be a third of a handshake's time.
+pub fn self_signed(name: &str) -> Result<rcgen::CertifiedKey<KeyPair>> {
+    let signing_key = KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)?;
+    let cert = CertificateParams::new([name.into()])?.self_signed(&signing_key)?;
+    Ok(rcgen::CertifiedKey { cert, signing_key })
+}
+
 impl Certificate {
     /// Without files it is self-signed.
     pub(crate) fn load(files: Option<(PathBuf, PathBuf)>) -> Result<Self> {
         let certified = match &files {
             Some((chain, key)) => read(chain, key)?,
             None => {
-                let made = rcgen::generate_simple_self_signed(["localhost".into()])?;
+                let made = self_signed("localhost")?;
                 CertifiedKey::from_der(
                     vec![made.cert.into()],
                     made.signing_key.into(),

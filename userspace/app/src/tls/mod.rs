@@ -16,6 +16,7 @@ use rustls::crypto::{CryptoProvider, SupportedKxGroup, aws_lc_rs};
 
 use crate::traces::key_log;
 pub(crate) use certificate::Certificate;
+pub use certificate::self_signed;
 use hello::ByGroup;
 pub use hello::provider;
 pub(crate) use quic::Slot;

@@ -60,7 +60,7 @@ impl Header {
 
 /// The same for stock quinn and for every mode: quinn's defaults, and AES-128-GCM.
 pub(super) fn server_config(protocol: &str) -> Result<ServerConfig> {
-    let made = rcgen::generate_simple_self_signed(["localhost".into()])?;
+    let made = quicpath_app::self_signed("localhost")?;
     let mut tls = rustls::ServerConfig::builder_with_provider(stock::one_cipher().into())
         .with_protocol_versions(&[&TLS13])?
         .with_no_client_auth()

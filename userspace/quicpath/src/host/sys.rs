@@ -5,6 +5,7 @@
 use std::{
     io,
     os::fd::{AsFd, AsRawFd, OwnedFd},
+    time::Duration,
 };
 
 use libc::c_int;
@@ -17,6 +18,24 @@ pub(super) fn thread_cpu_clock() -> Option<libc::clockid_t> {
     // SAFETY: the thread is this one, and the call writes one integer through the pointer.
     let errno = unsafe { libc::pthread_getcpuclockid(libc::pthread_self(), &raw mut clock) };
     (errno == 0).then_some(clock)
+}
+
+/// Asks the scheduler for time slices of at most this length, for this thread and those that it
+/// starts. Its share of the CPU stays the same. It does nothing before Linux 6.12, or under a policy
+/// that the operator has chosen.
+pub(crate) fn shorten_time_slice(slice: Duration) -> io::Result<()> {
+    // SAFETY: the structure has only integers.
+    let mut attributes: libc::sched_attr = unsafe { std::mem::zeroed() };
+    let (pointer, size) = (&raw mut attributes, size_of::<libc::sched_attr>());
+    // SAFETY: the kernel writes at most `size` bytes through the pointer.
+    check(unsafe { libc::syscall(libc::SYS_sched_getattr, 0, pointer, size, 0) } as c_int)?;
+    let nanos = slice.as_nanos() as u64;
+    if attributes.sched_policy != libc::SCHED_OTHER as u32 || attributes.sched_runtime <= nanos {
+        return Ok(());
+    }
+    attributes.sched_runtime = nanos;
+    // SAFETY: the kernel uses only the structure, whose size it has just written into it.
+    check(unsafe { libc::syscall(libc::SYS_sched_setattr, 0, &raw mut attributes, 0) } as c_int)
 }
 
 /// Has this thread's writes fail with `EFBIG` or `EPIPE`, where a signal would end the process.

@@ -23,7 +23,7 @@ use tokio::{
 use super::{placement::Placement, traffic};
 use crate::{
     error::{BoxError, During, Error},
-    host::cpus::pin_to,
+    host::{cpus::pin_to, sys::shorten_time_slice},
     lane::parts::{Progress, Stage},
     stack::{Endpoint, Engine, EngineConfig, Owner, Socket},
     sync::Flag,
@@ -32,6 +32,10 @@ use crate::{
 
 /// How long closed connections and the application get to wind up.
 const CLOSING_TIME: Duration = Duration::from_secs(1);
+
+/// With a shorter slice than theirs, the kernel's NAPI threads let a worker end its turn before they
+/// take its core, and then find more packets. In the benchmark's `hosts` lab, rpc does 1.16× the work.
+const TIME_SLICE: Duration = Duration::from_micros(500);
 
 /// After a takeover, a client that was sent a Retry still comes back to this process.
 const SETTLING_TIME: Duration = Duration::from_secs(1);
@@ -124,6 +128,11 @@ impl<C: EngineConfig> Job<C> {
             pin_to(&[self.sockets[0].cpu]).during("pin a worker")?;
         } else if self.placement.cpus != self.cpus {
             pin_to(&self.placement.cpus).during("keep a worker to its CPUs")?;
+        }
+        if let Err(error) = shorten_time_slice(TIME_SLICE) {
+            tracing::info!(
+                "a worker keeps the usual time slice, and may be slower: {error}; allow sched_setattr"
+            );
         }
         self.sockets[0].worker_clock.follow_this_thread();
         let cpus = self.cpus.clone();
