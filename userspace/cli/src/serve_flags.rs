@@ -128,7 +128,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "N", help_heading = "Datapath")]
     max_burst: Option<usize>,
 
-    /// How long a busy worker lets packets pile up; 0 turns that off [default: 100us]
+    /// How long a busy worker lets packets pile up; 0 turns that off [default: 150us]
     ///
     /// --busy-poll also turns it off.
     #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration, help_heading = "Datapath")]

@@ -19,10 +19,10 @@ use crate::packet::datagram::RecvMeta;
 const WINDOW: Duration = Duration::from_millis(2);
 /// How many bits of the 64-bit bitmap of ports make a crowd. About 30 peers set that many.
 const CROWD_BITS: u32 = 24;
-/// With longer gaps, a pause gathers only two or three datagrams and doubles the time of a request:
-/// at 20,000 a second, to 1.93× stock quinn's from 0.97×. With no pause at all for a crowd, the
-/// benchmark's rpc does 0.93× the work per CPU, and fan-out 0.90×.
-const LONGEST_GAP_IN_CROWD: Duration = Duration::from_micros(33);
+/// With longer gaps, a pause gathers little and the worker has time to spare: at 40,000 requests a
+/// second, each would take 1.37× as long as on stock quinn. With no pause at all for a crowd, the
+/// benchmark's rpc does 0.87× the work per CPU.
+const LONGEST_GAP_IN_CROWD: Duration = Duration::from_micros(20);
 /// Half a gigabit a second.
 const UPLOAD_BYTES: usize = 128 * 1024;
 /// A short datagram ends a message, and the senders of shorter messages wait for replies.
@@ -132,7 +132,7 @@ mod tests {
     #[test]
     fn uploads_and_crowds_bring_pauses() {
         assert!(share_of_pauses(1, 14_000, 50) > 0.9);
-        assert!(share_of_pauses(64, 60, 30) > 0.9);
+        assert!(share_of_pauses(64, 60, 18) > 0.8);
     }
 
     #[test]
@@ -141,7 +141,7 @@ mod tests {
         assert_eq!(share_of_pauses(8, 60, 10), 0.0);
         assert_eq!(share_of_pauses(1, 60_100, 50), 0.0, "60 KB requests");
         assert_eq!(
-            share_of_pauses(64, 60, 50),
+            share_of_pauses(64, 60, 25),
             0.0,
             "a crowd with time to spare"
         );

@@ -3,6 +3,7 @@
 use std::{
     any::Any,
     cell::RefCell,
+    num::NonZeroU64,
     panic::AssertUnwindSafe,
     sync::{Arc, mpsc},
     thread,
@@ -14,6 +15,7 @@ use futures_util::{
     future::{join_all, select_all},
     stream::FuturesUnordered,
 };
+use rustix::thread::set_current_timer_slack;
 use tokio::{
     runtime,
     sync::{Barrier, watch},
@@ -36,6 +38,9 @@ const CLOSING_TIME: Duration = Duration::from_secs(1);
 /// With a shorter slice than theirs, the kernel's NAPI threads let a worker end its turn before they
 /// take its core, and then find more packets. In the benchmark's `hosts` lab, rpc does 1.16× the work.
 const TIME_SLICE: Duration = Duration::from_micros(500);
+/// With the usual 50 µs, a pause ends on a NAPI thread's timer, and the worker runs before that thread
+/// has delivered. That would leave a fan-out 0.87 of its rate.
+const TIMER_SLACK_NANOS: u64 = 1000;
 
 /// After a takeover, a client that was sent a Retry still comes back to this process.
 const SETTLING_TIME: Duration = Duration::from_secs(1);
@@ -129,9 +134,11 @@ impl<C: EngineConfig> Job<C> {
         } else if self.placement.cpus != self.cpus {
             pin_to(&self.placement.cpus).during("keep a worker to its CPUs")?;
         }
-        if let Err(error) = shorten_time_slice(TIME_SLICE) {
+        let is_tuned = (shorten_time_slice(TIME_SLICE))
+            .and_then(|()| Ok(set_current_timer_slack(NonZeroU64::new(TIMER_SLACK_NANOS))?));
+        if let Err(error) = is_tuned {
             tracing::info!(
-                "a worker keeps the usual time slice, and may be slower: {error}; allow sched_setattr"
+                "a worker is scheduled as usual, which is slower: {error}; allow sched_setattr and prctl"
             );
         }
         self.sockets[0].worker_clock.follow_this_thread();

@@ -27,7 +27,7 @@ use crate::{
 };
 
 const DEFAULT_GRACE: Duration = Duration::from_secs(10);
-const DEFAULT_MODERATION: Duration = Duration::from_micros(100);
+const DEFAULT_MODERATION: Duration = Duration::from_micros(150);
 const DEFAULT_JUNK_RATE: u32 = 250;
 
 /// How packets move between the NIC and the workers.
@@ -239,7 +239,7 @@ impl Builder {
 
     /// How long a worker of [`Datapath::serve`](crate::Datapath::serve) lets packets pile up before it waits for them,
     /// during a long upload or while dozens of peers are active. That trades latency for CPU.
-    /// 100 µs by default, and at most 1 ms. Zero turns it off, and so does busy polling.
+    /// 150 µs by default, and at most 1 ms. Zero turns it off, and so does busy polling.
     pub fn coalesce(mut self, time: Duration) -> Self {
         self.worker_settings.moderation = time;
         self

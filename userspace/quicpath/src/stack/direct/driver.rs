@@ -52,6 +52,11 @@ const SMALLEST_SHARE: usize = 20;
 const TIMERS_PER_TURN: usize = 256;
 /// How long a busy loop may keep the runtime from looking at its sockets and timers.
 const LONGEST_RUN: Duration = Duration::from_micros(200);
+/// A turn that has heard this much is part of an upload.
+const UPLOAD_BYTES: usize = 16 << 10;
+/// While an upload keeps coming, one acknowledgement in this time is enough. Each costs the kernel
+/// as much as dozens of received datagrams.
+const UPLOAD_ACK_INTERVAL: Duration = Duration::from_micros(300);
 
 pub(super) struct Driver {
     endpoint: Rc<SharedEndpoint>,
@@ -61,6 +66,8 @@ pub(super) struct Driver {
     on_receive: OnReceive,
     busy_poll: Option<Duration>,
     last_heard: Option<Instant>,
+    /// When the last turn that sent anything did so, if that was one datagram.
+    lone_send: Option<Instant>,
     /// How often this turn has stepped aside.
     task_rounds: usize,
     /// When the runtime last looked for I/O, unless the loop sleeps.
@@ -101,6 +108,7 @@ impl Driver {
             on_receive,
             busy_poll: settings.busy_poll,
             last_heard: None,
+            lone_send: None,
             task_rounds: 0,
             running_since: None,
             timer: Box::pin(sleep(Duration::ZERO)),
@@ -127,6 +135,9 @@ impl Driver {
             return Poll::Pending;
         }
         self.task_rounds = 0;
+        if self.can_acknowledge_later() {
+            return Poll::Ready(Ok(Break::Yield));
+        }
         let (now, deadline) = self.send(cx)?;
 
         let has_work = !is_quiet
@@ -176,11 +187,22 @@ impl Driver {
         Ok(!heard.is_empty())
     }
 
+    /// Whether to look for more of an upload first. A turn that finds too little sends at once.
+    fn can_acknowledge_later(&self) -> bool {
+        let heard = || self.intake.heard.iter().map(|it| it.len).sum::<usize>();
+        self.endpoint.agenda.len() == 1
+            && heard() >= UPLOAD_BYTES
+            && (self.lone_send).is_some_and(|at| at.elapsed() < UPLOAD_ACK_INTERVAL)
+    }
+
     /// Step 4. Returns the time, and when the next turn is due if nothing happens before.
     fn send(&mut self, cx: &mut Context<'_>) -> io::Result<(Instant, Option<Instant>)> {
         let (endpoint, agenda) = (&mut *self.endpoint.state(), &*self.endpoint.agenda);
-        self.outlet.send(&mut self.lane, endpoint, agenda);
+        let sent = self.outlet.send(&mut self.lane, endpoint, agenda);
         let now = Instant::now();
+        if sent > 0 {
+            self.lone_send = (sent == 1).then_some(now);
+        }
         let flushed = self.lane.flush(cx, now)?;
         if flushed.has_unblocked {
             self.outlet.release(now, endpoint);
@@ -298,7 +320,8 @@ struct Outlet {
 
 impl Outlet {
     /// Gives each connection on the agenda one turn at most. Those with more go to its end.
-    fn send(&mut self, lane: &mut Lane, endpoint: &mut EndpointState, agenda: &Agenda) {
+    /// Returns how many datagrams they sent.
+    fn send(&mut self, lane: &mut Lane, endpoint: &mut EndpointState, agenda: &Agenda) -> usize {
         let mut now = Instant::now();
         for (transmit, contents) in endpoint.replies.drain(..) {
             // The lane counts a refusal, and the peer asks again.
@@ -321,6 +344,7 @@ impl Outlet {
                 break;
             }
         }
+        total
     }
 
     /// Returns how many datagrams the lane took.
