@@ -6,7 +6,7 @@ use anyhow::Result;
 use quicpath_app::measure::machine::field;
 use quicpath_lab::output;
 
-use super::{Readings, launch::Running};
+use super::Readings;
 
 /// The caches are the same on every machine. The last stands for one core's L2.
 const FLAGS: &str = "--quiet --tool=callgrind --instr-atstart=no --cache-sim=yes \
@@ -31,16 +31,16 @@ pub(super) fn words(folder: &Path) -> Vec<OsString> {
     fixed.map(Into::into).chain(files).collect()
 }
 
-pub(super) fn start(server: &Running) -> Result<()> {
-    tell(server, "instrumentation on")?;
-    tell(server, "zero")
+pub(super) fn start(folder: &Path) -> Result<()> {
+    tell(folder, "instrumentation on")?;
+    tell(folder, "zero")
 }
 
 /// Keeps the whole profile beside this program, for `callgrind_annotate`.
-pub(super) fn end(server: &Running) -> Result<Readings> {
-    tell(server, "dump")?;
-    let profile = fs::read_to_string(server.folder.path().join("counts.1"))?;
-    let kept = format!("callgrind.{}", server.launch.contender);
+pub(super) fn end(folder: &Path, contender: &str) -> Result<Readings> {
+    tell(folder, "dump")?;
+    let profile = fs::read_to_string(folder.join("counts.1"))?;
+    let kept = format!("callgrind.{contender}");
     fs::write(env::current_exe()?.with_file_name(kept), &profile)?;
     let words = |name| field(&profile, name).unwrap_or_default().split(' ');
     let sum = |events: &[&str]| {
@@ -54,8 +54,8 @@ pub(super) fn end(server: &Running) -> Result<Readings> {
     READINGS.into_iter().map(reading).collect()
 }
 
-fn tell(server: &Running, words: &str) -> Result<()> {
+fn tell(folder: &Path, words: &str) -> Result<()> {
     let mut vgdb = Command::new("vgdb");
     vgdb.arg("--vgdb-prefix=./vgdb").args(words.split(' '));
-    output(vgdb.current_dir(&server.folder)).map(drop)
+    output(vgdb.current_dir(folder)).map(drop)
 }

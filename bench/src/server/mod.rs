@@ -91,8 +91,11 @@ impl Half {
             Request::EndProfile => {
                 to_value(self.profiler.take().context("no profile runs")?.end()?)
             }
-            Request::StartCounts => to_value(callgrind::start(running?)?),
-            Request::EndCounts => to_value(callgrind::end(running?)?),
+            Request::StartCounts => to_value(callgrind::start(running?.folder.path())?),
+            Request::EndCounts => {
+                let Running { folder, launch, .. } = running?;
+                to_value(callgrind::end(folder.path(), &launch.contender)?)
+            }
             Request::AeadNanos => to_value(profile::aead_nanos()?),
             Request::XdpCost(address) => {
                 let Launch { iface, port, .. } = &running?.launch;

@@ -30,8 +30,8 @@ use crate::{
     engine::{Connection, RecvStream, SendStream},
     input::Input,
     site::{MAX_HEADER_BYTES, REQUEST_TIMEOUT, Site},
-    tally::{Tally, count},
-    try_at_once,
+    tally::Tally,
+    tally::count,
 };
 use output::{Output, Response};
 use priority::Rank;
@@ -80,10 +80,7 @@ pub(crate) async fn serve(
         connection.inner.send_grease_frame = false;
         count(&tally.requests);
         if let Some(response) = output.begin() {
-            match try_at_once(respond(request, response, site.clone(), tally.clone())) {
-                Ok(ended) => report(ended),
-                Err(waiting) => drop(requests.spawn_local(waiting)),
-            }
+            requests.spawn_local(respond(request, response, site.clone(), tally.clone()));
         } else {
             count(&tally.requests_rejected);
             abandon(request, Code::H3_REQUEST_REJECTED);

@@ -2,7 +2,7 @@
 
 use std::{
     cell::{Cell, RefCell},
-    collections::VecDeque,
+    collections::BTreeMap,
     future::poll_fn,
     task::{Poll, Waker},
 };
@@ -12,8 +12,7 @@ const SOLE: u64 = 0;
 
 /// Each waiter has a topic and a ticket. Those of one topic are woken in the order they came.
 pub(super) struct Waiters<T> {
-    /// Sorted. Most connections have three or four, for which a tree is slower and larger.
-    wakers: RefCell<VecDeque<((T, u64), Waker)>>,
+    wakers: RefCell<BTreeMap<(T, u64), Waker>>,
     last_ticket: Cell<u64>,
 }
 
@@ -39,7 +38,7 @@ impl<T: Ord + Copy> Waiters<T> {
                 return Poll::Ready(result);
             }
             let key = *place.key.get_or_insert_with(|| (topic, self.next_ticket()));
-            self.register(key, cx.waker());
+            self.wakers.borrow_mut().insert(key, cx.waker().clone());
             Poll::Pending
         })
         .await
@@ -50,48 +49,32 @@ impl<T: Ord + Copy> Waiters<T> {
         self.last_ticket.get()
     }
 
-    fn register(&self, key: (T, u64), waker: &Waker) {
-        let mut wakers = self.wakers.borrow_mut();
-        match wakers.binary_search_by_key(&key, |it| it.0) {
-            Ok(place) => wakers[place].1.clone_from(waker),
-            Err(place) => wakers.insert(place, (key, waker.clone())),
-        }
-    }
-
-    fn forget(&self, key: (T, u64)) {
-        let mut wakers = self.wakers.borrow_mut();
-        if let Ok(place) = wakers.binary_search_by_key(&key, |it| it.0) {
-            wakers.remove(place);
-        }
-    }
-
     /// For a topic that has one waiter at most. It replaces the one before.
     pub(super) fn register_sole(&self, topic: T, waker: &Waker) {
-        self.register((topic, SOLE), waker);
+        self.wakers
+            .borrow_mut()
+            .insert((topic, SOLE), waker.clone());
     }
 
     pub(super) fn forget_sole(&self, topic: T) {
-        self.forget((topic, SOLE));
+        self.wakers.borrow_mut().remove(&(topic, SOLE));
     }
 
     /// Returns whether anybody waited.
     pub(super) fn wake(&self, topic: T) -> bool {
-        let mut wakers = self.wakers.borrow_mut();
-        let first = wakers.partition_point(|((known, _), _)| *known < topic);
-        let count = (wakers.range(first..))
-            .take_while(|((known, _), _)| *known == topic)
-            .count();
-        for (_, waker) in wakers.drain(first..first + count) {
+        let (mut wakers, mut has_woken) = (self.wakers.borrow_mut(), false);
+        for (_, waker) in wakers.extract_if((topic, SOLE)..=(topic, u64::MAX), |_, _| true) {
             waker.wake();
+            has_woken = true;
         }
-        count > 0
+        has_woken
     }
 
     /// Returns whether anybody waited.
     pub(super) fn wake_all(&self) -> bool {
         let wakers = self.wakers.take();
         let has_woken = !wakers.is_empty();
-        for (_, waker) in wakers {
+        for waker in wakers.into_values() {
             waker.wake();
         }
         has_woken
@@ -106,7 +89,7 @@ struct Place<'a, T: Ord + Copy> {
 impl<T: Ord + Copy> Drop for Place<'_, T> {
     fn drop(&mut self) {
         if let Some(key) = self.key {
-            self.waiters.forget(key);
+            self.waiters.wakers.borrow_mut().remove(&key);
         }
     }
 }
