@@ -32,12 +32,8 @@ pub use service::{Service, Settings};
 pub use tally::{BudgetReport, HttpsTally, LogReport, ResponseTotals, Tally, Totals};
 pub use tls::{Trust, provider, self_signed};
 
-use std::{
-    pin::Pin,
-    sync::{Mutex, MutexGuard, PoisonError},
-};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use futures_util::FutureExt;
 use rustix::process::{Resource::Nofile, getrlimit, setrlimit};
 
 /// Each response in progress has a file open, and the usual soft limit is only 1,024.
@@ -45,13 +41,6 @@ pub fn raise_open_file_limit() -> std::io::Result<()> {
     let mut limit = getrlimit(Nofile);
     limit.current = limit.maximum;
     Ok(setrlimit(Nofile, limit)?)
-}
-
-/// Runs a request's handler until it has to wait, and only then needs a task for it. Most never do.
-/// The error is the handler, which its task will poll again.
-fn try_at_once<F: Future>(handler: F) -> Result<F::Output, Pin<Box<F>>> {
-    let mut handler = Box::pin(handler);
-    handler.as_mut().now_or_never().ok_or(handler)
 }
 
 /// Locks through poison, so that one task's panic does not spread to all clients.

@@ -6,13 +6,13 @@
 use std::{cell::Cell, rc::Rc};
 
 use bytes::Bytes;
+use futures_util::FutureExt;
 use tokio::task::spawn_local;
 
 use crate::{
     budget::{Need, Resource},
     engine::{Connection, RecvStream, SendStream},
     input::Input,
-    try_at_once,
 };
 
 /// The protocol's name in the TLS handshake.
@@ -76,8 +76,10 @@ pub(crate) async fn serve_within_budget(input: Rc<Input<impl Connection>>) {
                 continue;
             }
         }
-        if let Err(waiting) = try_at_once(respond(send, receive, meter.clone())) {
-            spawn_local(waiting);
+        // Most requests never wait, and need no task.
+        let mut handler = Box::pin(respond(send, receive, meter.clone()));
+        if handler.as_mut().now_or_never().is_none() {
+            spawn_local(handler);
         }
     }
 }

@@ -25,10 +25,6 @@ use crate::budget::Charge;
 /// Chunks double, so that a client which takes nothing holds little.
 const FIRST_CHUNK_LEN: u64 = 32 * 1024;
 const MAX_CHUNK_LEN: u64 = 256 * 1024;
-/// Up to here, a copy from the page cache is quicker than a hand-over to another thread.
-/// 12 KiB cost the worker 1.7 µs inline, 2.3 µs through io_uring and 7.1 µs through another thread.
-/// 256 KiB cost it 32 µs through io_uring, and 11 µs through another thread (55 µs for both threads).
-const INLINE_LEN: u64 = 64 * 1024;
 /// How long a request waits for a file that keeps changing.
 const REST_TIMEOUT: Duration = Duration::from_secs(1);
 /// For each worker and kind of disk. It holds even when clients abandon requests to a dead one.
@@ -158,7 +154,8 @@ impl OpenFile {
             return Ok(Bytes::new());
         };
         let (offset, mut chunk) = (self.offset, vec![0; len as usize]);
-        if self.disk == Disk::Local && len <= INLINE_LEN {
+        // A copy from the page cache takes less in all than a hand-over to another thread.
+        if self.disk == Disk::Local {
             let buffers = &mut [IoSliceMut::new(&mut chunk)];
             if preadv2(file, buffers, offset, ReadWriteFlags::NOWAIT) == Ok(len as usize) {
                 self.stamp = self.stamp.confirm(file)?;
