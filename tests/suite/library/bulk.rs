@@ -129,3 +129,14 @@ async fn the_program_stays_if_its_back_end_was_named() {
     let _monitor = serve(&lab, xdp(), V4);
     assert!(!send_until(&lab, BULK, Duration::from_secs(1), || !is_attached(&lab)).await);
 }
+
+#[tokio::test]
+async fn a_takeover_meanwhile_keeps_the_connections_and_gets_the_hook() {
+    let mut served = Served::new(lab(), "--iface eth0");
+    let connection = served.perf(V4).await;
+    served.expect_fast_path(&connection).await;
+    send_bulk_until_detached(&served.lab).await;
+    let _old = served.take_over("--iface eth0");
+    transfer(&connection, 100_000, 100_000).await;
+    served.expect_fast_flow(V4).await;
+}

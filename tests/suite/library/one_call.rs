@@ -150,30 +150,25 @@ async fn connections_on_many_threads_all_finish_under_a_rate_ceiling() {
     }
 }
 
-/// Each sender has a peer of its own, and waits for it after every `window` trains of `len` bytes.
-async fn send_from_many_threads(
-    lab: &Lab,
-    server: &Arc<Raw>,
-    window: u16,
-    len: usize,
-    in_order: bool,
-) {
+/// Each sender has a peer of its own, and sends it trains with these numbers of datagrams.
+async fn send_from_many_threads(lab: &Lab, server: &Arc<Raw>, trains: &[u16], in_order: bool) {
     let senders = (0..4).map(|_| {
         let (server, mut peer) = (server.clone(), Raw::plain(&lab.client, "10.77.0.2:0"));
-        let address = peer.socket.local_addr().unwrap();
+        let (address, trains) = (peer.socket.local_addr().unwrap(), trains.to_vec());
         tokio::spawn(async move {
-            let (per_train, mut received) = (len.div_ceil(1200) as u16, Vec::new());
+            let (total, mut received) = (trains.iter().sum(), Vec::new());
             let send = async {
-                for first in (0..window * per_train).step_by(per_train.into()) {
-                    let train = (first..first + per_train)
-                        .flat_map(|it| it.to_be_bytes().repeat(len.min(1200) / 2));
+                let mut numbers = 0..total;
+                for len in trains {
+                    let train = (numbers.by_ref().take(len.into()))
+                        .flat_map(|it: u16| it.to_be_bytes().repeat(600));
                     server
                         .send_train(&Datagram::to(address, Vec::from_iter(train)), Some(1200))
                         .await;
                 }
             };
             let receive = async {
-                for _ in 0..window * per_train {
+                for _ in 0..total {
                     received.push(u16::from_be_bytes(
                         *peer.receive().await.payload.first_chunk().unwrap(),
                     ));
@@ -183,10 +178,7 @@ async fn send_from_many_threads(
             if !in_order {
                 received.sort();
             }
-            assert!(
-                received.iter().copied().eq(0..window * per_train),
-                "{received:?}"
-            );
+            assert!(received.iter().copied().eq(0..total), "{received:?}");
         })
     });
     futures_util::future::try_join_all(senders).await.unwrap();
@@ -201,9 +193,11 @@ async fn senders_on_many_threads_lose_nothing_and_keep_their_order() {
             .meet(&mut Raw::plain(&lab.client, "0.0.0.0:0"), V4)
             .await;
         let server = Arc::new(server);
+        // A short train may leave past the lane, but never ahead of a long one that waits there.
+        let mixed = [1, 1, 10, 1, 2].repeat(10);
         soon(async {
             while server.count("tx_contended") < 200 {
-                send_from_many_threads(&lab, &server, 50, 100, true).await;
+                send_from_many_threads(&lab, &server, &mixed, true).await;
             }
         })
         .await;
@@ -214,7 +208,7 @@ async fn senders_on_many_threads_lose_nothing_and_keep_their_order() {
         run(&lab.server, slow_link);
         soon(async {
             while server.count("tx_blocked") == 0 {
-                send_from_many_threads(&lab, &server, 300, 12_000, false).await;
+                send_from_many_threads(&lab, &server, &[10; 300], false).await;
             }
         })
         .await;

@@ -24,18 +24,22 @@ pub(super) fn thread_cpu_clock() -> Option<libc::clockid_t> {
 /// starts. Its share of the CPU stays the same. It does nothing before Linux 6.12, or under a policy
 /// that the operator has chosen.
 pub(crate) fn shorten_time_slice(slice: Duration) -> io::Result<()> {
-    // SAFETY: the structure has only integers.
-    let mut attributes: libc::sched_attr = unsafe { std::mem::zeroed() };
-    let (pointer, size) = (&raw mut attributes, size_of::<libc::sched_attr>());
-    // SAFETY: the kernel writes at most `size` bytes through the pointer.
-    check(unsafe { libc::syscall(libc::SYS_sched_getattr, 0, pointer, size, 0) } as c_int)?;
-    let nanos = slice.as_nanos() as u64;
+    let (mut attributes, nanos) = (scheduling()?, slice.as_nanos() as u64);
     if attributes.sched_policy != libc::SCHED_OTHER as u32 || attributes.sched_runtime <= nanos {
         return Ok(());
     }
     attributes.sched_runtime = nanos;
     // SAFETY: the kernel uses only the structure, whose size it has just written into it.
     check(unsafe { libc::syscall(libc::SYS_sched_setattr, 0, &raw mut attributes, 0) } as c_int)
+}
+
+fn scheduling() -> io::Result<libc::sched_attr> {
+    // SAFETY: the structure has only integers.
+    let mut attributes: libc::sched_attr = unsafe { std::mem::zeroed() };
+    let (pointer, size) = (&raw mut attributes, size_of::<libc::sched_attr>());
+    // SAFETY: the kernel writes at most `size` bytes through the pointer.
+    check(unsafe { libc::syscall(libc::SYS_sched_getattr, 0, pointer, size, 0) } as c_int)?;
+    Ok(attributes)
 }
 
 /// Has this thread's writes fail with `EFBIG` or `EPIPE`, where a signal would end the process.
@@ -440,5 +444,22 @@ pub(crate) mod libbpf {
 
     pub(crate) fn has_tcx_programs(_: u32) -> Option<[bool; 2]> {
         None
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_time_slice_only_shrinks_and_the_priority_stays() {
+        let nice = rustix::process::nice(3).unwrap();
+        for micros in [300, 600] {
+            shorten_time_slice(Duration::from_micros(micros)).unwrap();
+            let now = scheduling().unwrap();
+            // Before Linux 6.12 it reads as zero.
+            assert!(matches!(now.sched_runtime, 0 | 300_000));
+            assert_eq!(now.sched_nice, nice);
+        }
     }
 }

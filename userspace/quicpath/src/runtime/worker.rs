@@ -134,9 +134,8 @@ impl<C: EngineConfig> Job<C> {
         } else if self.placement.cpus != self.cpus {
             pin_to(&self.placement.cpus).during("keep a worker to its CPUs")?;
         }
-        let is_tuned = (shorten_time_slice(TIME_SLICE))
-            .and_then(|()| Ok(set_current_timer_slack(NonZeroU64::new(TIMER_SLACK_NANOS))?));
-        if let Err(error) = is_tuned {
+        let slack = set_current_timer_slack(NonZeroU64::new(TIMER_SLACK_NANOS));
+        if let Err(error) = shorten_time_slice(TIME_SLICE).and(slack.map_err(Into::into)) {
             tracing::info!(
                 "a worker is scheduled as usual, which is slower: {error}; allow sched_setattr and prctl"
             );

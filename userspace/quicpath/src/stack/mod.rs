@@ -10,6 +10,7 @@ pub mod direct;
 mod gather;
 #[cfg(feature = "noq")]
 mod noq;
+mod parked;
 mod quinn;
 mod reactor;
 mod shared;

@@ -29,6 +29,7 @@ use tokio::{
 use super::{
     buffers::ReceiveBuffers,
     gather::{Gather, Turn},
+    parked::{Parked, Registration},
     side_queue::{OwnedTransmit, SideQueue},
     socket::{FrontEndSettings, OnReceive, Owner, current_runtime, open_lane},
 };
@@ -349,6 +350,9 @@ impl Core {
         let mut guard = lock(&self.state);
         if let Some(mut state) = guard.take() {
             self.side_queue.close();
+            if let Some(shortcut) = &self.shortcut {
+                shortcut.close();
+            }
             self.empty_side_queue(&mut state);
             self.counters.drop_tx_refused.add(datagrams(&state.refused));
             state.parked.release();
@@ -452,39 +456,6 @@ impl Wait {
     }
 }
 
-/// The connections that wait for room.
-#[derive(Default)]
-struct Parked {
-    wakers: Vec<Waker>,
-    /// Counts releases, so that a connection is listed only once between two of them.
-    round: u64,
-}
-
-/// The round in which one connection was last parked, and its place in the list.
-#[derive(Debug, Default)]
-struct Registration(Option<(u64, usize)>);
-
-impl Parked {
-    fn park(&mut self, registration: &mut Registration, waker: &Waker) {
-        if let Some((round, place)) = registration.0
-            && round == self.round
-            && let Some(known) = self.wakers.get_mut(place)
-        {
-            known.clone_from(waker);
-        } else {
-            registration.0 = Some((self.round, self.wakers.len()));
-            self.wakers.push(waker.clone());
-        }
-    }
-
-    fn release(&mut self) {
-        self.round += 1;
-        for waker in self.wakers.drain(..) {
-            waker.wake();
-        }
-    }
-}
-
 /// Keeps a connection's task on the worker that has its packets, whichever thread accepts it.
 #[derive(Debug)]
 pub(super) struct Home {
@@ -511,30 +482,4 @@ pub(super) fn refuse_rebind() -> io::Error {
     let message = "`rebind` would cut a worker off from its clients; start a new datapath on the other address";
     tracing::warn!("{message}");
     io::Error::new(io::ErrorKind::Unsupported, message)
-}
-
-#[cfg(test)]
-mod tests {
-    use std::task::Wake;
-
-    use super::*;
-
-    struct Task;
-
-    impl Wake for Task {
-        fn wake(self: Arc<Self>) {}
-    }
-
-    #[test]
-    fn a_sender_that_brings_a_new_waker_each_time_is_listed_once() {
-        let (mut parked, mut registration) = (Parked::default(), Registration::default());
-        for _ in 0..2 {
-            let wakers = [(); 3].map(|()| Waker::from(Arc::new(Task)));
-            for waker in &wakers {
-                parked.park(&mut registration, waker);
-            }
-            assert!(matches!(&parked.wakers[..], [only] if only.will_wake(&wakers[2])));
-            parked.release();
-        }
-    }
 }

@@ -63,7 +63,10 @@ impl<T: Ord + Copy> Waiters<T> {
     /// Returns whether anybody waited.
     pub(super) fn wake(&self, topic: T) -> bool {
         let (mut wakers, mut has_woken) = (self.wakers.borrow_mut(), false);
-        for (_, waker) in wakers.extract_if((topic, SOLE)..=(topic, u64::MAX), |_, _| true) {
+        while let Some((&key, _)) = wakers.range((topic, SOLE)..).next()
+            && key.0 == topic
+            && let Some(waker) = wakers.remove(&key)
+        {
             waker.wake();
             has_woken = true;
         }
