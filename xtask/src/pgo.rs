@@ -32,6 +32,7 @@ pub(crate) fn run() -> Result<()> {
     let (raw, merged) = (tempfile::tempdir()?, folder.join("merged.profdata"));
 
     // The benchmark kills its servers, so their counters must be in a mapped file all along.
+    // Such a file cannot have the values of calls and sizes, so `build` turns those off.
     let counting = build(
         &folder,
         "-Cprofile-generate\x1f-Cllvm-args=-runtime-counter-relocation",
@@ -77,6 +78,7 @@ fn build(folder: &Path, flags: &str) -> Result<PathBuf> {
         .args(["--release", "--target", &host, "--target-dir"])
         .arg(folder)
         .args(PROGRAMS.iter().flat_map(|name| ["--bin", name]));
+    let flags = format!("{flags}\x1f-Cllvm-args=-disable-vp");
     complete(build.env("CARGO_ENCODED_RUSTFLAGS", flags))?;
     Ok(folder.join(host).join("release"))
 }
