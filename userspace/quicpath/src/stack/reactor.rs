@@ -9,10 +9,7 @@ use std::{
     task::{Context, Poll, ready},
 };
 
-use tokio::{
-    io::unix::AsyncFd,
-    runtime::{Handle, RuntimeFlavor},
-};
+use tokio::{io::unix::AsyncFd, runtime::Handle};
 
 use crate::io::reactor::{Descriptor, Interest, Reactor, Watch};
 
@@ -24,13 +21,7 @@ pub(super) struct TokioReactor {
 
 impl Reactor for TokioReactor {
     fn watch(&self, fd: Arc<dyn Descriptor>, interest: Interest) -> io::Result<Box<dyn Watch>> {
-        let has_threads = self.runtime.runtime_flavor() != RuntimeFlavor::CurrentThread;
         let events = match interest {
-            // Each send then wakes an idle thread to look for work, as on quinn's own socket.
-            // Without that, handshakes on two threads have 0.90 of that socket's rate.
-            Interest::Readable if has_threads => {
-                tokio::io::Interest::READABLE | tokio::io::Interest::WRITABLE
-            }
             Interest::Readable => tokio::io::Interest::READABLE,
             Interest::Writable => tokio::io::Interest::WRITABLE,
         };
