@@ -281,18 +281,18 @@ impl<'a> Rig<'a> {
         self.guest.obey(&await_link, PATIENCE).map(drop)
     }
 
-    /// The instructions for each unit of the load.
+    /// The instructions for each unit of the load. A run starts with handshakes, and with flows that
+    /// have no lease yet, so this is what a long run takes more than a short one.
     fn count(&mut self, load: Load, driver: Driver) -> Result<f64> {
         let units = load.units() / if self.args.smoke { 50 } else { 1 };
         self.drive(load, driver, units / 10)?;
+        let short = self.drive(load, driver, units)?;
         if self.args.functions {
             let record =
                 "perf record -q -a -e cpu-clock -c 1000000 -o /samples & recorder=$!; sleep 1";
             self.guest.obey(record, PATIENCE)?;
         }
-        let before = self.instructions()?;
-        self.drive(load, driver, units)?;
-        let count = (self.instructions()? - before) / f64::from(units);
+        let count = (self.drive(load, driver, 3 * units)? - short) / f64::from(2 * units);
         if self.args.functions {
             let report = "kill $recorder; wait $recorder; perf report -q -i /samples -n --stdio --sort dso,sym | head -n 90";
             eprintln!("{}", self.guest.obey(report, PATIENCE)?.join("\n"));
@@ -303,13 +303,16 @@ impl<'a> Rig<'a> {
         Ok(count)
     }
 
-    fn drive(&self, load: Load, driver: Driver, units: u32) -> Result<()> {
+    /// Returns the guest's instructions.
+    fn drive(&mut self, load: Load, driver: Driver, units: u32) -> Result<f64> {
+        let before = self.instructions()?;
         let flags = format!(
             "perf 10.77.{}.1 --backend udp {}",
             driver as usize,
             load.flags(units)
         );
-        output(self.host.command(&self.client).args(flags.split(' '))).map(drop)
+        output(self.host.command(&self.client).args(flags.split(' ')))?;
+        Ok(self.instructions()? - before)
     }
 
     /// Since the boot.
