@@ -372,7 +372,12 @@ impl Contender {
     /// Whether this build of quicpath is at either end.
     pub(crate) fn is_quicpath(&self) -> bool {
         match self.program() {
-            "baseline" => self.run.contains("--backend") || self.has(Twist::XdpClient),
+            "baseline" => {
+                let uses_library = ["--backend", "one-call"]
+                    .iter()
+                    .any(|it| self.run.contains(it));
+                uses_library || self.has(Twist::XdpClient)
+            }
             program => program == "quicpath",
         }
     }
@@ -381,8 +386,9 @@ impl Contender {
         self.twist == Some(twist)
     }
 
+    /// The one call finds its interface itself.
     pub(crate) fn attaches_xdp(&self) -> bool {
-        self.run.contains(IFACE)
+        self.run.contains(IFACE) || self.run.contains("--backend xdp")
     }
 
     /// It differs from another in what it is asked, and so fits only the scenario made for it.
@@ -423,6 +429,21 @@ mod tests {
                 assert!(all.all(|it| it.speaks(case.setup.protocol)));
                 assert!(case.probe != Probe::Compare || !scenario.metrics.is_empty());
             }
+        }
+    }
+
+    #[test]
+    fn the_one_call_is_warmed_up_and_judged_as_quicpath() {
+        for (name, attaches_xdp, is_quicpath) in [
+            ("one-call", true, true),
+            ("noq-one-call", true, true),
+            ("one-call-udp", false, true),
+            ("ordinary", false, false),
+            ("noq", false, false),
+        ] {
+            let it = contender(name).unwrap();
+            let found = (it.attaches_xdp(), it.is_quicpath());
+            assert_eq!(found, (attaches_xdp, is_quicpath), "{name}");
         }
     }
 

@@ -1,6 +1,6 @@
 //! From the command line to the cases that run, and through them.
 
-use std::{mem, time::Instant};
+use std::{iter, mem, time::Instant};
 
 use anyhow::{Context, Result, ensure};
 use clap::builder::PossibleValuesParser;
@@ -55,6 +55,12 @@ pub(crate) struct Choice {
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
     pairs: Option<u16>,
 
+    /// How often each comparison starts its servers afresh; the pairs of all starts are pooled
+    ///
+    /// A server with several threads can keep a good or a bad place on the cores for seconds.
+    #[arg(long, value_name = "N", default_value = "1", value_parser = clap::value_parser!(u16).range(1..))]
+    starts: u16,
+
     /// Run each scenario for a moment on unoptimised builds, only to see that it works
     #[arg(long)]
     pub(crate) smoke: bool,
@@ -67,6 +73,7 @@ pub(crate) struct Job<'a> {
     testbed: &'a Testbed,
     profile: Profile,
     pairs: Option<usize>,
+    starts: usize,
     gaps: Vec<String>,
 }
 
@@ -88,6 +95,7 @@ impl Choice {
                     testbed,
                     profile,
                     pairs: self.pairs.map(usize::from).or(self.smoke.then_some(1)),
+                    starts: self.starts.into(),
                     gaps: distinct(gaps),
                 });
             }
@@ -167,7 +175,13 @@ impl Job<'_> {
     /// The progress bar's unit is one step of one contender.
     pub(crate) fn length(&self) -> u64 {
         let of_one = |case: &Case| (case.steps.len() * case.contenders.len()) as u64;
-        self.cases.iter().map(of_one).sum()
+        self.each_start().map(of_one).sum()
+    }
+
+    /// Every case has its first start before any has its second, so that a slow minute hits them all.
+    fn each_start(&self) -> impl Iterator<Item = &Case> {
+        let compared = self.cases.iter().filter(|it| it.probe == Probe::Compare);
+        (self.cases.iter()).chain(iter::repeat_n(compared, self.starts - 1).flatten())
     }
 
     /// A contender that fails leaves a gap and raises `failures`. The others go on.
@@ -184,7 +198,7 @@ impl Job<'_> {
             observations: Vec::new(),
             gaps: self.gaps.clone(),
         };
-        for case in &self.cases {
+        for case in self.each_start() {
             // A real interface has one XDP hook.
             let at_once = if case.probe == Probe::Compare && in_lab {
                 2
@@ -227,8 +241,9 @@ impl Job<'_> {
             progress.inc(group.len() as u64);
             let readings = match case.probe {
                 Probe::Compare => {
-                    let comparisons = self.compare(&mut sides, step).await?;
-                    section.comparisons.extend(comparisons);
+                    for comparison in self.compare(&mut sides, step).await? {
+                        section.pool(comparison);
+                    }
                     continue;
                 }
                 Probe::Profile => probes::profile(side, load, step.budget).await?,

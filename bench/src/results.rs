@@ -101,6 +101,18 @@ impl Results {
 }
 
 impl Section {
+    /// Adds the pairs to those of an earlier start, if there was one.
+    pub(crate) fn pool(&mut self, new: Comparison) {
+        let is_same = |old: &&mut Comparison| {
+            (&old.label, &old.contender, &old.baseline)
+                == (&new.label, &new.contender, &new.baseline)
+        };
+        match self.comparisons.iter_mut().find(is_same) {
+            Some(old) => old.pairs.append(new.pairs),
+            None => self.comparisons.push(new),
+        }
+    }
+
     /// In the order in which the steps ran.
     pub(crate) fn rows(&self) -> Vec<Row<'_>> {
         let steps = distinct(self.comparisons.iter().map(|it| (&it.label, &*it.baseline)));

@@ -259,6 +259,11 @@ impl Pairs {
         Self(baseline.iter().zip(contender).map(pair).collect())
     }
 
+    /// Adds later pairs of the same load.
+    pub fn append(&mut self, later: Self) {
+        self.0.extend(later.0);
+    }
+
     /// The baseline's runs.
     pub fn baseline(&self) -> impl ExactSizeIterator<Item = &Sample> + Clone {
         self.0.iter().map(|pair| &pair.baseline)
