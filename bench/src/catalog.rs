@@ -201,6 +201,8 @@ pub(crate) struct Load {
     /// This many requests instead.
     pub(crate) requests: Option<usize>,
     pub(crate) handshake: Handshake,
+    /// How often a request on a new connection is made there, one after another.
+    pub(crate) repeats: usize,
 }
 
 /// Whether each request has a new connection. One that moves no bytes is then only the handshake.

@@ -273,7 +273,9 @@ impl Dialer {
         };
         let connection = self.dial(client, load.handshake).await?;
         if load.upload + load.download > 0 {
-            perf::request(&connection, load.upload, load.download).await?;
+            for _ in 0..load.repeats {
+                perf::request(&connection, load.upload, load.download).await?;
+            }
         }
         Ok(())
     }

@@ -150,7 +150,7 @@ static __always_inline int filter(struct batch *batch, struct qp_stats *stats)
 
 	if (config->has_rules && is_denied(&batch->source))
 		return OUTCOME(stats->drop_denied, FILTER_DROP);
-	if (config->term)
+	if (may_any_be_under_way())
 		bear_witness(batch->skb, &batch->source);
 	if (!config->junk_interval)
 		return OUTCOME(stats->keep_in_budget, FILTER_KEEP);
@@ -211,8 +211,10 @@ int qp_filter(struct __sk_buff *skb)
 SEC("socket")
 int qp_witness(struct __sk_buff *skb)
 {
-	struct address source = load_address(skb, 0);
+	if (may_any_be_under_way()) {
+		struct address source = load_address(skb, 0);
 
-	bear_witness(skb, &source);
+		bear_witness(skb, &source);
+	}
 	return FILTER_KEEP;
 }

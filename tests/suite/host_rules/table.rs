@@ -112,6 +112,12 @@ rows! {
                 ip6tables-nft -A OUTPUT -p udp -j DROP"),
         ServeByDefault, Dial(&[V6]), AtMost(30, Packets(Out)), Dropped(Out),
     ];
+    // Here the send succeeds, and only the kernel's reports show the loss.
+    silent_packet_limit_out: [
+        Server(CHAINS),
+        Server("nft add rule netdev host egress udp sport 4433 limit rate over 30/second drop"),
+        ServeByDefault, Dial(&[V4]), AtMost(30, Packets(Out)), Dropped(Out),
+    ];
     // Small packets are exempt, or acknowledgements alone could keep the bucket empty for ever.
     byte_limit_in: [
         Server(CHAINS),

@@ -1,6 +1,7 @@
 //! Many endpoints of the one call in one process, which share each NIC's program and queues.
 
 use std::{
+    fs,
     net::{SocketAddr, UdpSocket},
     sync::{Arc, mpsc},
 };
@@ -12,7 +13,7 @@ use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 use serde_json::Value;
 use socket2::Socket;
 
-use super::{given_socket, serve_echo, serve_on};
+use super::{given_socket, is_port_free, serve_echo, serve_on};
 use crate::support::*;
 
 fn on_port(port: u16) -> SocketAddr {
@@ -57,6 +58,46 @@ async fn five_ports_are_all_fast_and_the_program_goes_with_the_last() {
     assert_eq!(lab.server.xdp_program().unwrap(), program);
     endpoints.remove(0).close(0u32.into(), b"");
     expect_no_program(&lab).await;
+}
+
+/// Handshakes give each socket a second descriptor, which must hold neither a queue nor the port.
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn an_endpoint_that_is_busy_with_handshakes_lets_go_of_its_rings_and_its_port() {
+    if passed_alone() {
+        return;
+    }
+    let lab = lab();
+    let mut endpoints = vec![serve(&lab, V4)];
+    let (client, idle) = (Client::on(&lab.client), write_watches());
+    let shake_hands = async || {
+        join_all((0..40).map(|_| client.perf(V4))).await;
+        assert_eq!(write_watches(), idle + 2);
+    };
+    shake_hands().await;
+    endpoints.extend([1, 2].map(|port| serve(&lab, on_port(port))));
+    let connections = join_all([V4, on_port(2)].map(|it| connect(&lab, it))).await;
+    expect_all_fast(&lab, &connections).await;
+    busy_until(
+        || expect_echo(&connections[0], 100),
+        || write_watches() == idle,
+    )
+    .await;
+
+    shake_hands().await;
+    for endpoint in endpoints {
+        endpoint.close(0u32.into(), b"");
+    }
+    expect_no_program(&lab).await;
+    eventually("a free port", || is_port_free(&lab)).await;
+}
+
+/// How many descriptors this process has epoll watch for room alone.
+fn write_watches() -> usize {
+    let files = fs::read_dir("/proc/self/fdinfo").unwrap().flatten();
+    let texts = files.flat_map(|it| fs::read_to_string(it.path()));
+    // `EPOLLET | EPOLLHUP | EPOLLERR | EPOLLOUT`. tokio has several descriptors for its one epoll.
+    let watches = |text: String| text.matches("events: 8000001c").count();
+    texts.map(watches).max().unwrap()
 }
 
 #[tokio::test]

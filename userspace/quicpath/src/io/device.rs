@@ -12,7 +12,7 @@ use std::{
 
 use super::{
     capture::{Capture, Tap},
-    reactor::Reactor,
+    reactor::{Interest, Reactor, Watch},
     udp::{
         batch::Spacing,
         shortcut::Shortcut,
@@ -44,6 +44,8 @@ pub(crate) struct Device {
     first_rx_ring: usize,
     /// One for each NIC that it can send on.
     tx_rings: Vec<TxRing>,
+    /// They keep their sockets open, so they go when a ring does.
+    send_watches: Option<Vec<Box<dyn Watch>>>,
     tap: Option<Tap>,
     local_addr: SocketAddr,
     reactor: Arc<dyn Reactor>,
@@ -63,6 +65,7 @@ impl Device {
             rx_rings: Vec::new(),
             first_rx_ring: 0,
             tx_rings: Vec::new(),
+            send_watches: None,
             tap: capture.map(|capture| Tap {
                 capture,
                 local_addr,
@@ -90,6 +93,7 @@ impl Device {
             ring.watch(&*self.reactor)?;
         }
         self.flush_rings();
+        self.send_watches = None;
         let is_replaced = |nic| mail.iter().any(|rings| rings.nic == nic);
         let old_rx = Vec::from_iter(self.rx_rings.extract_if(.., |it| is_replaced(it.nic)));
         let old_tx = self.tx_rings.extract_if(.., |it| is_replaced(it.nic));
@@ -107,6 +111,7 @@ impl Device {
 
     pub(crate) fn return_rings(&mut self, mailbox: &Mailbox) {
         self.flush_rings();
+        self.send_watches = None;
         mailbox.put_back(mem::take(&mut self.rx_rings), mem::take(&mut self.tx_rings));
     }
 }
@@ -324,6 +329,19 @@ impl Device {
             // The caller's timer does as well, only later.
             let _ = ring.watch_draining(cx, &*self.reactor);
         }
+    }
+
+    /// Nobody waits for these watches, so one that cannot be had costs only speed.
+    pub(crate) fn watch_sends(&mut self, is_wanted: bool) {
+        if is_wanted == self.send_watches.is_some() {
+            return;
+        }
+        self.send_watches = is_wanted.then(|| {
+            let rings = self.tx_rings.iter().map(TxRing::duplicate);
+            let watch = |fd| self.reactor.watch(Arc::new(fd), Interest::Writable);
+            let duplicates = rings.chain([self.socket.duplicate()]);
+            duplicates.flat_map(|fd| fd.and_then(watch)).collect()
+        });
     }
 
     pub(crate) fn read_reports(&mut self, hear: impl FnMut(Report<'_>)) {

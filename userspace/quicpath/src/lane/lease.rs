@@ -12,6 +12,8 @@ use crate::{
 
 /// Where the kernel reports nothing, this many sends are enough to learn that.
 const MOST_UNANSWERED: u32 = 16;
+/// Of a first run, those that the kernel reports on.
+const LAST_PACKETS: u32 = FIRST_PACKETS / 8;
 
 /// How the kernel has sent a flow.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -34,6 +36,8 @@ pub(super) struct Circumstances {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Verdict {
     Granted(Path),
+    /// By the kernel, which need only tell of an error.
+    Young,
     /// By the kernel, with [`Lease::witness`].
     Observed,
     Refused,
@@ -55,14 +59,25 @@ pub(super) struct Lease {
 
 enum State {
     New,
+    /// Most of a first run only uses up a rate limit's burst. Most flows end here, and reports would
+    /// cost them more than a socket does.
+    Young {
+        since: Instant,
+        datagrams: u32,
+    },
     Observed(Run),
-    Granted { path: Path, allowance: u32 },
-    Refused { until: Instant },
+    Granted {
+        path: Path,
+        allowance: u32,
+    },
+    Refused {
+        until: Instant,
+    },
 }
 
 struct Run {
     start: Instant,
-    until: Instant,
+    end: End,
     /// That of all its sends so far.
     path: Option<Path>,
     last_send: Instant,
@@ -72,7 +87,23 @@ struct Run {
     inherited: u32,
 }
 
+/// A run takes longer while it lacks datagrams.
+#[derive(Clone, Copy)]
+struct End {
+    earliest: Instant,
+    datagrams: u32,
+    latest: Instant,
+}
+
 impl Run {
+    fn end(&self) -> Instant {
+        if self.datagrams < self.end.datagrams {
+            self.end.latest
+        } else {
+            self.end.earliest
+        }
+    }
+
     /// How many datagrams the whole term may have.
     fn allowance(&self, terms: Terms, least_len: Duration) -> u32 {
         let runs = terms
@@ -120,7 +151,7 @@ impl Lease {
                 let allowance = run.allowance(terms, self.run_len);
                 // With a send still unreported, the ring would also overtake it.
                 if let (Some(path), 0) = (run.path, run.unreported)
-                    && (self.end_of(run, terms)..until).contains(&now)
+                    && (run.end()..until).contains(&now)
                     && sent < allowance
                 {
                     self.state = State::Granted { path, allowance };
@@ -133,26 +164,47 @@ impl Lease {
             // A renewal is due to end soon after its term began, so a sparse flow needs only one send.
             State::Granted { .. } if now >= self.until => {
                 let until = (self.until + self.run_len).max(now + self.run_len / 10);
-                self.start_run(now, until, 0)
+                self.renew(terms, now, until)
             }
-            _ => self.start_run(now, now + self.run_len, 0),
+            _ if self.run_len == terms.len / FIRST_RUN => {
+                return self.grow_up(terms, now, datagrams);
+            }
+            _ => self.renew(terms, now, now + self.run_len),
         }
         Verdict::Observed
     }
 
-    /// A run takes longer while it lacks datagrams. A renewal wants its share of the last lease's.
-    fn end_of(&self, run: &Run, terms: Terms) -> Instant {
-        let (least, more_time) = match self.run_len {
-            _ if run.inherited > 0 => return run.until,
-            len if len == terms.len / RENEWAL_RUN => {
-                (self.sent / RENEWAL_RUN, terms.len / FIRST_RUN)
-            }
-            len => (FIRST_PACKETS, terms.len - len),
+    /// A renewal wants its share of the last lease's datagrams.
+    fn renew(&mut self, terms: Terms, now: Instant, earliest: Instant) {
+        let end = End {
+            earliest,
+            datagrams: self.sent / RENEWAL_RUN,
+            latest: earliest + terms.len / FIRST_RUN,
         };
-        if run.datagrams < least {
-            return run.until + more_time;
+        self.start_run(now, end, 0);
+    }
+
+    /// Counts a send of a first run. Only the run's end, which is observed, decides the allowance.
+    fn grow_up(&mut self, terms: Terms, now: Instant, more: u32) -> Verdict {
+        let (since, datagrams) = match self.state {
+            State::Young { since, datagrams } => (since, datagrams),
+            _ => (now, 0),
+        };
+        let earliest = now + terms.len / RENEWAL_RUN;
+        let is_ripe = datagrams >= FIRST_PACKETS - LAST_PACKETS && earliest >= since + self.run_len;
+        if !is_ripe && now < since + terms.len / 2 {
+            let datagrams = datagrams.saturating_add(more);
+            self.state = State::Young { since, datagrams };
+            return Verdict::Young;
         }
-        run.until
+        let end = End {
+            earliest,
+            datagrams: LAST_PACKETS,
+            latest: (since + terms.len).max(earliest),
+        };
+        self.run_len = terms.len / RENEWAL_RUN;
+        self.start_run(now, end, 0);
+        Verdict::Observed
     }
 
     /// A new firewall may have a new rate limit. For a new path, one send is enough.
@@ -164,20 +216,24 @@ impl Lease {
         }
         match self.state {
             State::Granted { allowance, .. } if now < self.until && self.sent < allowance => {
-                self.start_run(now, now, allowance)
+                let end = End {
+                    earliest: now,
+                    datagrams: 0,
+                    latest: now,
+                };
+                self.start_run(now, end, allowance)
             }
-            State::Observed(Run {
-                until, inherited, ..
-            }) => self.start_run(now, until, inherited),
+            State::Observed(Run { end, inherited, .. }) => self.start_run(now, end, inherited),
+            State::Young { .. } => {}
             _ => self.state = State::New,
         }
     }
 
-    fn start_run(&mut self, now: Instant, until: Instant, inherited: u32) {
+    fn start_run(&mut self, now: Instant, end: End, inherited: u32) {
         self.run_number = self.run_number.wrapping_add(1);
         self.state = State::Observed(Run {
             start: now,
-            until,
+            end,
             inherited,
             path: None,
             last_send: now,
@@ -223,6 +279,17 @@ impl Lease {
             Err(NoLease::Unseen) if run.path.is_some() => NoLease::Dropped,
             Err(reason) => reason,
         };
+        self.refuse(terms, now, reason);
+    }
+
+    /// A send has failed, whether or not the kernel was to report on it.
+    pub(super) fn lose_send(&mut self, terms: Terms, now: Instant) {
+        if matches!(self.state, State::Young { .. } | State::Observed(_)) {
+            self.refuse(terms, now, NoLease::Dropped);
+        }
+    }
+
+    fn refuse(&mut self, terms: Terms, now: Instant, reason: NoLease) {
         self.run_len = match reason {
             NoLease::Dropped => terms.len,
             _ => self.run_len.max(terms.len / FIRST_RUN),
@@ -303,7 +370,41 @@ mod tests {
     #[test]
     fn a_steady_flow_is_observed_at_first_and_as_each_term_begins() {
         let spans = Flow::new().slow_spans(1000..9000);
-        assert_eq!(spans, [(1000, 1256), (4000, 4040), (8000, 8040)]);
+        assert_eq!(spans, [(1000, 1264), (4000, 4040), (8000, 8040)]);
+    }
+
+    #[test]
+    fn the_kernel_reports_only_on_the_end_of_a_first_run() {
+        for (step, young, observed) in [(1, 224, 40), (100, 20, 20)] {
+            let mut flow = Flow::new();
+            let verdicts = (0..4000)
+                .step_by(step)
+                .map(|at| flow.send(at, Some(Ok(PATH))));
+            let verdicts = Vec::from_iter(verdicts);
+            let spans = verdicts.chunk_by(|a, b| a == b).map(|it| (it[0], it.len()));
+            let expected = [(Verdict::Young, young), (Verdict::Observed, observed)];
+            assert_eq!(Vec::from_iter(spans.take(2)), expected);
+        }
+    }
+
+    #[test]
+    fn a_send_that_fails_early_in_a_first_run_is_a_loss_too() {
+        let mut flow = Flow::new();
+        flow.slow_spans(0..100);
+        flow.lease
+            .lose_send(flow.terms, flow.terms.start + Duration::from_millis(100));
+        assert_eq!(flow.lease.refusal, Some(NoLease::Dropped));
+        assert_eq!(flow.slow_spans(101..5000), [(101, 4101)]);
+    }
+
+    #[test]
+    fn a_flow_that_is_fast_only_while_nothing_is_reported_gains_nothing_by_it() {
+        let mut flow = Flow::new();
+        flow.slow_among((0..20_000).map(|count| count / 100));
+        assert_eq!(flow.slow_among((210..530).step_by(10)).len(), 32);
+        let burst = (0..5000).map(|_| flow.send(530, Some(Ok(PATH))));
+        // Four times 32 in 310 ms, for 4 s.
+        assert_eq!(burst.filter(|&it| it != Verdict::Observed).count(), 4 * 412);
     }
 
     #[test]
@@ -313,23 +414,23 @@ mod tests {
         flow.circumstances.host.paths += 1;
         assert_eq!(flow.slow_spans(1000..2000), [(1000, 1001)]);
         flow.circumstances.host.firewall += 1;
-        assert_eq!(flow.slow_spans(2000..3000), [(2000, 2256)]);
+        assert_eq!(flow.slow_spans(2000..3000), [(2000, 2264)]);
     }
 
     #[test]
     fn a_loss_costs_a_whole_term_and_any_other_refusal_a_pause() {
         let other_path = Path { ring: 1, ..PATH };
         for (report, reason, granted_at) in [
-            (Err(NoLease::Dropped), NoLease::Dropped, 4101),
-            (Err(NoLease::Unseen), NoLease::Dropped, 4101),
-            (Err(NoLease::Shaped), NoLease::Shaped, 4356),
-            (Ok(other_path), NoLease::Varies, 4356),
+            (Err(NoLease::Dropped), NoLease::Dropped, 4231),
+            (Err(NoLease::Unseen), NoLease::Dropped, 4231),
+            (Err(NoLease::Shaped), NoLease::Shaped, 4494),
+            (Ok(other_path), NoLease::Varies, 4494),
         ] {
             let mut flow = Flow::new();
-            flow.slow_spans(0..100);
-            flow.send(100, Some(report));
+            flow.slow_spans(0..230);
+            flow.send(230, Some(report));
             assert_eq!(flow.lease.refusal, Some(reason));
-            assert_eq!(flow.slow_spans(101..5000), [(101, granted_at)]);
+            assert_eq!(flow.slow_spans(231..5000), [(231, granted_at)]);
             assert_eq!(flow.lease.refusal, None);
         }
     }
@@ -337,11 +438,12 @@ mod tests {
     #[test]
     fn nothing_is_granted_on_an_unreported_send_or_on_those_of_an_earlier_term() {
         let mut flow = Flow::new();
-        flow.send(0, None);
-        assert_eq!(flow.slow_spans(1..3000), [(1, 3000)]);
+        flow.slow_spans(0..230);
+        flow.send(230, None);
+        assert_eq!(flow.slow_spans(231..3000), [(231, 3000)]);
 
         let mut flow = Flow::new();
-        flow.slow_spans(0..256);
+        flow.slow_spans(0..264);
         assert_eq!(flow.slow_spans(4000..4100), [(4000, 4001)]);
     }
 
@@ -361,13 +463,13 @@ mod tests {
     fn a_flow_that_speeds_up_fourfold_is_observed_at_its_new_rate() {
         let mut flow = Flow::new();
         assert_eq!(flow.slow_among((0..4100).step_by(100)).len(), 41);
-        assert_eq!(flow.slow_spans(4100..8000), [(4100 + 4 * 41, 4304)]);
+        assert_eq!(flow.slow_spans(4100..8000), [(4100 + 4 * 42, 4308)]);
     }
 
     #[test]
-    fn a_sparse_flow_is_observed_for_a_whole_term_and_then_once_in_each() {
+    fn a_sparse_flow_is_observed_for_up_to_a_term_and_then_once_in_each() {
         let slow = Flow::new().slow_among((10..13_000).step_by(20));
-        assert_eq!(slow[199..], [3990, 4010, 8010, 8030, 12_010, 12_030]);
+        assert_eq!(slow[131..], [2630, 4010, 4030, 8010, 8030, 12_010, 12_030]);
         let slow = Flow::new().slow_among((90..13_000).step_by(100));
         assert_eq!(slow[39..], [3990, 4090, 8090, 12_090]);
     }

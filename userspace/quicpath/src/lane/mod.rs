@@ -235,14 +235,15 @@ impl Lane {
     ) -> io::Result<()> {
         self.is_inbox_first ^= true;
         for is_inbox in [self.is_inbox_first, !self.is_inbox_first] {
-            if sink.room() == 0 {
-                break;
+            if sink.room() == 0 || (is_inbox && self.admission.is_none()) {
+                continue;
             }
             sink.lend(|buffers, metas| {
                 let filled = match &mut self.admission {
-                    _ if !is_inbox => self.read_socket(cx, now, buffers, metas)?,
-                    Some(it) => it.exchange.poll_receive(cx, buffers, metas, &self.counters),
-                    None => 0,
+                    Some(it) if is_inbox => {
+                        it.exchange.poll_receive(cx, buffers, metas, &self.counters)
+                    }
+                    _ => self.read_socket(cx, now, buffers, metas)?,
                 };
                 self.has_read |= filled > 0;
                 if let Some(flows) = self.flows() {
@@ -331,6 +332,11 @@ impl Lane {
         (kept > 0 || batch.is_empty()).then_some(kept)
     }
 
+    /// Whether the last receive may have left datagrams in the kernel socket.
+    pub(crate) fn has_more(&self) -> bool {
+        self.device.socket().has_more()
+    }
+
     /// While the lane has rings.
     fn flows(&mut self) -> Option<&mut Flows> {
         let router = self.router.as_mut().filter(|_| self.device.has_rings())?;
@@ -394,6 +400,11 @@ impl Lane {
         self.device.shortcut().filter(|_| !decides)
     }
 
+    /// While this is wanted, each send wakes a thread that sleeps in the event loop.
+    pub(crate) fn watch_sends(&mut self, is_wanted: bool) {
+        self.device.watch_sends(is_wanted);
+    }
+
     /// Whether nothing waits for the kernel socket.
     pub(crate) fn is_empty(&self) -> bool {
         self.device.socket().is_empty()
@@ -445,6 +456,7 @@ impl Lane {
         if let Some(router) = &mut self.router {
             let counter = match reason {
                 OffRing::NoLease => &self.counters.off_ring_no_lease,
+                OffRing::Young => &self.counters.off_ring_observed,
                 OffRing::Observed => {
                     mark = router.witness(now, train);
                     &self.counters.off_ring_observed
@@ -501,12 +513,12 @@ impl Lane {
     fn flush_socket(&mut self, now: Instant) -> Backlog {
         let backlog = self.device.flush_socket();
         // A late report, even an earlier process's, would end each wait for room at once.
-        let is_full = self.device.socket().is_full();
+        let is_due = self.device.socket().is_full() || self.device.socket().has_failures();
         match &mut self.router {
-            Some(router) if is_full || router.awaits_reports() => {
+            Some(router) if is_due || router.awaits_reports() => {
                 router.read_reports(now, &mut self.device);
             }
-            None if is_full => self.device.read_reports(|_| {}),
+            None if is_due => self.device.read_reports(|_| {}),
             _ => {}
         }
         backlog

@@ -18,6 +18,7 @@ use crate::{
     host::drivers::XskMode,
     io::{
         device::Device,
+        udp::socket::Report,
         xsk::{drops::RingDrops, fast_path::FastPath, mailbox::Mailbox, rings::TxRing},
     },
     packet::{cid::CidCodec, datagram::Transmit, headers::MAX_HEADERS_LEN, lease::Asker},
@@ -72,6 +73,8 @@ pub(super) enum Way {
 pub(super) enum OffRing {
     /// The flow is not busy, or there is no room for it.
     NoLease,
+    /// It is early in its flow's first run.
+    Young,
     /// It is part of a run, which earns or renews a lease.
     Observed,
     Refused,
@@ -209,6 +212,7 @@ impl Router {
         } else {
             match flow.lease.judge(terms, circumstances, now, datagrams) {
                 Verdict::Granted(path) => Way::Ring(path),
+                Verdict::Young => Way::Socket(OffRing::Young),
                 Verdict::Observed => Way::Socket(OffRing::Observed),
                 Verdict::Refused => Way::Socket(OffRing::Refused),
             }
@@ -250,17 +254,24 @@ impl Router {
 
     pub(super) fn read_reports(&mut self, now: Instant, device: &mut Device) {
         let (terms, devices) = (self.flows.leasing.terms, self.fast_path.host.devices());
-        let mut settle = |witness: Witness, outcome: Outcome| {
-            if let Some(flow) = self.flows.find(witness.peer) {
+        let settle = |flows: &mut Flows, witness: Witness, outcome: Outcome| {
+            if let Some(flow) = flows.find(witness.peer) {
                 flow.lease.report(terms, now, witness.run_number, outcome);
             }
         };
         device.read_reports(|report| {
             if let Some((witness, outcome)) = self.witnesses.hear(report, &devices, &self.nics) {
-                settle(witness, outcome);
+                settle(&mut self.flows, witness, outcome);
+            }
+            if let Report::Refused { peer, .. } = report
+                && let Some(flow) = self.flows.find(peer)
+            {
+                flow.lease.lose_send(terms, now);
             }
         });
-        self.witnesses.expire(now, settle);
+        (self.witnesses).expire(now, |witness, outcome| {
+            settle(&mut self.flows, witness, outcome)
+        });
     }
 
     /// For each flush. Returns whether the host's paths have changed since the last.

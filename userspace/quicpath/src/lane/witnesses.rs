@@ -104,7 +104,7 @@ impl Witnesses {
     ) -> Option<(Witness, Outcome)> {
         match report {
             Report::TooLong { mark } => Some((self.by_mark.remove(&mark)?, Ok(None))),
-            Report::Refused { mark } => Some((self.by_mark.remove(&mark)?, Err(NoLease::Dropped))),
+            Report::Refused { mark, .. } => Some((self.by_mark.remove(&mark?)?, Ok(None))),
             Report::Entered { device, frame } => {
                 let mark = self.mark(parse_sent(frame)?.payload);
                 let witness = self.by_mark.get_mut(&mark)?;

@@ -77,7 +77,12 @@ impl Sink for StackSink<'_, '_> {
 
     fn push(&mut self, meta: RecvMeta, payload: &[u8]) {
         if self.staging.is_some() || !self.append_to_last(&meta, payload) {
-            self.metas[self.filled] = copy_datagram(&mut self.buffers[self.filled], meta, payload);
+            copy_datagram(
+                &meta,
+                payload,
+                &mut self.metas[self.filled],
+                &mut self.buffers[self.filled],
+            );
             self.filled += 1;
         }
     }
@@ -102,11 +107,16 @@ impl<'a> StackSink<'a, '_> {
         &self.metas[..self.filled]
     }
 
+    /// The contents of those buffers.
+    pub(super) fn contents(&self) -> impl Iterator<Item = &[u8]> {
+        (self.buffers.iter().zip(&self.metas[..self.filled])).map(|(it, meta)| &it[..meta.len])
+    }
+
     fn take_staged(&mut self) {
         while let Some(buffer) = self.buffers.get_mut(self.filled)
             && let Some((meta, datagram)) = self.staging.as_mut().and_then(|it| it.next_datagram())
         {
-            self.metas[self.filled] = copy_datagram(buffer, meta, datagram);
+            copy_datagram(meta, datagram, &mut self.metas[self.filled], buffer);
             self.filled += 1;
         }
     }
@@ -130,13 +140,10 @@ impl<'a> StackSink<'a, '_> {
     }
 }
 
-fn copy_datagram(buffer: &mut [u8], meta: RecvMeta, datagram: &[u8]) -> RecvMeta {
-    let len = copy_truncating(buffer, datagram);
-    RecvMeta {
-        len,
-        stride: len,
-        ..meta
-    }
+fn copy_datagram(from: &RecvMeta, datagram: &[u8], meta: &mut RecvMeta, buffer: &mut [u8]) {
+    *meta = *from;
+    meta.len = copy_truncating(buffer, datagram);
+    meta.stride = meta.len;
 }
 
 /// Holds the kernel's GRO batches while they are taken apart. Only the pages that they reach take memory.
@@ -176,8 +183,8 @@ impl Staging {
         Ok(())
     }
 
-    fn next_datagram(&mut self) -> Option<(RecvMeta, &[u8])> {
-        let batch = *self.batches[self.left.clone()].first()?;
+    fn next_datagram(&mut self) -> Option<(&RecvMeta, &[u8])> {
+        let batch = self.batches[self.left.clone()].first()?;
         let rest = &self.storage[self.left.start * MAX_BATCH_LEN..][self.offset..batch.len];
         let datagram = &rest[..batch.stride.max(1).min(rest.len())];
         self.offset += datagram.len();

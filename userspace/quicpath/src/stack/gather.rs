@@ -23,18 +23,20 @@ const MAX_PEERS: usize = 12;
 /// an upload 1.06 times the work per CPU; with 200 µs it is 1.03, and with 1 ms 1.07.
 const MAX_ACK_AGE: Duration = Duration::from_micros(500);
 const MAX_ACK_LEN: usize = 100;
-const LEAST_BULK_LEN: usize = 1000;
+pub(super) const LEAST_BULK_LEN: usize = 1000;
 
 #[derive(Default)]
 pub(super) struct Gather {
     /// A multi-thread runtime runs the task that was woken last first. So the flush task gets its
     /// turn after one connection's, while the others have yet to answer.
     runs_early: bool,
-    /// Whether the last receive has filled all buffers with bulk, so that another will follow.
+    /// Whether the last receive has left bulk behind, so that another will follow.
     /// Known only if the task does not run early: there its timer would wake another thread.
     is_behind: bool,
     /// Whether the last packets were one peer's bulk. Known only if the task runs early.
     hears_upload: bool,
+    /// Whether every send is to leave at once.
+    pub(super) is_off: bool,
     round: Round,
 }
 
@@ -69,14 +71,14 @@ impl Gather {
     }
 
     /// For each receive, even an empty one. Returns whether to wake the flush task.
-    pub(super) fn hear(&mut self, now: Instant, received: &[RecvMeta], room: usize) -> bool {
+    pub(super) fn hear(&mut self, now: Instant, received: &[RecvMeta], has_more: bool) -> bool {
         let is_bulk = received.last().is_some_and(|it| it.len >= LEAST_BULK_LEN);
         if self.runs_early && !received.is_empty() {
             let peers = received.chunk_by(|a, b| a.source == b.source).count();
             self.round.peers_heard = self.round.peers_heard.max(peers);
             self.hears_upload = is_bulk && peers == 1;
         }
-        self.is_behind = is_bulk && !self.runs_early && received.len() == room;
+        self.is_behind = is_bulk && !self.runs_early && has_more;
         // The task's own timer is too coarse.
         let is_due = |until: &mut Instant| !self.is_behind || now >= *until;
         self.round.asleep_until.take_if(is_due).is_some()
@@ -107,19 +109,17 @@ impl Gather {
     /// Whether the sender should take the flush task's turn. An upload's connection also wakes the
     /// application's task, and for two tasks tokio wakes another thread. That would leave 0.84 of a
     /// socket's work per CPU.
-    pub(super) fn is_lone_answer(&self) -> bool {
+    pub(super) fn is_senders_turn(&self) -> bool {
         let round = &self.round;
-        self.hears_upload
-            && round.queued == 1
-            && round.peers_heard <= 1
-            && !round.has_more_than_acks
+        let is_lone_ack = round.queued == 1 && round.peers_heard <= 1 && !round.has_more_than_acks;
+        self.is_off || (self.hears_upload && is_lone_ack)
     }
 
     /// After a [`Turn::Flush`], gathering starts afresh.
     pub(super) fn next_turn(&mut self, now: Instant) -> Turn {
         let round = &mut self.round;
         let grew = round.queued > mem::replace(&mut round.queued_at_last_look, round.queued);
-        if (1..MAX_DATAGRAMS).contains(&round.queued) {
+        if !self.is_off && (1..MAX_DATAGRAMS).contains(&round.queued) {
             let since = *round.first_look.get_or_insert(now);
             if self.is_behind && !round.has_more_than_acks && now < since + MAX_ACK_AGE {
                 return Turn::SleepUntil(*round.asleep_until.insert(since + MAX_ACK_AGE));
@@ -192,10 +192,10 @@ mod tests {
             (true, [from(1, 1200), from(1, 1200)], 2, false),
         ] {
             let mut gather = Gather::new(runs_early);
-            gather.hear(Instant::now(), &received, 32);
-            gather.hear(Instant::now(), &[], 32);
+            gather.hear(Instant::now(), &received, false);
+            gather.hear(Instant::now(), &[], false);
             gather.add(&datagrams(count));
-            assert_eq!(gather.is_lone_answer(), is_lone, "{received:?} {count}");
+            assert_eq!(gather.is_senders_turn(), is_lone, "{received:?} {count}");
         }
     }
 
@@ -204,16 +204,16 @@ mod tests {
         let (start, bulk) = (Instant::now(), [from(1, 1200); 2]);
         let asleep = || {
             let mut gather = Gather::default();
-            assert!(!gather.hear(start, &bulk, 2) && gather.add(&datagrams(1)));
+            assert!(!gather.hear(start, &bulk, true) && gather.add(&datagrams(1)));
             let turn = gather.next_turn(start);
             assert_eq!(turn, Turn::SleepUntil(start + MAX_ACK_AGE));
-            assert!(!gather.hear(start, &bulk, 2) && !gather.add(&datagrams(1)));
+            assert!(!gather.hear(start, &bulk, true) && !gather.add(&datagrams(1)));
             gather
         };
-        assert!(asleep().hear(start, &[], 2));
-        assert!(asleep().hear(start, &bulk, 3));
-        assert!(asleep().hear(start, &[from(1, 50); 2], 2));
-        assert!(asleep().hear(start + MAX_ACK_AGE, &bulk, 2));
+        assert!(asleep().hear(start, &[], true));
+        assert!(asleep().hear(start, &bulk, false));
+        assert!(asleep().hear(start, &[from(1, 50); 2], true));
+        assert!(asleep().hear(start + MAX_ACK_AGE, &bulk, true));
         assert!(asleep().add(&datagrams(MAX_ACK_LEN + 1)));
         assert_eq!(asleep().next_turn(start + MAX_ACK_AGE), Turn::Flush);
     }
@@ -226,10 +226,18 @@ mod tests {
             (false, [1, 2], Turn::Flush),
         ] {
             let (mut gather, now) = (Gather::new(runs_early), Instant::now());
-            gather.hear(now, &ports.map(|port| from(port, 50)), 32);
+            gather.hear(now, &ports.map(|port| from(port, 50)), false);
             gather.add(&datagrams(1));
             assert_eq!(gather.next_turn(now), turn);
         }
+    }
+
+    #[test]
+    fn nothing_waits_while_it_is_off() {
+        let mut gather = Gather::new(true);
+        gather.is_off = true;
+        assert!(gather.add(&datagrams(20)) && gather.is_senders_turn());
+        assert_eq!(gather.next_turn(Instant::now()), Turn::Flush);
     }
 
     #[test]

@@ -8,6 +8,7 @@ mod alike;
 mod buffers;
 pub mod direct;
 mod gather;
+mod likeness;
 #[cfg(feature = "noq")]
 mod noq;
 mod parked;

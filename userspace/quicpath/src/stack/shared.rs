@@ -29,6 +29,7 @@ use tokio::{
 use super::{
     buffers::ReceiveBuffers,
     gather::{Gather, Turn},
+    likeness::Likeness,
     parked::{Parked, Registration},
     side_queue::{OwnedTransmit, SideQueue},
     socket::{FrontEndSettings, OnReceive, Owner, current_runtime, open_lane},
@@ -85,6 +86,8 @@ struct State {
     /// Tells the task that polls busily, if there is one.
     traffic: Option<watch::Sender<()>>,
     gather: Gather,
+    /// Only on a multi-thread runtime.
+    likeness: Option<Likeness>,
     parked: Parked,
     /// Trains from the side queue that the lane had no room for. Their senders think them sent.
     refused: Vec<OwnedTransmit>,
@@ -102,6 +105,8 @@ impl SharedLane {
         let lane = open_lane(parts, owner.is_worker())?;
         let (traffic, heard) = busy_poll.map(|_| watch::channel(())).unzip();
         let has_threads = runtime.runtime_flavor() != RuntimeFlavor::CurrentThread;
+        let shortcut = lane.shortcut().filter(|_| has_threads);
+        let likeness = has_threads.then(|| Likeness::new(shortcut.is_some()));
         let shared = Self {
             local_addr: lane.local_addr,
             max_transmit_segments: lane.pacer.pacing.max_transmit_segments(),
@@ -115,7 +120,7 @@ impl SharedLane {
             core: Arc::new(Core {
                 // A peer that is over its rate must be refused at once, so that its sender waits.
                 side_queue: SideQueue::new(lane.pacer.pacing.max_rate.is_none()),
-                shortcut: lane.shortcut().filter(|_| has_threads),
+                shortcut,
                 flush_task: OnceLock::new(),
                 is_abandoned: false.into(),
                 failure: OnceLock::new(),
@@ -126,6 +131,7 @@ impl SharedLane {
                     on_receive: owner.on_receive(),
                     traffic,
                     gather: Gather::new(has_threads),
+                    likeness,
                     parked: Parked::default(),
                     refused: Vec::new(),
                 })),
@@ -156,8 +162,14 @@ impl SharedLane {
         let mut sink = state.buffers.sink(&mut buffers[..slots]);
         let now = Instant::now();
         (state.lane.receive(cx, now, &mut sink)).map_err(|it| self.core.fail(it))?;
+        if let Some(likeness) = &mut state.likeness {
+            sink.contents().for_each(|it| likeness.hear(it));
+            state.gather.is_off = likeness.is_wanted();
+            state.lane.watch_sends(likeness.is_wanted());
+        }
         let received = sink.filled();
-        if state.gather.hear(now, received, slots) {
+        let has_more = received.len() == slots || state.lane.has_more();
+        if state.gather.hear(now, received, has_more) {
             self.core.wake_flush_task();
         }
         if received.is_empty() {
@@ -244,6 +256,11 @@ impl Core {
         let now = Instant::now();
         self.side_queue.set_lane_empty(false);
         let sent = state.lane.send(now, train);
+        if let (Some(likeness), datagrams @ FULL_TRAIN..) =
+            (&mut state.likeness, train.datagram_count())
+        {
+            likeness.lower(datagrams);
+        }
         if sent.is_ok() && state.gather.is_urgent(train) {
             state.lane.send_now(now);
         }
@@ -254,10 +271,7 @@ impl Core {
 
     /// Takes the flush task's turn if that is cheaper. Returns whether nothing is left for the task.
     fn flush_in_passing(&self, state: &mut State) -> bool {
-        let task = self
-            .flush_task
-            .get()
-            .filter(|_| state.gather.is_lone_answer());
+        let task = (self.flush_task.get()).filter(|_| state.gather.is_senders_turn());
         task.is_some_and(|task| {
             matches!(self.flush(&mut Context::from_waker(task), state), Ok(None))
         })

@@ -5,7 +5,7 @@ use std::{
     io::{self, IoSliceMut},
     mem,
     net::{SocketAddr, UdpSocket},
-    os::fd::AsFd,
+    os::fd::{AsFd, OwnedFd},
     sync::{Arc, Once},
     task::{Context, Poll, ready},
 };
@@ -49,22 +49,13 @@ pub(crate) enum Intake {
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Report<'a> {
     /// It has come to a device's tc filters and qdisc.
-    Entered {
-        device: u32,
-        frame: &'a [u8],
-    },
+    Entered { device: u32, frame: &'a [u8] },
     /// A NIC's driver has it.
-    Left {
-        device: u32,
-        frame: &'a [u8],
-    },
+    Left { device: u32, frame: &'a [u8] },
     /// It exceeds the MTU.
-    TooLong {
-        mark: u64,
-    },
-    Refused {
-        mark: u64,
-    },
+    TooLong { mark: u64 },
+    /// This one is told of sends without a mark too.
+    Refused { peer: SocketAddr, mark: Option<u64> },
 }
 
 /// A socket that no thread serves yet.
@@ -113,7 +104,7 @@ impl IdleSocket {
             filling: SendQueue::default(),
             sending: SendQueue::default(),
             unsettled: Vec::new(),
-            failed_marks: Vec::new(),
+            failures: Vec::new(),
             report_messages: None,
             reactor,
             counters,
@@ -144,7 +135,7 @@ pub(crate) struct KernelSocket {
     sending: SendQueue,
     unsettled: Vec<Train>,
     /// The reports that a send itself gave.
-    failed_marks: Vec<Report<'static>>,
+    failures: Vec<Report<'static>>,
     report_messages: Option<ReceiveMessages>,
     reactor: Arc<dyn Reactor>,
     counters: Arc<LaneCounters>,
@@ -177,6 +168,11 @@ impl KernelSocket {
         if let Driver::Syscalls { reader, .. } = &mut self.driver {
             reader.has_more = true;
         }
+    }
+
+    /// Another descriptor of the socket, for a watch of its own.
+    pub(crate) fn duplicate(&self) -> io::Result<OwnedFd> {
+        self.udp.as_fd().try_clone_to_owned()
     }
 
     /// Whether the last receive may have left some.
@@ -226,8 +222,13 @@ impl KernelSocket {
         self.filling.push(transmit, spacing, mark);
     }
 
+    /// If so, [`Self::read_reports`] must follow.
+    pub(crate) fn has_failures(&self) -> bool {
+        !self.failures.is_empty()
+    }
+
     pub(crate) fn read_reports(&mut self, mut hear: impl FnMut(Report<'_>)) {
-        for failure in self.failed_marks.drain(..) {
+        for failure in self.failures.drain(..) {
             hear(failure);
         }
         let messages = self
@@ -342,14 +343,14 @@ impl KernelSocket {
                     self.unsettled.extend(train.split());
                 }
                 Some(Err(Errno::MSGSIZE)) => {
-                    self.failed_marks
+                    self.failures
                         .extend(train.mark.map(|mark| Report::TooLong { mark }));
                     counters.drop_tx_too_long.add(datagrams);
                 }
                 Some(Err(errno)) => {
-                    self.failed_marks
-                        .extend(train.mark.map(|mark| Report::Refused { mark }));
-                    tracing::debug!("cannot send to {}: {errno}", transmit.destination);
+                    let (peer, mark) = (transmit.destination, train.mark);
+                    self.failures.push(Report::Refused { peer, mark });
+                    tracing::debug!("cannot send to {peer}: {errno}");
                     counters.drop_tx_refused.add(datagrams);
                 }
             }

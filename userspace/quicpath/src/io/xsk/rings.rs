@@ -281,15 +281,19 @@ impl TxRing {
             self.writable = None;
             return Ok(());
         }
-        let writable = match &mut self.writable {
+        let writable = match self.writable.take() {
             Some(writable) => writable,
-            // A duplicate, since the socket is watched for packets too.
-            none => none.insert(reactor.watch(Arc::new(self.fd.try_clone()?), Interest::Writable)?),
+            None => reactor.watch(Arc::new(self.duplicate()?), Interest::Writable)?,
         };
-        if writable.poll_event(cx)?.is_ready() {
+        if self.writable.insert(writable).poll_event(cx)?.is_ready() {
             cx.waker().wake_by_ref();
         }
         Ok(())
+    }
+
+    /// For a watch of its own, since the socket is watched for packets too.
+    pub(crate) fn duplicate(&self) -> io::Result<OwnedFd> {
+        self.fd.try_clone()
     }
 
     /// The frames that would be lost if the ring were dropped now.
