@@ -202,7 +202,7 @@ pub(crate) struct Load {
     pub(crate) requests: Option<usize>,
     pub(crate) handshake: Handshake,
     /// How often a request on a new connection is made there, one after another.
-    pub(crate) repeats: usize,
+    pub(crate) repeats: u64,
 }
 
 /// Whether each request has a new connection. One that moves no bytes is then only the handshake.
@@ -462,7 +462,7 @@ mod tests {
         assert_eq!(labels("scaling", 3), sweep);
         assert_eq!(
             [1, 2].map(|cores| labels("adoption", cores).len()),
-            [12, 18]
+            [13, 20]
         );
     }
 }

@@ -84,6 +84,10 @@ impl Choice {
             [] => scenario.is_default,
             names => names.iter().any(|it| it == ALL || *it == scenario.name),
         };
+        ensure!(
+            self.starts == 1 || self.pairs.is_some_and(|it| it % 2 == 0),
+            "--starts needs an even --pairs, so that every start and both orders weigh the same"
+        );
         let mut jobs = Vec::new();
         for scenario in CATALOG.scenarios.iter().filter(is_chosen) {
             for profile in self.profiles(scenario, testbed) {
@@ -242,7 +246,7 @@ impl Job<'_> {
             let readings = match case.probe {
                 Probe::Compare => {
                     for comparison in self.compare(&mut sides, step).await? {
-                        section.pool(comparison);
+                        section.pool(comparison)?;
                     }
                     continue;
                 }

@@ -102,15 +102,23 @@ impl Results {
 
 impl Section {
     /// Adds the pairs to those of an earlier start, if there was one.
-    pub(crate) fn pool(&mut self, new: Comparison) {
+    pub(crate) fn pool(&mut self, new: Comparison) -> Result<()> {
         let is_same = |old: &&mut Comparison| {
             (&old.label, &old.contender, &old.baseline)
                 == (&new.label, &new.contender, &new.baseline)
         };
         match self.comparisons.iter_mut().find(is_same) {
-            Some(old) => old.pairs.append(new.pairs),
+            Some(old) => {
+                ensure!(
+                    old.ready == new.ready,
+                    "it started in another mode: {}",
+                    new.ready
+                );
+                old.pairs.append(new.pairs);
+            }
             None => self.comparisons.push(new),
         }
+        Ok(())
     }
 
     /// In the order in which the steps ran.

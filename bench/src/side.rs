@@ -148,9 +148,10 @@ impl Side {
 
         // A server that abandoned an upload would look very fast.
         let (requests, lost) = (outcome.requests(), outcome.lost);
+        let [upload, download] = [load.upload, load.download].map(|it| it * load.repeats);
         for (crossed, payload) in [
-            (after.bytes_in - before.bytes_in, requests * load.upload),
-            (after.bytes_out - before.bytes_out, requests * load.download),
+            (after.bytes_in - before.bytes_in, requests * upload),
+            (after.bytes_out - before.bytes_out, requests * download),
         ] {
             ensure!(
                 crossed >= payload,
@@ -167,7 +168,7 @@ impl Side {
             );
         }
 
-        let (bytes_each, meters) = (load.upload + load.download, [&before.cpu, &after.cpu]);
+        let (bytes_each, meters) = (upload + download, [&before.cpu, &after.cpu]);
         let sample = Sample::new(&outcome, bytes_each, meters, client_cpu, self.cores);
         let is_client_busier =
             sample.client_busy >= BUSY && sample.client_busy > sample.server_busy;

@@ -15,7 +15,7 @@
 /* Under RPS a busy flow always has a frame under way. This is two ticks of the slowest clock. */
 #define LONGEST_FOLLOWING_NS 20000000
 
-/* No frame takes this long from XDP to its socket. */
+/* A frame that takes longer from XDP to its socket may count as lost. */
 #define LONGEST_WAY_NS 1000000000
 
 /* When XDP last passed a frame of any busy flow. */

@@ -112,6 +112,11 @@ rows! {
                 ip6tables-nft -A OUTPUT -p udp -j DROP"),
         ServeByDefault, Dial(&[V6]), AtMost(30, Packets(Out)), Dropped(Out),
     ];
+    one_early_drop_out: [
+        Server(CHAINS),
+        Server("nft add rule inet host output udp sport 4433 numgen inc mod 1000000 == 50 drop"),
+        ServeByDefault, Dial(&[V4]), Dropped(Out), FAST,
+    ];
     // Here the send succeeds, and only the kernel's reports show the loss.
     silent_packet_limit_out: [
         Server(CHAINS),

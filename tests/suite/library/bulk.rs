@@ -7,7 +7,7 @@ use std::{
 };
 
 use quicpath::{Builder, FallbackKind, Monitor};
-use quicpath_lab::{Lab, Process};
+use quicpath_lab::{Lab, Process, output};
 
 use super::{privileges::this_test, serve_echo};
 use crate::support::*;
@@ -128,6 +128,18 @@ async fn the_program_stays_if_its_back_end_was_named() {
     let lab = lab();
     let _monitor = serve(&lab, xdp(), V4);
     assert!(!send_until(&lab, BULK, Duration::from_secs(1), || !is_attached(&lab)).await);
+}
+
+#[tokio::test]
+async fn the_doctor_knows_meanwhile_that_another_server_would_get_no_xdp() {
+    let served = Served::new(lab(), "--iface eth0");
+    send_bulk_until_detached(&served.lab).await;
+    let words = "doctor --json --iface eth0 --listen 10.77.0.1:4434";
+    let report = output(&mut quicpath(&served.lab.server, words)).unwrap();
+    assert!(!is_attached(&served.lab));
+    let report: serde_json::Value = serde_json::from_str(&report).unwrap();
+    assert_ne!(report["backend"], "xdp", "{report}");
+    assert_names(report["why_no_xdp"].as_str().unwrap(), &["eth0", "process"]);
 }
 
 #[tokio::test]

@@ -30,8 +30,7 @@ use crate::{
     engine::{Connection, RecvStream, SendStream},
     input::Input,
     site::{MAX_HEADER_BYTES, REQUEST_TIMEOUT, Site},
-    tally::Tally,
-    tally::count,
+    tally::{Tally, count},
 };
 use output::{Output, Response};
 use priority::Rank;

@@ -12,7 +12,7 @@ use crate::{
 
 /// Where the kernel reports nothing, this many sends are enough to learn that.
 const MOST_UNANSWERED: u32 = 16;
-/// Of a first run, those that the kernel reports on.
+/// The kernel reports on at least so many of a first run.
 const LAST_PACKETS: u32 = FIRST_PACKETS / 8;
 
 /// How the kernel has sent a flow.
@@ -46,8 +46,7 @@ pub(super) enum Verdict {
 pub(super) struct Lease {
     state: State,
     circumstances: Circumstances,
-    /// How long the next run must last.
-    run_len: Duration,
+    next_run: RunKind,
     /// Tells the reports of this run from those of earlier ones.
     run_number: u32,
     /// Datagrams under the leases of the latest term, and when that ends.
@@ -57,12 +56,32 @@ pub(super) struct Lease {
     pub(super) refusal: Option<NoLease>,
 }
 
+/// From the shortest to the longest.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum RunKind {
+    Renewal,
+    First,
+    AfterLoss,
+}
+
+impl RunKind {
+    fn len(self, terms: Terms) -> Duration {
+        match self {
+            Self::Renewal => terms.len / RENEWAL_RUN,
+            Self::First => terms.len / FIRST_RUN,
+            Self::AfterLoss => terms.len,
+        }
+    }
+}
+
 enum State {
     New,
     /// Most of a first run only uses up a rate limit's burst. Most flows end here, and reports would
     /// cost them more than a socket does.
     Young {
         since: Instant,
+        last_send: Instant,
+        /// Since its last pause, in which a limit's burst would have come back.
         datagrams: u32,
     },
     Observed(Run),
@@ -120,7 +139,7 @@ impl Lease {
         Self {
             state: State::New,
             circumstances: Circumstances::default(),
-            run_len: terms.len / FIRST_RUN,
+            next_run: RunKind::First,
             // The flow may have had another lease, whose reports are still to come.
             run_number: rand::random(),
             sent: 0,
@@ -137,8 +156,9 @@ impl Lease {
         datagrams: u32,
     ) -> Verdict {
         if circumstances != self.circumstances {
-            self.void(terms, circumstances, now);
+            self.void(circumstances, now);
         }
+        let run_len = self.next_run.len(terms);
         match &self.state {
             &State::Granted { path, allowance } if now < self.until && self.sent < allowance => {
                 self.sent = self.sent.saturating_add(datagrams);
@@ -148,7 +168,7 @@ impl Lease {
             State::Observed(run) => {
                 let until = terms.end_after(run.last_send);
                 let sent = if until == self.until { self.sent } else { 0 };
-                let allowance = run.allowance(terms, self.run_len);
+                let allowance = run.allowance(terms, run_len);
                 // With a send still unreported, the ring would also overtake it.
                 if let (Some(path), 0) = (run.path, run.unreported)
                     && (run.end()..until).contains(&now)
@@ -156,26 +176,24 @@ impl Lease {
                 {
                     self.state = State::Granted { path, allowance };
                     (self.until, self.sent) = (until, sent.saturating_add(datagrams));
-                    self.run_len = terms.len / RENEWAL_RUN;
+                    self.next_run = RunKind::Renewal;
                     self.refusal = None;
                     return Verdict::Granted(path);
                 }
             }
             // A renewal is due to end soon after its term began, so a sparse flow needs only one send.
             State::Granted { .. } if now >= self.until => {
-                let until = (self.until + self.run_len).max(now + self.run_len / 10);
-                self.renew(terms, now, until)
+                let until = (self.until + run_len).max(now + run_len / 10);
+                self.observe_until(terms, now, until)
             }
-            _ if self.run_len == terms.len / FIRST_RUN => {
-                return self.grow_up(terms, now, datagrams);
-            }
-            _ => self.renew(terms, now, now + self.run_len),
+            _ if self.next_run == RunKind::First => return self.grow_up(terms, now, datagrams),
+            _ => self.observe_until(terms, now, now + run_len),
         }
         Verdict::Observed
     }
 
-    /// A renewal wants its share of the last lease's datagrams.
-    fn renew(&mut self, terms: Terms, now: Instant, earliest: Instant) {
+    /// Or for a little longer, to see a share of the last lease's datagrams.
+    fn observe_until(&mut self, terms: Terms, now: Instant, earliest: Instant) {
         let end = End {
             earliest,
             datagrams: self.sent / RENEWAL_RUN,
@@ -186,32 +204,41 @@ impl Lease {
 
     /// Counts a send of a first run. Only the run's end, which is observed, decides the allowance.
     fn grow_up(&mut self, terms: Terms, now: Instant, more: u32) -> Verdict {
+        let len = RunKind::First.len(terms);
         let (since, datagrams) = match self.state {
-            State::Young { since, datagrams } => (since, datagrams),
+            State::Young {
+                since, last_send, ..
+            } if now > last_send + len => (since, 0),
+            State::Young {
+                since, datagrams, ..
+            } => (since, datagrams),
             _ => (now, 0),
         };
-        let earliest = now + terms.len / RENEWAL_RUN;
-        let is_ripe = datagrams >= FIRST_PACKETS - LAST_PACKETS && earliest >= since + self.run_len;
+        let earliest = now + RunKind::Renewal.len(terms);
+        let is_ripe = datagrams >= FIRST_PACKETS - LAST_PACKETS && earliest >= since + len;
         if !is_ripe && now < since + terms.len / 2 {
-            let datagrams = datagrams.saturating_add(more);
-            self.state = State::Young { since, datagrams };
+            self.state = State::Young {
+                since,
+                last_send: now,
+                datagrams: datagrams.saturating_add(more),
+            };
             return Verdict::Young;
         }
         let end = End {
             earliest,
-            datagrams: LAST_PACKETS,
-            latest: (since + terms.len).max(earliest),
+            datagrams: FIRST_PACKETS.saturating_sub(datagrams).max(LAST_PACKETS),
+            latest: now + terms.len / 2,
         };
-        self.run_len = terms.len / RENEWAL_RUN;
+        self.next_run = RunKind::Renewal;
         self.start_run(now, end, 0);
         Verdict::Observed
     }
 
     /// A new firewall may have a new rate limit. For a new path, one send is enough.
-    fn void(&mut self, terms: Terms, circumstances: Circumstances, now: Instant) {
+    fn void(&mut self, circumstances: Circumstances, now: Instant) {
         let before = std::mem::replace(&mut self.circumstances, circumstances);
         if before.host.firewall != circumstances.host.firewall {
-            self.run_len = self.run_len.max(terms.len / FIRST_RUN);
+            self.next_run = self.next_run.max(RunKind::First);
             self.state = State::New;
         }
         match self.state {
@@ -290,9 +317,9 @@ impl Lease {
     }
 
     fn refuse(&mut self, terms: Terms, now: Instant, reason: NoLease) {
-        self.run_len = match reason {
-            NoLease::Dropped => terms.len,
-            _ => self.run_len.max(terms.len / FIRST_RUN),
+        self.next_run = match reason {
+            NoLease::Dropped => RunKind::AfterLoss,
+            _ => self.next_run.max(RunKind::First),
         };
         self.refusal = Some(reason);
         // A limit that drops must see a whole term without a loss, so there is no need to wait too.
@@ -408,6 +435,15 @@ mod tests {
     }
 
     #[test]
+    fn after_a_pause_a_first_run_needs_all_its_datagrams_anew() {
+        for before in [1, 200] {
+            let mut flow = Flow::new();
+            flow.slow_spans(0..before);
+            assert_eq!(flow.slow_spans(5000..6000), [(5000, 5256)]);
+        }
+    }
+
+    #[test]
     fn a_new_path_takes_one_send_and_a_new_firewall_a_first_run() {
         let mut flow = Flow::new();
         flow.slow_spans(0..1000);
@@ -467,9 +503,9 @@ mod tests {
     }
 
     #[test]
-    fn a_sparse_flow_is_observed_for_up_to_a_term_and_then_once_in_each() {
+    fn a_sparse_flow_is_observed_for_a_whole_term_and_then_once_in_each() {
         let slow = Flow::new().slow_among((10..13_000).step_by(20));
-        assert_eq!(slow[131..], [2630, 4010, 4030, 8010, 8030, 12_010, 12_030]);
+        assert_eq!(slow[199..], [3990, 4010, 8010, 8030, 12_010, 12_030]);
         let slow = Flow::new().slow_among((90..13_000).step_by(100));
         assert_eq!(slow[39..], [3990, 4090, 8090, 12_090]);
     }

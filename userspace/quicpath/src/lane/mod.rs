@@ -332,7 +332,7 @@ impl Lane {
         (kept > 0 || batch.is_empty()).then_some(kept)
     }
 
-    /// Whether the last receive may have left datagrams in the kernel socket.
+    /// Whether the last receive may have left datagrams in the kernel socket. io_uring does not tell.
     pub(crate) fn has_more(&self) -> bool {
         self.device.socket().has_more()
     }

@@ -308,7 +308,8 @@ fn of_unchosen(plan: &Plan) -> Result<Vec<NicVerdict>, Error> {
     Ok(others.into_iter().map(verdict).collect())
 }
 
-/// The name of a program on the hook can be asked only by root, so a server's own word counts.
+/// The name of a program on the hook can be asked only by root, so a server's own word counts. It also
+/// keeps the queues of a veth whose hook it has left for the time of an upload.
 fn recognise_server(
     conditions: &mut [Condition],
     nic: &NicPlan,
@@ -316,8 +317,11 @@ fn recognise_server(
     addresses: &[SocketAddr],
 ) {
     let name = &nic.link.name;
+    let may_be_left = nic.link.xdp_program.is_none();
     let is_taken = |it: &&mut Condition| {
-        it.name == "xdp_program" && it.weight == Weight::Expected && it.found.is_err()
+        it.name == "xdp_program"
+            && it.weight == Weight::Expected
+            && (it.found.is_err() || may_be_left)
     };
     let hook = conditions.iter_mut().find(is_taken);
     let server = servers.iter().find(|it| it.nics.contains(name));

@@ -107,9 +107,10 @@ impl<'a> StackSink<'a, '_> {
         &self.metas[..self.filled]
     }
 
-    /// The contents of those buffers.
-    pub(super) fn contents(&self) -> impl Iterator<Item = &[u8]> {
-        (self.buffers.iter().zip(&self.metas[..self.filled])).map(|(it, meta)| &it[..meta.len])
+    /// The same, each with its contents.
+    pub(super) fn contents(&self) -> impl Iterator<Item = (&RecvMeta, &[u8])> {
+        (self.metas[..self.filled].iter().zip(&*self.buffers))
+            .map(|(meta, it)| (meta, &it[..meta.len]))
     }
 
     fn take_staged(&mut self) {

@@ -6,7 +6,7 @@
 //! handshakes, and without AF_XDP 0.76 on small packets. But the wake-ups cost bulk an eighth.
 
 use super::gather::LEAST_BULK_LEN;
-use crate::packet::cid::has_short_header;
+use crate::packet::{cid::has_short_header, datagram::RecvMeta};
 
 /// The score runs from zero to this, and only its ends change the verdict.
 const CERTAIN: usize = 256;
@@ -29,13 +29,15 @@ impl Likeness {
         }
     }
 
-    pub(super) fn hear(&mut self, datagram: &[u8]) {
-        if !has_short_header(datagram) {
+    /// A batch goes by its first datagram.
+    pub(super) fn hear(&mut self, meta: &RecvMeta, batch: &[u8]) {
+        let datagrams = meta.datagram_count() as usize;
+        if !has_short_header(batch) {
             self.raise(LONG_HEADER_WEIGHT);
-        } else if self.has_only_socket && datagram.len() < LEAST_BULK_LEN {
-            self.raise(1);
+        } else if self.has_only_socket && meta.stride < LEAST_BULK_LEN {
+            self.raise(datagrams);
         } else {
-            self.lower(1);
+            self.lower(datagrams);
         }
     }
 
@@ -63,10 +65,20 @@ mod tests {
     const SMALL: &[u8] = &[0x40; 50];
     const BULK: &[u8] = &[0x40; 1200];
 
+    /// In datagrams of up to 1,200 bytes.
+    fn hear(likeness: &mut Likeness, batch: &[u8]) {
+        let meta = RecvMeta {
+            len: batch.len(),
+            stride: batch.len().min(1200),
+            ..RecvMeta::default()
+        };
+        likeness.hear(&meta, batch);
+    }
+
     /// After many rounds of these datagrams, and of so many sent in full trains.
     fn verdict(likeness: &mut Likeness, heard: &[&[u8]], sent: usize) -> bool {
         for _ in 0..1000 {
-            heard.iter().for_each(|it| likeness.hear(it));
+            heard.iter().for_each(|it| hear(likeness, it));
             likeness.lower(sent);
         }
         likeness.is_wanted()
@@ -80,6 +92,7 @@ mod tests {
             (&seldom, 0, [false, true]),
             (&[SMALL], 0, [false, true]),
             (&[BULK], 0, [false, false]),
+            (&[LONG, &[0x40; 24_000]], 0, [false, false]),
             (&[SMALL], 10, [false, false]),
         ] {
             for (has_only_socket, wanted) in [false, true].into_iter().zip(wanted) {
@@ -94,9 +107,9 @@ mod tests {
     #[test]
     fn a_short_burst_changes_nothing() {
         let mut likeness = Likeness::new(false);
-        (0..31).for_each(|_| likeness.hear(LONG));
+        (0..31).for_each(|_| hear(&mut likeness, LONG));
         assert!(!likeness.is_wanted());
-        likeness.hear(LONG);
+        hear(&mut likeness, LONG);
         likeness.lower(CERTAIN - 1);
         assert!(likeness.is_wanted());
     }

@@ -163,7 +163,8 @@ impl SharedLane {
         let now = Instant::now();
         (state.lane.receive(cx, now, &mut sink)).map_err(|it| self.core.fail(it))?;
         if let Some(likeness) = &mut state.likeness {
-            sink.contents().for_each(|it| likeness.hear(it));
+            sink.contents()
+                .for_each(|(meta, batch)| likeness.hear(meta, batch));
             state.gather.is_off = likeness.is_wanted();
             state.lane.watch_sends(likeness.is_wanted());
         }

@@ -127,6 +127,18 @@ fn a_lease_takes_a_whole_run_and_a_ban_ends_it_with_the_term() {
 }
 
 #[test]
+fn the_first_frame_after_the_filter_has_rested_is_counted() {
+    let mut flow = Flow::new();
+    flow.earn();
+    thread::sleep(TERM.max(Duration::from_secs(1)) + 2 * TICK);
+    for _ in 0..3 {
+        flow.send(Host::Delivers);
+    }
+    assert_ne!(flow.why_no_lease(&mut 0), Some(NoLease::Dropped));
+    flow.earn();
+}
+
+#[test]
 fn no_lease_is_granted_unless_that_very_packet_arrives_as_it_was() {
     for host in [Host::Drops, Host::Swaps, Host::ClearsEcn] {
         let mut flow = Flow::new();
