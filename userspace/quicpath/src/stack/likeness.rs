@@ -78,7 +78,9 @@ mod tests {
     /// After many rounds of these datagrams, and of so many sent in full trains.
     fn verdict(likeness: &mut Likeness, heard: &[&[u8]], sent: usize) -> bool {
         for _ in 0..1000 {
-            heard.iter().for_each(|it| hear(likeness, it));
+            for batch in heard {
+                hear(likeness, batch);
+            }
             likeness.lower(sent);
         }
         likeness.is_wanted()
