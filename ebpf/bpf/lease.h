@@ -62,7 +62,7 @@ static __always_inline void note_pass(struct qp_lease *lease, __u64 now, __u64 f
 	lease->unmarked = -1;
 }
 
-/* If not, the filter has nothing to count. That saves 1.5% of the receiving core while the program
+/* If not, the filter has nothing to count. That saves 1% of the receiving core while the program
  * is off a veth. */
 static __always_inline bool may_any_be_under_way(void)
 {
