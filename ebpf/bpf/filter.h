@@ -150,7 +150,7 @@ static __always_inline int filter(struct batch *batch, struct qp_stats *stats)
 
 	if (config->has_rules && is_denied(&batch->source))
 		return OUTCOME(stats->drop_denied, FILTER_DROP);
-	if (may_any_be_under_way())
+	if (config->term && may_any_be_under_way())
 		bear_witness(batch->skb, &batch->source);
 	if (!config->junk_interval)
 		return OUTCOME(stats->keep_in_budget, FILTER_KEEP);

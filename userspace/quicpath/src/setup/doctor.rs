@@ -308,8 +308,8 @@ fn of_unchosen(plan: &Plan) -> Result<Vec<NicVerdict>, Error> {
     Ok(others.into_iter().map(verdict).collect())
 }
 
-/// The name of a program on the hook can be asked only by root, so a server's own word counts. It also
-/// keeps the queues of a veth whose hook it has left for the time of an upload.
+/// The name of a program on the hook can be asked only by root, so a server's own word counts.
+/// That holds for a free hook too: a server that leaves a veth's hook for an upload keeps the queues.
 fn recognise_server(
     conditions: &mut [Condition],
     nic: &NicPlan,

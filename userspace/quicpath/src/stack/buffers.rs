@@ -141,6 +141,7 @@ impl<'a> StackSink<'a, '_> {
     }
 }
 
+/// It writes `meta` in place: one that is returned goes by the stack, which stalls the CPU each time.
 fn copy_datagram(from: &RecvMeta, datagram: &[u8], meta: &mut RecvMeta, buffer: &mut [u8]) {
     *meta = *from;
     meta.len = copy_truncating(buffer, datagram);
